@@ -1,0 +1,75 @@
+"""Drawing pairs of samples by class, and mixing their features."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fax import _random
+from lightning_fax._checks import UsageError
+
+
+class ClassIndex:
+    """Sample indices, grouped by label."""
+
+    def __init__(self, labels: Tensor, num_classes: int, indices: Tensor | None = None) -> None:
+        order = labels.argsort(stable=True)
+        self.counts = labels.bincount(minlength=num_classes)
+        self._indices = order if indices is None else indices[order]
+        self._starts = self.counts.cumsum(0) - self.counts
+
+    def draw(self, classes: Tensor, generator: torch.Generator) -> Tensor:
+        """Return a uniform draw from each of ``classes``, and -1 for a class that has no samples."""
+        counts = self.counts[classes]
+        offsets = (torch.rand(len(classes), generator=generator, dtype=torch.float64) * counts).long()
+        return self._indices[(self._starts[classes] + offsets).clamp_max(len(self._indices) - 1)].where(counts > 0, -1)
+
+
+class Pairs(NamedTuple):
+    """The rows of one batch, which alternate anchor, partner."""
+
+    indices: Tensor
+    classes: Tensor
+    pooled: Tensor  # which indices are into the unlabeled pool
+
+
+@dataclass(frozen=True)
+class PairPlan:
+    """One round's distribution over pairs of classes. Every draw is a function of its position in the run."""
+
+    cumulative: Tensor
+    num_classes: int
+    pool: ClassIndex | None
+    seed: int
+
+    @classmethod
+    def of(cls, distribution: Tensor, pseudo_labels: Tensor | None, seed: int) -> "PairPlan":
+        size, cumulative = len(distribution), distribution.flatten().cumsum(0)
+        pool = None if pseudo_labels is None else ClassIndex(pseudo_labels, size)
+        return cls(cumulative.div_(cumulative[-1].item()), size, pool, seed)
+
+    def draw(self, labelled: ClassIndex, rows: int, epoch: int, batch: int, rank: int) -> Pairs:
+        rng = _random.generator(self.seed, epoch, batch, rank, "pairs")
+        uniform = torch.rand(rows // 2, generator=rng, dtype=self.cumulative.dtype)
+        cells = torch.searchsorted(self.cumulative, uniform, right=True)
+        classes = torch.stack([cells // self.num_classes, cells % self.num_classes], dim=1).flatten()
+        indices, pooled = labelled.draw(classes, rng), torch.zeros(rows, dtype=torch.bool)
+        if indices.min() < 0:
+            raise UsageError("A class has left the training set during the run. Keep the same classes in every epoch.")
+        if self.pool is not None:  # a class that nothing in the pool is taken for keeps its labelled partner
+            partners = self.pool.draw(classes[1::2], rng)
+            pooled[1::2] = partners >= 0
+            indices[1::2] = partners.where(partners >= 0, indices[1::2])
+        return Pairs(indices, classes, pooled)
+
+
+def draw_betas(beta_min: float, rows: int, seed: int, epoch: int, batch: int, rank: int) -> Tensor:
+    rng = _random.generator(seed, epoch, batch, rank, "beta")
+    return torch.empty(rows, dtype=torch.float64).uniform_(beta_min, 1, generator=rng)
+
+
+def mix_pairs(features: Tensor, betas: Tensor) -> Tensor:
+    """Replace both rows of each pair by beta * anchor + (1 - beta) * partner, each row with its own beta."""
+    shares = betas.to(features.dtype).to(features.device, non_blocking=True).view(-1, 2, 1)
+    return features[1::2, None].lerp(features[::2, None], shares).flatten(0, 1)

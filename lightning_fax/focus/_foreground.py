@@ -1,0 +1,42 @@
+"""The focus for a shortcut in the background."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fax import _fields
+from lightning_fax._checks import UsageError
+from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_channel
+
+
+class Foreground(BatchFocus):
+    """Keep what a mask marks, and fill the rest.
+
+    Args:
+        mask_key: The batch field with the masks: (N, H, W), (N, 1, H, W) or the inputs' own shape, of any dtype.
+            Whatever is not 0 is foreground. List it in the wrapper's ``drop_keys`` to hide it from the module.
+        fill: The background's value, or one for each channel. After normalisation, black is ``-mean / std``.
+    """
+
+    def __init__(self, mask_key: int | str, fill: float | Sequence[float] = 0.0) -> None:
+        self.mask_key, self.fill = mask_key, fill
+
+    def __call__(self, batch: Any, context: FocusContext) -> Any:
+        inputs = context.inputs(batch)
+        keep = foreground_of(_fields.get(batch, self.mask_key, "mask_key"), inputs)
+        return context.with_inputs(batch, torch.where(keep, inputs, per_channel("fill", self.fill, inputs)))
+
+
+def foreground_of(mask: Any, inputs: Any) -> Tensor:
+    """Return ``mask`` as booleans that broadcast over ``inputs``."""
+    if isinstance(mask, Tensor) and isinstance(inputs, Tensor) and inputs.ndim > 1:
+        one_channel = (len(inputs), 1, *inputs.shape[2:])
+        shaped = mask.unsqueeze(1) if 1 < mask.ndim == inputs.ndim - 1 else mask
+        if shaped.shape == inputs.shape or (inputs.ndim > 2 and shaped.shape == one_channel):
+            return shaped != 0
+    raise UsageError(
+        f"The masks have {describe(mask)}, which does not fit inputs of {describe(inputs)}. "
+        "Check `mask_key`, and resize and crop each mask together with its image."
+    )

@@ -1,0 +1,90 @@
+"""Schedules map the run's progress in [0, 1] to alpha, the share of the full input. Any such function will do."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from lightning_fax._checks import UsageError, fraction
+
+__all__ = ["Constant", "Linear", "PiecewiseLinear", "Step"]
+
+_Schedule = Callable[[float], float]
+
+
+class Linear:
+    """Alpha moves evenly from ``start`` to ``end``. This is the paper's default.
+
+    >>> Linear()(0.25)
+    0.25
+    """
+
+    def __init__(self, start: float = 0.0, end: float = 1.0) -> None:
+        self.start = fraction("start", start)
+        self.end = fraction("end", end)
+
+    def __call__(self, progress: float) -> float:
+        return _between(self.start, self.end, progress)
+
+    def __repr__(self) -> str:
+        return f"Linear(start={self.start}, end={self.end})"
+
+
+class Constant:
+    """Alpha stays at ``value``: 0 trains on focused inputs only, and 1 is plain training."""
+
+    def __init__(self, value: float) -> None:
+        self.value = fraction("value", value)
+
+    def __call__(self, progress: float) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"Constant({self.value})"
+
+
+class Step:
+    """Alpha is 0 before the progress ``at``, and ``value`` from there on.
+
+    >>> Step(0.5)(0.49), Step(0.5)(0.5)
+    (0.0, 1.0)
+    """
+
+    def __init__(self, at: float, value: float = 1.0) -> None:
+        self.at = fraction("at", at)
+        self.value = fraction("value", value)
+
+    def __call__(self, progress: float) -> float:
+        return self.value if progress >= self.at else 0.0
+
+    def __repr__(self) -> str:
+        return f"Step(at={self.at}, value={self.value})"
+
+
+class PiecewiseLinear:
+    """Straight lines through ``points``, each a pair (progress, alpha).
+
+    The line starts at (0, 0) and ends at (1, 1), unless a point gives another alpha at progress 0 or 1.
+
+    >>> PiecewiseLinear([(0.8, 0.5)])(0.4)
+    0.25
+    """
+
+    def __init__(self, points: Sequence[Sequence[float]]) -> None:
+        if len(points) == 0 or any(not isinstance(point, Sequence) or len(point) != 2 for point in points):
+            raise UsageError(f"`points` must hold pairs (progress, alpha), such as [(0.8, 0.5)], but is {points!r}.")
+        given = [(fraction("a point's progress", at), fraction("a point's alpha", alpha)) for at, alpha in points]
+        if any(left >= right for (left, _), (right, _) in pairwise(given)):
+            raise UsageError(f"`points` must be in order of strictly increasing progress, but is {points!r}.")
+        self.points = tuple(sorted({0.0: 0.0, 1.0: 1.0, **dict(given)}.items()))
+
+    def __call__(self, progress: float) -> float:
+        for (left, low), (right, high) in pairwise(self.points):
+            if progress < right:
+                return _between(low, high, (progress - left) / (right - left))
+        return self.points[-1][1]
+
+    def __repr__(self) -> str:
+        return f"PiecewiseLinear({list(self.points)})"
+
+
+def _between(start: float, end: float, share: float) -> float:
+    return end if share >= 1 else start + (end - start) * share

@@ -1,0 +1,85 @@
+"""Both methods on scikit-learn's handwritten digits, through the public API alone."""
+
+import argparse
+import logging
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
+from tqdm.auto import tqdm
+
+from lightning_fax import AlphaScheduler, FaXDataModule, Scores, SelMixDataModule, SelMixFineTune, evaluate, focus
+from lightning_fax.recipes import Classifier, ColoredDigits, LongTailedDigits, SmallConvNet
+
+Rows = dict[str, Scores]
+
+
+def colored_digits(seed: int) -> Rows:
+    """In training, each digit has its own colour. In the test set, colour is random."""
+    data, rows = ColoredDigits(seed=seed), {}
+    focuses: dict[str, Any] = {"plain": None, "FaX, gray first": focus.Grayscale(), "FaX, random colour first": focus.RandomColor()}
+    for name, chosen in focuses.items():
+        seed_everything(seed, verbose=False)
+        model = Classifier(SmallConvNet(channels=3), lr=0.03)
+        if chosen is None:
+            _fit(model, data, epochs=12)
+        else:
+            _fit(model, FaXDataModule(data, focus=chosen), epochs=12, callback=AlphaScheduler())
+        rows[name] = evaluate(model, data.test_dataloader(), trainer=_trainer())
+    return rows
+
+
+def long_tailed_digits(seed: int) -> Rows:
+    """Training has 74 zeros and 3 nines. The test set is balanced."""
+    seed_everything(seed, verbose=False)
+    data, model = LongTailedDigits(seed=seed), Classifier(SmallConvNet(channels=1), lr=0.03)
+    _fit(model, data, epochs=25)
+    log_prior = torch.tensor(data.train_counts).log()
+
+    def adjusted(model: Classifier, batch: Any) -> torch.Tensor:
+        return model(batch[0]) - log_prior.to(batch[0].device)
+
+    rows = {
+        "plain": evaluate(model, data.test_dataloader(), trainer=_trainer()),
+        "logit adjustment": evaluate(model, data.test_dataloader(), trainer=_trainer(), forward=adjusted),
+    }
+    selmix = SelMixFineTune("min_recall", lr=0.03, verbose=False)
+    _fit(model, SelMixDataModule(data, steps_per_epoch=20), epochs=20, callback=selmix)
+    return {**rows, "SelMix for min recall": evaluate(model, data.test_dataloader(), trainer=_trainer())}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="lightning-fax demo", description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the seeds to average over")
+    seeds = parser.parse_args(arguments).seeds
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning[.]")
+    torch.set_num_threads(1)  # these networks are too small to gain from more
+    _show("Colour-biased digits", colored_digits, seeds)
+    _show("Long-tailed digits", long_tailed_digits, seeds)
+
+
+def _trainer(**options: Any) -> Trainer:
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return Trainer(devices=1, **{**off, **options})
+
+
+def _fit(model: Classifier, data: LightningDataModule, epochs: int, callback: Callback | None = None) -> None:
+    validate = isinstance(callback, SelMixFineTune)
+    _trainer(max_epochs=epochs, callbacks=callback, limit_val_batches=1.0 if validate else 0).fit(model, data)
+
+
+def _show(title: str, experiment: Callable[[int], Rows], seeds: Sequence[int]) -> None:
+    runs = [experiment(seed) for seed in tqdm(seeds, title, unit="seed", leave=False)]
+    print(f"\n{title}. {experiment.__doc__}\nTest scores, mean (lowest to highest) over the seeds {list(seeds)}:\n")
+    print(f"{'':26}{'accuracy':24}min recall")
+    for name in runs[0]:
+        accuracy = [float(run[name].confusion.trace() / run[name].support.sum()) for run in runs]
+        print(f"{name:26}{_spread(accuracy):24}{_spread([float(run[name].recall.min()) for run in runs])}")
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.3f} ({min(values):.2f} to {max(values):.2f})"

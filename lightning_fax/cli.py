@@ -1,0 +1,111 @@
+"""A LightningCLI with ``fax:`` and ``selmix:`` sections."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lightning_fax._checks import UsageError
+from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
+from lightning_fax.data import FaXDataModule, SelMixDataModule
+from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.focus import BatchFocus, Grayscale
+from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
+from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
+
+__all__ = ["FaXCLI"]
+
+_METHODS: dict[str, tuple[type, type]] = {
+    "fax": (AlphaScheduler, FaXDataModule),
+    "selmix": (SelMixFineTune, SelMixDataModule),
+}
+# Naming the built-in classes lets a config give them by their short names.
+_CONFIG_TYPES: dict[str, Any] = {
+    "schedule": Linear | Constant | Step | PiecewiseLinear | Callable[..., Any] | None,
+    "focus": BatchFocus | Grayscale | Callable[..., Any] | None,
+    "sampling": ScaledSoftmax | Proportional | Softmax | Callable[..., Any] | None,
+}
+
+
+class FaXCLI(LightningCLI):
+    """A drop-in ``LightningCLI`` with two optional top-level sections, ``fax`` and ``selmix``.
+
+    Each holds, flat, the arguments of its callback and its wrapper. The DataModule is wrapped after it is built, so
+    existing configs and linked arguments stay as they are. A mistake in the settings ends the program with its
+    message, and no traceback.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with _exit_on_mistake():
+            super().__init__(*args, **kwargs)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_core_arguments_to_parser(parser)
+        for name, (callback, wrapper) in _METHODS.items():
+            summary = f"The arguments of {callback.__name__} and {wrapper.__name__}."
+            parser.add_argument(f"--{name}", type=_SECTIONS[name] | None, default=None, help=summary)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        trainer = super().instantiate_trainer(**kwargs)
+        config = self.config_init[self.subcommand] if self.subcommand else self.config_init
+        for name, (callback, wrapper) in _METHODS.items():
+            if (section := config.get(name)) is not None:
+                if self.datamodule is None:
+                    raise UsageError(f"The `{name}` section wraps a DataModule. Add a `data` section.")
+                self.datamodule = wrapper(self.datamodule, **_given(section, wrapper))
+                callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
+        return trainer
+
+
+@contextmanager
+def _exit_on_mistake() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:  # jsonargparse wraps what a constructor raises
+            if isinstance(cause, UsageError | MisconfigurationException | FileNotFoundError):
+                raise SystemExit(f"Error: {_last_message(cause)}") from error
+            cause = cause.__cause__
+        if "to NOT exist" in str(error):
+            raise SystemExit(
+                "Error: this folder has the config.yaml of an earlier run. Give each run its own, with "
+                "`--trainer.default_root_dir`, or leave the logger on, which numbers the runs."
+            ) from error
+        raise
+
+
+def _last_message(error: BaseException) -> str:
+    """A loader's worker puts its whole traceback into the message."""
+    return str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+
+
+def _options(kind: type) -> list[inspect.Parameter]:
+    return [parameter for parameter in inspect.signature(kind).parameters.values() if parameter.name != "base"]
+
+
+def _given(section: Any, kind: type) -> dict[str, Any]:
+    return {option.name: value for option in _options(kind) if (value := getattr(section, option.name)) is not None}
+
+
+def _section(name: str, kinds: tuple[type, ...]) -> Any:
+    """Build the section from the signatures, so that the two cannot drift apart."""
+    fields = [
+        (option.name, _CONFIG_TYPES.get(option.name, option.annotation), None if callable(option.default) else option.default)
+        for kind in kinds
+        for option in _options(kind)
+    ]
+    documented = (inspect.cleandoc(kind.__doc__ or "").partition("Args:")[2].partition("\n\n")[0] for kind in kinds)
+    namespace = {"__doc__": f"The {name} section.\n\nArgs:{''.join(documented)}", "__module__": __name__}
+    section = dataclasses.make_dataclass(f"_{name}", fields, namespace=namespace)
+    section.__module__ = __name__
+    return section
+
+
+_fax, _selmix = (_section(name, kinds) for name, kinds in _METHODS.items())  # named, so that they can be pickled
+_SECTIONS = {"fax": _fax, "selmix": _selmix}

@@ -1,0 +1,99 @@
+"""Figures of the user's own images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from lightning_fax._checks import UsageError, count
+from lightning_fax._standalone.focus_views import training_views
+from lightning_fax.data import FaXDataModule
+from lightning_fax.focus._base import describe
+from lightning_fax.focus._foreground import foreground_of
+from lightning_fax.plots import _style
+from lightning_fax.plots._attribution import grad_cam_maps, share_inside
+
+
+def samples(
+    datamodule: FaXDataModule,
+    *,
+    alphas: Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
+    columns: int = 8,
+    model: nn.Module | None = None,
+) -> Figure:
+    """Training samples as the model will be shown them, one row for each alpha. It needs no training.
+
+    Args:
+        datamodule: The wrapped data.
+        alphas: The rows.
+        columns: How many samples to show, at most one batch.
+        model: Your LightningModule, if it has transfer hooks that change the inputs.
+    """
+    views = [_images(view)[: count("columns", columns)] for view in training_views(datamodule, alphas, columns, model)]
+    figure = _style.figure(0.9 * len(views[0]) + 1.1, 0.9 * len(views) + 0.1)
+    grid = figure.subplots(len(views), len(views[0]), squeeze=False)
+    for row, value, images in zip(grid, alphas, _displayable(torch.stack(views)), strict=True):
+        for axes, image in zip(row, images, strict=True):
+            _show(axes, image)
+        row[0].set_ylabel(f"alpha {value:g}", rotation=0, ha="right", va="center")
+    return figure
+
+
+def grad_cam(
+    models: Mapping[str, nn.Module],
+    inputs: Tensor,
+    masks: Tensor | None = None,
+    *,
+    layer: str | None = None,
+    covariates: Sequence[Tensor] = (),
+    columns: int = 8,
+) -> Figure:
+    """Where each model looks for the class that it predicts (Grad-CAM, through captum), one row a model.
+
+    Args:
+        models: The classifiers, by the name to show.
+        inputs: Images, (N, C, H, W), as the models take them.
+        masks: Foreground masks. Each row then states the mean share of the attribution inside them, over all N.
+        layer: The dotted name of the layer to explain. By default, the last ``nn.Conv2d`` that runs.
+        covariates: Further arguments for the models, with a row for each image.
+        columns: How many of the images to show.
+    """
+    images = _images(inputs)
+    keep = None if masks is None else foreground_of(masks.cpu(), images).any(1)
+    shown = _displayable(images[: count("columns", columns)])
+    figure = _style.figure(0.95 * len(shown) + 2, 0.95 * (len(models) + 1) + 0.1)
+    grid = figure.subplots(len(models) + 1, len(shown), squeeze=False)
+    labels = ["input" if keep is None else f"input\n{keep.float().mean():.0%} is in the mask"]
+    for axes, image in zip(grid[0], shown, strict=True):
+        _show(axes, image)
+    for row, (name, model) in zip(grid[1:], models.items(), strict=True):
+        maps = grad_cam_maps(model, inputs, covariates, layer)
+        labels.append(_style.text(name) + ("" if keep is None else f"\n{share_inside(maps, keep):.0%} in the mask"))
+        for index, axes in enumerate(row):
+            _show(axes, shown[index].mean(0, keepdim=True))
+            axes.imshow(maps[index], cmap="inferno", alpha=0.75, vmin=0)
+            if keep is not None and 0 < keep[index].sum() < keep[index].numel():
+                axes.contour(keep[index].float(), [0.5], colors="cyan", linewidths=0.6)
+    for row, label in zip(grid, labels, strict=True):
+        row[0].set_ylabel(label, rotation=0, ha="right", va="center")
+    return figure
+
+
+def _images(inputs: Any) -> Tensor:
+    if not isinstance(inputs, Tensor) or inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
+        raise UsageError(f"This figure shows images of shape (N, 1 or 3, H, W), but the inputs have {describe(inputs)}.")
+    return inputs.detach().cpu().float()
+
+
+def _displayable(images: Tensor) -> Tensor:
+    """Stretch normalised or 8-bit images to [0, 1], all by the same amount."""
+    low, high = min(float(images.min()), 0), max(float(images.max()), 1)
+    return (images - low) / (high - low)
+
+
+def _show(axes: Axes, image: Tensor) -> None:
+    axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy())
+    axes.set(xticks=[], yticks=[])

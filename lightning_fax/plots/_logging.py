@@ -1,0 +1,73 @@
+"""Sending the figures to the Trainer's loggers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_warn
+from matplotlib.figure import Figure
+
+from lightning_fax._checks import UsageError, count
+from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
+from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.plots import _classes, _curves
+
+
+class LogFigures(Callback):
+    """Sends the running method's figures to TensorBoard, MLflow or W&B. Other loggers get PNG files in `figures/`.
+
+    Args:
+        every_n_epochs: Send them this often, as well as at the end of training.
+        metric: For FaX: the logged metric to draw above alpha. A resumed run shows its own epochs only.
+    """
+
+    def __init__(self, *, every_n_epochs: int | None = None, metric: str = "val_accuracy") -> None:
+        self._every = None if every_n_epochs is None else count("every_n_epochs", every_n_epochs)
+        self._metric = metric
+        self._history: list[dict[str, Any]] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.loggers:
+            raise UsageError("LogFigures needs a logger. Give the Trainer one, or remove the callback.")
+        self._history = []
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, AlphaScheduler) and self._metric in trainer.callback_metrics:
+                value = float(trainer.callback_metrics[self._metric])
+                self._history.append({"epoch": trainer.current_epoch, "fax/alpha": callback.alpha, self._metric: value})
+        if self._every and (trainer.current_epoch + 1) % self._every == 0:
+            self._send(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._send(trainer)
+
+    def _figures(self, trainer: Trainer) -> Iterator[tuple[str, Figure]]:
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, SelMixFineTune) and (report := callback.report) is not None:
+                yield "selmix-recall", _classes.recall(report)
+                yield "selmix-confusion", _classes.confusion(report.best)
+                yield "selmix-pairs", _classes.pairs(callback)
+                yield "selmix-rounds", _curves.rounds(report)
+            elif isinstance(callback, AlphaScheduler) and self._history:
+                yield "fax-alpha", _curves.alpha(self._history, self._metric)
+            elif isinstance(callback, AlphaScheduler):
+                rank_zero_warn(f"Nothing was logged as {self._metric!r}. Name your metric: `LogFigures(metric=...)`.")
+
+    def _send(self, trainer: Trainer) -> None:
+        if not trainer.is_global_zero or trainer.fast_dev_run:
+            return
+        for name, figure in self._figures(trainer):
+            for logger in trainer.loggers:
+                if isinstance(logger, TensorBoardLogger):
+                    logger.experiment.add_figure(name, figure, trainer.global_step, close=False)
+                elif isinstance(logger, MLFlowLogger):
+                    logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
+                elif isinstance(logger, WandbLogger):
+                    logger.log_image(name, [figure], step=trainer.global_step)
+                else:
+                    folder = Path(logger.log_dir or trainer.default_root_dir, "figures")
+                    folder.mkdir(parents=True, exist_ok=True)
+                    figure.savefig(folder / f"{name}.png")

@@ -1,0 +1,166 @@
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), whole or long-tailed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision import datasets
+
+from lightning_fax._checks import UsageError, count
+from lightning_fax.recipes._augment import Views, normalize, shift_and_flip
+from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
+
+
+@dataclass
+class Images(Dataset):
+    """8-bit images in one tensor. Without ``targets``, an item is the bare image."""
+
+    images: Tensor
+    targets: Tensor | None
+    transform: Callable[[Tensor], Any]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Any:
+        image = self.transform(self.images[index])
+        return image if self.targets is None else (image, self.targets[index])
+
+
+class CIFAR(LightningDataModule):
+    """Training images are shifted by up to 4 pixels and flipped. All images are scaled to [-2, 2].
+
+    Args:
+        root: Where torchvision finds the data, or downloads it to.
+        num_classes: 10 or 100.
+        train_file: In place of the download: an .npz file with `images` (N, 32, 32, 3), `labels` and `classes`.
+        test_file: The same for the test images.
+        val_size: How many test images become validation data: the first ones of each class, in equal numbers.
+            They leave the test set.
+        batch_size: Images a batch.
+        num_workers: Loader processes.
+    """
+
+    def __init__(
+        self,
+        root: str = "data",
+        *,
+        num_classes: int = 10,
+        train_file: str | None = None,
+        test_file: str | None = None,
+        val_size: int = 0,
+        batch_size: int = 128,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        if num_classes not in (10, 100):
+            raise UsageError(f"CIFAR has 10 or 100 classes, but `num_classes` is {num_classes!r}.")
+        self.root, self.num_classes, self.files = root, num_classes, {True: train_file, False: test_file}
+        self.val_size, self.batch_size, self.num_workers = count("val_size", val_size, low=0), batch_size, num_workers
+        self.class_names: list[str] | None = None
+
+    def prepare_data(self) -> None:
+        if None in self.files.values():
+            _SOURCES[self.num_classes](self.root, train=False, download=True)
+
+    def setup(self, stage: str) -> None:
+        images, labels, self.class_names = self._load(train=False)
+        held_out = [self.val_size // self.num_classes] * self.num_classes
+        rest = (labels.bincount(minlength=self.num_classes) - torch.tensor(held_out)).clamp_min(0).tolist()
+        splits = split_by_class(labels, [held_out, rest], seed=None)
+        self.val_set, self.test_set = (Images(images[rows], labels[rows], normalize) for rows in splits)
+        if stage == "fit":
+            self._set_training(*self._load(train=True)[:2])
+
+    def train_dataloader(self) -> Any:
+        return self._loader(self.train_set, self.batch_size, train=True)
+
+    def val_dataloader(self) -> Any:
+        return self._loader(self.val_set, self.batch_size) if len(self.val_set) else []
+
+    def test_dataloader(self) -> DataLoader:
+        return self._loader(self.test_set, self.batch_size)
+
+    def _set_training(self, images: Tensor, labels: Tensor) -> None:
+        self.train_set = Images(images, labels, shift_and_flip)
+
+    def _load(self, train: bool) -> tuple[Tensor, Tensor, list[str]]:
+        images, labels, names = _read(self.root, self.num_classes, self.files[train], train)
+        if len(names) != self.num_classes:
+            raise UsageError(f"{self.files[train]} has {len(names)} classes, but `num_classes` is {self.num_classes}.")
+        return images, labels, list(names)
+
+    def _loader(self, dataset: Dataset, batch_size: int, train: bool = False) -> DataLoader:
+        workers = self.num_workers
+        return DataLoader(dataset, batch_size, shuffle=train, num_workers=workers, persistent_workers=workers > 0)
+
+
+class LongTailedCIFAR(CIFAR):
+    """Long-tailed CIFAR. Its labelled, unlabeled, validation and test images never overlap.
+
+    Args:
+        root: As in :class:`CIFAR`.
+        imbalance: The first class's size over the last one's, in the labelled and the unlabeled images alike.
+        largest: The first class's labelled images. By default, all that the pool leaves.
+        unlabeled_largest: The first class's images in the pool, which is the attribute `unlabeled`.
+        unlabeled_ratio: For FixMatch: how many pool images, in a weak and a strong view, go with each labelled one
+            in a training batch. With 0, batches are plain.
+        val_size: As in :class:`CIFAR`.
+        seed: Decides which images are kept.
+        options: The other arguments of :class:`CIFAR`.
+    """
+
+    def __init__(
+        self,
+        root: str = "data",
+        *,
+        imbalance: float = 100,
+        largest: int | None = None,
+        unlabeled_largest: int = 0,
+        unlabeled_ratio: int = 0,
+        val_size: int = 5000,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(root, val_size=val_size, **options)
+        if unlabeled_ratio and not unlabeled_largest:
+            raise UsageError("`unlabeled_ratio` needs a pool. Set `unlabeled_largest` too.")
+        self.imbalance, self.largest, self.seed = imbalance, largest, seed
+        self.unlabeled_largest, self.unlabeled_ratio = unlabeled_largest, unlabeled_ratio
+        self.unlabeled: Images | None = None
+
+    def train_dataloader(self) -> Any:
+        labelled = super().train_dataloader()
+        if not self.unlabeled_ratio or self.unlabeled is None:
+            return labelled
+        views = Images(self.unlabeled.images, None, Views())
+        return {"labelled": labelled, "unlabeled": self._loader(views, self.batch_size * self.unlabeled_ratio, True)}
+
+    def _set_training(self, images: Tensor, labels: Tensor) -> None:
+        largest = self.largest or int((labels == 0).sum()) - self.unlabeled_largest
+        self.train_counts = tail_sizes(largest, self.imbalance, self.num_classes)
+        pooled = [tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes)] if self.unlabeled_largest else []
+        rows, *pool = split_by_class(labels, [self.train_counts, *pooled], self.seed)
+        super()._set_training(images[rows], labels[rows])
+        self.unlabeled = Images(images[pool[0]], None, shift_and_flip) if pool else None
+
+
+_SOURCES = {10: datasets.CIFAR10, 100: datasets.CIFAR100}
+
+
+def _read(root: str, num_classes: int, file: str | None, train: bool) -> tuple[Tensor, Tensor, list[str]]:
+    if file is None:
+        source = _SOURCES[num_classes](root, train=train)
+        images, labels, names = source.data, source.targets, source.classes
+    else:
+        try:
+            with np.load(file) as arrays:
+                images, labels, names = arrays["images"], arrays["labels"], arrays["classes"].tolist()
+        except (OSError, KeyError, ValueError) as error:
+            raise UsageError(f"{file} must be an .npz file with `images`, `labels` and `classes`: {error}") from error
+    return torch.as_tensor(images).permute(0, 3, 1, 2), torch.as_tensor(labels).long(), names

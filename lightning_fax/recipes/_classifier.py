@@ -1,0 +1,104 @@
+"""A plain LightningModule around any network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_fax._checks import choice
+from lightning_fax._metric import ObjectiveMetric
+
+
+class Classifier(LightningModule):
+    """Cross-entropy training of ``network``. It knows nothing of FaX or SelMix.
+
+    A batch is ``(inputs, targets, *covariates)``, and the network is called with the inputs and the covariates.
+
+    Args:
+        network: Maps inputs to logits.
+        optimizer: "sgd" or "adam".
+        lr: The learning rate.
+        momentum: SGD's momentum.
+        weight_decay: The L2 penalty.
+        milestones: The epochs at which the rate is divided by 10.
+        warmup_epochs: The epochs over which the rate rises to ``lr``.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        optimizer: str = "sgd",
+        lr: float = 0.01,
+        momentum: float = 0.9,
+        weight_decay: float = 5e-4,
+        milestones: Sequence[int] = (),
+        warmup_epochs: int = 0,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.optimizer = choice("optimizer", optimizer, ("sgd", "adam"))
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self.milestones, self.warmup_epochs = tuple(milestones), warmup_epochs
+        self._test_counts: ObjectiveMetric | None = None
+
+    def forward(self, inputs: Tensor, *covariates: Tensor) -> Tensor:
+        return self.network(inputs, *covariates)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        inputs, targets, *covariates = batch
+        loss = F.cross_entropy(self(inputs, *covariates), targets)
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._score(batch, "val")
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        logits = self._score(batch, "test")
+        if self._test_counts is None:
+            self._test_counts = ObjectiveMetric("macro_f1", logits.shape[1]).to(self.device)
+        self._test_counts.update(logits, batch[1])
+
+    def on_test_epoch_end(self) -> None:
+        if self._test_counts is None:
+            return
+        scores, self._test_counts = self._test_counts.scores(), None
+        present = scores.support > 0
+        values = {
+            "test_mean_recall": float(scores.recall[present].mean()),
+            "test_min_recall": float(scores.recall[present].min()),
+            "test_mean_precision": float(scores.precision[present].nan_to_num().mean()),
+            "test_macro_f1": scores.value,
+        }
+        self.log_dict(values, sync_dist=True)
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        inputs, _, *covariates = batch
+        return self(inputs, *covariates).argmax(1)
+
+    def configure_optimizers(self) -> Any:
+        optimizer: torch.optim.Optimizer
+        if self.optimizer == "adam":
+            optimizer = torch.optim.Adam(self.parameters(), self.lr, weight_decay=self.weight_decay)
+        else:
+            optimizer = torch.optim.SGD(self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay)
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: self._rate_factor(epoch))]
+
+    def _rate_factor(self, epoch: int) -> float:
+        if epoch < self.warmup_epochs:
+            return (epoch + 1) / self.warmup_epochs
+        return 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
+
+    def _score(self, batch: Any, split: str) -> Tensor:
+        inputs, targets, *covariates = batch
+        logits = self(inputs, *covariates)
+        scores = {
+            f"{split}_loss": F.cross_entropy(logits, targets),
+            f"{split}_accuracy": (logits.argmax(1) == targets).float().mean(),
+        }
+        self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(targets))
+        return logits

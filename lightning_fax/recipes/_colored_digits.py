@@ -1,0 +1,105 @@
+"""Digits whose colour gives away the class in training, and not at test time."""
+
+import math
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import MNIST
+
+from lightning_fax import _random
+from lightning_fax._checks import UsageError, choice, count, positive
+
+# The class colours of Kim et al. (2019), for the digits 0 to 9.
+MEANS = (
+    (220, 20, 60),
+    (0, 128, 128),
+    (253, 233, 16),
+    (0, 149, 182),
+    (237, 145, 33),
+    (145, 30, 188),
+    (70, 240, 240),
+    (250, 197, 187),
+    (210, 245, 60),
+    (128, 0, 0),
+)
+TEST_COLORINGS = ("ten_means", "average")
+
+
+def colorize(gray: Tensor, labels: Tensor, coloring: str, variance: float, generator: torch.Generator) -> TensorDataset:
+    """Multiply gray images (N, H, W) in [0, 1] by colours from a normal truncated to [0, 1].
+
+    Its mean is the class's colour ("biased"), a random class's ("ten_means") or the "average" of the ten.
+    """
+    palette = torch.tensor(MEANS, dtype=torch.float64) / 255
+    if coloring == "average":
+        means = palette.mean(0).expand(len(labels), 3)
+    else:
+        means = palette[labels if coloring == "biased" else torch.randint(10, labels.shape, generator=generator)]
+    std = math.sqrt(variance)
+    low, high = torch.special.ndtr(-means / std), torch.special.ndtr((1 - means) / std)
+    quantiles = low + (high - low) * torch.rand(means.shape, generator=generator, dtype=torch.float64)
+    colors = (means + std * torch.special.ndtri(quantiles)).clamp(0, 1).float()
+    return TensorDataset(gray[:, None] * colors[:, :, None, None], labels)
+
+
+class ColoredMNIST(LightningDataModule):
+    """Colored MNIST (Kim et al., 2019), on the digits of LeCun, Cortes and Burges. Each split is one tensor.
+
+    Args:
+        root: Where torchvision finds MNIST, or downloads it to.
+        variance: The variance of each colour channel around the class's mean. The paper goes from 0.02 (a strong
+            bias) to 0.05 in steps of 0.005.
+        test_coloring: "ten_means" colours each held-out digit around a random class's mean, "average" around the
+            average of the ten.
+        train_size: How many training images to use. By default, all that validation leaves.
+        val_size: How many training images to hold out and colour like the test set. The paper holds out none.
+        batch_size: Images a batch.
+        seed: Decides the colours and the split.
+    """
+
+    def __init__(
+        self,
+        root: str = "data",
+        *,
+        variance: float = 0.02,
+        test_coloring: str = "ten_means",
+        train_size: int | None = None,
+        val_size: int = 0,
+        batch_size: int = 128,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.root, self.batch_size, self.seed = root, batch_size, seed
+        self.variance = positive("variance", variance)
+        self.test_coloring = choice("test_coloring", test_coloring, TEST_COLORINGS)
+        self.train_size = None if train_size is None else count("train_size", train_size)
+        self.val_size = count("val_size", val_size, low=0)
+
+    def prepare_data(self) -> None:
+        self._digits(train=False, download=True)
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self._colored("train", "biased"), self.batch_size, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return DataLoader(self._colored("val", self.test_coloring), self.batch_size) if self.val_size else []
+
+    def test_dataloader(self) -> DataLoader:
+        return DataLoader(self._colored("test", self.test_coloring), self.batch_size)
+
+    def _digits(self, train: bool, download: bool = False) -> tuple[Tensor, Tensor]:
+        digits = MNIST(self.root, train=train, download=download)
+        return digits.data, digits.targets
+
+    def _colored(self, split: str, coloring: str) -> TensorDataset:
+        images, labels = self._digits(train=split != "test")
+        rows = torch.arange(len(labels))
+        if split != "test":
+            train_size = self.train_size or len(labels) - self.val_size
+            if not 0 < train_size <= len(labels) - self.val_size:
+                raise UsageError(f"`train_size` and `val_size` ask for more than the {len(labels)} training images.")
+            order = torch.randperm(len(labels), generator=_random.generator(self.seed, "split"))
+            rows = order[:train_size] if split == "train" else order[-self.val_size :]
+        return colorize(images[rows] / 255, labels[rows], coloring, self.variance, _random.generator(self.seed, split))

@@ -1,0 +1,66 @@
+"""FixMatch (Sohn et al., 2020), from which semi-supervised SelMix starts."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_fax._checks import UsageError, fraction
+from lightning_fax.data._wrapper import datamodule_of
+from lightning_fax.recipes._classifier import Classifier
+
+
+class FixMatch(Classifier):
+    """Trains on ``{"labelled": (images, labels), "unlabeled": (weak views, strong views)}``.
+
+    Add Lightning's ``EMAWeightAveraging`` for the averaged model. The checkpoint loads into a :class:`Classifier`
+    with the same network, which is the module to fine-tune.
+
+    Args:
+        network: Maps images to logits.
+        threshold: The confidence from which a weak view's prediction becomes the strong view's target.
+        logit_adjusted: Add the log of the class prior to the logits in the labelled loss (Menon et al., 2021). The
+            prior is the DataModule's ``train_counts``.
+        lr: The rate of SGD with Nesterov momentum. It decays as cos(7 pi t / 16) over the run.
+        weight_decay: The L2 penalty.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        threshold: float = 0.95,
+        logit_adjusted: bool = False,
+        lr: float = 0.03,
+        weight_decay: float = 5e-4,
+    ) -> None:
+        super().__init__(network, lr=lr, weight_decay=weight_decay)
+        self.threshold, self.logit_adjusted = fraction("threshold", threshold), logit_adjusted
+        self.log_prior: Tensor | float = 0.0
+
+    def on_fit_start(self) -> None:
+        if self.logit_adjusted:
+            counts = getattr(datamodule_of(self.trainer), "train_counts", None)
+            if counts is None:
+                raise UsageError("`logit_adjusted` needs a DataModule with `train_counts`, one for each class.")
+            self.log_prior = (torch.as_tensor(counts, device=self.device) / sum(counts)).log()
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if not isinstance(batch, dict):
+            raise UsageError("FixMatch needs labelled and unlabeled batches: set the DataModule's `unlabeled_ratio`.")
+        (images, labels), (weak, strong) = batch["labelled"], batch["unlabeled"]
+        logits = self(torch.cat([images, weak, strong]))  # one call, so that BatchNorm sees all three
+        labelled, on_weak, on_strong = logits.split([len(images), len(weak), len(strong)])
+        confidence, guesses = on_weak.detach().softmax(1).max(1)
+        consistency = (F.cross_entropy(on_strong, guesses, reduction="none") * (confidence >= self.threshold)).mean()
+        loss = F.cross_entropy(labelled + self.log_prior, labels) + consistency
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=True)
+        total = self.trainer.estimated_stepping_batches
+        decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: math.cos(7 * math.pi * step / (16 * total)))
+        return [optimizer], [{"scheduler": decay, "interval": "step"}]

@@ -1,0 +1,64 @@
+"""A classifier that takes its classes from the data."""
+
+from typing import Any
+
+from torch import nn
+
+from lightning_fax._checks import UsageError, format_version
+from lightning_fax.data._wrapper import datamodule_of
+from lightning_fax.recipes._classifier import Classifier
+from lightning_fax.recipes._image_network import ImageNetwork
+
+_FORMAT_VERSION = 1
+_KEY = "ImageClassifier"
+
+
+class ImageClassifier(Classifier):
+    """A torchvision or timm network, sized by the DataModule's `class_names`, which its checkpoints then carry.
+
+    Args:
+        architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
+        pretrained: Start from the architecture's default weights, which are downloaded.
+        options: The optimiser's settings, as in :class:`Classifier`.
+
+    Attributes:
+        class_names: The name of each logit.
+    """
+
+    def __init__(self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any) -> None:
+        super().__init__(nn.Identity(), **options)
+        self.architecture, self.pretrained = architecture, pretrained
+        self.class_names: list[str] | None = None
+        self.covariate_size = 0
+
+    def setup(self, stage: str) -> None:
+        data = datamodule_of(self.trainer)
+        if self.trainer.ckpt_path is not None and stage != "fit":
+            return  # the checkpoint decides
+        if (names := getattr(data, "class_names", None)) is not None:
+            self._build(list(names), getattr(data, "covariate_size", 0), self.pretrained)
+        elif self.class_names is None:
+            raise UsageError("ImageClassifier needs a DataModule with `class_names`, or a checkpoint as `ckpt_path`.")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = ("architecture", "class_names", "covariate_size")
+        checkpoint[_KEY] = {"format_version": _FORMAT_VERSION, **{name: getattr(self, name) for name in stored}}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _KEY not in checkpoint:
+            raise UsageError("This checkpoint is not from an ImageClassifier. Load it with the module that wrote it.")
+        stored = checkpoint[_KEY]
+        format_version(_KEY, stored, _FORMAT_VERSION)
+        if self.class_names is None:
+            self.architecture = stored["architecture"]
+        self._build(stored["class_names"], stored["covariate_size"], pretrained=False)
+
+    def _build(self, names: list[str], covariate_size: int, pretrained: bool) -> None:
+        if self.class_names is None:
+            self.network = ImageNetwork(self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size)
+            self.class_names, self.covariate_size = names, covariate_size
+        elif [name.casefold() for name in names] != [name.casefold() for name in self.class_names]:
+            raise UsageError(
+                f"The data and the trained weights differ in their classes: {self.class_names} and {names}. "
+                "Use data with the classes that the model was trained on."
+            )

@@ -1,0 +1,71 @@
+"""A torchvision or timm network with a new head."""
+
+import difflib
+
+import torch
+from torch import Tensor, nn
+from torchvision import models
+
+from lightning_fax._checks import UsageError, count
+
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+class ImageNetwork(nn.Module):
+    """Takes images in [0, 1] and normalises them itself, so that 0 stays black for a focus.
+
+    Args:
+        architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
+        num_classes: The new head's size.
+        pretrained: Download the architecture's default weights.
+        covariate_size: The length of a vector, such as a one-hot age, that joins the features before the head.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, architecture: str, num_classes: int, *, pretrained: bool = False, covariate_size: int = 0) -> None:
+        super().__init__()
+        library, _, name = architecture.strip().rpartition("/")
+        self.backbone, width, statistics = (_timm if library.lower() == "timm" else _torchvision)(name, pretrained)
+        self.head = nn.Linear(width + covariate_size, count("num_classes", num_classes))
+        for key in ("mean", "std"):
+            self.register_buffer(key, torch.tensor(statistics[key]).view(3, 1, 1))
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.backbone((images - self.mean) / self.std)
+
+    def forward(self, images: Tensor, *covariates: Tensor) -> Tensor:
+        if any(covariate.ndim != 2 for covariate in covariates):
+            raise UsageError("The batch still holds its masks. Remove them with `drop_keys: [-1]` in the `fax` section.")
+        return self.head(torch.cat([self.features(images), *covariates], dim=1))
+
+
+def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
+    _check_name(name.lower(), models.list_models(models), "torchvision")
+    network = models.get_model(name, weights="DEFAULT" if pretrained else None)
+    if getattr(network, "aux_logits", False):
+        network.aux_logits = False
+        network.aux1 = network.aux2 = network.AuxLogits = None
+    linear = [(path, module) for path, module in network.named_modules() if isinstance(module, nn.Linear)]
+    if not linear:
+        raise UsageError(f"{name} does not end in a linear layer. Choose another architecture, such as resnet18.")
+    path, head = linear[-1]
+    network.set_submodule(path, nn.Identity())
+    return network, head.in_features, _IMAGENET
+
+
+def _timm(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
+    try:
+        import timm
+    except ImportError as error:
+        raise UsageError(f"The architecture timm/{name} needs timm: `pip install timm`.") from error
+    _check_name(name.partition(".")[0], timm.list_models(), "timm")
+    network = timm.create_model(name, pretrained=pretrained, num_classes=0)
+    return network, network.head_hidden_size, {**_IMAGENET, **network.pretrained_cfg}
+
+
+def _check_name(name: str, known: list[str], library: str) -> None:
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known, n=5, cutoff=0)
+        raise UsageError(f"{library} has no classifier named {name!r}. The nearest names are {', '.join(nearest)}.")

@@ -1,0 +1,54 @@
+"""Reading a table of labels as people save it."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_fax._checks import UsageError
+from lightning_fax.recipes._image_files import clean
+
+_SEPARATORS = ",;\t|"
+
+
+def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
+    """Return the cells of the named columns, by line number.
+
+    The header is the first row that has every required name, in any letter case. Rows above it, and empty ones, are
+    skipped.
+    """
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read the label table {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+    for separator in _SEPARATORS:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        for cells in reader:
+            header = [clean(cell).casefold() for cell in cells]
+            if all(name.casefold() in header for name in required):
+                names = [name for name in (*required, *optional) if name.casefold() in header]
+                if any(header.count(name.casefold()) > 1 for name in names):
+                    raise UsageError(f"{path}, line {reader.line_num}: a column's name appears twice. Rename one.")
+                rows = {reader.line_num: [clean(cell) for cell in cells] for cells in reader}
+                return _records(path, rows, header, names, required)
+    raise UsageError(f"{path} has no header row with the columns {list(required)}. Add one, or rename the columns.")
+
+
+def _records(
+    path: Path, rows: dict[int, list[str]], header: list[str], names: list[str], required: Sequence[str]
+) -> dict[int, dict[str, str]]:
+    records = {}
+    for line, cells in rows.items():
+        if not any(cells) or [cell.casefold() for cell in cells] == header:
+            continue
+        if any(cells[len(header) :]):
+            raise UsageError(f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator.")
+        by_column = dict(zip(header, cells, strict=False))
+        records[line] = {name: by_column.get(name.casefold(), "") for name in names}
+        if empty := [name for name in required if not records[line][name]]:
+            raise UsageError(f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row.")
+    if not records:
+        raise UsageError(f"{path} has no rows below its header.")
+    return records

@@ -1,0 +1,118 @@
+"""The residual networks for 32 by 32 images that the two papers use."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_fax._checks import UsageError, count
+
+
+class _Pooled(nn.Module):
+    def __init__(self, layers: list[nn.Module], width: int, num_classes: int) -> None:
+        super().__init__()
+        self.features = nn.Sequential(*layers)
+        self.fc = nn.Linear(width, count("num_classes", num_classes))
+        for module in self.features.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.fc(self.features(images).mean((2, 3)))
+
+
+class ResNet32(_Pooled):
+    """The 32-layer CIFAR ResNet of He et al. (2016), which MiSLAS trains."""
+
+    def __init__(self, num_classes: int = 10) -> None:
+        blocks = [_BasicBlock(*shape) for shape in _stages(16, [16, 32, 64], blocks=5)]
+        super().__init__([_conv(3, 16), nn.BatchNorm2d(16), nn.ReLU(), *blocks], 64, num_classes)
+
+
+class PreActResNet18(_Pooled):
+    """ResNet-18 with pre-activation blocks (He et al., 2016)."""
+
+    def __init__(self, num_classes: int = 10) -> None:
+        blocks = [_PreActBlock(*shape) for shape in _stages(64, [64, 128, 256, 512], blocks=2)]
+        super().__init__([_conv(3, 64), *blocks, nn.BatchNorm2d(512), nn.ReLU()], 512, num_classes)
+
+
+class WideResNet(_Pooled):
+    """The wide ResNet of Zagoruyko and Komodakis (2016). The defaults give WRN-28-2, which FixMatch trains."""
+
+    def __init__(self, num_classes: int = 10, *, depth: int = 28, widen: int = 2) -> None:
+        widths = [width * count("widen", widen) for width in (16, 32, 64)]
+        blocks = [_PreActBlock(*shape) for shape in _stages(16, widths, _blocks_a_stage(depth, fixed=4, layers=6))]
+        super().__init__([_conv(3, 16), *blocks, nn.BatchNorm2d(widths[-1]), nn.ReLU()], widths[-1], num_classes)
+
+
+class PyramidNet(_Pooled):
+    """The bottleneck PyramidNet of Han et al. (2017). The defaults give PyramidNet-200, which widens by 240."""
+
+    def __init__(self, num_classes: int = 10, *, depth: int = 200, widening: int = 240) -> None:
+        per_stage = _blocks_a_stage(depth, fixed=2, layers=9)
+        widths = [16, *(4 * round(16 + widening * k / (3 * per_stage)) for k in range(1, 3 * per_stage + 1))]
+        blocks = [
+            _PyramidBlock(inputs, outputs, stride=2 if k in (per_stage, 2 * per_stage) else 1)
+            for k, (inputs, outputs) in enumerate(pairwise(widths))
+        ]
+        layers = [_conv(3, 16), nn.BatchNorm2d(16), *blocks, nn.BatchNorm2d(widths[-1]), nn.ReLU()]
+        super().__init__(layers, widths[-1], num_classes)
+
+
+class _BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.body = nn.Sequential(
+            _conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(), _conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(_add_padded(self.body(x), x[:, :, :: self.stride, :: self.stride]))
+
+
+class _PreActBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.body = nn.Sequential(_conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(), _conv(outputs, outputs))
+        self.project = _conv(inputs, outputs, stride, size=1) if stride > 1 or inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.activate(x)
+        return self.body(activated) + (x if self.project is None else self.project(activated))
+
+
+class _PyramidBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        narrow, self.stride = outputs // 4, stride
+        self.body = nn.Sequential(
+            *(nn.BatchNorm2d(inputs), _conv(inputs, narrow, size=1)),
+            *(nn.BatchNorm2d(narrow), nn.ReLU(), _conv(narrow, narrow, stride)),
+            *(nn.BatchNorm2d(narrow), nn.ReLU(), _conv(narrow, outputs, size=1), nn.BatchNorm2d(outputs)),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _add_padded(self.body(x), x if self.stride == 1 else F.avg_pool2d(x, self.stride, ceil_mode=True))
+
+
+def _conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+
+
+def _add_padded(wide: Tensor, narrow: Tensor) -> Tensor:
+    return wide + F.pad(narrow, (0, 0, 0, 0, 0, wide.shape[1] - narrow.shape[1]))
+
+
+def _stages(stem: int, widths: list[int], blocks: int) -> list[tuple[int, int, int]]:
+    """Return each block's input width, output width and stride. Every stage but the first halves the size."""
+    outputs = [width for width in widths for _ in range(blocks)]
+    return [(a, b, 2 if k and k % blocks == 0 else 1) for k, (a, b) in enumerate(pairwise([stem, *outputs]))]
+
+
+def _blocks_a_stage(depth: int, fixed: int, layers: int) -> int:
+    if depth <= fixed or (depth - fixed) % layers:
+        raise UsageError(f"`depth` must be {layers} * n + {fixed}, such as {3 * layers + fixed}, but is {depth}.")
+    return (depth - fixed) // layers

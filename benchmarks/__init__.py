@@ -1,0 +1,1 @@
+"""Experiments and measurements. Run one from the repository's root, as `python -m benchmarks.NAME`."""

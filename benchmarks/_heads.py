@@ -1,0 +1,80 @@
+"""Linear heads on fixed features: SelMix, and what a user would do instead."""
+
+import argparse
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from benchmarks._cifar_features import Split
+from benchmarks._runs import quiet_trainer
+from lightning_fax import ObjectiveMetric, Report, Scores, SelMixDataModule, fine_tune_head
+
+SETTINGS = {"first_stage_steps": 3000, "first_stage_lr": 0.1, "selmix_steps": 2000, "selmix_rows": 128, "selmix_lrs": [0.003, 0.03]}
+
+
+def first_stage(train: Split, seed: int, balanced: bool = False) -> nn.Linear:
+    """Train a head with cross-entropy, on samples drawn uniformly or with every class as often."""
+    torch.manual_seed(seed)
+    counts, steps = train.labels.bincount(), SETTINGS["first_stage_steps"]
+    head = nn.Linear(train.features.shape[1], len(counts))
+    optimizer = torch.optim.SGD(head.parameters(), SETTINGS["first_stage_lr"], momentum=0.9, weight_decay=5e-4)
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    odds = 1 / counts[train.labels] if balanced else torch.ones(len(train.labels))
+    for rows in odds.multinomial(steps * 128, replacement=True).view(steps, -1):
+        optimizer.zero_grad()
+        F.cross_entropy(head(train.features[rows]), train.labels[rows]).backward()
+        optimizer.step()
+        decay.step()
+    return head
+
+
+def shifted(head: nn.Linear, offsets: Tensor) -> nn.Linear:
+    head = copy.deepcopy(head)
+    head.bias.data += offsets
+    return head
+
+
+def logit_adjusted(head: nn.Linear, train: Split, strength: float = 1.0) -> nn.Linear:
+    return shifted(head, -strength * train.labels.bincount().log())
+
+
+def with_tuned_offsets(head: nn.Linear, train: Split, validation: Split) -> nn.Linear:
+    """From logit adjustment on, raise weak classes and lower strong ones, and keep the best min recall met."""
+    head = logit_adjusted(head, train)
+    logits, support = head(validation.features).detach(), validation.labels.bincount()
+    offsets, best = torch.zeros(len(support)), ((-1.0, -1.0), torch.zeros(len(support)))
+    for step in torch.logspace(0.3, -1.3, 400).tolist():
+        hits = (logits + offsets).argmax(1) == validation.labels
+        recall = validation.labels.bincount(hits.float(), len(support)) / support
+        best = max(best, ((float(recall.min()), float(recall.mean())), offsets), key=lambda entry: entry[0])
+        offsets = offsets + step * (recall.mean() - recall)
+    return shifted(head, best[1])
+
+
+def with_selmix(
+    args: argparse.Namespace, head: nn.Linear, train: Split, validation: Split, objective: Any, **options: Any
+) -> tuple[nn.Linear, Report, float]:
+    """Return the head, report and learning rate of the run that does best on validation data."""
+    datasets = (TensorDataset(split.features, split.labels) for split in (train, validation))
+    data, runs = SelMixDataModule.from_datasets(*datasets, batch_size=SETTINGS["selmix_rows"]), []
+    for lr in options.pop("lrs", SETTINGS["selmix_lrs"]):
+        tuned = copy.deepcopy(head)
+        model = nn.Sequential(tuned)
+        report = fine_tune_head(model, data, objective, steps=SETTINGS["selmix_steps"], lr=lr, trainer=quiet_trainer(args), **options)
+        runs.append((tuned, report, lr))
+    return max(runs, key=lambda run: (-run[1].best.violation, run[1].best.value))
+
+
+def scores_of(head: nn.Linear, split: Split, objective: Any, train: Split) -> Scores:
+    metric = ObjectiveMetric(objective, head.out_features, train_counts=train.labels.bincount().tolist())
+    metric.update(head(split.features).detach(), split.labels)
+    return metric.scores()
+
+
+def recalls(head: nn.Linear, split: Split, train: Split) -> dict[str, float]:
+    recall = scores_of(head, split, "mean_recall", train).recall
+    return {"mean_recall": float(recall.mean()), "min_recall": float(recall.min())}

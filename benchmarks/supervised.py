@@ -1,0 +1,80 @@
+"""Supervised long-tailed CIFAR-10, with a linear head on fixed features: baselines, and SelMix for each objective."""
+
+import argparse
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import _cifar_features, _heads
+from benchmarks._runs import arguments, cell
+from lightning_fax import objectives, sampling
+
+SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS}
+PAPERS = [
+    *("mean_recall", "min_recall", "hmean_recall", "gmean_recall", "min_head_tail_recall", "min_coverage"),
+    *("mean_recall_coverage", "hmean_recall_coverage", "mean_recall_head_tail_coverage", "hmean_recall_head_tail_coverage"),
+]
+RAREST = 9
+OBJECTIVES: dict[str, Any] = {
+    **{name: name for name in (*PAPERS, "accuracy", "macro_f1")},
+    "cost: a missed rarest class costs 10": objectives.CostMatrix((1 - torch.eye(10)) * torch.tensor([1] * 9 + [10])[:, None]),
+    "accuracy, rarest recall 0.9": objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST)]),
+    "accuracy, rarest recall 0.9 at 95% confidence": objectives.Constrained(
+        "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST, confidence=0.95)]
+    ),
+    "accuracy, every precision 0.65": objectives.Constrained("accuracy", [objectives.PrecisionAtLeast(0.65)]),
+}
+PUBLISHED = {"sampling": sampling.Softmax(10), "smoothing": 0.0}
+
+
+def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str, Any]]]:
+    train, validation, test = _cifar_features.cifar_features(args)
+    plain = cache(lambda: _heads.first_stage(train, seed))
+
+    def baseline(make: Callable[[], nn.Linear]) -> dict[str, Any]:
+        return _heads.recalls(make(), test, train)
+
+    def tuned_strength() -> nn.Linear:
+        heads = [_heads.logit_adjusted(plain(), train, strength / 10) for strength in range(5, 21)]
+        return max(heads, key=lambda head: _heads.recalls(head, validation, train)["min_recall"])
+
+    def selmix(objective: Any, **options: Any) -> dict[str, Any]:
+        head, report, lr = _heads.with_selmix(args, plain(), train, validation, objective, **options)
+        heads = {"plain": plain(), "adjusted": _heads.logit_adjusted(plain(), train), "selmix": head}
+        scores = {name: _heads.scores_of(head, test, objective, train) for name, head in heads.items()}
+        return {
+            **_heads.recalls(head, test, train),
+            **{f"{name}_{part}": getattr(s, part) for name, s in scores.items() for part in ("value", "violation")},
+            "validation_violation": report.best.violation,
+            "rarest_recall": float(scores["selmix"].recall[RAREST]),
+            "deepest_dip": max(report.values) - min(report.values[len(report.values) // 4 :]),
+            "lr": lr,
+        }
+
+    baselines = {
+        "plain": plain,
+        "logit adjustment": lambda: _heads.logit_adjusted(plain(), train),
+        "logit adjustment, strength tuned": tuned_strength,
+        "balanced retraining": lambda: _heads.first_stage(train, seed, balanced=True),
+        "tuned offsets": lambda: _heads.with_tuned_offsets(plain(), train, validation),
+    }
+    return {
+        **{name: partial(baseline, make) for name, make in baselines.items()},
+        "uniform mixup": partial(selmix, "min_recall", sampling=torch.ones_like),
+        **{f"SelMix: {name}": partial(selmix, objective) for name, objective in OBJECTIVES.items()},
+        **{f"published rule: {name}": partial(selmix, name, **PUBLISHED) for name in PAPERS},
+    }
+
+
+def main() -> None:
+    args = arguments(__doc__)
+    for seed in args.seeds:
+        for row, run in rows(args, seed).items():
+            cell(args, "supervised", row, seed, SETTINGS, run)
+
+
+if __name__ == "__main__":
+    main()

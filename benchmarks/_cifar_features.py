@@ -23,7 +23,9 @@ class Split:
 def long_tailed_cifar(args: argparse.Namespace, val_size: int = 5000) -> LongTailedCIFAR:
     """Use `cifar10-lt-train.npz` and `cifar10-test.npz` where the data folder has them, and download otherwise."""
     files = {"train_file": Path(args.data, "cifar10-lt-train.npz"), "test_file": Path(args.data, "cifar10-test.npz")}
-    data = LongTailedCIFAR(args.data, val_size=val_size, **{name: str(path) for name, path in files.items() if path.exists()})
+    data = LongTailedCIFAR(
+        args.data, val_size=val_size, **{name: str(path) for name, path in files.items() if path.exists()}
+    )
     data.prepare_data()
     data.setup("fit")
     return data

@@ -13,7 +13,13 @@ from benchmarks._cifar_features import Split
 from benchmarks._runs import quiet_trainer
 from lightning_fax import ObjectiveMetric, Report, Scores, SelMixDataModule, fine_tune_head
 
-SETTINGS = {"first_stage_steps": 3000, "first_stage_lr": 0.1, "selmix_steps": 2000, "selmix_rows": 128, "selmix_lrs": [0.003, 0.03]}
+SETTINGS = {
+    "first_stage_steps": 3000,
+    "first_stage_lr": 0.1,
+    "selmix_steps": 2000,
+    "selmix_rows": 128,
+    "selmix_lrs": [0.003, 0.03],
+}
 
 
 def first_stage(train: Split, seed: int, balanced: bool = False) -> nn.Linear:
@@ -64,7 +70,9 @@ def with_selmix(
     for lr in options.pop("lrs", SETTINGS["selmix_lrs"]):
         tuned = copy.deepcopy(head)
         model = nn.Sequential(tuned)
-        report = fine_tune_head(model, data, objective, steps=SETTINGS["selmix_steps"], lr=lr, trainer=quiet_trainer(args), **options)
+        report = fine_tune_head(
+            model, data, objective, steps=SETTINGS["selmix_steps"], lr=lr, trainer=quiet_trainer(args), **options
+        )
         runs.append((tuned, report, lr))
     return max(runs, key=lambda run: (-run[1].best.violation, run[1].best.value))
 

@@ -19,15 +19,26 @@ ROWS: dict[str, tuple[Any, Any, str]] = {
     "RandomColor, constant 0": (focus.RandomColor, schedules.Constant(0), "mix"),
 }
 NETWORKS = {"SmallConvNet": partial(SmallConvNet, stride=2), "KimNet": KimNet}
-SETTINGS = {"network": "SmallConvNet", "train_size": 10_000, "epochs": 10, "batch_size": 64, "lr": 0.03, "milestones": [8]}
+SETTINGS = {
+    "network": "SmallConvNet",
+    "train_size": 10_000,
+    "epochs": 10,
+    "batch_size": 64,
+    "lr": 0.03,
+    "milestones": [8],
+}
 
 
 def run(args: argparse.Namespace, row: str, seed: int, settings: dict[str, Any]) -> dict[str, float]:
     make_focus, schedule, strategy = ROWS[row]
-    data = partial(ColoredMNIST, args.data, seed=seed, **{k: settings[k] for k in ("variance", "train_size", "batch_size")})
+    data = partial(
+        ColoredMNIST, args.data, seed=seed, **{k: settings[k] for k in ("variance", "train_size", "batch_size")}
+    )
     model = Classifier(NETWORKS[settings["network"]](), lr=settings["lr"], milestones=settings["milestones"])
     wrapped = FaXDataModule(data(), focus=make_focus(), strategy=strategy)
-    trainer = quiet_trainer(args, max_epochs=settings["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0)
+    trainer = quiet_trainer(
+        args, max_epochs=settings["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0
+    )
     trainer.fit(model, wrapped)
     both = evaluate_focus(model, wrapped, trainer=trainer)
     average = evaluate(model, data(test_coloring="average").test_dataloader(), "accuracy", trainer=trainer)
@@ -40,7 +51,9 @@ def main() -> None:
         for variance in (0.02, 0.05):
             settings = {**SETTINGS, "variance": variance}
             for row in ROWS:
-                cell(args, "colored_mnist", f"{variance}: {row}", seed, settings, partial(run, args, row, seed, settings))
+                cell(
+                    args, "colored_mnist", f"{variance}: {row}", seed, settings, partial(run, args, row, seed, settings)
+                )
 
 
 if __name__ == "__main__":

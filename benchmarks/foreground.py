@@ -19,7 +19,14 @@ ROWS: dict[str, tuple[Any, str, float | None]] = {
     "blending": (schedules.Linear(), "blend", None),
     "random blending": (schedules.Linear(), "random_blend", 0.8),
 }
-SETTINGS = {"network": "SmallConvNet", "epochs": 20, "batch_size": 32, "lr": 0.03, "milestones": [16], "augmentation": None}
+SETTINGS = {
+    "network": "SmallConvNet",
+    "epochs": 20,
+    "batch_size": 32,
+    "lr": 0.03,
+    "milestones": [16],
+    "augmentation": None,
+}
 
 
 @cache

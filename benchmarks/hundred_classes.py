@@ -16,7 +16,14 @@ from benchmarks._runs import arguments, cell, quiet_trainer
 from lightning_fax import objectives
 from lightning_fax.recipes import Classifier, long_tailed
 
-SETTINGS = {"network": "MLP 392-256-128", "epochs": 15, "largest": 500, "imbalance": 100, "held_out": 100, "selmix_steps": 2000}
+SETTINGS = {
+    "network": "MLP 392-256-128",
+    "epochs": 15,
+    "largest": 500,
+    "imbalance": 100,
+    "held_out": 100,
+    "selmix_steps": 2000,
+}
 ROWS: dict[str, tuple[Any, dict[str, Any]]] = {
     "SelMix: mean_recall": ("mean_recall", {}),
     "SelMix: mean_recall, no smoothing": ("mean_recall", {"smoothing": 0.0}),
@@ -37,7 +44,7 @@ def digit_pairs(images: torch.Tensor, labels: torch.Tensor, per_class: int) -> T
 
 
 def first_stage(args: argparse.Namespace, seed: int) -> tuple[nn.Linear, list[Split]]:
-    """Return the trained head and its features. Validation and test pairs come from the two halves of MNIST's test set."""
+    """Return the trained head and its features. Validation and test pairs each use half of MNIST's test set."""
     torch.manual_seed(seed)
     known, held = (MNIST(args.data, train=train, download=True) for train in (True, False))
     whole = digit_pairs(known.data, known.targets, SETTINGS["largest"])
@@ -56,7 +63,11 @@ def run(args: argparse.Namespace, row: str, stage: Any) -> dict[str, float]:
     elif row == "logit adjustment":
         head = _heads.logit_adjusted(head, train)
     recall = _heads.scores_of(head, test, "mean_recall", train).recall.sort().values
-    return {**_heads.recalls(head, test, train), "worst_tenth": float(recall[:10].mean()), "at_zero": int((recall == 0).sum())}
+    return {
+        **_heads.recalls(head, test, train),
+        "worst_tenth": float(recall[:10].mean()),
+        "at_zero": int((recall == 0).sum()),
+    }
 
 
 def main() -> None:

@@ -19,7 +19,14 @@ ROWS: dict[str, tuple[Any, Any]] = {
     "CutMix": (focus.CutMix, schedules.Constant(0)),
     "CutMix with FaX": (focus.CutMix, schedules.PiecewiseLinear([(0.8, 0.25)])),
 }
-SETTINGS = {"network": "SmallConvNet", "epochs": 20, "batch_size": 64, "lr": 0.05, "milestones": [14, 18], "train_size": 8000}
+SETTINGS = {
+    "network": "SmallConvNet",
+    "epochs": 20,
+    "batch_size": 64,
+    "lr": 0.05,
+    "milestones": [14, 18],
+    "train_size": 8000,
+}
 
 
 def run(args: argparse.Namespace, row: str) -> dict[str, float]:
@@ -28,7 +35,9 @@ def run(args: argparse.Namespace, row: str) -> dict[str, float]:
     training = dataclasses.replace(cifar.val_set, transform=cifar.train_set.transform)
     data = FaXDataModule.from_loaders(DataLoader(training, SETTINGS["batch_size"], shuffle=True), focus=make_focus(10))
     model = Classifier(SmallConvNet(stride=2), lr=SETTINGS["lr"], milestones=SETTINGS["milestones"])
-    trainer = quiet_trainer(args, max_epochs=SETTINGS["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0)
+    trainer = quiet_trainer(
+        args, max_epochs=SETTINGS["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0
+    )
     trainer.fit(model, data)
     return {"accuracy": evaluate(model, cifar.test_dataloader(), "accuracy", trainer=trainer).value}
 

@@ -5,7 +5,15 @@ from functools import partial
 from benchmarks._runs import arguments, cell
 from benchmarks.colored_mnist import run
 
-SETTINGS = {"network": "KimNet", "variance": 0.02, "train_size": 20_000, "epochs": 8, "batch_size": 32, "lr": 0.01, "milestones": [6]}
+SETTINGS = {
+    "network": "KimNet",
+    "variance": 0.02,
+    "train_size": 20_000,
+    "epochs": 8,
+    "batch_size": 32,
+    "lr": 0.01,
+    "milestones": [6],
+}
 
 
 def main() -> None:

@@ -18,7 +18,16 @@ from lightning_fax.recipes._augment import Views, normalize
 from lightning_fax.recipes._cifar import Images
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
-SETTINGS = {"network": "SmallConvNet", "labelled": 300, "unlabeled": 3000, "imbalance": 100, "steps": 1000, "batch_size": 32, "ema": 0.99, "selmix_steps": 2000}
+SETTINGS = {
+    "network": "SmallConvNet",
+    "labelled": 300,
+    "unlabeled": 3000,
+    "imbalance": 100,
+    "steps": 1000,
+    "batch_size": 32,
+    "ema": 0.99,
+    "selmix_steps": 2000,
+}
 
 
 class LongTailedMNIST(LightningDataModule):
@@ -27,7 +36,9 @@ class LongTailedMNIST(LightningDataModule):
     def __init__(self, root: str, seed: int) -> None:
         super().__init__()
         known, held = (MNIST(root, train=train, download=True) for train in (True, False))
-        self.train_counts, pooled = (tail_sizes(SETTINGS[part], SETTINGS["imbalance"], 10) for part in ("labelled", "unlabeled"))
+        self.train_counts, pooled = (
+            tail_sizes(SETTINGS[part], SETTINGS["imbalance"], 10) for part in ("labelled", "unlabeled")
+        )
         rows, pool = split_by_class(known.targets, [self.train_counts, pooled], seed)
         self.labelled = Images(known.data[rows, None], known.targets[rows], normalize)
         self.pool = Images(known.data[pool, None], None, normalize)
@@ -36,7 +47,10 @@ class LongTailedMNIST(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         size, views = SETTINGS["batch_size"], Images(self.pool.images, None, Views(flip=False))
-        return {"labelled": DataLoader(self.labelled, size, shuffle=True), "unlabeled": DataLoader(views, 2 * size, shuffle=True)}
+        return {
+            "labelled": DataLoader(self.labelled, size, shuffle=True),
+            "unlabeled": DataLoader(views, 2 * size, shuffle=True),
+        }
 
 
 def fixmatch(args: argparse.Namespace, data: LongTailedMNIST, seed: int, adjusted: bool) -> torch.nn.Module:
@@ -47,10 +61,14 @@ def fixmatch(args: argparse.Namespace, data: LongTailedMNIST, seed: int, adjuste
     return model.network
 
 
-def run(args: argparse.Namespace, data: LongTailedMNIST, stage: Any, objective: str | None, pool: bool) -> dict[str, float]:
+def run(
+    args: argparse.Namespace, data: LongTailedMNIST, stage: Any, objective: str | None, pool: bool
+) -> dict[str, float]:
     network, trainer = copy.deepcopy(stage()), quiet_trainer(args)
     if objective is not None:
-        wrapped = SelMixDataModule.from_datasets(data.labelled, data.validation, batch_size=128, unlabeled=data.pool if pool else None)
+        wrapped = SelMixDataModule.from_datasets(
+            data.labelled, data.validation, batch_size=128, unlabeled=data.pool if pool else None
+        )
         fine_tune_head(network, wrapped, objective, steps=SETTINGS["selmix_steps"], trainer=trainer)
     recall = evaluate(network, DataLoader(data.test, 256), trainer=trainer).recall
     return {"mean_recall": float(recall.mean()), "min_recall": float(recall.min())}

@@ -15,12 +15,19 @@ from lightning_fax import objectives, sampling
 SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS}
 PAPERS = [
     *("mean_recall", "min_recall", "hmean_recall", "gmean_recall", "min_head_tail_recall", "min_coverage"),
-    *("mean_recall_coverage", "hmean_recall_coverage", "mean_recall_head_tail_coverage", "hmean_recall_head_tail_coverage"),
+    *(
+        "mean_recall_coverage",
+        "hmean_recall_coverage",
+        "mean_recall_head_tail_coverage",
+        "hmean_recall_head_tail_coverage",
+    ),
 ]
 RAREST = 9
 OBJECTIVES: dict[str, Any] = {
     **{name: name for name in (*PAPERS, "accuracy", "macro_f1")},
-    "cost: a missed rarest class costs 10": objectives.CostMatrix((1 - torch.eye(10)) * torch.tensor([1] * 9 + [10])[:, None]),
+    "cost: a missed rarest class costs 10": objectives.CostMatrix(
+        (1 - torch.eye(10)) * torch.tensor([1] * 9 + [10])[:, None]
+    ),
     "accuracy, rarest recall 0.9": objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST)]),
     "accuracy, rarest recall 0.9 at 95% confidence": objectives.Constrained(
         "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST, confidence=0.95)]

@@ -21,7 +21,10 @@ def run(args: argparse.Namespace, method: str, size: int, seed: int) -> dict[str
         head = _heads.with_selmix(args, head, train, validation, "min_recall")[0]
     else:
         head = _heads.with_tuned_offsets(head, train, validation)
-    return {"validation_min_recall": _heads.recalls(head, validation, train)["min_recall"], **_heads.recalls(head, test, train)}
+    return {
+        "validation_min_recall": _heads.recalls(head, validation, train)["min_recall"],
+        **_heads.recalls(head, test, train),
+    }
 
 
 def main() -> None:
@@ -29,7 +32,14 @@ def main() -> None:
     for seed in args.seeds:
         for size in (20, 100, 500):
             for method in ("tuned offsets", "SelMix"):
-                cell(args, "validation_size", f"{size} a class: {method}", seed, SETTINGS, partial(run, args, method, size, seed))
+                cell(
+                    args,
+                    "validation_size",
+                    f"{size} a class: {method}",
+                    seed,
+                    SETTINGS,
+                    partial(run, args, method, size, seed),
+                )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,11 @@ Rows = dict[str, Scores]
 def colored_digits(seed: int) -> Rows:
     """In training, each digit has its own colour. In the test set, colour is random."""
     data, rows = ColoredDigits(seed=seed), {}
-    focuses: dict[str, Any] = {"plain": None, "FaX, gray first": focus.Grayscale(), "FaX, random colour first": focus.RandomColor()}
+    focuses: dict[str, Any] = {
+        "plain": None,
+        "FaX, gray first": focus.Grayscale(),
+        "FaX, random colour first": focus.RandomColor(),
+    }
     for name, chosen in focuses.items():
         seed_everything(seed, verbose=False)
         model = Classifier(SmallConvNet(channels=3), lr=0.03)

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_fax._checks import UsageError
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
-from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.data._trainer import callbacks_of
 from lightning_fax.focus import BatchFocus, Grayscale
 from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
 from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
@@ -96,7 +96,11 @@ def _given(section: Any, kind: type) -> dict[str, Any]:
 def _section(name: str, kinds: tuple[type, ...]) -> Any:
     """Build the section from the signatures, so that the two cannot drift apart."""
     fields = [
-        (option.name, _CONFIG_TYPES.get(option.name, option.annotation), None if callable(option.default) else option.default)
+        (
+            option.name,
+            _CONFIG_TYPES.get(option.name, option.annotation),
+            None if callable(option.default) else option.default,
+        )
         for kind in kinds
         for option in _options(kind)
     ]

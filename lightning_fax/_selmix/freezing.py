@@ -24,7 +24,7 @@ def freeze_backbone(model: nn.Module, head: nn.Module, undo: ExitStack) -> None:
 
 
 def fix_running_statistics(model: nn.Module, undo: ExitStack) -> None:
-    """Keep norm layers on their stored statistics. A hook does it, since a user's ``self.train()`` may come any time."""
+    """Keep norm layers on their stored statistics. A hook does it, as a user's ``self.train()`` may come any time."""
     for module in model.modules():
         if getattr(module, "track_running_stats", False):
             module.training = False

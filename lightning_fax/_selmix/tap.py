@@ -69,5 +69,5 @@ class HeadTap:
         if features.shape != (rows, self.head.layer.in_features):
             raise self.head.problem(
                 f"gets features of shape {tuple(features.shape)} from a batch of {rows} samples",
-                "SelMix needs one feature row for each sample, so pool before the head, and call it once for each view.",
+                "SelMix needs one feature row for each sample, so pool before the head, and call it once a view.",
             )

@@ -84,6 +84,7 @@ def fine_tune_head(
         rounds.bind(labelled.counts, names)
         best = _run_rounds(runner, data, cache, labelled, tuned, rounds, steps, lr)
         weights, report = runner.trainer.strategy.broadcast((best.best, rounds.report))  # ranks may differ in draws
+    assert weights is not None and report is not None, "round 0 is always measured"
     target.layer.load_state_dict(weights, strict=False)
     for message in (*absent_classes(report.start, labelled.counts), *closing_warnings(report)):
         warnings.warn(message, stacklevel=2)

@@ -46,10 +46,15 @@ def evaluate_focus(
     data, split = _checked(datamodule), choice("split", split, ("test", "val"))
     focus = data._focus
     if focus is None or (isinstance(focus, BatchFocus) and focus.changes_targets):
-        raise UsageError("`evaluate_focus` needs a `focus=` that keeps the targets. Score a focused set with `evaluate`.")
+        raise UsageError(
+            "`evaluate_focus` needs a `focus=` that keeps the targets. Score a focused set with `evaluate`."
+        )
     data.base.prepare_data()
     data.base.setup("test" if split == "test" else "validate")
-    caller, context = Caller(data._input_key, data._target_keys, forward), data._context(0.0, _random.generator("views"))
+    caller, context = (
+        Caller(data._input_key, data._target_keys, forward),
+        data._context(0.0, _random.generator("views")),
+    )
 
     def scores(focused: bool) -> Scores:
         def logits(model: nn.Module, batch: Any) -> Tensor:

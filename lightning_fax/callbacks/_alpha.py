@@ -13,6 +13,7 @@ from lightning_fax.callbacks._pairing import shared_seed, warn_of_old_namespace,
 from lightning_fax.data._alpha_plan import AlphaPlan, alpha_at
 from lightning_fax.data._fax import FaXDataModule
 from lightning_fax.data._position import Position
+from lightning_fax.data._trainer import is_dev_run
 from lightning_fax.schedules import Linear
 
 _FORMAT_VERSION = 1
@@ -91,7 +92,7 @@ class AlphaScheduler(Callback):
                 f"The checkpoint's schedule took {before.duration:g} {self._interval}s and this one takes "
                 f"{duration:g}, so alpha jumps. Pass `duration` as a count to keep its course."
             )
-        if not trainer.fast_dev_run:
+        if not is_dev_run(trainer):
             self._warn_of_short_run(data, length, duration, alpha_at(self._schedule, last))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

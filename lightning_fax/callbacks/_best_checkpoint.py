@@ -12,7 +12,7 @@ from torch import Tensor, tensor
 
 from lightning_fax._selmix.best import BestWeights
 from lightning_fax._selmix.rounds import Rounds, rank_score
-from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.data._trainer import callbacks_of, is_dev_run
 
 
 class BestCheckpoint(Checkpoint):
@@ -75,12 +75,14 @@ class OverAveraging(Callback):
             checkpoint["state_dict"] = checkpoint["current_model_state"]
 
 
-def arrange(trainer: Any, owner: Callback, rounds: Rounds, weights: BestWeights, path: str | None) -> BestCheckpoint | None:
+def arrange(
+    trainer: Any, owner: Callback, rounds: Rounds, weights: BestWeights, path: str | None
+) -> BestCheckpoint | None:
     """Put ``owner`` first among the callbacks, where it sees averaged weights before they are swapped out again."""
     others = [
         cb for cb in callbacks_of(trainer) if cb is not owner and not isinstance(cb, BestCheckpoint | OverAveraging)
     ]
     saving = path is not None or any(isinstance(callback, Checkpoint) for callback in others)
-    best = BestCheckpoint(rounds, weights, path) if saving and not trainer.fast_dev_run else None
+    best = BestCheckpoint(rounds, weights, path) if saving and not is_dev_run(trainer) else None
     trainer.callbacks = [owner, *([best] if best else []), *others, OverAveraging(weights)]
     return best

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.data._trainer import callbacks_of
 
 
 def forget_scores(trainer: Trainer) -> None:

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
 from lightning_fax._checks import UsageError
-from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.data._trainer import callbacks_of
 
 _LISTED = 3
 

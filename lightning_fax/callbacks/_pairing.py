@@ -8,7 +8,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._checks import UsageError
-from lightning_fax.data._wrapper import Wrapper, callbacks_of, datamodule_of
+from lightning_fax.data._trainer import callbacks_of, datamodule_of
+from lightning_fax.data._wrapper import Wrapper
 
 W = TypeVar("W", bound=Wrapper)
 

@@ -26,6 +26,7 @@ from lightning_fax.callbacks._training_steps import StepSettings, TrainingSteps
 from lightning_fax.callbacks._validation_pass import ValidationPass
 from lightning_fax.data import SelMixDataModule
 from lightning_fax.data._position import Position
+from lightning_fax.data._trainer import is_dev_run
 from lightning_fax.objectives import Objective
 
 _FORMAT_VERSION = 1
@@ -86,7 +87,11 @@ class SelMixFineTune(Callback):
         self._head_name, self._forward, self._restore_best, self._verbose = head, forward, restore_best, verbose
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
         self._best_path = None if best_path is None else os.path.expanduser(best_path)
-        if self._init_from and self._best_path and os.path.realpath(self._init_from) == os.path.realpath(self._best_path):
+        if (
+            self._init_from
+            and self._best_path
+            and os.path.realpath(self._init_from) == os.path.realpath(self._best_path)
+        ):
             raise UsageError("`best_path` would overwrite `init_from`. Give it another file name.")
         self._fit: _Fit | None = None
         self._reset(seed=0, first_epoch=0)
@@ -199,7 +204,7 @@ class SelMixFineTune(Callback):
         rounds.distribution = trainer.strategy.broadcast(rounds.distribution)
         if rounds.best_is_latest:
             self._weights.keep(pl_module)
-        if rounds.finished == 1 and not trainer.fast_dev_run:
+        if rounds.finished == 1 and not is_dev_run(trainer):
             for message in absent_classes(scores, counts):
                 rank_zero_warn(message)
         if fit.data._pool() is not None and rounds.needs_pseudo_labels:
@@ -249,7 +254,7 @@ class SelMixFineTune(Callback):
             rank_zero_warn(
                 "SelMix took no step: the Trainer was at its end already. Raise `max_epochs` or `max_steps`."
             )
-        if self.report is not None and trainer.is_global_zero and not trainer.fast_dev_run:
+        if self.report is not None and trainer.is_global_zero and not is_dev_run(trainer):
             for message in closing_warnings(self.report):
                 rank_zero_warn(message)
             if self._verbose:

@@ -79,7 +79,7 @@ class FaXDataModule(Wrapper):
         )
         builder.check()
         batches = loader.batch_sampler
-        order = {"batch_sampler": batches}
+        order: dict[str, Any] = {"batch_sampler": batches}
         if type(batches) is BatchSampler:  # Lightning shards a sampler, and rebuilds a plain BatchSampler from these
             order = {"sampler": batches.sampler, "batch_size": batches.batch_size, "drop_last": batches.drop_last}
         return RelayLoader(

@@ -42,16 +42,15 @@ def class_names_of(num_classes: int, *sources: Any) -> tuple[str, ...] | None:
                 and all(isinstance(name, str) for name in names)
             ):
                 return tuple(map(str, names))
-        inner = (
-            [source.dataset]
-            if _is_plain(source, Subset)
-            else source.datasets
-            if _is_plain(source, ConcatDataset)
-            else []
-        )
-        if names := class_names_of(num_classes, *inner):
+        if names := class_names_of(num_classes, *_parts(source)):
             return names
     return None
+
+
+def _parts(dataset: Any) -> list[Any]:
+    if _is_plain(dataset, Subset):
+        return [dataset.dataset]
+    return dataset.datasets if _is_plain(dataset, ConcatDataset) else []
 
 
 def _from_attribute(dataset: Any) -> Tensor | None:

@@ -1,15 +1,13 @@
 """What both wrappers share: they stand in for the user's DataModule in everything that they do not change."""
 
-from collections.abc import Iterable
-from functools import partial
 from typing import Any, ClassVar, Self
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from lightning_fax._checks import UsageError
-
-_LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
+from lightning_fax.data._plain import FromDatasets, FromLoaders
+from lightning_fax.data._trainer import callbacks_of, datamodule_of
 
 
 def _forwarded(name: str) -> Any:
@@ -18,7 +16,7 @@ def _forwarded(name: str) -> Any:
 
 
 class Wrapper(LightningDataModule):
-    """Subclasses set their own attributes first and call ``__init__`` last. Any later new attribute goes to the base."""
+    """Subclasses set their own attributes first and call ``__init__`` last. Later attributes go to the base."""
 
     base: LightningDataModule
     _callback_name: ClassVar[str]
@@ -116,33 +114,6 @@ class Wrapper(LightningDataModule):
         return f"{type(self).__name__}({type(self.base).__name__})"
 
 
-class FromLoaders(LightningDataModule):
-    """A DataModule of finished loaders, in the order train, validation, test, predict. It can be pickled."""
-
-    def __init__(self, sources: Iterable[Any]) -> None:
-        super().__init__()
-        for hook, source in zip(_LOADERS, sources, strict=False):
-            if source is not None:
-                setattr(self, hook, partial(self._loader, source, hook == "train_dataloader"))
-
-    def _loader(self, source: Any, train: bool) -> Any:
-        return source
-
-
-class FromDatasets(FromLoaders):
-    """The same for data sets."""
-
-    def __init__(self, sources: Iterable[Any], batch_size: int, num_workers: int = 0) -> None:
-        super().__init__(sources)
-        self.batch_size, self.num_workers = batch_size, num_workers
-
-    def _loader(self, source: Any, train: bool) -> Any:
-        if isinstance(source, list | tuple) and all(isinstance(part, Dataset) for part in source):
-            return [self._loader(part, train) for part in source]
-        shuffle = train and not isinstance(source, IterableDataset)
-        return DataLoader(source, self.batch_size, shuffle=shuffle, num_workers=self.num_workers)
-
-
 class _BaseState(Callback):
     """Lightning files a DataModule's state under its class name. File the base's under the base's name."""
 
@@ -155,16 +126,6 @@ class _BaseState(Callback):
         data = datamodule_of(trainer)
         if isinstance(data, Wrapper) and type(data.base).__qualname__ in checkpoint:
             data.base.load_state_dict(checkpoint[type(data.base).__qualname__])
-
-
-def callbacks_of(trainer: Any) -> list[Callback]:
-    """``Trainer.callbacks`` is public, but is missing from Lightning's type annotations."""
-    return trainer.callbacks
-
-
-def datamodule_of(trainer: Any) -> LightningDataModule | None:
-    """``Trainer.datamodule`` is public, but is missing from Lightning's type annotations."""
-    return trainer.datamodule
 
 
 def refuse_old_namespace(value: Any) -> None:

@@ -28,7 +28,11 @@ def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
     size = len(before.confusion)
     if after is not None and len(after.confusion) != size:
         raise UsageError(f"The two scores have {size} and {len(after.confusion)} classes. Compare like with like.")
-    order = list(range(size)) if size <= 20 else (after or before).recall.argsort(stable=True)[: _style.MOST_LABELS].tolist()
+    order = (
+        list(range(size))
+        if size <= 20
+        else (after or before).recall.argsort(stable=True)[: _style.MOST_LABELS].tolist()
+    )
     figure = _style.figure(6.4, 1.3 + len(order) * (0.26 if len(order) <= 30 else 0.125))
     axes = figure.subplots()
     series = [("before", before, _style.BEFORE, -0.15), ("after", after, _style.AFTER, 0.15)]
@@ -39,7 +43,9 @@ def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
         axes.plot(scores.recall[order], rows, "o", color=color, markersize=5 if len(order) <= 30 else 3, label=label)
     _style.label_classes(axes.yaxis, order, before.class_names)
     shown = f": the lowest {len(order)} of {size} classes" if len(order) < size else ""
-    axes.set(xlim=(-0.02, 1.02), ylim=(len(order) - 0.4, -0.6), xlabel="recall, with its 95% interval", title=title + shown)
+    axes.set(
+        xlim=(-0.02, 1.02), ylim=(len(order) - 0.4, -0.6), xlabel="recall, with its 95% interval", title=title + shown
+    )
     axes.grid(axis="x", alpha=0.3)
     if after is not None:
         figure.legend(loc="outside lower center", ncols=2, frameon=False)

@@ -22,7 +22,9 @@ def rounds(report: Report) -> Figure:
     curves = [(report.values, _style.text(report.best.objective, 32)), (report.violations, "violation")]
     for axes, (values, label) in zip(panels, curves, strict=False):
         axes.plot(values, ".-", color=_style.AFTER)
-        axes.plot(report.best_round, values[report.best_round], "*", color=_style.SECOND, markersize=13, label="best round")
+        axes.plot(
+            report.best_round, values[report.best_round], "*", color=_style.SECOND, markersize=13, label="best round"
+        )
         axes.set_ylabel(label)
         axes.grid(alpha=0.3)
     panels[0].set_title("Validation data, round by round")

@@ -84,7 +84,9 @@ def grad_cam(
 
 def _images(inputs: Any) -> Tensor:
     if not isinstance(inputs, Tensor) or inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
-        raise UsageError(f"This figure shows images of shape (N, 1 or 3, H, W), but the inputs have {describe(inputs)}.")
+        raise UsageError(
+            f"This figure shows images of shape (N, 1 or 3, H, W), but the inputs have {describe(inputs)}."
+        )
     return inputs.detach().cpu().float()
 
 

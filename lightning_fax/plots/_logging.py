@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from lightning_fax._checks import UsageError, count
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
-from lightning_fax.data._wrapper import callbacks_of
+from lightning_fax.data._trainer import callbacks_of, is_dev_run
 from lightning_fax.plots import _classes, _curves
 
 
@@ -57,7 +57,7 @@ class LogFigures(Callback):
                 rank_zero_warn(f"Nothing was logged as {self._metric!r}. Name your metric: `LogFigures(metric=...)`.")
 
     def _send(self, trainer: Trainer) -> None:
-        if not trainer.is_global_zero or trainer.fast_dev_run:
+        if not trainer.is_global_zero or is_dev_run(trainer):
             return
         for name, figure in self._figures(trainer):
             for logger in trainer.loggers:

@@ -144,7 +144,9 @@ class LongTailedCIFAR(CIFAR):
     def _set_training(self, images: Tensor, labels: Tensor) -> None:
         largest = self.largest or int((labels == 0).sum()) - self.unlabeled_largest
         self.train_counts = tail_sizes(largest, self.imbalance, self.num_classes)
-        pooled = [tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes)] if self.unlabeled_largest else []
+        pooled = (
+            [tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes)] if self.unlabeled_largest else []
+        )
         rows, *pool = split_by_class(labels, [self.train_counts, *pooled], self.seed)
         super()._set_training(images[rows], labels[rows])
         self.unlabeled = Images(images[pool[0]], None, shift_and_flip) if pool else None

@@ -30,7 +30,8 @@ class _Digits(LightningDataModule):
         test_size = _SMALLEST_CLASS - max(train_counts) - val_size
         splits = split_by_class(labels, [train_counts, [val_size] * 10, [test_size] * 10], seed)
         self.train_set, self.val_set, self.test_set = (
-            self._dataset(images[rows], labels[rows], split) for split, rows in zip(("train", "val", "test"), splits, strict=True)
+            self._dataset(images[rows], labels[rows], split)
+            for split, rows in zip(("train", "val", "test"), splits, strict=True)
         )
 
     def _dataset(self, images: Tensor, labels: Tensor, split: str) -> TensorDataset:
@@ -70,7 +71,9 @@ class ColoredDigits(_Digits):
 
 
 class LongTailedDigits(_Digits):
-    """Gray digits whose training set falls from 74 zeros to a few nines. Each class has 50 validation and 50 test images.
+    """Gray digits whose training set falls from 74 zeros to a few nines.
+
+    Each class has 50 validation and 50 test images.
 
     Args:
         imbalance: The first class's training images over the last one's.
@@ -80,5 +83,3 @@ class LongTailedDigits(_Digits):
 
     def __init__(self, *, imbalance: float = 20, batch_size: int = 64, seed: int = 0) -> None:
         super().__init__(tail_sizes(74, imbalance, 10), 50, batch_size, seed)
-
-

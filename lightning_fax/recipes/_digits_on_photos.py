@@ -39,7 +39,13 @@ class DigitsOnPhotos(MaskedImages):
     """
 
     def __init__(
-        self, root: str = "data/digits-on-photos", *, paste: bool = False, per_class: int = 110, image_size: int = _SIZE, **options: Any
+        self,
+        root: str = "data/digits-on-photos",
+        *,
+        paste: bool = False,
+        per_class: int = 110,
+        image_size: int = _SIZE,
+        **options: Any,
     ) -> None:
         backgrounds = str(Path(root, "backgrounds")) if paste else None
         super().__init__(root, backgrounds=backgrounds, image_size=image_size, flip=False, **options)

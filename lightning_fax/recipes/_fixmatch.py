@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_fax._checks import UsageError, fraction
-from lightning_fax.data._wrapper import datamodule_of
+from lightning_fax.data._trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 
 
@@ -60,7 +60,9 @@ class FixMatch(Classifier):
         return loss
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.SGD(self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=True)
+        optimizer = torch.optim.SGD(
+            self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=True
+        )
         total = self.trainer.estimated_stepping_batches
         decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: math.cos(7 * math.pi * step / (16 * total)))
         return [optimizer], [{"scheduler": decay, "interval": "step"}]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_fax._checks import UsageError, format_version
-from lightning_fax.data._wrapper import datamodule_of
+from lightning_fax.data._trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_network import ImageNetwork
 
@@ -55,7 +55,9 @@ class ImageClassifier(Classifier):
 
     def _build(self, names: list[str], covariate_size: int, pretrained: bool) -> None:
         if self.class_names is None:
-            self.network = ImageNetwork(self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size)
+            self.network = ImageNetwork(
+                self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size
+            )
             self.class_names, self.covariate_size = names, covariate_size
         elif [name.casefold() for name in names] != [name.casefold() for name in self.class_names]:
             raise UsageError(

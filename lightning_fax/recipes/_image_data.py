@@ -82,7 +82,10 @@ class ImageData(LightningDataModule, ABC):
         self.class_names = state_dict["class_names"]
 
     def _held_out(self) -> dict[str, float]:
-        return {"seed": self.seed, **{split: 0.0 if self._is_given(split) else self.shares[split] for split in HELD_OUT}}
+        return {
+            "seed": self.seed,
+            **{split: 0.0 if self._is_given(split) else self.shares[split] for split in HELD_OUT},
+        }
 
     def _split(self, split: str) -> Dataset:
         if split != "train" and self._is_given(split):
@@ -103,7 +106,9 @@ class ImageData(LightningDataModule, ABC):
         matches = [k for k, known in enumerate(names) if known == name]
         matches = matches or [k for k, known in enumerate(names) if known.casefold() == name.casefold()]
         if len(matches) != 1:
-            raise UsageError(f"{where}: the class {name!r} is not among those trained on, {names}. Rename or remove it.")
+            raise UsageError(
+                f"{where}: the class {name!r} is not among those trained on, {names}. Rename or remove it."
+            )
         return matches[0]
 
     def _loader(self, dataset: Dataset, **options: Any) -> DataLoader:

@@ -22,7 +22,9 @@ class ImageFolders(ImageData):
         options: `image_size`, `flip`, `val_share`, `test_share`, `batch_size`, `num_workers` and `seed`.
     """
 
-    def __init__(self, train: str | None = None, *, val: str | None = None, test: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, train: str | None = None, *, val: str | None = None, test: str | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
         self.folders = {"train": train, "val": val, "test": test}
 
@@ -30,7 +32,11 @@ class ImageFolders(ImageData):
         if stage == "fit" or (self.class_names is None and self.folders["train"] is not None):
             folder = self._folder("train")
             self.class_names = sorted(files.clean(name) for name in _subfolders(folder))
-            if len(self.class_names) < 2 or {"train", "test"} <= set(self.class_names) or {"train", "val"} <= set(self.class_names):
+            if (
+                len(self.class_names) < 2
+                or {"train", "test"} <= set(self.class_names)
+                or {"train", "val"} <= set(self.class_names)
+            ):
                 raise UsageError(
                     f"{folder} must hold a subfolder for each of two or more classes, but holds {self.class_names}. "
                     "Point `train` at the folder that has the classes directly inside it."
@@ -42,9 +48,13 @@ class ImageFolders(ImageData):
     def _images(self, split: str, augment: bool) -> ImageFolder:
         root = self._folder(split)
         indices = {name: self._index_of(files.clean(name), str(root)) for name in _subfolders(root)}
-        dataset = _Folder(root, indices, partial(files.to_square, size=self.image_size, augment=augment, flip=self.flip))
+        dataset = _Folder(
+            root, indices, partial(files.to_square, size=self.image_size, augment=augment, flip=self.flip)
+        )
         if len(dataset) == 0:
-            raise UsageError(f"{root} has no images in class subfolders. Put each image in a folder named for its class.")
+            raise UsageError(
+                f"{root} has no images in class subfolders. Put each image in a folder named for its class."
+            )
         dataset.classes = self.class_names
         return dataset
 

@@ -24,7 +24,9 @@ class ImageNetwork(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, architecture: str, num_classes: int, *, pretrained: bool = False, covariate_size: int = 0) -> None:
+    def __init__(
+        self, architecture: str, num_classes: int, *, pretrained: bool = False, covariate_size: int = 0
+    ) -> None:
         super().__init__()
         library, _, name = architecture.strip().rpartition("/")
         self.backbone, width, statistics = (_timm if library.lower() == "timm" else _torchvision)(name, pretrained)
@@ -37,7 +39,9 @@ class ImageNetwork(nn.Module):
 
     def forward(self, images: Tensor, *covariates: Tensor) -> Tensor:
         if any(covariate.ndim != 2 for covariate in covariates):
-            raise UsageError("The batch still holds its masks. Remove them with `drop_keys: [-1]` in the `fax` section.")
+            raise UsageError(
+                "The batch still holds its masks. Remove them with `drop_keys: [-1]` in the `fax` section."
+            )
         return self.head(torch.cat([self.features(images), *covariates], dim=1))
 
 

@@ -31,7 +31,7 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
                 names = [name for name in (*required, *optional) if name.casefold() in header]
                 if any(header.count(name.casefold()) > 1 for name in names):
                     raise UsageError(f"{path}, line {reader.line_num}: a column's name appears twice. Rename one.")
-                rows = {reader.line_num: [clean(cell) for cell in cells] for cells in reader}
+                rows = dict((reader.line_num, [clean(cell) for cell in cells]) for cells in reader)  # noqa: C402
                 return _records(path, rows, header, names, required)
     raise UsageError(f"{path} has no header row with the columns {list(required)}. Add one, or rename the columns.")
 
@@ -44,7 +44,9 @@ def _records(
         if not any(cells) or [cell.casefold() for cell in cells] == header:
             continue
         if any(cells[len(header) :]):
-            raise UsageError(f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator.")
+            raise UsageError(
+                f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator."
+            )
         by_column = dict(zip(header, cells, strict=False))
         records[line] = {name: by_column.get(name.casefold(), "") for name in names}
         if empty := [name for name in required if not records[line][name]]:

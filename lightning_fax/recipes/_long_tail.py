@@ -57,6 +57,8 @@ def split_by_class(labels: Tensor, parts: Sequence[Sequence[int]], seed: int | N
     for label, sizes in enumerate(zip(*parts, strict=True)):
         members = order[shuffled == label]
         if sum(sizes) > len(members):
-            raise UsageError(f"Class {label} has {len(members)} samples, and {sum(sizes)} are asked for. Ask for fewer.")
+            raise UsageError(
+                f"Class {label} has {len(members)} samples, and {sum(sizes)} are asked for. Ask for fewer."
+            )
         pieces.append(members[: sum(sizes)].split(list(sizes)))
     return [torch.cat(part).sort().values for part in zip(*pieces, strict=True)]

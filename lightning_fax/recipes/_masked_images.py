@@ -44,7 +44,13 @@ class MaskedImages(ImageData):
     """
 
     def __init__(
-        self, root: str, *, covariate: str | None = None, covariate_size: int = 0, backgrounds: str | None = None, **options: Any
+        self,
+        root: str,
+        *,
+        covariate: str | None = None,
+        covariate_size: int = 0,
+        backgrounds: str | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self.root, self.covariate, self.backgrounds = root, covariate, backgrounds
@@ -82,7 +88,9 @@ class MaskedImages(ImageData):
             if image in entries:
                 raise UsageError(f"{where}: {row['file']} is listed twice. Keep one row for each image.")
             if (size := files.upright_size(mask)) != (expected := files.upright_size(image)):
-                raise UsageError(f"The mask {mask} is {size} pixels, but its image is {expected}. Make them the same size.")
+                raise UsageError(
+                    f"The mask {mask} is {size} pixels, but its image is {expected}. Make them the same size."
+                )
             if (split := _SPLITS.get(row.get("split", "train").casefold())) is None:
                 raise UsageError(f"{where}: `split` is {row['split']!r}. Write train, val or test.")
             label = number[1] if (number := _WHOLE_NUMBER.fullmatch(row["label"])) else row["label"]

@@ -65,7 +65,11 @@ class _BasicBlock(nn.Module):
         super().__init__()
         self.stride = stride
         self.body = nn.Sequential(
-            _conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(), _conv(outputs, outputs), nn.BatchNorm2d(outputs)
+            _conv(inputs, outputs, stride),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            _conv(outputs, outputs),
+            nn.BatchNorm2d(outputs),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -76,7 +80,9 @@ class _PreActBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
-        self.body = nn.Sequential(_conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(), _conv(outputs, outputs))
+        self.body = nn.Sequential(
+            _conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(), _conv(outputs, outputs)
+        )
         self.project = _conv(inputs, outputs, stride, size=1) if stride > 1 or inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:

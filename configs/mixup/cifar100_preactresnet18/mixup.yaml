@@ -1,0 +1,14 @@
+# CIFAR-100, PreActResNet-18. Baseline: mixup throughout.
+seed_everything: 0
+model: ../parts/preactresnet18_100.yaml
+data: ../parts/cifar100.yaml
+trainer: ../parts/trainer.yaml
+fax:
+  focus:
+    class_path: lightning_fax.focus.MixUp
+    init_args:
+      num_classes: 100
+  schedule:
+    class_path: lightning_fax.schedules.Constant
+    init_args:
+      value: 0.0

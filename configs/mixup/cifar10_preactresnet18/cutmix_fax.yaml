@@ -1,0 +1,14 @@
+# CIFAR-10, PreActResNet-18. CutMix that fades out.
+seed_everything: 0
+model: ../parts/preactresnet18_10.yaml
+data: ../parts/cifar10.yaml
+trainer: ../parts/trainer.yaml
+fax:
+  focus:
+    class_path: lightning_fax.focus.CutMix
+    init_args:
+      num_classes: 10
+  schedule:
+    class_path: lightning_fax.schedules.PiecewiseLinear
+    init_args:
+      points: [[0.8, 0.25]]

@@ -1,0 +1,14 @@
+# CIFAR-10, PyramidNet-200. Baseline: CutMix throughout.
+seed_everything: 0
+model: ../parts/pyramidnet200_10.yaml
+data: ../parts/cifar10.yaml
+trainer: ../parts/trainer.yaml
+fax:
+  focus:
+    class_path: lightning_fax.focus.CutMix
+    init_args:
+      num_classes: 10
+  schedule:
+    class_path: lightning_fax.schedules.Constant
+    init_args:
+      value: 0.0

@@ -1,0 +1,5 @@
+class_path: lightning_fax.recipes.CIFAR
+init_args:
+  num_classes: 100
+  batch_size: 128
+  num_workers: 4

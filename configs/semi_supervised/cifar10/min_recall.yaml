@@ -1,0 +1,15 @@
+# SelMix with the published settings. Run first_stage.yaml before it.
+seed_everything: 0
+model: ../parts/wrn28_2_10.yaml
+data: ../parts/cifar10.yaml
+trainer: ../parts/trainer.yaml
+selmix:
+  objective: min_recall
+  init_from: runs/semi_supervised/cifar10/first_stage.ckpt
+  unlabeled: unlabeled
+  lr: 3.0e-4
+  freeze_backbone: false
+  sampling:
+    class_path: lightning_fax.sampling.Softmax
+  smoothing: 0.0
+  batch_size: 128

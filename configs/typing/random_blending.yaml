@@ -1,0 +1,13 @@
+# Typing. FaX with random blending, over the first 10 epochs.
+seed_everything: 0
+model: parts/model.yaml
+data: parts/data.yaml
+trainer: parts/trainer.yaml
+fax:
+  focus:
+    class_path: lightning_fax.focus.Foreground
+    init_args:
+      mask_key: -1
+  drop_keys: [-1]
+  strategy: random_blend
+  duration: 10

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from tqdm.auto import tqdm
@@ -17,6 +16,7 @@ from tqdm.auto import tqdm
 from lightning_fax._checks import UsageError
 from lightning_fax._selmix.freezing import remember_modes
 from lightning_fax._selmix.logits import Caller
+from lightning_fax.data._trainer import first_of
 from lightning_fax.data._transfer import transferred
 
 
@@ -72,8 +72,7 @@ def whole_loader(loader: Any) -> Any:
 
 
 def first_loader(loaders: Any) -> Any:
-    flattened = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
-    return whole_loader(flattened[0]) if flattened else []
+    return whole_loader(first_of(loaders))
 
 
 def _trainer_of(owner: LightningModule | LightningDataModule) -> Trainer | None:

@@ -13,7 +13,22 @@ from lightning_fax.data._trainer import callbacks_of
 _LISTED = 3
 
 
-def read_checkpoint(trainer: Trainer, path: str) -> dict[str, Any]:
+def load(trainer: Trainer, module: LightningModule, path: str) -> None:
+    checkpoint = _read(trainer, path)
+    if "pytorch-lightning_version" in checkpoint:
+        module.on_load_checkpoint(checkpoint)
+    if found := _mismatches(module, checkpoint):
+        raise UsageError(
+            f"`init_from` ({path!r}) does not fit the model, in {len(found)} places: {'; '.join(found[:_LISTED])}. "
+            "Build the model as it was trained."
+        )
+    module.load_state_dict(checkpoint["state_dict"], strict=False)
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, WeightAveraging):  # round 0 measures its copy of the model, so let it copy again
+            callback.setup(trainer, module, "fit")
+
+
+def _read(trainer: Trainer, path: str) -> dict[str, Any]:
     """Return a Lightning checkpoint, or a bare state dict in the form of one."""
     try:
         stored = trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=True)
@@ -40,23 +55,3 @@ def _mismatches(module: LightningModule, checkpoint: dict[str, Any]) -> list[str
         found += [f"{name} is missing" for name in ours if name not in theirs]
         found += [f"{name} is not in the model" for name in theirs if name not in ours]
     return found
-
-
-def load_weights(module: LightningModule, checkpoint: dict[str, Any], path: str) -> None:
-    if "pytorch-lightning_version" in checkpoint:
-        module.on_load_checkpoint(checkpoint)
-    if found := _mismatches(module, checkpoint):
-        raise UsageError(
-            f"`init_from` ({path!r}) does not fit the model, in {len(found)} places: {'; '.join(found[:_LISTED])}. "
-            "Build the model as it was trained."
-        )
-    module.load_state_dict(checkpoint["state_dict"], strict=False)
-
-
-def load_into_averages(trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any], path: str) -> None:
-    """``WeightAveraging`` copies the model in its ``setup``, maybe before ours, and round 0 measures that copy."""
-    for callback in callbacks_of(trainer):
-        if isinstance(callback, WeightAveraging):
-            module.configure_model()  # as that callback does; Lightning asks that the hook can be called twice
-            load_weights(module, checkpoint, path)
-            callback.setup(trainer, module, "fit")

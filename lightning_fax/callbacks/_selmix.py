@@ -16,10 +16,12 @@ from lightning_fax._checks import UsageError, format_version, number, positive
 from lightning_fax._reports import Report, Scores
 from lightning_fax._selmix import freezing, limits
 from lightning_fax._selmix.best import BestWeights
-from lightning_fax._selmix.head import find_head
+from lightning_fax._selmix.head import Head, find_head
+from lightning_fax._selmix.logits import Caller
 from lightning_fax._selmix.rounds import Rounds, Settings, absent_classes, closing_warnings, rank_score
+from lightning_fax._selmix.statistics import Statistics
 from lightning_fax._selmix.tap import HeadTap
-from lightning_fax.callbacks import _best_checkpoint, _initial_weights, _ranks, _trainer_checks
+from lightning_fax.callbacks import _best_checkpoint, _initial_weights, _ranks, _skipped_round, _trainer_checks
 from lightning_fax.callbacks._pairing import shared_seed, warn_of_old_namespace, wrapper_for
 from lightning_fax.callbacks._pseudo_labels import pseudo_labels
 from lightning_fax.callbacks._training_steps import StepSettings, TrainingSteps
@@ -99,6 +101,7 @@ class SelMixFineTune(Callback):
     def _reset(self, seed: int, first_epoch: int) -> None:
         self._rounds, self._weights = Rounds(self._settings), BestWeights()
         self._seed, self._first_epoch, self._next = seed, first_epoch, Position()
+        self._measured = True  # whether the latest round was measured after the latest step
         self._checkpoint: _best_checkpoint.BestCheckpoint | None = None
 
     @property
@@ -128,11 +131,6 @@ class SelMixFineTune(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
-            if self._init_from is not None and trainer.ckpt_path is None and self.report is None:
-                raise UsageError(
-                    f"`init_from` applies only to `fit`, so this `{getattr(stage, 'value', stage)}` would score "
-                    "untrained weights. Pass the fine-tuned checkpoint as `ckpt_path`."
-                )
             return
         data = wrapper_for(self, trainer, SelMixDataModule)
         _trainer_checks.check_trainer(trainer, pl_module, data)
@@ -140,9 +138,6 @@ class SelMixFineTune(Callback):
         self._checkpoint = _best_checkpoint.arrange(trainer, self, self._rounds, self._weights, self._best_path)
         fit = self._fit = _Fit(data)
         freezing.remember_modes(pl_module, fit.undo)
-        if self._init_from is not None and trainer.ckpt_path is None:
-            fit.initial = _initial_weights.read_checkpoint(trainer, self._init_from)
-            _initial_weights.load_into_averages(trainer, pl_module, fit.initial, self._init_from)
         if self._step_settings.freeze_backbone:
             with suppress(UsageError):  # the module's own `setup` may yet build the head
                 freezing.freeze_backbone(pl_module, find_head(pl_module, self._head_name).layer, fit.undo)
@@ -154,14 +149,14 @@ class SelMixFineTune(Callback):
                 "`ckpt_path` resumes a run, with its epoch count and optimiser, and this checkpoint is not from a "
                 "SelMix run. To fine-tune its weights, pass it as `init_from` instead."
             )
+        if self._init_from is not None and not resumed:
+            with _ranks.failing_together(trainer):
+                _initial_weights.load(trainer, pl_module, self._init_from)
         head = find_head(pl_module, self._head_name)
         limits.check_classes(head.num_classes)
         with _ranks.failing_together(trainer):
             fit.data._pool()
             self._rounds.bind(fit.train_counts(head.num_classes), fit.data._class_names(head.num_classes))
-        if fit.initial is not None:
-            _initial_weights.load_weights(pl_module, fit.initial, str(self._init_from))
-            fit.initial = None
         self._weights.go_on(pl_module)
         freezing.remember_modes(pl_module, fit.undo)
         fit.tap = HeadTap(head, fit.undo)
@@ -172,10 +167,12 @@ class SelMixFineTune(Callback):
         trainer.num_sanity_val_steps = 0 if resumed else math.inf
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (fit := self._fit) and fit.tap:
+        if (fit := self._fit) is None:
+            self._refuse_untrained(trainer)
+        elif fit.tap:
             audit = self._step_settings.check_model and fit.validation is None
-            caller = dataclasses.replace(fit.data._caller, forward=self._forward)
-            fit.validation = ValidationPass(trainer, fit.tap, caller, audit, check_forward=fit.data._pool() is not None)
+            pooled = fit.data._pool() is not None
+            fit.validation = ValidationPass(trainer, fit.tap, self._caller(), audit, check_forward=pooled)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -196,22 +193,8 @@ class SelMixFineTune(Callback):
             self._fit.validation.end_batch(batch, outputs)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fit, rounds = self._fit, self._rounds
-        if not (fit and fit.validation and fit.tap):
-            return
-        head, counts = fit.tap.head, fit.train_counts(fit.tap.head.num_classes)
-        scores = rounds.update(fit.validation.finish(), head.layer.weight, head.layer.bias, counts)
-        rounds.distribution = trainer.strategy.broadcast(rounds.distribution)
-        if rounds.best_is_latest:
-            self._weights.keep(pl_module)
-        if rounds.finished == 1 and not is_dev_run(trainer):
-            for message in absent_classes(scores, counts):
-                rank_zero_warn(message)
-        if fit.data._pool() is not None and rounds.needs_pseudo_labels:
-            caller = dataclasses.replace(fit.data._caller, forward=self._forward)
-            rounds.pseudo_labels = pseudo_labels(trainer, pl_module, fit.data, caller, head.num_classes)
-        fit.data._follow(self._rounds.plan(self._seed), self._next)
-        _log(trainer, pl_module, scores)
+        if (fit := self._fit) and fit.validation and fit.tap:
+            _log(trainer, pl_module, self._finish_round(trainer, fit.tap.head, fit.validation.finish()))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self._running()
@@ -219,6 +202,8 @@ class SelMixFineTune(Callback):
             raise UsageError(f"{_trainer_checks.NEEDS_VALIDATION}, but the validation loader gave no batch.")
         _trainer_checks.check_head_trains(trainer, fit.tap.head)
         _trainer_checks.check_pool_size(fit.data, self._rounds)
+        if not self._measured and trainer.current_epoch > self._next.epoch:
+            self._catch_up(trainer, fit.tap, self.report.best)
         fit.data._follow(self._rounds.plan(self._seed), self._next)
         fit.steps = TrainingSteps(
             trainer, fit.tap, fit.data._caller, self._step_settings, self._seed, self._first_epoch, fit.undo
@@ -241,7 +226,7 @@ class SelMixFineTune(Callback):
     ) -> None:
         if self._fit and self._fit.steps:
             self._fit.steps.end_batch()
-        self._next = Position(trainer.current_epoch, batch_idx + 1)
+        self._next, self._measured = Position(trainer.current_epoch, batch_idx + 1), False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore(pl_module)
@@ -260,6 +245,12 @@ class SelMixFineTune(Callback):
             if self._verbose:
                 print(f"\n{self.report}" + (f"\nSaved as {self.best_model_path}" if self.best_model_path else ""))
 
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._refuse_untrained(trainer)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._refuse_untrained(trainer)
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._fit is not None:
             self._release()
@@ -276,6 +267,7 @@ class SelMixFineTune(Callback):
             "seed": self._seed,
             "first_epoch": self._first_epoch,
             "next_batch": [self._next.epoch, self._next.batch],
+            "measured": self._measured,
             "best_weights": self._weights.best,
             "live_weights": self._weights.live,
             **self._rounds.state_dict(),
@@ -286,7 +278,7 @@ class SelMixFineTune(Callback):
         if self._fit is None and self.report is not None:
             return  # testing the best checkpoint must not cut the finished run's report short
         self._seed, self._first_epoch = state_dict["seed"], state_dict["first_epoch"]
-        self._next = Position(*state_dict["next_batch"])
+        self._next, self._measured = Position(*state_dict["next_batch"]), state_dict["measured"]
         self._weights.best, self._weights.live = state_dict["best_weights"], state_dict["live_weights"]
         self._rounds.load_state_dict(state_dict)
 
@@ -294,6 +286,42 @@ class SelMixFineTune(Callback):
         if self._fit is None:
             raise UsageError("SelMixFineTune missed the Trainer's `setup`. Pass it in `Trainer(callbacks=[...])`.")
         return self._fit
+
+    def _caller(self) -> Caller:
+        return dataclasses.replace(self._running().data._caller, forward=self._forward)
+
+    def _finish_round(self, trainer: Trainer, head: Head, statistics: Statistics) -> Scores:
+        fit, rounds, module = self._running(), self._rounds, trainer.lightning_module
+        counts = fit.train_counts(head.num_classes)
+        scores = rounds.update(statistics, head.layer.weight, head.layer.bias, counts)
+        rounds.distribution, self._measured = trainer.strategy.broadcast(rounds.distribution), True
+        if rounds.best_is_latest:
+            self._weights.keep(module)
+        if rounds.finished == 1 and not is_dev_run(trainer):
+            for message in absent_classes(scores, counts):
+                rank_zero_warn(message)
+        if fit.data._pool() is not None and rounds.needs_pseudo_labels:
+            rounds.pseudo_labels = pseudo_labels(trainer, module, fit.data, self._caller(), head.num_classes)
+        fit.data._follow(rounds.plan(self._seed), self._next)
+        return scores
+
+    def _catch_up(self, trainer: Trainer, tap: HeadTap, best: Scores) -> None:
+        module = trainer.lightning_module
+        with ExitStack() as undo:
+            _skipped_round.enter_evaluation(trainer, module, undo)
+            statistics = _skipped_round.measure(trainer, module, tap, self._caller(), self._weights, best.confusion)
+            if statistics is None:
+                rank_zero_warn(_skipped_round.WARNING)
+            else:
+                self._finish_round(trainer, tap.head, statistics)
+
+    def _refuse_untrained(self, trainer: Trainer) -> None:
+        """This cannot be done in `setup`, where `trainer.ckpt_path` is not set yet."""
+        if self._init_from is not None and trainer.ckpt_path is None and self.report is None:
+            raise UsageError(
+                "`init_from` applies only to `fit`, so this run would score untrained weights. Pass the fine-tuned "
+                "checkpoint as `ckpt_path`."
+            )
 
     def _restore(self, module: LightningModule) -> None:
         if self._restore_best:
@@ -313,7 +341,6 @@ class _Fit:
 
     data: SelMixDataModule
     undo: ExitStack = dataclasses.field(default_factory=ExitStack)
-    initial: dict[str, Any] | None = None
     tap: HeadTap | None = None
     validation: ValidationPass | None = None
     steps: TrainingSteps | None = None

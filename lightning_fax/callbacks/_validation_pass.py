@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
@@ -16,6 +15,7 @@ from lightning_fax._selmix.audit import ClassifierAudit
 from lightning_fax._selmix.statistics import Statistics, finite
 from lightning_fax._selmix.tap import Call, HeadTap
 from lightning_fax.callbacks import _ranks
+from lightning_fax.data._trainer import first_of
 
 _RETURN_LOGITS = 'Return the final logits from `validation_step`, as {"logits": logits}, and SelMix scores those.'
 
@@ -121,7 +121,7 @@ def _returned_logits(outputs: Any, rows: int, num_classes: int) -> Tensor | None
 
 
 def _distributed_sampler(loaders: Any) -> DistributedSampler | None:
-    first = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened[0]
+    first = first_of(loaders)
     samplers = (getattr(first, "sampler", None), getattr(getattr(first, "batch_sampler", None), "sampler", None))
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 

@@ -34,4 +34,4 @@ class FromDatasets(FromLoaders):
         if isinstance(source, list | tuple) and all(isinstance(part, Dataset) for part in source):
             return [self._loader(part, train) for part in source]
         shuffle = train and not isinstance(source, IterableDataset)
-        return DataLoader(source, self.batch_size, shuffle=shuffle, num_workers=self.num_workers)
+        return DataLoader(source, batch_size=self.batch_size, shuffle=shuffle, num_workers=self.num_workers)

@@ -1,8 +1,9 @@
-"""Public attributes of the Trainer that are missing from Lightning's type annotations."""
+"""Reading the Trainer. The attributes here are public, though Lightning's type annotations lack some."""
 
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.utilities import CombinedLoader
 
 
 def callbacks_of(trainer: Any) -> list[Callback]:
@@ -11,6 +12,11 @@ def callbacks_of(trainer: Any) -> list[Callback]:
 
 def datamodule_of(trainer: Any) -> LightningDataModule | None:
     return trainer.datamodule
+
+
+def first_of(loaders: Any) -> Any:
+    """Return the first loader of whatever a ``val_dataloader`` hook may return, and an empty one if there is none."""
+    return next(iter((loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened), [])
 
 
 def is_dev_run(trainer: Any) -> bool:

@@ -97,7 +97,9 @@ class CIFAR(LightningDataModule):
 
     def _loader(self, dataset: Dataset, batch_size: int, train: bool = False) -> DataLoader:
         workers = self.num_workers
-        return DataLoader(dataset, batch_size, shuffle=train, num_workers=workers, persistent_workers=workers > 0)
+        return DataLoader(
+            dataset, batch_size=batch_size, shuffle=train, num_workers=workers, persistent_workers=workers > 0
+        )
 
 
 class LongTailedCIFAR(CIFAR):

@@ -81,13 +81,13 @@ class ColoredMNIST(LightningDataModule):
         self._digits(train=False, download=True)
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self._colored("train", "biased"), self.batch_size, shuffle=True)
+        return DataLoader(self._colored("train", "biased"), batch_size=self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return DataLoader(self._colored("val", self.test_coloring), self.batch_size) if self.val_size else []
+        return DataLoader(self._colored("val", self.test_coloring), batch_size=self.batch_size) if self.val_size else []
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self._colored("test", self.test_coloring), self.batch_size)
+        return DataLoader(self._colored("test", self.test_coloring), batch_size=self.batch_size)
 
     def _digits(self, train: bool, download: bool = False) -> tuple[Tensor, Tensor]:
         digits = MNIST(self.root, train=train, download=download)

@@ -38,13 +38,13 @@ class _Digits(LightningDataModule):
         return TensorDataset(images[:, None], labels)
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_set, self.batch_size, shuffle=True)
+        return DataLoader(self.train_set, batch_size=self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.val_set, 256)
+        return DataLoader(self.val_set, batch_size=256)
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self.test_set, 256)
+        return DataLoader(self.test_set, batch_size=256)
 
     def predict_dataloader(self) -> DataLoader:
         return self.test_dataloader()

@@ -32,13 +32,17 @@ class ImageClassifier(Classifier):
         self.covariate_size = 0
 
     def setup(self, stage: str) -> None:
-        data = datamodule_of(self.trainer)
-        if self.trainer.ckpt_path is not None and stage != "fit":
-            return  # the checkpoint decides
-        if (names := getattr(data, "class_names", None)) is not None:
-            self._build(list(names), getattr(data, "covariate_size", 0), self.pretrained)
-        elif self.class_names is None:
-            raise UsageError("ImageClassifier needs a DataModule with `class_names`, or a checkpoint as `ckpt_path`.")
+        if stage == "fit":  # in other stages, the checkpoint decides
+            self._follow_data(may_build=True)
+
+    def on_validation_start(self) -> None:
+        self._follow_data(may_build=False)
+
+    def on_test_start(self) -> None:
+        self._follow_data(may_build=False)
+
+    def on_predict_start(self) -> None:
+        self._follow_data(may_build=False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = ("architecture", "class_names", "covariate_size")
@@ -52,6 +56,16 @@ class ImageClassifier(Classifier):
         if self.class_names is None:
             self.architecture = stored["architecture"]
         self._build(stored["class_names"], stored["covariate_size"], pretrained=False)
+
+    def _follow_data(self, may_build: bool) -> None:
+        data = datamodule_of(self.trainer)
+        names = getattr(data, "class_names", None)
+        if self.class_names is None and not may_build:
+            raise UsageError("This ImageClassifier is not trained. Pass a checkpoint as `ckpt_path`.")
+        if names is not None:
+            self._build(list(names), getattr(data, "covariate_size", 0), self.pretrained)
+        elif self.class_names is None:
+            raise UsageError("ImageClassifier needs a DataModule with `class_names`, such as ImageFolders.")
 
     def _build(self, names: list[str], covariate_size: int, pretrained: bool) -> None:
         if self.class_names is None:

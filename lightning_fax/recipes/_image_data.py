@@ -113,4 +113,6 @@ class ImageData(LightningDataModule, ABC):
 
     def _loader(self, dataset: Dataset, **options: Any) -> DataLoader:
         workers = self.num_workers
-        return DataLoader(dataset, self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options)
+        return DataLoader(
+            dataset, batch_size=self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options
+        )

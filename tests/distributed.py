@@ -1,0 +1,85 @@
+"""The script that the distributed tests start. Each rank saves what it saw."""
+
+import sys
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, schedules
+from tests.support import Data, Net, Seen, blobs, trainer, weights
+
+POOL = blobs([15] * 3, seed=5).tensors[0]
+VALIDATION = blobs([40, 40, 1], seed=1)  # an odd size, and a class that only one rank can see
+NUMBERED = TensorDataset(torch.arange(1.0, 65)[:, None].expand(-1, 6), torch.arange(64) % 3)
+
+
+class Record(Seen):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.first_gain = name, None
+
+    def on_train_start(self, trainer, module):
+        self.first_gain = next((cb.gain for cb in trainer.callbacks if isinstance(cb, SelMixFineTune)), None)
+
+    def on_fit_end(self, trainer, module):
+        seen = {"inputs": self.inputs(), "weights": weights(module), "first_gain": self.first_gain}
+        for callback in trainer.callbacks:
+            if isinstance(callback, SelMixFineTune):
+                seen.update(callback.state_dict(), path=callback.best_model_path)
+        torch.save(seen, f"{self.name}-{trainer.global_rank}.pt")
+
+
+class BuiltInSetup(Net):
+    def setup(self, stage):
+        self.body = nn.Sequential(*Net().body)
+
+
+class NaNOnOneRank(Net):
+    def validation_step(self, batch, batch_idx):
+        self(batch[0] * (torch.nan if self.global_rank == 1 else 1))
+
+
+class ShufflesOnOneRank(Net):
+    def training_step(self, batch, batch_idx):
+        return super().training_step([part.flip(0) if self.global_rank == 1 else part for part in batch], batch_idx)
+
+
+def selmix(name, options, *callbacks, model=None, ckpt_path=None, **settings):
+    torch.manual_seed(0)
+    data = SelMixDataModule(Data(val=VALIDATION), unlabeled=POOL, steps_per_epoch=5)
+    run = trainer(SelMixFineTune(lr=0.05, **settings), Record(name), *callbacks, enable_checkpointing=True, **options)
+    run.fit(model or Net(), data, ckpt_path=ckpt_path)
+
+
+def fax(name, options, **source):
+    torch.manual_seed(0)
+    data = FaXDataModule.from_loaders(DataLoader(NUMBERED, batch_size=16, shuffle=True), **source)
+    trainer(AlphaScheduler(schedules.Constant(0.5)), Record(name), limit_val_batches=0, **options).fit(
+        Net(lr=1e-3), data
+    )
+
+
+def main(scenario):
+    options = {"strategy": "ddp", "devices": 2}
+    if scenario == "ddp_spawn":
+        return selmix("selmix", {**options, "strategy": "ddp_spawn"})
+    if scenario == "nccl":
+        return selmix("selmix", {**options, "accelerator": "cuda"})
+    if scenario == "shuffles":
+        return selmix("failed", options, model=ShufflesOnOneRank())
+    if scenario == "torchrun":
+        options.update(devices=1, num_nodes=2)
+    selmix("selmix", options, ModelCheckpoint("rounds", "{epoch}", save_top_k=-1))
+    selmix("resumed", options, ckpt_path="rounds/epoch=0.ckpt")
+    selmix("late", options, model=BuiltInSetup())
+    selmix("unsharded", {**options, "use_distributed_sampler": False})
+    selmix("backbone", options, freeze_backbone=False, restore_best=False)
+    fax("focus", options, focus=torch.neg)
+    fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))
+    return selmix("failed", options, model=NaNOnOneRank())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from sklearn import metrics
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from lightning_fax import FaXDataModule, evaluate, evaluate_focus, focus, objectives
+from tests.support import Data, Net, blobs, condition, confusion_of
+
+
+def test_scores_agree_with_scikit_learn_and_nothing_is_left_behind(tmp_path):
+    model, (x, y) = Net(), Data().val_set.tensors
+    state = condition(model)
+    scores = evaluate(model, Data().test_dataloader(), "macro_f1")
+    assert condition(model) == state
+    assert not list(tmp_path.iterdir())
+    predicted = model.eval()(x).argmax(1)
+    assert scores.value == pytest.approx(metrics.f1_score(y, predicted, average="macro"))
+    assert scores.precision.tolist() == pytest.approx(metrics.precision_score(y, predicted, average=None))
+
+
+def test_names_come_from_the_data_and_thin_support_warns():
+    dataset = blobs([60, 60, 8])
+    dataset.classes = ["mole", "wart", "melanoma"]
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes="Melanoma")])
+    with pytest.warns(UserWarning, match="too thin to trust for 1 of 3"):
+        scores = evaluate(Net(), DataLoader(Subset(dataset, range(128)), 32), objective)
+    (check,) = scores.constraints
+    assert (check.name, check.value, check.met) == ("recall of melanoma", pytest.approx(float(scores.recall[2])), False)
+
+
+def test_transfer_hooks_apply():
+    class Negating(Data):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return -batch[0], batch[1]
+
+    data, (x, y) = Negating(), Data().val_set.tensors
+    assert torch.equal(
+        evaluate(Net(), data.val_dataloader(), datamodule=data).confusion, confusion_of(Net(), TensorDataset(-x, y))
+    )
+
+
+def test_focused_beside_full():
+    x, y = Data().val_set.tensors
+    mask = torch.rand(x.shape) < 0.5
+    data = FaXDataModule(Data(val=TensorDataset(x, y, mask)), focus=focus.Foreground(2), drop_keys=2)
+    both = evaluate_focus(Net(), data)
+    assert torch.equal(both["full"].confusion, confusion_of(Net(), TensorDataset(x, y)))
+    assert torch.equal(both["focused"].confusion, confusion_of(Net(), TensorDataset(x * mask, y)))
+
+
+@pytest.mark.parametrize(
+    ("loader", "message"),
+    [(Data(), "takes a loader"), ([], "no samples"), (DataLoader(blobs([2] * 4), 8), "from 0 to 3")],
+)
+def test_mistakes(loader, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(Net(), loader)

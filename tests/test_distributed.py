@@ -1,0 +1,99 @@
+"""Two CPU processes against one. Each launch runs several fits, since starting processes is what takes the time."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import distributed
+from tests.support import Net, confusion_of, same_weights, weights
+
+SCRIPT = ["-m", "tests.distributed"]
+
+
+def launch(*commands):
+    """Return the exit codes and the output. A hang ends in a timeout."""
+    with open("output.txt", "w+") as output:
+        processes = [subprocess.Popen([sys.executable, *command], stdout=output, stderr=output) for command in commands]
+        try:
+            codes = [process.wait(timeout=300) for process in processes]
+        finally:
+            for process in processes:
+                process.terminate()
+        output.seek(0)
+        return codes, output.read()
+
+
+def ranks(name):
+    return [torch.load(f"{name}-{rank}.pt") for rank in (0, 1)]
+
+
+def check_selmix(name):
+    distributed.selmix("single", {})
+    single, (first, second) = torch.load("single-0.pt"), ranks(name)
+    assert torch.equal(first["report"]["start"]["confusion"], confusion_of(Net(), distributed.VALIDATION))
+    assert torch.allclose(first["first_gain"], single["first_gain"], atol=1e-6)
+    for key in ("confusion", "distribution", "pseudo_labels"):
+        assert torch.equal(first[key], second[key])
+    assert torch.equal(first["pseudo_labels"], Net().eval()(distributed.POOL).argmax(1))
+    assert first["report"]["best_round"] == second["report"]["best_round"]
+    assert same_weights(first["weights"], second["weights"])
+    assert same_weights(first["weights"], weights(Net.load_from_checkpoint(second["path"])))
+    assert (first["inputs"] != second["inputs"]).any(1).float().mean() > 0.5
+
+
+def check_all(codes, output):
+    assert all(codes), output
+    assert "The features that enter the head hold NaN" in output, output
+    for name in ("selmix", "late", "unsharded"):
+        check_selmix(name)
+    for whole, resumed in zip(ranks("selmix"), ranks("resumed"), strict=True):
+        assert torch.equal(resumed["inputs"], whole["inputs"][5 * 16 :])
+        assert same_weights(resumed["weights"], whole["weights"])
+    assert same_weights(ranks("late")[0]["weights"], ranks("selmix")[0]["weights"])
+    first, second = (rank["weights"] for rank in ranks("backbone"))
+    assert same_weights(first, second)
+    assert not torch.equal(first["body.0.weight"], Net().body[0].weight)
+    for name in ("focus", "focused"):
+        first, second = (rank["inputs"][:, 0].view(3, 32) for rank in ranks(name))
+        assert torch.equal(torch.cat([first, second], 1).abs().sort().values, torch.arange(1.0, 65).expand(3, -1))
+        assert not torch.equal(first[0].abs(), first[1].abs())
+        assert 0.25 < (first.sign() == second.sign()).float().mean() < 0.75
+
+
+def test_ddp():
+    check_all(*launch([*SCRIPT, "ddp"]))
+
+
+def test_two_nodes_started_by_torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    codes, output = launch(*([*torchrun, f"--node-rank={node}", *SCRIPT, "torchrun"] for node in (0, 1)))
+    check_all(codes, output)
+    assert "On rank 1: The features" in output
+
+
+def test_ddp_spawn():
+    codes, output = launch([*SCRIPT, "ddp_spawn"])
+    assert codes == [0], output
+    check_selmix("selmix")
+
+
+def test_a_training_error_on_one_rank_ends_the_job():
+    codes, output = launch([*SCRIPT, "shuffles"])
+    assert codes != [0]
+    assert "shuffles or mixes the rows" in output
+
+
+@pytest.mark.gpu
+def test_nccl():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    codes, output = launch([*SCRIPT, "nccl"])
+    assert codes == [0], output
+    first, second = ranks("selmix")
+    assert first["confusion"].sum() == len(distributed.VALIDATION)
+    assert torch.equal(first["distribution"], second["distribution"])

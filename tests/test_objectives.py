@@ -1,0 +1,121 @@
+"""One contract for every objective."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn import metrics
+
+from lightning_fax import objectives as o
+from lightning_fax.functional import gain_matrix
+from lightning_fax.objectives._constrained import NAMED, as_objective
+from tests.oracle import gains_by_autograd, problem
+
+COUNTS = torch.tensor([[50, 4, 3, 3], [9, 28, 2, 1], [6, 3, 10, 1], [5, 2, 2, 1]])
+TRUE, PREDICTED = (np.repeat(index.flatten(), COUNTS.flatten()) for index in np.indices((4, 4)))
+RECALL = metrics.recall_score(TRUE, PREDICTED, average=None)
+PRECISION = metrics.precision_score(TRUE, PREDICTED, average=None)
+COVERAGE, PRIOR = np.bincount(PREDICTED) / len(TRUE), np.bincount(TRUE) / len(TRUE)
+ACCURACY, COSTS = metrics.accuracy_score(TRUE, PREDICTED), np.arange(16.0).reshape(4, 4) * (1 - np.eye(4))
+NAMES, TRAIN_COUNTS = ["ant", "bee", "Crème", "dog"], [100, 50, 2, 20]  # so the tail is class 2, and not the last
+HEAD = [0, 1, 3]
+UNCOVERED = np.maximum(0.95 * PRIOR - COVERAGE, 0).sum()
+GROUPS_UNCOVERED = sum(max((0.95 * PRIOR - COVERAGE)[group].mean(), 0) for group in (HEAD, [2]))
+WILSON_LOW = stats.binomtest(28, 40).proportion_ci(0.9, "wilson").low
+
+
+def under(*floors):
+    return o.Constrained("accuracy", floors)
+
+
+CASES = {  # the objective, its value and its violation
+    "mean_recall": ("mean_recall", metrics.balanced_accuracy_score(TRUE, PREDICTED), 0),
+    "min_recall": ("min_recall", 0.1, 0),
+    "hmean_recall": ("hmean_recall", stats.hmean(RECALL), 0),
+    "gmean_recall": ("gmean_recall", stats.gmean(RECALL), 0),
+    "min_head_tail_recall": ("min_head_tail_recall", min(RECALL[HEAD].mean(), RECALL[2]), 0),
+    "min_coverage": ("min_coverage", COVERAGE.min(), 0),
+    "mean_recall_coverage": ("mean_recall_coverage", RECALL.mean(), UNCOVERED),
+    "hmean_recall_coverage": ("hmean_recall_coverage", stats.hmean(RECALL), UNCOVERED),
+    "mean_recall_head_tail_coverage": ("mean_recall_head_tail_coverage", RECALL.mean(), GROUPS_UNCOVERED),
+    "hmean_recall_head_tail_coverage": ("hmean_recall_head_tail_coverage", stats.hmean(RECALL), GROUPS_UNCOVERED),
+    "accuracy": ("accuracy", ACCURACY, 0),
+    "macro_f1": ("Macro-F1", metrics.f1_score(TRUE, PREDICTED, average="macro"), 0),
+    "f2": (o.MacroFBeta(2), metrics.fbeta_score(TRUE, PREDICTED, beta=2, average="macro"), 0),
+    "own tail": (o.MinHeadTailRecall(tail=["dog", 2]), 0.3, 0),
+    "costs": (o.CostMatrix(COSTS.tolist()), -COSTS[TRUE, PREDICTED].mean(), 0),
+    "recall floor": (under(o.RecallAtLeast(0.6)), ACCURACY, 0.1 + 0.5),
+    "floor by name": (under(o.RecallAtLeast(0.6, classes="CRE\u0300ME")), ACCURACY, 0.1),
+    "floor just met": (under(o.RecallAtLeast(0.7, classes=[1])), ACCURACY, 0),
+    "floor with confidence": (under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)), ACCURACY, 0.7 - WILSON_LOW),
+    "precision floor": (under(o.PrecisionAtLeast(0.7)), ACCURACY, np.maximum(0.7 - PRECISION, 0).sum()),
+    "coverage floor": (under(o.CoverageAtLeast(0.2, classes=[0, 3])), ACCURACY, 0.2 - COVERAGE[3]),
+}
+every = pytest.mark.parametrize("case", CASES)
+
+
+def bound(case, counts=COUNTS):
+    return as_objective(CASES[case][0]).bind(TRAIN_COUNTS, NAMES, sample_size=int(counts.sum()))
+
+
+def test_every_name_is_under_contract():
+    assert NAMED.keys() <= CASES.keys()
+
+
+@every
+def test_value_and_violation(case):
+    joint = COUNTS.double() / COUNTS.sum()
+    assert [float(bound(case)(joint)), float(bound(case).violation(joint))] == pytest.approx(CASES[case][1:], abs=1e-9)
+
+
+@every
+def test_gains_agree_with_autograd(case):
+    tensors = problem(4)[1:]
+    expected = gains_by_autograd(bound(case).surrogate, COUNTS, *tensors)
+    assert expected.abs().max() > 1e-4
+    assert torch.allclose(gain_matrix(bound(case), COUNTS, *tensors), expected, atol=1e-8)
+
+
+@every
+@pytest.mark.parametrize("empty", [(2, slice(None)), (slice(None), 2), (2, 2)], ids=["row", "column", "zero recall"])
+def test_an_empty_row_or_column_gives_no_nan(case, empty):
+    counts = COUNTS.clone()
+    counts[empty] = 0
+    objective, joint = bound(case, counts), counts.double() / counts.sum()
+    assert objective(joint).isfinite()
+    assert objective.violation(joint).isfinite()
+    assert gain_matrix(objective, counts, *problem(4)[1:], smoothing=0.5).isfinite().all()
+
+
+def test_a_broken_floor_pulls_its_class_up():
+    eye = torch.eye(4)
+    assert gain_matrix(bound("floor by name"), COUNTS, eye, eye).sum(1).argmax() == 2
+
+
+def test_binding_returns_a_copy():
+    objective = o.MinHeadTailRecall()
+    objective.bind(TRAIN_COUNTS)
+    with pytest.raises(ValueError, match="train_counts="):
+        objective(COUNTS / COUNTS.sum())
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: under(o.RecallAtLeast(90)), r"`floor` must be in \[0, 1\]"),
+        (
+            lambda: under(o.RecallAtLeast(0.9, classes="dgo")),
+            r"Unknown class name 'dgo'. The nearest names are \['dog'",
+        ),
+        (lambda: under(o.RecallAtLeast(0.9, classes=4)), "no class 4"),
+        (lambda: under(o.RecallAtLeast(0.9, classes=[])), "one or more class"),
+        (lambda: under(o.RecallAtLeast(0.9, confidence=1)), "strictly between"),
+        (lambda: under("min_recall"), "one or more floors"),
+        (lambda: o.CostMatrix([[0, 1], [1, 0]]), "2 by 2, but the model has 4"),
+        (lambda: o.CostMatrix([[0, 1], [1]]), "square table"),
+        (lambda: as_objective(o.RecallAtLeast(0.9)), "goes inside `Constrained"),
+    ],
+)
+def test_mistakes(build, message):
+    with pytest.raises(ValueError, match=message):
+        build().bind(TRAIN_COUNTS, NAMES).surrogate(COUNTS / COUNTS.sum())

@@ -8,7 +8,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 import lightning_fax.recipes  # noqa: F401  (lets configs give the recipes by their short names)
 from lightning_fax import _demo
 from lightning_fax._checks import UsageError
-from lightning_fax.cli import FaXCLI, _exit_on_mistake
+from lightning_fax._mistakes import exit_on_mistake
+from lightning_fax.cli import FaXCLI
 
 _NAME = "lightning-fax"
 _EPILOG = (
@@ -37,7 +38,7 @@ class _PreviewCLI(FaXCLI):
 
 def _preview() -> None:
     cli = _PreviewCLI(run=False, save_config_callback=None, parser_kwargs={"prog": f"{_NAME} preview"})
-    with _exit_on_mistake():
+    with exit_on_mistake():
         try:
             from lightning_fax import plots
         except ImportError as error:

@@ -2,15 +2,14 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_fax._checks import UsageError
+from lightning_fax._mistakes import BriefParser, exit_on_mistake
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
 from lightning_fax.data._trainer import callbacks_of
@@ -41,48 +40,29 @@ class FaXCLI(LightningCLI):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with _exit_on_mistake():
+        kwargs.setdefault("parser_class", BriefParser)
+        with exit_on_mistake():
             super().__init__(*args, **kwargs)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_core_arguments_to_parser(parser)
         for name, (callback, wrapper) in _METHODS.items():
-            summary = f"The arguments of {callback.__name__} and {wrapper.__name__}."
-            parser.add_argument(f"--{name}", type=_SECTIONS[name] | None, default=None, help=summary)
+            summary = f"The arguments of {callback.__name__} and {wrapper.__name__}, or true for the defaults."
+            parser.add_argument(f"--{name}", type=_SECTIONS[name] | bool | None, default=False, help=summary)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = super().instantiate_trainer(**kwargs)
         config = self.config_init[self.subcommand] if self.subcommand else self.config_init
         for name, (callback, wrapper) in _METHODS.items():
-            if (section := config.get(name)) is not None:
+            if (section := config.get(name)) is None:
+                raise UsageError(f"The `{name}` section is empty. Write `{name}: true` for its defaults, or `false`.")
+            if section is not False:
+                section = _SECTIONS[name]() if section is True else section
                 if self.datamodule is None:
                     raise UsageError(f"The `{name}` section wraps a DataModule. Add a `data` section.")
                 self.datamodule = wrapper(self.datamodule, **_given(section, wrapper))
                 callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
         return trainer
-
-
-@contextmanager
-def _exit_on_mistake() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None:  # jsonargparse wraps what a constructor raises
-            if isinstance(cause, UsageError | MisconfigurationException | FileNotFoundError):
-                raise SystemExit(f"Error: {_last_message(cause)}") from error
-            cause = cause.__cause__
-        if "to NOT exist" in str(error):
-            raise SystemExit(
-                "Error: this folder has the config.yaml of an earlier run. Give each run its own, with "
-                "`--trainer.default_root_dir`, or leave the logger on, which numbers the runs."
-            ) from error
-        raise
-
-
-def _last_message(error: BaseException) -> str:
-    """A loader's worker puts its whole traceback into the message."""
-    return str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
 
 
 def _options(kind: type) -> list[inspect.Parameter]:

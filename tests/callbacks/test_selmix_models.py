@@ -51,7 +51,7 @@ def test_the_head_of_a_library_network_is_found(build, head):
 
 def test_library_networks_with_no_single_head_are_refused():
     deit = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1)
-    with pytest.raises(ValueError, match="changed afterwards.*'network.head'.*'network.head_dist'"):
+    with pytest.raises(ValueError, match=r"changed afterwards.*'network.head'.*'network.head_dist'"):
         tune(Around(deit), images())
     with pytest.raises(ValueError, match="has none"):
         tune(Around(torchvision.models.squeezenet1_1(num_classes=3)), images())

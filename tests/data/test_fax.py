@@ -58,7 +58,7 @@ def test_token_ids_mix_and_refuse_blending():
     inputs = shown(FaXDataModule(Data(tokens, batch_size=32), focus=hide_nines)).train[0][0]
     rows = {(*ids, *mask) for ids, mask in zip(inputs["ids"].tolist(), inputs["mask"].tolist(), strict=True)}
     assert rows == {(5, 9, 7, 1, 1, 1), (5, 1, 7, 1, 0, 1)}
-    with pytest.raises(ValueError, match="makes no sense for torch.int64"):
+    with pytest.raises(ValueError, match=r"makes no sense for torch.int64"):
         shown(FaXDataModule(Data(tokens), focus=hide_nines, strategy="blend"))
 
 

@@ -1,0 +1,132 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lightning_fax.recipes import ImageClassifier, ImageFolders
+from tests.recipes.files import class_folders, noise, save
+from tests.support import ROOT, trainer
+from tests.test_cli import command
+
+GRAY = np.repeat(noise(0)[..., :1], 3, axis=2)
+
+
+def loaded(split="val", **options):
+    data = ImageFolders("train", image_size=16, **options)
+    data.setup("fit")
+    return data, list(getattr(data, f"{split}_dataloader")().dataset)
+
+
+def turned(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save(path, Image.fromarray(GRAY).transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+def test_untidy_files_give_what_a_clean_one_does():
+    class_folders("train", {"a": 2, "crème brûlée": 2})
+    folder = Path("val", "Cre\u0300me bru\u0302le\u0301e")
+    save(folder / "clean.png", GRAY)
+    save(folder / "UPPER CASE é.PNG", GRAY)
+    for mode, extension in (("L", "png"), ("RGBA", "png"), ("LA", "png"), ("CMYK", "tiff")):
+        save(folder / f"{mode}.{extension}", GRAY, mode)
+    save(folder / "palette.png", Image.fromarray(GRAY[..., 0]).convert("P"))
+    save(folder / "16 bits.png", GRAY[..., 0].astype(np.uint16) * 257)
+    turned(folder / "turned.png")
+    for junk in (
+        folder / ".ipynb_checkpoints/x.png",
+        folder / "._clean.png",
+        "train/.ipynb_checkpoints/x.png",
+        "val/__MACOSX/x.png",
+    ):
+        save(junk, noise(1))
+    (folder / "notes.txt").write_text("not an image")
+    data, samples = loaded(val="val")
+    assert data.class_names == ["a", "crème brûlée"]
+    assert [label for _, label in samples] == [1] * 9
+    assert all(torch.equal(image, torch.tensor(GRAY[:, 2:18]).permute(2, 0, 1) / 255) for image, _ in samples)
+
+
+def test_a_missing_class_shifts_no_index_and_an_unknown_one_is_named():
+    class_folders("train", {"a": 2, "b": 2, "c": 2})
+    save("val/c/0.png", GRAY)
+    assert [label for _, label in loaded(val="val")[1]] == [2]
+    save("val/d/0.png", GRAY)
+    with pytest.raises(ValueError, match="the class 'd' is not among"):
+        loaded(val="val")
+
+
+def test_the_split_is_by_class_seeded_and_disjoint():
+    class_folders("train", {"a": 20, "b": 3})
+
+    def indices(seed):
+        data = loaded(seed=seed)[0]
+        return [getattr(data, f"{split}_dataloader")().dataset.indices for split in ("train", "val", "test")]
+
+    assert sorted(index for split in indices(0) for index in split) == list(range(23))
+    assert [sum(index >= 20 for index in split) for split in indices(0)] == [1, 1, 1]
+    assert indices(0) == indices(0) != indices(1)
+
+
+@pytest.mark.parametrize("kept", [0, 200])
+def test_a_corrupt_image_is_named(kept):
+    class_folders("train", {"a": 2, "b": 2})
+    shutil.copytree("train", "val")
+    Path("val/b/1.png").write_bytes(Path("val/b/1.png").read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"Cannot read the image val.b.1\.png"):
+        loaded(val="val")
+
+
+def test_the_parent_of_the_splits_is_not_taken_for_classes():
+    class_folders("train/train", {"a": 1, "b": 1})
+    class_folders("train/val", {"a": 1, "b": 1})
+    with pytest.raises(ValueError, match="classes directly inside it"):
+        loaded()
+
+
+@pytest.mark.parametrize("architecture", ["shufflenet_v2_x0_5", "timm/test_resnet"])
+def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeypatch, capsys):
+    def run(subcommand, name, *extra):
+        small = ["--data.image_size=16", "--data.batch_size=8", "--data.num_workers=0", "--model.pretrained=false"]
+        config = ROOT / f"configs/image_folder/{name}.yaml"
+        command(
+            monkeypatch,
+            subcommand,
+            "--config",
+            config,
+            *small,
+            f"--model.architecture={architecture}",
+            "--trainer.max_epochs=1",
+            "--trainer.devices=1",
+            *extra,
+        )
+        return capsys.readouterr().out
+
+    class_folders("data/images", {"red": 12, "green leaf": 8, "bleu pâle": 4})
+    run("fit", "train")
+    assert "bleu pâle" in run("fit", "finetune", "--selmix.steps_per_epoch=2")
+    assert "test_min_recall" in run("test", "test")
+    with pytest.raises(SystemExit, match="has trained on"):
+        run("test", "test", "--data.seed=1")
+    assert ImageClassifier.load_from_checkpoint("runs/image_folder/selmix.ckpt").class_names == [
+        "bleu pâle",
+        "green leaf",
+        "red",
+    ]
+
+    save("new/red/0.png", GRAY)
+    data = ImageFolders(test="new", image_size=16)
+    trainer().test(ImageClassifier(), data, ckpt_path="runs/image_folder/selmix.ckpt", verbose=False)
+    assert data.test_dataloader().dataset.targets == [2]
+    shutil.move("data/images/red", "data/images/amber")
+    with pytest.raises(SystemExit, match="differ in their classes"):
+        run("fit", "finetune")
+
+
+def test_an_untrained_classifier_is_not_scored():
+    class_folders("train", {"a": 4, "b": 4})
+    with pytest.raises(ValueError, match="not trained"):
+        trainer().test(ImageClassifier(), ImageFolders("train"))

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from lightning_fax.recipes import MaskedImages
+from lightning_fax.recipes._image_files import read_mask
+from tests.recipes.files import masked_folder, save
+
+TABLE = Path("plants/labels.csv")
+MASK = np.arange(48).reshape(6, 8) % 5 == 0
+
+
+def samples(split="val", **options):
+    data = MaskedImages("plants", covariate="age", covariate_size=12, image_size=16, val_share=0.5, **options)
+    data.setup("fit")
+    return data.class_names, list(getattr(data, f"{split}_dataloader")().dataset)
+
+
+def summary():
+    names, found = samples()
+    return names, [(float(image.sum()), label, int(age.argmax())) for image, label, age, _ in found]
+
+
+def palette(indices, colors):
+    image = Image.fromarray(indices.astype(np.uint8)).convert("P")
+    image.putpalette(colors)
+    return image
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        MASK,
+        MASK.astype(np.uint8),
+        MASK.astype(np.uint8) * 255,
+        MASK.astype(np.uint16),
+        np.stack([0 * MASK, 200 * MASK, 0 * MASK], 2).astype(np.uint8),
+        np.stack([255 * MASK] * 3 + [0 * MASK + 255], 2).astype(np.uint8),
+        palette(MASK, [0, 0, 0, 128, 0, 0]),
+        palette(~MASK, [255, 255, 255, 0, 0, 0]),
+    ],
+    ids=["bool", "0/1", "0/255", "16 bits", "green", "opaque", "palette", "palette with black last"],
+)
+def test_every_form_of_mask_reads_the_same(stored):
+    save("mask.png", stored)
+    assert np.array_equal(read_mask("mask.png")[0], MASK)
+
+
+def test_crops_and_flips_move_image_and_mask_together():
+    masked_folder("plants")
+    found = [sample for _ in range(5) for sample in samples("train")[1]]
+    assert all((mask[0] != (image[0] > 0.56)).float().mean() < 0.03 for image, *_, mask in found)
+    assert {bool(mask[..., :8].sum() > mask[..., 8:].sum()) for *_, mask in found} == {True, False}
+
+
+def test_only_training_images_are_pasted():
+    masked_folder("plants")
+    save("photos/blue.png", np.full((30, 30, 3), (0, 0, 255), np.uint8))
+    image, *_, mask = samples("train", backgrounds="photos")[1][0]
+    assert image[:, ~mask[0]].unique(dim=1).flatten().tolist() == [0, 0, 1]
+    assert image[0, mask[0]].min() > 0.4
+    assert torch.equal(samples(backgrounds="photos")[1][0][0], samples()[1][0][0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", " , "),
+        lambda text: "Plants, 2024\n\n" + text.replace("file,label,age", "File,LABEL,Age"),
+        lambda text: text.replace("\n", "\n\n,,\n"),
+        lambda text: text.replace(".png", ""),
+        lambda text: text.replace("sain,2", "Sain,2.0").replace("leaf 3.png", "LEAF 3.PNG"),
+        lambda text: "\n".join([text.splitlines()[0], *text.splitlines()[:0:-1]]),
+    ],
+)
+def test_a_table_as_people_save_it(change):
+    masked_folder("plants")
+    expected = summary()
+    assert expected[0] == ["flétri", "sain"]
+    assert all(label == 1 - age % 2 for _, label, age in expected[1])
+    TABLE.write_bytes(change(TABLE.read_text("utf-8")).encode())
+    assert summary() == expected
+
+
+def rewrite(old, new, encoding="utf-8"):
+    return lambda: TABLE.write_text(TABLE.read_text("utf-8").replace(old, new), encoding)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (Path("plants/masks/leaf 3.png").unlink, r"line 5: leaf 3.png is missing in plants.masks"),
+        (lambda: save("plants/masks/leaf 3.png", MASK), r"leaf 3.png is \(8, 6\) pixels"),
+        (rewrite("", "", "cp1252"), "not UTF-8"),
+        (rewrite("label", "class"), "no header row"),
+        (rewrite("sain,2", ",2"), "line 4: `label` is empty"),
+        (rewrite("sain,2", "sain,2.5"), "line 4: `age` is '2.5'"),
+        (rewrite("sain,2", "sain,12"), "from 0 to 11"),
+        (rewrite("leaf 2.png", "leaf 1.png"), "listed twice"),
+    ],
+)
+def test_a_fault_is_named_before_training(damage, message):
+    masked_folder("plants")
+    damage()
+    with pytest.raises(ValueError, match=message):
+        MaskedImages("plants", covariate="age", covariate_size=12).setup("fit")

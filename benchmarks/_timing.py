@@ -1,0 +1,45 @@
+"""Timing two things against each other in one run."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(function: Callable[[], Any]) -> list[float]:
+    start = now()
+    function()
+    return [now() - start]
+
+
+def compared(ours: Callable[[], list[float]], reference: Callable[[], list[float]], turns: int) -> dict[str, float]:
+    """Take turns, so that a drift in the machine's speed meets both, and compare the medians of the seconds."""
+    taken = [(ours(), reference()) for _ in range(turns)]
+    mine, other = (statistics.median(s for turn in taken for s in turn[side]) for side in (0, 1))
+    return {"seconds": mine, "reference_seconds": other, "ratio": mine / other}
+
+
+class Stopwatch(Callback):
+    """A step runs from one batch's end to the next one's, loading included. A refresh is the rest of the epoch."""
+
+    def __init__(self) -> None:
+        self.steps: list[float] = []
+        self.refreshes: list[float] = []
+        self._last = 0.0
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int) -> None:
+        last, self._last = self._last, now()
+        if index > 1:  # the first ones warm up
+            self.steps.append(self._last - last)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.refreshes.append(now() - self._last)

@@ -1,0 +1,62 @@
+"""The closed-form gain against the theorem's literal sum, and against plain matrix products."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks._runs import arguments, cell
+from benchmarks._timing import compared, timed
+from lightning_fax.functional import gain_matrix
+
+BETA = 0.8
+
+
+def problem(size: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    counts = torch.randint(0, 3, (size, size)) + 20 * torch.eye(size, dtype=torch.long)
+    return counts, torch.randn(size, width, dtype=dtype), torch.randn(size, width, dtype=dtype) * 3 / width**0.5
+
+
+def literal(counts: Tensor, prototypes: Tensor, weight: Tensor) -> Tensor:
+    """For mean recall: G[i, j] is the sum over k and l of M[k, l] times the pair's step in row l, dotted with z_k."""
+    size = len(counts)
+    rates, identity = counts / counts.sum(1, keepdim=True), torch.eye(size)
+    sensitivity = rates.diagonal()[:, None] * (identity - rates) / size
+    gains = torch.empty(size, size)
+    for i in range(size):
+        for j in range(size):
+            mixed = BETA * prototypes[i] + (1 - BETA) * prototypes[j]
+            step = torch.outer(identity[i] - (weight @ mixed).softmax(0), mixed)
+            gains[i, j] = (sensitivity * (prototypes @ step.T)).sum()
+    return gains
+
+
+def against_literal(size: int) -> dict[str, float]:
+    tensors, found = problem(size, 64, torch.float32), []
+    closed = partial(gain_matrix, "mean_recall", *tensors, beta=BETA)
+    times = compared(
+        lambda: [seconds for _ in range(9) for seconds in timed(closed)],
+        lambda: timed(lambda: found.append(literal(*tensors))),
+        turns=1 if size > 100 else 3,
+    )
+    torch.testing.assert_close(closed(), found[0], rtol=1e-3, atol=1e-4 * float(found[0].abs().max()))
+    return times
+
+
+def against_products(dtype: torch.dtype) -> dict[str, float]:
+    tensors, square = problem(1000, 2048, dtype), torch.randn(1000, 1000, dtype=dtype)
+    return compared(lambda: timed(lambda: gain_matrix("min_recall", *tensors)), lambda: timed(lambda: square @ square), 9)
+
+
+def main() -> None:
+    args = arguments(__doc__, seeds=[0])
+    for size in (10, 100, 300):
+        row = f"{size} classes, against the literal sum"
+        cell(args, "gain_cost", row, args.seeds[0], {"features": 64}, partial(against_literal, size))
+    for name in ("float32", "float64"):
+        row = f"1,000 classes, {name}, against one matrix product"
+        cell(args, "gain_cost", row, args.seeds[0], {"features": 2048}, partial(against_products, getattr(torch, name)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Rewrite the tables in the docs from the stored results. Each stands between `<!-- table: NAME -->` and an end mark."""
+
+import re
+import statistics
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from benchmarks._runs import read
+
+PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("results.md", "speed.md")]
+_SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Runs = list[dict[str, float]]
+Column = Callable[[Runs], str]
+
+
+def runs_by_row(table: str) -> dict[str, Runs]:
+    """Where a row's settings have changed, only the runs with its latest ones count."""
+    lines = read(table)
+    latest = {line["row"]: line["settings"] for line in lines}
+    return {
+        row: [line["scores"] for line in lines if (line["row"], line["settings"]) == (row, settings)]
+        for row, settings in latest.items()
+    }
+
+
+def percent(key: str) -> Column:
+    def shown(runs: Runs) -> str:
+        values = [100 * run[key] for run in runs]
+        return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
+
+    return shown
+
+
+def mean(key: str, form: str, scale: float = 1) -> Column:
+    return lambda runs: format(scale * statistics.mean(run[key] for run in runs), form)
+
+
+def speed_up(runs: Runs) -> str:
+    return f"{statistics.mean(1 / run['ratio'] for run in runs):,.0f}"
+
+
+def markdown(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    names = list(header)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (names, ["---"] * len(names), *rows))
+
+
+def listed(table: str, columns: dict[str, Column], only: str = "") -> str:
+    rows = {row: runs for row, runs in runs_by_row(table).items() if re.search(only, row)}
+    return markdown(["", *columns], ([row, *(column(runs) for column in columns.values())] for row, runs in rows.items()))
+
+
+def objectives() -> str:
+    def score(runs: Runs | None, head: str) -> str:
+        if runs is None:
+            return "not run"
+        violation = statistics.mean(run[f"{head}_violation"] for run in runs)
+        return percent(f"{head}_value")(runs) + (f" ({100 * violation:.1f})" if violation else "")
+
+    found = runs_by_row("supervised")
+    ours = {row.removeprefix("SelMix: "): runs for row, runs in found.items() if row.startswith("SelMix: ")}
+    return markdown(
+        ["Objective", "Plain", "Logit adjustment", "SelMix", "SelMix, published rule"],
+        (
+            [
+                name,
+                *(score(runs, head) for head in ("plain", "adjusted", "selmix")),
+                score(found.get(f"published rule: {name}"), "selmix"),
+            ]
+            for name, runs in ours.items()
+        ),
+    )
+
+
+SEEDS: dict[str, Column] = {"Seeds": lambda runs: str(len(runs))}
+RECALLS = {"Mean recall": percent("mean_recall"), "Min recall": percent("min_recall")}
+COLORINGS = {"Ten means": percent("ten_means"), "Average colour": percent("average")}
+FOCUSED = {"Ten means, focused": percent("focused")}
+MILLISECONDS = {"ms": mean("seconds", ",.1f", 1000), "Reference, ms": mean("reference_seconds", ",.1f", 1000)}
+RATIO = {"Ratio": mean("ratio", ".3f")}
+TABLES: dict[str, Callable[[], str]] = {
+    "objectives": objectives,
+    "baselines": partial(listed, "supervised", {**RECALLS, **SEEDS}, r"^[^:]*$|: (mean|min)_recall$"),
+    "settling": partial(
+        listed,
+        "supervised",
+        {"Deepest dip, worst seed": lambda runs: f"{100 * max(run['deepest_dip'] for run in runs):.1f}"},
+        r": min_recall$",
+    ),
+    "floors": partial(
+        listed,
+        "supervised",
+        {
+            "Met on validation data": lambda runs: f"{sum(not r['validation_violation'] for r in runs)} of {len(runs)}",
+            "Met on test data": lambda runs: f"{sum(run['rarest_recall'] >= 0.9 for run in runs)} of {len(runs)}",
+            "Test recall": percent("rarest_recall"),
+        },
+        "rarest recall",
+    ),
+    "literal": partial(listed, "gain_cost", {**MILLISECONDS, "Times as fast": speed_up}, "literal"),
+    "products": partial(listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".1f")}, "product"),
+    **{
+        table: partial(listed, table, columns)
+        for table, columns in {
+            "colored_mnist_full": {**COLORINGS, **SEEDS},
+            "random_color": {**COLORINGS, **SEEDS},
+            "colored_mnist": {**COLORINGS, **FOCUSED, **SEEDS},
+            "foreground": {"With background": percent("full"), "Without": percent("focused"), **SEEDS},
+            "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
+            "semi_supervised": {**RECALLS, **SEEDS},
+            "validation_size": {"Validation min recall": percent("validation_min_recall"), **RECALLS, **SEEDS},
+            "hundred_classes": {
+                **RECALLS,
+                "Worst tenth": percent("worst_tenth"),
+                "Classes at zero": mean("at_zero", ".1f"),
+                **SEEDS,
+            },
+            "step_cost": {**MILLISECONDS, **RATIO},
+            "cached_head": {
+                "Cached, s": mean("seconds", ".1f"),
+                "Callback, s": mean("reference_seconds", ".0f"),
+                "Times as fast": speed_up,
+                **{f"Test, {name}": percent(f"{name}_min_recall") for name in ("start", "cached", "callback")},
+            },
+            "many_classes": {"Peak, GB": mean("peak_gb", ".2f"), "Seconds a round": mean("seconds_a_round", ".0f")},
+            "tenfold": {
+                "200,000 samples, s": mean("seconds", ".2f"),
+                "20,000 samples, s": mean("reference_seconds", ".2f"),
+                "Ratio": mean("ratio", ".1f"),
+            },
+            "state_size": {"Bytes": mean("bytes", ",.0f")},
+            "labels": {"Samples loaded": mean("loads", ",.0f"), "Seconds": mean("seconds", ".2f")},
+        }.items()
+    },
+}
+
+
+def filled(text: str) -> str:
+    return _SLOT.sub(lambda slot: f"{slot[1]}{TABLES[slot[2]]()}{slot[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8")), "utf-8")

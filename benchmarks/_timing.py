@@ -36,7 +36,9 @@ class Stopwatch(Callback):
         self.refreshes: list[float] = []
         self._last = 0.0
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
         last, self._last = self._last, now()
         if index > 1:  # the first ones warm up
             self.steps.append(self._last - last)

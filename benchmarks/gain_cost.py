@@ -45,7 +45,9 @@ def against_literal(size: int) -> dict[str, float]:
 
 def against_products(dtype: torch.dtype) -> dict[str, float]:
     tensors, square = problem(1000, 2048, dtype), torch.randn(1000, 1000, dtype=dtype)
-    return compared(lambda: timed(lambda: gain_matrix("min_recall", *tensors)), lambda: timed(lambda: square @ square), 9)
+    return compared(
+        lambda: timed(lambda: gain_matrix("min_recall", *tensors)), lambda: timed(lambda: square @ square), 9
+    )
 
 
 def main() -> None:

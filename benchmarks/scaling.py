@@ -107,7 +107,9 @@ def main() -> None:
     for row, run in {"FaX": with_fax, "SelMixFineTune": with_callback, "fine_tune_head": with_cache}.items():
         store("tenfold", row, run=partial(tenfold, partial(run, args)))
     for size, rounds in ((1000, 5), (100_000, 5), (1000, 105)):
-        store("state_size", f"{size:,} validation samples, {rounds} rounds", run=partial(state_size, args, size, rounds))
+        store(
+            "state_size", f"{size:,} validation samples, {rounds} rounds", run=partial(state_size, args, size, rounds)
+        )
     for row, make in DATA_SETS.items():
         store("labels", row, run=partial(find_labels, make))
 

@@ -48,7 +48,9 @@ def markdown(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 def listed(table: str, columns: dict[str, Column], only: str = "") -> str:
     rows = {row: runs for row, runs in runs_by_row(table).items() if re.search(only, row)}
-    return markdown(["", *columns], ([row, *(column(runs) for column in columns.values())] for row, runs in rows.items()))
+    return markdown(
+        ["", *columns], ([row, *(column(runs) for column in columns.values())] for row, runs in rows.items())
+    )
 
 
 def objectives() -> str:

@@ -1,0 +1,98 @@
+"""The README and the manual run, link to what exists, and show what the code and the stored results say."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks import tables
+from lightning_fax.cli import FaXCLI
+from lightning_fax.recipes import Classifier
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = ["", ".focus", ".schedules", ".objectives", ".sampling", ".functional", ".cli", ".plots", ".recipes"]
+
+
+class Model(Classifier):
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Conv2d(3, 2, 3, 2), nn.Flatten(), nn.Linear(18, 3)))
+
+
+class Images(LightningDataModule):
+    class_names = ("nevus", "keratosis", "melanoma")
+
+    def train_dataloader(self):
+        images = torch.rand(12, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+        return DataLoader(TensorDataset(images, torch.arange(12) % 3), 12)
+
+    val_dataloader = test_dataloader = train_dataloader
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pages_with("python")
+def test_python_examples_run(page):
+    names = {"model": Model(), "data": Images()}
+    for block in blocks(page, "python"):
+        before = names["model"].network[0].weight.clone()
+        exec(compile(block, page.name, "exec"), names)
+        if ".fit(model, FaXDataModule" in block:
+            assert not torch.equal(names["model"].network[0].weight.cpu(), before.cpu())
+
+
+@pages_with("yaml")
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter", "ignore:No round met")
+def test_yaml_examples_run(page):
+    torch.save(Model().state_dict(), "trained.ckpt")
+    for block in blocks(page, "yaml"):
+        Path("run.yaml").write_text(block)
+        cli = FaXCLI(Model, Images, args=["fit", "--config=run.yaml", "--trainer.max_epochs=2", "--trainer.devices=1"])
+        assert type(cli.datamodule).__name__.lower() == f"{block.partition(':')[0]}datamodule"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_commands_point_at_what_exists(page):
+    text = page.read_text("utf-8")
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    files = re.findall(r"configs/[\w/.]*\w", text) + [
+        f"benchmarks/{m}.py" for m in re.findall(r"benchmarks\.(\w+)", text)
+    ]
+    assert [name for name in files if name != "benchmarks/NAME.py" and not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_tables_are_those_of_the_stored_results(page):
+    assert tables.filled(page.read_text("utf-8")) == page.read_text("utf-8"), "run `python -m benchmarks.tables`"
+
+
+@pytest.mark.parametrize("suffix", MODULES)
+def test_the_reference_has_every_public_name_with_its_signature(suffix):
+    module, reference = importlib.import_module(f"lightning_fax{suffix}"), (ROOT / "docs/api.md").read_text("utf-8")
+    for name in module.__all__:
+        written = re.search(rf"`{name}(\(.*?\))?`", reference.partition(f"`lightning_fax{suffix}`")[2] or reference)
+        assert written, name
+        if written[1]:
+            signature = inspect.signature(getattr(module, name))
+            bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+            real = str(inspect.Signature(bare)).replace("'", '"').replace("Linear(start=0.0, end=1.0)", "Linear()")
+            assert written[1] == real

@@ -1,4 +1,4 @@
-"""Rewrite the tables in the docs from the stored results. Each stands between `<!-- table: NAME -->` and an end mark."""
+"""Rewrite the docs' tables from the stored results. Each stands between `<!-- table: NAME -->` and an end mark."""
 
 import re
 import statistics

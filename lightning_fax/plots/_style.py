@@ -1,5 +1,6 @@
 """What the figures share."""
 
+import io
 from collections.abc import Sequence
 
 from matplotlib.axis import Axis
@@ -11,9 +12,17 @@ BEFORE, AFTER, SECOND = "#8c8c8c", "#0072b2", "#d55e00"
 MOST_LABELS = 100
 
 
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Notebooks show a plain ``Figure`` as a line of text until pyplot has drawn something."""
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+
 def figure(width: float, height: float) -> Figure:
     """A figure that pyplot does not hold on to, so that it is freed like any object."""
-    return Figure(figsize=(width, height), layout="constrained")
+    return _Figure(figsize=(width, height), layout="constrained")
 
 
 def text(value: str, width: int = 24) -> str:

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from matplotlib.text import Text
 from torch import nn
 from torch.utils.data import TensorDataset
+from torchvision.models import resnet18
 
 from lightning_fax import AlphaScheduler, FaXDataModule, Scores, plots
 from tests.support import Data, Net, condition, trainer, tune
@@ -70,6 +71,23 @@ def test_grad_cam_measures_the_share_in_the_mask():
         texts(plots.grad_cam(models, images, masks, columns=1))
     )
     assert condition(models["m0"]) == state
+
+
+@pytest.mark.parametrize(("side", "layer"), [(64, "layer4"), (32, "layer3")])
+def test_grad_cam_explains_the_last_block_that_has_a_map(side, layer):
+    model, images = resnet18(num_classes=3).eval(), torch.rand(2, 3, side, side)
+    seen = []
+    with model.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2])):
+        (gradient,) = torch.autograd.grad(model(images).amax(1).sum(), seen[0])
+    by_hand = (gradient.mean((2, 3), keepdim=True) * seen[0]).sum(1, keepdim=True).relu().detach()
+    shown = [axes.images[1].get_array().data for axes in plots.grad_cam({"net": model}, images).axes[2:]]
+    expected = nn.functional.interpolate(by_hand, side, mode="bilinear")[:, 0]
+    assert expected.max() > 0
+    torch.testing.assert_close(torch.stack([torch.tensor(values) for values in shown]), expected)
+
+
+def test_a_figure_shows_itself_in_a_notebook():
+    assert plots.alpha([{"epoch": 0, "fax/alpha": 0, "val_accuracy": 1}])._repr_png_().startswith(b"\x89PNG")
 
 
 def test_figures_reach_the_logger():

@@ -1,7 +1,9 @@
 """Grad-CAM maps, and how much of them falls on the foreground."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from captum.attr import LayerAttribution, LayerGradCam
@@ -20,19 +22,37 @@ def grad_cam_maps(model: nn.Module, inputs: Tensor, covariates: Sequence[Tensor]
     def logits(*arguments: Tensor) -> Tensor:
         return by_class(model(*arguments), len(images))
 
-    ran: list[nn.Module] = []
+    ran: list[tuple[nn.Module, torch.Size]] = []
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.ndim == 4:
+            ran.append((module, output.shape))
+
     with ExitStack() as undo:
         remember_modes(model, undo)
         model.eval()
         with ExitStack() as hooks, torch.no_grad():
             for name, module in model.named_modules():
-                if name == layer or (layer is None and isinstance(module, nn.Conv2d)):
-                    hooks.enter_context(module.register_forward_hook(lambda module, *_: ran.append(module)))
+                if layer in (None, name):
+                    hooks.enter_context(module.register_forward_hook(note))
             predicted = logits(images, *extra).argmax(1)
-        if not ran:
-            raise UsageError(f"The model runs no layer {layer or 'nn.Conv2d'!r}. Pass a dotted name as `layer=`.")
-        maps = LayerGradCam(logits, ran[-1]).attribute(images, predicted, extra or None, relu_attributions=True)
+        candidates = _last_feature_map(ran) if layer is None else [module for module, _ in ran]
+        if not candidates:
+            raise UsageError(
+                f"The model runs no layer {layer or 'nn.Conv2d'!r} that gives a feature map, (N, C, H, W). "
+                "Pass the dotted name of one as `layer=`."
+            )
+        maps = LayerGradCam(logits, candidates[-1]).attribute(images, predicted, extra or None, relu_attributions=True)
     return LayerAttribution.interpolate(maps.detach(), tuple(images.shape[-2:]), "bilinear")[:, 0].float().cpu()
+
+
+def _last_feature_map(ran: list[tuple[nn.Module, torch.Size]]) -> list[nn.Module]:
+    """Return the last convolution with more than one pixel, then the norms, activations and blocks that finish it."""
+    wide = [k for k, (module, shape) in enumerate(ran) if isinstance(module, nn.Conv2d) and shape[2:].numel() > 1]
+    if not wide:
+        return []
+    calls, (last, size) = Counter(module for module, _ in ran), ran[wide[-1]]
+    return [last, *(module for module, shape in ran[wide[-1] + 1 :] if shape == size and calls[module] == 1)]
 
 
 def share_inside(maps: Tensor, keep: Tensor) -> float:

@@ -57,7 +57,7 @@ def grad_cam(
         models: The classifiers, by the name to show.
         inputs: Images, (N, C, H, W), as the models take them.
         masks: Foreground masks. Each row then states the mean share of the attribution inside them, over all N.
-        layer: The dotted name of the layer to explain. By default, the last ``nn.Conv2d`` that runs.
+        layer: The dotted name of the layer to explain. By default, the last feature map, after its activation.
         covariates: Further arguments for the models, with a row for each image.
         columns: How many of the images to show.
     """

@@ -33,10 +33,12 @@ def python(code):
 
 
 def test_importing_the_callbacks_loads_no_parser_plotting_or_demo_library():
-    """Lightning and torchmetrics import some of these where they are installed, so hide them."""
+    """Lightning and torchmetrics import some of these where they are installed, so hide them after those two."""
     unwanted = ["jsonargparse", "matplotlib", "captum", "sklearn", "torchvision", "timm", "transformers"]
     imported = "from lightning_fax import AlphaScheduler, SelMixFineTune; print(SelMixFineTune.__name__)"
-    assert python(f"import sys; sys.modules.update(dict.fromkeys({unwanted})); {imported}") == "SelMixFineTune\n"
+    hidden = f"{unwanted} + [name for name in sys.modules if name.partition('.')[0] in {unwanted}]"
+    hide = f"import sys, lightning.pytorch, torchmetrics; sys.modules.update(dict.fromkeys({hidden}))"
+    assert python(f"{hide}; {imported}") == "SelMixFineTune\n"
 
 
 def test_checkpoints_open_weights_only_without_the_package():

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 
 from lightning_fax._checks import UsageError
-from lightning_fax.data._trainer import callbacks_of
+from lightning_fax.data._trainer import callbacks_of, datamodule_of
 
 _LISTED = 3
 
@@ -23,6 +23,8 @@ def load(trainer: Trainer, module: LightningModule, path: str) -> None:
             "Build the model as it was trained."
         )
     module.load_state_dict(checkpoint["state_dict"], strict=False)
+    if follow := getattr(datamodule_of(trainer), "_fine_tune_from", None):  # the image recipes keep their split
+        follow(checkpoint)
     for callback in callbacks_of(trainer):
         if isinstance(callback, WeightAveraging):  # round 0 measures its copy of the model, so let it copy again
             callback.setup(trainer, module, "fit")

@@ -1,10 +1,14 @@
 """What the DataModules for the user's own files share: held-out splits, loaders, and class names that travel."""
 
+import hashlib
+import os
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from lightning_fax._checks import UsageError, count, format_version, fraction
@@ -12,6 +16,7 @@ from lightning_fax.recipes._long_tail import split_by_class
 
 _FORMAT_VERSION = 1
 HELD_OUT = ("val", "test")
+_SPLITS = ("train", *HELD_OUT)
 
 
 class ImageData(LightningDataModule, ABC):
@@ -24,7 +29,7 @@ class ImageData(LightningDataModule, ABC):
         test_share: The same for testing.
         batch_size: Images a batch.
         num_workers: Loader processes.
-        seed: Decides which images are held out.
+        seed: Decides which images are held out, unless a checkpoint has decided that already.
     """
 
     def __init__(
@@ -45,6 +50,7 @@ class ImageData(LightningDataModule, ABC):
         if sum(self.shares.values()) >= 1:
             raise UsageError("`val_share` and `test_share` leave no training images. Lower them.")
         self.class_names: list[str] | None = None
+        self._splits: dict[int, str] = {}  # by a hash of the image's path in its folder
 
     @abstractmethod
     def _is_given(self, split: str) -> bool:
@@ -52,7 +58,7 @@ class ImageData(LightningDataModule, ABC):
 
     @abstractmethod
     def _images(self, split: str, augment: bool) -> Any:
-        """Return the images given for ``split``, as a data set with ``targets`` that index ``class_names``."""
+        """Return the images given for ``split``, as a data set with ``names`` (their paths) and ``targets``."""
 
     def train_dataloader(self) -> DataLoader:
         dataset = self._split("train")
@@ -69,37 +75,57 @@ class ImageData(LightningDataModule, ABC):
         return self.test_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _FORMAT_VERSION, "class_names": self.class_names, "held_out": self._held_out()}
+        splits = {name: torch.tensor([key for key, at in self._splits.items() if at == name]) for name in _SPLITS}
+        stored = {"class_names": self.class_names, "image_size": self.image_size, "splits": splits}
+        return {"format_version": _FORMAT_VERSION, **stored}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         format_version(type(self).__name__, state_dict, _FORMAT_VERSION)
-        now, then = self._held_out(), state_dict["held_out"]
-        if any(now[split] for split in HELD_OUT) and now != then:
-            raise UsageError(
-                f"The checkpoint's run held out {then} of the training images, and this one would take {now}, some "
-                "of which the model has trained on. Use the same settings, or give images of their own to both splits."
-            )
         self.class_names = state_dict["class_names"]
+        self._splits = {key: name for name, keys in state_dict["splits"].items() for key in keys.tolist()}
+        if state_dict["image_size"] != self.image_size:
+            warnings.warn(
+                f"The checkpoint was trained with `image_size` {state_dict['image_size']}, and this run has "
+                f"{self.image_size}. Use the same size, unless you mean to change it.",
+                stacklevel=1,
+            )
 
-    def _held_out(self) -> dict[str, float]:
-        return {
-            "seed": self.seed,
-            **{split: 0.0 if self._is_given(split) else self.shares[split] for split in HELD_OUT},
-        }
+    def _fine_tune_from(self, checkpoint: dict[str, Any]) -> None:
+        """``init_from`` loads no DataModule's state, but held-out images must stay those that were not trained on."""
+        if (stored := checkpoint.get(type(self).__qualname__)) is not None:
+            names = self.class_names
+            self.load_state_dict(stored)
+            self.class_names = names
 
     def _split(self, split: str) -> Dataset:
         if split != "train" and self._is_given(split):
             return self._images(split, augment=False)
-        dataset, shares = self._images("train", augment=split == "train"), self._held_out()
-        labels = torch.as_tensor(dataset.targets)
-        left, sizes = labels.bincount(), {}
+        dataset = self._images("train", augment=split == "train")
+        keys = [int.from_bytes(hashlib.blake2b(os.fsencode(name), digest_size=7).digest()) for name in dataset.names]
+        self._assign(keys, torch.as_tensor(dataset.targets))
+        rows = [row for row, key in enumerate(keys) if self._splits[key] == split]
+        if not rows and split != "train" and self.shares[split]:
+            raise UsageError(f"No image is left for `{split}` that is not trained on. Give it images of its own.")
+        return Subset(dataset, rows)
+
+    def _assign(self, keys: list[int], labels: Tensor) -> None:
+        """Split the images that have no split yet. The others keep theirs, whatever was added or removed since."""
+        shares = {name: 0.0 if self._is_given(name) else self.shares[name] for name in HELD_OUT}
+        given = [name for name in HELD_OUT if self._is_given(name)]
+        self._splits.update({key: "train" for key in keys if self._splits.get(key) in given})
+        new = [row for row, key in enumerate(keys) if key not in self._splits]
+        if not new:
+            return
+        counts, sizes = labels[new].bincount(), {}
+        left = counts
         for name in HELD_OUT:  # at least one image of each class for each split, as long as one stays for training
-            wanted = (labels.bincount() * shares[name]).round().long().clamp_min(int(shares[name] > 0))
+            wanted = (counts * shares[name]).round().long().clamp_min(int(shares[name] > 0))
             sizes[name] = wanted.minimum(left - 1).clamp_min(0)
             left = left - sizes[name]
         sizes["train"] = left
-        parts = split_by_class(labels, [size.tolist() for size in sizes.values()], self.seed)
-        return Subset(dataset, dict(zip(sizes, parts, strict=True))[split].tolist())
+        parts = split_by_class(labels[new], [size.tolist() for size in sizes.values()], self.seed)
+        for name, part in zip(sizes, parts, strict=True):
+            self._splits.update({keys[new[row]]: name for row in part.tolist()})
 
     def _index_of(self, name: str, where: str) -> int:
         names = self.class_names or []

@@ -1,6 +1,7 @@
 """Reading images, masks and class names from the user's folders."""
 
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.datasets.folder import is_image_file
+from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.transforms.v2 import functional as F
 
 from lightning_fax._checks import UsageError
+
+_EXTENSIONS = (*IMG_EXTENSIONS, ".avif", ".gif", ".heic", ".heif", ".jfif")
 
 
 @contextmanager
@@ -28,6 +31,10 @@ def read_image(path: str | Path) -> Tensor:
     """Return 8-bit RGB, (3, H, W), upright as a viewer shows it."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
+        if image.mode == "F" or (image.mode == "I" and stored.format == "TIFF"):
+            raise UsageError(
+                f"The image {path} holds 32-bit values, whose range is unknown. Save it with 8 or 16 bits."
+            )
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return F.pil_to_tensor(image.convert("RGB"))
@@ -37,14 +44,19 @@ def read_mask(path: str | Path) -> Tensor:
     """Return booleans, (1, H, W). Foreground is whatever is not black, not transparent and not palette index 0."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
-        values = np.atleast_3d(np.asarray(image))
+        values = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "CMYK" else image))
         if "A" in image.getbands():
-            values = values[..., -1:] if values[..., -1].min() == 0 else values[..., :-1]
+            visible = values[..., -1:] > 0
+            values = values[..., :-1] * visible
+            values = values if values.any() or visible.all() else visible  # a black shape on a transparent ground
         if image.mode == "P":  # an editor may give black any index
             black = np.asarray(image.convert("RGB")).max(2, keepdims=True) == 0
             values = ~black if black.any() and not black.all() else values
-        threshold = 127 if stored.format == "JPEG" else 0  # compression leaves noise around the edges
-        return torch.from_numpy(values.max(2) > threshold)[None]
+        threshold = values.max() / 2 if stored.format == "JPEG" else 0  # compression leaves noise around the edges
+        mask = torch.from_numpy(values.max(2) > threshold)[None]
+    if not mask.any():
+        warnings.warn(f"The mask {path} marks nothing, so its focused image is blank. Paint the object.", stacklevel=1)
+    return mask
 
 
 def upright_size(path: str | Path) -> tuple[int, int]:
@@ -52,6 +64,10 @@ def upright_size(path: str | Path) -> tuple[int, int]:
     with _opened(path) as image:
         turned = image.getexif().get(0x0112, 1) > 4
         return (image.height, image.width) if turned else image.size
+
+
+def is_image_file(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
 
 
 def is_visible_image(path: Path, root: Path) -> bool:

@@ -29,7 +29,8 @@ class ImageFolders(ImageData):
         self.folders = {"train": train, "val": val, "test": test}
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" or (self.class_names is None and self.folders["train"] is not None):
+        train = self.folders["train"]
+        if stage == "fit" or (self.class_names is None and train is not None and Path(train).expanduser().exists()):
             folder = self._folder("train")
             self.class_names = sorted(files.clean(name) for name in _subfolders(folder))
             if (
@@ -63,10 +64,6 @@ class ImageFolders(ImageData):
             raise UsageError(f"ImageFolders needs `{split}`, a folder with one subfolder of images for each class.")
         return files.existing_folder(path)
 
-    def _held_out(self) -> dict[str, float]:
-        held_out = super()._held_out()
-        return held_out if self.folders["train"] is not None else {**held_out, "val": 0.0, "test": 0.0}
-
 
 class _Folder(ImageFolder):
     def __init__(self, root: Path, indices: dict[str, int], transform: Callable[..., Any]) -> None:
@@ -78,6 +75,7 @@ class _Folder(ImageFolder):
             is_valid_file=lambda path: files.is_visible_image(Path(path), root),
             allow_empty=True,
         )
+        self.names = [files.clean(Path(path).relative_to(root).as_posix()) for path, _ in self.samples]
 
     def find_classes(self, directory: Any) -> tuple[list[str], dict[str, int]]:
         return list(self._indices), self._indices

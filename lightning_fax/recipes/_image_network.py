@@ -40,7 +40,8 @@ class ImageNetwork(nn.Module):
     def forward(self, images: Tensor, *covariates: Tensor) -> Tensor:
         if any(covariate.ndim != 2 for covariate in covariates):
             raise UsageError(
-                "The batch still holds its masks. Remove them with `drop_keys: [-1]` in the `fax` section."
+                "The batch still holds its masks. Remove them with `drop_keys: [-1]` in the `fax` section, or "
+                "without FaX, with `masks: false` for the data."
             )
         return self.head(torch.cat([self.features(images), *covariates], dim=1))
 

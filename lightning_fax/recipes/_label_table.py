@@ -2,13 +2,15 @@
 
 import csv
 import io
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lightning_fax._checks import UsageError
 from lightning_fax.recipes._image_files import clean
 
 _SEPARATORS = ",;\t|"
+_FORMULA_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
@@ -24,16 +26,27 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
     except UnicodeDecodeError as error:
         raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
     for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        lines = io.StringIO(text)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         for cells in reader:
             header = [clean(cell).casefold() for cell in cells]
             if all(name.casefold() in header for name in required):
                 names = [name for name in (*required, *optional) if name.casefold() in header]
                 if any(header.count(name.casefold()) > 1 for name in names):
                     raise UsageError(f"{path}, line {reader.line_num}: a column's name appears twice. Rename one.")
-                rows = dict((reader.line_num, [clean(cell) for cell in cells]) for cells in reader)  # noqa: C402
-                return _records(path, rows, header, names, required)
+                return _records(path, _rows(path, lines, separator, reader.line_num), header, names, required)
     raise UsageError(f"{path} has no header row with the columns {list(required)}. Add one, or rename the columns.")
+
+
+def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> dict[int, list[str]]:
+    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), {}
+    line = above + 1
+    try:
+        for cells in reader:
+            rows[line], line = [clean(cell) for cell in cells], above + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {line}: a quote does not close at its cell's end. Correct it.") from error
+    return rows
 
 
 def _records(
@@ -51,6 +64,8 @@ def _records(
         records[line] = {name: by_column.get(name.casefold(), "") for name in names}
         if empty := [name for name in required if not records[line][name]]:
             raise UsageError(f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row.")
+        if error := next((cell for cell in records[line].values() if _FORMULA_ERROR.fullmatch(cell)), None):
+            raise UsageError(f"{path}, line {line}: {error} is a spreadsheet's error. Correct it, or remove the row.")
     if not records:
         raise UsageError(f"{path} has no rows below its header.")
     return records

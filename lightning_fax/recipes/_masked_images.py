@@ -20,6 +20,7 @@ _WHOLE_NUMBER = re.compile(r"\+?(\d+)(?:[.,]0{1,2})?")  # 3, or 3.0 as a spreads
 
 @dataclass(frozen=True)
 class _Entry:
+    name: str
     image: Path
     mask: Path
     label: str
@@ -40,6 +41,7 @@ class MaskedImages(ImageData):
         covariate_size: That vector's length.
         backgrounds: A folder of photos. Each training foreground is then pasted on a random one. Held-out images keep
             their own backgrounds.
+        masks: Whether samples end with their mask. Turn it off for a run without FaX, such as SelMix.
         options: `image_size`, `flip`, `val_share`, `test_share`, `batch_size`, `num_workers` and `seed`.
     """
 
@@ -50,10 +52,11 @@ class MaskedImages(ImageData):
         covariate: str | None = None,
         covariate_size: int = 0,
         backgrounds: str | None = None,
+        masks: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.root, self.covariate, self.backgrounds = root, covariate, backgrounds
+        self.root, self.covariate, self.backgrounds, self.masks = root, covariate, backgrounds, masks
         self.covariate_size = count("covariate_size", covariate_size) if covariate else 0
         self._entries: list[_Entry] = []
 
@@ -75,7 +78,7 @@ class MaskedImages(ImageData):
         if self.backgrounds and augment and not photos:
             raise UsageError(f"`backgrounds` ({self.backgrounds}) holds no images.")
         targets = [self._index_of(entry.label, str(entry.image)) for entry in entries]
-        return _Samples(entries, targets, photos, self.covariate_size, self.image_size, augment, self.flip)
+        return _Samples(entries, targets, photos, self.covariate_size, self.image_size, augment, self.flip, self.masks)
 
     def _read_entries(self, root: Path) -> list[_Entry]:
         table, images, masks = root / "labels.csv", _Finder(root / "images"), _Finder(root / "masks")
@@ -84,7 +87,8 @@ class MaskedImages(ImageData):
         for line, row in read_table(table, columns, ["split"]).items():
             where = f"{table}, line {line}"
             image = images.find(row["file"], where)
-            mask = masks.find(image.relative_to(images.root).as_posix(), where)
+            name = files.clean(image.relative_to(images.root).as_posix())
+            mask = masks.find(name, where)
             if image in entries:
                 raise UsageError(f"{where}: {row['file']} is listed twice. Keep one row for each image.")
             if (size := files.upright_size(mask)) != (expected := files.upright_size(image)):
@@ -94,7 +98,7 @@ class MaskedImages(ImageData):
             if (split := _SPLITS.get(row.get("split", "train").casefold())) is None:
                 raise UsageError(f"{where}: `split` is {row['split']!r}. Write train, val or test.")
             label = number[1] if (number := _WHOLE_NUMBER.fullmatch(row["label"])) else row["label"]
-            entries[image] = _Entry(image, mask, label, split, self._covariate_of(row, where))
+            entries[image] = _Entry(name, image, mask, label, split, self._covariate_of(row, where))
         return [entries[image] for image in sorted(entries)]  # the order of the rows must not change the split
 
     def _covariate_of(self, row: dict[str, str], where: str) -> int | None:
@@ -142,6 +146,11 @@ class _Samples(Dataset):
     size: int
     augment: bool
     flip: bool
+    masks: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.entries]
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -155,4 +164,4 @@ class _Samples(Dataset):
             photo = files.read_image(self.photos[int(torch.randint(len(self.photos), ()))])
             image = image.where(mask, files.to_square(photo, self.size, augment=True, flip=True))
         one_hot = [] if entry.covariate is None else [(torch.arange(self.covariate_size) == entry.covariate).float()]
-        return image, self.targets[index], *one_hot, mask
+        return image, self.targets[index], *one_hot, *[mask] * self.masks

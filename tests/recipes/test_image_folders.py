@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax.recipes import ImageClassifier, ImageFolders
 from tests.recipes.files import class_folders, noise, save
 from tests.support import ROOT, trainer
@@ -36,6 +37,7 @@ def test_untidy_files_give_what_a_clean_one_does():
     save(folder / "palette.png", Image.fromarray(GRAY[..., 0]).convert("P"))
     save(folder / "16 bits.png", GRAY[..., 0].astype(np.uint16) * 257)
     turned(folder / "turned.png")
+    save(folder / "drawing.gif", GRAY, "L")
     for junk in (
         folder / ".ipynb_checkpoints/x.png",
         folder / "._clean.png",
@@ -46,7 +48,7 @@ def test_untidy_files_give_what_a_clean_one_does():
     (folder / "notes.txt").write_text("not an image")
     data, samples = loaded(val="val")
     assert data.class_names == ["a", "crème brûlée"]
-    assert [label for _, label in samples] == [1] * 9
+    assert [label for _, label in samples] == [1] * 10
     assert all(torch.equal(image, torch.tensor(GRAY[:, 2:18]).permute(2, 0, 1) / 255) for image, _ in samples)
 
 
@@ -109,8 +111,8 @@ def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeyp
     run("fit", "train")
     assert "bleu pâle" in run("fit", "finetune", "--selmix.steps_per_epoch=2")
     assert "test_min_recall" in run("test", "test")
-    with pytest.raises(SystemExit, match="has trained on"):
-        run("test", "test", "--data.seed=1")
+    class_folders("later", {"red": 1})
+    assert "test_min_recall" in run("test", "test", "--data.test=later", "--data.train=gone")
     assert ImageClassifier.load_from_checkpoint("runs/image_folder/selmix.ckpt").class_names == [
         "bleu pâle",
         "green leaf",
@@ -130,3 +132,46 @@ def test_an_untrained_classifier_is_not_scored():
     class_folders("train", {"a": 4, "b": 4})
     with pytest.raises(ValueError, match="not trained"):
         trainer().test(ImageClassifier(), ImageFolders("train"))
+
+
+def test_a_checkpoint_keeps_each_images_split():
+    def names(data, split):
+        subset = getattr(data, f"{split}_dataloader")().dataset
+        return {subset.dataset.names[row] for row in subset.indices}
+
+    def model():
+        return ImageClassifier("shufflenet_v2_x0_5", pretrained=False)
+
+    class_folders("train", {"a": 20, "b": 20})
+    first, run = ImageFolders("train", image_size=16), trainer(max_epochs=1)
+    run.fit(model(), first)
+    run.save_checkpoint("plain.ckpt")
+    trained, held_out = names(first, "train"), {split: names(first, split) for split in ("val", "test")}
+    Path("train", min(trained)).unlink()
+    save("train/a/00 added.png", GRAY)
+
+    tested, tuned = (ImageFolders("train", image_size=16, seed=1) for _ in range(2))
+    trainer().test(model(), tested, ckpt_path="plain.ckpt", verbose=False)
+    selmix = SelMixFineTune(init_from="plain.ckpt", verbose=False)
+    trainer(selmix, max_epochs=1).fit(model(), SelMixDataModule(tuned, steps_per_epoch=1))
+    for data in (tested, tuned):
+        assert {split: names(data, split) for split in held_out} == held_out
+        assert names(data, "train") == trained - {min(trained)} | {"a/00 added.png"}
+    with pytest.warns(UserWarning, match="`image_size` 16, and this run has 32"):
+        ImageFolders("train", image_size=32).load_state_dict(first.state_dict())
+
+
+def test_images_that_were_trained_on_are_not_held_out_later():
+    class_folders("train", {"a": 4, "b": 4})
+    later = ImageFolders("train", image_size=16)
+    later.load_state_dict(loaded("train", val="train", test="train")[0].state_dict())
+    with pytest.raises(ValueError, match="No image is left for `test`"):
+        later.test_dataloader()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_32_bit_images_are_refused_by_name(dtype):
+    class_folders("train", {"a": 2, "b": 2})
+    save("val/a/scan.tif", GRAY[..., 0].astype(dtype))
+    with pytest.raises(ValueError, match=r"scan\.tif holds 32-bit"):
+        loaded(val="val")

@@ -41,8 +41,14 @@ def palette(indices, colors):
         np.stack([255 * MASK] * 3 + [0 * MASK + 255], 2).astype(np.uint8),
         palette(MASK, [0, 0, 0, 128, 0, 0]),
         palette(~MASK, [255, 255, 255, 0, 0, 0]),
+        np.stack([255 * MASK] * 3 + [255 * (np.arange(48).reshape(6, 8) != 1)], 2).astype(np.uint8),
+        np.stack([0 * MASK] * 3 + [255 * MASK], 2).astype(np.uint8),
+        np.stack([0 * MASK + 255] * 3 + [255 * MASK], 2).astype(np.uint8),
     ],
-    ids=["bool", "0/1", "0/255", "16 bits", "green", "opaque", "palette", "palette with black last"],
+    ids=[
+        *("bool", "0/1", "0/255", "16 bits", "green", "opaque", "palette", "palette with black last"),
+        *("one transparent pixel", "black on transparent", "white on transparent"),
+    ],
 )
 def test_every_form_of_mask_reads_the_same(stored):
     save("mask.png", stored)
@@ -110,3 +116,30 @@ def test_a_fault_is_named_before_training(damage, message):
     damage()
     with pytest.raises(ValueError, match=message):
         MaskedImages("plants", covariate="age", covariate_size=12).setup("fit")
+
+
+@pytest.mark.parametrize(("name", "color", "mode"), [("a.jpg", (0, 100, 0), None), ("a.tif", (255, 255, 255), "CMYK")])
+def test_dark_jpeg_and_cmyk_masks(name, color, mode):
+    half = np.tile(np.arange(32) < 16, (32, 1))
+    save(name, (half[..., None] * color).astype(np.uint8), mode)
+    assert np.array_equal(read_mask(name)[0], half)
+
+
+def test_an_empty_mask_is_named():
+    save("blank.png", MASK & False)
+    with pytest.warns(UserWarning, match=r"blank\.png marks nothing"):
+        read_mask("blank.png")
+
+
+@pytest.mark.parametrize(("cell", "message"), [('"sain', "a quote does not close"), ("#N/A", "#N/A is a spreadsheet")])
+def test_a_broken_label_makes_no_class(cell, message):
+    masked_folder("plants")
+    TABLE.write_text(TABLE.read_text("utf-8").replace("leaf 4.png,sain", f"leaf 4.png,{cell}"), "utf-8")
+    with pytest.raises(ValueError, match=f"line 6: {message}"):
+        samples()
+
+
+def test_masks_can_be_left_out():
+    masked_folder("plants")
+    image, _, age = samples(masks=False)[1][0]
+    assert (image.shape, age.shape) == ((3, 16, 16), (12,))

@@ -15,7 +15,7 @@ from benchmarks._timing import Stopwatch, compared
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, focus, schedules
 from lightning_fax.recipes import Classifier, KimNet
 
-SETTINGS = {"rows": 64, "steps": 7, "turns": 8, "classes": 100, "validation": 1000, "alpha": 0.01}
+SETTINGS = {"rows": 64, "steps": 7, "turns": 16, "classes": 100, "validation": 1000, "alpha": 0.01}
 ROWS, STEPS, CLASSES = SETTINGS["rows"], SETTINGS["steps"], SETTINGS["classes"]
 NETWORKS: dict[str, tuple[Callable[..., nn.Module], int]] = {"Kim's network": (KimNet, 28), "ResNet-18": (resnet18, 32)}
 FOCUSES = {
@@ -29,7 +29,9 @@ FOCUSES = {
 
 def images(size: int, side: int, masks: bool = False) -> DataLoader:
     fields = [torch.rand(size, 3, side, side), torch.arange(size) % CLASSES]
-    return DataLoader(TensorDataset(*fields, *[torch.rand(size, side, side) < 0.5] * masks), ROWS)
+    if masks:  # a few blobs an image, as objects make
+        fields.append(nn.functional.interpolate(torch.rand(size, 1, 4, 4), side, mode="bilinear")[:, 0] < 0.5)
+    return DataLoader(TensorDataset(*fields), ROWS)
 
 
 def fit(args: argparse.Namespace, network: nn.Module, callbacks: list[Any], *loaders: Any, **data: Any) -> Stopwatch:

@@ -1,5 +1,6 @@
 """The objectives as a torchmetrics metric."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class ObjectiveMetric(Metric):
     higher_is_better = True
     full_state_update = False
     confusion: Tensor
+    _unsquashed: Tensor
 
     def __init__(
         self,
@@ -47,20 +49,28 @@ class ObjectiveMetric(Metric):
         size = count("num_classes", num_classes, low=2)
         self._objective = as_objective(objective).bind(train_counts, class_names)
         self.add_state("confusion", torch.zeros(size, size, dtype=torch.long), dist_reduce_fx="sum")
+        self.add_state("_unsquashed", torch.tensor(0), dist_reduce_fx="sum")  # batches that cannot be probabilities
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Count a batch. ``preds`` holds class indices or logits; a single logit says class 1 when above 0."""
-        size = len(self.confusion)
+        size, squashed = len(self.confusion), False
         if preds.is_floating_point():
-            preds = _logits.predictions(_logits.by_class(preds, len(target), size))
+            logits = _logits.by_class(preds, len(target), size)
+            preds, squashed = _logits.predictions(logits), _logits.like_probabilities(logits)
+        self._unsquashed += not squashed
         labels = _logits.in_range(_logits.labels_of(target), size)
         _logits.count_into(self.confusion, labels, _logits.in_range(preds.long(), size, "predictions"))
 
     def compute(self) -> Tensor:
         """Return the objective's true value."""
-        return torch.tensor(score(self._objective, self.confusion.cpu()).value, device=self.device)
+        return torch.tensor(self._scores().value, device=self.device)
 
     def scores(self) -> Scores:
         """Return all that ``evaluate`` would. With several processes, call it on every rank."""
         with self.sync_context():
-            return score(self._objective, self.confusion.cpu().clone())
+            return self._scores()
+
+    def _scores(self) -> Scores:
+        if not self._unsquashed and self.confusion.any():
+            warnings.warn(_logits.PROBABILITIES, stacklevel=2)
+        return score(self._objective, self.confusion.cpu().clone())

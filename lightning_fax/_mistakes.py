@@ -1,6 +1,7 @@
 """Ending the command line on a user's mistake, with its cause and without a traceback."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -44,6 +45,10 @@ def exit_on_mistake() -> Iterator[None]:
             if isinstance(cause, UsageError | MisconfigurationException | FileNotFoundError):
                 raise SystemExit(f"Error: {_last_message(cause)}") from error
             cause = cause.__cause__
+        if isinstance(error, UnicodeDecodeError) and any(
+            "jsonargparse" in frame.filename for frame in traceback.extract_tb(error.__traceback__)[-3:]
+        ):
+            raise SystemExit(f"Error: a config file is not UTF-8 text ({error}). Save it as UTF-8.") from error
         if str(error).startswith(_UNION):  # there, it keeps only the text
             raise SystemExit(f"Error: {_causes(str(error))}") from error
         if "to NOT exist" in str(error):
@@ -55,12 +60,20 @@ def exit_on_mistake() -> Iterator[None]:
 
 
 def _causes(message: str) -> str:
+    if message.strip() == "Unexpected config:":
+        return "The config file is empty. Give it a `model` and a `data` section."
     if _UNION not in message:
         return message
     keys = list(dict.fromkeys(re.findall(r'Parser key "(.*?)"', message)))
     lines = (line.strip().removeprefix("- ") for line in message.splitlines())
     causes = list(dict.fromkeys(line for line in lines if not (_NOISE.match(line) or line.startswith("Parser key"))))
-    if unknown := re.search(r"Expected a dot import path string: (.*)", message):
+    unknown = re.search(r"Expected a dot import path string: (.*)", message)
+    if unknown and f".{unknown[1]}':" in message:  # the name is known, and one of its arguments is at fault
+        beside = (unknown[0], "Problem with", "Expected a <class 'str'>")
+        causes = [line for line in causes if not line.startswith(beside)] or causes
+    elif "Option 'class_path' is not accepted" in message:
+        causes = ["Put the class's arguments under `init_args`, beside `class_path`."]
+    elif unknown:
         names = _SHORT_NAMES.get(keys[1]) if len(keys) > 1 and keys[0] in ("fax", "selmix") else None
         known = f"one of {', '.join(names)}, or " if names else ""
         causes = [f"Unknown name {unknown[1]!r}. Give {known}a full import path."]

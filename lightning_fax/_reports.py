@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_fax import _rates
 from lightning_fax._checks import UsageError, format_version
-from lightning_fax._tables import plain, table
+from lightning_fax._tables import plain, short_names, table
 from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective
 
 _FORMAT_VERSION = 1
@@ -210,8 +210,9 @@ def _one_number(objective: Objective, result: Any) -> float:
 def _page(title: str, scores: Scores, columns: Mapping[str, Sequence[str]]) -> str:
     size, support = len(scores.confusion), scores.support.tolist()
     shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
-    rows = [[scores._name(k), *(column[k] for column in columns.values()), str(support[k])] for k in shown]
-    lines = [title, table(["class", *columns, "support"], rows, first_width=28)]
+    names = short_names([scores._name(k) for k in range(len(support))], 28)
+    rows = [[names[k], *(column[k] for column in columns.values()), str(support[k])] for k in shown]
+    lines = [title, table(["class", *columns, "support"], rows)]
     if size > _ROWS:
         lines.append(f"These are the {_ROWS} lowest recalls of {size} classes; `to_dict()` has them all.")
     lines.append(

@@ -1,5 +1,6 @@
 """Plain-text tables."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 
@@ -10,9 +11,16 @@ def plain(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], first_width: int = 48) -> str:
+def short_names(names: Sequence[str], width: int) -> list[str]:
+    """Cut class names to ``width``. Those that then look alike start with their index."""
+    cut = [plain(name, width) for name in names]
+    times = Counter(cut)
+    return [text if times[text] == 1 else plain(f"{k}: {names[k]}", width) for k, text in enumerate(cut)]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Align the first column left and the others right."""
-    lines = [list(header), *([plain(row[0], first_width), *row[1:]] for row in rows)]
+    lines = [list(header), *([plain(row[0], 48), *row[1:]] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(

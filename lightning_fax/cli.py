@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._checks import UsageError
 from lightning_fax._mistakes import BriefParser, exit_on_mistake
@@ -62,7 +63,16 @@ class FaXCLI(LightningCLI):
                     raise UsageError(f"The `{name}` section wraps a DataModule. Add a `data` section.")
                 self.datamodule = wrapper(self.datamodule, **_given(section, wrapper))
                 callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
+        self._warn_of_initial_weights(config)
         return trainer
+
+    def _warn_of_initial_weights(self, config: Any) -> None:
+        if config.get("ckpt_path") is not None:
+            return
+        if self.subcommand in ("validate", "test", "predict"):
+            rank_zero_warn(f"`{self.subcommand}` has no `--ckpt_path`, so it runs the model's initial weights.")
+        elif self.subcommand == "fit" and config["selmix"] and not getattr(config["selmix"], "init_from", None):
+            rank_zero_warn("`selmix` has no `init_from`, so it fine-tunes the model's initial weights.")
 
 
 def _options(kind: type) -> list[inspect.Parameter]:

@@ -180,6 +180,13 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ("selmix: {objective: {class_path: MinRecal}}", "MinRecal'.*MinRecall"),
         ("fax: {focus: {class_path: Foreground}}", "required: mask_key"),
         ("ckpt_path: none.ckpt", "none.ckpt"),
+        ("", "file is empty"),
+        ("fax: {focus: torch.neg, schedule: {class_path: Linear, end: 0.9}}", "under `init_args`"),
+        (
+            "selmix: {objective: {class_path: Constrained, init_args: {maximize: accuracy, "
+            "subject_to: [{class_path: RecallAtLeast, init_args: {floor: 90%}}]}}}",
+            "floor`: Expected a <class 'float'>",
+        ),
     ],
 )
 def test_a_mistake_ends_with_its_message_and_no_traceback(text, message, capsys):
@@ -252,3 +259,16 @@ def test_the_demo_shows_both_methods_winning(capsys):
     )
     assert plain + 0.2 < gray < random
     assert selmix > adjusted
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_config_in_another_encoding_is_refused(encoding):
+    Path("run.yaml").write_text("# café\ndata: {batch_size: 8}", encoding=encoding)
+    with pytest.raises(SystemExit, match="Save it as UTF-8"):
+        FaXCLI(Net, Blobs, args=["fit", "--config", "run.yaml"])
+
+
+@pytest.mark.parametrize("arguments", [["test"], ["fit", "--selmix.steps_per_epoch=1"]])
+def test_a_run_on_initial_weights_says_so(arguments):
+    with pytest.warns(UserWarning, match="the model's initial weights"):
+        FaXCLI(Net, Blobs, args=arguments, trainer_defaults=QUIET)

@@ -102,3 +102,17 @@ def test_figures_reach_the_logger():
     assert saved == ["fax-alpha", "selmix-confusion", "selmix-pairs", "selmix-recall", "selmix-rounds"]
     with pytest.raises(ValueError, match="no 'val_accuracy'"):
         plots.alpha(Path(logger.log_dir, "metrics.csv"))
+
+
+def test_names_that_differ_only_in_the_middle_stay_apart():
+    names = tuple(f"Animalia Chordata Aves family {k} of the genus Sturnus vulgaris" for k in range(3))
+    scores = Scores("any", 0, 0, torch.eye(3, dtype=torch.long), names)
+    for shown in (texts(plots.recall(scores)), str(scores).splitlines()):
+        assert {text[:8] for text in shown if "vulgaris" in text} == {"0: Anima", "1: Anima", "2: Anima"}
+
+
+def test_a_report_has_a_confusion_matrix_and_no_pairs():
+    report = tune(Net()).report
+    assert np.allclose(plots.confusion(report).axes[0].images[0].get_array().diagonal(), report.best.recall)
+    with pytest.raises(ValueError, match="needs the SelMixFineTune callback"):
+        plots.pairs(report)

@@ -13,6 +13,10 @@ from lightning_fax._checks import UsageError
 from lightning_fax._fields import Key
 
 _PASS_FORWARD = "Pass `forward=`, a function (model, batch) that returns the logits."
+PROBABILITIES = (
+    "The model's single output always lies in [0, 1], like a probability. It is read as a logit, so all above 0 counts "
+    "as class 1. Score the value before the sigmoid, or `torch.logit` of the output."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class Caller:
             return model(*args, **kwargs)
         except NotImplementedError as error:
             raise UsageError(f"The model cannot be called ({error}). {_PASS_FORWARD}") from error
+        except RuntimeError as error:
+            error.add_note(f"The model was called on the inputs alone. Does it need more of the batch? {_PASS_FORWARD}")
+            raise
 
 
 def unwrapped(output: Any) -> Any:
@@ -68,6 +75,11 @@ def by_class(output: Any, rows: int, num_classes: int | None = None) -> Tensor:
         found = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(output).__name__}"
         raise UsageError(f"Expected logits of shape ({rows}, {num_classes or 'K'}), but got {found}. {_PASS_FORWARD}")
     return logits
+
+
+def like_probabilities(logits: Tensor) -> bool:
+    """Whether these come, through ``by_class``, from a single output that stays in [0, 1]."""
+    return logits.shape[1] == 2 and bool(((logits[:, 0] == 0) & (logits[:, 1] >= 0) & (logits[:, 1] <= 1)).all())
 
 
 def predictions(logits: Tensor) -> Tensor:

@@ -81,6 +81,8 @@ class _Reader:
     def read(self, batches: Iterable[Any]) -> Iterator[Split]:
         head = self._tap.head
         for batch in batches:
+            if not self._audited:
+                self._runner.check(batch)
             with ExitStack() as watch:
                 audit = None if self._audited else ClassifierAudit(head, watch)
                 self._tap.record()

@@ -32,6 +32,7 @@ _MOMENTUM = 0.9
 _CHUNK = 4096
 
 
+@torch.inference_mode(False)
 def fine_tune_head(
     model: nn.Module,
     datamodule: LightningDataModule,

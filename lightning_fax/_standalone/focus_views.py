@@ -14,9 +14,11 @@ from lightning_fax._checks import UsageError, choice, fraction
 from lightning_fax._reports import Scores
 from lightning_fax._selmix.logits import Caller
 from lightning_fax._standalone.evaluate import evaluate
+from lightning_fax._standalone.own_step import check_call
 from lightning_fax._standalone.runner import first_loader, running
 from lightning_fax.data import FaXDataModule
 from lightning_fax.data._focused import Request
+from lightning_fax.data._setup import setup_keeping_split
 from lightning_fax.data._transfer import transferred
 from lightning_fax.focus import BatchFocus
 from lightning_fax.objectives import Objective
@@ -50,14 +52,18 @@ def evaluate_focus(
             "`evaluate_focus` needs a `focus=` that keeps the targets. Score a focused set with `evaluate`."
         )
     data.base.prepare_data()
-    data.base.setup("test" if split == "test" else "validate")
+    setup_keeping_split(data.base, "test" if split == "test" else "validate")
     caller, context = (
         Caller(data._input_key, data._target_keys, forward),
         data._context(0.0, _random.generator("views")),
     )
 
     def scores(focused: bool) -> Scores:
+        batches = itertools.count()
+
         def logits(model: nn.Module, batch: Any) -> Tensor:
+            if next(batches) == 0 and not focused:
+                check_call(model, _fields.drop(batch, data._drop_keys), caller)
             shown = _expansion.focus_all(batch, focus, context) if focused else batch
             return caller.logits(model, _fields.drop(shown, data._drop_keys))
 
@@ -74,7 +80,7 @@ def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int
     caller = Caller(data._input_key, data._target_keys)
     with isolate_rng(), torch.no_grad(), running(model or nn.Identity(), None, data.base, caller) as runner:
         data.base.prepare_data()
-        data.base.setup("fit")
+        setup_keeping_split(data.base, "fit")
 
         def prepared(batch: Any) -> Any:
             return transferred(batch, runner.trainer, runner.model, data.base)

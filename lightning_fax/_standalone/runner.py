@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from tqdm.auto import tqdm
@@ -16,6 +17,7 @@ from tqdm.auto import tqdm
 from lightning_fax._checks import UsageError
 from lightning_fax._selmix.freezing import remember_modes
 from lightning_fax._selmix.logits import Caller
+from lightning_fax._standalone.own_step import check_call
 from lightning_fax.data._trainer import first_of
 from lightning_fax.data._transfer import transferred
 
@@ -35,6 +37,11 @@ class Runner:
 
     def progress(self, items: Iterable[Any], text: str) -> Any:
         return tqdm(items, text, leave=False, disable=self.title(text) is None)
+
+    def check(self, batch: Any) -> None:
+        """Compare our call with the model's own step. Transfer hooks may work in place, so they get a copy."""
+        with torch.no_grad(), isolate_rng(), self.trainer.precision_plugin.forward_context():
+            check_call(self.model, transferred(copy.deepcopy(batch), self.trainer, self.model, self.data), self.caller)
 
     def run(self, batch: Any, num_classes: int | None = None) -> tuple[Tensor, Tensor]:
         """Return a batch's logits and labels."""

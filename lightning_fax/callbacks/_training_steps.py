@@ -46,8 +46,9 @@ class TrainingSteps:
         model = tap.head.model
         freezing.fix_running_statistics(model, undo)
         backbone = freezing.backbone_parameters(model, tap.head.layer)
-        # Parameters built after `setup` cannot be frozen any more, since DDP expects their gradients.
-        self._unwanted = backbone if settings.freeze_backbone else []
+        # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a user's hook may unfreeze.
+        own = set(tap.head.layer.parameters())
+        self._unwanted = [p for p in model.parameters() if p not in own] if settings.freeze_backbone else []
         if not settings.freeze_backbone and settings.backbone_lr_scale != 1:
             for optimizer in trainer.optimizers:
                 learning_rate.SlowBackbone(optimizer, backbone, settings.backbone_lr_scale, undo)

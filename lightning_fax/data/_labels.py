@@ -1,5 +1,6 @@
 """Finding a data set's labels and class names without loading its samples."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ def exposed_labels(dataset: Any, key: Key) -> Tensor | None:
         return None
 
 
-def class_names_of(num_classes: int, *sources: Any) -> tuple[str, ...] | None:
-    """Return the first ``class_names`` or ``classes`` of the right length that a DataModule or a data set has."""
+def class_names_of(num_classes: int | None, *sources: Any) -> tuple[str, ...] | None:
+    """Return the first ``class_names`` or ``classes`` that a DataModule or a data set has, of any length for None."""
     for source in sources:
         if getattr(source, "target_transform", None) is not None:  # the names are those of other indices
             continue
@@ -38,13 +39,23 @@ def class_names_of(num_classes: int, *sources: Any) -> tuple[str, ...] | None:
             names = getattr(source, attribute, None)
             if (
                 isinstance(names, list | tuple)
-                and len(names) == num_classes
+                and num_classes in (None, len(names))
                 and all(isinstance(name, str) for name in names)
             ):
                 return tuple(map(str, names))
         if names := class_names_of(num_classes, *_parts(source)):
             return names
     return None
+
+
+def check_same_classes(known: Sequence[str] | None, held_out: Any) -> None:
+    """Each ``ImageFolder`` numbers its own subfolders, so a missing one shifts the labels of all that follow."""
+    for index, (ours, theirs) in enumerate(zip(known or (), class_names_of(None, held_out) or (), strict=False)):
+        if ours.casefold() != theirs.casefold():
+            raise UsageError(
+                f"Class {index} is {ours!r} in training, but {theirs!r} in the held-out data. Number the classes alike "
+                "in both, as `recipes.ImageFolders` does. If only the names differ, pass `class_names=`."
+            )
 
 
 def _parts(dataset: Any) -> list[Any]:

@@ -13,10 +13,12 @@ from lightning_fax._checks import UsageError, count
 from lightning_fax._selmix import limits
 from lightning_fax._selmix.logits import Caller
 from lightning_fax._selmix.pairs import PairPlan
-from lightning_fax.data._labels import class_names_of
+from lightning_fax.data._labels import check_same_classes, class_names_of
 from lightning_fax.data._pair_batches import PairBatches, PoolBatches
 from lightning_fax.data._position import Position
 from lightning_fax.data._relay import RelayLoader, worker_settings
+from lightning_fax.data._setup import setup_keeping_split
+from lightning_fax.data._trainer import first_of
 from lightning_fax.data._training_set import TrainingSet
 from lightning_fax.data._wrapper import Wrapper
 
@@ -85,7 +87,10 @@ class SelMixDataModule(Wrapper):
         """Get ready for a fit that no Trainer runs."""
         self._training = None
         self.base.prepare_data()
-        self.base.setup("fit")
+        self._setup_base("fit")
+
+    def _setup_base(self, stage: str) -> None:
+        setup_keeping_split(self.base, stage)
 
     def _follow(self, plan: PairPlan, start: Position) -> None:
         self._plan = plan, start
@@ -98,7 +103,9 @@ class SelMixDataModule(Wrapper):
     def _class_names(self, num_classes: int) -> tuple[str, ...] | None:
         if self._names is not None:
             return tuple(map(str, self._names))
-        return class_names_of(num_classes, self.base, self._training_set().loader.dataset)
+        training, validation = self._training_set().loader.dataset, first_of(self.val_dataloader())
+        check_same_classes(class_names_of(None, training), getattr(validation, "dataset", None))
+        return class_names_of(num_classes, self.base, training)
 
     def _pool(self) -> Any:
         if not isinstance(self._unlabeled, str):

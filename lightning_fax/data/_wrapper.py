@@ -88,6 +88,9 @@ class Wrapper(LightningDataModule):
                 self._require_callback(callbacks)
             if not any(isinstance(callback, _BaseState) for callback in callbacks):
                 callbacks.insert(0, _BaseState())
+        self._setup_base(stage)
+
+    def _setup_base(self, stage: str) -> None:
         self.base.setup(stage)
 
     def _require_callback(self, callbacks: list[Callback]) -> None:

@@ -52,8 +52,13 @@ def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
     return figure
 
 
-def confusion(scores: Scores) -> Figure:
-    """The confusion matrix, coloured by each true class's shares. Up to 12 classes, cells show their counts."""
+def confusion(scores: Report | Scores) -> Figure:
+    """The confusion matrix, coloured by each true class's shares. Up to 12 classes, cells show their counts.
+
+    Args:
+        scores: The scores, or a report for those of its best round.
+    """
+    scores = scores.best if isinstance(scores, Report) else scores
     counts = scores.confusion
     figure = _style.figure(_side(len(counts)) + 1, _side(len(counts)))
     axes, shares = figure.subplots(), counts / scores.support[:, None]
@@ -67,6 +72,8 @@ def confusion(scores: Scores) -> Figure:
 
 def pairs(selmix: SelMixFineTune) -> Figure:
     """The latest round's gain matrix, and the distribution that pairs are drawn from."""
+    if not isinstance(selmix, SelMixFineTune):
+        raise UsageError(f"`pairs` needs the SelMixFineTune callback: a {type(selmix).__name__} keeps no gains.")
     gain, distribution, report = selmix.gain, selmix.pair_distribution, selmix.report
     if gain is None or distribution is None or report is None:
         raise UsageError("This SelMixFineTune has not measured a round yet. Run `fit` first.")

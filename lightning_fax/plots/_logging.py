@@ -27,11 +27,12 @@ class LogFigures(Callback):
         self._every = None if every_n_epochs is None else count("every_n_epochs", every_n_epochs)
         self._metric = metric
         self._history: list[dict[str, Any]] = []
+        self._sent_at: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.loggers:
             raise UsageError("LogFigures needs a logger. Give the Trainer one, or remove the callback.")
-        self._history = []
+        self._history, self._sent_at = [], None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for callback in callbacks_of(trainer):
@@ -57,8 +58,9 @@ class LogFigures(Callback):
                 rank_zero_warn(f"Nothing was logged as {self._metric!r}. Name your metric: `LogFigures(metric=...)`.")
 
     def _send(self, trainer: Trainer) -> None:
-        if not trainer.is_global_zero or is_dev_run(trainer):
+        if not trainer.is_global_zero or is_dev_run(trainer) or self._sent_at == trainer.global_step:
             return
+        self._sent_at = trainer.global_step
         for name, figure in self._figures(trainer):
             for logger in trainer.loggers:
                 if isinstance(logger, TensorBoardLogger):

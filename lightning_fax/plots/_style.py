@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from lightning_fax._tables import plain
+from lightning_fax._tables import plain, short_names
 
 BEFORE, AFTER, SECOND = "#8c8c8c", "#0072b2", "#d55e00"
 MOST_LABELS = 100
@@ -33,6 +33,7 @@ def text(value: str, width: int = 24) -> str:
 def label_classes(axis: Axis, classes: Sequence[int], names: Sequence[str] | None) -> None:
     """Label the positions 0, 1, ... of ``axis`` with ``classes``, or with every nth where they are too many."""
     positions = range(0, len(classes), -(-len(classes) // MOST_LABELS))
-    labels = [text(names[classes[k]]) if names else str(classes[k]) for k in positions]
+    short = short_names(names or (), 24)
+    labels = [short[classes[k]].replace("$", r"\$") if short else str(classes[k]) for k in positions]
     upright = axis.axis_name == "x" and (len(labels) > 20 or max(map(len, labels)) > 3)  # type: ignore[attr-defined]
     axis.set_ticks(positions, labels, fontsize=9 if len(labels) <= 30 else 6.5, rotation=90 if upright else 0)

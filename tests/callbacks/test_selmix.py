@@ -276,3 +276,15 @@ def test_a_mistake_is_named_and_leaves_the_model_as_it_was(run, message):
         run(model)
     assert same_weights(weights(model), before)
     assert condition(model) == state
+
+
+def test_the_backbone_stays_still_when_the_module_unfreezes_it():
+    class Staged(Net):
+        def on_train_epoch_start(self):
+            self.unfreeze()
+
+    model = Staged()
+    body, head = weights(model.body), weights(model.head)
+    tune(model, restore_best=False)
+    assert same_weights(weights(model.body), body)
+    assert not same_weights(weights(model.head), head)

@@ -3,7 +3,7 @@ import torch
 from sklearn import metrics
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_fax import FaXDataModule, evaluate, evaluate_focus, focus, objectives
+from lightning_fax import FaXDataModule, ObjectiveMetric, evaluate, evaluate_focus, focus, objectives
 from tests.support import Data, Net, blobs, condition, confusion_of
 
 
@@ -55,3 +55,28 @@ def test_focused_beside_full():
 def test_mistakes(loader, message):
     with pytest.raises(ValueError, match=message):
         evaluate(Net(), loader)
+
+
+@pytest.mark.parametrize("squash", [False, True])
+def test_a_probability_in_place_of_a_single_logit_warns(squash, recwarn):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 1), *[torch.nn.Sigmoid()] * squash)
+    data, metric = blobs([60, 60]), ObjectiveMetric("accuracy", 2)
+    evaluate(model, DataLoader(data, 32))
+    metric.update(model(data.tensors[0]), data.tensors[1])
+    metric.compute()
+    assert sum("like a probability" in str(found.message) for found in recwarn) == 2 * squash
+
+
+def test_a_held_out_set_that_lacks_a_class_is_noticed():
+    data = Data(val=blobs([60, 60]))
+    data.val_set.classes, data.class_names = ["a", "c"], ["a", "b", "c"]
+    with pytest.raises(ValueError, match="Class 1 is 'b'"):
+        evaluate(Net(), data.val_dataloader(), datamodule=data)
+    with pytest.warns(UserWarning, match="lists 2 classes, and the model has 3"):
+        evaluate(Net(), data.val_dataloader())
+
+
+@pytest.mark.parametrize("given", [Data().val_set, [Data().val_dataloader()]], ids=["data set", "loaders"])
+def test_what_is_not_a_loader_is_refused(given):
+    with pytest.raises(ValueError, match=r"takes (a|one) loader"):
+        evaluate(Net(), given)

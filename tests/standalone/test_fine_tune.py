@@ -4,11 +4,12 @@ import psutil
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset, random_split
 
-from lightning_fax import SelMixDataModule, fine_tune_head, objectives
+from lightning_fax import FaXDataModule, SelMixDataModule, evaluate, evaluate_focus, fine_tune_head, objectives
 from tests.callbacks import test_selmix_models as models
 from tests.data.test_selmix import POOL, Exposing
-from tests.support import Data, Net, condition, confusion_of, same_weights, trainer, tune, weights
+from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, trainer, tune, weights
 
 
 def plain_module():
@@ -77,3 +78,68 @@ def test_a_failure_leaves_the_model_as_it_was(kind, options, message):
         fine_tune_head(model, Data(), **options)
     assert same_weights(weights(model), before)
     assert condition(model) == state
+
+
+class Resplit(Data):
+    seed = None
+
+    def setup(self, stage):
+        generator = torch.default_generator if self.seed is None else torch.manual_seed(self.seed)
+        self.train_set, self.val_set = random_split(blobs([60] * 3), [0.5, 0.5], generator)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda data: fine_tune_head(Net(), data, steps=2),
+        lambda data: tune(Net(), data),
+        lambda data: evaluate_focus(Net(), FaXDataModule(data, focus=abs)),
+    ],
+    ids=["fine_tune_head", "callback", "evaluate_focus"],
+)
+def test_an_unseeded_split_is_kept(run, recwarn):
+    for seed in (None, 3):
+        data = Resplit()
+        data.seed = seed
+        data.setup("fit")
+        held_out = data.val_set.indices
+        recwarn.clear()
+        run(data)
+        assert data.val_set.indices == held_out
+        assert any("train_set, val_set anew" in str(found.message) for found in recwarn) == (seed is None)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model, **options: fine_tune_head(model, Data(), steps=2, **options).start,
+        lambda model, **options: evaluate(model, Data().val_dataloader(), **options),
+        lambda model, **options: evaluate_focus(model, FaXDataModule(Data(), focus=abs), **options)["full"],
+    ],
+    ids=["fine_tune_head", "evaluate", "evaluate_focus"],
+)
+def test_a_step_that_prepares_its_inputs_needs_forward(run):
+    class Preparing(Net):
+        def validation_step(self, batch):
+            self(batch[0].flip(1))
+            pytest.fail("the step must end at the head, before it can log")
+
+    with pytest.raises(ValueError, match=r"other features than its `validation_step`.*`forward=`"):
+        run(Preparing())
+    x, y = Data().val_set.tensors
+    scores = run(Preparing(), forward=lambda model, batch: model(batch[0].flip(1)))
+    assert torch.equal(scores.confusion, confusion_of(Net(), TensorDataset(x.flip(1), y)))
+
+
+@pytest.mark.parametrize("run", [lambda data: fine_tune_head(Net(), data, steps=2), lambda data: tune(Net(), data)])
+def test_classes_that_are_numbered_differently_are_refused(run):
+    data = Data()
+    data.train_set.classes, data.val_set.classes = ["a", "b", "c"], ["a", "c"]
+    with pytest.raises(ValueError, match="Class 1 is 'b' in training, but 'c'"):
+        run(data)
+
+
+def test_it_trains_under_inference_mode():
+    model = Net()
+    with torch.inference_mode():
+        assert fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.05).best_round > 0

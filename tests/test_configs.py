@@ -34,11 +34,12 @@ def test_every_config_builds(name):
 
 
 def fit(name, *arguments):
-    short = ["accelerator=cpu", "max_epochs=2", "limit_train_batches=1", "enable_progress_bar=false"]
+    short = ["accelerator=cpu", "max_epochs=2", "enable_progress_bar=false"]
     cli = Building(
         run=False,
         args=["--config", str(CONFIGS / name), "--data.batch_size=4", *(f"--trainer.{s}" for s in short), *arguments],
     )
+    cli.trainer.limit_train_batches = 1  # with Lightning 2.6.0, the command line reads 1 as 1.0, which means all
     cli.trainer.fit(cli.model, cli.datamodule)
     assert cli.trainer.global_step == 2
     assert cli.trainer.callback_metrics["train_loss"].isfinite()

@@ -1,5 +1,6 @@
 """Theorem 4.1 of the SelMix paper in closed form."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -112,23 +113,21 @@ def _pair_gains(logits: Tensor, effect: Tensor, beta: float) -> Tensor:
     """``effect[k, l]`` is what the objective gains when row l of the weights moves along prototype k.
 
     The softmax of mixed logits factors into an anchor's part and a partner's, so its expectations for all pairs are
-    matrix products.
+    matrix products. They are taken tile by tile, so that neither part is ever held for all classes.
     """
     size, limits = len(logits), torch.finfo(logits.dtype)
-    partner = ((1 - beta) * logits).exp_()
-    partner_effect = partner * effect
-    gain, rows_a_chunk = torch.empty_like(logits), max(1, _CHUNK // size)
-    for first in range(0, size, rows_a_chunk):
-        rows = slice(first, first + rows_a_chunk)
-        anchor = (beta * logits[rows]).exp_()
+    gain, side = torch.empty_like(logits), max(1, _CHUNK // size)
+    for top, left in itertools.product(range(0, size, side), repeat=2):
+        rows, columns = slice(top, top + side), slice(left, left + side)
+        anchor, partner = (beta * logits[rows]).exp_(), ((1 - beta) * logits[columns]).exp_()
         normalizer = anchor @ partner.T
-        expected = torch.addmm((anchor * effect[rows]) @ partner.T, anchor, partner_effect.T, beta=beta, alpha=1 - beta)
-        expected /= normalizer
-        for pairs in (normalizer < limits.tiny / limits.eps**2).nonzero().split(rows_a_chunk):  # underflow
-            i, j = pairs[:, 0] + first, pairs[:, 1]
+        expected = (anchor * effect[rows]) @ partner.T
+        expected.addmm_(anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta).div_(normalizer)
+        for pairs in (normalizer < limits.tiny / limits.eps**2).nonzero().split(side):  # underflow
+            i, j = pairs[:, 0] + top, pairs[:, 1] + left
             probabilities = logits[j].lerp_(logits[i], beta).softmax(1)
-            expected[i - first, j] = torch.linalg.vecdot(probabilities, effect[j].lerp_(effect[i], beta))
-        gain[rows] = beta * effect.diagonal()[rows, None] + (1 - beta) * effect[:, rows].T - expected
+            expected[i - top, j - left] = torch.linalg.vecdot(probabilities, effect[j].lerp_(effect[i], beta))
+        gain[rows, columns] = beta * effect.diagonal()[rows, None] + (1 - beta) * effect[columns, rows].T - expected
     return gain
 
 

@@ -46,6 +46,13 @@ def test_frequencies_follow_the_distribution(odds, seed):
     assert ((within - within.mean()).abs() <= 5 * within.mean().sqrt()).all()
 
 
+def test_quantiles_on_an_edge_never_pick_a_pair_of_no_weight():
+    odds = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 1], [0, 0, 0, 0], [1, 0, 1, 0]]).double()
+    quantiles = torch.tensor([0, 0.2, 0.25, 0.5, 0.75, 1 - 2**-53], dtype=torch.float64)
+    pairs = PairPlan.of(odds / 4, None, 0)._pairs_at(quantiles)
+    assert pairs.tolist() == [[1, 1], [1, 1], [1, 3], [3, 0], [3, 2], [3, 2]]
+
+
 def test_a_class_with_no_pseudo_label_keeps_labelled_partners():
     labels, pseudo = torch.tensor([0, 1, 1]), torch.zeros(7, dtype=torch.long)
     pairs = PairPlan.of(torch.full((2, 2), 0.25), pseudo, 0).draw(ClassIndex(labels, 2), 200, 0, 0, 0)

@@ -38,22 +38,20 @@ class Pairs(NamedTuple):
 class PairPlan:
     """One round's distribution over pairs of classes. Every draw is a function of its position in the run."""
 
-    cumulative: Tensor
-    num_classes: int
+    distribution: Tensor
+    anchor_edges: Tensor  # K + 1 running totals of the rows, from 0 to 1
     pool: ClassIndex | None
     seed: int
 
     @classmethod
     def of(cls, distribution: Tensor, pseudo_labels: Tensor | None, seed: int) -> "PairPlan":
-        size, cumulative = len(distribution), distribution.flatten().cumsum(0)
-        pool = None if pseudo_labels is None else ClassIndex(pseudo_labels, size)
-        return cls(cumulative.div_(cumulative[-1].item()), size, pool, seed)
+        edges = torch.nn.functional.pad(distribution.sum(1).cumsum(0), (1, 0))
+        pool = None if pseudo_labels is None else ClassIndex(pseudo_labels, len(distribution))
+        return cls(distribution, edges / edges[-1], pool, seed)
 
     def draw(self, labelled: ClassIndex, rows: int, epoch: int, batch: int, rank: int) -> Pairs:
         rng = _random.generator(self.seed, epoch, batch, rank, "pairs")
-        uniform = torch.rand(rows // 2, generator=rng, dtype=self.cumulative.dtype)
-        cells = torch.searchsorted(self.cumulative, uniform, right=True)
-        classes = torch.stack([cells // self.num_classes, cells % self.num_classes], dim=1).flatten()
+        classes = self._pairs_at(torch.rand(rows // 2, generator=rng, dtype=self.distribution.dtype)).flatten()
         indices, pooled = labelled.draw(classes, rng), torch.zeros(rows, dtype=torch.bool)
         if indices.min() < 0:
             raise UsageError("A class has left the training set during the run. Keep the same classes in every epoch.")
@@ -62,6 +60,15 @@ class PairPlan:
             pooled[1::2] = partners >= 0
             indices[1::2] = partners.where(partners >= 0, indices[1::2])
         return Pairs(indices, classes, pooled)
+
+    def _pairs_at(self, quantiles: Tensor) -> Tensor:
+        """Invert the cumulative distribution, first for the row and then inside it, with no second K by K table."""
+        anchors = torch.searchsorted(self.anchor_edges, quantiles, right=True) - 1
+        low, high = self.anchor_edges[anchors], self.anchor_edges[anchors + 1]
+        inside = ((quantiles - low) / (high - low)).clamp_max(1 - torch.finfo(quantiles.dtype).eps)
+        running = self.distribution[anchors].cumsum(1)
+        partners = torch.searchsorted(running / running[:, -1:], inside[:, None], right=True)
+        return torch.cat([anchors[:, None], partners], dim=1)
 
 
 def draw_betas(beta_min: float, rows: int, seed: int, epoch: int, batch: int, rank: int) -> Tensor:

@@ -84,7 +84,7 @@ class Rounds:
         """Take in a round that was measured with the head ``weight`` and ``bias``."""
         settings, confusion = self.settings, statistics.confusion
         scores = score(self._objective, confusion)
-        self.gain = None  # frees K by K numbers before as many are computed
+        self.confusion, self.gain = confusion, None  # frees two K by K tables before more are computed
         self.gain = gain_matrix(
             self._objective,
             confusion,
@@ -98,7 +98,7 @@ class Rounds:
         fresh = pair_distribution(settings.sampling, self.gain, usable if usable.any() else trained)
         if self.distribution is not None:
             fresh.lerp_(self.distribution, getattr(settings.sampling, "averaging", rules._AVERAGING))
-        self.confusion, self.distribution, self.report = confusion, fresh, _extended(self.report, scores)
+        self.distribution, self.report = fresh, _extended(self.report, scores)
         return scores
 
     def plan(self, seed: int) -> PairPlan:

@@ -131,7 +131,7 @@ class SelMixDataModule(Wrapper):
         (plan, start), epoch = self._plan, self.trainer.current_epoch
         for batch in range(start.first_batch(epoch), self._steps):
             pairs = plan.draw(
-                training.by_class(plan.num_classes), training.rows, epoch, batch, self.trainer.global_rank
+                training.by_class(len(plan.distribution)), training.rows, epoch, batch, self.trainer.global_rank
             )
             yield {name: rows.tolist() for name, rows in pairs._asdict().items()}
 

@@ -22,9 +22,9 @@ def timed(function: Callable[[], Any]) -> list[float]:
 
 
 def compared(ours: Callable[[], list[float]], reference: Callable[[], list[float]], turns: int) -> dict[str, float]:
-    """Take turns, so that a drift in the machine's speed meets both, and compare the medians of the seconds."""
-    taken = [(ours(), reference()) for _ in range(turns)]
-    mine, other = (statistics.median(s for turn in taken for s in turn[side]) for side in (0, 1))
+    """Return the turn with the median ratio. Both sides run in each turn, so a drift in speed meets both."""
+    taken = [(statistics.median(ours()), statistics.median(reference())) for _ in range(turns)]
+    mine, other = sorted(taken, key=lambda turn: turn[0] / turn[1])[turns // 2]
     return {"seconds": mine, "reference_seconds": other, "ratio": mine / other}
 
 

@@ -15,7 +15,7 @@ from benchmarks._timing import Stopwatch, compared
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, focus, schedules
 from lightning_fax.recipes import Classifier, KimNet
 
-SETTINGS = {"rows": 64, "steps": 7, "turns": 16, "classes": 100, "validation": 1000, "alpha": 0.01}
+SETTINGS = {"rows": 64, "steps": 7, "turns": 41, "classes": 100, "validation": 1000, "alpha": 0.01}
 ROWS, STEPS, CLASSES = SETTINGS["rows"], SETTINGS["steps"], SETTINGS["classes"]
 NETWORKS: dict[str, tuple[Callable[..., nn.Module], int]] = {"Kim's network": (KimNet, 28), "ResNet-18": (resnet18, 32)}
 FOCUSES = {
@@ -67,6 +67,12 @@ def selmix(args: argparse.Namespace, part: str, frozen: bool) -> dict[str, float
     return compared(ours, lambda: getattr(fit(args, network, [], *loaders), part), SETTINGS["turns"])
 
 
+def noise(args: argparse.Namespace, name: str) -> dict[str, float]:
+    make, side = NETWORKS[name]
+    plain = partial(fit, args, make(num_classes=CLASSES), [], images(ROWS * STEPS, side))
+    return compared(lambda: plain().steps, lambda: plain().steps, SETTINGS["turns"])
+
+
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
     rows = {
@@ -74,6 +80,7 @@ def main() -> None:
         "SelMix step, ResNet-18, whole network": partial(selmix, args, "steps", False),
         "SelMix refresh, ResNet-18": partial(selmix, args, "refreshes", True),
         **{f"FaX step, {name}, {chosen}": partial(fax, args, name, chosen) for name in NETWORKS for chosen in FOCUSES},
+        **{f"Plain against plain, {name}": partial(noise, args, name) for name in NETWORKS},
     }
     for row, run in rows.items():
         cell(args, "step_cost", row, args.seeds[0], SETTINGS, run)

@@ -11,10 +11,14 @@ def remember_modes(model: nn.Module, undo: ExitStack) -> None:
         undo.callback(setattr, module, "training", module.training)
 
 
+def outside_head(model: nn.Module, head: nn.Module) -> list[nn.Parameter]:
+    own = set(head.parameters())
+    return [parameter for parameter in model.parameters() if parameter not in own]
+
+
 def backbone_parameters(model: nn.Module, head: nn.Module) -> list[nn.Parameter]:
     """Return the trainable parameters outside the head."""
-    own = set(head.parameters())
-    return [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in own]
+    return [parameter for parameter in outside_head(model, head) if parameter.requires_grad]
 
 
 def freeze_backbone(model: nn.Module, head: nn.Module, undo: ExitStack) -> None:

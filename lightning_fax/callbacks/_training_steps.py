@@ -45,11 +45,10 @@ class TrainingSteps:
         self._to_audit = settings.check_model
         model = tap.head.model
         freezing.fix_running_statistics(model, undo)
-        backbone = freezing.backbone_parameters(model, tap.head.layer)
         # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a user's hook may unfreeze.
-        own = set(tap.head.layer.parameters())
-        self._unwanted = [p for p in model.parameters() if p not in own] if settings.freeze_backbone else []
+        self._unwanted = freezing.outside_head(model, tap.head.layer) if settings.freeze_backbone else []
         if not settings.freeze_backbone and settings.backbone_lr_scale != 1:
+            backbone = freezing.backbone_parameters(model, tap.head.layer)
             for optimizer in trainer.optimizers:
                 learning_rate.SlowBackbone(optimizer, backbone, settings.backbone_lr_scale, undo)
         self._first, self._last = first_epoch * trainer.num_training_batches, _batches_in_run(trainer)

@@ -34,6 +34,6 @@ def label_classes(axis: Axis, classes: Sequence[int], names: Sequence[str] | Non
     """Label the positions 0, 1, ... of ``axis`` with ``classes``, or with every nth where they are too many."""
     positions = range(0, len(classes), -(-len(classes) // MOST_LABELS))
     short = short_names(names or (), 24)
-    labels = [short[classes[k]].replace("$", r"\$") if short else str(classes[k]) for k in positions]
+    labels = [text(short[classes[k]]) if short else str(classes[k]) for k in positions]
     upright = axis.axis_name == "x" and (len(labels) > 20 or max(map(len, labels)) > 3)  # type: ignore[attr-defined]
     axis.set_ticks(positions, labels, fontsize=9 if len(labels) <= 30 else 6.5, rotation=90 if upright else 0)

@@ -110,8 +110,8 @@ class ImageData(LightningDataModule, ABC):
 
     def _assign(self, keys: list[int], labels: Tensor) -> None:
         """Split the images that have no split yet. The others keep theirs, whatever was added or removed since."""
-        shares = {name: 0.0 if self._is_given(name) else self.shares[name] for name in HELD_OUT}
         given = [name for name in HELD_OUT if self._is_given(name)]
+        shares = {name: 0.0 if name in given else self.shares[name] for name in HELD_OUT}
         self._splits.update({key: "train" for key in keys if self._splits.get(key) in given})
         new = [row for row, key in enumerate(keys) if key not in self._splits]
         if not new:

@@ -1,11 +1,11 @@
 """Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
 
 from lightning_fax import focus, functional, objectives, sampling, schedules
-from lightning_fax._metric import ObjectiveMetric
+from lightning_fax._fax.views import evaluate_focus
+from lightning_fax._heads.fine_tune import fine_tune_head
 from lightning_fax._reports import Report, Scores
-from lightning_fax._standalone.evaluate import evaluate
-from lightning_fax._standalone.fine_tune import fine_tune_head
-from lightning_fax._standalone.focus_views import evaluate_focus
+from lightning_fax._scoring.evaluate import evaluate
+from lightning_fax._scoring.metric import ObjectiveMetric
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
 

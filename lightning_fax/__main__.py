@@ -1,4 +1,4 @@
-from lightning_fax._command import main
+from lightning_fax._commands.main import main
 
 if __name__ == "__main__":
     main()

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax import _rates
-from lightning_fax._checks import UsageError, format_version
-from lightning_fax._tables import plain, short_names, table
+from lightning_fax._core import rates as _rates
+from lightning_fax._core.checks import UsageError, format_version
+from lightning_fax._core.tables import plain, short_names, table
 from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective
 
 _FORMAT_VERSION = 1

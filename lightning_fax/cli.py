@@ -9,11 +9,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_fax._checks import UsageError
-from lightning_fax._mistakes import BriefParser, exit_on_mistake
+from lightning_fax._commands.mistakes import BriefParser, exit_on_mistake
+from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
-from lightning_fax.data._trainer import callbacks_of
 from lightning_fax.focus import BatchFocus, Grayscale
 from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
 from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step

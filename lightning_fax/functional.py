@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax import _rates
-from lightning_fax._checks import UsageError, fraction, number
+from lightning_fax._core import rates
+from lightning_fax._core.checks import UsageError, fraction, number
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
@@ -69,7 +69,7 @@ def _sensitivity(objective: Objective, confusion: Tensor, smoothing: float) -> T
     prior = joint.sum(1)
     joint.diagonal().add_(prior, alpha=smoothing)
     joint /= 1 + smoothing
-    row_means = _rates.ratio(torch.linalg.vecdot(gradient, joint), prior)
+    row_means = rates.ratio(torch.linalg.vecdot(gradient, joint), prior)
     return joint.mul_(gradient - row_means[:, None])
 
 
@@ -84,7 +84,7 @@ def _gradient(objective: Objective, joint: Tensor) -> Tensor:
             f"The objective ({objective._title}) has no gradient. Compute it from the confusion matrix with "
             "differentiable torch operations (no .item(), NumPy or rounding), or give an Objective a `surrogate`."
         )
-    gradient = gradient.where(_rates.present(joint)[:, None], 0)
+    gradient = gradient.where(rates.present(joint)[:, None], 0)
     if not gradient.isfinite().all():
         raise UsageError(
             f"The gradient of the objective ({objective._title}) is NaN or infinite. Guard its divisions, roots and "

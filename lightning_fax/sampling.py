@@ -7,7 +7,7 @@ previous round's distribution that is kept.
 
 from torch import Tensor
 
-from lightning_fax._checks import fraction, positive
+from lightning_fax._core.checks import fraction, positive
 
 __all__ = ["Proportional", "ScaledSoftmax", "Softmax"]
 

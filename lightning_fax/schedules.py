@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from lightning_fax._checks import UsageError, fraction
+from lightning_fax._core.checks import UsageError, fraction
 
 __all__ = ["Constant", "Linear", "PiecewiseLinear", "Step"]
 

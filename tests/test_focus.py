@@ -3,7 +3,8 @@ import torch
 from torch.nn import functional as F
 from torchvision.transforms.v2.functional import normalize, rgb_to_grayscale
 
-from lightning_fax import _expansion, focus
+from lightning_fax import focus
+from lightning_fax._fax import expansion
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.25]
 
@@ -46,13 +47,13 @@ def test_targets_are_the_shares_of_the_pixels(kind):
     labels = torch.arange(5)
     images = F.one_hot(labels).float()[..., None, None].expand(5, 5, 9, 7)
     for seed in range(20):
-        mixed, targets = _expansion.expand((images, labels), kind(5), "mix", context(0.3, seed))
+        mixed, targets = expansion.expand((images, labels), kind(5), "mix", context(0.3, seed))
         assert torch.allclose(mixed.mean((2, 3)), targets, atol=1e-6)
 
 
 def test_mixup_follows_appendix_c():
     labels, alpha = torch.arange(8), 0.4
-    batches = (_expansion.expand((torch.eye(8), labels), focus.MixUp(8), "mix", context(alpha, s)) for s in range(2000))
+    batches = (expansion.expand((torch.eye(8), labels), focus.MixUp(8), "mix", context(alpha, s)) for s in range(2000))
     shares = torch.tensor([targets.diagonal().min() for _, targets in batches])
     assert (shares == 1).float().mean() == pytest.approx(alpha, abs=0.03)
     assert shares.min() >= alpha
@@ -62,28 +63,28 @@ def test_mixup_follows_appendix_c():
 def test_the_strategies_weights():
     def weights(strategy, alpha):
         batch = (torch.ones(4000, 2), None)
-        return _expansion.expand(batch, torch.zeros_like, strategy, context(alpha))[0][:, 0]
+        return expansion.expand(batch, torch.zeros_like, strategy, context(alpha))[0][:, 0]
 
     assert set(weights("mix", 0.3).tolist()) == {0, 1}
     assert weights("mix", 0.3).mean() == pytest.approx(0.3, abs=0.03)
     assert torch.allclose(weights("blend", 0.3), torch.tensor(0.3))
     assert weights("random_blend", 0.4).max() <= 0.4
     assert weights("random_blend", 0.4).mean() == pytest.approx(0.2, abs=0.01)
-    for strategy in _expansion.STRATEGIES:
+    for strategy in expansion.STRATEGIES:
         assert (weights(strategy, 0) == 0).all()
         assert (weights(strategy, 1) == 1).all()
 
 
 def test_a_focus_may_work_in_place():
     inputs = torch.ones(4, 2)
-    assert (_expansion.expand((inputs, None), torch.Tensor.zero_, "blend", context(0.5))[0] == 0.5).all()
+    assert (expansion.expand((inputs, None), torch.Tensor.zero_, "blend", context(0.5))[0] == 0.5).all()
     assert (inputs == 1).all()
 
 
 @pytest.mark.parametrize(
     ("chosen", "strategy"),
     [
-        *((c, s) for c in (focus.Grayscale(), focus.RandomColor(), focus.Foreground(2)) for s in _expansion.STRATEGIES),
+        *((c, s) for c in (focus.Grayscale(), focus.RandomColor(), focus.Foreground(2)) for s in expansion.STRATEGIES),
         (focus.MixUp(3), "mix"),
         (focus.CutMix(3), "mix"),
     ],
@@ -91,7 +92,7 @@ def test_a_focus_may_work_in_place():
 def test_no_step_reads_from_the_device(chosen, strategy):
     """A meta tensor has no values, so any wait for them raises."""
     batch = [torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 2, 0]), torch.ones(4, 8, 8)]
-    shown = _expansion.expand([part.to("meta") for part in batch], chosen, strategy, context(0.01))
+    shown = expansion.expand([part.to("meta") for part in batch], chosen, strategy, context(0.01))
     assert shown[0].is_meta
     assert shown[0].shape == batch[0].shape
 
@@ -117,4 +118,4 @@ class Relabel(focus.BatchFocus):
 )
 def test_mistakes(chosen, inputs, message):
     with pytest.raises(ValueError, match=message):
-        _expansion.check_first_batch((inputs, torch.tensor([0, 2])), chosen, "blend", context())
+        expansion.check_first_batch((inputs, torch.tensor([0, 2])), chosen, "blend", context())

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from lightning_fax import AlphaScheduler, FaXDataModule, _expansion, evaluate, fine_tune_head, focus
+from lightning_fax import AlphaScheduler, FaXDataModule, evaluate, fine_tune_head, focus
+from lightning_fax._fax import expansion
 from lightning_fax.functional import gain_matrix
 from tests.oracle import problem
 from tests.support import Data, Net, Seen, blobs, confusion_of, trainer, tune
@@ -47,7 +48,7 @@ def test_a_focus_never_waits_for_the_device(chosen):
     batch = [part.cuda() for part in (torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 2, 0]), torch.ones(4, 8, 8))]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert _expansion.expand(batch, chosen, "mix", focus.FocusContext(0.01, torch.Generator()))[0].is_cuda
+        assert expansion.expand(batch, chosen, "mix", focus.FocusContext(0.01, torch.Generator()))[0].is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

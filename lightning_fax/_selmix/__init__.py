@@ -1,1 +1,1 @@
-"""The parts of SelMix that are plain torch. The callback and `fine_tune_head` arrange the same ones."""
+"""SelMix: its rounds, its wrapper and its callback."""

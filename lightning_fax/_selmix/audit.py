@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_fax import _random
-from lightning_fax._checks import UsageError
-from lightning_fax._selmix.head import Head
-from lightning_fax._selmix.logits import ranks_alike, unwrapped
+from lightning_fax._core import draws
+from lightning_fax._core.checks import UsageError
+from lightning_fax._scoring.head import Head
+from lightning_fax._scoring.logits import ranks_alike, unwrapped
 
 _DECISIONS = {torch.argmax, Tensor.argmax, torch.max, Tensor.max, torch.topk, Tensor.topk}
 _SKIP = "If you know that to be harmless, pass `check_model=False`."
@@ -122,7 +122,7 @@ class TrainingAudit:
         norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
         if any(isinstance(m, norms) and not m.track_running_stats for m in self._head.model.modules()):
             return  # batch statistics join all rows
-        rng = _random.generator("audit")
+        rng = draws.generator("audit")
         chosen = torch.rand(len(features), generator=rng) < 0.5
         chosen[0], chosen[1], chosen[-1] = True, False, False
         direction = (torch.randn(features.shape, generator=rng) * chosen[:, None]).to(features)

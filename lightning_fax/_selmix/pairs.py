@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax import _random
-from lightning_fax._checks import UsageError
+from lightning_fax._core import draws
+from lightning_fax._core.checks import UsageError
 
 
 class ClassIndex:
@@ -50,7 +50,7 @@ class PairPlan:
         return cls(distribution, edges / edges[-1], pool, seed)
 
     def draw(self, labelled: ClassIndex, rows: int, epoch: int, batch: int, rank: int) -> Pairs:
-        rng = _random.generator(self.seed, epoch, batch, rank, "pairs")
+        rng = draws.generator(self.seed, epoch, batch, rank, "pairs")
         classes = self._pairs_at(torch.rand(rows // 2, generator=rng, dtype=self.distribution.dtype)).flatten()
         indices, pooled = labelled.draw(classes, rng), torch.zeros(rows, dtype=torch.bool)
         if indices.min() < 0:
@@ -72,7 +72,7 @@ class PairPlan:
 
 
 def draw_betas(beta_min: float, rows: int, seed: int, epoch: int, batch: int, rank: int) -> Tensor:
-    rng = _random.generator(seed, epoch, batch, rank, "beta")
+    rng = draws.generator(seed, epoch, batch, rank, "beta")
     return torch.empty(rows, dtype=torch.float64).uniform_(beta_min, 1, generator=rng)
 
 

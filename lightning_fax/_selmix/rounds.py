@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lightning_fax import sampling as rules
-from lightning_fax._checks import UsageError, count, fraction, number
+from lightning_fax._core.checks import UsageError, count, fraction, number
+from lightning_fax._core.tables import plain
 from lightning_fax._reports import Report, Scores, score
-from lightning_fax._selmix.head import by_class_weights
+from lightning_fax._scoring.head import by_class_weights
+from lightning_fax._scoring.statistics import Statistics
 from lightning_fax._selmix.pairs import PairPlan
-from lightning_fax._selmix.statistics import Statistics
-from lightning_fax._tables import plain
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import TOLERANCE

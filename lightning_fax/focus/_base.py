@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax import _fields
-from lightning_fax._checks import UsageError
-from lightning_fax._fields import Key
+from lightning_fax._core import fields
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.fields import Key
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class FocusContext:
 
     def inputs(self, batch: Any) -> Any:
         """Return the batch's input field."""
-        return _fields.get(batch, self.input_key, "input_key")
+        return fields.get(batch, self.input_key, "input_key")
 
     def with_inputs(self, batch: Any, inputs: Any) -> Any:
         """Return a batch of the same type with other inputs."""
-        return _fields.replace(batch, {self.input_key: inputs})
+        return fields.replace(batch, {self.input_key: inputs})
 
 
 class BatchFocus(ABC):

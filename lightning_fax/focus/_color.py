@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._checks import UsageError
+from lightning_fax._core.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_channel
 
 _ROUNDING = 0.02  # how far low-precision inputs may stray from [0, 1]

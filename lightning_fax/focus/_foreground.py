@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax import _fields
-from lightning_fax._checks import UsageError
+from lightning_fax._core import fields
+from lightning_fax._core.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_channel
 
 
@@ -25,7 +25,7 @@ class Foreground(BatchFocus):
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs = context.inputs(batch)
-        keep = foreground_of(_fields.get(batch, self.mask_key, "mask_key"), inputs)
+        keep = foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
         return context.with_inputs(batch, torch.where(keep, inputs, per_channel("fill", self.fill, inputs)))
 
 

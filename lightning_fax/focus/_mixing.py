@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax import _fields
-from lightning_fax._checks import UsageError, count
+from lightning_fax._core import fields
+from lightning_fax._core.checks import UsageError, count
 from lightning_fax.focus._base import BatchFocus, FocusContext, describe
 
 
@@ -28,15 +28,15 @@ class _PairedRows(BatchFocus):
         order = torch.randperm(len(inputs), generator=rng).to(inputs.device, non_blocking=True)
         combined, share = self._combine(inputs, inputs[order], share, rng)
         targets = {key: soft[order].lerp(soft, share) for key, soft in self._soft_targets(batch, context).items()}
-        return _fields.replace(batch, {context.input_key: combined, **targets})
+        return fields.replace(batch, {context.input_key: combined, **targets})
 
     def clean(self, batch: Any, context: FocusContext) -> Any:
-        return _fields.replace(batch, self._soft_targets(batch, context))
+        return fields.replace(batch, self._soft_targets(batch, context))
 
-    def _soft_targets(self, batch: Any, context: FocusContext) -> dict[_fields.Key, Tensor]:
+    def _soft_targets(self, batch: Any, context: FocusContext) -> dict[fields.Key, Tensor]:
         inputs = context.inputs(batch)
         dtype = torch.promote_types(inputs.dtype, torch.float32)
-        targets = {key: _fields.get(batch, key, "target_key") for key in context.target_keys}
+        targets = {key: fields.get(batch, key, "target_key") for key in context.target_keys}
         return {
             key: (target if target.ndim == 2 else torch.nn.functional.one_hot(target.long(), self.num_classes)).to(
                 dtype
@@ -49,7 +49,7 @@ class _PairedRows(BatchFocus):
         if not isinstance(inputs, Tensor):
             raise UsageError(f"{name} needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`.")
         for key in context.target_keys:
-            target = _fields.get(batch, key, "target_key")
+            target = fields.get(batch, key, "target_key")
             if not self._fits(target):
                 raise UsageError(
                     f"{name} needs class indices from 0 to {self.num_classes - 1}, or probabilities of shape "

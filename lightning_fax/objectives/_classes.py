@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_fax._checks import UsageError
+from lightning_fax._core.checks import UsageError
 
 Selection = int | str | Sequence[int | str]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._checks import UsageError, choice
+from lightning_fax._core.checks import UsageError, choice
 from lightning_fax.objectives import _scores
 from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective
 from lightning_fax.objectives._floors import CoverageAtLeast, Floor, Measured

@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax import _rates
-from lightning_fax._checks import UsageError, fraction
+from lightning_fax._core import rates
+from lightning_fax._core.checks import UsageError, fraction
 from lightning_fax.objectives._classes import Classes, as_selection
 
 _SHARE_OF_PRIOR = 0.95  # the paper's coverage floor
@@ -47,7 +47,7 @@ class Floor(ABC):
 
     def _measure(self, confusion: Tensor, classes: Classes) -> Measured:
         if self.classes is None:
-            chosen = _rates.present(confusion).nonzero()[:, 0].tolist()
+            chosen = rates.present(confusion).nonzero()[:, 0].tolist()
         else:  # a named class that has no samples stays in, so its floor shows as broken
             chosen = classes.indices(self.classes, len(confusion))
         values = self._held(*self._rate(confusion), classes)
@@ -59,7 +59,7 @@ class Floor(ABC):
             return rate
         if classes.sample_size is None:
             raise UsageError("A floor with a `confidence` needs the number of samples: call `bind(sample_size=...)`.")
-        return rate - (rate - _rates.wilson(rate, share * classes.sample_size, self.confidence)[:, 0]).detach()
+        return rate - (rate - rates.wilson(rate, share * classes.sample_size, self.confidence)[:, 0]).detach()
 
     def _name(self, subject: str) -> str:
         bound = "" if self.confidence is None else f" (low end, {self.confidence * 100:g}%)"
@@ -79,7 +79,7 @@ class RecallAtLeast(Floor):
     _rate_name = "recall"
 
     def _rate(self, confusion: Tensor) -> tuple[Tensor, Tensor]:
-        return _rates.recall(confusion), confusion.sum(1)
+        return rates.recall(confusion), confusion.sum(1)
 
 
 class PrecisionAtLeast(Floor):
@@ -94,7 +94,7 @@ class PrecisionAtLeast(Floor):
     _rate_name = "precision"
 
     def _rate(self, confusion: Tensor) -> tuple[Tensor, Tensor]:
-        return _rates.precision(confusion), confusion.sum(0)
+        return rates.precision(confusion), confusion.sum(0)
 
 
 class CoverageAtLeast(Floor):
@@ -133,6 +133,6 @@ class CoverageAtLeast(Floor):
         groups = classes.head_and_tail(self.classes, confusion).to(confusion)
         coverage, share = self._rate(confusion)
         sizes = groups.sum(1)
-        values = _rates.ratio(self._held(groups @ coverage, share, classes), sizes)
-        floors = _rates.ratio(torch.mv(groups, self._floors(confusion)), sizes)
+        values = rates.ratio(self._held(groups @ coverage, share, classes), sizes)
+        floors = rates.ratio(torch.mv(groups, self._floors(confusion)), sizes)
         return Measured([self._name("the head"), self._name("the tail")], values, floors)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_fax import _rates
-from lightning_fax._checks import UsageError, positive
+from lightning_fax._core import rates
+from lightning_fax._core.checks import UsageError, positive
 from lightning_fax.objectives._base import Objective
 from lightning_fax.objectives._classes import as_selection
 
@@ -55,8 +55,8 @@ class MinHeadTailRecall(_Lowest):
         self.tail = as_selection("tail", tail)
 
     def _candidates(self, confusion: Tensor) -> Tensor:
-        groups = self._classes.head_and_tail(self.tail, confusion) & _rates.present(confusion)
-        recall = _rates.recall(confusion)
+        groups = self._classes.head_and_tail(self.tail, confusion) & rates.present(confusion)
+        recall = rates.recall(confusion)
         return torch.stack([recall[group].mean() for group in groups if group.any()])
 
 
@@ -71,7 +71,7 @@ class MinCoverage(_Lowest):
         return _soft_min(self._candidates(confusion), self.sharpness * len(confusion))
 
     def _candidates(self, confusion: Tensor) -> Tensor:
-        return confusion.sum(0)[_rates.present(confusion)]
+        return confusion.sum(0)[rates.present(confusion)]
 
 
 class HMeanRecall(Objective):
@@ -113,7 +113,7 @@ class MacroFBeta(Objective):
 
     def __call__(self, confusion: Tensor) -> Tensor:
         whole = self.beta**2 * confusion.sum(1) + confusion.sum(0)
-        return _rates.ratio((1 + self.beta**2) * confusion.diagonal(), whole)[whole > 0].mean()
+        return rates.ratio((1 + self.beta**2) * confusion.diagonal(), whole)[whole > 0].mean()
 
     @property
     def _title(self) -> str:
@@ -149,7 +149,7 @@ class CostMatrix(Objective):
 
 
 def _recalls(confusion: Tensor) -> Tensor:
-    return _rates.recall(confusion)[_rates.present(confusion)]
+    return rates.recall(confusion)[rates.present(confusion)]
 
 
 def _soft_min(values: Tensor, sharpness: float) -> Tensor:

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from lightning_fax._checks import UsageError, count
-from lightning_fax._standalone.focus_views import training_views
+from lightning_fax._core.checks import UsageError, count
+from lightning_fax._fax.views import training_views
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._base import describe
 from lightning_fax.focus._foreground import foreground_of

@@ -9,9 +9,9 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogg
 from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
 
-from lightning_fax._checks import UsageError, count
+from lightning_fax._core.checks import UsageError, count
+from lightning_fax._lightning.trainer import callbacks_of, is_dev_run
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
-from lightning_fax.data._trainer import callbacks_of, is_dev_run
 from lightning_fax.plots import _classes, _curves
 
 

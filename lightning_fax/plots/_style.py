@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from lightning_fax._tables import plain, short_names
+from lightning_fax._core.tables import plain, short_names
 
 BEFORE, AFTER, SECOND = "#8c8c8c", "#0072b2", "#d55e00"
 MOST_LABELS = 100

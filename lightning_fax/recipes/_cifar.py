@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 
-from lightning_fax._checks import UsageError, count
+from lightning_fax._core.checks import UsageError, count
 from lightning_fax.recipes._augment import Views, normalize, shift_and_flip
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 

@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._checks import choice
-from lightning_fax._metric import ObjectiveMetric
+from lightning_fax._core.checks import choice
+from lightning_fax._scoring.metric import ObjectiveMetric
 
 
 class Classifier(LightningModule):

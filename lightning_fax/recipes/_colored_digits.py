@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import MNIST
 
-from lightning_fax import _random
-from lightning_fax._checks import UsageError, choice, count, positive
+from lightning_fax._core import draws
+from lightning_fax._core.checks import UsageError, choice, count, positive
 
 # The class colours of Kim et al. (2019), for the digits 0 to 9.
 MEANS = (
@@ -100,6 +100,6 @@ class ColoredMNIST(LightningDataModule):
             train_size = self.train_size or len(labels) - self.val_size
             if not 0 < train_size <= len(labels) - self.val_size:
                 raise UsageError(f"`train_size` and `val_size` ask for more than the {len(labels)} training images.")
-            order = torch.randperm(len(labels), generator=_random.generator(self.seed, "split"))
+            order = torch.randperm(len(labels), generator=draws.generator(self.seed, "split"))
             rows = order[:train_size] if split == "train" else order[-self.val_size :]
-        return colorize(images[rows] / 255, labels[rows], coloring, self.variance, _random.generator(self.seed, split))
+        return colorize(images[rows] / 255, labels[rows], coloring, self.variance, draws.generator(self.seed, split))

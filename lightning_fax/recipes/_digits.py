@@ -5,8 +5,8 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fax import _random
-from lightning_fax._checks import positive
+from lightning_fax._core import draws
+from lightning_fax._core.checks import positive
 from lightning_fax.recipes._colored_digits import colorize
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
@@ -67,7 +67,7 @@ class ColoredDigits(_Digits):
 
     def _dataset(self, images: Tensor, labels: Tensor, split: str) -> TensorDataset:
         coloring = "biased" if split == "train" else "ten_means"
-        return colorize(images, labels, coloring, self.variance, _random.generator(self.seed, split))
+        return colorize(images, labels, coloring, self.variance, draws.generator(self.seed, split))
 
 
 class LongTailedDigits(_Digits):

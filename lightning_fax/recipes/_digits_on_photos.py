@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
-from lightning_fax import _random
-from lightning_fax._checks import count
+from lightning_fax._core import draws
+from lightning_fax._core.checks import count
 from lightning_fax.recipes._digits import load_digits
 from lightning_fax.recipes._long_tail import split_by_class
 from lightning_fax.recipes._masked_images import MaskedImages
@@ -55,7 +55,7 @@ class DigitsOnPhotos(MaskedImages):
         root = Path(self.root).expanduser()
         if (root / "labels.csv").exists():
             return
-        rng, scenes, (digits, labels) = _random.generator("digits on photos"), _scenes(), load_digits()
+        rng, scenes, (digits, labels) = draws.generator("digits on photos"), _scenes(), load_digits()
         for index, scene in enumerate(scenes):
             _save(scene, root / "backgrounds" / f"{index}.png")
         sizes = {"train": self.per_class, "val": self.per_class // 8, "test": self.per_class * 5 // 11}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._checks import UsageError, fraction
-from lightning_fax.data._trainer import datamodule_of
+from lightning_fax._core.checks import UsageError, fraction
+from lightning_fax._lightning.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_fax._checks import UsageError, format_version
-from lightning_fax.data._trainer import datamodule_of
+from lightning_fax._core.checks import UsageError, format_version
+from lightning_fax._lightning.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_network import ImageNetwork
 

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from lightning_fax._checks import UsageError, count, format_version, fraction
+from lightning_fax._core.checks import UsageError, count, format_version, fraction
 from lightning_fax.recipes._long_tail import split_by_class
 
 _FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchvision.datasets import ImageFolder
 
-from lightning_fax._checks import UsageError
+from lightning_fax._core.checks import UsageError
 from lightning_fax.recipes import _image_files as files
 from lightning_fax.recipes._image_data import ImageData
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lightning_fax._checks import UsageError
+from lightning_fax._core.checks import UsageError
 from lightning_fax.recipes._image_files import clean
 
 _SEPARATORS = ",;\t|"

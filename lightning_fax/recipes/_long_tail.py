@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from lightning_fax import _random
-from lightning_fax._checks import UsageError, count, number
-from lightning_fax._selmix.logits import labels_of
-from lightning_fax.data._labels import exposed_labels
+from lightning_fax._core import draws
+from lightning_fax._core.checks import UsageError, count, number
+from lightning_fax._scoring.labels import exposed_labels
+from lightning_fax._scoring.logits import labels_of
 
 
 def long_tailed(
@@ -52,7 +52,7 @@ def split_by_class(labels: Tensor, parts: Sequence[Sequence[int]], seed: int | N
     """Return disjoint indices, with ``parts[p][k]`` samples of class k in part p. With no seed, the first ones."""
     order = torch.arange(len(labels))
     if seed is not None:
-        order = torch.randperm(len(labels), generator=_random.generator(seed, "split"))
+        order = torch.randperm(len(labels), generator=draws.generator(seed, "split"))
     shuffled, pieces = labels[order], []
     for label, sizes in enumerate(zip(*parts, strict=True)):
         members = order[shuffled == label]

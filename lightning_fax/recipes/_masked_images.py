@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from lightning_fax._checks import UsageError, count
+from lightning_fax._core.checks import UsageError, count
 from lightning_fax.recipes import _image_files as files
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._label_table import read_table

@@ -5,7 +5,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._checks import UsageError, count
+from lightning_fax._core.checks import UsageError, count
 
 
 class _Pooled(nn.Module):

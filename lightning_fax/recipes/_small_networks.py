@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._checks import count
+from lightning_fax._core.checks import count
 
 
 class SmallConvNet(nn.Module):

@@ -8,9 +8,9 @@ from PIL import Image
 
 from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax.recipes import ImageClassifier, ImageFolders
+from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, noise, save
 from tests.support import ROOT, trainer
-from tests.test_cli import command
 
 GRAY = np.repeat(noise(0)[..., :1], 3, axis=2)
 

@@ -1,0 +1,1 @@
+"""The `lightning-fax` command, one file a subcommand."""

@@ -1,0 +1,1 @@
+"""Argument checks, batch fields, seeded draws and text tables."""

@@ -1,0 +1,92 @@
+"""Read, replace and drop the fields of a batch, which keeps its type."""
+
+import copy
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from lightning_fax._core.checks import UsageError
+
+Key = int | str
+
+
+def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
+    return (keys,) if isinstance(keys, int | str) else tuple(keys)
+
+
+def has_fields(batch: Any) -> bool:
+    return isinstance(batch, Mapping | tuple | list)
+
+
+def keys_of(batch: Any) -> list[Key]:
+    """A batch with no fields, such as a bare tensor, is its own field 0."""
+    if isinstance(batch, Mapping):
+        return list(batch)
+    return list(range(len(batch))) if has_fields(batch) else [0]
+
+
+def locate(batch: Any, key: Key, argument: str = "key") -> Key:
+    """Return the entry of ``keys_of(batch)`` that ``key`` means. ``argument`` names the setting in the error."""
+    keys = keys_of(batch)
+    names = getattr(batch, "_fields", ()) if isinstance(batch, tuple) else ()
+    if key in keys:
+        return key
+    if key in names:
+        return names.index(key)
+    if isinstance(key, int) and not isinstance(batch, Mapping) and -len(keys) <= key < 0:
+        return keys[key]
+    raise UsageError(
+        f"The batch ({type(batch).__name__}) has no field {key!r}. Set `{argument}` to one of {list(names) or keys}."
+    )
+
+
+def get(batch: Any, key: Key, argument: str = "key") -> Any:
+    position = locate(batch, key, argument)
+    return batch[position] if has_fields(batch) else batch
+
+
+def replace(batch: Any, changes: Mapping[Key, Any]) -> Any:
+    """Return a shallow copy of ``batch`` with other values in some fields."""
+    located = {locate(batch, key): value for key, value in changes.items()}
+    if not has_fields(batch):
+        return located.get(0, batch)
+    return _like(batch, {key: located.get(key, batch[key]) for key in keys_of(batch)})
+
+
+def drop(batch: Any, keys: Iterable[Key]) -> Any:
+    """Return a shallow copy of ``batch`` without some fields."""
+    dropped = {locate(batch, key, "drop_keys") for key in keys}
+    if not dropped:
+        return batch
+    return _like(batch, {key: batch[key] for key in keys_of(batch) if key not in dropped})
+
+
+def has(batch: Any, key: Key) -> bool:
+    try:
+        locate(batch, key)
+    except UsageError:
+        return False
+    return True
+
+
+def _like(batch: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(batch, MutableMapping):
+        result = copy.copy(batch)  # keeps what a subclass holds besides its items
+        for key in batch.keys() - fields.keys():
+            del result[key]
+        result.update(fields)
+        return result
+    kind: Any = type(batch)
+    if isinstance(batch, Mapping):
+        return kind(fields)
+    if hasattr(batch, "_fields"):
+        if len(fields) < len(batch):
+            kind = _shorter_named_tuple(kind.__name__, tuple(batch._fields[i] for i in fields))
+        return kind(*fields.values())
+    return kind(fields.values())
+
+
+@cache
+def _shorter_named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    factory: Any = NamedTuple
+    return factory(name, [(field, Any) for field in fields])

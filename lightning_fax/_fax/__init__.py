@@ -1,0 +1,1 @@
+"""Focus-and-eXpand: its maths, its wrapper and its callback."""

@@ -1,0 +1,143 @@
+"""The eXpand step: combine a focused batch with the full one (section 3.2 and appendix D.2 of the paper)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fax._core import fields as _fields
+from lightning_fax._core.checks import UsageError
+from lightning_fax.focus import BatchFocus, FocusContext
+from lightning_fax.focus._base import describe
+
+STRATEGIES = ("mix", "blend", "random_blend")
+
+Focus = BatchFocus | Callable[..., Any]
+
+
+def full_weights(strategy: str, alpha: float, rows: int, generator: torch.Generator) -> Tensor:
+    """Return the full input's weight in each row: a coin for "mix", alpha for "blend", U(0, alpha) otherwise."""
+    if strategy == "blend" or alpha == 1:
+        return torch.full((rows,), alpha, dtype=torch.float64)
+    draws = torch.rand(rows, generator=generator, dtype=torch.float64)
+    return (draws < alpha).double() if strategy == "mix" else draws * alpha
+
+
+def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> Any:
+    """Return the batch that the model trains on at ``context.alpha``."""
+    if isinstance(focus, BatchFocus) and focus.changes_targets:
+        if torch.rand((), generator=context.generator) < context.alpha:
+            return focus.clean(batch, context)
+        return focus_all(batch, focus, context)
+    if context.alpha == 1:
+        return batch
+    return combine(batch, focus_all(batch, focus, context), strategy, context)
+
+
+def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
+    """Return the fully focused batch. The focus gets a copy of the inputs, so it may work in place."""
+    full = context.inputs(batch)
+    inputs = _zip_tensors(lambda tensor, _: tensor.clone(), full, full)
+    if not isinstance(focus, BatchFocus):
+        focused = context.with_inputs(batch, focus(inputs))
+    else:
+        focused = focus(context.with_inputs(batch, inputs), context)
+        if _fields.keys_of(focused) != _fields.keys_of(batch):
+            raise UsageError(
+                f"{type(focus).__name__} must return the whole batch, with the fields {_fields.keys_of(batch)}. "
+                "Return `context.with_inputs(batch, focused)`, and remove fields with `drop_keys`."
+            )
+    return context.with_inputs(focused, _zip_tensors(_conformed, full, context.inputs(focused)))
+
+
+def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> Any:
+    """Mix or blend two batches row by row. Fields other than the inputs follow the chosen row and are never blended."""
+    inputs = context.inputs(full)
+    weights = full_weights(strategy, context.alpha, _rows(inputs), context.generator)
+    if strategy != "mix":
+        return context.with_inputs(
+            full, _zip_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
+        )
+    fields = {key: (_fields.get(full, key), _fields.get(focused, key)) for key in _fields.keys_of(full)}
+    changed = {key: pair for key, pair in fields.items() if pair[0] is not pair[1]}
+    return _fields.replace(
+        full, {key: _zip_tensors(lambda a, b: _mix(a, b, weights), *pair) for key, pair in changed.items()}
+    )
+
+
+def check_first_batch(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> None:
+    """Try the focus out, whatever alpha is, with the checks that are too slow for every step."""
+    if isinstance(focus, BatchFocus):
+        focus._check_values(batch, context)
+    present = [key for key in context.target_keys if _fields.has(batch, key)]
+    targets = [_fields.get(batch, key) for key in present]
+    copies = {key: value.clone() for key, value in zip(present, targets, strict=True) if isinstance(value, Tensor)}
+    focused = focus_all(_fields.replace(batch, copies), focus, context)
+    if isinstance(focus, BatchFocus) and focus.changes_targets:
+        return
+    if not all(same(target, _fields.get(focused, key)) for key, target in zip(present, targets, strict=True)):
+        raise UsageError(f"{type(focus).__name__} changed the targets. Set `changes_targets = True` on its class.")
+    combine(batch, focused, strategy, context)
+
+
+def same(left: Any, right: Any) -> bool:
+    """Whether two samples or fields hold equal values. NaN equals NaN."""
+    if _fields.has_fields(left) and _fields.has_fields(right):
+        keys = _fields.keys_of(left)
+        return keys == _fields.keys_of(right) and all(same(left[key], right[key]) for key in keys)
+    if hasattr(left, "shape") and hasattr(right, "shape"):
+        return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())
+    return bool(left == right)
+
+
+def _mix(full: Tensor, focused: Tensor, weights: Tensor) -> Tensor:
+    return torch.where(_by_row(weights.bool(), full), full, focused)
+
+
+def _blend(full: Tensor, focused: Tensor, weights: Tensor) -> Tensor:
+    if not full.is_floating_point():
+        raise UsageError(
+            f"Blending interpolates the inputs, which makes no sense for {full.dtype} values. "
+            'Use `strategy="mix"`, or convert the inputs to float.'
+        )
+    return _conformed(full, focused).lerp(full, _by_row(weights.to(full.dtype), full))
+
+
+def _by_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like.device, non_blocking=True).reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _conformed(full: Tensor, focused: Any) -> Tensor:
+    if not isinstance(focused, Tensor) or focused.shape != full.shape:
+        raise UsageError(
+            f"The focus turned inputs of {describe(full)} into {describe(focused)}. It must keep the shape: put a "
+            "neutral value in place of what it removes (for a gray image, repeat the channel)."
+        )
+    if focused.is_floating_point() and not full.is_floating_point():
+        raise UsageError(f"The focus turned {full.dtype} inputs into {focused.dtype}. It must keep their dtype.")
+    return focused.to(full.dtype)
+
+
+def _zip_tensors(function: Callable[[Tensor, Any], Tensor], full: Any, focused: Any) -> Any:
+    """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
+    if isinstance(full, Tensor):
+        return function(full, focused)
+    if not _fields.has_fields(full):
+        return full
+    if not _fields.has_fields(focused) or _fields.keys_of(focused) != _fields.keys_of(full):
+        raise UsageError(f"The focus must return inputs with the same fields as it got: {_fields.keys_of(full)}.")
+    return _fields.replace(
+        full, {key: _zip_tensors(function, full[key], focused[key]) for key in _fields.keys_of(full)}
+    )
+
+
+def _rows(inputs: Any) -> int:
+    sizes = set()
+    _zip_tensors(lambda tensor, _: sizes.add(len(tensor)) or tensor, inputs, inputs)  # type: ignore[func-returns-value]
+    if len(sizes) != 1:
+        raise UsageError(
+            f"FaX needs inputs that are tensors with one row a sample, but got {describe(inputs)}. "
+            "Check `input_key`, and pad or stack the samples in `collate_fn`."
+        )
+    return sizes.pop()

@@ -1,0 +1,149 @@
+"""The FaX wrapper."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import BatchSampler, Dataset
+
+from lightning_fax._core import draws, fields
+from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._fax import expansion
+from lightning_fax._fax.focused import FocusedBatches, Request
+from lightning_fax._fax.plan import AlphaPlan
+from lightning_fax._lightning.position import Position
+from lightning_fax._lightning.relay import RelayLoader, indexable_loader, worker_settings
+from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax.focus import BatchFocus, FocusContext
+
+_HOOK = "on_after_batch_transfer"
+
+
+class FaXDataModule(Wrapper):
+    """Trains on focused inputs first, and on full ones as ``AlphaScheduler`` raises alpha.
+
+    Validation, test and prediction always see full inputs.
+
+    Args:
+        base: Your DataModule.
+        focus: A function from a batch of inputs to a focused one like it, or a ``BatchFocus``. It runs on the
+            device, after your own ``on_after_batch_transfer``.
+        focused: In place of ``focus``: a data set of focused samples made in advance. Blending needs it to line up
+            with the training set. For mixing it may be unpaired, and must hold no held-out sample.
+        strategy: "mix" shows each sample in full with probability alpha. "blend" interpolates with weight alpha.
+            "random_blend" draws each sample's weight from [0, alpha], and shows full inputs at alpha = 1.
+        input_key: The batch field with the inputs.
+        target_key: The batch field with the targets, or several.
+        drop_keys: Fields to remove, in every stage, once the focus has read them.
+    """
+
+    _callback_name = "AlphaScheduler"
+
+    def __init__(
+        self,
+        base: LightningDataModule,
+        *,
+        focus: BatchFocus | Callable[..., Any] | None = None,
+        focused: Dataset | None = None,
+        strategy: str = "mix",
+        input_key: int | str = 0,
+        target_key: int | str | Sequence[int | str] = 1,
+        drop_keys: int | str | Sequence[int | str] = (),
+    ) -> None:
+        self._strategy = choice("strategy", strategy, expansion.STRATEGIES)
+        _check_source(focus, focused, self._strategy)
+        self._focus, self._focused = focus, focused
+        self._input_key, self._target_keys = input_key, fields.as_keys(target_key)
+        self._drop_keys = fields.as_keys(drop_keys)
+        self._plan: AlphaPlan | None = None
+        self._next: Position | None = None
+        super().__init__(base)
+
+    def _follow(self, plan: AlphaPlan) -> None:
+        self._plan, self._next = plan, None
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self._module_owns_hook():  # Lightning would say that we shadow the module's hook, which we call
+            warnings.filterwarnings("ignore", message=f"You have overridden `{_HOOK}` in both")
+
+    def train_dataloader(self) -> Any:
+        loader = self.base.train_dataloader()
+        if self._focused is None:
+            return loader
+        loader = indexable_loader(loader, "`focused=`", "Use `focus=`, which works on any batch.")
+        builder = FocusedBatches(
+            loader.dataset, self._focused, loader.collate_fn, self._strategy, self._input_key, self._target_keys
+        )
+        builder.check()
+        batches = loader.batch_sampler
+        order: dict[str, Any] = {"batch_sampler": batches}
+        if type(batches) is BatchSampler:  # Lightning shards a sampler, and rebuilds a plain BatchSampler from these
+            order = {"sampler": batches.sampler, "batch_size": batches.batch_size, "drop_last": batches.drop_last}
+        return RelayLoader(
+            loader.dataset, planner=self._requests, builder=builder, length=None, **order, **worker_settings(loader)
+        )
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        batch = self._as_user_leaves_it(batch, dataloader_idx)
+        if self._focus is not None and self.trainer is not None and self.trainer.training:
+            batch = self._expanded(batch, self._focus)
+        predicting = self.trainer is not None and self.trainer.predicting  # such batches often carry no mask
+        return fields.drop(batch, [key for key in self._drop_keys if not predicting or fields.has(batch, key)])
+
+    def _as_user_leaves_it(self, batch: Any, dataloader_idx: int) -> Any:
+        owner: Any = self.trainer.lightning_module if self.trainer and self._module_owns_hook() else self.base
+        return owner.on_after_batch_transfer(batch, dataloader_idx)
+
+    def _module_owns_hook(self) -> bool:
+        module = self.trainer.lightning_module if self.trainer else None
+        return is_overridden(_HOOK, module) and not is_overridden(_HOOK, self.base)
+
+    def _context(self, alpha: float, generator: Any) -> FocusContext:
+        return FocusContext(alpha, generator, self._input_key, self._target_keys)
+
+    def _running(self) -> tuple[Trainer, AlphaPlan]:
+        if self.trainer is None or self._plan is None:
+            raise UsageError("FaXDataModule gives training batches only inside `Trainer.fit`, with an AlphaScheduler.")
+        return self.trainer, self._plan
+
+    def _expanded(self, batch: Any, focus: expansion.Focus) -> Any:
+        trainer, plan = self._running()
+        epoch = trainer.current_epoch
+        if self._next is None:
+            with isolate_rng():
+                expansion.check_first_batch(batch, focus, self._strategy, self._context(0.0, draws.generator()))
+        # This hook runs before Lightning announces the batch's index, so count along.
+        index = (self._next or plan.start).first_batch(epoch)
+        self._next = Position(epoch, index + 1)
+        context = self._context(
+            plan.alpha(epoch, trainer.global_step), plan.generator(epoch, index, trainer.global_rank)
+        )
+        return expansion.expand(batch, focus, self._strategy, context)
+
+    def _requests(self, base_batches: Iterable[list[int]]) -> Iterator[Request]:
+        trainer, plan = self._running()
+        epoch, per_step = trainer.current_epoch, trainer.accumulate_grad_batches
+        first = plan.start.first_batch(epoch)
+        epoch_step = trainer.global_step - first // per_step  # workers run ahead of the Trainer's own count
+        for index, indices in enumerate(base_batches, first):
+            seed = plan.generator(epoch, index, trainer.global_rank).initial_seed()
+            yield Request(list(indices), plan.alpha(epoch, epoch_step + index // per_step), seed)
+
+
+def _check_source(focus: Any, focused: Any, strategy: str) -> None:
+    if (focus is None) == (focused is None):
+        raise UsageError(
+            "FaXDataModule needs exactly one of `focus=` (such as `focus.Grayscale()`) and `focused=` (a data set "
+            "of focused samples)."
+        )
+    if focus is None:
+        if not hasattr(focused, "__len__") or not hasattr(focused, "__getitem__") or len(focused) == 0:
+            raise UsageError("`focused` must be a map-style data set with at least one sample.")
+    elif isinstance(focus, type) or not callable(focus):
+        raise UsageError(f"`focus` must be a function or an instance, such as `focus.Grayscale()`, but is {focus!r}.")
+    elif isinstance(focus, BatchFocus) and focus.changes_targets and strategy != "mix":
+        raise UsageError(f'{type(focus).__name__} changes the targets, so it cannot be blended. Use `strategy="mix"`.')

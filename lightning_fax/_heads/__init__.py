@@ -1,0 +1,1 @@
+"""Work on features that are computed once."""

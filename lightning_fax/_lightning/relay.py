@@ -1,0 +1,111 @@
+"""A loader whose batches are planned in the main process, and only once the epoch has begun."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_fax._core.checks import UsageError
+
+_WORKER_SETTINGS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class Planner(Protocol):
+    def __call__(self, base_batches: Iterable[list[int]], /) -> Iterator[Any]:
+        """Turn the index batches of the user's sampler into requests: all that a worker needs to build a batch."""
+
+
+class Builder(Protocol):
+    def __getitem__(self, request: Any, /) -> Any:
+        """Return the collated batch. Workers get a copy of the builder, so it holds nothing that changes."""
+
+
+class RelayLoader(DataLoader):
+    """To Lightning, this is the user's loader: it shards the sampler and seeds the workers as it would have.
+
+    Iteration runs through an inner loader with the same worker settings. ``__iter__`` is a generator because
+    Lightning calls ``iter()``, and workers prefetch, before any training hook and before a resumed epoch is known.
+    """
+
+    def __init__(self, dataset: Any, *, planner: Planner, builder: Builder, length: int | None, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self.planner, self.builder, self.length = planner, builder, length
+        self._requests = _Requests()
+        self._inner: DataLoader | None = None
+
+    def __len__(self) -> int:
+        return super().__len__() if self.length is None else self.length
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._inner is None:
+            self._inner = loader_like(self, self.builder, self._requests)
+        self._requests.current = self.planner(self.batch_sampler or ())
+        for batch in self._inner:
+            if isinstance(batch, UsageError):
+                raise batch
+            yield batch
+
+
+class _Requests:
+    def __init__(self) -> None:
+        self.current: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
+class _Guarded:
+    """Hands a user's mistake back as a value, which spares its message the worker's traceback."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    def __getitem__(self, request: Any) -> Any:
+        try:
+            return self.builder[request]
+        except UsageError as error:
+            return error
+
+
+def loader_like(loader: DataLoader, builder: Builder, requests: Iterable[Any]) -> DataLoader:
+    """Return a loader that builds one batch a request, with the workers of ``loader``."""
+    dataset: Any = _Guarded(builder)
+    return DataLoader(dataset, batch_size=None, sampler=requests, collate_fn=_unchanged, **worker_settings(loader))
+
+
+def worker_settings(loader: DataLoader) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in (*_WORKER_SETTINGS, "generator")}
+
+
+def indexable_loader(loader: Any, needed_by: str, way_out: str) -> DataLoader:
+    """Return ``loader`` if its batches can be rebuilt from indices."""
+    if not isinstance(loader, DataLoader):
+        cause = f"`train_dataloader` returned a {type(loader).__name__}, not one DataLoader"
+    elif isinstance(loader.dataset, IterableDataset):
+        cause = f"{type(loader.dataset).__name__} is an IterableDataset"
+    elif loader.batch_sampler is None:
+        cause = "the training loader has `batch_size=None`"
+    elif type(loader).__iter__ is not DataLoader.__iter__:
+        cause = f"{type(loader).__name__} has an `__iter__` of its own, which would be bypassed"
+    else:
+        return loader
+    raise UsageError(f"{needed_by} picks training samples by index, but {cause}. {way_out}")
+
+
+def fetch(dataset: Any, indices: Sequence[int]) -> list[Any]:
+    """Load samples as a DataLoader does."""
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(list(indices))
+    return [dataset[index] for index in indices]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

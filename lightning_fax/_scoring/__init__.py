@@ -1,0 +1,1 @@
+"""Finding the head, running a model over batches, and counting."""

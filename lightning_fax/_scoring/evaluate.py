@@ -1,0 +1,91 @@
+"""Scoring any classifier on held-out data."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lightning_fax._core import fields
+from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning.trainer import first_of
+from lightning_fax._reports import Scores, score
+from lightning_fax._scoring import limits
+from lightning_fax._scoring.labels import check_same_classes, class_names_of
+from lightning_fax._scoring.logits import PROBABILITIES, Caller, count_into, in_range, like_probabilities, predictions
+from lightning_fax._scoring.runner import running, whole_loader
+from lightning_fax.objectives import Objective
+from lightning_fax.objectives._constrained import as_objective
+
+
+def evaluate(
+    model: nn.Module,
+    dataloader: Iterable[Any],
+    objective: Objective | Callable[..., Any] | str = "mean_recall",
+    *,
+    trainer: Trainer | None = None,
+    datamodule: LightningDataModule | None = None,
+    forward: Callable[..., Any] | None = None,
+    input_key: int | str = 0,
+    target_key: int | str = 1,
+    class_names: Sequence[str] | None = None,
+    train_counts: Sequence[int] | None = None,
+) -> Scores:
+    """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
+
+    Args:
+        model: Any module that gives logits: one for each class, or a single one for two classes.
+        dataloader: The held-out batches.
+        objective: An ``Objective``, its name or a function.
+        trainer: Gives the device, the precision and the progress bar. By default, one device.
+        datamodule: The DataModule that the loader is from. Pass it if it has transfer hooks, or the class names.
+        forward: A function (model, batch) that gives the logits. By default, the model is called on the input field.
+        input_key: The batch field with the inputs.
+        target_key: The batch field with the labels.
+        class_names: By default, the ``class_names`` or ``classes`` of the DataModule or the data set.
+        train_counts: Each class's number of training samples, for objectives on head and tail classes.
+    """
+    _check_loader(dataloader)
+    resolved, confusion, squashed = as_objective(objective), torch.zeros(0, 0, dtype=torch.long), True
+    with running(model, trainer, datamodule, Caller(input_key, fields.as_keys(target_key), forward)) as runner:
+        for batch in runner.progress(whole_loader(dataloader), "Evaluating"):
+            if len(confusion) == 0:
+                runner.check(batch)
+            logits, labels = runner.run(batch, len(confusion) or None)
+            squashed = squashed and like_probabilities(logits)
+            if len(confusion) == 0:
+                limits.check_classes(logits.shape[1])
+                confusion = torch.zeros(logits.shape[1], logits.shape[1], dtype=torch.long)
+            count_into(confusion, in_range(labels.cpu(), len(confusion)), predictions(logits).cpu())
+    if class_names is None:
+        class_names = _class_names(len(confusion), datamodule, getattr(dataloader, "dataset", None))
+    scores = score(resolved.bind(train_counts, class_names), confusion)
+    if thin := scores._thin_support():
+        warnings.warn(thin, stacklevel=2)
+    if squashed:
+        warnings.warn(PROBABILITIES, stacklevel=2)
+    return scores
+
+
+def _check_loader(loader: Any) -> None:
+    if isinstance(loader, LightningDataModule):
+        raise UsageError("`evaluate` takes a loader: pass `data.test_dataloader()`, and `datamodule=data`.")
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise UsageError("`evaluate` takes a loader: pass `DataLoader(dataset, batch_size=...)`.")
+    if isinstance(first_of(loader), DataLoader) and not isinstance(loader, DataLoader):
+        raise UsageError("`evaluate` takes one loader. Call it once for each.")
+
+
+def _class_names(num_classes: int, datamodule: LightningDataModule | None, dataset: Any) -> Sequence[str] | None:
+    known, listed = class_names_of(num_classes, datamodule), class_names_of(None, dataset)
+    check_same_classes(known, dataset)
+    if known is None and listed and len(listed) < num_classes:
+        warnings.warn(
+            f"The data set lists {len(listed)} classes, and the model has {num_classes}. If a class's folder is "
+            "missing, the later labels have shifted and these scores are wrong. Otherwise, pass `class_names=`.",
+            stacklevel=3,
+        )
+    return known or class_names_of(num_classes, dataset)

@@ -1,0 +1,59 @@
+"""The classifier's last linear layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fax._core.checks import UsageError
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Head:
+    model: nn.Module
+    name: str
+    layer: nn.Linear
+    guessed: bool
+
+    @property
+    def num_classes(self) -> int:
+        return max(self.layer.out_features, 2)
+
+    def problem(self, cause: str, way_out: str = "") -> UsageError:
+        return UsageError(f"The head {self.name!r} {cause}. {way_out}{' ' if way_out else ''}{_choose(self.model)}")
+
+
+def find_head(model: nn.Module, name: str | None) -> Head:
+    """Return the submodule ``name``, or else the last ``nn.Linear``. The first batch shows whether that was right."""
+    linear = _linear_layers(model)
+    if not linear:
+        raise UsageError(
+            f"SelMix mixes the features that enter a final nn.Linear, and {type(model).__name__} has none. "
+            "End the network in one (a 1 by 1 convolution after pooling is the same thing)."
+        )
+    if name is None:
+        return Head(model, *list(linear.items())[-1], guessed=True)
+    if name not in linear:
+        raise UsageError(f"The model has no nn.Linear named {name!r}. {_choose(model)}")
+    return Head(model, name, linear[name], guessed=False)
+
+
+def by_class_weights(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return W and b in float64 on the host, with a row for each class. A single logit w is W = [0; w]."""
+    weight = weight.detach().cpu().double()
+    bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().cpu().double()
+    if len(weight) == 1:
+        return torch.cat([torch.zeros_like(weight), weight]), torch.cat([torch.zeros_like(bias), bias])
+    return weight, bias
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+
+
+def _choose(model: nn.Module) -> str:
+    layers = [f"{name!r} ({m.in_features} -> {m.out_features})" for name, m in _linear_layers(model).items()]
+    shown = layers if len(layers) <= _LISTED else [*layers[:2], "...", *layers[2 - _LISTED :]]
+    return f"`head=` names the layer that gives the logits; the candidates are {', '.join(shown)}."

@@ -1,0 +1,103 @@
+"""Building batches of pairs, and of the unlabeled pool, with the user's own data set and ``collate_fn``."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fax._core import fields
+from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning.relay import fetch
+from lightning_fax._scoring.logits import Caller
+from lightning_fax._selmix.pairs import Pairs
+from lightning_fax._selmix.training_set import PlainBatches
+
+
+@dataclass(frozen=True)
+class PairBatches:
+    """Rows alternate anchor, partner, and each partner carries its anchor's targets."""
+
+    labelled: PlainBatches
+    pool: Any
+    caller: Caller
+
+    def __getitem__(self, request: dict[str, list[Any]] | list[int]) -> Any:
+        if isinstance(request, list):
+            return self.labelled[request]
+        indices, classes, pooled = (request[name] for name in Pairs._fields)
+        own = iter(
+            fetch(self.labelled.dataset, [i for i, is_pooled in zip(indices, pooled, strict=True) if not is_pooled])
+        )
+        samples: list[Any] = []
+        for index, is_pooled in zip(indices, pooled, strict=True):
+            samples.append(dressed(self.pool[index], samples[-1], self.caller) if is_pooled else next(own))
+        batch = self.labelled.collate(samples)
+        _check_labels(self.caller.labels(batch).tolist(), [classes[row - pooled[row]] for row in range(len(classes))])
+        targets = {key: fields.get(batch, key, "target_key") for key in self.caller.target_keys}
+        return fields.replace(batch, {key: _anchors_twice(value) for key, value in targets.items()})
+
+
+@dataclass(frozen=True)
+class PoolBatches:
+    """Pool items in the form of labelled batches. Every row has the same borrowed target."""
+
+    pool: Any
+    template: Any
+    collate: Any
+    caller: Caller
+
+    def __getitem__(self, indices: list[int]) -> Any:
+        return self.collate([dressed(item, self.template, self.caller) for item in fetch(self.pool, indices)])
+
+
+def dressed(item: Any, labelled: Any, caller: Caller) -> Any:
+    """Return a pool item as a sample like ``labelled``, with that sample's targets. Its own label is never read."""
+    if not all(fields.has(labelled, key) for key in caller.target_keys):
+        raise UsageError(
+            "With `unlabeled`, `target_key` must also pick the target from a single sample, but `collate_fn` renames "
+            "or moves the fields. Give samples the fields that batches have."
+        )
+    targets = {fields.locate(labelled, key) for key in caller.target_keys}
+    needed = [key for key in fields.keys_of(labelled) if key not in targets]
+    if isinstance(item, Mapping) and isinstance(labelled, Mapping):
+        if all(key in item for key in needed):
+            return fields.replace(labelled, {key: item[key] for key in needed})
+    elif _is_sample(item, labelled, needed) and len(item) == len(labelled):
+        return fields.replace(labelled, {key: item[key] for key in needed})
+    elif len(needed) == 1:
+        wrapped = _is_sample(item, labelled, needed)
+        return fields.replace(labelled, {needed[0]: item[min(int(needed[0]), len(item) - 1)] if wrapped else item})
+    raise UsageError(
+        f"Items of the unlabeled pool need the fields {needed} that labelled samples have besides their targets. "
+        "Give them the labelled samples' form, with any placeholder for the target."
+    )
+
+
+def _is_sample(item: Any, labelled: Any, needed: list[fields.Key]) -> bool:
+    """Whether a tuple or list holds fields, as opposed to being a bare input, such as a list of token ids."""
+    if not isinstance(item, tuple | list) or isinstance(labelled, Mapping):
+        return False
+    inputs = labelled[needed[0]]
+    return not isinstance(inputs, tuple | list) or isinstance(item[min(int(needed[0]), len(item) - 1)], tuple | list)
+
+
+def _check_labels(found: list[int], drawn: list[int]) -> None:
+    if found == drawn:
+        return
+    if sorted(found) == sorted(drawn):
+        raise UsageError(
+            "`collate_fn` reorders the samples, as sorting by length does, which scrambles anchors and partners. "
+            "Keep their order (`pack_padded_sequence` takes `enforce_sorted=False`)."
+        )
+    raise UsageError(
+        f"A batch holds the labels {found[:8]}... where {drawn[:8]}... were drawn. Either `collate_fn` mixes or drops "
+        "samples, which must be off, or the data set's `targets` are not its samples' labels: then pass `labels=`."
+    )
+
+
+def _anchors_twice(targets: Any) -> Any:
+    if isinstance(targets, Tensor):
+        return torch.repeat_interleave(targets[::2], 2, dim=0)
+    return [target for target in targets[::2] for _ in range(2)]

@@ -1,0 +1,111 @@
+"""The samples that the user's training loader can give, with their labels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.utils import data
+from tqdm.auto import tqdm
+
+from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
+from lightning_fax._scoring.labels import exposed_labels
+from lightning_fax._scoring.logits import Caller, in_range, labels_of
+from lightning_fax._selmix.pairs import ClassIndex
+
+_DEFAULT_ROWS = 64
+_LEAST_PASS_ROWS = 32
+
+
+@dataclass(frozen=True)
+class PlainBatches:
+    dataset: Any
+    collate: Any
+
+    def __getitem__(self, indices: list[int]) -> Any:
+        return self.collate(fetch(self.dataset, indices))
+
+
+class TrainingSet:
+    def __init__(self, loader: Any, caller: Caller, labels: Any, rows: int | None) -> None:
+        way_out = "Give it one map-style data set in a plain DataLoader; a stream can be stored as one first."
+        self.loader = indexable_loader(loader, "SelMix", way_out)
+        self.indices = _reachable(self.loader)
+        if len(self.indices) == 0:
+            raise UsageError("The training set is empty.")
+        base_rows = getattr(self.loader.batch_sampler, "batch_size", _DEFAULT_ROWS)
+        self.rows = rows or max(2, base_rows - base_rows % 2)
+        self.batches = PlainBatches(self.loader.dataset, self.loader.collate_fn)
+        self._caller, self._given = caller, labels
+        self._by_class: ClassIndex | None = None
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """The label of each of ``indices``."""
+        dataset: Any = self.loader.dataset
+        if self._given is not None and len(self._given) != len(dataset):
+            raise UsageError(f"`labels` has {len(self._given)} entries, but the training data set has {len(dataset)}.")
+        known = exposed_labels(dataset, self._caller.target_keys[0]) if self._given is None else labels_of(self._given)
+        if known is not None:
+            return known.cpu()[self.indices]
+        return torch.cat(list(self.one_pass(_Labels(self.batches, self._caller), self.indices, "Reading labels")))
+
+    def by_class(self, num_classes: int) -> ClassIndex:
+        if self._by_class is None:
+            self._by_class = ClassIndex(
+                in_range(self.labels, num_classes, "training labels"), num_classes, self.indices
+            )
+        return self._by_class
+
+    def one_pass(self, builder: Builder, indices: Tensor, title: str | None) -> Iterator[Any]:
+        """Yield the batches of ``indices``, with the user's workers, and leave the global generators as they were."""
+        chunks = indices.split(max(self.rows, _LEAST_PASS_ROWS)) if len(indices) else ()
+        loader = loader_like(self.loader, builder, (chunk.tolist() for chunk in chunks))
+        hidden = title is None or getattr(rank_zero_only, "rank", 0) != 0
+        with isolate_rng():
+            for batch in tqdm(loader, title, len(chunks), leave=False, disable=hidden):
+                if isinstance(batch, UsageError):
+                    raise batch
+                yield batch
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """Collates samples one at a time, so that a ``collate_fn`` that sorts cannot give one another's label."""
+
+    batches: PlainBatches
+    caller: Caller
+
+    def __getitem__(self, indices: list[int]) -> Tensor:
+        samples = fetch(self.batches.dataset, indices)
+        return torch.cat([self.caller.labels(self.batches.collate([sample])) for sample in samples])
+
+
+def _reachable(loader: Any) -> Tensor:
+    """Return the indices that the loader's sampler can give. The rest of its data set may be held out."""
+    batches = loader.batch_sampler
+    if isinstance(batches, list | tuple):
+        return torch.tensor([index for batch in batches for index in batch], dtype=torch.long).unique()
+    sampler = batches.sampler if _iterates_as(batches, data.BatchSampler) else batches
+    if _iterates_as(sampler, data.SequentialSampler, data.RandomSampler):
+        return torch.arange(len(sampler.data_source))
+    if _iterates_as(sampler, data.DistributedSampler):
+        return torch.arange(len(sampler.dataset))
+    if _iterates_as(sampler, data.WeightedRandomSampler):
+        return sampler.weights.nonzero()[:, 0]
+    listed = sampler.indices if _iterates_as(sampler, data.SubsetRandomSampler) else sampler
+    if isinstance(listed, list | tuple | range) or hasattr(listed, "__array__"):
+        return torch.as_tensor(listed, dtype=torch.long).unique()
+    raise UsageError(
+        f"SelMix cannot tell which samples the training loader's {type(sampler).__name__} keeps out, and would draw "
+        "held-out ones. It does its own sampling, so give it a plain loader over `Subset(dataset, train_indices)`."
+    )
+
+
+def _iterates_as(sampler: Any, *kinds: Any) -> bool:
+    return any(isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__ for kind in kinds)

@@ -1,0 +1,54 @@
+"""Writing a result: whole or not at all, never over an input, and with users' text kept as text."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightning_fax._core.checks import UsageError
+
+AnyPath = str | os.PathLike[str]
+
+
+def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
+    """Return ``path`` with its links followed, if a result may be written there. Call it before long work."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise UsageError(f"{path} is a folder or a device. Give the name of a file to write.")
+    if target.exists() and any(given and os.path.exists(given) and target.samefile(given) for given in inputs):
+        raise UsageError(f"{path} is also an input, and would be lost. Give another name for the result.")
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write {path}: {folder} is not a folder that you may write to.")
+    return target
+
+
+@contextmanager
+def atomic_write(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Iterator[Path]:
+    """Yield a path to write to, which replaces ``path`` when the block ends without an error.
+
+    It has the same name in a hidden folder, so a writer that goes by the suffix works. Files written beside it, such as
+    an ONNX model's external weights, move with it.
+    """
+    inputs = list(inputs)
+    target = check_output(path, inputs)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        yield draft
+        beside = {file: check_output(target.with_name(file.name), inputs) for file in Path(folder).iterdir()}
+        for file in sorted(beside, key=draft.__eq__):  # the named file last
+            file.replace(beside[file])
+
+
+def csv_text(text: str) -> str:
+    """Return a user's text as a CSV cell that no spreadsheet runs as a formula. ``csv.writer`` does the quoting.
+
+    A leading apostrophe is doubled too, so that dropping one always gives the text back.
+
+    >>> [csv_text(name) for name in ("cat", "=1+1", " @home", "'tis")]
+    ['cat', "'=1+1", "' @home", "''tis"]
+    """
+    is_formula = text.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20"))  # the last four are full-width
+    return f"'{text}" if is_formula or text.startswith(("'", "\t", "\r", "\n")) else text

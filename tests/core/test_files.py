@@ -1,0 +1,32 @@
+import pytest
+
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.files import atomic_write
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (tmp_path / "out.csv").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "out.csv") as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out.csv": "old"}
+
+
+def test_a_write_makes_its_folder_and_takes_its_side_files_along(tmp_path):
+    with atomic_write(tmp_path / "new" / "model.onnx") as draft:
+        draft.write_text("graph")
+        draft.with_suffix(".data").write_text("weights")
+    written = {file.name: file.read_text() for file in (tmp_path / "new").iterdir()}
+    assert written == {"model.onnx": "graph", "model.data": "weights"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("in.ckpt", "also an input"), ("link", "also an input"), (".", "is a folder"), ("in.ckpt/x", "not a folder")],
+)
+def test_an_input_or_a_folder_is_not_overwritten(tmp_path, name, cause):
+    (given := tmp_path / "in.ckpt").write_text("weights")
+    (tmp_path / "link").symlink_to(given)
+    with pytest.raises(UsageError, match=cause), atomic_write(tmp_path / name, inputs=[None, given]) as draft:
+        draft.write_text("result")
+    assert given.read_text() == "weights"

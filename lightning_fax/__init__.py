@@ -1,6 +1,7 @@
 """Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
 
 from lightning_fax import focus, functional, objectives, sampling, schedules
+from lightning_fax._comparison import Comparison
 from lightning_fax._fax.views import evaluate_focus
 from lightning_fax._heads.fine_tune import fine_tune_head
 from lightning_fax._reports import Report, Scores
@@ -11,6 +12,7 @@ from lightning_fax.data import FaXDataModule, SelMixDataModule
 
 __all__ = [
     "AlphaScheduler",
+    "Comparison",
     "FaXDataModule",
     "ObjectiveMetric",
     "Report",

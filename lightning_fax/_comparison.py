@@ -1,0 +1,311 @@
+"""Several ways to a classifier, side by side."""
+
+import csv
+import html
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fax._core import bootstrap
+from lightning_fax._core.checks import UsageError, choice, format_version
+from lightning_fax._core.files import AnyPath, atomic_write, csv_text
+from lightning_fax._core.tables import plain, table
+from lightning_fax._reports import Scores, score
+from lightning_fax.objectives._base import TOLERANCE, Objective
+
+_FORMAT_VERSION = 1
+_CSV_COLUMNS = ("value", "violation", "accuracy", "mean_recall", "min_recall")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How one method did.
+
+    Attributes:
+        predictions: Its class for each validation sample, or runs by samples where it ran with several seeds.
+        seconds: What it took.
+        test: Its scores on test data.
+        landed: Its final model's scores on the validation data, where ``predictions`` are cross-fitted. They say
+            whether the floors can be met.
+        views: Its scores on other views of the validation data, by name.
+    """
+
+    predictions: Tensor
+    seconds: float
+    test: Scores | None = None
+    landed: Scores | None = None
+    views: Mapping[str, Scores] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What ``compare`` or ``compare_focus`` found. It prints as a table, whose first row is the reference.
+
+    Attributes:
+        validation: Each method's scores on validation data that it did not learn from.
+        test: Each method's scores on test data, where there is some. They never influence ``best``.
+        best: The method with the highest validation value, of those that meet the floors or else come nearest.
+        tied: The other methods that a paired bootstrap cannot tell from the best, at 95%.
+        intervals: The 95% interval of each validation value.
+        floors_met: Whether each method's final model meets the floors on the validation data. Empty without floors.
+        seconds: What each method took.
+        view: The view of the data that the scores describe, where a focus gives several.
+        views: For each other view, each method's validation scores.
+        notes: What else to know, such as a method that was left out.
+    """
+
+    validation: dict[str, Scores]
+    test: dict[str, Scores]
+    best: str
+    tied: tuple[str, ...]
+    intervals: dict[str, tuple[float, float]]
+    floors_met: dict[str, bool]
+    seconds: dict[str, float] = field(compare=False)
+    view: str | None = None
+    views: dict[str, dict[str, Scores]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    _apply: Callable[[nn.Module, str], None] | None = field(default=None, compare=False)
+
+    def apply(self, model: nn.Module, method: str | None = None) -> None:
+        """Change ``model`` in place into what ``method`` made of it, by default the best.
+
+        After ``compare``, only the head changes. The model then predicts some validation batches, and if it departs
+        from what was scored, it is restored and an error says so.
+        """
+        if method is not None and method not in self.validation:
+            method = choice("method", method, self.validation)
+        if self._apply is None:
+            raise UsageError(
+                "A saved or pickled Comparison holds scores and no weights. Call `apply` on the one that `compare` "
+                "returned, and save the model."
+            )
+        self._apply(model, self.best if method is None else method)
+
+    def save(self, path: AnyPath) -> None:
+        """Write everything to a ``.json`` file, or a row for each method to a ``.csv`` file."""
+        writers = {".json": self._write_json, ".csv": self._write_csv}
+        if (suffix := Path(path).suffix.lower()) not in writers:
+            raise UsageError(f"The suffix gives the format, so {path} must end in one of {', '.join(writers)}.")
+        with atomic_write(path) as draft:
+            writers[suffix](draft)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain values, fit for JSON."""
+
+        def stored(scores: Mapping[str, Scores]) -> dict[str, Any]:
+            return {name: entry.to_dict() for name, entry in scores.items()}
+
+        return {
+            "format_version": _FORMAT_VERSION,
+            "best": self.best,
+            "tied": list(self.tied),
+            "intervals": {name: list(ends) for name, ends in self.intervals.items()},
+            "floors_met": dict(self.floors_met),
+            "seconds": dict(self.seconds),
+            "notes": list(self.notes),
+            "view": self.view,
+            "validation": stored(self.validation),
+            "test": stored(self.test),
+            "views": {view: stored(scores) for view, scores in self.views.items()},
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Comparison":
+        """Open what ``to_dict`` returned. It has the scores, and no weights to ``apply``."""
+        format_version("Comparison", stored, _FORMAT_VERSION)
+
+        def opened(scores: Mapping[str, Any]) -> dict[str, Scores]:
+            return {name: Scores.from_dict(entry) for name, entry in scores.items()}
+
+        return cls(
+            opened(stored["validation"]),
+            opened(stored["test"]),
+            stored["best"],
+            tuple(stored["tied"]),
+            {name: (low, high) for name, (low, high) in stored["intervals"].items()},
+            dict(stored["floors_met"]),
+            dict(stored["seconds"]),
+            stored["view"],
+            {view: opened(scores) for view, scores in stored["views"].items()},
+            tuple(stored["notes"]),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_apply": None}  # it holds a Trainer and the data
+
+    def __repr__(self) -> str:
+        return "\n".join([self._title(), table(*self._table()), *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[str], style: str = "") -> str:
+            return f"<tr{style}>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        header, rows = self._table()
+        body = (
+            row("td", cells, ' style="font-weight: bold"' * (name == self.best))
+            for name, cells in zip(self.validation, rows, strict=True)
+        )
+        title, *remarks = (f"<p>{html.escape(line)}</p>" for line in (self._title(), *self._remarks()))
+        return (  # the classes keep a notebook from reading dollar signs as mathematics
+            f'<div class="tex2jax_ignore mathjax_ignore">{title}<table><thead>{row("th", header)}</thead>'
+            f"<tbody>{''.join(body)}</tbody></table>{''.join(remarks)}</div>"
+        )
+
+    def _title(self) -> str:
+        best = self.validation[self.best]
+        view = "" if self.view is None else f", {self.view} view"
+        return f"{plain(best.objective, 60)} on validation data{view}: {plain(self.best, 48)} is best"
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        header = ["method", self.view or "objective", "95% interval", *self.views]
+        header += [*self._others(self.best), *["floors"] * bool(self.floors_met), *["test"] * bool(self.test)]
+        rows = []
+        for name, scores in self.validation.items():
+            cells = [plain(name, 48), f"{scores.value:.3f}", "{:.3f} to {:.3f}".format(*self.intervals[name])]
+            cells += [f"{view[name].value:.3f}" if name in view else "-" for view in self.views.values()]
+            cells += [f"{figure:.3f}" for figure in self._others(name).values()]
+            if self.floors_met:
+                cells.append("met" if self.floors_met[name] else "BROKEN")
+            if self.test:
+                cells.append(f"{self.test[name].value:.3f}" if name in self.test else "-")
+            verdict = "best" if name == self.best else "tied" if name in self.tied else ""
+            rows.append([*cells, f"{self.seconds[name]:.1f}", verdict])
+        return [*header, "seconds", ""], rows
+
+    def _others(self, name: str) -> dict[str, float]:
+        figures = _figures(self.validation[name])
+        return {"accuracy": figures["accuracy"], "worst class": figures["min_recall"]}
+
+    def _remarks(self) -> list[str]:
+        best, lines = self.validation[self.best], []
+        if self.tied:
+            names = ", ".join(plain(name, 48) for name in self.tied)
+            lines.append(f"This data cannot tell {names} from {plain(self.best, 48)} (paired bootstrap, 95%).")
+        if (reference := next(iter(self.validation))) != self.best:
+            lines.append(f"Against {plain(reference, 48)}: {_changes(self.validation[reference], best)}.")
+        if self.floors_met:
+            lines.append(self._floors())
+        return [*lines, *self.notes, *filter(None, [best._thin_support()])]
+
+    def _floors(self) -> str:
+        held_out = {"validation": self.validation, "test": self.test}
+        found = {split: scores[self.best].constraints for split, scores in held_out.items() if self.best in scores}
+        tightest = {split: min(checks, key=lambda c: c.value - c.floor) for split, checks in found.items() if checks}
+        verdict = "No method meets the floors, and the best is the nearest."
+        if self.floors_met[self.best]:
+            verdict = "The floors are met on the validation data; one that is just met is missed half the time later."
+        return verdict + "".join(
+            f" On held-out {split} rows, {plain(check.name, 80)} is {check.value:.3f} (floor {check.floor:.3f})."
+            for split, check in tightest.items()
+        )
+
+    def _write_json(self, path: Path) -> None:
+        path.write_text(json.dumps(self.to_dict(), allow_nan=False), "utf-8")
+
+    def _write_csv(self, path: Path) -> None:
+        splits = {"validation": self.validation, "test": self.test, **self.views}
+        rows = [
+            {
+                "method": csv_text(name),
+                "objective": csv_text(scores.objective),
+                "view": self.view,
+                "best": name == self.best,
+                "tied": name in self.tied,
+                "floors_met": self.floors_met.get(name),
+                "seconds": self.seconds[name],
+                **dict(zip(("validation_low", "validation_high"), self.intervals[name], strict=True)),
+                **{
+                    f"{split}_{key}": _figures(found[name])[key] if name in found else None
+                    for split, found in splits.items()
+                    for key in (_CSV_COLUMNS if found else ())
+                },
+                "worst_class": csv_text(scores._name(int(scores.recall.nan_to_num(2).argmin()))),
+            }
+            for name, scores in self.validation.items()
+        ]
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+def compared(
+    objective: Objective,
+    trials: Mapping[str, Trial],
+    labels: Tensor,
+    num_classes: int,
+    *,
+    groups: Tensor | None = None,
+    num_groups: int = 1,
+    view: str | None = None,
+    notes: Sequence[str] = (),
+    apply: Callable[[nn.Module, str], None] | None = None,
+) -> Comparison:
+    """Score and rank ``trials`` by a bound objective. Of equals, the earlier wins, so list the simplest first."""
+    shape = (num_classes, num_classes) if groups is None else (num_groups, num_classes, num_classes)
+    cells = labels if groups is None else groups * num_classes + labels
+    runs = {name: trial.predictions.view(-1, len(labels)) for name, trial in trials.items()}
+    counts = {
+        name: (cells * num_classes + found).flatten().bincount(minlength=num_groups * num_classes**2).view(shape)
+        for name, found in runs.items()
+    }
+    validation = {name: score(objective, found) for name, found in counts.items()}
+    landed = {name: trial.landed or validation[name] for name, trial in trials.items()}
+    least = min(scores.violation for scores in landed.values())
+    eligible = [name for name, scores in landed.items() if scores.violation < least + TOLERANCE]
+    best = max(eligible, key=lambda name: validation[name].value)
+
+    sized = objective.bind(sample_size=len(labels))
+    with torch.no_grad():
+        columns = bootstrap.resampled(lambda c: float(sized(c / len(labels))), cells, list(runs.values()), shape)
+    draws = dict(zip(runs, columns.T, strict=True))
+    behind = {n: bootstrap.interval(validation[best].value - validation[n].value, draws[best] - draws[n]) for n in runs}
+    has_floors = any(scores.constraints or scores.violation for scores in landed.values())
+    views = dict.fromkeys(key for trial in trials.values() for key in trial.views)
+    return Comparison(
+        validation,
+        {name: trial.test for name, trial in trials.items() if trial.test is not None},
+        best,
+        tuple(name for name in eligible if name != best and behind[name][0] < TOLERANCE),
+        {name: _within_reach(scores.value, draws[name]) for name, scores in validation.items()},
+        {name: not scores.violation for name, scores in landed.items()} if has_floors else {},
+        {name: trial.seconds for name, trial in trials.items()},
+        view,
+        {key: {name: trial.views[key] for name, trial in trials.items() if key in trial.views} for key in views},
+        tuple(notes),
+        apply,
+    )
+
+
+def _within_reach(value: float, draws: Tensor) -> tuple[float, float]:
+    """An objective that stays in [0, 1] gets an interval that does."""
+    low, high = bootstrap.interval(value, draws)
+    return (max(low, 0), min(high, 1)) if draws.min() > -TOLERANCE and draws.max() < 1 + TOLERANCE else (low, high)
+
+
+def _figures(scores: Scores) -> dict[str, float]:
+    return {
+        "value": scores.value,
+        "violation": scores.violation,
+        "accuracy": int(scores.confusion.trace()) / int(scores.support.sum()),
+        "mean_recall": float(scores.recall.nanmean()),
+        "min_recall": float(scores.recall.nan_to_num(1).min()),
+    }
+
+
+def _changes(before: Scores, after: Scores) -> str:
+    """What the pick gains, and what it costs."""
+    old, new = _figures(before), _figures(after)
+    parts = [f"{key.replace('_', ' ')} {old[key]:.3f} -> {new[key]:.3f}" for key in _CSV_COLUMNS[2:]]
+    falls = (before.recall - after.recall).nan_to_num()
+    if falls.max() > 0:
+        k = int(falls.argmax())
+        parts.append(
+            f"recall falls most for {plain(after._name(k), 28)}, {before.recall[k]:.3f} -> {after.recall[k]:.3f}"
+        )
+    return "; ".join(parts)

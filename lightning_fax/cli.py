@@ -14,7 +14,7 @@ from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
-from lightning_fax.focus import BatchFocus, Grayscale
+from lightning_fax.focus import BatchFocus, Grayscale, Hide
 from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
 from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
 
@@ -27,7 +27,7 @@ _METHODS: dict[str, tuple[type, type]] = {
 # Naming the built-in classes lets a config give them by their short names.
 _CONFIG_TYPES: dict[str, Any] = {
     "schedule": Linear | Constant | Step | PiecewiseLinear | Callable[..., Any] | None,
-    "focus": BatchFocus | Grayscale | Callable[..., Any] | None,
+    "focus": BatchFocus | Grayscale | Hide | Callable[..., Any] | None,
     "sampling": ScaledSoftmax | Proportional | Softmax | Callable[..., Any] | None,
 }
 

@@ -1,12 +1,27 @@
+import pickle
+
 import pytest
 import torch
 from torch.nn import functional as F
+from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import normalize, rgb_to_grayscale
 
 from lightning_fax import focus
 from lightning_fax._fax import expansion
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.25]
+HIDING = {
+    "Grayscale": focus.Grayscale(),
+    "RandomColor": focus.RandomColor(),
+    "ColorJitter": focus.ColorJitter(),
+    "Foreground": focus.Foreground(2),
+    "columns": focus.Hide(columns=[0, -1]),
+    "region": focus.Hide(region=(-2, 1, 2, 3)),
+    "PerSample": focus.PerSample(v2.RandomHorizontalFlip()),
+    "Compose": focus.Compose([focus.Grayscale(), torch.Tensor.zero_, focus.Hide(columns=0, fill=1)]),
+    "function": lambda images: images.flip(-1),
+}
+IMAGE_FOCUSES = HIDING | {f"swapped {name}": focus.Swapped(chosen) for name, chosen in HIDING.items()}
 
 
 def context(alpha=0.0, seed=0):
@@ -70,7 +85,7 @@ def test_the_strategies_weights():
     assert torch.allclose(weights("blend", 0.3), torch.tensor(0.3))
     assert weights("random_blend", 0.4).max() <= 0.4
     assert weights("random_blend", 0.4).mean() == pytest.approx(0.2, abs=0.01)
-    for strategy in expansion.STRATEGIES:
+    for strategy in ("mix", "blend", "random_blend"):
         assert (weights(strategy, 0) == 0).all()
         assert (weights(strategy, 1) == 1).all()
 
@@ -84,7 +99,7 @@ def test_a_focus_may_work_in_place():
 @pytest.mark.parametrize(
     ("chosen", "strategy"),
     [
-        *((c, s) for c in (focus.Grayscale(), focus.RandomColor(), focus.Foreground(2)) for s in expansion.STRATEGIES),
+        *((c, s) for c in IMAGE_FOCUSES.values() for s in expansion.STRATEGIES),
         (focus.MixUp(3), "mix"),
         (focus.CutMix(3), "mix"),
     ],
@@ -94,7 +109,7 @@ def test_no_step_reads_from_the_device(chosen, strategy):
     batch = [torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 2, 0]), torch.ones(4, 8, 8)]
     shown = expansion.expand([part.to("meta") for part in batch], chosen, strategy, context(0.01))
     assert shown[0].is_meta
-    assert shown[0].shape == batch[0].shape
+    assert shown[0].shape == (8 if strategy == "mirror" else 4, 3, 8, 8)
 
 
 class Relabel(focus.BatchFocus):
@@ -113,9 +128,173 @@ class Relabel(focus.BatchFocus):
         (focus.MixUp(2), torch.rand(2, 3), "class indices from 0 to 1"),
         (focus.CutMix(3), torch.rand(2, 3), "CutMix needs images"),
         (torch.zeros_like, torch.ones(2, 3, dtype=torch.long), 'Use `strategy="mix"`'),
+        (focus.ColorJitter(), torch.randn(2, 3, 4, 4), r"ColorJitter\(mean="),
+        (focus.Swapped(focus.Compose([focus.ColorJitter()])), torch.randn(2, 3, 4, 4), "normalised"),
+        (focus.Hide(columns=3), torch.rand(2, 3), r"lack some of the `columns` \[3\]"),
+        (focus.Hide(region=(2, 0, 3, 4)), torch.rand(2, 3, 4, 4), "does not lie within"),
+        (focus.Hide(region=(0, 0, 1, 1)), torch.rand(2, 3), "does not lie within"),
+        (focus.Hide(token_ids=3), torch.rand(2, 3), "needs integer inputs"),
+        (focus.Hide(columns=0, fill=0.5), torch.ones(2, 3, dtype=torch.long), "cannot hold"),
+        (focus.Hide(columns=0), {"numbers": torch.rand(2, 3)}, "or pass `key`"),
+        (focus.PerSample(v2.RandomCrop(2)), torch.rand(2, 3, 4, 4), "must keep the shape"),
         (Relabel(), torch.rand(2, 3), "changes_targets = True"),
     ],
 )
 def test_mistakes(chosen, inputs, message):
     with pytest.raises(ValueError, match=message):
         expansion.check_first_batch((inputs, torch.tensor([0, 2])), chosen, "blend", context())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (focus.Hide, "exactly one"),
+        (lambda: focus.Hide(columns=["age"]), "not names"),
+        (lambda: focus.Hide(columns=torch.tensor([True, False])), "or a mask"),
+        (lambda: focus.Hide(columns=[]), "at least one"),
+        (lambda: focus.Hide(columns=[0, 1], fill=[1, 2, 3]), "one for each of the 2"),
+        (lambda: focus.Hide(region=(0, 0, 4)), "top, left, height, width"),
+        (lambda: focus.ColorJitter(hue=0.7), "`hue` must be in"),
+        (lambda: focus.Grayscale(mean=MEAN, std=[1, 0, 1]), "above 0"),
+        (lambda: focus.PerSample(v2.ColorJitter), "function of one sample"),
+        (lambda: focus.Swapped(focus.MixUp(3)), "nothing to swap"),
+        (lambda: focus.Compose([focus.Grayscale]), "function or an instance"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize("name", IMAGE_FOCUSES)
+def test_the_contract(name, dtype):
+    """A focus changes the inputs alone, keeps their form, and draws from the context and from nothing else."""
+    images = (torch.rand(6, 3, 4, 4) * (255 if dtype == torch.uint8 else 1)).to(dtype)
+    batch = (images.clone(), torch.arange(6), torch.rand(6, 4, 4) < 0.5)
+    chosen = IMAGE_FOCUSES[name] if "function" in name else pickle.loads(pickle.dumps(IMAGE_FOCUSES[name]))
+    state = torch.get_rng_state()
+    first, second = (expansion.focus_all(batch, chosen, context()) for _ in range(2))
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(batch[0], images)
+    assert (first[0].shape, first[0].dtype, first[1], first[2]) == (images.shape, dtype, batch[1], batch[2])
+    assert torch.equal(first[0], second[0])
+    assert not torch.equal(first[0], images)
+    expansion.check_first_batch(batch, chosen, "mirror", context())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        focus.ColorJitter,
+        lambda **norm: focus.Hide(region=(0, 0, 2, 2), fill=[1, 0, 0], **norm),
+        lambda **norm: focus.PerSample(v2.ColorJitter(0.5, hue=0.3), **norm),
+        lambda **norm: focus.Swapped(focus.Grayscale(**norm)),
+    ],
+)
+def test_a_normalisation_changes_nothing(make):
+    images = torch.rand(5, 3, 4, 4)
+    plain = expansion.focus_all((images, None), make(), context())[0]
+    normalized = expansion.focus_all((normalize(images, MEAN, STD), None), make(mean=MEAN, std=STD), context())[0]
+    assert torch.allclose(normalized, normalize(plain, MEAN, STD), atol=1e-3)
+
+
+def test_color_jitter_agrees_with_torchvision():
+    images, reach = torch.rand(20, 3, 5, 5), torch.tensor([0.3, 0.4, 0.9, 0.5])
+    images[0] = 0.5  # gray has no hue
+    chosen = focus.ColorJitter(brightness=0.3, contrast=0.4, saturation=0.9)
+    drawn = (2 * torch.rand(20, 4, generator=context().generator) - 1) * reach
+    for ours, image, (b, c, s, h) in zip(chosen((images,), context())[0], images, drawn.tolist(), strict=True):
+        image = v2.functional.adjust_contrast(v2.functional.adjust_brightness(image, 1 + b), 1 + c)
+        assert torch.allclose(
+            ours, v2.functional.adjust_hue(v2.functional.adjust_saturation(image, 1 + s), h), atol=1e-3
+        )
+
+
+def test_hide():
+    table = {"numbers": torch.tensor([[1.0, 2, 3]]), "kinds": torch.tensor([[4]])}
+    hidden = focus.Hide(columns=torch.tensor([2, 0]), fill=[-1, -2], key="numbers")(table)
+    assert (hidden["numbers"].tolist(), hidden["kinds"].tolist()) == ([[-2, 2, -1]], [[4]])
+    assert focus.Hide(region=(-1, 1, 1, 2))(torch.ones(1, 1, 2, 4)).tolist() == [[[[1, 1, 1, 1], [1, 0, 0, 1]]]]
+    text = {"input_ids": torch.tensor([[5, 9, 0]]), "attention_mask": torch.tensor([[1, 1, 0]])}
+    hidden = focus.Hide(token_ids=[1, 9], fill=3)(text)
+    assert [part.tolist() for part in hidden.values()] == [[[5, 3, 0]], [[1, 1, 0]]]
+
+
+def swapped(chosen, *batch):
+    """In a batch of two, each is the other's donor."""
+    inputs, *others = map(torch.tensor, batch)
+    return focus.Swapped(chosen)((inputs, torch.arange(2), *others), context())[0]
+
+
+def test_what_each_focus_swaps():
+    for hide in (focus.Hide(columns=1), lambda rows: rows * torch.tensor([1, 0])):
+        assert swapped(hide, [[1, 2], [3, 4]]).tolist() == [[1, 4], [3, 2]]
+        assert swapped(hide, [[0.5, 0], [3, 4]]).tolist() == [[0.5, 4], [3, 0]]
+    assert swapped(lambda rows: rows - rows.mean(1, keepdim=True), [[1.0, 3], [20, 0]]).tolist() == [[9, 11], [12, -8]]
+    words = focus.Hide(token_ids=[7, 8, 9], fill=0)
+    assert swapped(words, [[7, 1, 8, 2], [3, 4, 5, 9]]).tolist() == [[9, 1, 0, 2], [3, 4, 5, 7]]
+    assert swapped(words, [[1, 8, 2], [3, 4, 5]]).tolist() == [[1, 0, 2], [3, 8, 5]]
+    scenes, masks = [[[[9.0, 1, 2]]], [[[4, 6, 8]]]], [[[1, 0, 0]], [[0, 1, 0]]]
+    assert swapped(focus.Foreground(2), scenes, masks).flatten(1).tolist() == [[9, 6, 8], [1.5, 6, 2]]
+
+
+def test_swapping_colours_keeps_the_shape_and_takes_the_hue():
+    shapes, colors = torch.eye(2).view(2, 1, 1, 2), torch.tensor([[0.5, 0.2, 0.2], [0.1, 0.3, 0.5]]).view(2, 3, 1, 1)
+    result = swapped(focus.Grayscale(), (shapes * colors).tolist())
+    assert torch.allclose(rgb_to_grayscale(result), rgb_to_grayscale(shapes * colors), atol=1e-3)
+    assert torch.allclose(F.normalize(result.sum(3, keepdim=True)), F.normalize(colors.flip(0)), atol=0.01)
+
+
+def test_every_sample_gets_another_ones_part_and_a_lone_one_is_hidden():
+    chosen, table = focus.Swapped(focus.Hide(columns=0, fill=-1)), torch.arange(9.0)[:, None]
+    for seed in range(10):
+        donors = chosen((table, None), context(seed=seed))[0]
+        assert (donors != table).all()
+        assert torch.equal(donors.sort(0).values, table)
+    assert chosen((table[:1], None), context())[0].tolist() == [[-1]]
+
+
+def test_compose_swaps_all_its_parts_and_may_end_in_mixup():
+    both = focus.Compose([focus.Hide(columns=0), focus.Hide(columns=2)])
+    assert swapped(both, [[1, 2, 3], [4, 5, 6]]).tolist() == [[4, 2, 6], [1, 5, 3]]
+    mixing = focus.Compose([focus.Hide(columns=0), focus.MixUp(2)])
+    for alpha in (0, 1):
+        inputs, targets = expansion.expand((torch.ones(2, 2), torch.arange(2)), mixing, "mix", context(alpha))
+        assert (inputs[:, 0].tolist(), targets.shape) == ([alpha] * 2, (2, 2))
+
+
+COPIES = (torch.rand(3, 4, 4, generator=torch.Generator().manual_seed(0)).repeat(16, 1, 1, 1), torch.arange(16))
+JITTER = v2.ColorJitter(hue=0.5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        JITTER,
+        v2.Compose([v2.Identity(), JITTER]),
+        torch.nn.Sequential(JITTER),
+        focus.Compose([JITTER]),
+        focus.PerSample(lambda image: JITTER(image)),
+        focus.ColorJitter(),
+        lambda images: images * torch.rand(len(images), 3, 1, 1),
+    ],
+)
+def test_each_sample_has_its_own_draw(chosen):
+    expansion.check_first_batch(COPIES, chosen, "mix", context())
+    assert len(expansion.focus_all(COPIES, chosen, context())[0].unique(dim=0)) == 16
+
+
+@pytest.mark.parametrize(
+    ("chosen", "batch", "message"),
+    [
+        (lambda images: JITTER(images), COPIES, "once for the whole batch"),
+        (v2.ColorJitter(0.1), (normalize(COPIES[0], MEAN, STD), COPIES[1]), "clamps"),
+        (focus.PerSample(v2.RandomApply([v2.ColorJitter(0.1)])), (normalize(COPIES[0], MEAN, STD), None), "clamps"),
+        (focus.Swapped(focus.Grayscale()), (COPIES[0], torch.zeros(16)), "sorted"),
+    ],
+)
+def test_what_would_go_wrong_silently_is_named(chosen, batch, message):
+    with pytest.warns(UserWarning, match=message):
+        expansion.check_first_batch(batch, chosen, "mix", context())

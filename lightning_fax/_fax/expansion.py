@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_fax._core import fields as _fields
+from lightning_fax._core import rows as _rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax.focus import BatchFocus, FocusContext
-from lightning_fax.focus._base import describe
+from lightning_fax.focus._base import describe, map_tensors, with_copied_inputs
+from lightning_fax.focus._functions import as_batch_focus
 
 STRATEGIES = ("mix", "blend", "random_blend")
 
@@ -30,46 +32,50 @@ def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> An
         if torch.rand((), generator=context.generator) < context.alpha:
             return focus.clean(batch, context)
         return focus_all(batch, focus, context)
-    if context.alpha == 1:
+    if context.alpha == 1 and strategy != "mirror":
         return batch
     return combine(batch, focus_all(batch, focus, context), strategy, context)
 
 
 def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
     """Return the fully focused batch. The focus gets a copy of the inputs, so it may work in place."""
-    full = context.inputs(batch)
-    inputs = _zip_tensors(lambda tensor, _: tensor.clone(), full, full)
-    if not isinstance(focus, BatchFocus):
-        focused = context.with_inputs(batch, focus(inputs))
-    else:
-        focused = focus(context.with_inputs(batch, inputs), context)
-        if _fields.keys_of(focused) != _fields.keys_of(batch):
-            raise UsageError(
-                f"{type(focus).__name__} must return the whole batch, with the fields {_fields.keys_of(batch)}. "
-                "Return `context.with_inputs(batch, focused)`, and remove fields with `drop_keys`."
-            )
-    return context.with_inputs(focused, _zip_tensors(_conformed, full, context.inputs(focused)))
+    focused = as_batch_focus(focus)(with_copied_inputs(batch, context), context)
+    if _fields.keys_of(focused) != _fields.keys_of(batch):
+        raise UsageError(
+            f"{type(focus).__name__} must return the whole batch, with the fields {_fields.keys_of(batch)}. "
+            "Return `context.with_inputs(batch, focused)`, and remove fields with `drop_keys`."
+        )
+    return conformed(batch, focused, context)
+
+
+def conformed(batch: Any, changed: Any, context: FocusContext) -> Any:
+    """Return ``changed``, if its inputs have the shape of the batch's, and with their dtype."""
+    return context.with_inputs(changed, map_tensors(_conformed, context.inputs(batch), context.inputs(changed)))
 
 
 def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> Any:
-    """Mix or blend two batches row by row. Fields other than the inputs follow the chosen row and are never blended."""
+    """Mix or blend two batches row by row. Fields other than the inputs follow the chosen row and are never blended.
+
+    For mirroring, the focused rows follow the full ones, and alpha acts later, on the head's outputs.
+    """
     inputs = context.inputs(full)
-    weights = full_weights(strategy, context.alpha, _rows(inputs), context.generator)
+    if strategy == "mirror":
+        return _rows.concat([full, focused], _rows.count(inputs))
+    weights = full_weights(strategy, context.alpha, _rows.count(inputs), context.generator)
     if strategy != "mix":
         return context.with_inputs(
-            full, _zip_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
+            full, map_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
         )
     fields = {key: (_fields.get(full, key), _fields.get(focused, key)) for key in _fields.keys_of(full)}
     changed = {key: pair for key, pair in fields.items() if pair[0] is not pair[1]}
     return _fields.replace(
-        full, {key: _zip_tensors(lambda a, b: _mix(a, b, weights), *pair) for key, pair in changed.items()}
+        full, {key: map_tensors(lambda a, b: _mix(a, b, weights), *pair) for key, pair in changed.items()}
     )
 
 
 def check_first_batch(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> None:
     """Try the focus out, whatever alpha is, with the checks that are too slow for every step."""
-    if isinstance(focus, BatchFocus):
-        focus._check_values(batch, context)
+    as_batch_focus(focus)._check_values(batch, context)
     present = [key for key in context.target_keys if _fields.has(batch, key)]
     targets = [_fields.get(batch, key) for key in present]
     copies = {key: value.clone() for key, value in zip(present, targets, strict=True) if isinstance(value, Tensor)}
@@ -117,27 +123,3 @@ def _conformed(full: Tensor, focused: Any) -> Tensor:
     if focused.is_floating_point() and not full.is_floating_point():
         raise UsageError(f"The focus turned {full.dtype} inputs into {focused.dtype}. It must keep their dtype.")
     return focused.to(full.dtype)
-
-
-def _zip_tensors(function: Callable[[Tensor, Any], Tensor], full: Any, focused: Any) -> Any:
-    """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
-    if isinstance(full, Tensor):
-        return function(full, focused)
-    if not _fields.has_fields(full):
-        return full
-    if not _fields.has_fields(focused) or _fields.keys_of(focused) != _fields.keys_of(full):
-        raise UsageError(f"The focus must return inputs with the same fields as it got: {_fields.keys_of(full)}.")
-    return _fields.replace(
-        full, {key: _zip_tensors(function, full[key], focused[key]) for key in _fields.keys_of(full)}
-    )
-
-
-def _rows(inputs: Any) -> int:
-    sizes = set()
-    _zip_tensors(lambda tensor, _: sizes.add(len(tensor)) or tensor, inputs, inputs)  # type: ignore[func-returns-value]
-    if len(sizes) != 1:
-        raise UsageError(
-            f"FaX needs inputs that are tensors with one row a sample, but got {describe(inputs)}. "
-            "Check `input_key`, and pad or stack the samples in `collate_fn`."
-        )
-    return sizes.pop()

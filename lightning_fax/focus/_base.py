@@ -1,16 +1,18 @@
 """The full form of a focus, which sees the whole batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields
+from lightning_fax._core import fields, rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Key
+
+ROUNDING = 0.02  # how far low-precision colours may stray from [0, 1]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,70 @@ class BatchFocus(ABC):
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:  # noqa: B027
         """Run the checks that wait for the device. Only a fit's first batch gets them."""
+
+    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        """Return ``batch``, each row with the removed part of its row in ``donors``. Neither is changed.
+
+        A random focus already shows that part meaning nothing, and a difference of two draws is no input at all.
+        """
+        before = context.generator.get_state()
+        focused = self(with_copied_inputs(batch, context), context)
+        if not torch.equal(before, context.generator.get_state()):
+            return focused
+        full, bare = context.inputs(donors), context.inputs(self(with_copied_inputs(donors, context), context))
+        return context.with_inputs(batch, _with_removed_part(context.inputs(focused), full, bare))
+
+
+class Normalized:
+    """For a focus that works on colours, and so must undo the inputs' normalisation and do it again."""
+
+    def __init__(self, *, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
+        if (mean is None) != (std is None):
+            raise UsageError("Give both `mean` and `std` of your normalisation, or neither.")
+        if std is not None and not (torch.as_tensor(std) > 0).all():
+            raise UsageError(f"`std` must be above 0, but is {std!r}.")
+        self.mean, self.std = mean, std
+
+    def _undone(self, inputs: Tensor) -> Tensor:
+        if self.mean is None or self.std is None or not inputs.is_floating_point():
+            return inputs
+        return inputs * per_channel("std", self.std, inputs) + per_channel("mean", self.mean, inputs)
+
+    def _redone(self, values: Tensor, like: Tensor) -> Tensor:
+        if self.mean is None or self.std is None or not like.is_floating_point():
+            return values
+        return (values - per_channel("mean", self.mean, like)) / per_channel("std", self.std, like)
+
+
+def with_copied_inputs(batch: Any, context: FocusContext) -> Any:
+    """A focus may work in place, so it gets a copy."""
+    return context.with_inputs(batch, map_tensors(Tensor.clone, context.inputs(batch)))
+
+
+def map_tensors(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
+    """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
+    if isinstance(first, Tensor):
+        return function(first, *others)
+    if not fields.has_fields(first):
+        return first
+    keys = fields.keys_of(first)
+    if any(not fields.has_fields(other) or fields.keys_of(other) != keys for other in others):
+        raise UsageError(f"The focus must return inputs with the same fields as it got: {keys}.")
+    return fields.replace(
+        first, {key: map_tensors(function, *(fields.get(part, key) for part in (first, *others))) for key in keys}
+    )
+
+
+def _with_removed_part(focused: Any, donor: Any, bare_donor: Any) -> Any:
+    def swap(own: Tensor, full: Tensor, bare: Tensor) -> Tensor:
+        full, bare = (rows.fitted(tensor, own.shape[1:]) for tensor in (full, bare))
+        if own.dtype == torch.uint8:
+            return (own.short() + full - bare).clamp(0, 255).byte()
+        # Where both were given one fill, the donor's value is exact, even if it is NaN or an id.
+        summed = own + (full - bare) if own.is_floating_point() else full
+        return torch.where((full == bare) | bare.isnan(), own, torch.where(own == bare, full, summed))
+
+    return map_tensors(swap, focused, donor, bare_donor)
 
 
 def per_channel(name: str, values: float | Sequence[float], like: Tensor) -> Tensor:

@@ -6,36 +6,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core.checks import UsageError
-from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_channel
+from lightning_fax._core import rows
+from lightning_fax._core.checks import UsageError, fraction, number
+from lightning_fax.focus._base import ROUNDING, BatchFocus, FocusContext, Normalized, describe
 
-_ROUNDING = 0.02  # how far low-precision inputs may stray from [0, 1]
+_DARK = 0.1  # of an image's mean; a pixel below it has too little light to show a hue
 
 
-class _ColorFocus:
-    def __init__(self, *, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
-        if (mean is None) != (std is None):
-            raise UsageError("Give both `mean` and `std` of your normalisation, or neither.")
-        self.mean, self.std = mean, std
-
+class _ColorFocus(Normalized):
     def _to_colors(self, images: Any) -> Tensor:
         if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] != 3:
             raise UsageError(
                 f"{type(self).__name__} needs RGB images of shape (N, 3, H, W), but the inputs have "
                 f"{describe(images)}. Check `input_key`, or pass a focus of your own."
             )
-        if not images.is_floating_point():
-            return images / 255
-        if self.mean is None or self.std is None:
-            return images
-        return images * per_channel("std", self.std, images) + per_channel("mean", self.mean, images)
+        return self._undone(images) if images.is_floating_point() else images / 255
 
     def _to_inputs(self, colors: Tensor, like: Tensor) -> Tensor:
-        if not like.is_floating_point():
-            return (colors * 255).round().to(like.dtype)
-        if self.mean is None or self.std is None:
-            return colors
-        return (colors - per_channel("mean", self.mean, like)) / per_channel("std", self.std, like)
+        return self._redone(colors, like) if like.is_floating_point() else (colors * 255).round().to(like.dtype)
+
+    def _check_range(self, images: Any) -> None:
+        low, high = (float(value) for value in self._to_colors(images).aminmax())
+        if low < -ROUNDING or high > 1 + ROUNDING:
+            name = type(self).__name__
+            raise UsageError(
+                f"{name} needs colours in [0, 1], but the inputs run from {low:.3g} to {high:.3g}. "
+                f"If they are normalised, pass the same values as `{name}(mean=..., std=...)`."
+            )
+
+    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        """Give each pixel's luminance the donor's hue and saturation there, or its mean ones where it is dark."""
+        inputs = context.inputs(batch)
+        own, other = self._to_colors(inputs), rows.fitted(self._to_colors(context.inputs(donors)), inputs.shape[1:])
+        lit = other + _DARK * other.mean((2, 3), keepdim=True) + 1e-4
+        tinted = (_luminance(own) * lit / _luminance(lit)).clamp(0, 1)
+        # Values outside [0, 1] are in unknown units, in which only differences have a meaning.
+        are_colors = (torch.maximum((own - 0.5).abs(), (other - 0.5).abs()) <= 0.5 + ROUNDING).all()
+        swapped = torch.where(are_colors, tinted, _luminance(own) + other - _luminance(other))
+        return context.with_inputs(batch, self._to_inputs(swapped, inputs))
 
 
 class Grayscale(_ColorFocus):
@@ -48,9 +56,7 @@ class Grayscale(_ColorFocus):
     """
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        red, green, blue = self._to_colors(inputs).split(1, dim=1)
-        gray = (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-        return self._to_inputs(gray, inputs).expand_as(inputs)
+        return self._to_inputs(_luminance(self._to_colors(inputs)), inputs).expand_as(inputs)
 
 
 class RandomColor(_ColorFocus, BatchFocus):
@@ -58,7 +64,7 @@ class RandomColor(_ColorFocus, BatchFocus):
 
     The brightest channel of each pixel, scaled so that the image peaks at 1, is multiplied by one colour drawn
     uniformly from the RGB cube. That suits a one-colour object on a dark ground: digits, glyphs, line art, stained
-    cells. A photograph becomes a tinted monochrome, unlike any full input; use colour jitter as the focus there.
+    cells. A photograph becomes a tinted monochrome, unlike any full input; use ``ColorJitter`` there.
 
     Args:
         mean: The per-channel mean, if the inputs are normalised. Otherwise they must be in [0, 1], or 8-bit.
@@ -73,9 +79,63 @@ class RandomColor(_ColorFocus, BatchFocus):
         return context.with_inputs(batch, self._to_inputs(brightness * (color / peak), inputs))
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:
-        low, high = (float(value) for value in self._to_colors(context.inputs(batch)).aminmax())
-        if low < -_ROUNDING or high > 1 + _ROUNDING:
-            raise UsageError(
-                f"RandomColor needs colours in [0, 1], but the inputs run from {low:.3g} to {high:.3g}. "
-                "If they are normalised, pass the same values as `RandomColor(mean=..., std=...)`."
-            )
+        self._check_range(context.inputs(batch))
+
+
+class ColorJitter(_ColorFocus, BatchFocus):
+    """Change each image's brightness, contrast, saturation and hue, in that order, by draws of its own.
+
+    It suits a colour cast in photographs. The steps are torchvision's, for a whole batch at once.
+
+    Args:
+        brightness: Its factor is uniform on [1 - brightness, 1 + brightness].
+        contrast: Likewise.
+        saturation: Likewise.
+        hue: The hue turns by up to this share of the colour circle, either way. 0.5 gives any hue.
+        mean: The per-channel mean, if the inputs are normalised. Otherwise they must be in [0, 1], or 8-bit.
+        std: The per-channel standard deviation that goes with ``mean``.
+    """
+
+    def __init__(
+        self,
+        *,
+        brightness: float = 0.4,
+        contrast: float = 0.4,
+        saturation: float = 0.4,
+        hue: float = 0.5,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(mean=mean, std=std)
+        self.brightness, self.contrast = fraction("brightness", brightness), fraction("contrast", contrast)
+        self.saturation, self.hue = fraction("saturation", saturation), number("hue", hue, 0, 0.5)
+
+    def __call__(self, batch: Any, context: FocusContext) -> Any:
+        inputs = context.inputs(batch)
+        colors = self._to_colors(inputs)
+        reach = torch.tensor([self.brightness, self.contrast, self.saturation, self.hue])
+        drawn = (2 * torch.rand(len(inputs), 4, generator=context.generator) - 1) * reach
+        brighter, harder, richer, turn = drawn.T[..., None, None, None].to(colors, non_blocking=colors.is_cuda)
+        colors = (colors * (1 + brighter)).clamp(0, 1)
+        colors = (colors + harder * (colors - _luminance(colors).mean((2, 3), keepdim=True))).clamp(0, 1)
+        colors = (colors + richer * (colors - _luminance(colors))).clamp(0, 1)
+        return context.with_inputs(batch, self._to_inputs(_turned(colors, turn) if self.hue else colors, inputs))
+
+    def _check_values(self, batch: Any, context: FocusContext) -> None:
+        self._check_range(context.inputs(batch))
+
+
+def _luminance(colors: Tensor) -> Tensor:
+    red, green, blue = colors.split(1, dim=1)
+    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def _turned(colors: Tensor, turn: Tensor) -> Tensor:
+    """Add ``turn`` to the hue of HSV. ``sixths`` is the hue in sixths of the circle."""
+    red, green, blue = colors.split(1, dim=1)
+    value = colors.amax(1, keepdim=True)
+    chroma = value - colors.amin(1, keepdim=True)
+    not_red = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(value == red, green - blue, not_red) / chroma.clamp_min(1e-6) + 6 * turn
+    phases = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6
+    return value - chroma * torch.minimum(phases, 4 - phases).clamp(0, 1)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields
+from lightning_fax._core import fields, rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_channel
 
@@ -27,6 +27,20 @@ class Foreground(BatchFocus):
         inputs = context.inputs(batch)
         keep = foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
         return context.with_inputs(batch, torch.where(keep, inputs, per_channel("fill", self.fill, inputs)))
+
+    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        """Put each foreground on the donor's background, in which its mean colour covers the donor's own object."""
+        inputs, other = context.inputs(batch), context.inputs(donors)
+        keep = foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
+        hole = foreground_of(fields.get(donors, self.mask_key), other)
+        cover = per_channel("fill", self.fill, inputs)
+        if inputs.ndim > 2:
+            area = (~hole).flatten(2).sum(2)
+            mean = other.masked_fill(hole, 0).flatten(2).sum(2, dtype=torch.float32) / area
+            shape = (len(other), -1, *[1] * (other.ndim - 2))
+            cover = torch.where(area.view(shape) > 0, mean.view(shape).to(other.dtype), cover)
+        background = rows.fitted(torch.where(hole, cover, other), inputs.shape[1:])
+        return context.with_inputs(batch, torch.where(keep, inputs, background))
 
 
 def foreground_of(mask: Any, inputs: Any) -> Tensor:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +11,28 @@ from torch import Tensor
 from lightning_fax._core import rates as _rates
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.tables import plain, short_names, table
-from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective
+from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective, tally_for
+from lightning_fax.objectives._tally import Tally
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _CONFIDENCE = 0.95
 _THIN = 50  # samples a class; below this, the interval of a recall can be wider than 27 points
 _ROWS = 20
+_NAMED = 8
+_GIVEN_UP = 0.1  # a recall below this, and at most half of what it was
+
+
+class Cell(NamedTuple):
+    """One class within one group."""
+
+    group: str
+    name: str
+    group_index: int
+    label: int
+    recall: float
+    support: int
+    interval: list[float]
+    thin: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +48,8 @@ class Scores:
         confusion: K by K counts, rows true.
         class_names: The names, where the data has them.
         constraints: For each constrained rate, its ``name``, ``value`` and ``floor``, and whether it is ``met``.
+            With ``at_most``, the floor is a ceiling.
+        group_names: The groups' names, where the data has groups.
     """
 
     objective: str
@@ -40,6 +58,23 @@ class Scores:
     confusion: Tensor = field(repr=False)
     class_names: tuple[str, ...] | None = field(default=None, repr=False)
     constraints: tuple[FloorCheck, ...] = field(default=(), repr=False)
+    group_names: tuple[str, ...] | None = field(default=None, repr=False, kw_only=True)
+    _cells: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _group_values: tuple[float, ...] = field(default=(), repr=False, kw_only=True)
+
+    @property
+    def counts(self) -> Tensor:
+        """G by K by K counts (group, true, predicted) where the data has groups, and else ``confusion``."""
+        return self.confusion if self._cells is None else self._cells
+
+    @property
+    def groups(self) -> dict[str, "Scores"]:
+        """The scores within each group that has samples, without constraints. An undefined value is NaN."""
+        return {
+            name: Scores(self.objective, value, 0.0, counts, self.class_names)
+            for name, value, counts in zip(self.group_names or (), self._group_values, self.counts, strict=False)
+            if counts.any()
+        }
 
     @property
     def support(self) -> Tensor:
@@ -71,8 +106,13 @@ class Scores:
         rates = {name: getattr(self, name).tolist() for name in ("recall", "precision")}
         return {
             **self._stored(),
+            "value": _or_none(self.value),
             "confusion": self.confusion.tolist(),
-            **{name: [None if math.isnan(rate) else rate for rate in values] for name, values in rates.items()},
+            "constraints": [{**asdict(check), "met": check.met} for check in self.constraints],
+            "group_counts": None if self._cells is None else self._cells.tolist(),
+            "groups": {name: scores.to_dict() for name, scores in self.groups.items()},
+            "cells": [cell._asdict() for cell in self._cell_recalls()],
+            **{name: [_or_none(rate) for rate in values] for name, values in rates.items()},
             **{name: getattr(self, name).tolist() for name in ("support", "interval", "precision_interval")},
         }
 
@@ -80,13 +120,18 @@ class Scores:
     def from_dict(cls, stored: Mapping[str, Any]) -> "Scores":
         """Open what ``to_dict`` returned, in this release or an earlier one."""
         format_version("Scores", stored, _FORMAT_VERSION)
+        cells = stored.get("group_counts")  # format 1 has no groups
+        checks = ({key: value for key, value in check.items() if key != "met"} for check in stored["constraints"])
         return cls(
             stored["objective"],
-            stored["value"],
+            _or_nan(stored["value"]),
             stored["violation"],
             torch.as_tensor(stored["confusion"]).cpu(),
             None if stored["class_names"] is None else tuple(stored["class_names"]),
-            tuple(FloorCheck(**check) for check in stored["constraints"]),
+            tuple(FloorCheck(**check) for check in checks),
+            group_names=None if cells is None else tuple(stored["group_names"]),
+            _cells=None if cells is None else torch.as_tensor(cells).cpu(),
+            _group_values=tuple(map(_or_nan, stored.get("group_values", ()))),
         )
 
     def __eq__(self, other: object) -> bool:
@@ -99,7 +144,7 @@ class Scores:
             "precision": _numbers(self.precision),
             "95% interval ": _intervals(self.precision_interval),
         }
-        return _page(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns)
+        return _page(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns, {"": self})
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -110,19 +155,74 @@ class Scores:
             "confusion": self.confusion,
             "class_names": None if self.class_names is None else list(self.class_names),
             "constraints": [asdict(check) for check in self.constraints],
+            "group_names": None if self.group_names is None else list(self.group_names),
+            "group_counts": self._cells,
+            "group_values": [_or_none(value) for value in self._group_values],
         }
 
     def _name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
 
-    def _thin_support(self) -> str | None:
-        thin = int((self.support < _THIN).sum())
-        if not thin:
-            return None
-        return (
-            f"Support is too thin to trust for {thin} of {len(self.support)} classes (under {_THIN} samples, as few "
-            f"as {int(self.support.min())}). Go by the intervals, or add samples."
+    def _cell_recalls(self) -> list[Cell]:
+        """Return the cells that have samples, group by group."""
+        if self._cells is None or self.group_names is None:
+            return []
+        support = self._cells.sum(2)
+        places, hits, sizes = (
+            support.nonzero().tolist(),
+            self._cells.diagonal(0, 1, 2)[support > 0],
+            support[support > 0],
         )
+        recall = hits.double() / sizes
+        rows = zip(
+            places, recall.tolist(), sizes.tolist(), _rates.wilson(recall, sizes, _CONFIDENCE).tolist(), strict=True
+        )
+        return [
+            Cell(self.group_names[g], self._name(k), g, k, rate, n, ends, n < _THIN) for (g, k), rate, n, ends in rows
+        ]
+
+    def _thin_support(self) -> str | None:
+        thin, cells, messages = int((self.support < _THIN).sum()), self._cell_recalls(), []
+        if thin:
+            messages.append(
+                f"Support is too thin to trust for {thin} of {len(self.support)} classes (under {_THIN} samples, as "
+                f"few as {int(self.support.min())})."
+            )
+        if few := sorted((cell for cell in cells if cell.thin), key=lambda cell: cell.support):
+            messages.append(
+                f"Support is too thin to steer by for {len(few)} of {len(cells)} cells (under {_THIN} samples): "
+                f"{some([f'{cell.name} in {cell.group} ({cell.support})' for cell in few])}."
+            )
+        return " ".join([*messages, "Go by the intervals, or add samples."]) if messages else None
+
+    def _unmet(self) -> str | None:
+        """Say how near each broken constraint came."""
+        if not self.violation:
+            return None
+        broken = sorted((check for check in self.constraints if not check.met), key=lambda check: check.slack)
+        texts = [
+            f"{plain(c.name, 70)} is {c.value:.4f}, {'over' if c.at_most else 'under'} {c.floor:.4f}" for c in broken
+        ]
+        return some(texts) or f"a violation of {self.violation:.4g}"
+
+    def _given_up(self, before: "Scores") -> str | None:
+        """Name the classes, or else the cells, that are now hardly ever found and were found twice as often."""
+        rows = [(self._name(k), a, b) for k, (a, b) in enumerate(torch.stack([before.recall, self.recall], 1).tolist())]
+        earlier = {(cell.group, cell.label): cell.recall for cell in before._cell_recalls()}
+        cells = [
+            (f"{cell.name} in {cell.group}", earlier.get((cell.group, cell.label), math.nan), cell.recall)
+            for cell in self._cell_recalls()
+        ]
+        for one, many, candidates in (("class", "classes", rows), ("cell", "cells", cells)):
+            lost = [row for row in candidates if row[2] < _GIVEN_UP and row[2] <= row[1] / 2]
+            if lost:
+                lost.sort(key=lambda row: row[2] - row[1])
+                texts = [f"{plain(name, 60)} (recall {then:.2f} -> {now:.2f})" for name, then, now in lost]
+                return (
+                    f"The result gives up {len(lost)} {one if len(lost) == 1 else many}: {some(texts)}. If that is "
+                    "not what you want, add a floor on recall."
+                )
+        return None
 
 
 @dataclass(frozen=True)
@@ -131,10 +231,13 @@ class Report:
 
     Attributes:
         start: The scores of round 0, before any step.
-        best: The scores of the best round: least violation first, then highest value.
-        best_round: Its number.
-        values: Every round's value.
-        violations: Every round's violation.
+        best: The scores of the result, with its offsets. It has the least violation, and then the highest value.
+        best_round: The round that it comes from.
+        values: Every round's value, without offsets.
+        violations: Every round's violation, without offsets.
+        offsets: What was added to the head's bias after that round, one number a class, or None.
+        notes: What else a reader must know about the result.
+        view: The view of the inputs that was scored, such as "swapped", or None for the data as it is.
     """
 
     start: Scores
@@ -142,22 +245,37 @@ class Report:
     best_round: int
     values: tuple[float, ...]
     violations: tuple[float, ...]
+    offsets: tuple[float, ...] | None = field(default=None, kw_only=True)
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
+    view: str | None = field(default=None, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, fit for JSON."""
-        return {**self._stored(), "start": self.start.to_dict(), "best": self.best.to_dict()}
+        scores = {"start": self.start.to_dict(), "best": self.best.to_dict()}
+        return {**self._stored(), **scores, "warnings": self._warnings()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Report":
         """Open what ``to_dict`` returned, in this release or an earlier one."""
         format_version("Report", stored, _FORMAT_VERSION)
         start, best = Scores.from_dict(stored["start"]), Scores.from_dict(stored["best"])
-        return cls(start, best, stored["best_round"], tuple(stored["values"]), tuple(stored["violations"]))
+        offsets = stored.get("offsets")  # format 1 has no offsets, notes or view
+        return cls(
+            start,
+            best,
+            stored["best_round"],
+            tuple(stored["values"]),
+            tuple(stored["violations"]),
+            offsets=None if offsets is None else tuple(offsets),
+            notes=tuple(stored.get("notes", ())),
+            view=stored.get("view"),
+        )
 
     def __str__(self) -> str:
         title = (
             f"{plain(self.best.objective, 60)}: {self.start.value:.4f} -> {self.best.value:.4f} "
-            f"(best round {self.best_round} of {len(self.values) - 1})"
+            f"(best round {self.best_round} of {len(self.values) - 1}{', with offsets' if self.offsets else ''})"
+            f"{f', on the {self.view} view' if self.view else ''}"
         )
         columns = {
             "recall before": _numbers(self.start.recall),
@@ -166,10 +284,26 @@ class Report:
             "precision before": _numbers(self.start.precision),
             "after ": _numbers(self.best.precision),
         }
-        return (
-            f"{_page(title, self.best, columns)}\n"
-            "The best round was chosen on this validation data, so its scores are optimistic. Score it on test data."
-        )
+        lines = [
+            _page(title, self.best, columns, {"before": self.start, "after": self.best}),
+            *(f"Warning: {message}" for message in self._setbacks()),
+            *self.notes,
+            "The result was chosen on this validation data, so its scores are optimistic. Score it on test data.",
+        ]
+        return "\n".join(lines)
+
+    def _warnings(self) -> list[str]:
+        """Return all that the user should be warned of at the end of a run."""
+        return [*filter(None, [self.best._thin_support()]), *self._setbacks()]
+
+    def _setbacks(self) -> list[str]:
+        unmet = self.best._unmet()
+        if unmet:
+            unmet = (
+                f"No round met the constraints; the closest is round {self.best_round}"
+                f"{' with offsets' if self.offsets else ''}. Still broken: {unmet}. Relax them, or improve the model."
+            )
+        return [message for message in (unmet, self.best._given_up(self.start)) if message]
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -179,35 +313,76 @@ class Report:
             "best_round": self.best_round,
             "values": list(self.values),
             "violations": list(self.violations),
+            "offsets": None if self.offsets is None else list(self.offsets),
+            "notes": list(self.notes),
+            "view": self.view,
             "chosen_on_this_data": True,
         }
 
 
-def score(objective: Objective, confusion: Tensor) -> Scores:
-    """Return the scores of a matrix of counts."""
-    total, names = int(confusion.sum()), objective._classes.names
+def score(objective: Objective, counts: Tensor) -> Scores:
+    """Return the scores of K by K counts, or of G by K by K counts (group, true, predicted)."""
+    total, names, size = int(counts.sum()), objective._classes.names, counts.shape[-1]
     if total == 0:
         raise UsageError("There is nothing to score: the loader gave no samples.")
-    if names is not None and len(names) != len(confusion):
-        raise UsageError(f"There are {len(names)} class names for {len(confusion)} classes. Give one for each.")
-    objective, joint = objective.bind(sample_size=total), confusion.double() / total
+    if names is not None and len(names) != size:
+        raise UsageError(f"There are {len(names)} class names for {size} classes. Give one for each.")
+    group_names = _group_names(objective, len(counts)) if counts.ndim == 3 else None
+    objective, joint = objective.bind(sample_size=total), counts.to(torch.float64, copy=True).div_(total)
     with torch.no_grad():
-        value, violation = (_one_number(objective, part(joint)) for part in (objective, objective.violation))
-        checks = tuple(objective._floor_checks(joint))
-    return Scores(objective._title, value, violation if violation >= TOLERANCE else 0.0, confusion, names, checks)
+        tally = tally_for(objective, joint)
+        value, violation = (_finite(objective, objective._on_tally(part, tally)) for part in ("__call__", "violation"))
+        checks = tuple(objective._floor_checks(tally))
+        scores = Scores(objective._title, value, violation if violation >= TOLERANCE else 0.0, counts, names, checks)
+        if group_names is None:
+            return scores
+        whole = Tally.of(joint)
+        values = tuple(_group_value(objective, whole.group(g)) for g in range(len(counts)))
+    return replace(scores, confusion=counts.sum(0), group_names=group_names, _cells=counts, _group_values=values)
 
 
-def _one_number(objective: Objective, result: Any) -> float:
-    tensor = torch.as_tensor(math.nan if result is None else result, dtype=torch.float64)
-    if tensor.numel() != 1 or not tensor.isfinite():
+def some(texts: Sequence[str]) -> str:
+    """Join the first few of users' texts, and count the rest."""
+    more = f"; and {len(texts) - _NAMED} more" if len(texts) > _NAMED else ""
+    return "; ".join(plain(text, 100) for text in texts[:_NAMED]) + more
+
+
+def _group_names(objective: Objective, size: int) -> tuple[str, ...]:
+    names = objective._classes.group_names or tuple(map(str, range(size)))
+    if len(names) != size or len(set(names)) != size:
+        raise UsageError(f"There are {size} groups, with the names {some(names)}. Give each a name of its own.")
+    return names
+
+
+def _group_value(objective: Objective, group: Tally) -> float:
+    if not group.support.any() or not objective._scores_group(group):
+        return math.nan
+    try:
+        value = float(objective._on_tally("__call__", group))
+    except ZeroDivisionError:  # a user's function, on a group that lacks a class
+        return math.nan
+    return value if math.isfinite(value) else math.nan
+
+
+def _finite(objective: Objective, result: Tensor) -> float:
+    if not result.isfinite():
         raise UsageError(
             f"The objective ({objective._title}) must give one finite number, not NaN, but gave {result}. Guard its "
             "divisions and logarithms against a class with no samples, no predictions or zero recall."
         )
-    return float(tensor)
+    return float(result)
 
 
-def _page(title: str, scores: Scores, columns: Mapping[str, Sequence[str]]) -> str:
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
+def _page(title: str, scores: Scores, columns: Mapping[str, Sequence[str]], stages: Mapping[str, Scores]) -> str:
+    """``stages`` holds the scores that the tables of groups set side by side; the last is ``scores``."""
     size, support = len(scores.confusion), scores.support.tolist()
     shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
     names = short_names([scores._name(k) for k in range(len(support))], 28)
@@ -219,6 +394,9 @@ def _page(title: str, scores: Scores, columns: Mapping[str, Sequence[str]]) -> s
         f"mean recall {scores.recall.nanmean():.3f}, min recall {scores.recall.nan_to_num(1).min():.3f}, "
         f"accuracy {scores.confusion.trace() / sum(support):.3f}"
     )
+    if scores.group_names:
+        stages = {stage: part for stage, part in stages.items() if part.group_names == scores.group_names}
+        lines += [_group_table(scores, stages), _cell_table(scores, stages)]
     if scores.constraints:
         lines.append(_constraint_table(scores.constraints))
     if thin := scores._thin_support():
@@ -226,10 +404,42 @@ def _page(title: str, scores: Scores, columns: Mapping[str, Sequence[str]]) -> s
     return "\n".join(lines)
 
 
+def _group_table(scores: Scores, stages: Mapping[str, Scores]) -> str:
+    names, sizes = short_names(scores.group_names or (), 28), scores.counts.sum((1, 2))
+    values = torch.tensor([part._group_values for part in stages.values()], dtype=torch.float64)
+    accuracy, present = scores.counts.diagonal(0, 1, 2).sum(1) / sizes, sizes.nonzero()[:, 0]
+    shown = present if len(present) <= _ROWS else present[values[-1, present].argsort(stable=True)[:_ROWS]]
+    rows = [[names[g], *_numbers(values[:, g]), f"{accuracy[g]:.3f}", str(int(sizes[g]))] for g in shown]
+    text = table(["group", *(f"objective {stage}".strip() for stage in stages), "accuracy", "support"], rows)
+    return text + (f"\nThese are the {_ROWS} lowest of {len(present)} groups." if len(present) > _ROWS else "")
+
+
+def _cell_table(scores: Scores, stages: Mapping[str, Scores]) -> str:
+    cells, groups = scores._cell_recalls(), short_names(scores.group_names or (), 22)
+    names = short_names([scores._name(k) for k in range(len(scores.confusion))], 22)
+    by_class = sorted(cells, key=lambda cell: cell.label)
+    shown = by_class if len(cells) <= _ROWS else sorted(cells, key=lambda cell: cell.recall)[:_ROWS]
+    recalls = torch.stack([part.counts.diagonal(0, 1, 2).double() / part.counts.sum(2) for part in stages.values()])
+    rows = [
+        [
+            f"{names[cell.label]} in {groups[cell.group_index]}",
+            *_numbers(recalls[:, cell.group_index, cell.label]),
+            *_intervals(torch.tensor([cell.interval])),
+            str(cell.support),
+        ]
+        for cell in shown
+    ]
+    text = table(["cell", *(f"recall {stage}".strip() for stage in stages), "95% interval", "support"], rows)
+    return text + (f"\nThese are the {_ROWS} lowest recalls of {len(cells)} cells." if len(cells) > _ROWS else "")
+
+
 def _constraint_table(checks: Sequence[FloorCheck]) -> str:
-    tightest = sorted(checks, key=lambda check: check.value - check.floor)[:_ROWS]
-    rows = [[c.name, f"{c.value:.4f}", f"{c.floor:.4f}", "met" if c.met else "BROKEN"] for c in tightest]
-    text = table(["constraint", "value", "floor", "state"], rows)
+    tightest = sorted(checks, key=lambda check: check.slack)[:_ROWS]
+    rows = [
+        [c.name, f"{c.value:.4f}", f"{'at most ' * c.at_most}{c.floor:.4f}", "met" if c.met else "BROKEN"]
+        for c in tightest
+    ]
+    text = table(["constraint", "value", "bound" if any(c.at_most for c in checks) else "floor", "state"], rows)
     if len(checks) > _ROWS:
         text += f"\nThese are the {_ROWS} tightest of {len(checks)}; {sum(not c.met for c in checks)} are broken."
     return text

@@ -7,18 +7,21 @@ from torch.nn import functional as F
 def gains_by_autograd(function, counts, prototypes, weight, bias=None, beta=0.8):
     """Differentiate the objective along each pair's descent direction.
 
-    The paper's model: the logits of row k of the confusion matrix move as the logits of prototype k do.
+    The paper's model: the logits of row k of the confusion matrix move as the logits of prototype k do. With
+    groups, the rows are cells.
     """
-    size, joint = len(counts), counts.double() / counts.sum()
+    size, joint = len(prototypes), counts.flatten(0, -2).double() / counts.sum()
     change = torch.zeros_like(weight, requires_grad=True)
     moved = joint * (prototypes @ change.T).exp()
     moved = moved * (joint.sum(1) / moved.sum(1).clamp_min(1e-300))[:, None]
-    (slope,) = torch.autograd.grad(function(moved), change)
+    (slope,) = torch.autograd.grad(function(moved.view(counts.shape)), change)
     gains, leaf = torch.zeros(size, size, dtype=torch.float64), weight.detach().clone().requires_grad_()
     for i in range(size):
         for j in range(size):
             logits = F.linear(beta * prototypes[i] + (1 - beta) * prototypes[j], leaf, bias)
-            gains[i, j] = -(torch.autograd.grad(F.cross_entropy(logits, torch.tensor(i)), leaf)[0] * slope).sum()
+            gains[i, j] = -(
+                torch.autograd.grad(F.cross_entropy(logits, torch.tensor(i % len(weight))), leaf)[0] * slope
+            ).sum()
     return gains
 
 

@@ -10,6 +10,7 @@ from lightning_fax import objectives as o
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import NAMED, as_objective
 from tests.oracle import gains_by_autograd, problem
+from tests.test_groups import CASES as GROUP_CASES
 
 COUNTS = torch.tensor([[50, 4, 3, 3], [9, 28, 2, 1], [6, 3, 10, 1], [5, 2, 2, 1]])
 TRUE, PREDICTED = (np.repeat(index.flatten(), COUNTS.flatten()) for index in np.indices((4, 4)))
@@ -22,6 +23,8 @@ HEAD = [0, 1, 3]
 UNCOVERED = np.maximum(0.95 * PRIOR - COVERAGE, 0).sum()
 GROUPS_UNCOVERED = sum(max((0.95 * PRIOR - COVERAGE)[group].mean(), 0) for group in (HEAD, [2]))
 WILSON_LOW = stats.binomtest(28, 40).proportion_ci(0.9, "wilson").low
+DEPLOYED = np.array([0.1, 0.6, 0.25, 0.05])
+RARE_BEES = np.where(TRUE == 1, 0.01 / PRIOR[1], 0.99 / (1 - PRIOR[1]))
 
 
 def under(*floors):
@@ -49,6 +52,27 @@ CASES = {  # the objective, its value and its violation
     "floor just met": (under(o.RecallAtLeast(0.7, classes=[1])), ACCURACY, 0),
     "floor with confidence": (under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)), ACCURACY, 0.7 - WILSON_LOW),
     "precision floor": (under(o.PrecisionAtLeast(0.7)), ACCURACY, np.maximum(0.7 - PRECISION, 0).sum()),
+    "recall": (o.Recall(["bee", 3]), metrics.recall_score(TRUE, PREDICTED, labels=[1, 3], average="macro"), 0),
+    "precision": (o.Precision(), metrics.precision_score(TRUE, PREDICTED, average="macro"), 0),
+    "specificity": (o.Specificity("bee"), metrics.recall_score(TRUE != 1, PREDICTED != 1), 0),
+    "f of one class": (o.FBeta(0.5, 2), metrics.fbeta_score(TRUE == 2, PREDICTED == 2, beta=0.5), 0),
+    "at least": (under(o.AtLeast(o.Precision(1), 0.8), o.AtLeast("accuracy", 0.5)), ACCURACY, 0.8 - PRECISION[1]),
+    "at most": (under(o.AtMost(lambda c: c[:, 0].sum(), 0.5)), ACCURACY, COVERAGE[0] - 0.5),
+    "at a prior": (
+        o.AtPrior("macro_f1", DEPLOYED * 1000),
+        metrics.f1_score(TRUE, PREDICTED, average="macro", sample_weight=(DEPLOYED / PRIOR)[TRUE]),
+        0,
+    ),
+    "floors at a partial prior": (
+        o.AtPrior(under(o.PrecisionAtLeast(0.9, classes=1)), {"bee": 0.01}),
+        metrics.accuracy_score(TRUE, PREDICTED, sample_weight=RARE_BEES),
+        0.9 - metrics.precision_score(TRUE == 1, PREDICTED == 1, sample_weight=RARE_BEES),
+    ),
+    "a prior adds no samples": (
+        o.AtPrior(under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)), DEPLOYED),
+        RECALL @ DEPLOYED,
+        0.7 - WILSON_LOW,
+    ),
     "coverage floor": (under(o.CoverageAtLeast(0.2, classes=[0, 3])), ACCURACY, 0.2 - COVERAGE[3]),
 }
 every = pytest.mark.parametrize("case", CASES)
@@ -59,7 +83,7 @@ def bound(case, counts=COUNTS):
 
 
 def test_every_name_is_under_contract():
-    assert NAMED.keys() <= CASES.keys()
+    assert NAMED.keys() <= CASES.keys() | GROUP_CASES.keys()
 
 
 @every
@@ -92,6 +116,15 @@ def test_a_broken_floor_pulls_its_class_up():
     assert gain_matrix(bound("floor by name"), COUNTS, eye, eye).sum(1).argmax() == 2
 
 
+def test_a_subclass_of_a_built_in_objective_keeps_its_own_value():
+    class Doubled(o.MeanRecall):
+        def __call__(self, confusion):
+            return 2 * super().__call__(confusion)
+
+    tensors, floored = problem(4)[1:], o.Constrained(Doubled(), [o.RecallAtLeast(0)])
+    assert torch.allclose(gain_matrix(floored, COUNTS, *tensors), 2 * gain_matrix("mean_recall", COUNTS, *tensors))
+
+
 def test_binding_returns_a_copy():
     objective = o.MinHeadTailRecall()
     objective.bind(TRAIN_COUNTS)
@@ -112,6 +145,11 @@ def test_binding_returns_a_copy():
         (lambda: under(o.RecallAtLeast(0.9, confidence=1)), "strictly between"),
         (lambda: under("min_recall"), "one or more floors"),
         (lambda: o.CostMatrix([[0, 1], [1, 0]]), "2 by 2, but the model has 4"),
+        (lambda: under(o.AtLeast("mean_recall_coverage", 0.5)), "constraints of its own"),
+        (lambda: under(o.AtMost("accuracy", "0.5")), "`ceiling` must be a finite number"),
+        (lambda: o.AtPrior("accuracy", [0.5, 0.5]), "2 entries for 4 classes"),
+        (lambda: o.AtPrior("accuracy", 0.01), "a frequency for each class"),
+        (lambda: o.AtPrior("accuracy", {"ant": 0.7, "bee": 0.7}), "more than 1"),
         (lambda: o.CostMatrix([[0, 1], [1]]), "square table"),
         (lambda: as_objective(o.RecallAtLeast(0.9)), "goes inside `Constrained"),
     ],

@@ -49,8 +49,8 @@ def test_a_report_survives_json():
     stored = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert Report.from_dict(stored) == report
     assert "chosen on this validation data" in str(report)
-    with pytest.raises(ValueError, match="format version 2"):
-        Scores.from_dict({**stored["best"], "format_version": 2})
+    with pytest.raises(ValueError, match="format version 3"):
+        Scores.from_dict({**stored["best"], "format_version": 3})
 
 
 def test_the_logged_score_follows_the_order_of_rounds():

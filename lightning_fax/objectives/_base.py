@@ -1,36 +1,49 @@
 """The protocol that every objective follows."""
 
 import copy
+import math
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor
 
+from lightning_fax._core.checks import UsageError
 from lightning_fax.objectives._classes import Classes
+from lightning_fax.objectives._tally import Tally
 
 TOLERANCE = 1e-9  # a violation below this is rounding
+
+Part = Literal["__call__", "surrogate", "violation"]
 
 
 @dataclass(frozen=True)
 class FloorCheck:
-    """One constrained rate, such as "recall of cat", against its floor."""
+    """One constrained rate, such as "recall of cat", against its floor. With ``at_most``, that is a ceiling."""
 
     name: str
     value: float
     floor: float
+    at_most: bool = False
+
+    @property
+    def slack(self) -> float:
+        """How far the value is on the right side of its bound."""
+        return self.floor - self.value if self.at_most else self.value - self.floor
 
     @property
     def met(self) -> bool:
-        return self.floor - self.value < TOLERANCE
+        return self.slack > -TOLERANCE
 
 
 class Objective(ABC):
     """A score of the joint confusion matrix: K by K, rows true, summing to 1. Higher is better.
 
-    A plain function of that matrix works too. Subclass this to add a smooth surrogate or a violation.
+    A plain function of that matrix works too. Subclass this for a smooth surrogate, a violation or groups.
     """
 
     _classes = Classes()
@@ -47,12 +60,18 @@ class Objective(ABC):
         """Return how far constraints are broken. Rounds rank by least violation first."""
         return confusion.new_zeros(())
 
+    @property
+    def needs_groups(self) -> bool:
+        """Whether it takes a G by K by K matrix (group, true, predicted), which sums to 1 as a whole."""
+        return False
+
     def bind(
         self,
         train_counts: Iterable[int] | None = None,
         class_names: Iterable[str] | None = None,
         *,
         sample_size: int | None = None,
+        group_names: Iterable[str] | None = None,
     ) -> Self:
         """Return a copy that knows the data. Fine-tuning and ``evaluate`` call this for you.
 
@@ -60,21 +79,93 @@ class Objective(ABC):
             train_counts: Each class's number of training samples, which tells head from tail.
             class_names: Each class's name.
             sample_size: The number of samples behind the confusion matrix, for floors with a ``confidence``.
+            group_names: Each group's name.
         """
         bound, known = copy.copy(self), self._classes
         bound._classes = Classes(
-            known.train_counts if train_counts is None else tuple(int(count) for count in train_counts),
-            known.names if class_names is None else tuple(str(name) for name in class_names),
+            known.train_counts if train_counts is None else tuple(map(int, train_counts)),
+            known.names if class_names is None else tuple(map(str, class_names)),
             known.sample_size if sample_size is None else sample_size,
+            known.group_names if group_names is None else tuple(map(str, group_names)),
         )
         return bound
 
-    def _floor_checks(self, confusion: Tensor) -> list[FloorCheck]:
+    def _on_tally(self, part: Part, tally: Tally) -> Tensor:
+        """Return what the method ``part`` gives for each classifier of the tally."""
+        if part == "violation" and type(self).violation is Objective.violation:
+            return tally.hits.new_zeros(tally.hits.shape[:-2])
+        assert tally.matrices is not None, "the caller asks `_reads_matrices`"
+        matrices = tally.matrices if self.needs_groups else tally.matrices.sum(-3)
+
+        def one(matrix: Tensor) -> Tensor:
+            return _one_number(self, getattr(self, part)(matrix))
+
+        if tally.hits.ndim == 2:
+            return one(matrices)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return torch.vmap(one)(matrices)
+        except Exception:  # masks, branches and NumPy cannot be batched; a real fault comes up again
+            return torch.stack([one(matrix) for matrix in matrices])
+
+    @property
+    def _reads_matrices(self) -> bool:
+        return True
+
+    @property
+    def _has_floors(self) -> bool:
+        return type(self).violation is not Objective.violation
+
+    def _scores_group(self, group: Tally) -> bool:
+        """Whether the value means anything for this group alone."""
+        return not self.needs_groups
+
+    def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
         return []
 
     @property
     def _title(self) -> str:
         return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(self).__name__).lower()
+
+
+class Tallied(Objective):
+    """The base of the built-in objectives, which score many classifiers at once."""
+
+    def __call__(self, confusion: Tensor) -> Tensor:
+        return self._tallied_value(tally_for(self, confusion))
+
+    def surrogate(self, confusion: Tensor) -> Tensor:
+        return self._tallied_surrogate(tally_for(self, confusion))
+
+    def violation(self, confusion: Tensor) -> Tensor:
+        return self._tallied_violation(tally_for(self, confusion))
+
+    @abstractmethod
+    def _tallied_value(self, tally: Tally) -> Tensor: ...
+
+    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+        return self._on_tally("__call__", tally)
+
+    def _tallied_violation(self, tally: Tally) -> Tensor:
+        return tally.hits.new_zeros(tally.hits.shape[:-2])
+
+    def _on_tally(self, part: Part, tally: Tally) -> Tensor:
+        if self._overrides(part):
+            return super()._on_tally(part, tally)
+        own = {"surrogate": self._tallied_surrogate, "violation": self._tallied_violation}
+        return own.get(part, self._tallied_value)(tally if self.needs_groups else tally.pooled())
+
+    @property
+    def _reads_matrices(self) -> bool:
+        return any(map(self._overrides, ("__call__", "surrogate", "violation")))
+
+    @property
+    def _has_floors(self) -> bool:
+        return self._overrides("violation")
+
+    def _overrides(self, part: str) -> bool:
+        """Whether a user's subclass has its own method, which then counts."""
+        return getattr(type(self), part) is not getattr(Tallied, part)
 
 
 class FunctionObjective(Objective):
@@ -88,3 +179,32 @@ class FunctionObjective(Objective):
     def _title(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return "objective" if name == "<lambda>" else name
+
+
+def check_groups(objective: Objective, has_groups: bool) -> None:
+    """Refuse an objective that needs groups, where the data has none."""
+    if objective.needs_groups and not has_groups:
+        raise UsageError(
+            f"The objective ({objective._title}) or one of its constraints is about groups, but the data has none. "
+            "Name the batch's field with `group_key=`, or pass `groups=`, one for each sample."
+        )
+
+
+def tally_for(objective: Objective, joint: Tensor) -> Tally:
+    """Return the tally of one K by K or G by K by K matrix, with its groups only if the objective reads them."""
+    check_groups(objective, joint.ndim == 3)
+    return Tally.of(joint) if objective.needs_groups else Tally.of(joint).pooled()
+
+
+def told(objective: Objective, known: Classes) -> Objective:
+    """Bind an objective that sits inside another. A user's own ``bind`` need not know of groups."""
+    groups: dict[str, Any] = {"group_names": known.group_names} if objective.needs_groups else {}
+    return objective.bind(known.train_counts, known.names, sample_size=known.sample_size, **groups)
+
+
+def _one_number(objective: Objective, result: Any) -> Tensor:
+    if not isinstance(result, Tensor):
+        result = torch.as_tensor(math.nan if result is None else result, dtype=torch.float64)
+    if result.numel() != 1:
+        raise UsageError(f"The objective ({objective._title}) must give one number, but gave {result}.")
+    return result.reshape(())

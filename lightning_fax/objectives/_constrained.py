@@ -1,5 +1,6 @@
 """An objective under floors, and the names that objectives go by."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,37 @@ from torch import Tensor
 
 from lightning_fax._core.checks import UsageError, choice
 from lightning_fax.objectives import _scores
-from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective
-from lightning_fax.objectives._floors import CoverageAtLeast, Floor, Measured
+from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective, Tallied, told
+from lightning_fax.objectives._floors import CoverageAtLeast, Floor
+from lightning_fax.objectives._tally import Tally
 
 _ONSET = 0.01  # the shortfall over which a floor's multiplier rises from 0 towards 1 / _ONSET
 
 
-class Constrained(Objective):
+class Around(Tallied):
+    """An objective that takes its value from another."""
+
+    @property
+    @abstractmethod
+    def _wrapped(self) -> Objective: ...
+
+    @property
+    def _inner(self) -> Objective:
+        return told(self._wrapped, self._classes)
+
+    @property
+    def needs_groups(self) -> bool:
+        return self._wrapped.needs_groups
+
+    @property
+    def _title(self) -> str:
+        return self._inner._title
+
+    def _scores_group(self, group: Tally) -> bool:
+        return self._inner._scores_group(group)
+
+
+class Constrained(Around):
     """Maximise one objective while every floor holds.
 
     The value is that of ``maximize``, and the violation is the sum of the shortfalls.
@@ -37,34 +62,42 @@ class Constrained(Objective):
                 f"`subject_to` must list one or more floors, such as `RecallAtLeast(0.9)`, but is {subject_to!r}."
             )
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return self._inner(confusion)
-
-    def surrogate(self, confusion: Tensor) -> Tensor:
-        steps = self._shortfalls(confusion) / -_ONSET
-        return self._inner.surrogate(confusion) + (steps - steps.expm1()).sum()
-
-    def violation(self, confusion: Tensor) -> Tensor:
-        return self._inner.violation(confusion) + self._shortfalls(confusion).sum()
+    @property
+    def needs_groups(self) -> bool:
+        return super().needs_groups or any(floor._needs_groups for floor in self.subject_to)
 
     @property
-    def _inner(self) -> Objective:
-        known = self._classes
-        return self.maximize.bind(known.train_counts, known.names, sample_size=known.sample_size)
+    def _wrapped(self) -> Objective:
+        return self.maximize
 
     @property
-    def _title(self) -> str:
-        return self.maximize._title
+    def _reads_matrices(self) -> bool:
+        floors = any(floor._reads_matrices for floor in self.subject_to)
+        return super()._reads_matrices or self.maximize._reads_matrices or floors
 
-    def _measured(self, confusion: Tensor) -> list[Measured]:
-        return [floor._measure(confusion, self._classes) for floor in self.subject_to]
+    @property
+    def _has_floors(self) -> bool:
+        return True
 
-    def _shortfalls(self, confusion: Tensor) -> Tensor:
-        return torch.cat([(part.floors - part.values).clamp_min(0) for part in self._measured(confusion)])
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        return self._inner._on_tally("__call__", tally)
 
-    def _floor_checks(self, confusion: Tensor) -> list[FloorCheck]:
-        rows = (zip(m.names, m.values.tolist(), m.floors.tolist(), strict=True) for m in self._measured(confusion))
-        return self._inner._floor_checks(confusion) + [FloorCheck(*row) for part in rows for row in part]
+    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+        steps = self._shortfalls(tally) / -_ONSET
+        return self._inner._on_tally("surrogate", tally) + (steps - steps.expm1()).sum(-1)
+
+    def _tallied_violation(self, tally: Tally) -> Tensor:
+        return self._inner._on_tally("violation", tally) + self._shortfalls(tally).sum(-1)
+
+    def _shortfalls(self, tally: Tally) -> Tensor:
+        return torch.cat([floor._measure(tally, self._classes).shortfalls for floor in self.subject_to], -1)
+
+    def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
+        checks = self._inner._floor_checks(tally)
+        for floor in self.subject_to:
+            names, values, floors, at_most = floor._measure(tally, self._classes)
+            checks += [FloorCheck(*row, at_most) for row in zip(names(), values.tolist(), floors.tolist(), strict=True)]
+        return checks
 
 
 def as_objective(objective: Any) -> Objective:
@@ -94,4 +127,5 @@ NAMED: dict[str, Callable[[], Objective]] = {
     "hmean_recall_head_tail_coverage": lambda: Constrained("hmean_recall", [CoverageAtLeast(head_tail=True)]),
     "accuracy": _scores.Accuracy,
     "macro_f1": _scores.MacroFBeta,
+    "worst_group": _scores.WorstGroup,
 }

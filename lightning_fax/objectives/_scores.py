@@ -1,5 +1,6 @@
 """The objectives that have no constraint. Those on recall leave out classes that have no samples."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -7,31 +8,32 @@ from torch import Tensor
 
 from lightning_fax._core import rates
 from lightning_fax._core.checks import UsageError, positive
-from lightning_fax.objectives._base import Objective
+from lightning_fax.objectives._base import Tallied
 from lightning_fax.objectives._classes import as_selection
+from lightning_fax.objectives._tally import Tally
 
 _LIFT = 0.01  # added to each recall in a surrogate whose gradient would vanish or explode at zero
 
 
-class MeanRecall(Objective):
+class MeanRecall(Tallied):
     """The mean of the classes' recalls, or balanced accuracy."""
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return _recalls(confusion).mean()
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        return _recalls(tally).mean(-1)
 
 
-class _Lowest(Objective):
+class _Lowest(Tallied):
     def __init__(self, *, sharpness: float = 50.0) -> None:
         self.sharpness = positive("sharpness", sharpness)
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return self._candidates(confusion).min()
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        return self._candidates(tally).amin(-1)
 
-    def surrogate(self, confusion: Tensor) -> Tensor:
-        return _soft_min(self._candidates(confusion), self.sharpness)
+    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+        return _soft_min(self._candidates(tally), self.sharpness)
 
-    def _candidates(self, confusion: Tensor) -> Tensor:
-        return _recalls(confusion)
+    def _candidates(self, tally: Tally) -> Tensor:
+        return _recalls(tally)
 
 
 class MinRecall(_Lowest):
@@ -40,6 +42,21 @@ class MinRecall(_Lowest):
     Args:
         sharpness: s in the surrogate -logsumexp(-s * recall) / s. A lower one spreads the effort over more classes.
     """
+
+
+class WorstGroup(_Lowest):
+    """The lowest recall of any class within any group. Empty cells are left out.
+
+    Args:
+        sharpness: As in :class:`MinRecall`, over the cells.
+    """
+
+    @property
+    def needs_groups(self) -> bool:
+        return True
+
+    def _scores_group(self, group: Tally) -> bool:
+        return True
 
 
 class MinHeadTailRecall(_Lowest):
@@ -54,10 +71,9 @@ class MinHeadTailRecall(_Lowest):
         super().__init__(sharpness=sharpness)
         self.tail = as_selection("tail", tail)
 
-    def _candidates(self, confusion: Tensor) -> Tensor:
-        groups = self._classes.head_and_tail(self.tail, confusion) & rates.present(confusion)
-        recall = rates.recall(confusion)
-        return torch.stack([recall[group].mean() for group in groups if group.any()])
+    def _candidates(self, tally: Tally) -> Tensor:
+        parts = self._classes.head_and_tail(self.tail, tally.support) & (tally.support > 0)
+        return torch.stack([_among(tally.recall, part[None]).mean(-1) for part in parts if part.any()], -1)
 
 
 class MinCoverage(_Lowest):
@@ -67,41 +83,135 @@ class MinCoverage(_Lowest):
         sharpness: As in :class:`MinRecall`, for coverage in units of 1 / K.
     """
 
-    def surrogate(self, confusion: Tensor) -> Tensor:
-        return _soft_min(self._candidates(confusion), self.sharpness * len(confusion))
+    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+        return _soft_min(self._candidates(tally), self.sharpness * tally.size)
 
-    def _candidates(self, confusion: Tensor) -> Tensor:
-        return confusion.sum(0)[rates.present(confusion)]
+    def _candidates(self, tally: Tally) -> Tensor:
+        return _among(tally.predicted, tally.support > 0)
 
 
-class HMeanRecall(Objective):
+class HMeanRecall(Tallied):
     """The harmonic mean of the classes' recalls."""
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return 1 / (1 / _recalls(confusion)).mean()
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        return 1 / (1 / _recalls(tally)).mean(-1)
 
-    def surrogate(self, confusion: Tensor) -> Tensor:
-        return 1 / (1 / (_recalls(confusion) + _LIFT)).mean()
+    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+        return 1 / (1 / (_recalls(tally) + _LIFT)).mean(-1)
 
 
-class GMeanRecall(Objective):
+class GMeanRecall(Tallied):
     """The geometric mean of the classes' recalls."""
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return _recalls(confusion).log().mean().exp()
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        return _recalls(tally).log().mean(-1).exp()
 
-    def surrogate(self, confusion: Tensor) -> Tensor:
-        return (_recalls(confusion) + _LIFT).log().mean().exp()
+    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+        return (_recalls(tally) + _LIFT).log().mean(-1).exp()
 
 
-class Accuracy(Objective):
+class Accuracy(Tallied):
     """The share of correct predictions, at the validation set's class frequencies."""
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return confusion.trace()
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        return tally.hits.sum((-2, -1))
 
 
-class MacroFBeta(Objective):
+class _ClassMean(Tallied):
+    """The mean of one rate over the chosen classes. It leaves out those for which the rate has no meaning."""
+
+    classes: tuple[int | str, ...] | None = None
+
+    def __init__(self, classes: int | str | Sequence[int | str] | None = None) -> None:
+        self.classes = as_selection("classes", classes)
+
+    @abstractmethod
+    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        """Return each class's rate, and whether it counts."""
+
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        rate, counted = (part[..., 0, self._chosen(tally)] for part in self._rate(tally))
+        return rates.ratio((rate * counted).sum(-1), counted.sum(-1))
+
+    def _chosen(self, tally: Tally) -> list[int] | slice:
+        return slice(None) if self.classes is None else self._classes.indices(self.classes, tally.size)
+
+    def _scores_group(self, group: Tally) -> bool:
+        return bool(group.support[0, self._chosen(group)].any())
+
+    @property
+    def _rate_name(self) -> str:
+        return super()._title
+
+    @property
+    def _title(self) -> str:
+        if self.classes is None:
+            return f"macro {self._rate_name}"
+        names = self._classes.names or ()
+        shown = [k if isinstance(k, str) else names[k] if 0 <= k < len(names) else f"class {k}" for k in self.classes]
+        return f"{self._rate_name} of {', '.join(shown)}"
+
+
+class Recall(_ClassMean):
+    """The mean recall, or sensitivity, of those chosen classes that have samples.
+
+    Args:
+        classes: Indices or names. By default, all.
+    """
+
+    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        return tally.recall, tally.support > 0
+
+
+class Precision(_ClassMean):
+    """The mean precision of those chosen classes that occur or are predicted. One that is never predicted has 0.
+
+    Args:
+        classes: Indices or names. By default, all.
+    """
+
+    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        return rates.ratio(tally.hits, tally.predicted), tally.support + tally.predicted > 0
+
+
+class Specificity(_ClassMean):
+    """For each chosen class, the share of the other classes' samples that are not taken for it; and the mean of that.
+
+    Args:
+        classes: Indices or names. By default, all that occur or are predicted. With two classes, name the positive one.
+    """
+
+    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        others = tally.support.sum() - tally.support
+        counted = (others > 0) & ((tally.support + tally.predicted > 0) | (self.classes is not None))
+        return 1 - rates.ratio(tally.predicted - tally.hits, others), counted
+
+    def _scores_group(self, group: Tally) -> bool:
+        return bool((group.support.sum() > group.support[0, self._chosen(group)]).any())
+
+
+class FBeta(_ClassMean):
+    """The mean F-beta score of those chosen classes that occur or are predicted.
+
+    Args:
+        beta: How many times as much recall counts as precision.
+        classes: Indices or names. By default, all.
+    """
+
+    def __init__(self, beta: float = 1.0, classes: int | str | Sequence[int | str] | None = None) -> None:
+        super().__init__(classes)
+        self.beta = positive("beta", beta)
+
+    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        whole = self.beta**2 * tally.support + tally.predicted
+        return rates.ratio((1 + self.beta**2) * tally.hits, whole), whole > 0
+
+    @property
+    def _rate_name(self) -> str:
+        return f"F{self.beta:g}"
+
+
+class MacroFBeta(FBeta):
     """The mean F-beta score of the classes that occur or are predicted.
 
     Args:
@@ -109,18 +219,10 @@ class MacroFBeta(Objective):
     """
 
     def __init__(self, beta: float = 1.0) -> None:
-        self.beta = positive("beta", beta)
-
-    def __call__(self, confusion: Tensor) -> Tensor:
-        whole = self.beta**2 * confusion.sum(1) + confusion.sum(0)
-        return rates.ratio((1 + self.beta**2) * confusion.diagonal(), whole)[whole > 0].mean()
-
-    @property
-    def _title(self) -> str:
-        return f"macro F{self.beta:g}"
+        super().__init__(beta)
 
 
-class CostMatrix(Objective):
+class CostMatrix(Tallied):
     """Minus the expected cost of a prediction.
 
     Args:
@@ -135,22 +237,32 @@ class CostMatrix(Objective):
         if self.costs.ndim != 2 or len(self.costs) != self.costs.shape[1] or not self.costs.isfinite().all():
             raise UsageError(f"`costs` must be a square table of finite numbers, but has shape {(*self.costs.shape,)}.")
 
-    def __call__(self, confusion: Tensor) -> Tensor:
-        if self.costs.shape != confusion.shape:
+    def _tallied_value(self, tally: Tally) -> Tensor:
+        if len(self.costs) != tally.size:
             raise UsageError(
-                f"The cost matrix is {len(self.costs)} by {len(self.costs)}, but the model has {len(confusion)} "
+                f"The cost matrix is {len(self.costs)} by {len(self.costs)}, but the model has {tally.size} "
                 "classes. Give a row for each true class and a column for each predicted one."
             )
-        return -(self.costs.to(confusion) * confusion).sum()
+        assert tally.matrices is not None
+        return -(self.costs.to(tally.matrices) * tally.matrices).sum((-3, -2, -1))
+
+    @property
+    def _reads_matrices(self) -> bool:
+        return True
 
     @property
     def _title(self) -> str:
         return "minus expected cost"
 
 
-def _recalls(confusion: Tensor) -> Tensor:
-    return rates.recall(confusion)[rates.present(confusion)]
+def _recalls(tally: Tally) -> Tensor:
+    return _among(tally.recall, tally.support > 0)
+
+
+def _among(values: Tensor, cells: Tensor) -> Tensor:
+    """Return the values of the flagged cells, in one dimension."""
+    return values.flatten(-2) if cells.all() else values.flatten(-2)[..., cells.flatten()]
 
 
 def _soft_min(values: Tensor, sharpness: float) -> Tensor:
-    return -torch.logsumexp(-sharpness * values, 0) / sharpness
+    return -torch.logsumexp(-sharpness * values, -1) / sharpness

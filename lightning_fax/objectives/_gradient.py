@@ -1,0 +1,53 @@
+"""The gradient of an objective's surrogate at some entries of the confusion matrix."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fax.objectives._base import Objective
+from lightning_fax.objectives._tally import Tally
+
+
+class Entries(NamedTuple):
+    """Places in the cells by K matrix. They may repeat, and all other places hold 0."""
+
+    cells: Tensor
+    predicted: Tensor
+    groups: int
+    size: int
+
+    def tally(self, shares: Tensor, matrices: bool) -> Tally:
+        """Add up the entries' shares. The whole matrices are built only on request."""
+
+        def table(places: Tensor, values: Tensor, *shape: int) -> Tensor:
+            return values.new_zeros(torch.Size(shape).numel()).index_add(0, places, values).view(shape)
+
+        if matrices:
+            return Tally.of(table(self.cells * self.size + self.predicted, shares, self.groups, self.size, self.size))
+        labels = self.cells % self.size
+        return Tally(
+            table(self.cells, shares * (labels == self.predicted), self.groups, self.size),
+            table(self.cells, shares, self.groups, self.size),
+            table(self.cells - labels + self.predicted, shares, self.groups, self.size),
+        )
+
+
+def surrogate_gradient(objective: Objective, entries: Entries, shares: Tensor) -> Tensor | None:
+    """Return the gradient at each entry; NaN where the surrogate is NaN, and None where it has no gradient."""
+    with torch.enable_grad():
+        leaf = shares.detach().requires_grad_()
+        return gradient_of(objective, entries.tally(leaf, objective._reads_matrices), leaf)
+
+
+def gradient_of(objective: Objective, tally: Tally, leaf: Tensor) -> Tensor | None:
+    """The same, for a tally that was computed from ``leaf``."""
+    try:
+        value = objective._on_tally("surrogate", tally)
+    except RuntimeError as error:
+        if "numpy" in str(error):
+            return None
+        raise
+    if not value.requires_grad:
+        return None
+    return leaf * torch.nan if value.isnan() else torch.autograd.grad(value, leaf, allow_unused=True)[0]

@@ -1,0 +1,71 @@
+"""What most objectives read from a confusion matrix: its diagonal and its margins."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_fax._core import rates
+
+
+class Tally(NamedTuple):
+    """Shares of all samples, G by K, where data without groups is one group.
+
+    Leading dimensions hold several classifiers of the same data, so ``support`` has none. Scoring one takes K
+    numbers a group and not K by K, which is what makes a search over thousands of them cheap.
+
+    Attributes:
+        hits: The correct predictions.
+        support: The samples of each true class.
+        predicted: The predictions of each class.
+        matrices: The whole G by K by K matrices, where the objective reads them.
+        squared: Where samples are weighted, the tally under the squared weights, which tells how many they count as.
+    """
+
+    hits: Tensor
+    support: Tensor
+    predicted: Tensor
+    matrices: Tensor | None = None
+    squared: "Tally | None" = None
+
+    @classmethod
+    def of(cls, confusion: Tensor, support: Tensor | None = None) -> "Tally":
+        """Take K by K or G by K by K shares; or several of the latter, with their common ``support``."""
+        cells = confusion[None] if confusion.ndim == 2 else confusion
+        return cls(cells.diagonal(0, -2, -1), cells.sum(-1) if support is None else support, cells.sum(-2), cells)
+
+    @property
+    def size(self) -> int:
+        """K."""
+        return self.support.shape[-1]
+
+    @property
+    def recall(self) -> Tensor:
+        return rates.ratio(self.hits, self.support)
+
+    def pooled(self) -> "Tally":
+        """Return all groups as one."""
+        return self if len(self.support) == 1 else self._mapped(lambda part, dim: part.sum(dim, keepdim=True))
+
+    def group(self, index: int) -> "Tally":
+        """Return one group as a data set of its own."""
+        share = self.support[index].sum()
+        return self._mapped(lambda part, dim: rates.ratio(part.narrow(dim, index, 1), share))
+
+    def weighted(self, weights: Tensor) -> "Tally":
+        """Return the tally in which each sample counts as its class's weight."""
+        assert self.matrices is not None, "an objective that weights classes reads the matrices"
+        plain, squared = self.matrices, self.squared or self
+        assert squared.matrices is not None
+        twice = Tally.of(squared.matrices * weights[:, None] ** 2, squared.support * weights**2)
+        return Tally.of(plain * weights[:, None], self.support * weights)._replace(squared=twice)
+
+    def _mapped(self, change: Callable[[Tensor, int], Tensor]) -> "Tally":
+        """``change`` gets each part with the dimension of its groups."""
+        return Tally(
+            change(self.hits, -2),
+            change(self.support, -2),
+            change(self.predicted, -2),
+            None if self.matrices is None else change(self.matrices, -3),
+            self.squared and self.squared._mapped(change),
+        )

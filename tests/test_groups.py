@@ -1,0 +1,166 @@
+"""Objectives, gains and reports over the cells of several groups."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn import metrics
+
+from lightning_fax import Report, Scores
+from lightning_fax import objectives as o
+from lightning_fax._reports import score
+from lightning_fax.functional import gain_matrix
+from lightning_fax.objectives._constrained import as_objective
+from tests.oracle import gains_by_autograd, problem
+
+COUNTS = torch.tensor(  # the south has no cats, and the west has no samples
+    [
+        [[50, 6, 4], [3, 12, 5], [2, 2, 6]],
+        [[30, 9, 1], [8, 60, 2], [0, 0, 0]],
+        [[0, 0, 0], [0, 0, 0], [0, 0, 0]],
+        [[9, 1, 0], [4, 5, 1], [1, 1, 18]],
+    ]
+)
+CLASSES, GROUPS = ["ant", "bee", "cat"], ["north", "south", "west", "east"]
+GROUP, TRUE, PREDICTED = (np.repeat(index.flatten(), COUNTS.flatten()) for index in np.indices(COUNTS.shape))
+ACCURACY = metrics.accuracy_score(TRUE, PREDICTED)
+
+
+def within(metric, groups=(0, 1, 3), **options):
+    return np.array([metric(TRUE[g == GROUP], PREDICTED[g == GROUP], **options) for g in groups])
+
+
+def under(*floors):
+    return o.Constrained("accuracy", floors)
+
+
+def short(floor, values):
+    return np.maximum(floor - values, 0).sum()
+
+
+class FirstLessLast(o.Objective):
+    needs_groups = True
+
+    def __call__(self, confusion):
+        return confusion[0].trace() - confusion[3].trace()
+
+
+CATS = within(metrics.recall_score, (0, 3), labels=[2], average="macro")
+BEES = within(metrics.precision_score, labels=[1], average="macro")
+CHOSEN = within(lambda true, predicted: (predicted == 0).mean())
+CASES = {  # the objective, its value and its violation
+    "worst_group": ("worst_group", 0.5, 0),
+    "no groups": (lambda c: c.trace(), ACCURACY, 0),
+    "own": (FirstLessLast(), (68 - 32) / len(TRUE), 0),
+    "each": (under(o.RecallAtLeast(0.7, groups="each")), ACCURACY, 0.1 + 0.1 + 0.2),
+    "one class in each": (under(o.RecallAtLeast(0.95, classes="cat", groups="Each")), ACCURACY, short(0.95, CATS)),
+    "some": (under(o.PrecisionAtLeast(0.8, classes=1, groups=["North", 3])), ACCURACY, short(0.8, BEES[[0, 2]])),
+    "a named empty cell": (under(o.RecallAtLeast(0.1, classes="cat", groups="south")), ACCURACY, 0.1),
+    "coverage": (under(o.CoverageAtLeast(0.5, classes=0, groups="each")), ACCURACY, short(0.5, CHOSEN)),
+    "confidence": (
+        under(o.RecallAtLeast(0.5, classes="bee", groups="east", confidence=0.9)),
+        ACCURACY,
+        0.5 - stats.binomtest(5, 10).proportion_ci(0.9, "wilson").low,
+    ),
+    "at least": (
+        under(o.AtLeast("accuracy", 0.81, groups="each")),
+        ACCURACY,
+        short(0.81, within(metrics.accuracy_score)),
+    ),
+    "gap": (under(o.GapAtMost(o.Recall("cat"), 0.1)), ACCURACY, np.ptp(CATS) - 0.1),
+    "parity": (under(o.GapAtMost(lambda c: c[:, 0].sum(), 0.1)), ACCURACY, np.ptp(CHOSEN) - 0.1),
+    "floors on all": (o.Constrained("worst_group", [o.RecallAtLeast(0.9, classes=2)]), 0.5, 0.9 - 24 / 30),
+}
+every = pytest.mark.parametrize("case", CASES)
+
+
+def bound(objective):
+    return as_objective(objective).bind(None, CLASSES, group_names=GROUPS, sample_size=len(TRUE))
+
+
+def tensors():
+    return problem(12)[1], *problem(3)[2:]
+
+
+@every
+def test_value_and_violation(case):
+    scores = score(bound(CASES[case][0]), COUNTS)
+    assert [scores.value, scores.violation] == pytest.approx(CASES[case][1:], abs=1e-9)
+    assert scores.violation == pytest.approx(sum(-check.slack for check in scores.constraints if not check.met))
+    assert Scores.from_dict(json.loads(json.dumps(scores.to_dict(), allow_nan=False))) == scores
+
+
+@every
+def test_gains_over_cells_agree_with_autograd(case):
+    objective = bound(CASES[case][0])
+    surrogate = objective.surrogate if objective.needs_groups else lambda joint: objective.surrogate(joint.sum(0))
+    expected = gains_by_autograd(surrogate, COUNTS, *tensors())
+    assert expected.abs().max() > 1e-4
+    assert torch.allclose(gain_matrix(objective, COUNTS, *tensors()), expected, atol=1e-8)
+
+
+def test_one_group_has_the_gain_of_no_groups():
+    counts, *rest = problem(4)
+    with_one = gain_matrix("worst_group", counts[None], *rest, smoothing=0.5)
+    assert torch.equal(with_one, gain_matrix("min_recall", counts, *rest, smoothing=0.5))
+
+
+def test_centring_is_the_gain_of_the_same_classifier_on_centred_features():
+    prototypes, weight, bias = tensors()
+    mean = prototypes[COUNTS.sum(2).flatten() > 0].mean(0)
+    expected = gains_by_autograd(o.WorstGroup().surrogate, COUNTS, prototypes - mean, weight, bias + weight @ mean)
+    assert torch.allclose(gain_matrix("worst_group", COUNTS, prototypes, weight, bias, center=True), expected)
+
+
+def test_scores_by_group_name_thin_cells_and_leave_out_empty_ones():
+    scores = score(bound(o.Recall("cat")), COUNTS)
+    assert torch.equal(scores.confusion, COUNTS.sum(0))
+    values = {name: group.value for name, group in scores.groups.items()}
+    assert values == pytest.approx({"north": 0.6, "south": np.nan, "east": 0.9}, nan_ok=True)
+    cells = {(cell["name"], cell["group"]): cell for cell in scores.to_dict()["cells"]}
+    assert len(cells) == 8
+    assert cells["bee", "east"]["interval"] == pytest.approx(stats.binomtest(5, 10).proportion_ci(method="wilson"))
+    lines = [" ".join(line.split()) for line in str(scores).splitlines()]
+    assert "bee in east 0.500 0.24 to 0.76 10" in lines
+    assert "for 6 of 8 cells (under 50 samples): cat in north (10); ant in east (10)" in lines[-1]
+    assert not any("west" in line or "cat in south" in line for line in lines)
+
+
+def test_a_report_says_how_near_it_came_and_what_it_gave_up():
+    objective, after = bound(under(o.GapAtMost(o.Recall("bee"), 0.1))), COUNTS.clone()
+    after[3, 2] = torch.tensor([19, 0, 1])
+    start, best = score(objective, COUNTS), score(objective, after)
+    report = Report(start, best, 0, (0.7,), (0.2,), offsets=(0, 1.5, -1), notes=("A note.",), view="swapped")
+    assert Report.from_dict(json.loads(json.dumps(report.to_dict(), allow_nan=False))) == report
+    for text in (
+        "with offsets), on the swapped view",
+        "gap in recall of bee is 0.3571, over 0.1000",
+        "gives up 1 cell: cat in east (recall 0.90 -> 0.05)",
+        "A note.",
+    ):
+        assert text in str(report)
+    after[0, 2] = torch.tensor([10, 0, 0])
+    assert "gives up 1 class: cat (recall 0.80 -> 0.03)" in str(Report(start, score(objective, after), 0, (0,), (0,)))
+    assert "gives up" not in str(Report(start, start, 0, (0,), (0,)))
+
+
+def test_a_number_means_the_group_of_that_number():
+    objective = under(o.RecallAtLeast(1, classes=0, groups=1)).bind(group_names=[1, 2, 5, 7])
+    assert [(c.name, c.value) for c in score(objective, COUNTS).constraints] == [("recall of class 0 in 1", 50 / 60)]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: score(o.WorstGroup(), COUNTS[0]), "the data has none.*group_key"),
+        (lambda: gain_matrix(under(o.GapAtMost("accuracy", 0.1)), *problem(3)), "the data has none"),
+        (lambda: score(bound(under(o.RecallAtLeast(0.5, groups="nord"))), COUNTS), r"nearest names are \['north'"),
+        (lambda: score(o.Accuracy().bind(group_names="aabb"), COUNTS), "a name of its own"),
+        (lambda: o.GapAtMost("accuracy", 0.1, groups="north"), "two groups or more"),
+    ],
+)
+def test_mistakes(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

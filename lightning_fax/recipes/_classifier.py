@@ -7,8 +7,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import DistributedSampler
 
 from lightning_fax._core.checks import choice
+from lightning_fax._lightning.trainer import first_of
 from lightning_fax._scoring.metric import ObjectiveMetric
 
 
@@ -48,6 +50,12 @@ class Classifier(LightningModule):
     def forward(self, inputs: Tensor, *covariates: Tensor) -> Tensor:
         return self.network(inputs, *covariates)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript compiles no ``*covariates``, so it gets the network."""
+        if type(self).forward is not Classifier.forward:
+            return self
+        return getattr(self.network, "__prepare_scriptable__", lambda: self.network)()
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets, *covariates = batch
         loss = F.cross_entropy(self(inputs, *covariates), targets)
@@ -55,13 +63,14 @@ class Classifier(LightningModule):
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._score(batch, "val")
+        self._score(batch, batch_idx, "val")
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        logits = self._score(batch, "test")
+        logits, targets = self._score(batch, batch_idx, "test")
         if self._test_counts is None:
             self._test_counts = ObjectiveMetric("macro_f1", logits.shape[1]).to(self.device)
-        self._test_counts.update(logits, batch[1])
+        if len(targets):
+            self._test_counts.update(logits, targets)
 
     def on_test_epoch_end(self) -> None:
         if self._test_counts is None:
@@ -93,12 +102,27 @@ class Classifier(LightningModule):
             return (epoch + 1) / self.warmup_epochs
         return 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
 
-    def _score(self, batch: Any, split: str) -> Tensor:
+    def _score(self, batch: Any, batch_idx: int, split: str) -> tuple[Tensor, Tensor]:
         inputs, targets, *covariates = batch
         logits = self(inputs, *covariates)
+        ranks = 1
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            ranks = self.trainer.world_size  # Lightning averages the ranks' sample counts as whole numbers
+            loader = self.trainer.test_dataloaders if split == "test" else self.trainer.val_dataloaders
+            if _ends_in_padding(first_of(loader), batch_idx):
+                logits, targets = logits[:-1], targets[:-1]
         scores = {
-            f"{split}_loss": F.cross_entropy(logits, targets),
-            f"{split}_accuracy": (logits.argmax(1) == targets).float().mean(),
+            f"{split}_loss": F.cross_entropy(logits, targets) if len(targets) else logits.sum(),
+            f"{split}_accuracy": (logits.argmax(1) == targets).sum() / max(len(targets), 1),
         }
-        self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(targets))
-        return logits
+        self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(targets) * ranks)
+        return logits, targets
+
+
+def _ends_in_padding(loader: Any, batch_idx: int) -> bool:
+    """A DistributedSampler evens out the ranks: those that are a sample short end with a copy of another."""
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or len(sampler) * sampler.num_replicas != sampler.total_size:
+        return False
+    own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return own < min(len(sampler), (batch_idx + 1) * (loader.batch_size or 1))

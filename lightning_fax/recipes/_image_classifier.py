@@ -8,8 +8,9 @@ from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._lightning.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_network import ImageNetwork
+from lightning_fax.recipes._listing import folded
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _KEY = "ImageClassifier"
 
 
@@ -45,7 +46,7 @@ class ImageClassifier(Classifier):
         self._follow_data(may_build=False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = ("architecture", "class_names", "covariate_size")
+        stored = ("architecture", "pretrained", "class_names", "covariate_size")
         checkpoint[_KEY] = {"format_version": _FORMAT_VERSION, **{name: getattr(self, name) for name in stored}}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -56,6 +57,9 @@ class ImageClassifier(Classifier):
         if self.class_names is None:
             self.architecture = stored["architecture"]
         self._build(stored["class_names"], stored["covariate_size"], pretrained=False)
+        self.pretrained = stored.get("pretrained", self.pretrained)  # version 1 lacks it
+        if hasattr(self.network.backbone, "transform_input"):  # GoogLeNet and Inception rescale for their weights
+            self.network.backbone.transform_input = self.pretrained
 
     def _follow_data(self, may_build: bool) -> None:
         data = datamodule_of(self.trainer)
@@ -73,7 +77,7 @@ class ImageClassifier(Classifier):
                 self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size
             )
             self.class_names, self.covariate_size = names, covariate_size
-        elif [name.casefold() for name in names] != [name.casefold() for name in self.class_names]:
+        elif list(map(folded, names)) != list(map(folded, self.class_names)):
             raise UsageError(
                 f"The data and the trained weights differ in their classes: {self.class_names} and {names}. "
                 "Use data with the classes that the model was trained on."

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from lightning_fax._core.checks import UsageError, count, format_version, fraction
+from lightning_fax.recipes._image_set import Entry, ImageSet
+from lightning_fax.recipes._listing import as_seen, folded
 from lightning_fax.recipes._long_tail import split_by_class
 
 _FORMAT_VERSION = 1
@@ -57,8 +59,15 @@ class ImageData(LightningDataModule, ABC):
         """Whether the user has set images aside for ``split``."""
 
     @abstractmethod
-    def _images(self, split: str, augment: bool) -> Any:
-        """Return the images given for ``split``, as a data set with ``names`` (their paths) and ``targets``."""
+    def _listed(self, split: str) -> list[Entry]:
+        """Return the images given for ``split``, in an order that depends on their names alone."""
+
+    def _images(self, split: str, augment: bool) -> ImageSet:
+        entries = self._listed(split)
+        example = {entry.label: entry.image for entry in entries}
+        indices = {label: self._index_of(label, str(image)) for label, image in example.items()}
+        targets = [indices[entry.label] for entry in entries]
+        return ImageSet(entries, targets, self.class_names or [], self.image_size, augment, self.flip)
 
     def train_dataloader(self) -> DataLoader:
         dataset = self._split("train")
@@ -129,8 +138,8 @@ class ImageData(LightningDataModule, ABC):
 
     def _index_of(self, name: str, where: str) -> int:
         names = self.class_names or []
-        matches = [k for k, known in enumerate(names) if known == name]
-        matches = matches or [k for k, known in enumerate(names) if known.casefold() == name.casefold()]
+        matches = [k for k, known in enumerate(names) if as_seen(known) == as_seen(name)]
+        matches = matches or [k for k, known in enumerate(names) if folded(known) == folded(name)]
         if len(matches) != 1:
             raise UsageError(
                 f"{where}: the class {name!r} is not among those trained on, {names}. Rename or remove it."

@@ -1,6 +1,5 @@
-"""Reading images, masks and class names from the user's folders."""
+"""Reading images and masks as a viewer shows them, and cutting them to a square."""
 
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,23 +7,36 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
-from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.transforms.v2 import functional as F
 
 from lightning_fax._core.checks import UsageError
-
-_EXTENSIONS = (*IMG_EXTENSIONS, ".avif", ".gif", ".heic", ".heif", ".jfif")
 
 
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        if str(path).lower().endswith((".heic", ".heif")):
+            _register_heif(path)
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and then scrambles a rotated one.
+        with open(path, "rb") as file, Image.open(file) as image:
             yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read the image {path}: {error}. Repair it, or remove it.") from error
+    except UsageError:
+        raise
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
+        raise UsageError(
+            f"Cannot read the image {path}: {getattr(error, 'strerror', None) or cause}. Repair it, or remove it."
+        ) from error
+
+
+def _register_heif(path: str | Path) -> None:
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise UsageError(f"The image {path} needs a Pillow plugin: `pip install pillow-heif`.") from error
+    pillow_heif.register_heif_opener()
 
 
 def read_image(path: str | Path) -> Tensor:
@@ -44,14 +56,16 @@ def read_mask(path: str | Path) -> Tensor:
     """Return booleans, (1, H, W). Foreground is whatever is not black, not transparent and not palette index 0."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
+        if image.has_transparency_data and not image.mode.startswith("I"):  # 16 bits would be clipped
+            with_alpha = image.convert("RGBA")
+            image = image if image.mode == "P" and with_alpha.getchannel("A").getextrema()[0] else with_alpha
         values = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "CMYK" else image))
-        if "A" in image.getbands():
+        if image.mode == "RGBA":
             visible = values[..., -1:] > 0
             values = values[..., :-1] * visible
             values = values if values.any() or visible.all() else visible  # a black shape on a transparent ground
-        if image.mode == "P":  # an editor may give black any index
-            black = np.asarray(image.convert("RGB")).max(2, keepdims=True) == 0
-            values = ~black if black.any() and not black.all() else values
+        if image.mode == "P":
+            values = _palette_foreground(image, path)[..., None]
         threshold = values.max() / 2 if stored.format == "JPEG" else 0  # compression leaves noise around the edges
         mask = torch.from_numpy(values.max(2) > threshold)[None]
     if not mask.any():
@@ -59,39 +73,25 @@ def read_mask(path: str | Path) -> Tensor:
     return mask
 
 
+def _palette_foreground(image: Image.Image, path: str | Path) -> np.ndarray:
+    """Labelling tools give the ground index 0, in any colour. Editors paint it black, at any index."""
+    by_index, by_colour = np.asarray(image) > 0, np.asarray(image.convert("RGB")).max(2) > 0
+    if by_colour.all() or not by_colour.any():
+        return by_index
+    edge = np.concatenate([by_colour[0], by_colour[-1], by_colour[:, 0], by_colour[:, -1]])
+    if by_colour[~by_index].any() and edge.mean() >= 0.5:
+        raise UsageError(
+            f"The ground of the mask {path} could be its palette's index 0, or its black part. "
+            "Save it in gray, with a white object on black."
+        )
+    return by_colour
+
+
 def upright_size(path: str | Path) -> tuple[int, int]:
-    """Return (width, height) after EXIF rotation."""
+    """Return (width, height) after EXIF rotation, which Pillow has already applied to a TIFF's size."""
     with _opened(path) as image:
-        turned = image.getexif().get(0x0112, 1) > 4
+        turned = image.format != "TIFF" and image.getexif().get(0x0112, 1) > 4
         return (image.height, image.width) if turned else image.size
-
-
-def is_image_file(name: str) -> bool:
-    return name.lower().endswith(_EXTENSIONS)
-
-
-def is_visible_image(path: Path, root: Path) -> bool:
-    return is_image_file(path.name) and not any(is_hidden(part) for part in path.relative_to(root).parts)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def images_under(root: Path) -> list[Path]:
-    return sorted(path for path in existing_folder(root).rglob("*") if is_visible_image(path, root))
-
-
-def existing_folder(path: str | Path) -> Path:
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        raise UsageError(f"There is no folder {str(path)!r}. Give its path, from the working directory or in full.")
-    return folder
-
-
-def clean(name: str) -> str:
-    """macOS stores an accent as a character of its own."""
-    return unicodedata.normalize("NFC", name).strip()
 
 
 def to_square(planes: Tensor, size: int, *, augment: bool, flip: bool) -> Tensor:

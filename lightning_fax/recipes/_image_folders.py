@@ -1,15 +1,14 @@
 """Folders of images, one subfolder a class."""
 
-from collections.abc import Callable
-from functools import partial
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
-from torchvision.datasets import ImageFolder
-
 from lightning_fax._core.checks import UsageError
-from lightning_fax.recipes import _image_files as files
 from lightning_fax.recipes._image_data import ImageData
+from lightning_fax.recipes._image_set import Entry
+from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, clean, existing_folder, images_under, is_visible
 
 
 class ImageFolders(ImageData):
@@ -31,55 +30,56 @@ class ImageFolders(ImageData):
     def setup(self, stage: str) -> None:
         train = self.folders["train"]
         if stage == "fit" or (self.class_names is None and train is not None and Path(train).expanduser().exists()):
-            folder = self._folder("train")
-            self.class_names = sorted(files.clean(name) for name in _subfolders(folder))
-            if (
-                len(self.class_names) < 2
-                or {"train", "test"} <= set(self.class_names)
-                or {"train", "val"} <= set(self.class_names)
-            ):
-                raise UsageError(
-                    f"{folder} must hold a subfolder for each of two or more classes, but holds {self.class_names}. "
-                    "Point `train` at the folder that has the classes directly inside it."
-                )
+            self.class_names = _classes(self._folder("train"), self._listed("train"))
 
     def _is_given(self, split: str) -> bool:
         return self.folders[split] is not None
 
-    def _images(self, split: str, augment: bool) -> ImageFolder:
+    def _listed(self, split: str) -> list[Entry]:
         root = self._folder(split)
-        indices = {name: self._index_of(files.clean(name), str(root)) for name in _subfolders(root)}
-        dataset = _Folder(
-            root, indices, partial(files.to_square, size=self.image_size, augment=augment, flip=self.flip)
-        )
-        if len(dataset) == 0:
+        entries = [
+            Entry(clean(name), root / name, None, clean(name.partition("/")[0]), split)
+            for name in images_under(root)
+            if "/" in name
+        ]
+        if not entries:
             raise UsageError(
                 f"{root} has no images in class subfolders. Put each image in a folder named for its class."
             )
-        dataset.classes = self.class_names
-        return dataset
+        return sorted(entries, key=lambda entry: (entry.label, entry.name.rpartition("/")))
 
     def _folder(self, split: str) -> Path:
         if (path := self.folders[split]) is None:
             raise UsageError(f"ImageFolders needs `{split}`, a folder with one subfolder of images for each class.")
-        return files.existing_folder(path)
+        return existing_folder(path)
 
 
-class _Folder(ImageFolder):
-    def __init__(self, root: Path, indices: dict[str, int], transform: Callable[..., Any]) -> None:
-        self._indices = indices
-        super().__init__(
-            root,
-            transform,
-            loader=files.read_image,
-            is_valid_file=lambda path: files.is_visible_image(Path(path), root),
-            allow_empty=True,
+def _classes(root: Path, entries: list[Entry]) -> list[str]:
+    labels = sorted({entry.label for entry in entries})
+    if len(labels) < 2 or _are_splits(labels, {entry.label for entry in entries if entry.name.count("/") == 1}):
+        raise UsageError(
+            f"{root} must hold a subfolder of images for each of two or more classes, but holds {labels}. "
+            "Point `train` at the folder that has the classes directly inside it."
         )
-        self.names = [files.clean(Path(path).relative_to(root).as_posix()) for path, _ in self.samples]
+    if empty := [p.name for p in root.iterdir() if p.is_dir() and is_visible(p.name) and clean(p.name) not in labels]:
+        warnings.warn(f"These folders in {root} hold no images, so they are no classes: {sorted(empty)}.", stacklevel=1)
+    classes: dict[str, str] = {}
+    for label in labels:
+        seen = as_seen(label)
+        first = classes.setdefault(seen.casefold() if len(seen) > 1 else seen, label)  # "A" and "a" are two letters
+        if as_seen(first) != seen:
+            raise UsageError(
+                f"The folders {first!r} and {label!r} in {root} differ in letter case only. Merge them if they are "
+                "one class, or else rename one."
+            )
+    return list(classes.values())
 
-    def find_classes(self, directory: Any) -> tuple[list[str], dict[str, int]]:
-        return list(self._indices), self._indices
 
-
-def _subfolders(root: Path) -> list[str]:
-    return [path.name for path in root.iterdir() if path.is_dir() and not files.is_hidden(path.name)]
+def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:
+    """Two folders are named for splits, as "valid" is, or as "seg_train" is if it holds nothing but subfolders."""
+    words = [
+        word
+        for label in labels
+        for word in ([label.casefold()] if label in with_own_images else re.findall("[a-z]+", label.casefold()))
+    ]
+    return len({SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) > 1

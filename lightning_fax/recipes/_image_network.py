@@ -45,6 +45,23 @@ class ImageNetwork(nn.Module):
             )
         return self.head(torch.cat([self.features(images), *covariates], dim=1))
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        own = type(self).forward is ImageNetwork.forward and type(self).features is ImageNetwork.features
+        return _Scriptable(self) if own else self
+
+
+class _Scriptable(nn.Module):
+    """TorchScript compiles no ``*covariates``."""
+
+    def __init__(self, network: ImageNetwork) -> None:
+        super().__init__()
+        self.backbone, self.head, self.training = network.backbone, network.head, network.training
+        self.mean, self.std = nn.Buffer(network.mean), nn.Buffer(network.std)
+
+    def forward(self, images: Tensor, covariate: Tensor | None = None) -> Tensor:
+        features = self.backbone((images - self.mean) / self.std)
+        return self.head(features if covariate is None else torch.cat([features, covariate], dim=1))
+
 
 def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
     _check_name(name.lower(), models.list_models(models), "torchvision")

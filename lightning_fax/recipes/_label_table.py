@@ -4,13 +4,29 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax.recipes._image_files import clean
+from lightning_fax.recipes._listing import clean, folded
 
 _SEPARATORS = ",;\t|"
 _FORMULA_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_MISSING = ("", "NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "null", "\\N")  # as R, numpy, pandas and SQL write it
+_WHOLE = re.compile(r"\+?(\d+)(?:[.,](?!000$)0+)?")  # 3 or 3.0, but not 3.000, which may be three thousand
+_EXPONENT = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d\d")
+
+
+def is_missing(cell: str) -> bool:
+    return cell in _MISSING
+
+
+def whole_number(cell: str) -> str | None:
+    """Return the digits of a whole number, however a spreadsheet or numpy has written it."""
+    if _EXPONENT.fullmatch(cell):
+        value = Decimal(cell.replace(",", "."))
+        return str(int(value)) if value == int(value) else None
+    return match[1] if (match := _WHOLE.fullmatch(cell)) else None
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
@@ -25,17 +41,23 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         raise UsageError(f"Cannot read the label table {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+    broken = ""
     for separator in _SEPARATORS:
         lines = io.StringIO(text)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        for cells in reader:
-            header = [clean(cell).casefold() for cell in cells]
-            if all(name.casefold() in header for name in required):
-                names = [name for name in (*required, *optional) if name.casefold() in header]
-                if any(header.count(name.casefold()) > 1 for name in names):
-                    raise UsageError(f"{path}, line {reader.line_num}: a column's name appears twice. Rename one.")
-                return _records(path, _rows(path, lines, separator, reader.line_num), header, names, required)
-    raise UsageError(f"{path} has no header row with the columns {list(required)}. Add one, or rename the columns.")
+        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+        try:
+            for cells in reader:
+                header = [folded(cell) for cell in cells]
+                if all(folded(name) in header for name in required):
+                    names = [name for name in (*required, *optional) if folded(name) in header]
+                    if any(header.count(folded(name)) > 1 for name in names):
+                        raise UsageError(f"{path}, line {line}: a column's name appears twice. Rename one.")
+                    return _records(path, _rows(path, lines, separator, reader.line_num), header, names, required)
+                line = reader.line_num + 1
+        except csv.Error:  # a cell that never ends
+            broken = f" A quote on line {line} does not close."
+    first = text.strip().partition("\n")[0][:200]
+    raise UsageError(f"{path} has no header row with the columns {list(required)}. It starts {first!r}.{broken}")
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> dict[int, list[str]]:
@@ -54,14 +76,14 @@ def _records(
 ) -> dict[int, dict[str, str]]:
     records = {}
     for line, cells in rows.items():
-        if not any(cells) or [cell.casefold() for cell in cells] == header:
+        if not any(cells) or [folded(cell) for cell in cells] == header:
             continue
         if any(cells[len(header) :]):
             raise UsageError(
                 f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator."
             )
         by_column = dict(zip(header, cells, strict=False))
-        records[line] = {name: by_column.get(name.casefold(), "") for name in names}
+        records[line] = {name: by_column.get(folded(name), "") for name in names}
         if empty := [name for name in required if not records[line][name]]:
             raise UsageError(f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row.")
         if error := next((cell for cell in records[line].values() if _FORMULA_ERROR.fullmatch(cell)), None):

@@ -1,4 +1,5 @@
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax.recipes import ImageClassifier, ImageFolders
+from lightning_fax.recipes._image_files import read_image, upright_size
 from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, noise, save
 from tests.support import ROOT, trainer
@@ -89,7 +91,7 @@ def test_the_parent_of_the_splits_is_not_taken_for_classes():
         loaded()
 
 
-@pytest.mark.parametrize("architecture", ["shufflenet_v2_x0_5", "timm/test_resnet"])
+@pytest.mark.parametrize("architecture", ["shufflenet_v2_x0_5", "timm/lcnet_035"])
 def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeypatch, capsys):
     def run(subcommand, name, *extra):
         small = ["--data.image_size=16", "--data.batch_size=8", "--data.num_workers=0", "--model.pretrained=false"]
@@ -175,3 +177,65 @@ def test_32_bit_images_are_refused_by_name(dtype):
     save("val/a/scan.tif", GRAY[..., 0].astype(dtype))
     with pytest.raises(ValueError, match=r"scan\.tif holds 32-bit"):
         loaded(val="val")
+
+
+@pytest.mark.parametrize("splits", [("TRAIN", "dev"), ("seg_train", "seg_test"), ("training set", "validation set")])
+def test_split_folders_under_other_names_are_no_classes(splits):
+    for split in splits:
+        class_folders(f"train/{split}", {"a": 1, "b": 1})
+    with pytest.raises(ValueError, match="classes directly inside it"):
+        loaded()
+
+
+@pytest.mark.parametrize("names", [["bullet train", "test tube"], ["invalid", "valid"], ["A", "a"]])
+def test_classes_that_only_look_like_a_mistake(names):
+    class_folders("train", dict.fromkeys(names, 3))
+    data, samples = loaded()
+    assert (data.class_names, [label for _, label in samples]) == (names, [0, 1])
+
+
+def test_strays_are_skipped_and_links_are_followed_once():
+    class_folders("train", {"a": 1, "b": 1, "#recycle": 1})
+    save("train/a/@eaDir/0.png/thumbnail.jpg", GRAY)
+    save("elsewhere/far.png", GRAY)
+    Path("train/untitled").mkdir()
+    Path("train/b/linked").symlink_to(Path("elsewhere").absolute())
+    Path("train/b/circle").symlink_to(Path("train").absolute())
+    Path("train/c").symlink_to("unmounted")
+    with pytest.warns(UserWarning, match=r"c leads nowhere|no classes: \['untitled'\]") as caught:
+        data, _ = loaded(val="train", test="train")
+    assert len({str(warning.message) for warning in caught}) == 2
+    assert data.class_names == ["a", "b"]
+    assert data.val_dataloader().dataset.names == ["a/0.png", "b/0.png", "b/linked/far.png"]
+
+
+def test_spellings_that_look_alike_merge_and_letter_case_is_refused():
+    class_folders("train", {"sea lion": 2, "sea\u00a0lion ": 2, "seal": 1})
+    data, samples = loaded(val="train")
+    assert (data.class_names, sorted(label for _, label in samples)) == (["sea lion", "seal"], [0, 0, 0, 0, 1])
+    class_folders("train", {"Seal": 1})
+    with pytest.raises(ValueError, match="'Seal' and 'seal'"):
+        loaded()
+
+
+def test_the_order_is_that_of_the_names_characters_on_any_system():
+    names = ["B/Z.png", "B/a.png", "B/\u00e9.png", "B/x/0.png", "a/f.png", "a/\u00e9.png"]
+    for name in names:
+        save(Path("train", name.replace("\u00e9", "e\u0301")), GRAY)
+    assert loaded(val="train")[0].val_dataloader().dataset.names == names
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_turned_tiff_is_upright(compression):
+    lying = Image.fromarray(GRAY[..., 0]).transpose(Image.Transpose.ROTATE_270)
+    save("scan.tif", lying, tiffinfo={0x0112: 8}, compression=compression)
+    assert np.array_equal(read_image("scan.tif").permute(1, 2, 0), GRAY)
+    assert upright_size("scan.tif") == (20, 16)
+
+
+def test_heic_is_read_with_its_plugin_and_names_it_without(monkeypatch):
+    pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (32, 16), (0, 0, 200))).save("phone.HEIC")
+    assert read_image("phone.HEIC").float().mean((1, 2)).tolist() == pytest.approx([0, 0, 200], abs=4)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ValueError, match="pip install pillow-heif"):
+        read_image("phone.HEIC")

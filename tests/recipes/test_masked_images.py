@@ -81,6 +81,8 @@ def test_only_training_images_are_pasted():
         lambda text: "Plants, 2024\n\n" + text.replace("file,label,age", "File,LABEL,Age"),
         lambda text: text.replace("\n", "\n\n,,\n"),
         lambda text: text.replace(".png", ""),
+        lambda text: text.replace(",10\n", ",1.000000000000000000e+01\n").replace(",11\n", ",1.1E+01\n"),
+        lambda text: text.replace("sain,2", "\u200bsain\u00a0,2.0000"),
         lambda text: text.replace("sain,2", "Sain,2.0").replace("leaf 3.png", "LEAF 3.PNG"),
         lambda text: "\n".join([text.splitlines()[0], *text.splitlines()[:0:-1]]),
     ],
@@ -105,6 +107,9 @@ def rewrite(old, new, encoding="utf-8"):
         (lambda: save("plants/masks/leaf 3.png", MASK), r"leaf 3.png is \(8, 6\) pixels"),
         (rewrite("", "", "cp1252"), "not UTF-8"),
         (rewrite("label", "class"), "no header row"),
+        (rewrite("sain,2", "NaN,2"), "line 4: the label NaN marks a missing value"),
+        (rewrite("sain,2", "sain,2.000"), "line 4: `age` is '2.000'"),
+        (rewrite("file,", '"file,' + "x\n" * 70_000), "quote on line 1 does not close"),
         (rewrite("sain,2", ",2"), "line 4: `label` is empty"),
         (rewrite("sain,2", "sain,2.5"), "line 4: `age` is '2.5'"),
         (rewrite("sain,2", "sain,12"), "from 0 to 11"),
@@ -143,3 +148,36 @@ def test_masks_can_be_left_out():
     masked_folder("plants")
     image, _, age = samples(masks=False)[1][0]
     assert (image.shape, age.shape) == ((3, 16, 16), (12,))
+
+
+@pytest.mark.parametrize(
+    ("image", "transparent"),
+    [
+        (palette(MASK, [9, 9, 9, 0, 0, 0]), 0),
+        (palette(~MASK, [0, 200, 0, 9, 9, 9]), 1),
+        (palette(MASK, [9, 9, 9, 200, 0, 0, 0, 0, 0]), 2),
+        (palette(MASK, [0, 255, 0, 0, 0, 200]).convert("RGB"), (0, 255, 0)),
+        (palette(MASK, [255, 255, 255, 0, 0, 0]).convert("L"), 255),
+    ],
+)
+def test_a_transparent_colour_is_ground(image, transparent):
+    save("mask.png", image, transparency=transparent)
+    assert np.array_equal(read_mask("mask.png")[0], MASK)
+
+
+def test_a_palette_mask_with_two_readings_is_refused():
+    save("mask.png", palette(MASK, [255, 255, 255, 0, 0, 0]))
+    with pytest.raises(ValueError, match="index 0, or its black part"):
+        read_mask("mask.png")
+
+
+def test_masks_and_backgrounds_behind_links():
+    masked_folder("plants")
+    expected = summary()
+    Path("plants/masks").rename("drive")
+    Path("plants/masks").symlink_to(Path("drive").absolute())
+    assert summary() == expected
+    save("far/blue.png", np.full((30, 30, 3), (0, 0, 255), np.uint8))
+    Path("photos").mkdir()
+    Path("photos/linked").symlink_to(Path("far").absolute())
+    assert samples("train", backgrounds="photos")[1][0][0][:, -1, 8].tolist() == [0, 0, 1]

@@ -1,0 +1,58 @@
+"""The data set behind every DataModule for the user's own images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from lightning_fax.recipes._image_files import read_image, read_mask, to_square
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image. ``name`` is its path in its folder, by which checkpoints remember its split."""
+
+    name: str
+    image: Path
+    mask: Path | None
+    label: str
+    split: str
+    covariate: int | None = None
+
+
+@dataclass(eq=False, repr=False)
+class ImageSet(Dataset):
+    """Samples are (image, label), then the one-hot covariate and the mask if there are any."""
+
+    entries: list[Entry]
+    targets: list[int]
+    classes: list[str]
+    size: int
+    augment: bool
+    flip: bool
+    photos: Sequence[Path] = ()
+    covariate_size: int = 0
+    masks: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.entries]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        entry = self.entries[index]
+        planes = read_image(entry.image)
+        if entry.mask is not None and (self.masks or self.photos):
+            planes = torch.cat([planes, read_mask(entry.mask).to(torch.uint8) * 255])
+        planes = to_square(planes, self.size, augment=self.augment, flip=self.flip)
+        image, mask = planes[:3], planes[3:] > 0.5
+        if self.photos:
+            photo = read_image(self.photos[int(torch.randint(len(self.photos), ()))])
+            image = image.where(mask, to_square(photo, self.size, augment=True, flip=True))
+        one_hot = [] if entry.covariate is None else [(torch.arange(self.covariate_size) == entry.covariate).float()]
+        return image, self.targets[index], *one_hot, *[mask] * self.masks

@@ -1,0 +1,80 @@
+"""Finding the images in a user's folders, in the same order on every system, and comparing names as people do."""
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torchvision.datasets.folder import IMG_EXTENSIONS
+
+from lightning_fax._core.checks import UsageError
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_EXTENSIONS = (*IMG_EXTENSIONS, ".avif", ".gif", ".heic", ".heif", ".jfif")
+# What archivers, network drives and operating systems leave in a folder.
+_JUNK = (
+    *("__macosx", "@eadir", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"),
+    *("$recycle.bin", "system volume information", "lost+found"),
+)
+
+
+def existing_folder(path: str | Path) -> Path:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise UsageError(f"There is no folder {str(path)!r}. Give its path, from the working directory or in full.")
+    return folder
+
+
+def _refuse(folder: str, error: OSError) -> None:
+    raise UsageError(f"Cannot open the folder {error.filename}: {error.strerror}.") from error
+
+
+def images_under(root: Path, unreadable: Callable[[str, OSError], None] = _refuse) -> Iterator[str]:
+    """Yield each image's path below ``root``, written with "/". Links are followed, but not in a circle."""
+
+    def walk(prefix: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := os.path.realpath(root / prefix)) in above:
+            return
+        try:
+            names = sorted(os.listdir(root / prefix), key=clean)
+        except OSError as error:
+            unreadable(prefix, error)
+            return
+        for name in filter(is_visible, names):
+            path = os.path.join(root, prefix, name)
+            if os.path.isdir(path):
+                yield from walk(f"{prefix}{name}/", above | {real})
+            elif is_image_file(name):
+                yield prefix + name
+            elif not os.path.exists(path):
+                warnings.warn(f"The link {path} leads nowhere, and is skipped.", stacklevel=1)
+
+    existing_folder(root)
+    return walk("", frozenset())
+
+
+def is_image_file(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _JUNK
+
+
+def clean(name: str) -> str:
+    """macOS stores an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def as_seen(name: str) -> str:
+    """Return a name without the differences that cannot be seen."""
+    return " ".join(clean(name).replace("\u200b", "").replace("\ufeff", "").split())
+
+
+def folded(name: str) -> str:
+    return as_seen(name).casefold()

@@ -1,18 +1,20 @@
 """Sending the figures to the Trainer's loggers."""
 
+import io
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import fsspec
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
+from PIL import Image
 
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._lightning.trainer import callbacks_of, is_dev_run
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
-from lightning_fax.plots import _classes, _curves
+from lightning_fax.plots import _classes, _curves, _style
 
 
 class LogFigures(Callback):
@@ -68,8 +70,8 @@ class LogFigures(Callback):
                 elif isinstance(logger, MLFlowLogger):
                     logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
                 elif isinstance(logger, WandbLogger):
-                    logger.log_image(name, [figure], step=trainer.global_step)
+                    logger.log_image(name, [Image.open(io.BytesIO(_style.png(figure)))], step=trainer.global_step)
                 else:
-                    folder = Path(logger.log_dir or trainer.default_root_dir, "figures")
-                    folder.mkdir(parents=True, exist_ok=True)
-                    figure.savefig(folder / f"{name}.png")
+                    files, folder = fsspec.url_to_fs(f"{logger.log_dir or trainer.default_root_dir}/figures")
+                    files.makedirs(folder, exist_ok=True)
+                    files.pipe_file(f"{folder}/{name}.png", _style.png(figure))

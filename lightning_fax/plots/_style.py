@@ -15,9 +15,13 @@ MOST_LABELS = 100
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
         """Notebooks show a plain ``Figure`` as a line of text until pyplot has drawn something."""
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png")
-        return buffer.getvalue()
+        return png(self)
+
+
+def png(drawn: Figure) -> bytes:
+    buffer = io.BytesIO()
+    drawn.savefig(buffer, format="png")
+    return buffer.getvalue()
 
 
 def figure(width: float, height: float) -> Figure:

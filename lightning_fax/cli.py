@@ -2,14 +2,18 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from fsspec import url_to_fs
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_fax._commands.mistakes import BriefParser, exit_on_mistake
+from lightning_fax._commands.diagnosis import diagnose
+from lightning_fax._commands.mistakes import exit_on_mistake
+from lightning_fax._commands.settings import Settings
 from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
@@ -41,9 +45,27 @@ class FaXCLI(LightningCLI):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.setdefault("parser_class", BriefParser)
+        kwargs.setdefault("parser_class", _BriefParser)
+        if len(args) < 3:
+            kwargs.setdefault("save_config_callback", _SaveConfig)
         with exit_on_mistake():
-            super().__init__(*args, **kwargs)
+            try:
+                super().__init__(*args, **kwargs)
+            except _Refusal as refusal:
+                print(f"Error: {self._cause_of(refusal)}", file=sys.stderr)
+                raise SystemExit(2) from None
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        self._settings = Settings(sys.argv[1:] if args is None else args, self.subcommands())
+        try:
+            super().parse_arguments(parser, args)
+        except UnicodeDecodeError as error:
+            unread = ", ".join(str(file) for file, held in self._settings.files.items() if held is None)
+            raise UsageError(f"{unread or 'A config'} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+    def instantiate_classes(self) -> None:
+        self.parser.add_instantiator(_instantiate, object)
+        super().instantiate_classes()
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_core_arguments_to_parser(parser)
@@ -66,6 +88,20 @@ class FaXCLI(LightningCLI):
         self._warn_of_initial_weights(config)
         return trainer
 
+    def _cause_of(self, refusal: "_Refusal") -> str:
+        for file, held in self._settings.files.items():
+            if held == {}:
+                return f"{file}: the file is empty. Give it a `model` and a `data` section."
+        classes = {"trainer": self.trainer_class, "model": self.model_class, "data": self.datamodule_class}
+        fixed = {name: kind for name, kind in classes.items() if kind is not None} | _SECTIONS
+        switches = {name: section | bool for name, section in _SECTIONS.items()}
+        types = {"model": LightningModule, "data": LightningDataModule} | fixed | switches
+        try:
+            diagnose(self._settings.given, types, fixed)
+        except UsageError as cause:
+            return str(cause)
+        return f"{' '.join(refusal.message.split()).rstrip('.')}. `--help` lists the options."
+
     def _warn_of_initial_weights(self, config: Any) -> None:
         if config.get("ckpt_path") is not None:
             return
@@ -73,6 +109,43 @@ class FaXCLI(LightningCLI):
             rank_zero_warn(f"`{self.subcommand}` has no `--ckpt_path`, so it runs the model's initial weights.")
         elif self.subcommand == "fit" and config["selmix"] and not getattr(config["selmix"], "init_from", None):
             rank_zero_warn("`selmix` has no `init_from`, so it fine-tunes the model's initial weights.")
+
+
+class _Refusal(SystemExit):
+    """What the parser would not take. As a ``SystemExit``, it passes the handlers that try a value's other types."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"Error: {message}")
+        self.message = message
+
+
+class _BriefParser(LightningArgumentParser):
+    """Leaves out the usage text, which lists every option of the Trainer."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if self.exit_on_error:
+            raise _Refusal(message) from ex
+        super().error(message, ex)
+
+
+class _SaveConfig(SaveConfigCallback):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        try:
+            super().setup(trainer, pl_module, stage)
+        except RuntimeError as error:
+            files, path = url_to_fs(f"{trainer.log_dir}/{self.config_filename}")
+            if self.overwrite or not files.isfile(path):
+                raise
+            raise UsageError(
+                f"{path} is from an earlier run. Give each run its own folder, with `--trainer.default_root_dir`, or "
+                "leave the logger on, which numbers the runs."
+            ) from error
+
+
+def _instantiate(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Where a setting may have several types, jsonargparse keeps only the text of what its constructor raised."""
+    with exit_on_mistake():
+        return kind(*args, **kwargs)
 
 
 def _options(kind: type) -> list[inspect.Parameter]:

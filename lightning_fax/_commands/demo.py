@@ -1,6 +1,5 @@
 """Both methods on scikit-learn's handwritten digits, through the public API alone."""
 
-import argparse
 import logging
 import statistics
 import warnings
@@ -12,6 +11,7 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_every
 from tqdm.auto import tqdm
 
 from lightning_fax import AlphaScheduler, FaXDataModule, Scores, SelMixDataModule, SelMixFineTune, evaluate, focus
+from lightning_fax._commands.mistakes import command_parser
 from lightning_fax.recipes import Classifier, ColoredDigits, LongTailedDigits, SmallConvNet
 
 Rows = dict[str, Scores]
@@ -56,7 +56,7 @@ def long_tailed_digits(seed: int) -> Rows:
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="lightning-fax demo", description=__doc__)
+    parser = command_parser("demo", __doc__, "lightning-fax demo --seeds 0")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the seeds to average over")
     seeds = parser.parse_args(arguments).seeds
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

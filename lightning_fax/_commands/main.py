@@ -1,47 +1,43 @@
-"""The ``lightning-fax`` command."""
+"""The ``lightning-fax`` command: Lightning's own subcommands, and ours."""
 
+import importlib
+import io
 import os
 import sys
 
-from lightning.pytorch.cli import LightningArgumentParser
-
 import lightning_fax.recipes  # noqa: F401  (lets configs give the recipes by their short names)
-from lightning_fax._commands import demo
 from lightning_fax._commands.mistakes import exit_on_mistake
-from lightning_fax._core.checks import UsageError
 from lightning_fax.cli import FaXCLI
 
-_NAME = "lightning-fax"
-_EPILOG = (
-    "Two more commands: `demo` shows both methods on handwritten digits, and `preview --config FILE` draws what "
-    "the model will be shown as alpha grows."
-)
+_LIGHTNINGS = {
+    "fit": "Train from a config, with FaX or SelMix where it has their sections.",
+    "validate": "Run the module's validation step.",
+    "test": "Run the module's test step.",
+    "predict": "Run the module's predict step, for a prediction writer in the config.",
+}
+# Each is a module here, with `main(arguments)`.
+_COMMANDS = {
+    "preview": "Draw what a FaX config shows the model as alpha grows.",
+    "demo": "Show both methods on handwritten digits.",
+}
 
 
 def main() -> None:
     sys.path.insert(0, os.getcwd())  # for the user's own modules
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # they are about Lightning's calls
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Lightning prints users' names too
     command = sys.argv[1] if len(sys.argv) > 1 else None
-    if command == "demo":
-        demo.main(sys.argv[2:])
-    elif command == "preview":
-        del sys.argv[1]
-        _preview()
+    if command in _COMMANDS:
+        with exit_on_mistake():
+            importlib.import_module(f"lightning_fax._commands.{command}").main(sys.argv[2:])
+    elif command in (None, "-h", "--help"):
+        print(_overview())
     else:
-        FaXCLI(parser_kwargs={"prog": _NAME, "description": "Train with FaX or SelMix.", "epilog": _EPILOG})
+        FaXCLI(parser_kwargs={"prog": "lightning-fax", "description": "Train with FaX or SelMix."})
 
 
-class _PreviewCLI(FaXCLI):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--out", default="fax-preview.png", help="Where to save the figure.")
-        parser.add_argument("--ckpt_path", type=str | None, help="Ignored, so that a config for `fit` works here.")
-
-
-def _preview() -> None:
-    cli = _PreviewCLI(run=False, save_config_callback=None, parser_kwargs={"prog": f"{_NAME} preview"})
-    with exit_on_mistake():
-        try:
-            from lightning_fax import plots
-        except ImportError as error:
-            raise UsageError(str(error)) from error
-        plots.samples(cli.datamodule, model=cli.model).savefig(cli.config["out"], dpi=150)
-    print(f"Saved {cli.config['out']}")
+def _overview() -> str:
+    commands = {**_LIGHTNINGS, **_COMMANDS}
+    rows = "".join(f"  {name:10}{summary}\n" for name, summary in commands.items())
+    return f"usage: lightning-fax COMMAND [options]\n\n{rows}\n`lightning-fax COMMAND --help` lists its options."

@@ -1,5 +1,6 @@
 """Plain-text tables."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -26,3 +27,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines
     )
+
+
+def show(value: object) -> None:
+    """Print ``value``. A character that the console's encoding lacks is printed as its escape."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(str(value).encode(encoding, "backslashreplace").decode(encoding))

@@ -1,3 +1,4 @@
+import io
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_fax import objectives, sampling
 from lightning_fax._commands import demo, main
+from lightning_fax._core.tables import show
 from lightning_fax.cli import FaXCLI
 from tests.support import ROOT, Data, Net, Seen, confusion_of
 
@@ -177,27 +179,67 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ("selmix: {objektive: min_recall}", "objektive"),
         ("selmix:\ndata: {batch_size: 8}", "section is empty"),
         ("selmix: {}", "`true` for its defaults"),
-        ("selmix: {lr: fast}", "selmix.lr.*float"),
+        ("selmix: {lr: fast}", "`selmix.lr` must be a number, but is 'fast'"),
         ("selmix: {objective: {class_path: MinRecal}}", "MinRecal'.*MinRecall"),
-        ("fax: {focus: {class_path: Foreground}}", "required: mask_key"),
+        ("fax: {focus: {class_path: Foreground}}", "Foreground needs `mask_key`"),
         ("ckpt_path: none.ckpt", "none.ckpt"),
         ("", "file is empty"),
+        ("trainer: {max_epochs: ten}", "`trainer.max_epochs` must be a whole number, but is 'ten'"),
+        ("trainer: {callbacks: [{class_path: EarlyStoping}]}", r"callbacks\[0\].*Try EarlyStopping"),
+        ("data: {batchsize: 8}", "`data` has no setting `batchsize`. Try batch_size"),
+        ("fax: {focus: my.module.blur}", "cannot import 'my.module.blur'"),
+        ("selmx: true", "selmx"),
+        ("data: [", "line 2"),
+        ("data: {batch_size: 8}\nmodel: {lr: 1}\ndata: {classes: 3}", "run.yaml gives `data` twice, on lines 1 and 3"),
+        (
+            "trainer:\n  callbacks:\n  - class_path: Timer\n    class_path: Timer",
+            "`class_path` twice, on lines 3 and 4",
+        ),
         ("fax: {focus: torch.neg, schedule: {class_path: Linear, end: 0.9}}", "under `init_args`"),
         (
             "selmix: {objective: {class_path: Constrained, init_args: {maximize: accuracy, "
             "subject_to: [{class_path: RecallAtLeast, init_args: {floor: 90%}}]}}}",
-            "floor`: Expected a <class 'float'>",
+            r"subject_to\[0\].floor` must be a number, but is '90%'",
         ),
     ],
 )
 def test_a_mistake_ends_with_its_message_and_no_traceback(text, message, capsys):
     with pytest.raises(SystemExit) as stop:
         fit(text)
-    shown = f"{stop.value.code}\n{capsys.readouterr().err}"
+    shown = capsys.readouterr().err if stop.value.code == 2 else stop.value.code
     assert stop.value.code
     assert re.search(message, shown, re.DOTALL), shown
     assert "Traceback" not in shown
-    assert len(shown.splitlines()) < 10, shown
+    assert len([line for line in shown.splitlines() if line.startswith("Error")]) == 1, shown
+    assert shown[shown.index("Error") :].strip().count("\n") == 0, shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--selmix.objective=MinRecall", "--selmix.objective.sharpness", "x"], "sharpness` must be a number"),
+        (["--selmix.objective=MinRecall", "--selmix.objective.init_args.sharp=1"], "no setting `sharp`. Try sharpness"),
+        (["--data", "part.yaml"], "`data.batch_size` must be a whole number"),
+    ],
+)
+def test_a_mistake_in_an_override_or_a_sections_file_is_named(arguments, message, capsys):
+    Path("part.yaml").write_text("batch_size: many")
+    with pytest.raises(SystemExit):
+        fit("model: {lr: 1e-3}", FaXCLI, *arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_a_repeated_key_is_found_in_a_sections_file_and_a_merge_is_not_one():
+    Path("part.yaml").write_text("batch_size: 8\nbatch_size: 4")
+    with pytest.raises(SystemExit, match=r"part\.yaml gives `batch_size` twice"):
+        fit("data: part.yaml")
+    assert fit("data: {<<: {batch_size: 4}, batch_size: 8}").datamodule.batch_size == 8
+
+
+def test_a_console_that_is_not_utf8_gets_escapes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    show("caf\xe9 \u732b")
+    assert console.buffer.getvalue() == b"caf\xe9 \\u732b\n"
 
 
 def test_a_second_run_in_one_folder_names_the_way_out():

@@ -78,5 +78,5 @@ def draw_betas(beta_min: float, rows: int, seed: int, epoch: int, batch: int, ra
 
 def mix_pairs(features: Tensor, betas: Tensor) -> Tensor:
     """Replace both rows of each pair by beta * anchor + (1 - beta) * partner, each row with its own beta."""
-    shares = betas.to(features.dtype).to(features.device, non_blocking=True).view(-1, 2, 1)
+    shares = betas.to(features.dtype).to(features.device, non_blocking=features.is_cuda).view(-1, 2, 1)
     return features[1::2, None].lerp(features[::2, None], shares).flatten(0, 1)

@@ -70,7 +70,7 @@ def per_channel(name: str, values: float | Sequence[float], like: Tensor) -> Ten
             f"`{name}` has {len(tensor)} values, but the inputs have {like.shape[1]} channels. "
             "Give one value, or one for each channel."
         )
-    return tensor.to(like.device, non_blocking=True)
+    return tensor.to(like.device, non_blocking=like.is_cuda)
 
 
 def describe(value: Any) -> str:

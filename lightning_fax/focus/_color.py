@@ -69,7 +69,8 @@ class RandomColor(_ColorFocus, BatchFocus):
         inputs = context.inputs(batch)
         brightness = self._to_colors(inputs).amax(1, keepdim=True)
         peak = brightness.amax((2, 3), keepdim=True).clamp_min(1e-4)
-        color = torch.rand(len(inputs), 3, 1, 1, generator=context.generator).to(brightness, non_blocking=True)
+        color = torch.rand(len(inputs), 3, 1, 1, generator=context.generator)
+        color = color.to(brightness, non_blocking=brightness.is_cuda)
         return context.with_inputs(batch, self._to_inputs(brightness * (color / peak), inputs))
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:

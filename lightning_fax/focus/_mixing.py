@@ -25,7 +25,7 @@ class _PairedRows(BatchFocus):
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs, rng = context.inputs(batch), context.generator
         share = (1 - context.alpha) * float(torch.rand((), generator=rng)) + context.alpha
-        order = torch.randperm(len(inputs), generator=rng).to(inputs.device, non_blocking=True)
+        order = torch.randperm(len(inputs), generator=rng).to(inputs.device, non_blocking=inputs.is_cuda)
         combined, share = self._combine(inputs, inputs[order], share, rng)
         targets = {key: soft[order].lerp(soft, share) for key, soft in self._soft_targets(batch, context).items()}
         return fields.replace(batch, {context.input_key: combined, **targets})

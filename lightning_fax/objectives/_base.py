@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_fax.objectives._classes import Classes
 
@@ -82,9 +84,29 @@ class FunctionObjective(Objective):
         self.function = function
 
     def __call__(self, confusion: Tensor) -> Tensor:
-        return self.function(confusion)
+        try:
+            return self.function(confusion)
+        except (RuntimeError, TypeError):  # it may hold tensors on the model's device; any other error comes again
+            with _OnDevice(confusion.device):
+                return self.function(confusion)
 
     @property
     def _title(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return "objective" if name == "<lambda>" else name
+
+
+class _OnDevice(TorchFunctionMode):
+    """Brings every operand to one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self._moved(args), **{name: self._moved(value) for name, value in (kwargs or {}).items()})
+
+    def _moved(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._moved, value))
+        return value.to(self.device) if isinstance(value, Tensor) else value

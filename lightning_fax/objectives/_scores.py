@@ -129,7 +129,8 @@ class CostMatrix(Objective):
 
     def __init__(self, costs: Sequence[Sequence[float]] | Tensor) -> None:
         try:
-            self.costs = torch.as_tensor(costs, dtype=torch.float64).detach().clone()
+            on_host = costs.detach().cpu() if isinstance(costs, Tensor) else costs  # MPS has no float64
+            self.costs = torch.as_tensor(on_host, dtype=torch.float64, device="cpu").clone()
         except (TypeError, ValueError) as error:
             raise UsageError(f"`costs` must be a square table of numbers: {error}") from error
         if self.costs.ndim != 2 or len(self.costs) != self.costs.shape[1] or not self.costs.isfinite().all():

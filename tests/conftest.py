@@ -23,6 +23,10 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(environment)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate", action="store_true", help="run tests/devices on the simulated accelerator")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -22,7 +22,7 @@ from lightning_fax._core.checks import UsageError
 _SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 
 
-def diagnose(given: Iterable[tuple[str, Any]], sections: Mapping[str, Any], fixed: Mapping[str, type]) -> None:
+def diagnose(given: Iterable[tuple[str, Any]], sections: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     """Raise a ``UsageError`` for the first faulty setting, if one can be found.
 
     Args:
@@ -109,9 +109,9 @@ def _suggest(name: str, valid: Sequence[str]) -> str:
     return f"Try {' or '.join(close)}" if close else f"Choose one of: {', '.join(valid) or '(none)'}"
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: Any) -> Iterator[type]:
     yield kind
-    for child in type.__subclasses__(kind):
+    for child in kind.__subclasses__():
         yield from _family(child)
 
 

@@ -97,7 +97,7 @@ DATA_SETS: dict[str, Callable[[Any], Dataset]] = {
 def find_labels(make: Callable[[Any], Dataset]) -> dict[str, float]:
     inputs = Counted()
     data = SelMixDataModule.from_loaders(DataLoader(make(inputs), SETTINGS["rows"]))
-    (seconds,) = timed(lambda: data._training_set().by_class(10))
+    (seconds,) = timed(lambda: data.pair_source.by_class(10))
     return {"loads": inputs.loads, "seconds": seconds}
 
 

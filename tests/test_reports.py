@@ -55,7 +55,7 @@ def test_a_report_survives_json():
 
 def test_the_logged_score_follows_the_order_of_rounds():
     ordered = [(0.9, 0.5), (0.99, 0.01), (-1e6, 0), (-2, 0), (0.1, 0), (0.2, 0)]
-    ranks = [rank_score(Scores("any", value, violation, COUNTS)) for value, violation in ordered]
+    ranks = [rank_score(value, violation) for value, violation in ordered]
     assert ranks == sorted(set(ranks))
 
 

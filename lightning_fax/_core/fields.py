@@ -1,13 +1,35 @@
-"""Read, replace and drop the fields of a batch, which keeps its type."""
+"""Read, replace and drop the fields of a batch, which keeps its type.
+
+A batch is a tuple, a list, a mapping, a dataclass or any object with attributes that Lightning can move.
+"""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from lightning_fax._core.checks import UsageError
 
 Key = int | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a user's batches keep what. Keys count the fields before any is dropped."""
+
+    input_key: Key = 0
+    target_keys: tuple[Key, ...] = (1,)
+    drop_keys: tuple[Key, ...] = ()
+    class_names: tuple[str, ...] | None = None
+
+    def inputs(self, batch: Any) -> Any:
+        return get(batch, self.input_key, "input_key")
+
+    def targets(self, batch: Any) -> Any:
+        return get(batch, self.target_keys[0], "target_key")
 
 
 def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
@@ -15,14 +37,18 @@ def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
 
 
 def has_fields(batch: Any) -> bool:
-    return isinstance(batch, Mapping | tuple | list)
+    return isinstance(batch, Mapping | tuple | list) or _has_attributes(batch)
 
 
 def keys_of(batch: Any) -> list[Key]:
     """A batch with no fields, such as a bare tensor, is its own field 0."""
     if isinstance(batch, Mapping):
         return list(batch)
-    return list(range(len(batch))) if has_fields(batch) else [0]
+    if not _has_attributes(batch):
+        return list(range(len(batch))) if has_fields(batch) else [0]
+    if dataclasses.is_dataclass(batch):
+        return [field.name for field in dataclasses.fields(batch)]
+    return list(batch.keys() if hasattr(batch, "keys") else getattr(batch, "__slots__", None) or vars(batch))
 
 
 def locate(batch: Any, key: Key, argument: str = "key") -> Key:
@@ -33,7 +59,8 @@ def locate(batch: Any, key: Key, argument: str = "key") -> Key:
         return key
     if key in names:
         return names.index(key)
-    if isinstance(key, int) and not isinstance(batch, Mapping) and -len(keys) <= key < 0:
+    ordered = dataclasses.is_dataclass(batch) or not _has_attributes(batch)
+    if isinstance(key, int) and ordered and not isinstance(batch, Mapping) and -len(keys) <= key < len(keys):
         return keys[key]
     raise UsageError(
         f"The batch ({type(batch).__name__}) has no field {key!r}. Set `{argument}` to one of {list(names) or keys}."
@@ -42,22 +69,31 @@ def locate(batch: Any, key: Key, argument: str = "key") -> Key:
 
 def get(batch: Any, key: Key, argument: str = "key") -> Any:
     position = locate(batch, key, argument)
+    if _has_attributes(batch):
+        return getattr(batch, str(position))
     return batch[position] if has_fields(batch) else batch
 
 
 def replace(batch: Any, changes: Mapping[Key, Any]) -> Any:
     """Return a shallow copy of ``batch`` with other values in some fields."""
     located = {locate(batch, key): value for key, value in changes.items()}
+    if _has_attributes(batch):
+        result, assign = copy.copy(batch), object.__setattr__ if dataclasses.is_dataclass(batch) else setattr
+        for name, value in located.items():
+            assign(result, str(name), value)
+        return result
     if not has_fields(batch):
         return located.get(0, batch)
     return _like(batch, {key: located.get(key, batch[key]) for key in keys_of(batch)})
 
 
 def drop(batch: Any, keys: Iterable[Key]) -> Any:
-    """Return a shallow copy of ``batch`` without some fields."""
+    """Return a shallow copy of ``batch`` without some fields. An object's attributes become None."""
     dropped = {locate(batch, key, "drop_keys") for key in keys}
     if not dropped:
         return batch
+    if _has_attributes(batch):
+        return replace(batch, dict.fromkeys(dropped))
     return _like(batch, {key: batch[key] for key in keys_of(batch) if key not in dropped})
 
 
@@ -67,6 +103,12 @@ def has(batch: Any, key: Key) -> bool:
     except UsageError:
         return False
     return True
+
+
+def _has_attributes(batch: Any) -> bool:
+    if isinstance(batch, Tensor | Mapping | tuple | list):
+        return False
+    return dataclasses.is_dataclass(batch) or callable(getattr(batch, "to", None))
 
 
 def _like(batch: Any, fields: dict[Any, Any]) -> Any:

@@ -71,19 +71,23 @@ class AlphaScheduler(Callback):
         if stage == "fit":
             self._reset(shared_seed(trainer))
             # The Tuner trains without callbacks. Until the run starts, it gets the first alpha.
-            wrapper_for(self, trainer, FaXDataModule)._follow(self._plan)
+            wrapper_for(self, trainer, FaXDataModule).follow_alpha_plan(self._plan)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data, before = wrapper_for(self, trainer, FaXDataModule), self._plan
         length = self._run_length(trainer)
         duration = self._resolve_duration(trainer, length)
-        if before.by_step and len(trainer.optimizers) > 1 and (data._focused is not None or (self._duration or 0) < 1):
+        if (
+            before.by_step
+            and len(trainer.optimizers) > 1
+            and (data.focusing.focused is not None or (self._duration or 0) < 1)
+        ):
             raise UsageError(
                 'With several optimisers, steps cannot be counted ahead. Use `interval="epoch"`, or `focus=` with '
                 "`duration` as a count of `trainer.global_step`."
             )
         self._plan = AlphaPlan(self._schedule, duration, before.by_step, before.seed, self._next)
-        data._follow(self._plan)
+        data.follow_alpha_plan(self._plan)
         last = min(1.0, (length - 1) / duration)
         self._late_progress = min(_LAST_TENTH, last)
         self._late_alpha = alpha_at(self._schedule, self._late_progress)
@@ -181,7 +185,7 @@ class AlphaScheduler(Callback):
     def _warn_of_short_run(self, data: FaXDataModule, length: float, duration: float, last_alpha: float) -> None:
         if last_alpha >= alpha_at(self._schedule, 1.0):
             return
-        if data._strategy == "random_blend":
+        if data.focusing.strategy == "random_blend":
             cause = '"random_blend" shows no full sample below alpha = 1'
         elif duration > length or length == 1:
             cause = f"it is only {length:g} {self._interval}(s) long"

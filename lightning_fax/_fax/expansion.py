@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields as _fields
+from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
 from lightning_fax.focus import BatchFocus, FocusContext
 from lightning_fax.focus._base import describe
@@ -43,9 +43,9 @@ def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
         focused = context.with_inputs(batch, focus(inputs))
     else:
         focused = focus(context.with_inputs(batch, inputs), context)
-        if _fields.keys_of(focused) != _fields.keys_of(batch):
+        if fields.keys_of(focused) != fields.keys_of(batch):
             raise UsageError(
-                f"{type(focus).__name__} must return the whole batch, with the fields {_fields.keys_of(batch)}. "
+                f"{type(focus).__name__} must return the whole batch, with the fields {fields.keys_of(batch)}. "
                 "Return `context.with_inputs(batch, focused)`, and remove fields with `drop_keys`."
             )
     return context.with_inputs(focused, _zip_tensors(_conformed, full, context.inputs(focused)))
@@ -59,9 +59,9 @@ def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> An
         return context.with_inputs(
             full, _zip_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
         )
-    fields = {key: (_fields.get(full, key), _fields.get(focused, key)) for key in _fields.keys_of(full)}
-    changed = {key: pair for key, pair in fields.items() if pair[0] is not pair[1]}
-    return _fields.replace(
+    pairs = {key: (fields.get(full, key), fields.get(focused, key)) for key in fields.keys_of(full)}
+    changed = {key: pair for key, pair in pairs.items() if pair[0] is not pair[1]}
+    return fields.replace(
         full, {key: _zip_tensors(lambda a, b: _mix(a, b, weights), *pair) for key, pair in changed.items()}
     )
 
@@ -70,22 +70,24 @@ def check_first_batch(batch: Any, focus: Focus, strategy: str, context: FocusCon
     """Try the focus out, whatever alpha is, with the checks that are too slow for every step."""
     if isinstance(focus, BatchFocus):
         focus._check_values(batch, context)
-    present = [key for key in context.target_keys if _fields.has(batch, key)]
-    targets = [_fields.get(batch, key) for key in present]
+    present = [key for key in context.target_keys if fields.has(batch, key)]
+    targets = [fields.get(batch, key) for key in present]
     copies = {key: value.clone() for key, value in zip(present, targets, strict=True) if isinstance(value, Tensor)}
-    focused = focus_all(_fields.replace(batch, copies), focus, context)
+    focused = focus_all(fields.replace(batch, copies), focus, context)
     if isinstance(focus, BatchFocus) and focus.changes_targets:
         return
-    if not all(same(target, _fields.get(focused, key)) for key, target in zip(present, targets, strict=True)):
+    if not all(same(target, fields.get(focused, key)) for key, target in zip(present, targets, strict=True)):
         raise UsageError(f"{type(focus).__name__} changed the targets. Set `changes_targets = True` on its class.")
     combine(batch, focused, strategy, context)
 
 
 def same(left: Any, right: Any) -> bool:
     """Whether two samples or fields hold equal values. NaN equals NaN."""
-    if _fields.has_fields(left) and _fields.has_fields(right):
-        keys = _fields.keys_of(left)
-        return keys == _fields.keys_of(right) and all(same(left[key], right[key]) for key in keys)
+    if fields.has_fields(left) and fields.has_fields(right):
+        keys = fields.keys_of(left)
+        return keys == fields.keys_of(right) and all(
+            same(fields.get(left, key), fields.get(right, key)) for key in keys
+        )
     if hasattr(left, "shape") and hasattr(right, "shape"):
         return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())
     return bool(left == right)
@@ -123,12 +125,13 @@ def _zip_tensors(function: Callable[[Tensor, Any], Tensor], full: Any, focused: 
     """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
     if isinstance(full, Tensor):
         return function(full, focused)
-    if not _fields.has_fields(full):
+    if not fields.has_fields(full):
         return full
-    if not _fields.has_fields(focused) or _fields.keys_of(focused) != _fields.keys_of(full):
-        raise UsageError(f"The focus must return inputs with the same fields as it got: {_fields.keys_of(full)}.")
-    return _fields.replace(
-        full, {key: _zip_tensors(function, full[key], focused[key]) for key in _fields.keys_of(full)}
+    if not fields.has_fields(focused) or fields.keys_of(focused) != fields.keys_of(full):
+        raise UsageError(f"The focus must return inputs with the same fields as it got: {fields.keys_of(full)}.")
+    return fields.replace(
+        full,
+        {key: _zip_tensors(function, fields.get(full, key), fields.get(focused, key)) for key in fields.keys_of(full)},
     )
 
 

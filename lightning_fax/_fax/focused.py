@@ -33,6 +33,10 @@ class FocusedBatches:
     input_key: Key
     target_keys: tuple[Key, ...]
 
+    @property
+    def datasets(self) -> list[Any]:
+        return [self.full, self.focused]
+
     def __getitem__(self, request: Request) -> Any:
         context = FocusContext(request.alpha, draws.generator(request.seed), self.input_key, self.target_keys)
         return (self._mixed if self.strategy == "mix" else self._blended)(request.indices, context)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -22,6 +23,19 @@ from lightning_fax.focus import BatchFocus, FocusContext
 _HOOK = "on_after_batch_transfer"
 
 
+@dataclass(frozen=True)
+class Focusing:
+    """How a wrapper focuses. It is the part of the wrapper that others work with."""
+
+    focus: expansion.Focus | None
+    focused: Any
+    strategy: str
+    layout: fields.Layout
+
+    def context(self, alpha: float, generator: Any) -> FocusContext:
+        return FocusContext(alpha, generator, self.layout.input_key, self.layout.target_keys)
+
+
 class FaXDataModule(Wrapper):
     """Trains on focused inputs first, and on full ones as ``AlphaScheduler`` raises alpha.
 
@@ -40,7 +54,7 @@ class FaXDataModule(Wrapper):
         drop_keys: Fields to remove, in every stage, once the focus has read them.
     """
 
-    _callback_name = "AlphaScheduler"
+    callback_name = "AlphaScheduler"
 
     def __init__(
         self,
@@ -53,16 +67,14 @@ class FaXDataModule(Wrapper):
         target_key: int | str | Sequence[int | str] = 1,
         drop_keys: int | str | Sequence[int | str] = (),
     ) -> None:
-        self._strategy = choice("strategy", strategy, expansion.STRATEGIES)
-        _check_source(focus, focused, self._strategy)
-        self._focus, self._focused = focus, focused
-        self._input_key, self._target_keys = input_key, fields.as_keys(target_key)
-        self._drop_keys = fields.as_keys(drop_keys)
+        self.batch_layout = fields.Layout(input_key, fields.as_keys(target_key), fields.as_keys(drop_keys))
+        self.focusing = Focusing(focus, focused, choice("strategy", strategy, expansion.STRATEGIES), self.batch_layout)
+        _check_source(focus, focused, self.focusing.strategy)
         self._plan: AlphaPlan | None = None
         self._next: Position | None = None
         super().__init__(base)
 
-    def _follow(self, plan: AlphaPlan) -> None:
+    def follow_alpha_plan(self, plan: AlphaPlan) -> None:
         self._plan, self._next = plan, None
 
     def setup(self, stage: str) -> None:
@@ -72,11 +84,16 @@ class FaXDataModule(Wrapper):
 
     def train_dataloader(self) -> Any:
         loader = self.base.train_dataloader()
-        if self._focused is None:
+        if self.focusing.focused is None:
             return loader
         loader = indexable_loader(loader, "`focused=`", "Use `focus=`, which works on any batch.")
         builder = FocusedBatches(
-            loader.dataset, self._focused, loader.collate_fn, self._strategy, self._input_key, self._target_keys
+            loader.dataset,
+            self.focusing.focused,
+            loader.collate_fn,
+            self.focusing.strategy,
+            self.batch_layout.input_key,
+            self.batch_layout.target_keys,
         )
         builder.check()
         batches = loader.batch_sampler
@@ -89,10 +106,12 @@ class FaXDataModule(Wrapper):
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._as_user_leaves_it(batch, dataloader_idx)
-        if self._focus is not None and self.trainer is not None and self.trainer.training:
-            batch = self._expanded(batch, self._focus)
+        if self.focusing.focus is not None and self.trainer is not None and self.trainer.training:
+            batch = self._expanded(batch, self.focusing.focus)
         predicting = self.trainer is not None and self.trainer.predicting  # such batches often carry no mask
-        return fields.drop(batch, [key for key in self._drop_keys if not predicting or fields.has(batch, key)])
+        return fields.drop(
+            batch, [key for key in self.batch_layout.drop_keys if not predicting or fields.has(batch, key)]
+        )
 
     def _as_user_leaves_it(self, batch: Any, dataloader_idx: int) -> Any:
         owner: Any = self.trainer.lightning_module if self.trainer and self._module_owns_hook() else self.base
@@ -101,9 +120,6 @@ class FaXDataModule(Wrapper):
     def _module_owns_hook(self) -> bool:
         module = self.trainer.lightning_module if self.trainer else None
         return is_overridden(_HOOK, module) and not is_overridden(_HOOK, self.base)
-
-    def _context(self, alpha: float, generator: Any) -> FocusContext:
-        return FocusContext(alpha, generator, self._input_key, self._target_keys)
 
     def _running(self) -> tuple[Trainer, AlphaPlan]:
         if self.trainer is None or self._plan is None:
@@ -115,14 +131,16 @@ class FaXDataModule(Wrapper):
         epoch = trainer.current_epoch
         if self._next is None:
             with isolate_rng():
-                expansion.check_first_batch(batch, focus, self._strategy, self._context(0.0, draws.generator()))
+                expansion.check_first_batch(
+                    batch, focus, self.focusing.strategy, self.focusing.context(0.0, draws.generator())
+                )
         # This hook runs before Lightning announces the batch's index, so count along.
         index = (self._next or plan.start).first_batch(epoch)
         self._next = Position(epoch, index + 1)
-        context = self._context(
+        context = self.focusing.context(
             plan.alpha(epoch, trainer.global_step), plan.generator(epoch, index, trainer.global_rank)
         )
-        return expansion.expand(batch, focus, self._strategy, context)
+        return expansion.expand(batch, focus, self.focusing.strategy, context)
 
     def _requests(self, base_batches: Iterable[list[int]]) -> Iterator[Request]:
         trainer, plan = self._running()

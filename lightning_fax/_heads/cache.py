@@ -1,7 +1,6 @@
 """Each sample's features, computed once."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,9 @@ from torch import Tensor
 
 from lightning_fax._core.checks import UsageError
 from lightning_fax._scoring import limits
-from lightning_fax._scoring.head import Head
-from lightning_fax._scoring.logits import by_class, in_range, ranks_alike
-from lightning_fax._scoring.runner import Runner, first_loader
-from lightning_fax._scoring.statistics import finite
-from lightning_fax._scoring.tap import HeadTap
-from lightning_fax._selmix.audit import ClassifierAudit
-from lightning_fax._selmix.wrapper import SelMixDataModule
-
-_USE_CALLBACK = "`fine_tune_head` trains the head as the whole classifier; use the SelMixFineTune callback instead."
+from lightning_fax._scoring.replace_head import check_linear
+from lightning_fax._scoring.runner import Runner, whole_loader
+from lightning_fax._selmix.pair_source import PairSource
 
 
 @dataclass(frozen=True)
@@ -36,66 +29,44 @@ class FeatureCache:
     pool: Tensor | None
 
 
-def build_cache(runner: Runner, head: Head, data: SelMixDataModule, try_out: Any) -> FeatureCache:
+def build_cache(runner: Runner, source: PairSource, try_out: Callable[[Split], None]) -> FeatureCache:
     """``try_out`` gets the validation split, and may raise before the long passes."""
-    training, pool = data._training_set(), data._pool()
-    loader = first_loader(data.val_dataloader())
+    assert runner.head is not None
+    training, pool, loader = source.training, source.pool(), whole_loader(source.base.val_dataloader())
     held_out = len(loader.dataset) if hasattr(getattr(loader, "dataset", None), "__len__") else 0
     pooled = 0 if pool is None else len(pool)
-    dtype = torch.promote_types(head.layer.weight.dtype, torch.float32)
+    dtype, width = torch.promote_types(runner.head.layer.weight.dtype, torch.float32), runner.head.width
     samples = len(training.indices) + pooled + 2 * held_out  # validation batches are joined, which holds them twice
     limits.check_memory(
-        samples * head.layer.in_features * dtype.itemsize,
-        f"The cache of {head.layer.in_features:,} features a sample",
+        samples * width * dtype.itemsize,
+        f"The cache of {width:,} features a sample",
         "Use the SelMixFineTune callback, which keeps none, or a Subset of the data or the pool.",
     )
-    with ExitStack() as undo:
-        reader = _Reader(runner, HeadTap(head, undo), dtype)
-        parts = list(reader.read(runner.progress(loader, "Validation features")))
-        if not parts:
-            raise UsageError("SelMix steers by the validation data, but the validation loader gave no batch.")
-        validation = Split(torch.cat([part.features for part in parts]), torch.cat([part.labels for part in parts]))
-        del parts
-        try_out(validation)
-        batches = training.one_pass(training.batches, training.indices, runner.title("Training features"))
-        labelled = reader.read_all(batches, len(training.indices))
-        if pool is None:
-            return FeatureCache(labelled, validation, None)
-        batches = data._pool_batches(torch.arange(pooled), runner.title("Pool features"))
-        return FeatureCache(labelled, validation, reader.read_all(batches, pooled).features)
 
+    def parts(batches: Iterable[Any], title: str, check: bool = False) -> Iterator[Split]:
+        for read in runner.read(batches, f"{title} features"):
+            assert read.features is not None and runner.head is not None
+            if check:
+                check_linear(runner.head, read)
+            yield Split(read.features.cpu().to(dtype), read.labels)
 
-class _Reader:
-    def __init__(self, runner: Runner, tap: HeadTap, dtype: torch.dtype) -> None:
-        self._runner, self._tap, self._dtype = runner, tap, dtype
-        self._audited = False
-
-    def read_all(self, batches: Iterable[Any], size: int) -> Split:
-        features = torch.empty(size, self._tap.head.layer.in_features, dtype=self._dtype)
-        labels, done = torch.empty(size, dtype=torch.long), 0
-        for part in self.read(batches):
+    def joined(batches: Iterable[Split], size: int) -> Split:
+        features, labels, done = torch.empty(size, width, dtype=dtype), torch.empty(size, dtype=torch.long), 0
+        for part in batches:
             rows = slice(done, done := done + len(part.labels))
             features[rows], labels[rows] = part.features, part.labels
         return Split(features[:done], labels[:done])
 
-    def read(self, batches: Iterable[Any]) -> Iterator[Split]:
-        head = self._tap.head
-        for batch in batches:
-            if not self._audited:
-                self._runner.check(batch)
-            with ExitStack() as watch:
-                audit = None if self._audited else ClassifierAudit(head, watch)
-                self._tap.record()
-                logits, labels = self._runner.run(batch)
-            calls = self._tap.disarm()
-            features = finite(self._tap.features(calls, len(labels)))
-            if len(calls) > 1:
-                raise head.problem(f"is called {len(calls)} times a batch", _USE_CALLBACK)
-            if audit is not None:
-                audit.check_choice()
-                audit.check_logits(_USE_CALLBACK)
-                self._audited = True
-            own = by_class(calls[0].output, len(labels))
-            if logits.shape != own.shape or (audit is not None and not ranks_alike(own, logits)):
-                raise head.problem("gives other logits than the model does", _USE_CALLBACK)
-            yield Split(features.cpu().to(self._dtype), in_range(labels.cpu(), head.num_classes))
+    found = list(parts(loader, "Validation", check=True))
+    if not found:
+        raise UsageError("SelMix steers by the validation data, but the validation loader gave no batch.")
+    validation = joined(found, sum(len(part.labels) for part in found))
+    del found
+    try_out(validation)
+    batches = training.one_pass(training.batches, training.indices, None)
+    labelled = joined(parts(batches, "Training"), len(training.indices))
+    if pool is None:
+        return FeatureCache(labelled, validation, None)
+    return FeatureCache(
+        labelled, validation, joined(parts(source.pool_batches(torch.arange(pooled)), "Pool"), pooled).features
+    )

@@ -1,9 +1,9 @@
 """SelMix on cached features."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +14,17 @@ from torch.nn import functional as F
 
 from lightning_fax._core.checks import UsageError, count, positive
 from lightning_fax._heads.cache import FeatureCache, Split, build_cache
-from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._reports import Report
 from lightning_fax._scoring import limits
+from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.head import find_head
-from lightning_fax._scoring.logits import by_class, count_into, predictions
-from lightning_fax._scoring.runner import Runner, running
-from lightning_fax._scoring.statistics import Statistics
-from lightning_fax._selmix.best import BestWeights
+from lightning_fax._scoring.logits import by_class, predictions
+from lightning_fax._scoring.replace_head import replace_head
+from lightning_fax._scoring.runner import Runner, running, whole_loader
+from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.learning_rate import set_cosine_rate
+from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.pairs import ClassIndex, Pairs, draw_betas, mix_pairs
 from lightning_fax._selmix.rounds import Rounds, Settings, absent_classes, closing_warnings
 from lightning_fax._selmix.wrapper import SelMixDataModule
@@ -47,6 +49,7 @@ def fine_tune_head(
     beta_min: float = 0.6,
     smoothing: float = 0.5,
     pseudo_label_every: int = 5,
+    verbose: bool = True,
 ) -> Report:
     """Fine-tune the head of ``model`` in place, on features that are computed once, and keep the best round.
 
@@ -62,31 +65,36 @@ def fine_tune_head(
         head: As in ``SelMixFineTune``.
         lr: The learning rate, which decays along a cosine.
         trainer: Gives the device, the precision and the progress bar. By default, one device.
-        forward: A function (model, batch) that gives the logits. By default, the model is called on the input field.
+        forward: A function (model, batch) that gives the logits, as in ``evaluate``.
         sampling: As in ``SelMixFineTune``.
         beta_min: As in ``SelMixFineTune``.
         smoothing: As in ``SelMixFineTune``.
         pseudo_label_every: As in ``SelMixFineTune``.
+        verbose: Show progress.
     """
     rounds = Rounds(Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every))
-    steps, lr, data = count("steps", steps), positive("lr", lr), _as_selmix(datamodule)
+    steps, lr, source = count("steps", steps), positive("lr", lr), _pair_source(datamodule)
     target = find_head(model, head)
     limits.check_classes(target.num_classes)
     if not isinstance(target.layer.weight, nn.Parameter):
         raise target.problem("computes its weight from other parameters", "Use the SelMixFineTune callback.")
-    with running(model, trainer, data.base, dataclasses.replace(data._caller, forward=forward)) as runner:
-        data._prepare()
-        names = data._class_names(target.num_classes)
-        tuned = _CachedHead(target.layer, runner.trainer.strategy.root_device)
-        cache = build_cache(
-            runner, find_head(runner.model, head), data, lambda split: _try_out(rounds, tuned, split, names)
-        )
+    run, own_dtype = (
+        partial(running, model, trainer, datamodule, head=target, forward=forward),
+        target.layer.weight.dtype,
+    )
+    start = {name: value.detach() for name, value in target.layer.named_parameters() if name in ("weight", "bias")}
+    with run(verbose=verbose) as runner:
+        source.base.prepare_data()
+        source.setup("fit")
+        names, tuned = source.class_names(target.num_classes), _CachedHead(start, runner.trainer.strategy.root_device)
+        cache = build_cache(runner, source, lambda split: _try_out(rounds, tuned, split, names))
         labelled = ClassIndex(cache.training.labels, target.num_classes)
         rounds.bind(labelled.counts, names)
-        best = _run_rounds(runner, data, cache, labelled, tuned, rounds, steps, lr)
+        best = _run_rounds(runner, source, cache, labelled, tuned, rounds, steps, lr)
         weights, report = runner.trainer.strategy.broadcast((best.best, rounds.report))  # ranks may differ in draws
+        loader = whole_loader(source.base.val_dataloader())
     assert weights is not None and report is not None, "round 0 is always measured"
-    target.layer.load_state_dict(weights, strict=False)
+    replace_head(target, {name: value.to(own_dtype) for name, value in weights.items()}, run, loader)
     for message in (*absent_classes(report.start, labelled.counts), *closing_warnings(report)):
         warnings.warn(message, stacklevel=2)
     return report
@@ -95,44 +103,43 @@ def fine_tune_head(
 class _CachedHead(nn.Module):
     """A full-precision copy of the head. It predicts with the weights as the model's own dtype would round them."""
 
-    def __init__(self, layer: nn.Linear, device: torch.device) -> None:
+    def __init__(self, start: dict[str, Tensor], device: torch.device) -> None:
         super().__init__()
-        self._own_dtype, dtype = layer.weight.dtype, torch.promote_types(layer.weight.dtype, torch.float32)
-        self.weight = nn.Parameter(layer.weight.detach().to(device, dtype, copy=True))
-        self.bias = None if layer.bias is None else nn.Parameter(layer.bias.detach().to(device, dtype, copy=True))
+        self._own_dtype, dtype = start["weight"].dtype, torch.promote_types(start["weight"].dtype, torch.float32)
+        self.weight = nn.Parameter(start["weight"].to(device, dtype, copy=True))
+        self.bias = nn.Parameter(start["bias"].to(device, dtype, copy=True)) if "bias" in start else None
 
     def forward(self, features: Tensor) -> Tensor:
         return by_class(F.linear(features.to(self.weight), self.weight, self.bias), len(features))
 
     @torch.no_grad()
-    def predict(self, features: Tensor) -> Tensor:
+    def logits(self, features: Tensor) -> Tensor:
         weight, *bias = (value.to(self._own_dtype).to(value.dtype) for value in self.parameters())
-        chunks = (by_class(F.linear(rows.to(weight), weight, *bias), len(rows)) for rows in features.split(_CHUNK))
-        return torch.cat([predictions(logits).cpu() for logits in chunks])
+        return by_class(F.linear(features.to(weight), weight, *bias), len(features))
 
-    def measure(self, split: Split, earlier: Statistics | None = None) -> Statistics:
+    def predict(self, features: Tensor) -> Tensor:
+        return torch.cat([predictions(self.logits(rows)).cpu() for rows in features.split(_CHUNK)])
+
+    def measure(self, split: Split, earlier: Counts | None = None) -> Counts:
         """The features are fixed, so their sums are taken from ``earlier`` where there is one."""
-        statistics, predicted = Statistics(max(len(self.weight), 2), self.weight.shape[1]), self.predict(split.features)
-        if earlier is None:
-            for rows in torch.arange(len(predicted)).split(_CHUNK):
-                statistics.add(split.labels[rows], predicted[rows], split.features[rows])
-        else:
-            count_into(statistics.confusion, split.labels, predicted)
-            statistics.sums = earlier.sums
-        return statistics
+        counts = Counts()
+        for labels, features in zip(split.labels.split(_CHUNK), split.features.split(_CHUNK), strict=True):
+            counts.add(labels, self.logits(features), None if earlier else features)
+        counts.feature_sums = (earlier or counts).feature_sums
+        return counts
 
 
 def _try_out(rounds: Rounds, head: _CachedHead, validation: Split, names: tuple[str, ...] | None) -> None:
     """Let a faulty objective fail before the long passes."""
-    trial, statistics = Rounds(rounds.settings), head.measure(validation)
-    counts = statistics.confusion.sum(1)
-    trial.bind(counts, names)
-    trial.update(statistics, head.weight, head.bias, counts)
+    trial, counts = Rounds(rounds.settings), head.measure(validation)
+    support = counts.confusion.sum(1)
+    trial.bind(support, names)
+    trial.update(counts, head.weight, head.bias, support)
 
 
 def _run_rounds(
     runner: Runner,
-    data: SelMixDataModule,
+    source: PairSource,
     cache: FeatureCache,
     labelled: ClassIndex,
     head: _CachedHead,
@@ -141,18 +148,18 @@ def _run_rounds(
     lr: float,
 ) -> BestWeights:
     optimizer, best = torch.optim.SGD(head.parameters(), lr, _MOMENTUM), BestWeights()
-    seed, rows, statistics = torch.initial_seed() % 2**63, data._training_set().rows, None
-    bar = runner.progress(range(math.ceil(steps / data._steps) + 1), "SelMix rounds")
+    seed, rows, counts = torch.initial_seed() % 2**63, source.training.rows, None
+    bar = runner.progress(range(math.ceil(steps / source.steps) + 1), "SelMix rounds")
     for epoch in bar:
-        statistics = head.measure(cache.validation, statistics)
-        scores = rounds.update(statistics, head.weight, head.bias, labelled.counts)
+        counts = head.measure(cache.validation, counts)
+        scores = rounds.update(counts, head.weight, head.bias, labelled.counts)
         if rounds.best_is_latest:
             best.keep(head)
         bar.set_postfix(objective=scores.value, violation=scores.violation, refresh=False)
         if cache.pool is not None and rounds.needs_pseudo_labels:
             rounds.pseudo_labels = head.predict(cache.pool)
         plan = rounds.plan(seed)
-        for batch, step in enumerate(range(epoch * data._steps, min((epoch + 1) * data._steps, steps))):
+        for batch, step in enumerate(range(epoch * source.steps, min((epoch + 1) * source.steps, steps))):
             set_cosine_rate([optimizer], lr, step / steps)
             betas = draw_betas(rounds.settings.beta_min, rows, seed, epoch, batch, 0)
             _step(head, optimizer, cache, plan.draw(labelled, rows, epoch, batch, 0), betas)
@@ -172,9 +179,10 @@ def _step(
     optimizer.step()
 
 
-def _as_selmix(datamodule: LightningDataModule) -> SelMixDataModule:
+def _pair_source(datamodule: LightningDataModule) -> PairSource:
+    layout = layout_of(datamodule)
     if not isinstance(datamodule, SelMixDataModule):
-        datamodule = SelMixDataModule(datamodule.base if isinstance(datamodule, Wrapper) else datamodule)
+        datamodule = SelMixDataModule(unwrapped(datamodule), input_key=layout.input_key, target_key=layout.target_keys)
     if not is_overridden("val_dataloader", datamodule):
         raise UsageError("SelMix steers by the validation data, but the DataModule has no `val_dataloader`. Add one.")
-    return datamodule
+    return datamodule.pair_source

@@ -15,7 +15,7 @@ W = TypeVar("W", bound=Wrapper)
 
 
 def wrapper_for(callback: Callback, trainer: Trainer, kind: type[W]) -> W:
-    data, name = datamodule_of(trainer), kind._callback_name
+    data, name = datamodule_of(trainer), kind.callback_name
     if not isinstance(data, kind):
         raise UsageError(
             f"{name} needs its wrapper. Pass `{kind.__name__}(datamodule, ...)` to `fit`; for bare loaders, use "

@@ -1,9 +1,11 @@
 """A loader whose batches are planned in the main process, and only once the epoch has begun."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_fax._core.checks import UsageError
 
@@ -24,6 +26,10 @@ class Planner(Protocol):
 
 
 class Builder(Protocol):
+    @property
+    def datasets(self) -> Sequence[Any]:
+        """The user's data sets that it reads, the training loader's own first."""
+
     def __getitem__(self, request: Any, /) -> Any:
         """Return the collated batch. Workers get a copy of the builder, so it holds nothing that changes."""
 
@@ -33,11 +39,21 @@ class RelayLoader(DataLoader):
 
     Iteration runs through an inner loader with the same worker settings. ``__iter__`` is a generator because
     Lightning calls ``iter()``, and workers prefetch, before any training hook and before a resumed epoch is known.
+    Where a batch cannot be built, ``recover`` may say, once an epoch, that the rest can now be planned anew.
     """
 
-    def __init__(self, dataset: Any, *, planner: Planner, builder: Builder, length: int | None, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        planner: Planner,
+        builder: Builder,
+        length: int | None,
+        recover: Callable[[], bool] | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(dataset, **options)
-        self.planner, self.builder, self.length = planner, builder, length
+        self.planner, self.builder, self.length, self.recover = planner, builder, length, recover
         self._requests = _Requests()
         self._inner: DataLoader | None = None
 
@@ -45,12 +61,19 @@ class RelayLoader(DataLoader):
         return super().__len__() if self.length is None else self.length
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        yield from self._batches(0, self.recover)
+
+    def _batches(self, first: int, recover: Callable[[], bool] | None) -> Iterator[Any]:
         if self._inner is None:
             self._inner = loader_like(self, self.builder, self._requests)
-        self._requests.current = self.planner(self.batch_sampler or ())
-        for batch in self._inner:
+        self._requests.current = itertools.islice(self.planner(self.batch_sampler or ()), first, None)
+        for done, batch in enumerate(self._inner, first):
             if isinstance(batch, UsageError):
-                raise batch
+                if recover is None or not recover():
+                    raise batch
+                self._inner = None  # new workers see the data as it is now
+                yield from self._batches(done, None)
+                return
             yield batch
 
 
@@ -78,7 +101,19 @@ class _Guarded:
 def loader_like(loader: DataLoader, builder: Builder, requests: Iterable[Any]) -> DataLoader:
     """Return a loader that builds one batch a request, with the workers of ``loader``."""
     dataset: Any = _Guarded(builder)
-    return DataLoader(dataset, batch_size=None, sampler=requests, collate_fn=_unchanged, **worker_settings(loader))
+    settings = {**worker_settings(loader), "worker_init_fn": partial(_start_worker, loader.worker_init_fn)}
+    return DataLoader(dataset, batch_size=None, sampler=requests, collate_fn=_unchanged, **settings)
+
+
+def _start_worker(own_init: Callable[[int], None] | None, worker_id: int) -> None:
+    """Show the user's code its own data set in ``get_worker_info()``, and let it prepare each one of that type."""
+    info: Any = get_worker_info()
+    datasets = info.dataset.builder.datasets
+    for dataset in reversed(datasets):
+        if type(dataset) is type(datasets[0]):
+            object.__setattr__(info, "dataset", dataset)  # it is frozen
+            if own_init is not None:
+                own_init(worker_id)
 
 
 def worker_settings(loader: DataLoader) -> dict[str, Any]:

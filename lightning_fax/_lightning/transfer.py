@@ -2,20 +2,28 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
+
+_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-def transferred(batch: Any, trainer: Trainer, model: nn.Module, data: LightningDataModule | None) -> Any:
+def transferred(batch: Any, trainer: Trainer, data: LightningDataModule | None) -> Any:
     """Apply the Trainer's precision and device, and the user's three transfer hooks."""
+    before, move, after = (_own_hook(name, trainer, data) for name in _HOOKS)
+    batch, device = trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device
+    batch = before(batch, 0) if before else batch
+    batch = move(batch, device, 0) if move else move_data_to_device(batch, device)
+    return after(batch, 0) if after else batch
 
-    def hook(name: str, default: Any) -> Any:
-        owner = data if is_overridden(name, data) else model if isinstance(model, LightningModule) else None
-        return getattr(owner, name, default)
 
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = hook("on_before_batch_transfer", lambda batch, _: batch)(batch, 0)
-    move = hook("transfer_batch_to_device", lambda batch, device, _: move_data_to_device(batch, device))
-    return hook("on_after_batch_transfer", lambda batch, _: batch)(move(batch, trainer.strategy.root_device, 0), 0)
+def has_transfer_hooks(trainer: Trainer, data: LightningDataModule | None) -> bool:
+    return any(_own_hook(name, trainer, data) for name in _HOOKS)
+
+
+def _own_hook(name: str, trainer: Trainer, data: LightningDataModule | None) -> Any:
+    """A DataModule's hook shadows the module's."""
+    return next(
+        (getattr(owner, name) for owner in (data, trainer.lightning_module) if is_overridden(name, owner)), None
+    )

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from torch.utils.data import Dataset
 
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.fields import Layout
 from lightning_fax._lightning.plain import FromDatasets, FromLoaders
 from lightning_fax._lightning.trainer import callbacks_of, datamodule_of
 
@@ -16,10 +17,14 @@ def _forwarded(name: str) -> Any:
 
 
 class Wrapper(LightningDataModule):
-    """Subclasses set their own attributes first and call ``__init__`` last. Later attributes go to the base."""
+    """Subclasses set their own attributes first and call ``__init__`` last. Later attributes go to the base.
+
+    The package reads ``batch_layout`` and one named part of each subclass, so few of the base's names are hidden.
+    """
 
     base: LightningDataModule
-    _callback_name: ClassVar[str]
+    batch_layout: Layout
+    callback_name: ClassVar[str]
 
     val_dataloader = _forwarded("val_dataloader")
     test_dataloader = _forwarded("test_dataloader")
@@ -94,10 +99,10 @@ class Wrapper(LightningDataModule):
         self.base.setup(stage)
 
     def _require_callback(self, callbacks: list[Callback]) -> None:
-        if not any(kind.__name__ == self._callback_name for callback in callbacks for kind in type(callback).__mro__):
+        if not any(kind.__name__ == self.callback_name for callback in callbacks for kind in type(callback).__mro__):
             raise UsageError(
                 f"{type(self).__name__} needs its callback in `fit`. Add it, `Trainer(callbacks="
-                f"[{self._callback_name}()])`, or fit on the unwrapped DataModule."
+                f"[{self.callback_name}()])`, or fit on the unwrapped DataModule."
             )
 
     def __getattr__(self, name: str) -> Any:
@@ -129,6 +134,15 @@ class _BaseState(Callback):
         data = datamodule_of(trainer)
         if isinstance(data, Wrapper) and type(data.base).__qualname__ in checkpoint:
             data.base.load_state_dict(checkpoint[type(data.base).__qualname__])
+
+
+def unwrapped(data: Any) -> Any:
+    """Return the user's own DataModule."""
+    return unwrapped(data.base) if isinstance(data, Wrapper) else data
+
+
+def layout_of(data: Any) -> Layout:
+    return data.batch_layout if isinstance(data, Wrapper) else Layout()
 
 
 def refuse_old_namespace(value: Any) -> None:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -12,11 +11,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import first_of
+from lightning_fax._lightning.wrapper import layout_of
 from lightning_fax._reports import Scores, score
-from lightning_fax._scoring import limits
+from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
-from lightning_fax._scoring.logits import PROBABILITIES, Caller, count_into, in_range, like_probabilities, predictions
-from lightning_fax._scoring.runner import running, whole_loader
+from lightning_fax._scoring.logits import PROBABILITIES, like_probabilities
+from lightning_fax._scoring.runner import Runner, View, running, whole_loader
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
@@ -37,36 +37,45 @@ def evaluate(
     """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
 
     Args:
-        model: Any module that gives logits: one for each class, or a single one for two classes.
+        model: Any module that gives logits: one for each class, or a single one for two classes. A LightningModule
+            runs its own ``validation_step``, which no logger, callback or metric notices.
         dataloader: The held-out batches.
         objective: An ``Objective``, its name or a function.
         trainer: Gives the device, the precision and the progress bar. By default, one device.
-        datamodule: The DataModule that the loader is from. Pass it if it has transfer hooks, or the class names.
-        forward: A function (model, batch) that gives the logits. By default, the model is called on the input field.
+        datamodule: The DataModule that the loader is from. Pass it if your step uses it, or if it has transfer hooks
+            or the class names. A wrapper also gives its keys.
+        forward: A function (model, batch) that gives the logits, in place of the step. By default, a plain module is
+            called on the input field.
         input_key: The batch field with the inputs.
         target_key: The batch field with the labels.
         class_names: By default, the ``class_names`` or ``classes`` of the DataModule or the data set.
         train_counts: Each class's number of training samples, for objectives on head and tail classes.
     """
     _check_loader(dataloader)
-    resolved, confusion, squashed = as_objective(objective), torch.zeros(0, 0, dtype=torch.long), True
-    with running(model, trainer, datamodule, Caller(input_key, fields.as_keys(target_key), forward)) as runner:
-        for batch in runner.progress(whole_loader(dataloader), "Evaluating"):
-            if len(confusion) == 0:
-                runner.check(batch)
-            logits, labels = runner.run(batch, len(confusion) or None)
-            squashed = squashed and like_probabilities(logits)
-            if len(confusion) == 0:
-                limits.check_classes(logits.shape[1])
-                confusion = torch.zeros(logits.shape[1], logits.shape[1], dtype=torch.long)
-            count_into(confusion, in_range(labels.cpu(), len(confusion)), predictions(logits).cpu())
-    if class_names is None:
-        class_names = _class_names(len(confusion), datamodule, getattr(dataloader, "dataset", None))
-    scores = score(resolved.bind(train_counts, class_names), confusion)
+    resolved, layout = as_objective(objective), fields.Layout(input_key, fields.as_keys(target_key))
+    own_keys = layout if layout != fields.Layout() else None
+    with running(model, trainer, datamodule, forward=forward, layout=own_keys) as runner:
+        if isinstance(dataloader, DataLoader):
+            whole_loader(dataloader)
+        names = layout_of(datamodule).class_names if class_names is None else class_names
+        return scores_of(runner, dataloader, resolved.bind(train_counts), names)
+
+
+def scores_of(
+    runner: Runner, loader: Iterable[Any], objective: Objective, names: Sequence[str] | None, view: View | None = None
+) -> Scores:
+    """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names."""
+    counts, squashed = Counts(), True
+    for read in runner.read(loader, "Evaluating", view):
+        counts.add(read.labels, read.logits)
+        squashed = squashed and like_probabilities(read.logits)
+    if names is None:
+        names = _class_names(len(counts.confusion), runner.data, getattr(loader, "dataset", None))
+    scores = score(objective.bind(class_names=names), counts.confusion)
     if thin := scores._thin_support():
-        warnings.warn(thin, stacklevel=2)
+        warnings.warn(thin, stacklevel=3)
     if squashed:
-        warnings.warn(PROBABILITIES, stacklevel=2)
+        warnings.warn(PROBABILITIES, stacklevel=3)
     return scores
 
 

@@ -21,6 +21,22 @@ class Head:
     def num_classes(self) -> int:
         return max(self.layer.out_features, 2)
 
+    @property
+    def width(self) -> int:
+        """A lazy layer that got its weights from a checkpoint does not know its ``in_features`` yet."""
+        return self.layer.weight.shape[1]
+
+    def not_called(self) -> UsageError:
+        way_out = "Call it as `head(features)`, not as `F.linear(features, head.weight)`."
+        return self.problem("is not called on this batch", way_out)
+
+    def check_features(self, features: Tensor, rows: int) -> None:
+        if features.shape != (rows, self.width):
+            raise self.problem(
+                f"gets features of shape {tuple(features.shape)} from a batch of {rows} samples",
+                "It needs one feature row for each sample, so pool before the head, and call it once a view.",
+            )
+
     def problem(self, cause: str, way_out: str = "") -> UsageError:
         return UsageError(f"The head {self.name!r} {cause}. {way_out}{' ' if way_out else ''}{_choose(self.model)}")
 

@@ -1,79 +1,36 @@
 """Logits and labels in the forms that users have, brought to one form: (N, K) logits and (N,) class indices."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_fax._core import fields as _fields
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Key
 
-_PASS_FORWARD = "Pass `forward=`, a function (model, batch) that returns the logits."
+PASS_FORWARD = "Pass `forward=`, a function (model, batch) that returns the logits."
 PROBABILITIES = (
     "The model's single output always lies in [0, 1], like a probability. It is read as a logit, so all above 0 counts "
     "as class 1. Score the value before the sigmoid, or `torch.logit` of the output."
 )
 
 
-@dataclass(frozen=True)
-class Caller:
-    """How we call the user's model, and where its batches keep the labels."""
-
-    input_key: Key
-    target_keys: tuple[Key, ...]
-    forward: Callable[..., Any] | None = None
-
-    def targets(self, batch: Any) -> Any:
-        return _fields.get(batch, self.target_keys[0], "target_key")
-
-    def labels(self, batch: Any) -> Tensor:
-        return labels_of(self.targets(batch))
-
-    def logits(self, model: nn.Module, batch: Any, num_classes: int | None = None) -> Tensor:
-        output = self.forward(model, batch) if self.forward else self._call(model, batch)
-        return by_class(output, len(self.targets(batch)), num_classes)
-
-    def _call(self, model: nn.Module, batch: Any) -> Any:
-        """Call the model on the input field, and on the mapping's other fields that it names, such as a mask."""
-        inputs = _fields.get(batch, self.input_key, "input_key")
-        signature = inspect.signature(model.forward)
-        named = list(signature.parameters)
-        if isinstance(inputs, Mapping) and named and named[0] in inputs:
-            args, kwargs = (), dict(inputs)
-        else:
-            fields = batch if isinstance(batch, Mapping) else {}
-            others = [name for name in named[1:] if name in fields and name not in (self.input_key, *self.target_keys)]
-            args, kwargs = (inputs,), {name: fields[name] for name in others}  # type: ignore[assignment]
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise UsageError(f"The model cannot be called on the inputs alone ({error}). {_PASS_FORWARD}") from error
-        try:
-            return model(*args, **kwargs)
-        except NotImplementedError as error:
-            raise UsageError(f"The model cannot be called ({error}). {_PASS_FORWARD}") from error
-        except RuntimeError as error:
-            error.add_note(f"The model was called on the inputs alone. Does it need more of the batch? {_PASS_FORWARD}")
-            raise
-
-
-def unwrapped(output: Any) -> Any:
+def logits_field(output: Any) -> Any:
     """Take the logits out of a mapping or a Hugging Face-style output."""
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
 
 
 def by_class(output: Any, rows: int, num_classes: int | None = None) -> Tensor:
     """Return a model's output as (N, K) logits. A single logit l stands for (0, l)."""
-    logits = unwrapped(output)
+    logits = logits_field(output)
+    if isinstance(logits, np.ndarray):
+        logits = torch.tensor(logits)
     if isinstance(logits, Tensor) and logits.numel() == rows:
         logits = torch.nn.functional.pad(logits.reshape(rows, 1), (1, 0))
     if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape != (rows, num_classes or logits.shape[1]):
         found = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(output).__name__}"
-        raise UsageError(f"Expected logits of shape ({rows}, {num_classes or 'K'}), but got {found}. {_PASS_FORWARD}")
+        raise UsageError(f"Expected logits of shape ({rows}, {num_classes or 'K'}), but got {found}. {PASS_FORWARD}")
     return logits
 
 
@@ -91,8 +48,8 @@ def predictions(logits: Tensor) -> Tensor:
 
 def labels_of(targets: Any) -> Tensor:
     """Return class indices from indices, 0/1 floats, a column of either, or one-hot or smoothed rows."""
-    try:
-        values = torch.as_tensor(targets)
+    try:  # a pandas Series is read by position, not by its index
+        values = torch.as_tensor(targets.to_numpy(copy=True) if hasattr(targets, "to_numpy") else targets)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"Targets must be class indices, but are {targets!r:.60}. Check `target_key`.") from error
     if values.ndim == 2 and values.shape[1] == 1:
@@ -103,7 +60,8 @@ def labels_of(targets: Any) -> Tensor:
         return values.float().argmax(1)
     raise UsageError(
         f"Each sample needs one class, as an index or a one-hot row, but the targets ({values.dtype}, shape "
-        f"{tuple(values.shape)}) hold something else. Check `target_key`; several labels a sample are not supported."
+        f"{tuple(values.shape)}) hold something else. Check `target_key`. Only classifiers are scored: not regression, "
+        "nor several labels a sample, as for tokens or pixels."
     )
 
 
@@ -117,13 +75,13 @@ def in_range(labels: Tensor, num_classes: int, what: str = "labels") -> Tensor:
     return labels
 
 
-def count_into(confusion: Tensor, labels: Tensor, predicted: Tensor) -> None:
-    """Add a batch to the counts in place. Unlike a bincount, that builds no K by K temporary."""
-    confusion.index_put_((labels, predicted), torch.ones_like(labels), accumulate=True)
-
-
-def ranks_alike(logits: Tensor, other: Tensor) -> bool:
-    """Whether ``other`` orders each row's classes as ``logits`` does, as a softmax or a temperature would."""
-    ordered, order = logits.float().sort(1)
-    clear = ordered.diff(dim=1) > 0.02 * ordered.abs().amax(1, keepdim=True) * (logits.element_size() < 4)
-    return not (clear & (other.float().gather(1, order).diff(dim=1) < 0)).any()
+def ranks_alike(expected: Tensor, logits: Tensor) -> bool:
+    """Whether ``logits`` order each row's classes as ``expected`` does, but for rounding. A softmax changes nothing."""
+    if expected.shape != logits.shape:
+        return False
+    rounding = 0.03 if min(expected.element_size(), logits.element_size()) < 4 else 0.002
+    ordered, order = expected.float().cpu().sort(1)
+    gaps, steps = ordered.diff(dim=1), logits.float().cpu().gather(1, order).diff(dim=1)
+    if not gaps.any():
+        return not steps.any()
+    return not ((gaps > rounding * ordered.abs().max()) & (steps < 0)).any()

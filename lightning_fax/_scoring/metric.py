@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from lightning_fax._core.checks import count
 from lightning_fax._reports import Scores, score
 from lightning_fax._scoring import logits as _logits
+from lightning_fax._scoring.counts import count_into
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
@@ -57,9 +58,11 @@ class ObjectiveMetric(Metric):
         if preds.is_floating_point():
             logits = _logits.by_class(preds, len(target), size)
             preds, squashed = _logits.predictions(logits), _logits.like_probabilities(logits)
-        self._unsquashed += not squashed
+        self._unsquashed = self._unsquashed + (not squashed)
+        if self.confusion.is_inference():  # as a reset during `Trainer.validate` leaves it
+            self.confusion = self.confusion.clone()
         labels = _logits.in_range(_logits.labels_of(target), size)
-        _logits.count_into(self.confusion, labels, _logits.in_range(preds.long(), size, "predictions"))
+        count_into(self.confusion, labels, _logits.in_range(preds.long(), size, "predictions"))
 
     def compute(self) -> Tensor:
         """Return the objective's true value."""

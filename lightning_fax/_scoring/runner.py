@@ -1,89 +1,183 @@
-"""Running a model in evaluation mode, on a Trainer's device and in its precision."""
+"""The one way to run a model over batches outside Lightning's loops.
 
-import copy
-import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+A LightningModule runs its own ``validation_step``, so whatever that does to inputs and logits counts. Its start hooks
+run before it. Its epoch-end hooks, which sum up and log, do not.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
-from torch.utils.data import DistributedSampler
 from tqdm.auto import tqdm
 
+from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning import quiet, ranks
+from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import transferred
-from lightning_fax._scoring.logits import Caller
-from lightning_fax._scoring.own_step import check_call
-from lightning_fax._selmix.freezing import remember_modes
+from lightning_fax._lightning.wrapper import layout_of, unwrapped
+from lightning_fax._scoring.head import Head
+from lightning_fax._scoring.logits import PASS_FORWARD, by_class, in_range, labels_of
+from lightning_fax._scoring.step_logits import NoLogits, StepLogits
+
+View = Callable[[Any], Any]
 
 
-@dataclass(frozen=True)
-class Runner:
-    """None of the Trainer's loops, callbacks or batch limits is involved, and no process is started."""
+class Read(NamedTuple):
+    """One batch. ``features`` entered the head, if one is named. ``batch`` still has the fields that are dropped."""
 
-    trainer: Trainer
-    model: nn.Module
-    data: LightningDataModule | None
-    caller: Caller
-
-    def title(self, text: str) -> str | None:
-        """Return a progress bar's title, or None where the Trainer shows no bars."""
-        return text if self.trainer.progress_bar_callback and self.trainer.is_global_zero else None
-
-    def progress(self, items: Iterable[Any], text: str) -> Any:
-        return tqdm(items, text, leave=False, disable=self.title(text) is None)
-
-    def check(self, batch: Any) -> None:
-        """Compare our call with the model's own step. Transfer hooks may work in place, so they get a copy."""
-        with torch.no_grad(), isolate_rng(), self.trainer.precision_plugin.forward_context():
-            check_call(self.model, transferred(copy.deepcopy(batch), self.trainer, self.model, self.data), self.caller)
-
-    def run(self, batch: Any, num_classes: int | None = None) -> tuple[Tensor, Tensor]:
-        """Return a batch's logits and labels."""
-        with torch.no_grad():
-            batch = transferred(batch, self.trainer, self.model, self.data)
-            with self.trainer.precision_plugin.forward_context():
-                return self.caller.logits(self.model, batch, num_classes), self.caller.labels(batch)
+    labels: Tensor
+    logits: Tensor
+    features: Tensor | None
+    batch: Any
 
 
 @contextmanager
 def running(
-    model: nn.Module, trainer: Trainer | None, data: LightningDataModule | None, caller: Caller
-) -> Iterator[Runner]:
-    """The model is left as it came. Where it would have to move or change its dtype, a copy runs."""
-    trainer = trainer or Trainer(devices=1, logger=False, enable_checkpointing=False, enable_model_summary=False)
-    device, precision = trainer.strategy.root_device, trainer.precision_plugin
-    elsewhere = any(tensor.device != device for tensor in itertools.chain(model.parameters(), model.buffers()))
-    if elsewhere or precision.precision in ("16-true", "bf16-true", "64-true"):
-        model = precision.convert_module(copy.deepcopy(model)).to(device)
-    with ExitStack() as undo:
-        for owner in (model, data):  # transfer hooks commonly ask `self.trainer.training`
-            if isinstance(owner, LightningModule | LightningDataModule):
-                undo.callback(setattr, owner, "trainer", _trainer_of(owner))
-                owner.trainer = trainer
-        remember_modes(model, undo)
-        yield Runner(trainer, model.eval(), data, caller)
+    model: nn.Module,
+    trainer: Trainer | None,
+    data: LightningDataModule | None,
+    *,
+    head: Head | None = None,
+    forward: Callable[..., Any] | None = None,
+    layout: fields.Layout | None = None,
+    verbose: bool = True,
+) -> Iterator["Runner"]:
+    """Put the model on the Trainer's device, in its precision, and hand it back as it came.
+
+    No process is started, and no collective is called. It works inside a running fit too. A wrapper gives its keys,
+    unless there is a ``layout``, which then describes batches as the wrapper leaves them.
+    """
+    trainer = trainer or quiet.default_trainer(model)
+    bars = verbose and trainer.progress_bar_callback is not None and trainer.is_global_zero
+    module = quiet.lightning_module_of(model)
+    started = module is not None and quiet.is_validating(module)
+    with Changes() as changes:
+        own = quiet.attach_quietly(model, trainer, data, changes)
+        model.eval()
+        hooks = data if layout else unwrapped(data)
+        yield Runner(own, model, hooks, layout or layout_of(data), head, forward, bars, started, changes)
 
 
-def whole_loader(loader: Any) -> Any:
-    """Return ``loader``, unless it gives one rank's share only."""
-    sampler = getattr(loader, "sampler", None)
-    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+class Runner:
+    def __init__(
+        self,
+        trainer: Trainer,
+        model: nn.Module,
+        data: LightningDataModule | None,
+        layout: fields.Layout,
+        head: Head | None,
+        forward: Callable[..., Any] | None,
+        bars: bool,
+        started: bool,
+        changes: Changes,
+    ) -> None:
+        self.trainer, self.model, self.data, self.layout, self.head = trainer, model, data, layout, head
+        self._forward, self._bars, self._started, self._changes = forward, bars, started, changes
+        steps = ("validation_step", "test_step") if forward is None else ()
+        self._step = next((name for name in steps if is_overridden(name, trainer.lightning_module)), None)
+        self._of_step, self._of_call = StepLogits(model, head, changes), StepLogits(model, head, changes)
+        self._num_classes = head.num_classes if head else None
+
+    def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
+        return tqdm(items, title, total, leave=False, disable=not (self._bars and title))
+
+    def transferred(self, batch: Any) -> Any:
+        return transferred(batch, self.trainer, self.data)
+
+    def read(self, batches: Iterable[Any], title: str | None = None, view: View | None = None) -> Iterator[Read]:
+        """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks."""
+        step = self._step
+        with isolate_rng():
+            for index, batch in enumerate(self.progress(batches, title)):
+                with torch.no_grad():
+                    batch = view(self.transferred(batch)) if view else self.transferred(batch)
+                    labels = labels_of(self.layout.targets(batch)).cpu()
+                    if self._num_classes:
+                        in_range(labels, self._num_classes)
+                    with self.trainer.precision_plugin.forward_context():
+                        found = self._by_step(step, batch, labels, index) if step else None
+                        step = step if found else None
+                        logits, features = found or self._by_call(batch, labels)
+                self._num_classes = self._num_classes or logits.shape[1]
+                yield Read(labels, by_class(logits, len(labels), self._num_classes), features, batch)
+
+    def _by_step(self, name: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
+        step, shown = getattr(self.trainer.lightning_module, name), fields.drop(batch, self.layout.drop_keys)
+        needed = [
+            p for p in inspect.signature(step).parameters.values() if p.default is p.empty or p.name == "batch_idx"
+        ]
+        try:
+            if not self._started:
+                self._start(name.removesuffix("_step"))
+            self._of_step.start(self.layout.targets(batch), labels)
+            return self._of_step.finish(step(shown, *(index, 0)[: sum(p.kind != p.VAR_KEYWORD for p in needed) - 1]))
+        except Exception as error:
+            self._of_step.stop()
+            if index or (isinstance(error, UsageError | torch.OutOfMemoryError) and not isinstance(error, NoLogits)):
+                raise
+            warnings.warn(
+                f"`{name}` could not be used ({type(error).__name__}: {error}). The model is called on the inputs "
+                f"alone, and nothing checked that your step does the same. {PASS_FORWARD}",
+                stacklevel=4,
+            )
+            return None
+
+    def _start(self, stage: str) -> None:
+        module, self._started = self.trainer.lightning_module, True
+        for hook in ("model_eval", "start", "epoch_start"):
+            getattr(module, f"on_{stage}_{hook}")()
+        if is_overridden(f"on_{stage}_start", module):  # what one does, such as a swap of weights, the other undoes
+            self._changes.callback(getattr(module, f"on_{stage}_end"))
+
+    def _by_call(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.head:
+            self._of_call.start(None, labels)
+        if self._forward:
+            output = self._forward(self.model, fields.drop(batch, self.layout.drop_keys))
+        else:
+            output = _call_on_inputs(self.model, batch, self.layout)
+        logits = by_class(output, len(labels))
+        if not self.head:
+            return logits, None
+        single = self.head.layer.out_features == 1
+        try:
+            return self._of_call.finish({"logits": logits[:, 1] - logits[:, 0] if single else logits})
+        except NoLogits as error:
+            raise self.head.not_called() from error
+
+
+def _call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
+    """Call the model on the input field, and on the batch's other fields that it names, such as a mask."""
+    inputs, signature = layout.inputs(batch), inspect.signature(model.forward)
+    named, taken = list(signature.parameters), (layout.input_key, *layout.target_keys, *layout.drop_keys)
+    args, kwargs = [inputs], {n: fields.get(batch, n) for n in named[1:] if fields.has(batch, n) and n not in taken}
+    if isinstance(inputs, Mapping) and named and named[0] in inputs:
+        args, kwargs = [], dict(inputs)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"The model cannot be called on the inputs alone ({error}). {PASS_FORWARD}") from error
+    try:
+        return model(*args, **kwargs)
+    except NotImplementedError as error:
+        raise UsageError(f"The model cannot be called ({error}). {PASS_FORWARD}") from error
+    except RuntimeError as error:
+        error.add_note(f"The model was called on the inputs alone. Does it need more of the batch? {PASS_FORWARD}")
+        raise
+
+
+def whole_loader(loaders: Any) -> Any:
+    """Return the first of ``loaders``, unless it gives one rank's share only."""
+    loader = first_of(loaders)
+    if (sampler := ranks.distributed_sampler(loader)) is not None and sampler.num_replicas > 1:
         raise UsageError("Every process scores the whole data set here. Pass a loader with no DistributedSampler.")
     return loader
-
-
-def first_loader(loaders: Any) -> Any:
-    return whole_loader(first_of(loaders))
-
-
-def _trainer_of(owner: LightningModule | LightningDataModule) -> Trainer | None:
-    try:
-        return owner.trainer
-    except RuntimeError:  # a LightningModule that is not attached
-        return None

@@ -2,17 +2,23 @@
 
 import itertools
 import os
+from contextlib import suppress
 from typing import Any
 
 from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, tensor
 
+from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import callbacks_of, is_dev_run
-from lightning_fax._selmix.best import BestWeights
+from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.rounds import Rounds, rank_score
+
+_WAY_OUT = "Check the folder's permissions, or pass another `best_path`."
 
 
 class BestCheckpoint(Checkpoint):
@@ -20,6 +26,8 @@ class BestCheckpoint(Checkpoint):
 
     It stores no state. A resumed run writes the file anew, from the best weights that its checkpoint holds.
     """
+
+    save_top_k = -1  # a logger then uploads the file when told of it, beside the user's own checkpoints
 
     def __init__(self, rounds: Rounds, weights: BestWeights, path: str | None) -> None:
         self.rounds, self.weights, self._path = rounds, weights, path
@@ -29,7 +37,8 @@ class BestCheckpoint(Checkpoint):
 
     @property
     def best_model_score(self) -> Tensor | None:
-        return None if self.rounds.report is None else tensor(rank_score(self.rounds.report.best))
+        report = self.rounds.report
+        return None if report is None else tensor(rank_score(report.best.value, report.best.violation))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitors = {getattr(other, "monitor", None) for other in trainer.checkpoint_callbacks} - {None, "selmix/score"}
@@ -45,23 +54,52 @@ class BestCheckpoint(Checkpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer, pl_module)  # a fit with nothing left to train calls no other hook
+        for logger in trainer.loggers if trainer.is_global_zero and self.best_model_path else ():
+            logger.after_save_checkpoint(self)  # type: ignore[arg-type]
 
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
         report = self.rounds.report
         if report is None or report.best_round == self._saved_round:
             return
-        path = self.best_model_path or self._path or trainer.strategy.broadcast(self._free_path(trainer))
+        path, before = self.best_model_path or self._path, None
+        with ranks.failing_together(trainer):
+            if trainer.is_global_zero:
+                path = path or self._reserve_path(trainer)
+                before = _stamp(path)
+        path = str(trainer.strategy.broadcast(path))
         with self.weights.shown(module):
             trainer.save_checkpoint(path, weights_only=False)
+        with ranks.failing_together(trainer):  # Lightning passes over a PermissionError in silence
+            if trainer.is_global_zero and _writes_files(trainer) and _stamp(path) == before:
+                raise UsageError(f"The best round could not be written to {path}. {_WAY_OUT}")
         self.best_model_path, self._saved_round = path, report.best_round
 
-    def _free_path(self, trainer: Trainer) -> str:
-        """Never write over another run's file, which may be this run's ``init_from``."""
+    def _reserve_path(self, trainer: Trainer) -> str:
+        """Never take another run's file, which may be this run's ``init_from``, or one that it is about to write."""
         folders = (getattr(other, "dirpath", None) for other in trainer.checkpoint_callbacks)
         self.dirpath = str(next(filter(None, folders), os.path.join(trainer.default_root_dir, "checkpoints")))
         files, _ = url_to_fs(self.dirpath)
         names = (f"selmix-best{f'-v{version}' if version else ''}.ckpt" for version in itertools.count())
-        return next(path for name in names if not files.exists(path := os.path.join(self.dirpath, name)))
+        try:
+            files.makedirs(self.dirpath, exist_ok=True)
+            while True:
+                if not files.exists(path := os.path.join(self.dirpath, next(names))):
+                    with suppress(FileExistsError):
+                        if _writes_files(trainer) and "file" in files.protocol:  # few remote stores can lock a name
+                            files.open(path, "xb").close()
+                        return path
+        except OSError as error:
+            raise UsageError(f"The best round cannot be written to {self.dirpath}: {error}. {_WAY_OUT}") from error
+
+
+def _writes_files(trainer: Trainer) -> bool:
+    """Another plugin may write later, or elsewhere."""
+    return type(trainer.strategy.checkpoint_io) is TorchCheckpointIO
+
+
+def _stamp(path: str) -> Any:
+    files, _ = url_to_fs(path)
+    return files.ukey(path) if files.exists(path) else None
 
 
 class OverAveraging(Callback):
@@ -78,7 +116,10 @@ class OverAveraging(Callback):
 def arrange(
     trainer: Any, owner: Callback, rounds: Rounds, weights: BestWeights, path: str | None
 ) -> BestCheckpoint | None:
-    """Put ``owner`` first among the callbacks, where it sees averaged weights before they are swapped out again."""
+    """Put ``owner`` first among the callbacks, where it sees averaged weights before they are swapped out again.
+
+    This outlasts the fit, so that `ckpt_path="best"` and a later `save_checkpoint` give the best round.
+    """
     others = [
         cb for cb in callbacks_of(trainer) if cb is not owner and not isinstance(cb, BestCheckpoint | OverAveraging)
     ]

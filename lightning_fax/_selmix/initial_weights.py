@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import callbacks_of, datamodule_of
+from lightning_fax._lightning.wrapper import unwrapped
 
 _LISTED = 3
 
@@ -23,7 +24,9 @@ def load(trainer: Trainer, module: LightningModule, path: str) -> None:
             "Build the model as it was trained."
         )
     module.load_state_dict(checkpoint["state_dict"], strict=False)
-    if follow := getattr(datamodule_of(trainer), "_fine_tune_from", None):  # the image recipes keep their split
+    if follow := getattr(
+        unwrapped(datamodule_of(trainer)), "_fine_tune_from", None
+    ):  # the image recipes keep their split
         follow(checkpoint)
     for callback in callbacks_of(trainer):
         if isinstance(callback, WeightAveraging):  # round 0 measures its copy of the model, so let it copy again

@@ -1,8 +1,10 @@
 """Building batches of pairs, and of the unlabeled pool, with the user's own data set and ``collate_fn``."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +12,14 @@ from torch import Tensor
 from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.relay import fetch
-from lightning_fax._scoring.logits import Caller
-from lightning_fax._selmix.pairs import Pairs
+from lightning_fax._scoring.logits import labels_of
 from lightning_fax._selmix.training_set import PlainBatches
+
+
+class PairRequest(NamedTuple):
+    indices: list[int]
+    labels: list[int]  # what the rows must turn out to hold
+    pooled: list[bool]
 
 
 @dataclass(frozen=True)
@@ -21,21 +28,25 @@ class PairBatches:
 
     labelled: PlainBatches
     pool: Any
-    caller: Caller
+    layout: fields.Layout
 
-    def __getitem__(self, request: dict[str, list[Any]] | list[int]) -> Any:
+    @property
+    def datasets(self) -> list[Any]:
+        return [self.labelled.dataset, self.pool]
+
+    def __getitem__(self, request: PairRequest | list[int]) -> Any:
         if isinstance(request, list):
             return self.labelled[request]
-        indices, classes, pooled = (request[name] for name in Pairs._fields)
+        indices, labels, pooled = request
         own = iter(
             fetch(self.labelled.dataset, [i for i, is_pooled in zip(indices, pooled, strict=True) if not is_pooled])
         )
         samples: list[Any] = []
         for index, is_pooled in zip(indices, pooled, strict=True):
-            samples.append(dressed(self.pool[index], samples[-1], self.caller) if is_pooled else next(own))
+            samples.append(dressed(self.pool[index], samples[-1], self.layout) if is_pooled else next(own))
         batch = self.labelled.collate(samples)
-        _check_labels(self.caller.labels(batch).tolist(), [classes[row - pooled[row]] for row in range(len(classes))])
-        targets = {key: fields.get(batch, key, "target_key") for key in self.caller.target_keys}
+        _check_labels(labels_of(self.layout.targets(batch)).tolist(), labels)
+        targets = {key: fields.get(batch, key, "target_key") for key in self.layout.target_keys}
         return fields.replace(batch, {key: _anchors_twice(value) for key, value in targets.items()})
 
 
@@ -44,26 +55,36 @@ class PoolBatches:
     """Pool items in the form of labelled batches. Every row has the same borrowed target."""
 
     pool: Any
-    template: Any
-    collate: Any
-    caller: Caller
+    labelled: PlainBatches
+    template: int
+    layout: fields.Layout
+
+    @property
+    def datasets(self) -> list[Any]:
+        return [self.labelled.dataset, self.pool]
+
+    @cached_property
+    def _sample(self) -> Any:
+        return fetch(self.labelled.dataset, [self.template])[0]
 
     def __getitem__(self, indices: list[int]) -> Any:
-        return self.collate([dressed(item, self.template, self.caller) for item in fetch(self.pool, indices)])
+        return self.labelled.collate([dressed(item, self._sample, self.layout) for item in fetch(self.pool, indices)])
 
 
-def dressed(item: Any, labelled: Any, caller: Caller) -> Any:
+def dressed(item: Any, labelled: Any, layout: fields.Layout) -> Any:
     """Return a pool item as a sample like ``labelled``, with that sample's targets. Its own label is never read."""
-    if not all(fields.has(labelled, key) for key in caller.target_keys):
+    if not all(fields.has(labelled, key) for key in layout.target_keys):
         raise UsageError(
             "With `unlabeled`, `target_key` must also pick the target from a single sample, but `collate_fn` renames "
             "or moves the fields. Give samples the fields that batches have."
         )
-    targets = {fields.locate(labelled, key) for key in caller.target_keys}
+    targets = {fields.locate(labelled, key) for key in layout.target_keys}
     needed = [key for key in fields.keys_of(labelled) if key not in targets]
     if isinstance(item, Mapping) and isinstance(labelled, Mapping):
         if all(key in item for key in needed):
             return fields.replace(labelled, {key: item[key] for key in needed})
+    elif dataclasses.is_dataclass(labelled) and type(item) is type(labelled):
+        return fields.replace(item, {key: fields.get(labelled, key) for key in targets})
     elif _is_sample(item, labelled, needed) and len(item) == len(labelled):
         return fields.replace(labelled, {key: item[key] for key in needed})
     elif len(needed) == 1:
@@ -77,7 +98,7 @@ def dressed(item: Any, labelled: Any, caller: Caller) -> Any:
 
 def _is_sample(item: Any, labelled: Any, needed: list[fields.Key]) -> bool:
     """Whether a tuple or list holds fields, as opposed to being a bare input, such as a list of token ids."""
-    if not isinstance(item, tuple | list) or isinstance(labelled, Mapping):
+    if not isinstance(item, tuple | list) or not isinstance(labelled, tuple | list):
         return False
     inputs = labelled[needed[0]]
     return not isinstance(inputs, tuple | list) or isinstance(item[min(int(needed[0]), len(item) - 1)], tuple | list)
@@ -93,7 +114,8 @@ def _check_labels(found: list[int], drawn: list[int]) -> None:
         )
     raise UsageError(
         f"A batch holds the labels {found[:8]}... where {drawn[:8]}... were drawn. Either `collate_fn` mixes or drops "
-        "samples, which must be off, or the data set's `targets` are not its samples' labels: then pass `labels=`."
+        "samples, which must be off, or the labels change more than once an epoch, or the data set's `targets` or your "
+        "`labels=` are not its samples' labels."
     )
 
 

@@ -13,8 +13,8 @@ from lightning_fax import sampling as rules
 from lightning_fax._core.checks import UsageError, count, fraction, number
 from lightning_fax._core.tables import plain
 from lightning_fax._reports import Report, Scores, score
+from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.head import by_class_weights
-from lightning_fax._scoring.statistics import Statistics
 from lightning_fax._selmix.pairs import PairPlan
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives import Objective
@@ -80,15 +80,15 @@ class Rounds:
                     "compare with this run's. Resume with the same objective, or start afresh with `init_from=`."
                 )
 
-    def update(self, statistics: Statistics, weight: Tensor, bias: Tensor | None, train_counts: Tensor) -> Scores:
+    def update(self, counts: Counts, weight: Tensor, bias: Tensor | None, train_counts: Tensor) -> Scores:
         """Take in a round that was measured with the head ``weight`` and ``bias``."""
-        settings, confusion = self.settings, statistics.confusion
+        settings, confusion = self.settings, counts.confusion
         scores = score(self._objective, confusion)
         self.confusion, self.gain = confusion, None  # frees two K by K tables before more are computed
         self.gain = gain_matrix(
             self._objective,
             confusion,
-            statistics.prototypes,
+            counts.prototypes,
             *by_class_weights(weight, bias),
             beta=(1 + settings.beta_min) / 2,
             smoothing=settings.smoothing,
@@ -127,11 +127,11 @@ def pair_distribution(rule: Callable[..., Any], gain: Tensor, usable: Tensor) ->
     return weights.div_(weights.sum())
 
 
-def rank_score(scores: Scores) -> float:
+def rank_score(value: float, violation: float) -> float:
     """Return one number that rises as rounds get better: above -1 where the constraints hold, below it elsewhere."""
-    if scores.violation:
-        return -1 - scores.violation
-    return scores.value if scores.value >= 0 else scores.value / (1 - scores.value)
+    if violation:
+        return -1 - violation
+    return value if value >= 0 else value / (1 - value)
 
 
 def absent_classes(scores: Scores, train_counts: Tensor) -> list[str]:

@@ -1,6 +1,6 @@
 """The samples that the user's training loader can give, with their labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,10 @@ from torch.utils import data
 from tqdm.auto import tqdm
 
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.fields import Layout
 from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
 from lightning_fax._scoring.labels import exposed_labels
-from lightning_fax._scoring.logits import Caller, in_range, labels_of
+from lightning_fax._scoring.logits import in_range, labels_of
 from lightning_fax._selmix.pairs import ClassIndex
 
 _DEFAULT_ROWS = 64
@@ -27,12 +28,16 @@ class PlainBatches:
     dataset: Any
     collate: Any
 
+    @property
+    def datasets(self) -> list[Any]:
+        return [self.dataset]
+
     def __getitem__(self, indices: list[int]) -> Any:
         return self.collate(fetch(self.dataset, indices))
 
 
 class TrainingSet:
-    def __init__(self, loader: Any, caller: Caller, labels: Any, rows: int | None) -> None:
+    def __init__(self, loader: Any, layout: Layout, labels: Any, rows: int | None) -> None:
         way_out = "Give it one map-style data set in a plain DataLoader; a stream can be stored as one first."
         self.loader = indexable_loader(loader, "SelMix", way_out)
         self.indices = _reachable(self.loader)
@@ -41,37 +46,52 @@ class TrainingSet:
         base_rows = getattr(self.loader.batch_sampler, "batch_size", _DEFAULT_ROWS)
         self.rows = rows or max(2, base_rows - base_rows % 2)
         self.batches = PlainBatches(self.loader.dataset, self.loader.collate_fn)
-        self._caller, self._given = caller, labels
+        self._layout, self._given = layout, labels
         self._by_class: ClassIndex | None = None
 
     @cached_property
     def labels(self) -> Tensor:
-        """The label of each of ``indices``."""
+        """The label of each of ``indices``, as the samples hold it."""
         dataset: Any = self.loader.dataset
         if self._given is not None and len(self._given) != len(dataset):
             raise UsageError(f"`labels` has {len(self._given)} entries, but the training data set has {len(dataset)}.")
-        known = exposed_labels(dataset, self._caller.target_keys[0]) if self._given is None else labels_of(self._given)
+        known = exposed_labels(dataset, self._layout.target_keys[0]) if self._given is None else labels_of(self._given)
         if known is not None:
             return known.cpu()[self.indices]
-        return torch.cat(list(self.one_pass(_Labels(self.batches, self._caller), self.indices, "Reading labels")))
+        return torch.cat(list(self.one_pass(_Labels(self.batches, self._layout), self.indices, "Reading labels")))
 
-    def by_class(self, num_classes: int) -> ClassIndex:
+    def labels_at(self, indices: Tensor) -> Tensor:
+        return self.labels[torch.searchsorted(self.indices, indices)]
+
+    def reread_labels(self) -> bool:
+        """Return whether they have changed."""
+        known, self._by_class = self.labels, None
+        del self.labels
+        return not torch.equal(known, self.labels)
+
+    def by_class(self, num_classes: int, class_of_label: Mapping[int, int]) -> ClassIndex:
         if self._by_class is None:
-            self._by_class = ClassIndex(
-                in_range(self.labels, num_classes, "training labels"), num_classes, self.indices
-            )
+            classes = self.labels
+            if class_of_label:
+                labels, where = classes.unique(return_inverse=True)
+                classes = torch.tensor([class_of_label.get(label, label) for label in labels.tolist()])[where]
+            self._by_class = ClassIndex(in_range(classes, num_classes, "training labels"), num_classes, self.indices)
         return self._by_class
 
-    def one_pass(self, builder: Builder, indices: Tensor, title: str | None) -> Iterator[Any]:
-        """Yield the batches of ``indices``, with the user's workers, and leave the global generators as they were."""
-        chunks = indices.split(max(self.rows, _LEAST_PASS_ROWS)) if len(indices) else ()
-        loader = loader_like(self.loader, builder, (chunk.tolist() for chunk in chunks))
+    def one_pass(self, builder: Builder, indices: Tensor, title: str | None, rows: int | None = None) -> Iterable[Any]:
+        """Return the batches of ``indices``, built by the user's workers. The global generators stay as they were."""
+        chunks = indices.split(rows or max(self.rows, _LEAST_PASS_ROWS)) if len(indices) else ()
         hidden = title is None or getattr(rank_zero_only, "rank", 0) != 0
-        with isolate_rng():
-            for batch in tqdm(loader, title, len(chunks), leave=False, disable=hidden):
-                if isinstance(batch, UsageError):
-                    raise batch
-                yield batch
+        batches = _raising(loader_like(self.loader, builder, (chunk.tolist() for chunk in chunks)))
+        return tqdm(batches, title, len(chunks), leave=False, disable=hidden)
+
+
+def _raising(loader: Iterable[Any]) -> Iterator[Any]:
+    with isolate_rng():
+        for batch in loader:
+            if isinstance(batch, UsageError):
+                raise batch
+            yield batch
 
 
 @dataclass(frozen=True)
@@ -79,15 +99,19 @@ class _Labels:
     """Collates samples one at a time, so that a ``collate_fn`` that sorts cannot give one another's label."""
 
     batches: PlainBatches
-    caller: Caller
+    layout: Layout
+
+    @property
+    def datasets(self) -> list[Any]:
+        return self.batches.datasets
 
     def __getitem__(self, indices: list[int]) -> Tensor:
         samples = fetch(self.batches.dataset, indices)
-        return torch.cat([self.caller.labels(self.batches.collate([sample])) for sample in samples])
+        return torch.cat([labels_of(self.layout.targets(self.batches.collate([sample]))) for sample in samples])
 
 
 def _reachable(loader: Any) -> Tensor:
-    """Return the indices that the loader's sampler can give. The rest of its data set may be held out."""
+    """Return, sorted, the indices that the loader's sampler can give. The rest of its data set may be held out."""
     batches = loader.batch_sampler
     if isinstance(batches, list | tuple):
         return torch.tensor([index for batch in batches for index in batch], dtype=torch.long).unique()

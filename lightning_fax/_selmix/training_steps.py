@@ -1,7 +1,6 @@
 """What SelMix adds to each of the user's training steps."""
 
 import math
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,17 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
-from lightning_fax._scoring.logits import Caller
-from lightning_fax._scoring.tap import HeadTap
+from lightning_fax._lightning import ranks
+from lightning_fax._lightning.changes import Changes
+from lightning_fax._lightning.position import Position
+from lightning_fax._scoring.head import Head
 from lightning_fax._selmix import freezing, learning_rate
-from lightning_fax._selmix.audit import TrainingAudit
+from lightning_fax._selmix.mixing import FeatureMixer
+from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.pairs import draw_betas
+from lightning_fax._selmix.run_state import RunState
+from lightning_fax._selmix.step_checks import LossCheck, check_rows_stay_apart
 
 
 @dataclass(frozen=True)
@@ -24,65 +27,55 @@ class StepSettings:
     lr: float | None
     freeze_backbone: bool
     backbone_lr_scale: float
-    beta_min: float
     check_model: bool
 
 
 class TrainingSteps:
     def __init__(
-        self,
-        trainer: Trainer,
-        tap: HeadTap,
-        caller: Caller,
-        settings: StepSettings,
-        seed: int,
-        first_epoch: int,
-        undo: ExitStack,
+        self, trainer: Trainer, head: Head, source: PairSource, run: RunState, settings: StepSettings, changes: Changes
     ) -> None:
-        self._trainer, self._tap, self._caller, self._settings, self._seed = trainer, tap, caller, settings, seed
-        self._watch = undo.enter_context(ExitStack())
-        self._audit: TrainingAudit | None = None
-        self._to_audit = settings.check_model
-        model = tap.head.model
-        freezing.fix_running_statistics(model, undo)
+        self._trainer, self._head, self._layout, self._run, self._settings = trainer, head, source.layout, run, settings
+        freezing.fix_running_statistics(head.model, changes)
+        if settings.check_model:
+            with ranks.failing_together(trainer):
+                check_rows_stay_apart(trainer, head, source.training)
+        self._mixer, self._first_step = FeatureMixer(head, changes), changes.enter_context(Changes())
+        self._loss_check = LossCheck(head, self._first_step) if settings.check_model else None
         # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a user's hook may unfreeze.
-        self._unwanted = freezing.outside_head(model, tap.head.layer) if settings.freeze_backbone else []
+        self._held = freezing.backbone_parameters(head.model, head.layer) if settings.freeze_backbone else []
         if not settings.freeze_backbone and settings.backbone_lr_scale != 1:
-            backbone = freezing.backbone_parameters(model, tap.head.layer)
             for optimizer in trainer.optimizers:
-                learning_rate.SlowBackbone(optimizer, backbone, settings.backbone_lr_scale, undo)
-        self._first, self._last = first_epoch * trainer.num_training_batches, _batches_in_run(trainer)
+                learning_rate.SlowBackbone(optimizer, head.layer.parameters(), settings.backbone_lr_scale, changes)
+        self._first, self._last = run.first_epoch * trainer.num_training_batches, _batches_in_run(trainer)
         if settings.lr is not None and math.isinf(self._last):
             rank_zero_warn("The run has no set end, so `lr` does not decay. Set `max_epochs` or `max_steps`.")
 
     def start_batch(self, batch: Any, batch_idx: int) -> None:
-        trainer, settings = self._trainer, self._settings
-        if settings.lr is not None:
+        trainer, run, lr = self._trainer, self._run, self._settings.lr
+        if lr is not None:
             done = trainer.current_epoch * trainer.num_training_batches + batch_idx - self._first
-            learning_rate.set_cosine_rate(trainer.optimizers, settings.lr, done / max(self._last - self._first, 1))
-        targets = self._caller.targets(batch)
-        if self._to_audit:
+            learning_rate.set_cosine_rate(trainer.optimizers, lr, done / max(self._last - self._first, 1))
+        targets = self._layout.targets(batch)
+        if self._loss_check:
             _check_pairs(targets)
-            key = self._caller.input_key
-            inputs = fields.get(batch, key) if fields.has(batch, key) else None
-            self._audit, self._to_audit = TrainingAudit(self._tap.head, inputs, self._watch), False
         position = (trainer.current_epoch, batch_idx, trainer.global_rank)
-        self._tap.mix(draw_betas(settings.beta_min, len(targets), self._seed, *position))
+        self._mixer.betas = draw_betas(run.rounds.settings.beta_min, len(targets), run.seed, *position)
+        self._mixer.mixed = False
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._audit is not None and self._tap.mixed:
-            self._audit.check_loss(loss)
+        if self._loss_check and self._mixer.mixed:
+            self._loss_check.check(loss)
 
     def before_optimizer_step(self) -> None:
-        if not self._tap.mixed and any(parameter.grad is not None for parameter in self._tap.head.layer.parameters()):
-            raise self._tap.not_called()
-        for parameter in self._unwanted:
+        if not self._mixer.mixed and any(parameter.grad is not None for parameter in self._head.layer.parameters()):
+            raise self._head.not_called()
+        for parameter in self._held:
             parameter.grad = None
 
-    def end_batch(self) -> None:
-        self._tap.disarm()
-        self._watch.close()
-        self._audit = None
+    def end_batch(self, batch_idx: int) -> None:
+        self._mixer.betas = self._loss_check = None
+        self._first_step.close()
+        self._run.next_batch, self._run.measured = Position(self._trainer.current_epoch, batch_idx + 1), False
 
 
 def _batches_in_run(trainer: Trainer) -> float:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from captum.attr import LayerAttribution, LayerGradCam
 from torch import Tensor, nn
 
 from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning.changes import Changes
 from lightning_fax._scoring.logits import by_class
-from lightning_fax._selmix.freezing import remember_modes
 
 
 def grad_cam_maps(model: nn.Module, inputs: Tensor, covariates: Sequence[Tensor], layer: str | None) -> Tensor:
@@ -28,10 +27,10 @@ def grad_cam_maps(model: nn.Module, inputs: Tensor, covariates: Sequence[Tensor]
         if isinstance(output, Tensor) and output.ndim == 4:
             ran.append((module, output.shape))
 
-    with ExitStack() as undo:
-        remember_modes(model, undo)
+    with Changes() as undo:
+        undo.remember_modes(model)
         model.eval()
-        with ExitStack() as hooks, torch.no_grad():
+        with Changes() as hooks, torch.no_grad():
             for name, module in model.named_modules():
                 if layer in (None, name):
                     hooks.enter_context(module.register_forward_hook(note))

@@ -118,17 +118,15 @@ def test_an_unseeded_split_is_kept(run, recwarn):
     ],
     ids=["fine_tune_head", "evaluate", "evaluate_focus"],
 )
-def test_a_step_that_prepares_its_inputs_needs_forward(run):
+def test_a_step_that_prepares_its_inputs_is_followed_unless_there_is_a_forward(run):
     class Preparing(Net):
         def validation_step(self, batch):
             self(batch[0].flip(1))
-            pytest.fail("the step must end at the head, before it can log")
 
-    with pytest.raises(ValueError, match=r"other features than its `validation_step`.*`forward=`"):
-        run(Preparing())
     x, y = Data().val_set.tensors
-    scores = run(Preparing(), forward=lambda model, batch: model(batch[0].flip(1)))
-    assert torch.equal(scores.confusion, confusion_of(Net(), TensorDataset(x.flip(1), y)))
+    assert torch.equal(run(Preparing()).confusion, confusion_of(Net(), TensorDataset(x.flip(1), y)))
+    scores = run(Preparing(), forward=lambda model, batch: model(-batch[0]))
+    assert torch.equal(scores.confusion, confusion_of(Net(), TensorDataset(-x, y)))
 
 
 @pytest.mark.parametrize("run", [lambda data: fine_tune_head(Net(), data, steps=2), lambda data: tune(Net(), data)])

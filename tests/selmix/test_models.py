@@ -49,10 +49,12 @@ def test_the_head_of_a_library_network_is_found(build, head):
     assert torch.equal(selmix.confusion, confusion_of(model, data.val_set))
 
 
-def test_library_networks_with_no_single_head_are_refused():
-    deit = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1)
-    with pytest.raises(ValueError, match=r"changed afterwards.*'network.head'.*'network.head_dist'"):
-        tune(Around(deit), images())
+def test_a_network_with_two_heads_is_scored_by_its_output():
+    model = Around(timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1))
+    assert torch.equal(tune(model, data := images()).report.best.confusion, confusion_of(model, data.val_set))
+
+
+def test_a_network_with_no_linear_layer_is_refused():
     with pytest.raises(ValueError, match="has none"):
         tune(Around(torchvision.models.squeezenet1_1(num_classes=3)), images())
 
@@ -222,13 +224,10 @@ class HeadNotOptimised(Net):
         (FunctionalInTraining, {}, "is not called"),
         (Shuffles, {}, "shuffles or mixes the rows"),
         (OwnMixup, {}, "shuffles or mixes the rows"),
-        (ShufflesOnTransfer, {"sampling": torch.ones_like}, "transfer hook shuffles"),
+        (ShufflesOnTransfer, {"sampling": torch.ones_like}, "a transfer hook or `collate_fn` shuffles"),
         (Auxiliary, {}, "'auxiliary' is not called.*candidates"),
         (Auxiliary, {"head": "head", "freeze_backbone": False}, "auxiliary classifier"),
         (TestTimeAugmentation, {}, "called 2 times a batch"),
-        (AdjustedInStep, {}, "changed afterwards"),
-        (AdjustedInForward, {}, "changed afterwards"),
-        (Cosine, {}, "cosine head"),
         (HeadDefinedFirst, {}, "'head' runs after it.*candidates"),
         (NoValidationStep, {}, "has no `validation_step`"),
         (NaNFeature, {}, "NaN or infinite"),

@@ -166,10 +166,10 @@ def test_a_resumed_run_equals_an_unbroken_one(settings):
         assert same_weights(weights(Net.load_from_checkpoint(resumed.best_model_path)), weights(model))
 
 
-def test_a_skipped_round_that_we_cannot_measure_warns():
-    resumable(ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=15))
+def test_a_skipped_round_of_averaged_weights_warns():
+    resumable(ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=15), EMAWeightAveraging())
     with pytest.warns(UserWarning, match="skips that round's validation"):
-        selmix = resumable(ckpt_path="step=15.ckpt", forward=lambda model, batch: model(-batch[0]))[1]
+        selmix = resumable(EMAWeightAveraging(), ckpt_path="step=15.ckpt")[1]
     assert len(selmix.report.values) == 6
 
 

@@ -97,7 +97,7 @@ def test_other_labels_take_one_pass_with_a_bar(capsys):
     hidden, given, expected = Exposing(None), Exposing(None), tune(Net()).report
     assert tune(Net(), Data(hidden)).report == expected
     assert tune(Net(), Data(given), wrapper={"labels": TRAIN.tensors[1]}).report == expected
-    assert (hidden.loads, given.loads) == (len(TRAIN) + 15 * 16, 15 * 16)
+    assert (hidden.loads, given.loads) == (len(TRAIN) + 16 * 16, 16 * 16)  # 15 steps, and the check of the rows
     assert capsys.readouterr().err.count("Reading labels:   0%") == 1
 
 
@@ -171,15 +171,13 @@ def test_the_pools_own_labels_never_matter(cached):
     assert not same_weights(tuned(None), bare)
 
 
-def test_a_step_that_prepares_its_inputs_needs_forward():
-    class Scaling(Net):
+def test_pseudo_labels_come_from_the_modules_own_step():
+    class Flipping(Net):
         def validation_step(self, batch, batch_idx):
-            self(batch[0] * 3)
+            self(batch[0].flip(1))
 
-    with pytest.raises(ValueError, match="Pass `forward=`"):
-        tune(Scaling(), wrapper={"unlabeled": POOL})
-    selmix = tune(Scaling(), wrapper={"unlabeled": POOL}, forward=lambda model, batch: model(batch[0] * 3))
-    assert len(selmix.report.values) == 4
+    selmix = tune(Flipping(), wrapper={"unlabeled": POOL}, pseudo_label_every=9)
+    assert torch.equal(selmix.state_dict()["pseudo_labels"], Net().eval()(POOL.tensors[0].flip(1)).argmax(1))
 
 
 def test_limits():

@@ -1,0 +1,28 @@
+"""The hook on the head that mixes each pair's features."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fax._lightning.changes import Changes
+from lightning_fax._scoring.head import Head
+from lightning_fax._selmix.pairs import mix_pairs
+
+
+class FeatureMixer:
+    """It does nothing while ``betas`` is None. ``mixed`` says whether it has run since that was last cleared."""
+
+    def __init__(self, head: Head, changes: Changes) -> None:
+        self._head, self.mixed = head, False
+        self.betas: Tensor | None = None
+        eager: Callable[..., Any] = torch.compiler.disable
+        changes.enter_context(head.layer.register_forward_pre_hook(eager(self._mix)))
+
+    def _mix(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if self.betas is None or not args:
+            return None
+        self._head.check_features(args[0], len(self.betas))
+        self.mixed = True
+        return (mix_pairs(args[0], self.betas), *args[1:])

@@ -1,0 +1,124 @@
+"""Where pairs come from: the user's training set and pool. It is the part of the wrapper that others work with."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from lightning_fax._core import draws
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.fields import Layout
+from lightning_fax._lightning.position import Position
+from lightning_fax._lightning.relay import RelayLoader, worker_settings
+from lightning_fax._lightning.splits import setup_keeping_split
+from lightning_fax._lightning.trainer import first_of
+from lightning_fax._lightning.transfer import has_transfer_hooks
+from lightning_fax._scoring import limits
+from lightning_fax._scoring.labels import check_same_classes, class_names_of
+from lightning_fax._scoring.logits import labels_of
+from lightning_fax._scoring.runner import Runner
+from lightning_fax._selmix.pair_batches import PairBatches, PairRequest, PoolBatches
+from lightning_fax._selmix.pairs import ClassIndex, PairPlan
+from lightning_fax._selmix.training_set import TrainingSet
+
+
+class PairSource:
+    def __init__(
+        self, base: LightningDataModule, layout: Layout, unlabeled: Any, labels: Any, rows: int | None, steps: int
+    ) -> None:
+        self.base, self.layout, self.steps = base, layout, steps
+        self._unlabeled = unlabeled if unlabeled is None or isinstance(unlabeled, str) else _checked_pool(unlabeled)
+        self._labels, self._rows = labels, rows
+        self._reset()
+
+    def _reset(self) -> None:
+        self._plan: tuple[PairPlan, Position] | None = None
+        self._training: TrainingSet | None = None
+        self._class_of_label: dict[int, int] = {}
+        self._served = False
+
+    def setup(self, stage: str) -> None:
+        self._reset()
+        setup_keeping_split(self.base, stage)
+
+    def follow(self, plan: PairPlan, start: Position) -> None:
+        self._plan = plan, start
+
+    @property
+    def training(self) -> TrainingSet:
+        if self._training is None:
+            self._training = TrainingSet(self.base.train_dataloader(), self.layout, self._labels, self._rows)
+        return self._training
+
+    def pool(self) -> Any:
+        if not isinstance(self._unlabeled, str):
+            return self._unlabeled
+        pool = getattr(self.base, self._unlabeled, None)
+        if pool is None:
+            raise UsageError(f"`unlabeled` names {self._unlabeled!r}, but {type(self.base).__name__} has no such pool.")
+        return _checked_pool(pool)
+
+    def pool_batches(self, indices: Tensor) -> Iterable[Any]:
+        training = self.training
+        builder = PoolBatches(self.pool(), training.batches, int(training.indices[0]), self.layout)
+        return training.one_pass(builder, indices, None)
+
+    def class_names(self, num_classes: int) -> tuple[str, ...] | None:
+        if self.layout.class_names is not None:
+            return self.layout.class_names
+        training, validation = self.training.loader.dataset, first_of(self.base.val_dataloader())
+        check_same_classes(class_names_of(None, training), getattr(validation, "dataset", None))
+        return class_names_of(num_classes, self.base, training)
+
+    def by_class(self, num_classes: int) -> ClassIndex:
+        return self.training.by_class(num_classes, self._class_of_label)
+
+    def learn_classes(self, runner: Runner) -> None:
+        """A transfer hook may renumber the labels, as from 1 to 0. Pass one sample of each through it, and see."""
+        if not has_transfer_hooks(runner.trainer, runner.data):
+            return
+        training = self.training
+        labels, where = training.labels.unique(return_inverse=True)
+        examples = torch.empty_like(labels).scatter_(0, where, training.indices)
+        try:
+            batches = training.one_pass(training.batches, examples, None, rows=1)
+            classes = [int(labels_of(self.layout.targets(runner.transferred(batch)))) for batch in batches]
+        except Exception:  # such a hook takes training batches only, and the labels stand as they are
+            return
+        self._class_of_label = {label: k for label, k in zip(labels.tolist(), classes, strict=True) if label != k}
+
+    def loader(self) -> RelayLoader:
+        if self._served:  # Lightning reloads, or the Tuner has changed the batch size
+            self._training = None
+        self._served = True
+        training = self.training
+        return RelayLoader(
+            training.loader.dataset,
+            planner=self._requests,
+            builder=PairBatches(training.batches, self.pool(), self.layout),
+            length=self.steps,
+            recover=training.reread_labels,
+            **worker_settings(training.loader),
+        )
+
+    def _requests(self, _: Iterable[list[int]]) -> Iterator[Any]:
+        training, trainer = self.training, self.base.trainer
+        if self._plan is None or trainer is None:  # the Tuner trains without callbacks, so nothing would mix pairs
+            rows = torch.randint(len(training.indices), (self.steps, training.rows), generator=draws.generator())
+            yield from training.indices[rows].tolist()
+            return
+        (plan, start), epoch = self._plan, trainer.current_epoch
+        for batch in range(start.first_batch(epoch), self.steps):
+            pairs = plan.draw(self.by_class(len(plan.distribution)), training.rows, epoch, batch, trainer.global_rank)
+            labelled = pairs.indices.where(~pairs.pooled, pairs.indices.roll(1))  # a pool item has its anchor's label
+            yield PairRequest(pairs.indices.tolist(), training.labels_at(labelled).tolist(), pairs.pooled.tolist())
+
+
+def _checked_pool(pool: Any) -> Any:
+    if isinstance(pool, IterableDataset) or not (hasattr(pool, "__len__") and hasattr(pool, "__getitem__")):
+        raise UsageError(f"`unlabeled` must be a map-style data set, with a length, but is a {type(pool).__name__}.")
+    limits.check_pool(len(pool))
+    return pool

@@ -100,7 +100,7 @@ def _is_sample(item: Any, labelled: Any, needed: list[fields.Key]) -> bool:
     """Whether a tuple or list holds fields, as opposed to being a bare input, such as a list of token ids."""
     if not isinstance(item, tuple | list) or not isinstance(labelled, tuple | list):
         return False
-    inputs = labelled[needed[0]]
+    inputs = labelled[int(needed[0])]
     return not isinstance(inputs, tuple | list) or isinstance(item[min(int(needed[0]), len(item) - 1)], tuple | list)
 
 

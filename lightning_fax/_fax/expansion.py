@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields as _fields
+from lightning_fax._core import fields
 from lightning_fax._core import rows as _rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax.focus import BatchFocus, FocusContext
@@ -40,9 +40,9 @@ def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> An
 def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
     """Return the fully focused batch. The focus gets a copy of the inputs, so it may work in place."""
     focused = as_batch_focus(focus)(with_copied_inputs(batch, context), context)
-    if _fields.keys_of(focused) != _fields.keys_of(batch):
+    if fields.keys_of(focused) != fields.keys_of(batch):
         raise UsageError(
-            f"{type(focus).__name__} must return the whole batch, with the fields {_fields.keys_of(batch)}. "
+            f"{type(focus).__name__} must return the whole batch, with the fields {fields.keys_of(batch)}. "
             "Return `context.with_inputs(batch, focused)`, and remove fields with `drop_keys`."
         )
     return conformed(batch, focused, context)
@@ -66,9 +66,9 @@ def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> An
         return context.with_inputs(
             full, map_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
         )
-    fields = {key: (_fields.get(full, key), _fields.get(focused, key)) for key in _fields.keys_of(full)}
-    changed = {key: pair for key, pair in fields.items() if pair[0] is not pair[1]}
-    return _fields.replace(
+    pairs = {key: (fields.get(full, key), fields.get(focused, key)) for key in fields.keys_of(full)}
+    changed = {key: pair for key, pair in pairs.items() if pair[0] is not pair[1]}
+    return fields.replace(
         full, {key: map_tensors(lambda a, b: _mix(a, b, weights), *pair) for key, pair in changed.items()}
     )
 
@@ -76,22 +76,24 @@ def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> An
 def check_first_batch(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> None:
     """Try the focus out, whatever alpha is, with the checks that are too slow for every step."""
     as_batch_focus(focus)._check_values(batch, context)
-    present = [key for key in context.target_keys if _fields.has(batch, key)]
-    targets = [_fields.get(batch, key) for key in present]
+    present = [key for key in context.target_keys if fields.has(batch, key)]
+    targets = [fields.get(batch, key) for key in present]
     copies = {key: value.clone() for key, value in zip(present, targets, strict=True) if isinstance(value, Tensor)}
-    focused = focus_all(_fields.replace(batch, copies), focus, context)
+    focused = focus_all(fields.replace(batch, copies), focus, context)
     if isinstance(focus, BatchFocus) and focus.changes_targets:
         return
-    if not all(same(target, _fields.get(focused, key)) for key, target in zip(present, targets, strict=True)):
+    if not all(same(target, fields.get(focused, key)) for key, target in zip(present, targets, strict=True)):
         raise UsageError(f"{type(focus).__name__} changed the targets. Set `changes_targets = True` on its class.")
     combine(batch, focused, strategy, context)
 
 
 def same(left: Any, right: Any) -> bool:
     """Whether two samples or fields hold equal values. NaN equals NaN."""
-    if _fields.has_fields(left) and _fields.has_fields(right):
-        keys = _fields.keys_of(left)
-        return keys == _fields.keys_of(right) and all(same(left[key], right[key]) for key in keys)
+    if fields.has_fields(left) and fields.has_fields(right):
+        keys = fields.keys_of(left)
+        return keys == fields.keys_of(right) and all(
+            same(fields.get(left, key), fields.get(right, key)) for key in keys
+        )
     if hasattr(left, "shape") and hasattr(right, "shape"):
         return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())
     return bool(left == right)

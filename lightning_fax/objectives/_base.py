@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_fax._core.checks import UsageError
 from lightning_fax.objectives._classes import Classes
@@ -173,7 +174,11 @@ class FunctionObjective(Objective):
         self.function = function
 
     def __call__(self, confusion: Tensor) -> Tensor:
-        return self.function(confusion)
+        try:
+            return self.function(confusion)
+        except (RuntimeError, TypeError):  # it may hold tensors on the model's device; any other error comes again
+            with _OnDevice(confusion.device):
+                return self.function(confusion)
 
     @property
     def _title(self) -> str:
@@ -208,3 +213,19 @@ def _one_number(objective: Objective, result: Any) -> Tensor:
     if result.numel() != 1:
         raise UsageError(f"The objective ({objective._title}) must give one number, but gave {result}.")
     return result.reshape(())
+
+
+class _OnDevice(TorchFunctionMode):
+    """Brings every operand to one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self._moved(args), **{name: self._moved(value) for name, value in (kwargs or {}).items()})
+
+    def _moved(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._moved, value))
+        return value.to(self.device) if isinstance(value, Tensor) else value

@@ -15,6 +15,7 @@ from lightning_fax._core import bootstrap
 from lightning_fax._core.checks import UsageError, choice, format_version
 from lightning_fax._core.files import AnyPath, atomic_write, csv_text
 from lightning_fax._core.tables import plain, table
+from lightning_fax._page import Page, Remedies, write
 from lightning_fax._reports import Scores, score
 from lightning_fax.objectives._base import TOLERANCE, Objective
 
@@ -87,8 +88,8 @@ class Comparison:
         self._apply(model, self.best if method is None else method)
 
     def save(self, path: AnyPath) -> None:
-        """Write everything to a ``.json`` file, or a row for each method to a ``.csv`` file."""
-        writers = {".json": self._write_json, ".csv": self._write_csv}
+        """Write a page to an ``.html`` file, everything to a ``.json`` file, or a row a method to a ``.csv`` file."""
+        writers = {".html": self._write_html, ".json": self._write_json, ".csv": self._write_csv}
         if (suffix := Path(path).suffix.lower()) not in writers:
             raise UsageError(f"The suffix gives the format, so {path} must end in one of {', '.join(writers)}.")
         with atomic_write(path) as draft:
@@ -203,6 +204,33 @@ class Comparison:
             f" On held-out {split} rows, {plain(check.name, 80)} is {check.value:.3f} (floor {check.floor:.3f})."
             for split, check in tightest.items()
         )
+
+    def _as_page(self) -> Page:
+        """The table, and the best method in detail: on test data, where there is some."""
+        split, found = ("test", self.test) if self.best in self.test else ("validation", self.validation)
+        best, reference = found[self.best], next(iter(self.validation))
+        before = None if reference == self.best else found.get(reference)
+        unmet = None if self.floors_met.get(self.best, True) else "No method meets the floors. This one is the nearest."
+        thin = self.validation[self.best]._thin_support()
+        remarks = [remark for remark in self._remarks() if remark != thin]
+        return Page(
+            f"Best for {plain(best.objective, 60)}: {plain(self.best, 48)}",
+            best.to_dict(),
+            f"{split} data{f' in its {self.view} view' if self.view else ''}",
+            before=before and before.to_dict(),
+            interval=self.intervals[self.best] if split == "validation" else None,
+            facts={"Before": reference} if before else {},
+            warnings=[warning for warning in (unmet, before and best._given_up(before)) if warning],
+            thin=best._thin_support(),
+            remedies=Remedies(self.to_dict(), *self._table(), remarks),
+            views={view: scores[self.best].to_dict() for view, scores in self._all_views().items()},
+        )
+
+    def _all_views(self) -> dict[str, dict[str, Scores]]:
+        return {**self.views, self.view: self.validation} if self.view and self.views else {}
+
+    def _write_html(self, path: Path) -> None:
+        write(self._as_page(), path)
 
     def _write_json(self, path: Path) -> None:
         path.write_text(json.dumps(self.to_dict(), allow_nan=False), "utf-8")

@@ -1,8 +1,10 @@
 """What a classifier scored, and what fine-tuning changed."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,9 @@ from torch import Tensor
 
 from lightning_fax._core import rates as _rates
 from lightning_fax._core.checks import UsageError, format_version
+from lightning_fax._core.files import AnyPath, atomic_write
 from lightning_fax._core.tables import plain, short_names, table
+from lightning_fax._page import Page, write
 from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective, tally_for
 from lightning_fax.objectives._tally import Tally
 
@@ -19,6 +23,7 @@ _CONFIDENCE = 0.95
 _THIN = 50  # samples a class; below this, the interval of a recall can be wider than 27 points
 _ROWS = 20
 _NAMED = 8
+_OPTIMISTIC = "The result was chosen on this validation data, so its scores are optimistic. Score it on test data."
 _GIVEN_UP = 0.1  # a recall below this, and at most half of what it was
 
 
@@ -249,6 +254,16 @@ class Report:
     notes: tuple[str, ...] = field(default=(), kw_only=True)
     view: str | None = field(default=None, kw_only=True)
 
+    def save(self, path: AnyPath) -> None:
+        """Write a self-contained page to an ``.html`` file, or ``to_dict()`` to a ``.json`` file."""
+        if (suffix := Path(path).suffix.lower()) not in (".html", ".json"):
+            raise UsageError(f"The suffix gives the format, so {path} must end in .html or .json.")
+        with atomic_write(path) as draft:
+            if suffix == ".html":
+                write(self._as_page(), draft)
+            else:
+                draft.write_text(json.dumps(self.to_dict(), allow_nan=False), "utf-8")
+
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, fit for JSON."""
         scores = {"start": self.start.to_dict(), "best": self.best.to_dict()}
@@ -288,9 +303,21 @@ class Report:
             _page(title, self.best, columns, {"before": self.start, "after": self.best}),
             *(f"Warning: {message}" for message in self._setbacks()),
             *self.notes,
-            "The result was chosen on this validation data, so its scores are optimistic. Score it on test data.",
+            _OPTIMISTIC,
         ]
         return "\n".join(lines)
+
+    def _as_page(self) -> Page:
+        return Page(
+            f"Fine-tuned for {plain(self.best.objective, 60)}",
+            self.best.to_dict(),
+            f"validation data{f' in its {self.view} view' if self.view else ''}",
+            before=self.start.to_dict(),
+            warnings=[*self._setbacks(), _OPTIMISTIC],
+            thin=self.best._thin_support(),
+            notes=self.notes,
+            rounds=self._stored(),
+        )
 
     def _warnings(self) -> list[str]:
         """Return all that the user should be warned of at the end of a run."""

@@ -1,0 +1,33 @@
+"""Thumbnails of a model's inputs."""
+
+import base64
+import io
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+_SIDE = 192
+_SMALLEST = 4
+_SHARP = 64  # up to this size, single pixels matter, so they are kept exactly
+
+
+def images_in(inputs: Any) -> Tensor | None:
+    """Return a batch's inputs as (N, 1 or 3, H, W), if they look like images."""
+    if not isinstance(inputs, Tensor) or inputs.ndim != 4:
+        return None
+    images = inputs if inputs.shape[1] in (1, 3) else inputs.movedim(3, 1)
+    return images if images.shape[1] in (1, 3) and min(images.shape[2:]) >= _SMALLEST else None
+
+
+def thumbnail(image: Tensor) -> str:
+    """Return a data URL. Values outside [0, 1], as of a normalised image, are stretched to fit."""
+    values = image.detach().cpu().float().nan_to_num(0, 0, 0) / (255 if image.dtype is torch.uint8 else 1)
+    low, high = min(float(values.min()), 0), max(float(values.max()), 1)
+    pixels = ((values - low) / (high - low) * 255).round().byte().expand(3, -1, -1)
+    picture, buffer = Image.fromarray(pixels.permute(1, 2, 0).numpy()), io.BytesIO()
+    kind = "png" if max(picture.size) <= _SHARP else "jpeg"
+    picture.thumbnail((_SIDE, _SIDE))
+    picture.save(buffer, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

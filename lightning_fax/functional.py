@@ -63,10 +63,11 @@ def gain_matrix(
         logits = torch.nn.functional.linear(z, weight.to(dtype), None if bias is None else bias.to(dtype))
         if center:
             z = z - z[confusion.sum(-1).flatten().to(z.device) > 0].mean(0)
-        pull, step = z.new_zeros(weight.shape), max(1, _CHUNK // z.shape[1])  # M^T Z, where most of M is 0
-        for i, k, m in zip(cells.split(step), predicted.split(step), sensitivity.split(step), strict=True):
-            pull.index_add_(0, k.to(z.device), z[i].mul_(m.to(z)[:, None]))
-        return _pair_gains(logits.sub_(logits.amax(1, keepdim=True)), z @ pull.T, beta)
+        places = (cells.to(z.device), predicted.to(z.device))
+        effect = torch.linalg.multi_dot(
+            [z, z.T, torch.zeros_like(logits).index_put_(places, sensitivity.to(z), accumulate=True)]
+        )
+        return _pair_gains(logits.sub_(logits.amax(1, keepdim=True)), effect, beta)
 
 
 def _sensitivity(objective: Objective, confusion: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:

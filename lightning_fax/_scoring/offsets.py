@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ _CHUNK = 2**22  # elements in a temporary
 _RIVALS = 7  # the classes that a row's softened argmax may go to, besides its own
 _STAGES, _STEPS = 5, 8  # of the gradient search; each stage picks the rivals anew
 _HOT, _COLD, _RATE = 0.5, 0.04, 0.4  # in units of the typical margin
+_STIFFNESS, _DUAL_RATE = 10.0, 2.0  # how a floor's excess raises its log multiplier: at once, and for good
 _PASSES = 8
 _SWEEP = 2**12  # elements in the tallies of one move, where that allows _LEAST_CUTS
 _LEAST_CUTS = 24
@@ -142,7 +144,8 @@ def _descend(rows: _Rows, present: Tensor) -> tuple[Tensor, Tensor]:
     """Climb the surrogate of a softened argmax with Adam. Return the offsets, and the size of their last gradients."""
     size, total, labels, support = rows.size, len(rows.cells), rows.cells % rows.size, rows.support()
     offsets, mean, square = torch.zeros(3, size, dtype=rows.logits.dtype)
-    steps = max(1, min(_STEPS, _WORK // (_STAGES * rows.tally_size)))
+    lagrangian = _Lagrangian(rows.objective)
+    steps = max(1, min(_STEPS * (1 + rows.objective._has_floors), _WORK // (_STAGES * rows.tally_size)))
     for step in range(_STAGES * steps):
         if step == 0 or (step % steps == 0 and size > _RIVALS + 1):
             classes, logits = _contenders(rows, labels, offsets)
@@ -163,7 +166,7 @@ def _descend(rows: _Rows, present: Tensor) -> tuple[Tensor, Tensor]:
                 tally = Tally(hits.view_as(support), support, table.view_as(support))
             gradient = None
             with contextlib.suppress(UsageError):  # for want of a gradient; the moves need none
-                gradient = gradient_of(rows.objective, tally, leaf)
+                gradient = gradient_of(partial(lagrangian, tally), leaf)
         if gradient is None or not gradient.isfinite().all():
             break
         mean.lerp_(gradient, 1 / min(step + 1, 2.5))
@@ -171,6 +174,22 @@ def _descend(rows: _Rows, present: Tensor) -> tuple[Tensor, Tensor]:
         offsets += scale * _RATE * (_COLD / _HOT) ** progress * mean / (square.sqrt() + 1e-20)
         offsets = (offsets - offsets[present].mean()) * present
     return offsets, square
+
+
+class _Lagrangian:
+    """The surrogate, less each floor's excess times a multiplier that learns what the floor costs.
+
+    SelMix's own penalty is far too stiff here: the search would overshoot a floor, and not find its way back.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.log_multipliers = objective, torch.zeros(())
+
+    def __call__(self, tally: Tally) -> Tensor:
+        surrogate, excess = self.objective._relaxed(tally)
+        push = excess.detach().clamp(-0.1, 0.1)
+        self.log_multipliers = (self.log_multipliers + _DUAL_RATE * push).clamp_min(-3)
+        return surrogate - ((self.log_multipliers + _STIFFNESS * push).exp() * excess).sum() / tally.size
 
 
 def _contenders(rows: _Rows, labels: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:

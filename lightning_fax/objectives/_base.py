@@ -121,6 +121,10 @@ class Objective(ABC):
         """Whether the value means anything for this group alone."""
         return not self.needs_groups
 
+    def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        """Return the surrogate without the floors' penalty, and by how much each floor is broken (below 0: met)."""
+        return self._on_tally("surrogate", tally), tally.hits.new_zeros(0)
+
     def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
         return []
 

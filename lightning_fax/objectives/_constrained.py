@@ -83,14 +83,18 @@ class Constrained(Around):
         return self._inner._on_tally("__call__", tally)
 
     def _tallied_surrogate(self, tally: Tally) -> Tensor:
-        steps = self._shortfalls(tally) / -_ONSET
+        steps = self._excess(tally).clamp_min(0) / -_ONSET
         return self._inner._on_tally("surrogate", tally) + (steps - steps.expm1()).sum(-1)
 
     def _tallied_violation(self, tally: Tally) -> Tensor:
-        return self._inner._on_tally("violation", tally) + self._shortfalls(tally).sum(-1)
+        return self._inner._on_tally("violation", tally) + self._excess(tally).clamp_min(0).sum(-1)
 
-    def _shortfalls(self, tally: Tally) -> Tensor:
-        return torch.cat([floor._measure(tally, self._classes).shortfalls for floor in self.subject_to], -1)
+    def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        surrogate, excess = self._inner._relaxed(tally)
+        return surrogate, torch.cat([excess, self._excess(tally)])
+
+    def _excess(self, tally: Tally) -> Tensor:
+        return torch.cat([floor._measure(tally, self._classes).excess for floor in self.subject_to], -1)
 
     def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
         checks = self._inner._floor_checks(tally)

@@ -24,8 +24,8 @@ class Measured(NamedTuple):
     at_most: bool = False
 
     @property
-    def shortfalls(self) -> Tensor:
-        return (self.values - self.floors if self.at_most else self.floors - self.values).clamp_min(0)
+    def excess(self) -> Tensor:
+        return self.values - self.floors if self.at_most else self.floors - self.values
 
 
 class Floor(ABC):

@@ -1,5 +1,6 @@
 """The gradient of an objective's surrogate at some entries of the confusion matrix."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -37,13 +38,15 @@ def surrogate_gradient(objective: Objective, entries: Entries, shares: Tensor) -
     """Return the gradient at each entry; NaN where the surrogate is NaN, and None where it has no gradient."""
     with torch.enable_grad():
         leaf = shares.detach().requires_grad_()
-        return gradient_of(objective, entries.tally(leaf, objective._reads_matrices), leaf)
+        return gradient_of(
+            lambda: objective._on_tally("surrogate", entries.tally(leaf, objective._reads_matrices)), leaf
+        )
 
 
-def gradient_of(objective: Objective, tally: Tally, leaf: Tensor) -> Tensor | None:
-    """The same, for a tally that was computed from ``leaf``."""
+def gradient_of(compute: Callable[[], Tensor], leaf: Tensor) -> Tensor | None:
+    """The same, for any value that a user's function has a part in."""
     try:
-        value = objective._on_tally("surrogate", tally)
+        value = compute()
     except RuntimeError as error:
         if "numpy" in str(error):
             return None

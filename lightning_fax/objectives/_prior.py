@@ -72,6 +72,9 @@ class AtPrior(Around):
     def _tallied_violation(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("violation", self._shifted(tally))
 
+    def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        return self._inner._relaxed(self._shifted(tally))
+
     def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
         return self._inner._floor_checks(self._shifted(tally))
 

@@ -3,11 +3,11 @@
 import sys
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, schedules
+from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, evaluate, schedules
 from tests.support import Data, Net, Seen, blobs, trainer, weights
 
 POOL = blobs([15] * 3, seed=5).tensors[0]
@@ -36,6 +36,23 @@ class BuiltInSetup(Net):
         self.body = nn.Sequential(*Net().body)
 
 
+class Jittered(Net):
+    def validation_step(self, batch, batch_idx):
+        self(batch[0] + 1e-3 * self.global_rank)
+
+
+class Gathers(Net):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.all_gather(batch[1].sum())
+
+
+class EvaluatesAlone(Callback):
+    def on_train_start(self, trainer, module):
+        if trainer.is_global_zero:
+            assert evaluate(module, DataLoader(VALIDATION, 16), trainer=trainer).support.tolist() == [40, 40, 1]
+
+
 class NaNOnOneRank(Net):
     def validation_step(self, batch, batch_idx):
         self(batch[0] * (torch.nan if self.global_rank == 1 else 1))
@@ -49,8 +66,10 @@ class ShufflesOnOneRank(Net):
 def selmix(name, options, *callbacks, model=None, ckpt_path=None, **settings):
     torch.manual_seed(0)
     data = SelMixDataModule(Data(val=VALIDATION), unlabeled=POOL, steps_per_epoch=5)
-    run = trainer(SelMixFineTune(lr=0.05, **settings), Record(name), *callbacks, enable_checkpointing=True, **options)
+    callback = SelMixFineTune(lr=0.05, **settings)
+    run = trainer(callback, Record(name), *callbacks, enable_checkpointing=True, **options)
     run.fit(model or Net(), data, ckpt_path=ckpt_path)
+    return callback
 
 
 def fax(name, options, **source):
@@ -64,7 +83,8 @@ def fax(name, options, **source):
 def main(scenario):
     options = {"strategy": "ddp", "devices": 2}
     if scenario == "ddp_spawn":
-        return selmix("selmix", {**options, "strategy": "ddp_spawn"})
+        callback = selmix("selmix", {**options, "strategy": "ddp_spawn"})
+        return torch.save({**callback.state_dict(), "path": callback.best_model_path}, "parent.pt")
     if scenario == "nccl":
         return selmix("selmix", {**options, "accelerator": "cuda"})
     if scenario == "shuffles":
@@ -74,7 +94,8 @@ def main(scenario):
     selmix("selmix", options, ModelCheckpoint("rounds", "{epoch}", save_top_k=-1))
     selmix("resumed", options, ckpt_path="rounds/epoch=0.ckpt")
     selmix("late", options, model=BuiltInSetup())
-    selmix("unsharded", {**options, "use_distributed_sampler": False})
+    selmix("unsharded", {**options, "use_distributed_sampler": False}, model=Jittered())
+    selmix("alone", options, EvaluatesAlone(), model=Gathers())
     selmix("backbone", options, freeze_backbone=False, restore_best=False)
     fax("focus", options, focus=torch.neg)
     fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))

@@ -47,7 +47,7 @@ def check_selmix(name):
 def check_all(codes, output):
     assert all(codes), output
     assert "The features that enter the head hold NaN" in output, output
-    for name in ("selmix", "late", "unsharded"):
+    for name in ("selmix", "late", "unsharded", "alone"):
         check_selmix(name)
     for whole, resumed in zip(ranks("selmix"), ranks("resumed"), strict=True):
         assert torch.equal(resumed["inputs"], whole["inputs"][5 * 16 :])
@@ -79,6 +79,8 @@ def test_two_nodes_started_by_torchrun():
 def test_ddp_spawn():
     codes, output = launch([*SCRIPT, "ddp_spawn"])
     assert codes == [0], output
+    parent, worker = torch.load("parent.pt"), ranks("selmix")[0]
+    assert (parent["report"]["values"], parent["path"]) == (worker["report"]["values"], worker["path"])
     check_selmix("selmix")
 
 

@@ -71,6 +71,8 @@ class BestCheckpoint(Checkpoint):
             trainer.save_checkpoint(path, weights_only=False)
         with ranks.failing_together(trainer):  # Lightning passes over a PermissionError in silence
             if trainer.is_global_zero and _writes_files(trainer) and _stamp(path) == before:
+                if not (self.best_model_path or self._path):
+                    url_to_fs(path)[0].rm(path)  # the empty file that held the name
                 raise UsageError(f"The best round could not be written to {path}. {_WAY_OUT}")
         self.best_model_path, self._saved_round = path, report.best_round
 

@@ -1,0 +1,76 @@
+"""The best round's file, and runs that break off."""
+
+import os
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileOpener
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+
+from tests.selmix.test_trainer import resumable
+from tests.support import Net, same_weights, tune, weights
+
+SAVING = {"enable_checkpointing": True}
+
+
+@pytest.mark.parametrize("allowed", [0, 1], ids=["first write", "later write"])
+def test_a_write_that_lightning_passes_over_stops_the_run(allowed, monkeypatch):
+    def commit(file, writes=iter(range(9)), real=LocalFileOpener.commit):  # noqa: B008
+        if next(writes) < allowed:
+            return real(file)
+        os.remove(file.temp)
+        raise PermissionError
+
+    monkeypatch.setattr(LocalFileOpener, "commit", commit)
+    with pytest.raises(ValueError, match=r"could not be written to .*selmix-best.ckpt"):
+        tune(Net(), None, ModelCheckpoint("out", save_top_k=0), options=SAVING)
+    assert [path.stat().st_size > 0 for path in Path("out").iterdir()] == [True] * allowed
+
+
+def test_a_run_that_starts_while_another_writes_takes_another_name():
+    class Overtake(Callback):
+        def on_save_checkpoint(self, *_):
+            if not others:
+                others.append(tune(Net(), None, ModelCheckpoint("out", save_top_k=0), lr=1e-9, options=SAVING))
+
+    others, model = [], Net()
+    first = tune(model, None, Overtake(), ModelCheckpoint("out", save_top_k=0), options=SAVING)
+    assert same_weights(weights(Net.load_from_checkpoint(first.best_model_path)), weights(model))
+    assert Path(others[0].best_model_path).name == "selmix-best-v1.ckpt"
+
+
+def test_a_remote_folder(tmp_path):
+    model, folder = Net(), f"memory://{tmp_path.name}"
+    path = tune(model, None, ModelCheckpoint(folder), options=SAVING).best_model_path
+    assert fsspec.filesystem("memory").exists(f"{folder}/selmix-best.ckpt")
+    assert same_weights(weights(Net.load_from_checkpoint(path)), weights(model))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_logger_is_told_of_the_final_file():
+    class Uploading(CSVLogger):
+        def after_save_checkpoint(self, checkpoint_callback):
+            if "selmix" in (path := checkpoint_callback.best_model_path):
+                uploads.append(weights(Net.load_from_checkpoint(path)))
+
+    uploads, model = [], Net()
+    tune(model, options={**SAVING, "logger": Uploading(".")})
+    assert [same_weights(upload, weights(model)) for upload in uploads] == [True]
+
+
+@pytest.mark.parametrize("batch", [0, 1, 2])
+def test_a_run_that_breaks_off_in_a_validation_resumes_with_that_round_whole(batch):
+    class Break(Callback):
+        def on_validation_batch_start(self, run, module, _, index, dataloader_idx=0):
+            if (run.current_epoch, index) == (2, batch):
+                raise RuntimeError("interrupted")
+
+    model, selmix, *_ = resumable()
+    with pytest.raises(RuntimeError, match="interrupted"):
+        resumable(Break(), OnExceptionCheckpoint(".", "broken"))
+    again, resumed, *_ = resumable(ckpt_path="broken.ckpt")
+    assert resumed.report == selmix.report
+    assert same_weights(weights(again), weights(model))

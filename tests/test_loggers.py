@@ -4,11 +4,12 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from PIL import Image
 
 from lightning_fax import AlphaScheduler, FaXDataModule, plots
-from tests.support import Data, Net, trainer
+from tests.support import Data, Net, trainer, tune
 
 
 def fit(logger):
@@ -36,10 +37,15 @@ def test_an_offline_wandb_run(tmp_path, monkeypatch):
     assert_drawn(file)
 
 
-def test_a_local_mlflow_run(tmp_path, monkeypatch):
+@pytest.fixture
+def mlflow_files(tmp_path, monkeypatch):
     for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE"):
         monkeypatch.setenv(name, "true")
-    fit(logger := MLFlowLogger(tracking_uri=(tmp_path / "mlruns").as_uri()))
+    return (tmp_path / "mlruns").as_uri()
+
+
+def test_a_local_mlflow_run(tmp_path, mlflow_files):
+    fit(logger := MLFlowLogger(tracking_uri=mlflow_files))
     assert [artifact.path for artifact in logger.experiment.list_artifacts(logger.run_id)] == ["fax-alpha.png"]
     assert_drawn(next(tmp_path.rglob("fax-alpha.png")))
 
@@ -57,3 +63,11 @@ def test_a_remote_folder(tmp_path, folder):
     with fsspec.filesystem("memory").open(f"{logger.log_dir}/figures/fax-alpha.png") as file:
         assert_drawn(file)
     assert not list(Path().iterdir())
+
+
+def test_mlflow_uploads_the_best_round_beside_the_users_checkpoint(tmp_path, mlflow_files):
+    logger = MLFlowLogger(tracking_uri=mlflow_files, log_model=True)
+    selmix = tune(Net(), None, ModelCheckpoint("out", "own"), options={"logger": logger, "enable_checkpointing": True})
+    uploaded = {path.name: path.read_bytes() for path in (tmp_path / "mlruns").rglob("*.ckpt")}
+    assert uploaded.keys() == {"own.ckpt", "selmix-best.ckpt"}
+    assert uploaded["selmix-best.ckpt"] == Path(selmix.best_model_path).read_bytes()

@@ -11,10 +11,16 @@ from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
 
 
+def is_container(value: Any) -> bool:
+    """Whether ``value`` has fields that may hold tensors. A list of file names has none."""
+    is_text = type(value) in (list, tuple) and len(value) > 0 and all(isinstance(item, str) for item in value)
+    return fields.has_fields(value) and not is_text
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if not fields.has_fields(value):
+    if not is_container(value):
         return []
     return [tensor for key in fields.keys_of(value) for tensor in tensors_in(fields.get(value, key))]
 
@@ -36,7 +42,9 @@ def take(batch: Any, size: int, index: Tensor) -> Any:
     def pick(column: Any) -> Any:
         if isinstance(column, Tensor):
             return column[index.to(column.device, non_blocking=column.is_cuda)]
-        return column[index.numpy()] if isinstance(column, np.ndarray) else type(column)(column[k] for k in index)
+        return (
+            column[index.numpy()] if isinstance(column, np.ndarray) else type(column)(column[k] for k in index.tolist())
+        )
 
     return _map_columns(pick, [batch], size)
 

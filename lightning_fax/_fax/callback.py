@@ -9,11 +9,17 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._core.checks import UsageError, choice, count, format_version, positive
 from lightning_fax._fax import early_guard
+from lightning_fax._fax.mirror import Mirror
+from lightning_fax._fax.monitor import SwappedScore
 from lightning_fax._fax.plan import AlphaPlan, alpha_at
 from lightning_fax._fax.wrapper import FaXDataModule
+from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace, wrapper_for
 from lightning_fax._lightning.position import Position
 from lightning_fax._lightning.trainer import is_dev_run
+from lightning_fax.objectives import Objective
+from lightning_fax.objectives._base import check_groups
+from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Linear
 
 _FORMAT_VERSION = 1
@@ -34,10 +40,15 @@ class AlphaScheduler(Callback):
         interval: "epoch" or "step": when alpha changes, and what ``duration`` counts. A step is an optimiser step.
         hold_back: Make ``EarlyStopping`` and a monitoring ``ModelCheckpoint`` forget every score from before the
             schedule's last tenth.
+        objective: Log this objective's value on the swapped view as ``fax/swapped`` after each validation, for
+            ``ModelCheckpoint`` and ``EarlyStopping`` to monitor with ``mode="max"``. It costs one more pass.
 
     Attributes:
         alpha: The alpha of the current, or the last, training batch.
     """
+
+    _objective: Objective | None = None  # for a callback that an earlier release pickled
+    _swapped: SwappedScore | None = None
 
     def __init__(
         self,
@@ -46,6 +57,7 @@ class AlphaScheduler(Callback):
         duration: float | None = None,
         interval: str = "epoch",
         hold_back: bool = False,
+        objective: Objective | Callable[..., Any] | str | None = None,
     ) -> None:
         warn_of_old_namespace(self)
         if isinstance(schedule, type) or not callable(schedule):
@@ -56,6 +68,7 @@ class AlphaScheduler(Callback):
             alpha_at(schedule, probe / _PROBES)
         self._schedule, self._duration, self._hold_back = schedule, duration, hold_back
         self._interval = choice("interval", interval, ("epoch", "step"))
+        self._objective = None if objective is None else as_objective(objective)
         self._reset(seed=0)
 
     def _reset(self, seed: int) -> None:
@@ -66,8 +79,14 @@ class AlphaScheduler(Callback):
         self._early_scores: dict[str, float] = {}
         self._late_progress = self._late_alpha = 0.0
         self._shown: tuple[int, float] | None = None
+        self._undo, self._trained = Changes(), False
+        self._mirror: Mirror | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._objective is not None and stage in ("fit", "validate"):
+            self._scored_data(trainer).focusing.require_views("`AlphaScheduler(objective=...)`")
+            check_groups(self._objective, has_groups=False)
+            self._swapped = SwappedScore(self._objective)
         if stage == "fit":
             self._reset(shared_seed(trainer))
             # The Tuner trains without callbacks. Until the run starts, it gets the first alpha.
@@ -88,6 +107,8 @@ class AlphaScheduler(Callback):
             )
         self._plan = AlphaPlan(self._schedule, duration, before.by_step, before.seed, self._next)
         data.follow_alpha_plan(self._plan)
+        if data.focusing.strategy == "mirror":
+            self._mirror = Mirror(pl_module, data.focusing.heads, data.focusing.mirror_scale, self._undo)
         last = min(1.0, (length - 1) / duration)
         self._late_progress = min(_LAST_TENTH, last)
         self._late_alpha = alpha_at(self._schedule, self._late_progress)
@@ -105,6 +126,10 @@ class AlphaScheduler(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         progress = self._plan.progress(trainer.current_epoch, trainer.global_step)
         self.alpha = alpha_at(self._schedule, progress)
+        if self._mirror is not None:
+            inputs, self._trained = wrapper_for(self, trainer, FaXDataModule).take_mirrored_inputs(), False
+            coins = self._plan.generator(trainer.current_epoch, batch_idx, trainer.global_rank, "mirror")
+            self._mirror.arm(inputs, self.alpha, coins)
         early = progress < self._late_progress and self.alpha < self._late_alpha
         if self._early and self._hold_back:
             early_guard.forget_scores(trainer)
@@ -115,16 +140,41 @@ class AlphaScheduler(Callback):
             self._shown = (trainer.current_epoch, self.alpha)
             pl_module.log("fax/alpha", self.alpha, prog_bar=True, logger=self._plan.by_step and bool(trainer.loggers))
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
+        self._trained = True
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._next = Position(trainer.current_epoch, batch_idx + 1)
+        if self._mirror is not None:
+            self._mirror.disarm(self._trained)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._swapped and dataloader_idx == 0 and not trainer.sanity_checking:
+            self._swapped.after_batch(trainer, pl_module, self._scored_data(trainer), batch_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._swapped and not trainer.sanity_checking:
+            self._swapped.log(trainer, pl_module, self._scored_data(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._plan.by_step and self._shown is not None:
             pl_module.log("fax/alpha", self.alpha, sync_dist=True, reduce_fx="max")
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._unhook()
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unhook()
         if self._early:
             way_out = _HOLD_BACK if trainer.early_stopping_callback and not self._hold_back else "Shorten `duration`."
             rank_zero_warn(
@@ -136,6 +186,9 @@ class AlphaScheduler(Callback):
                     f"The best checkpoint by {monitor!r} is from before the schedule's last tenth, so that model "
                     f"has seen few full inputs. {_HOLD_BACK}"
                 )
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._swapped = None  # it holds the donors
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -159,6 +212,13 @@ class AlphaScheduler(Callback):
             state_dict["early"],
             state_dict["early_scores"],
         )
+
+    def _scored_data(self, trainer: Trainer) -> FaXDataModule:
+        return wrapper_for(self, trainer, FaXDataModule)
+
+    def _unhook(self) -> None:
+        self._undo.close()
+        self._mirror = None
 
     def _run_length(self, trainer: Trainer) -> float:
         """Return the run's length in the unit of ``interval``, or infinity where it is not known."""

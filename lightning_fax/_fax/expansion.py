@@ -13,7 +13,7 @@ from lightning_fax.focus import BatchFocus, FocusContext
 from lightning_fax.focus._base import describe, map_tensors, with_copied_inputs
 from lightning_fax.focus._functions import as_batch_focus
 
-STRATEGIES = ("mix", "blend", "random_blend")
+STRATEGIES = ("mix", "blend", "random_blend", "mirror")
 
 Focus = BatchFocus | Callable[..., Any]
 

@@ -47,8 +47,8 @@ class FocusedBatches:
             return
         if len(self.full) != len(self.focused):
             raise UsageError(
-                f"Blending needs a focused sample for each full one, but the sets hold {len(self.focused)} and "
-                f"{len(self.full)} samples. {_OTHER_WAYS}"
+                f"{self.strategy!r} needs a focused sample for each full one, but the sets hold "
+                f"{len(self.focused)} and {len(self.full)} samples. {_OTHER_WAYS}"
             )
         probes = torch.linspace(0, len(self.full) - 1, _PROBES).long().tolist()
         with isolate_rng():
@@ -56,7 +56,7 @@ class FocusedBatches:
                 if not expansion.same(fetch(dataset, probes), fetch(dataset, probes)):
                     raise UsageError(
                         f"The {name} set returns different samples for one index, as with random augmentation, so "
-                        f"blended pairs would not line up. {_OTHER_WAYS}"
+                        f"the pairs would not line up. {_OTHER_WAYS}"
                     )
             self[Request(probes, 0.5, 0)]
 
@@ -70,13 +70,13 @@ class FocusedBatches:
 
     def _blended(self, indices: Sequence[int], context: FocusContext) -> Any:
         full = self.collate(fetch(self.full, indices))
-        if context.alpha == 1:
+        if context.alpha == 1 and self.strategy != "mirror":
             return full
         focused = self.collate(fetch(self.focused, indices))
         shared = [key for key in self.target_keys if fields.has(full, key) and fields.has(focused, key)]
         if not all(expansion.same(fields.get(full, key), fields.get(focused, key)) for key in shared):
             raise UsageError(
-                "Blending needs paired sets in the same order, but the focused and the full sample at one index "
-                f"have different targets. {_OTHER_WAYS}"
+                f"{self.strategy!r} needs paired sets in the same order, but the focused and the full sample at one "
+                f"index have different targets. {_OTHER_WAYS}"
             )
         return expansion.combine(full, focused, self.strategy, context)

@@ -24,8 +24,8 @@ class AlphaPlan:
     def alpha(self, epoch: int, step: int) -> float:
         return alpha_at(self.schedule, self.progress(epoch, step))
 
-    def generator(self, epoch: int, batch: int, rank: int) -> torch.Generator:
-        return draws.generator(self.seed, epoch, batch, rank, "fax")
+    def generator(self, epoch: int, batch: int, rank: int, purpose: str = "fax") -> torch.Generator:
+        return draws.generator(self.seed, epoch, batch, rank, purpose)
 
 
 def alpha_at(schedule: Callable[[float], float], progress: float) -> float:

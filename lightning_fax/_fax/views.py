@@ -1,26 +1,37 @@
 """Focused inputs outside training: to score a model on them, or to look at them."""
 
+import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, choice, fraction
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import Request
+from lightning_fax._fax.focusing import Focusing, numbered, seeded
+from lightning_fax._fax.leaning import VIEWS, ViewScores
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._reports import Scores
 from lightning_fax._scoring.evaluate import scores_of
-from lightning_fax._scoring.runner import running, whole_loader
-from lightning_fax.focus import BatchFocus
+from lightning_fax._scoring.logits import predictions
+from lightning_fax._scoring.runner import Read, Runner, running, whole_loader
+from lightning_fax.focus._combined import normalization_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
+
+
+class Scored(NamedTuple):
+    scores: Scores
+    labels: Tensor
+    predicted: Tensor
 
 
 def evaluate_focus(
@@ -29,56 +40,93 @@ def evaluate_focus(
     objective: Objective | Callable[..., Any] | str = "accuracy",
     *,
     split: str = "test",
+    views: str | Sequence[str] = ("full", "focused"),
     trainer: Trainer | None = None,
     forward: Callable[..., Any] | None = None,
 ) -> dict[str, Scores]:
-    """Return a model's scores on "full" and on "focused" held-out inputs, as in table 3 of the FaX paper.
-
-    A model that does far worse on focused inputs leans on what the focus removes.
+    """Return a model's scores on each view of held-out data. Printed, they say how much it leans on the shortcut.
 
     Args:
         model: Any classifier.
         datamodule: A ``FaXDataModule`` with a ``focus`` that leaves the targets alone.
         objective: An ``Objective``, its name or a function.
         split: "test" or "val".
+        views: "full" is the data as it is, and "focused" is what the focus leaves, as in table 3 of the FaX paper.
+            In "swapped", each sample has the removed part of another, drawn from the whole split. That estimates
+            the score where the shortcut says nothing, even from data in which it holds.
         trainer: As in ``evaluate``.
         forward: As in ``evaluate``. Its batch is without the fields in ``drop_keys``.
     """
-    data, split = _checked(datamodule), choice("split", split, ("test", "val"))
-    focus, resolved = data.focusing.focus, as_objective(objective)
-    if focus is None or (isinstance(focus, BatchFocus) and focus.changes_targets):
-        raise UsageError(
-            "`evaluate_focus` needs a `focus=` that keeps the targets. Score a focused set with `evaluate`."
-        )
-    context = data.focusing.context(0.0, draws.generator("views"))
-    views = {"full": None, "focused": lambda batch: expansion.focus_all(batch, focus, context)}
-    with running(model, trainer, data, forward=forward) as runner:
+    data, split = checked(datamodule), choice("split", split, ("test", "val"))
+    names = dict.fromkeys(choice("view", name, VIEWS) for name in ([views] if isinstance(views, str) else views))
+    if not names:
+        raise UsageError(f"`views` is empty. Name some of: {', '.join(VIEWS)}.")
+    data.focusing.require_views("`evaluate_focus`")
+    resolved = as_objective(objective)
+    with running(model, trainer, datamodule, forward=forward) as runner:
         data.base.prepare_data()
         setup_keeping_split(data.base, "test" if split == "test" else "validate")
         loader = whole_loader(getattr(data, f"{split}_dataloader")())
-        return {name: scores_of(runner, loader, resolved, None, view) for name, view in views.items()}
+        found = {name: scored(runner, data.focusing, loader, resolved, name) for name in names}
+    changed = {
+        name: float((view.predicted != found["full"].predicted).double().mean())
+        for name, view in found.items()
+        if name != "full" and "full" in found and torch.equal(view.labels, found["full"].labels)
+    }
+    return ViewScores({name: view.scores for name, view in found.items()}, changed)
+
+
+def scored(runner: Runner, focusing: Focusing, loader: Any, objective: Objective, name: str) -> Scored:
+    """Score one view. Seeded, so that every model and every view meets the same samples in the same order."""
+    labels, predicted, touched = [], [], name == "full"
+    view = numbered(focusing.focused_batch)
+    if name == "swapped":
+        view = focusing.swapper(loader, runner.transferred)
+
+    def watched(batch: Any) -> Any:
+        nonlocal touched
+        shown = view(batch)
+        touched = touched or not expansion.same(focusing.layout.inputs(batch), focusing.layout.inputs(shown))
+        return shown
+
+    def keep(read: Read) -> None:
+        labels.append(read.labels)
+        predicted.append(predictions(read.logits).cpu())
+
+    with seeded(0):
+        scores = scores_of(runner, loader, objective, None, None if name == "full" else watched, each=keep)
+    if not touched:
+        warnings.warn(
+            f"The {name} view equals the full one for every sample, so its score says nothing of a shortcut. Check "
+            "that the focus points at the right field, columns, region or tokens.",
+            stacklevel=4,
+        )
+    return Scored(scores, torch.cat(labels), torch.cat(predicted))
 
 
 def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None) -> list[Any]:
-    """Return, for each alpha, the same training samples' inputs as the model would get them."""
-    data, alphas = _checked(datamodule), [fraction("an alpha", alpha) for alpha in alphas]
+    """Return, for each alpha, the same training samples' inputs as the model would get them, but not normalised."""
+    data, alphas = checked(datamodule), [fraction("an alpha", alpha) for alpha in alphas]
     focus, strategy = data.focusing.focus, data.focusing.strategy
+    strategy = "mix" if strategy == "mirror" else strategy  # a mirrored batch holds both forms at any alpha
     with isolate_rng(), torch.no_grad(), running(model or nn.Identity(), None, data) as runner:
         data.base.prepare_data()
         setup_keeping_split(data.base, "fit")
         loader = data.train_dataloader()
         if focus is None:
+            builder = dataclasses.replace(loader.builder, strategy=strategy)
             indices = list(itertools.islice(itertools.chain.from_iterable(loader.batch_sampler), rows))
-            batches = [runner.transferred(loader.builder[Request(indices, alpha, 0)]) for alpha in alphas]
+            batches = [runner.transferred(builder[Request(indices, alpha, 0)]) for alpha in alphas]
         else:
             batch = runner.transferred(next(iter(loader)))
             contexts = [data.focusing.context(alpha, draws.generator("views")) for alpha in (0.0, *alphas)]
             expansion.check_first_batch(batch, focus, strategy, contexts[0])
             batches = [expansion.expand(batch, focus, strategy, context) for context in contexts[1:]]
-    return [data.batch_layout.inputs(batch) for batch in batches]
+    shown, known = [data.batch_layout.inputs(batch) for batch in batches], normalization_of(focus)
+    return [known._undone(inputs) if known and isinstance(inputs, Tensor) else inputs for inputs in shown]
 
 
-def _checked(datamodule: Any) -> FaXDataModule:
+def checked(datamodule: Any) -> FaXDataModule:
     if not isinstance(datamodule, FaXDataModule):
         raise UsageError(
             f"This needs a FaXDataModule (in a config, a `fax` section), but got {type(datamodule).__name__}."

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -11,29 +10,18 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, Dataset
 
 from lightning_fax._core import draws, fields
-from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._core.checks import UsageError, choice, positive
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import FocusedBatches, Request
+from lightning_fax._fax.focusing import Focusing
 from lightning_fax._fax.plan import AlphaPlan
 from lightning_fax._lightning.position import Position
 from lightning_fax._lightning.relay import RelayLoader, indexable_loader, worker_settings
 from lightning_fax._lightning.wrapper import Wrapper
-from lightning_fax.focus import BatchFocus, FocusContext
+from lightning_fax.focus import BatchFocus
+from lightning_fax.focus._functions import as_batch_focus
 
 _HOOK = "on_after_batch_transfer"
-
-
-@dataclass(frozen=True)
-class Focusing:
-    """How a wrapper focuses. It is the part of the wrapper that others work with."""
-
-    focus: expansion.Focus | None
-    focused: Any
-    strategy: str
-    layout: fields.Layout
-
-    def context(self, alpha: float, generator: Any) -> FocusContext:
-        return FocusContext(alpha, generator, self.layout.input_key, self.layout.target_keys)
 
 
 class FaXDataModule(Wrapper):
@@ -49,9 +37,14 @@ class FaXDataModule(Wrapper):
             with the training set. For mixing it may be unpaired, and must hold no held-out sample.
         strategy: "mix" shows each sample in full with probability alpha. "blend" interpolates with weight alpha.
             "random_blend" draws each sample's weight from [0, alpha], and shows full inputs at alpha = 1.
+            "mirror" shows each sample both ways, and makes what the model takes from the removed part cost as much
+            as it earns; with probability alpha a pair is left as it is.
         input_key: The batch field with the inputs.
         target_key: The batch field with the targets, or several.
         drop_keys: Fields to remove, in every stage, once the focus has read them.
+        mirror_scale: How many times the removed part's effect is added and taken away in mirroring.
+        head: For mirroring: the submodule that gives the model's outputs, or several. By default, the last
+            ``nn.Linear``.
     """
 
     callback_name = "AlphaScheduler"
@@ -66,16 +59,26 @@ class FaXDataModule(Wrapper):
         input_key: int | str = 0,
         target_key: int | str | Sequence[int | str] = 1,
         drop_keys: int | str | Sequence[int | str] = (),
+        mirror_scale: float = 2.0,
+        head: str | Sequence[str] | None = None,
     ) -> None:
         self.batch_layout = fields.Layout(input_key, fields.as_keys(target_key), fields.as_keys(drop_keys))
-        self.focusing = Focusing(focus, focused, choice("strategy", strategy, expansion.STRATEGIES), self.batch_layout)
-        _check_source(focus, focused, self.focusing.strategy)
+        strategy, scale = choice("strategy", strategy, expansion.STRATEGIES), positive("mirror_scale", mirror_scale)
+        _check_source(focus, focused, strategy)
+        heads = (head,) if isinstance(head, str) else tuple(head or ())
+        self.focusing = Focusing(focus, focused, strategy, self.batch_layout, scale, heads)
+        self._doubled: Any = None
         self._plan: AlphaPlan | None = None
         self._next: Position | None = None
         super().__init__(base)
 
     def follow_alpha_plan(self, plan: AlphaPlan) -> None:
         self._plan, self._next = plan, None
+
+    def take_mirrored_inputs(self) -> Any:
+        """Return the inputs of the batch that is to be mirrored, whose place in it ``drop_keys`` may have moved."""
+        inputs, self._doubled = self._doubled, None
+        return inputs
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -108,6 +111,8 @@ class FaXDataModule(Wrapper):
         batch = self._as_user_leaves_it(batch, dataloader_idx)
         if self.focusing.focus is not None and self.trainer is not None and self.trainer.training:
             batch = self._expanded(batch, self.focusing.focus)
+        if self.focusing.strategy == "mirror" and self.trainer is not None and self.trainer.training:
+            self._doubled = self.batch_layout.inputs(batch)
         predicting = self.trainer is not None and self.trainer.predicting  # such batches often carry no mask
         return fields.drop(
             batch, [key for key in self.batch_layout.drop_keys if not predicting or fields.has(batch, key)]
@@ -161,7 +166,7 @@ def _check_source(focus: Any, focused: Any, strategy: str) -> None:
     if focus is None:
         if not hasattr(focused, "__len__") or not hasattr(focused, "__getitem__") or len(focused) == 0:
             raise UsageError("`focused` must be a map-style data set with at least one sample.")
-    elif isinstance(focus, type) or not callable(focus):
-        raise UsageError(f"`focus` must be a function or an instance, such as `focus.Grayscale()`, but is {focus!r}.")
-    elif isinstance(focus, BatchFocus) and focus.changes_targets and strategy != "mix":
-        raise UsageError(f'{type(focus).__name__} changes the targets, so it cannot be blended. Use `strategy="mix"`.')
+    elif as_batch_focus(focus).changes_targets and strategy != "mix":
+        raise UsageError(
+            f'{type(focus).__name__} changes the targets, so it cannot be blended or mirrored. Use `strategy="mix"`.'
+        )

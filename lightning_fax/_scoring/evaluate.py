@@ -16,7 +16,7 @@ from lightning_fax._reports import Scores, score
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
 from lightning_fax._scoring.logits import PROBABILITIES, like_probabilities
-from lightning_fax._scoring.runner import Runner, View, running, whole_loader
+from lightning_fax._scoring.runner import Read, Runner, View, running, whole_loader
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
@@ -62,12 +62,19 @@ def evaluate(
 
 
 def scores_of(
-    runner: Runner, loader: Iterable[Any], objective: Objective, names: Sequence[str] | None, view: View | None = None
+    runner: Runner,
+    loader: Iterable[Any],
+    objective: Objective,
+    names: Sequence[str] | None,
+    view: View | None = None,
+    each: Callable[[Read], None] | None = None,
 ) -> Scores:
     """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names."""
     counts, squashed = Counts(), True
     for read in runner.read(loader, "Evaluating", view):
         counts.add(read.labels, read.logits)
+        if each:
+            each(read)
         squashed = squashed and like_probabilities(read.logits)
     if names is None:
         names = _class_names(len(counts.confusion), runner.data, getattr(loader, "dataset", None))

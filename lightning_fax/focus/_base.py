@@ -106,7 +106,7 @@ def map_tensors(function: Callable[..., Tensor], first: Any, *others: Any) -> An
     """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
     if isinstance(first, Tensor):
         return function(first, *others)
-    if not fields.has_fields(first):
+    if not rows.is_container(first):
         return first
     keys = fields.keys_of(first)
     if any(not fields.has_fields(other) or fields.keys_of(other) != keys for other in others):

@@ -1,6 +1,7 @@
 """The forms of data that FaX takes."""
 
 from collections import namedtuple
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from lightning_fax import AlphaScheduler, FaXDataModule, focus, schedules
+from lightning_fax.cli import FaXCLI
 from tests.support import Data, Net, Seen, blobs, trainer
 
 Sample = namedtuple("Sample", "x y mask")
@@ -148,3 +150,44 @@ def test_the_focus_runs_after_the_users_transfer_hook(owner, recwarn):
     base, model = (hooked if owner is Data else Data)(Counting(1, 4)), hooked() if owner is Anything else None
     assert (shown(FaXDataModule(base, focus=torch.neg), 0, model).inputs() == -11).all()
     assert not [warning for warning in recwarn if "on_after_batch_transfer" in str(warning.message)]
+
+
+YAML = """
+fax:
+  strategy: mirror
+  mirror_scale: 3
+  focus:
+    class_path: Compose
+    init_args:
+      focuses:
+        - {class_path: Hide, init_args: {region: [0, 0, 1, 4], fill: 1}}
+        - {class_path: Swapped, init_args: {focus: {class_path: Hide, init_args: {columns: [3]}}}}
+        - {class_path: ColorJitter, init_args: {brightness: 0, contrast: 0, saturation: 0}}
+        - class_path: PerSample
+          init_args:
+            transform: {class_path: torchvision.transforms.v2.RandomVerticalFlip, init_args: {p: 1}}
+"""
+
+
+class Flat(Net):
+    def __init__(self):
+        super().__init__()
+
+    def forward(self, x):
+        self.shown = x
+        return super().forward(x.flatten(1)[:, :6])
+
+
+class GrayImages(Data):
+    def __init__(self):
+        super().__init__(TensorDataset(torch.tensor([0.25, 0.5]).view(2, 1, 1, 1).repeat(1, 3, 2, 4), torch.arange(2)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nested_focuses_from_yaml_and_from_the_config_that_the_run_saved():
+    Path("run.yaml").write_text(YAML)
+    options = ["--trainer.max_epochs=1", "--trainer.limit_val_batches=0", "--trainer.accelerator=cpu"]
+    for config in ("run.yaml", "lightning_logs/version_0/config.yaml"):
+        cli = FaXCLI(Flat, GrayImages, args=["fit", f"--config={config}", *options])
+        assert cli.model.shown[2, 0].tolist() == [[0.25, 0.25, 0.25, 0.5], [1, 1, 1, 1]]
+        assert cli.datamodule.focusing.mirror_scale == 3

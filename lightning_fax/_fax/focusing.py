@@ -1,0 +1,92 @@
+"""The part of a FaXDataModule that others work with: its settings, and the views that it gives of a batch."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lightning_fax._core import draws, fields, rows
+from lightning_fax._core.checks import UsageError
+from lightning_fax._fax import expansion
+from lightning_fax._fax.donors import Donors
+from lightning_fax.focus import FocusContext
+from lightning_fax.focus._combined import without_swapping
+from lightning_fax.focus._functions import as_batch_focus
+
+
+@dataclass(frozen=True)
+class Focusing:
+    """Its methods take batches that are past the user's transfer hooks and still have their ``drop_keys``."""
+
+    focus: expansion.Focus | None
+    focused: Any
+    strategy: str
+    layout: fields.Layout
+    mirror_scale: float
+    heads: tuple[str, ...]
+
+    def context(self, alpha: float, generator: Any) -> FocusContext:
+        return FocusContext(alpha, generator, self.layout.input_key, self.layout.target_keys)
+
+    @property
+    def hides_shortcut(self) -> bool:
+        """Whether any batch has a focused and a swapped form. It has none under ``focused=`` or ``MixUp``."""
+        return self.focus is not None and not as_batch_focus(self.focus).changes_targets
+
+    def require_views(self, needed_by: str) -> None:
+        if not self.hides_shortcut:
+            raise UsageError(
+                f"{needed_by} needs a `focus=` that keeps the targets, and so hides a shortcut. Score a focused set, "
+                "or a model that was trained with MixUp or CutMix, with `evaluate`."
+            )
+
+    def focused_batch(self, batch: Any, index: int = 0) -> Any:
+        """Return the focused form of a batch, with nothing swapped in. Its ``index`` seeds a random focus."""
+        context, focus = self.context(0.0, draws.generator("focused", index)), without_swapping(self.focus)
+        with seeded(context.generator.initial_seed()):
+            if index == 0:
+                as_batch_focus(focus)._check_values(batch, context)
+            return expansion.focus_all(batch, focus, context)
+
+    def swapped_batch(self, batch: Any, index: int, donors: Donors) -> Any:
+        """Return a batch in which each sample has the removed part of one of ``donors``."""
+        context = self.context(0.0, draws.generator("swapped", index))
+        inputs, focus = context.inputs(batch), as_batch_focus(without_swapping(self.focus))
+        drawn = donors.draw(rows.count(inputs), rows.tensors_in(inputs)[0].device, context.generator)
+        with seeded(context.generator.initial_seed()):
+            if index == 0:
+                focus._check_values(batch, context)
+            return expansion.conformed(batch, focus._swap(batch, drawn, context), context)
+
+    def donors(self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None) -> Donors:
+        """Read a whole split, through ``transfer``, and keep a sample. The global generators are left as they were."""
+        with seeded(0), torch.no_grad():
+            return Donors(map(transfer, batches) if transfer else batches, self.layout.input_key)
+
+    def swapper(self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
+        """Return a function for one pass, which swaps each batch with donors from ``batches``."""
+        return numbered(self.swapped_batch, self.donors(batches, transfer))
+
+
+def numbered(view: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
+    """Return a function of a batch, which tells ``view`` how many came before it."""
+    indices = itertools.count()
+    return lambda batch: view(batch, next(indices), *arguments)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed every global generator for one block, since the user's code may draw from any of them."""
+    with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
+        yield

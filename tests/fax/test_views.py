@@ -1,0 +1,208 @@
+"""The swapped view: on its own, logged in a fit, and as the judge of whole runs."""
+
+import copy
+import pickle
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+from torchvision.transforms import v2
+
+from lightning_fax import AlphaScheduler, FaXDataModule, compare_focus, evaluate_focus, focus, plots, schedules
+from lightning_fax._fax import donors
+from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
+
+HIDE, ALL = focus.Hide(columns=[3, 4, 5]), ("full", "focused", "swapped")
+
+
+def leaky(size, seed, holds=True):
+    """Blobs, sorted by class, whose last three columns give the class away or are those of a random sample."""
+    x, y = blobs([size] * 3, seed).tensors
+    x, y = x[y.argsort()], y.sort().values
+    x[:, 3:] = 4 * torch.eye(3)[y if holds else y[torch.randperm(len(y), generator=torch.Generator().manual_seed(0))]]
+    return TensorDataset(x, y)
+
+
+class Leaky(Data):
+    def __init__(self):
+        super().__init__(leaky(32, 0), leaky(150, 1), shuffle=True)
+        self.test_set = leaky(600, 2, holds=False)
+
+    def test_dataloader(self):
+        return DataLoader(self.test_set, 600)
+
+
+def reading(own, leak):
+    model = nn.Linear(6, 3, bias=False)
+    model.weight.data = torch.cat([own * torch.eye(3), leak * torch.eye(3)], 1)
+    return model
+
+
+def accuracy(model, dataset):
+    return float(confusion_of(model, dataset).trace()) / len(dataset)
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(0, "hardly leans"), (0.15, "leans somewhat"), (9, "leans heavily")])
+@pytest.mark.parametrize("chosen", [HIDE, focus.Swapped(HIDE), lambda x: x * (torch.arange(6) < 3)])
+def test_sorted_data_with_the_shortcut_predicts_the_score_without_it(chosen, leak, verdict):
+    model, data = reading(1, leak), Leaky()
+    found = evaluate_focus(model, FaXDataModule(data, focus=chosen), split="val", views=ALL)
+    assert found["full"].value == pytest.approx(accuracy(model, data.val_set))
+    assert found["focused"].value == pytest.approx(accuracy(reading(1, 0), data.val_set))
+    assert found["swapped"].value == pytest.approx(accuracy(model, data.test_set), abs=0.06)
+    assert verdict in str(found)
+
+
+def test_the_verdict_holds_where_the_scores_are_equal_and_the_result_is_a_dict():
+    found = evaluate_focus(reading(0, 1), FaXDataModule(Leaky(), focus=HIDE), views=["full", "Swapped"])
+    assert found["full"].value == pytest.approx(found["swapped"].value, abs=0.06)
+    assert "leans heavily" in str(found)
+    assert isinstance(found, dict)
+    assert str(pickle.loads(pickle.dumps(found))) == str(copy.deepcopy(found)) == str(found)
+    assert list(evaluate_focus(reading(0, 1), FaXDataModule(Leaky(), focus=HIDE))) == ["full", "focused"]
+
+
+def test_a_random_focus_scores_the_same_twice_and_leaves_the_generators_alone():
+    data = FaXDataModule(Leaky(), focus=lambda x: x + random.random() * torch.randn_like(x))
+    model = reading(1, 0)
+    first = evaluate_focus(model, data, views=ALL)
+    torch.rand(1), random.random()
+    before = torch.get_rng_state(), random.getstate()
+    assert evaluate_focus(model, data, views=ALL) == first
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert before[1] == random.getstate()
+
+
+def test_a_focus_that_changes_nothing_is_named():
+    with pytest.warns(UserWarning, match="equals the full one"):
+        evaluate_focus(reading(1, 0), FaXDataModule(Leaky(), focus=lambda x: x), views="swapped")
+
+
+def test_donors_are_a_bounded_and_even_sample_of_batches_of_any_width(monkeypatch):
+    monkeypatch.setattr(donors, "_MOST", 400)
+    batches = ({"ids": torch.full((50, 2 + k % 3), k), "file": [str(k)] * 50, "epoch": 7} for k in range(100))
+    drawn = donors.Donors(batches, "ids").draw(20_000, torch.device("cpu"), torch.Generator().manual_seed(0))
+    assert drawn["file"] == [str(k) for k in drawn["ids"][:, 0].tolist()]
+    assert (drawn["ids"].shape, drawn["epoch"]) == ((20_000, 4), 7)
+    assert (drawn["ids"][:, 0] // 25).bincount().tolist() == pytest.approx([5000] * 4, abs=1300)
+
+
+def test_the_figure_of_samples_undoes_a_normalisation_that_the_focus_knows():
+    images, norm = torch.rand(2, 3, 4, 4), {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.25]}
+    samples = TensorDataset(v2.Normalize(**norm)(images), torch.arange(2))
+    chosen = focus.Compose([focus.Swapped(focus.Grayscale(**norm))])
+    figure = plots.samples(FaXDataModule(Data(samples), focus=chosen, strategy="mirror"), alphas=[1])
+    assert torch.allclose(torch.tensor(figure.axes[1].images[0].get_array()), images[1].permute(1, 2, 0), atol=1e-5)
+
+
+class Logged(Callback):
+    def __init__(self):
+        self.values, self.weights = [], []
+
+    def on_validation_batch_start(self, trainer, module, batch, index):
+        if index == 0 and not trainer.sanity_checking:
+            self.weights.append(weights(module))
+
+    def on_train_epoch_end(self, trainer, module):
+        self.values.append(float(trainer.callback_metrics["fax/swapped"]))
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+def test_the_logged_score_is_that_of_the_validated_weights_and_steers_the_callbacks(averaged):
+    data, logged, best = (
+        FaXDataModule(Leaky(), focus=HIDE),
+        Logged(),
+        ModelCheckpoint(monitor="fax/swapped", mode="max"),
+    )
+    callbacks = [EMAWeightAveraging(decay=0.8)] * averaged + [EarlyStopping("fax/swapped", mode="max", patience=1)]
+    scheduler = AlphaScheduler(schedules.Constant(1), objective="accuracy")
+    trainer(*callbacks, scheduler, logged, best, enable_checkpointing=True, max_epochs=9).fit(Net(), data)
+    assert 1 < len(logged.values) < 9
+    assert float(best.best_model_score) == max(logged.values)
+    for value, state in zip(logged.values, logged.weights, strict=True):
+        model = Net()
+        model.load_state_dict(state)
+        assert value == pytest.approx(evaluate_focus(model, data, split="val", views="swapped")["swapped"].value)
+
+
+def test_logging_changes_neither_the_training_nor_the_users_metrics():
+    found = []
+    for objective in (None, "min_recall"):
+        torch.manual_seed(0)
+        model, run = Net(), trainer(AlphaScheduler(objective=objective), limit_val_batches=3)
+        run.fit(model, FaXDataModule(Leaky(), focus=HIDE, strategy="mirror"))
+        found.append((weights(model), run.callback_metrics["val_loss"]))
+    assert same_weights(found[0][0], found[1][0])
+    assert found[0][1] == found[1][1]
+
+
+def compared(make_model=Net, data=None, make_trainer=lambda: trainer(num_sanity_val_steps=0), **options):
+    return compare_focus(make_model, FaXDataModule(data or Leaky(), focus=HIDE), make_trainer=make_trainer, **options)
+
+
+def test_the_swapped_score_picks_the_run_that_does_best_without_the_shortcut():
+    found = compared(extra_runs={"noise": {"focus": lambda x: x + torch.randn_like(x) * (torch.arange(6) > 2)}})
+    assert list(found.validation) == ["plain", "focused", "mixing", "swapping", "mirroring", "noise"]
+    assert found.views["full"]["plain"].value > 0.99
+    assert found.test[found.best].value > found.test["plain"].value + 0.2
+    for name in found.validation:
+        found.apply(model := Net(), name)
+        assert torch.equal(found.test[name].confusion, confusion_of(model, Leaky().test_set))
+        assert found.validation[name].value == pytest.approx(found.test[name].value, abs=0.07)
+    assert list(Path().iterdir()) == []
+    with pytest.raises(ValueError, match="differ in name or shape"):
+        found.apply(Net(classes=4))
+
+
+class Fits(Callback):
+    started, fails_at = 0, None
+
+    def on_train_start(self, trainer, module):
+        self.started += 1
+        if self.started == self.fails_at:
+            raise RuntimeError("interrupted")
+
+
+def test_an_interrupted_comparison_goes_on_and_a_changed_one_does_not():
+    fits = Fits()
+    options = {"runs": ["plain", "mirroring"], "seeds": 2, "make_trainer": lambda: trainer(fits, max_epochs=1)}
+    whole, fits.fails_at = compared(**options), 8
+    with pytest.raises(RuntimeError, match="interrupted"):
+        compared(**options)
+    compared(lambda: Net(lr=0.01), **{**options, "runs": "plain", "seeds": 1})
+    assert fits.started == 9
+    resumed = compared(**options)
+    assert (fits.started, resumed.validation, resumed.test) == (10, whole.validation, whole.test)
+    assert whole.validation["plain"].support.sum() == 2 * 450
+
+
+def test_all_seeds_get_one_split_and_may_monitor_the_swapped_score():
+    class Splitting(Leaky):
+        def setup(self, stage):
+            self.train_set, self.val_set = random_split(leaky(100, 0), [100, 200])
+            splits.add(tuple(self.val_set.indices))
+
+    splits, stop = set(), lambda: trainer(EarlyStopping("fax/swapped", mode="max"), max_epochs=2)
+    found = compared(data=Splitting(), runs=["focused", "plain"], seeds=[3, 4], make_trainer=stop, view="full")
+    assert (found.best, len(splits)) == ("plain", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"make_model": Net()}, "must be a function"),
+        ({"make_model": lambda model=Net(): model}, "would share weights"),  # noqa: B008
+        ({"make_trainer": lambda: trainer(AlphaScheduler())}, "its own AlphaScheduler"),
+        ({"runs": ["mirror"]}, "Choose one of: plain"),
+        ({"extra_runs": {"mine": {"alpha": 0}}}, "a dict with some of"),
+        ({"data": FaXDataModule.from_loaders(DataLoader(leaky(4, 0)), focus=HIDE).base}, "validation data"),
+    ],
+)
+def test_mistakes_in_a_comparison(options, message):
+    with pytest.raises(ValueError, match=message):
+        compared(**options)

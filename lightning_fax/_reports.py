@@ -15,7 +15,7 @@ from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
 from lightning_fax._core.tables import plain, short_names, table
 from lightning_fax._page import Page, write
-from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective, tally_for
+from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective, check_groups
 from lightning_fax.objectives._tally import Tally
 
 _FORMAT_VERSION = 2
@@ -355,15 +355,16 @@ def score(objective: Objective, counts: Tensor) -> Scores:
     if names is not None and len(names) != size:
         raise UsageError(f"There are {len(names)} class names for {size} classes. Give one for each.")
     group_names = _group_names(objective, len(counts)) if counts.ndim == 3 else None
-    objective, joint = objective.bind(sample_size=total), counts.to(torch.float64, copy=True).div_(total)
+    check_groups(objective, counts.ndim == 3)
+    objective = objective.bind(sample_size=total)
+    whole = Tally.of_counts(counts, objective._reads_matrices)
     with torch.no_grad():
-        tally = tally_for(objective, joint)
+        tally = whole if objective.needs_groups else whole.pooled()
         value, violation = (_finite(objective, objective._on_tally(part, tally)) for part in ("__call__", "violation"))
         checks = tuple(objective._floor_checks(tally))
         scores = Scores(objective._title, value, violation if violation >= TOLERANCE else 0.0, counts, names, checks)
         if group_names is None:
             return scores
-        whole = Tally.of(joint)
         values = tuple(_group_value(objective, whole.group(g)) for g in range(len(counts)))
     return replace(scores, confusion=counts.sum(0), group_names=group_names, _cells=counts, _group_values=values)
 

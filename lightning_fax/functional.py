@@ -1,6 +1,5 @@
 """Theorem 4.1 of the SelMix paper in closed form."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +17,7 @@ from lightning_fax.objectives._gradient import Entries, surrogate_gradient
 __all__ = ["gain_matrix"]
 
 _CHUNK = 2**22  # elements in a temporary; bounds the memory at thousands of classes
+_SPAN = 80  # of one prototype's logits; exp(-88) is the smallest normal float32
 
 
 def gain_matrix(
@@ -121,21 +121,25 @@ def _pair_gains(logits: Tensor, effect: Tensor, beta: float) -> Tensor:
     The softmax of mixed logits factors into an anchor's part and a partner's, so its expectations for all pairs are
     matrix products. They are taken tile by tile, so that neither part is ever held for all classes.
     """
-    (size, classes), limits = logits.shape, torch.finfo(logits.dtype)
-    gain, side = logits.new_empty(size, size), max(1, _CHUNK // size)
-    targets = torch.arange(size, device=logits.device) % classes
-    own = effect.gather(1, targets[:, None])
-    for top, left in itertools.product(range(0, size, side), repeat=2):
-        rows, columns = slice(top, top + side), slice(left, left + side)
-        anchor, partner = (beta * logits[rows]).exp_(), ((1 - beta) * logits[columns]).exp_()
-        normalizer = anchor @ partner.T
-        expected = (anchor * effect[rows]) @ partner.T
-        expected.addmm_(anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta).div_(normalizer)
-        for pairs in (normalizer < limits.tiny / limits.eps**2).nonzero().split(side):  # underflow
-            i, j = pairs[:, 0] + top, pairs[:, 1] + left
-            probabilities = logits[j].lerp_(logits[i], beta).softmax(1)
-            expected[i - top, j - left] = torch.linalg.vecdot(probabilities, effect[j].lerp_(effect[i], beta))
-        gain[rows, columns] = beta * own[rows] + (1 - beta) * effect[columns].T[targets[rows]] - expected
+    (size, classes), device = logits.shape, logits.device
+    # Past this span, single precision underflows, which is far slower than double precision.
+    dtype = torch.float64 if device.type == "cpu" and logits.min() < -_SPAN else logits.dtype
+    gain, side, limits = logits.new_empty(size, size), max(1, _CHUNK // size), torch.finfo(dtype)
+    targets = torch.arange(size, device=device) % classes
+    for top in range(0, size, 2 * side):
+        rows = slice(top, top + 2 * side)
+        anchor = (beta * logits[rows].to(dtype)).exp_()
+        weighted, own = anchor * effect[rows], effect[rows].gather(1, targets[rows, None])
+        for left in range(0, size, side):
+            columns = slice(left, left + side)
+            partner = ((1 - beta) * logits[columns].to(dtype)).exp_()
+            normalizer, expected = anchor @ partner.T, weighted @ partner.T
+            expected.addmm_(anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta).div_(normalizer)
+            for pairs in (normalizer < limits.tiny / limits.eps**2).nonzero().split(side):  # underflow
+                i, j = pairs[:, 0] + top, pairs[:, 1] + left
+                probabilities, mixed = logits[j].lerp_(logits[i], beta).softmax(1), effect[j].lerp_(effect[i], beta)
+                expected[i - top, j - left] = torch.linalg.vecdot(probabilities, mixed).to(dtype)
+            gain[rows, columns] = beta * own + (1 - beta) * effect[columns].T[targets[rows]] - expected
     return gain
 
 

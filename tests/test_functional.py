@@ -20,7 +20,7 @@ def test_gains_agree_with_autograd(size, scale, beta, biased, seed):
     assert torch.allclose(gain_matrix("mean_recall", *arguments, beta=beta), expected, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("scale", [1, 100, 3000])
+@pytest.mark.parametrize("scale", [1, 100, 3000, 30000])
 def test_float32_in_chunks(scale, monkeypatch):
     monkeypatch.setattr(functional, "_CHUNK", 16)
     counts, *tensors = problem(7, scale=scale)

@@ -88,7 +88,7 @@ class Rounds:
         self.gain = gain_matrix(
             self._objective,
             confusion,
-            counts.prototypes,
+            counts.prototypes.to(torch.promote_types(weight.dtype, torch.float32)),
             *by_class_weights(weight, bias),
             beta=(1 + settings.beta_min) / 2,
             smoothing=settings.smoothing,

@@ -137,13 +137,13 @@ class Tallied(Objective):
     """The base of the built-in objectives, which score many classifiers at once."""
 
     def __call__(self, confusion: Tensor) -> Tensor:
-        return self._tallied_value(tally_for(self, confusion))
+        return self._tallied_value(_tally_for(self, confusion))
 
     def surrogate(self, confusion: Tensor) -> Tensor:
-        return self._tallied_surrogate(tally_for(self, confusion))
+        return self._tallied_surrogate(_tally_for(self, confusion))
 
     def violation(self, confusion: Tensor) -> Tensor:
-        return self._tallied_violation(tally_for(self, confusion))
+        return self._tallied_violation(_tally_for(self, confusion))
 
     @abstractmethod
     def _tallied_value(self, tally: Tally) -> Tensor: ...
@@ -199,7 +199,7 @@ def check_groups(objective: Objective, has_groups: bool) -> None:
         )
 
 
-def tally_for(objective: Objective, joint: Tensor) -> Tally:
+def _tally_for(objective: Objective, joint: Tensor) -> Tally:
     """Return the tally of one K by K or G by K by K matrix, with its groups only if the objective reads them."""
     check_groups(objective, joint.ndim == 3)
     return Tally.of(joint) if objective.needs_groups else Tally.of(joint).pooled()

@@ -34,6 +34,13 @@ class Tally(NamedTuple):
         cells = confusion[None] if confusion.ndim == 2 else confusion
         return cls(cells.diagonal(0, -2, -1), cells.sum(-1) if support is None else support, cells.sum(-2), cells)
 
+    @classmethod
+    def of_counts(cls, counts: Tensor, matrices: bool) -> "Tally":
+        """Take K by K or G by K by K counts. The shares of the whole matrices are computed only on request."""
+        whole = cls.of(counts) if matrices else cls.of(counts)._replace(matrices=None)
+        total = int(whole.support.sum())
+        return whole._mapped(lambda part, _: part.double() / total)
+
     @property
     def size(self) -> int:
         """K."""

@@ -7,7 +7,7 @@ from lightning_fax._fax.views import evaluate_focus
 from lightning_fax._heads.fine_tune import fine_tune_head
 from lightning_fax._reports import Report, Scores
 from lightning_fax._scoring.evaluate import evaluate
-from lightning_fax._scoring.metric import ObjectiveMetric
+from lightning_fax._scoring.metric import ObjectiveMetric, evaluate_logits
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
 
@@ -23,6 +23,7 @@ __all__ = [
     "compare_focus",
     "evaluate",
     "evaluate_focus",
+    "evaluate_logits",
     "fine_tune_head",
     "focus",
     "functional",

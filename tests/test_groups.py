@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from sklearn import metrics
 
-from lightning_fax import Report, Scores
+from lightning_fax import ObjectiveMetric, Report, Scores, evaluate_logits, plots
 from lightning_fax import objectives as o
 from lightning_fax._reports import score
 from lightning_fax.functional import gain_matrix
@@ -146,6 +146,35 @@ def test_a_report_says_how_near_it_came_and_what_it_gave_up():
     assert "gives up" not in str(Report(start, start, 0, (0,), (0,)))
 
 
+@pytest.mark.parametrize(
+    ("names", "groups"),
+    [(GROUPS, torch.tensor(GROUP)), (GROUPS, np.array(GROUPS)[GROUP]), ([3, 2, 1, 0], torch.tensor(3 - GROUP))],
+    ids=["indices", "strings", "numbers"],
+)
+def test_the_metric_counts_by_group(names, groups):
+    metric = ObjectiveMetric("worst_group", 3, group_names=names)
+    for rows in (slice(100), slice(100, None)):
+        metric.update(torch.tensor(PREDICTED[rows]), torch.tensor(TRUE[rows]), groups[rows])
+    assert metric.compute() == 0.5
+    assert torch.equal(metric.scores().counts, COUNTS)
+
+
+def test_saved_logits_are_scored_with_no_model():
+    logits, sites = np.eye(3)[PREDICTED], [GROUPS[g] for g in GROUP]
+    scores = evaluate_logits(logits, np.array(CLASSES)[TRUE], "accuracy", groups=sites, class_names=CLASSES)
+    assert [scores.groups[GROUPS[g]].value for g in (0, 1, 3)] == pytest.approx(within(metrics.accuracy_score))
+    single = evaluate_logits(torch.tensor(PREDICTED - 0.5), (TRUE > 0).tolist(), o.FBeta(classes=1))
+    assert single.value == pytest.approx(metrics.f1_score(TRUE > 0, PREDICTED > 0))
+
+
+def test_the_plot_shows_each_cell_before_and_after():
+    start, best = (score(bound("worst_group"), counts) for counts in (COUNTS, COUNTS.flip(2)))
+    axes = plots.cells(Report(start, best, 1, (0, 0), (0, 0))).axes[0]
+    row = [label.get_text() for label in axes.get_yticklabels()].index("cat in east")
+    assert [line.get_xdata()[row] for line in axes.lines[:2]] == pytest.approx([0.9, 0.05])
+    assert len(axes.get_yticks()) == 8
+
+
 def test_a_number_means_the_group_of_that_number():
     objective = under(o.RecallAtLeast(1, classes=0, groups=1)).bind(group_names=[1, 2, 5, 7])
     assert [(c.name, c.value) for c in score(objective, COUNTS).constraints] == [("recall of class 0 in 1", 50 / 60)]
@@ -158,6 +187,14 @@ def test_a_number_means_the_group_of_that_number():
         (lambda: gain_matrix(under(o.GapAtMost("accuracy", 0.1)), *problem(3)), "the data has none"),
         (lambda: score(bound(under(o.RecallAtLeast(0.5, groups="nord"))), COUNTS), r"nearest names are \['north'"),
         (lambda: score(o.Accuracy().bind(group_names="aabb"), COUNTS), "a name of its own"),
+        (lambda: ObjectiveMetric("worst_group", 3), "the data has none"),
+        (lambda: ObjectiveMetric("accuracy", 2, group_names="ab")(torch.ones(1), torch.ones(1)), "`groups` in each"),
+        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=[0, 0, 1, 5], group_names="ab"), "Unknown groups: 5"),
+        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=["a", "a", None, 0.5]), "not: None; 0.5"),
+        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=range(4)), "more cells than the 4 samples"),
+        (lambda: evaluate_logits([2.0] * 4, [1] * 3), "each of the 3 labels"),
+        (lambda: evaluate_logits([2.0], ["cat"]), "`class_names`"),
+        (lambda: plots.cells(score(o.Accuracy(), COUNTS[0])), "no groups"),
         (lambda: o.GapAtMost("accuracy", 0.1, groups="north"), "two groups or more"),
     ],
 )

@@ -51,6 +51,8 @@ class LogFigures(Callback):
         for callback in callbacks_of(trainer):
             if isinstance(callback, SelMixFineTune) and (report := callback.report) is not None:
                 yield "selmix-recall", _classes.recall(report)
+                if report.best.group_names:
+                    yield "selmix-cells", _classes.cells(report)
                 yield "selmix-confusion", _classes.confusion(report.best)
                 yield "selmix-pairs", _classes.pairs(callback)
                 yield "selmix-rounds", _curves.rounds(report)

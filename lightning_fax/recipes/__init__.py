@@ -9,6 +9,7 @@ from lightning_fax.recipes._fixmatch import FixMatch
 from lightning_fax.recipes._image_classifier import ImageClassifier
 from lightning_fax.recipes._image_folders import ImageFolders
 from lightning_fax.recipes._image_network import ImageNetwork
+from lightning_fax.recipes._image_table import ImageTable
 from lightning_fax.recipes._long_tail import long_tailed
 from lightning_fax.recipes._masked_images import MaskedImages
 from lightning_fax.recipes._residual import PreActResNet18, PyramidNet, ResNet32, WideResNet
@@ -24,6 +25,7 @@ __all__ = [
     "ImageClassifier",
     "ImageFolders",
     "ImageNetwork",
+    "ImageTable",
     "KimNet",
     "LongTailedCIFAR",
     "LongTailedDigits",

@@ -7,6 +7,7 @@ from torch import nn
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._lightning.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
+from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_network import ImageNetwork
 from lightning_fax.recipes._listing import folded
 
@@ -26,6 +27,8 @@ class ImageClassifier(Classifier):
         class_names: The name of each logit.
     """
 
+    _image_size: int | None = None  # known only for the package's own DataModules
+
     def __init__(self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any) -> None:
         super().__init__(nn.Identity(), **options)
         self.architecture, self.pretrained = architecture, pretrained
@@ -35,6 +38,9 @@ class ImageClassifier(Classifier):
     def setup(self, stage: str) -> None:
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
+            data = datamodule_of(self.trainer)
+            data = getattr(data, "base", data)
+            self._image_size = data.image_size if isinstance(data, ImageData) else None
 
     def on_validation_start(self) -> None:
         self._follow_data(may_build=False)
@@ -47,7 +53,12 @@ class ImageClassifier(Classifier):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = ("architecture", "pretrained", "class_names", "covariate_size")
-        checkpoint[_KEY] = {"format_version": _FORMAT_VERSION, **{name: getattr(self, name) for name in stored}}
+        checkpoint[_KEY] = {
+            "format_version": _FORMAT_VERSION,
+            **{name: getattr(self, name) for name in stored},
+            "image_size": self._image_size,
+            "own_forward": type(self).forward is not Classifier.forward,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if _KEY not in checkpoint:
@@ -55,7 +66,7 @@ class ImageClassifier(Classifier):
         stored = checkpoint[_KEY]
         format_version(_KEY, stored, _FORMAT_VERSION)
         if self.class_names is None:
-            self.architecture = stored["architecture"]
+            self.architecture, self._image_size = stored["architecture"], stored.get("image_size")
         self._build(stored["class_names"], stored["covariate_size"], pretrained=False)
         self.pretrained = stored.get("pretrained", self.pretrained)  # version 1 lacks it
         if hasattr(self.network.backbone, "transform_input"):  # GoogLeNet and Inception rescale for their weights

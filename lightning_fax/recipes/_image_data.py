@@ -4,6 +4,7 @@ import hashlib
 import os
 import warnings
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Any
 
 import torch
@@ -111,30 +112,44 @@ class ImageData(LightningDataModule, ABC):
             return self._images(split, augment=False)
         dataset = self._images("train", augment=split == "train")
         keys = [int.from_bytes(hashlib.blake2b(os.fsencode(name), digest_size=7).digest()) for name in dataset.names]
-        self._assign(keys, torch.as_tensor(dataset.targets))
+        self._assign(keys, dataset)
         rows = [row for row, key in enumerate(keys) if self._splits[key] == split]
         if not rows and split != "train" and self.shares[split]:
             raise UsageError(f"No image is left for `{split}` that is not trained on. Give it images of its own.")
         return Subset(dataset, rows)
 
-    def _assign(self, keys: list[int], labels: Tensor) -> None:
+    def _assign(self, keys: list[int], dataset: ImageSet) -> None:
         """Split the images that have no split yet. The others keep theirs, whatever was added or removed since."""
         given = [name for name in HELD_OUT if self._is_given(name)]
-        shares = {name: 0.0 if name in given else self.shares[name] for name in HELD_OUT}
         self._splits.update({key: "train" for key in keys if self._splits.get(key) in given})
-        new = [row for row, key in enumerate(keys) if key not in self._splits]
-        if not new:
-            return
-        counts, sizes = labels[new].bincount(), {}
+        units = [key if entry.unit is None else entry.unit for key, entry in zip(keys, dataset.entries, strict=True)]
+        split_of: dict[int | str, str] = {}
+        for key, unit in zip(keys, units, strict=True):
+            if key in self._splits and split_of.setdefault(unit, self._splits[key]) != self._splits[key]:
+                raise UsageError(
+                    f"The checkpoint has images of {unit!r} in both {split_of[unit]} and {self._splits[key]}, so its "
+                    "held-out scores are too good. Train again with `keep_together`."
+                )
+        frequency, rarest = Counter(dataset.targets), dict[int | str, int]()
+        for unit, label in zip(units, dataset.targets, strict=True):
+            if unit not in split_of:  # a unit of several classes counts for its rarest
+                rarest[unit] = min(rarest.get(unit, label), label, key=frequency.__getitem__)
+        if new := list(rarest):
+            for name, part in self._draw(torch.tensor(list(rarest.values())), given).items():
+                split_of.update({new[row]: name for row in part.tolist()})
+        self._splits.update({key: split_of[unit] for key, unit in zip(keys, units, strict=True)})
+
+    def _draw(self, labels: Tensor, given: list[str]) -> dict[str, Tensor]:
+        shares = {name: 0.0 if name in given else self.shares[name] for name in HELD_OUT}
+        counts, sizes = labels.bincount(), {}
         left = counts
         for name in HELD_OUT:  # at least one image of each class for each split, as long as one stays for training
             wanted = (counts * shares[name]).round().long().clamp_min(int(shares[name] > 0))
             sizes[name] = wanted.minimum(left - 1).clamp_min(0)
             left = left - sizes[name]
         sizes["train"] = left
-        parts = split_by_class(labels[new], [size.tolist() for size in sizes.values()], self.seed)
-        for name, part in zip(sizes, parts, strict=True):
-            self._splits.update({keys[new[row]]: name for row in part.tolist()})
+        parts = split_by_class(labels, [size.tolist() for size in sizes.values()], self.seed)
+        return dict(zip(sizes, parts, strict=True))
 
     def _index_of(self, name: str, where: str) -> int:
         names = self.class_names or []

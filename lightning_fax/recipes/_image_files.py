@@ -97,6 +97,8 @@ def upright_size(path: str | Path) -> tuple[int, int]:
 def to_square(planes: Tensor, size: int, *, augment: bool, flip: bool) -> Tensor:
     """Return (C, size, size) in [0, 1]: the centre, or a random crop and flip. All planes move together."""
     if not augment:
+        longest = 16 * min(planes.shape[-2:])  # scaled whole, a thin strip could fill the memory
+        planes = F.center_crop(planes, [min(extent, longest) for extent in planes.shape[-2:]])
         return F.center_crop(F.resize(planes, [size]), [size, size]) / 255
     height, width = planes.shape[-2:]
     side = max(1, round(min(height, width) * float(torch.empty(()).uniform_(0.75, 1))))

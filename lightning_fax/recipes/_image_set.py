@@ -21,11 +21,16 @@ class Entry:
     label: str
     split: str
     covariate: int | None = None
+    group: str | None = None
+    unit: str | None = None  # images of one unit share a split
 
 
 @dataclass(eq=False, repr=False)
 class ImageSet(Dataset):
-    """Samples are (image, label), then the one-hot covariate and the mask if there are any."""
+    """Samples are (image, label), then the one-hot covariate and the mask if there are any.
+
+    Where ``masks`` is on and an entry has none, its mask has no planes, so that the fields keep their places.
+    """
 
     entries: list[Entry]
     targets: list[int]
@@ -40,6 +45,14 @@ class ImageSet(Dataset):
     @property
     def names(self) -> list[str]:
         return [entry.name for entry in self.entries]
+
+    @property
+    def files(self) -> list[str]:
+        return [str(entry.image) for entry in self.entries]
+
+    @property
+    def groups(self) -> list[str] | None:
+        return [entry.group for entry in self.entries if entry.group is not None] or None
 
     def __len__(self) -> int:
         return len(self.entries)

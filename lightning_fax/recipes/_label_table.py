@@ -29,7 +29,9 @@ def whole_number(cell: str) -> str | None:
     return match[1] if (match := _WHOLE.fullmatch(cell)) else None
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), may_be_empty: Sequence[str | None] = ()
+) -> dict[int, dict[str, str]]:
     """Return the cells of the named columns, by line number.
 
     The header is the first row that has every required name, in any letter case. Rows above it, and empty ones, are
@@ -41,7 +43,7 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         raise UsageError(f"Cannot read the label table {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    broken = ""
+    broken, filled = "", [name for name in required if name not in may_be_empty or required.count(name) > 1]
     for separator in _SEPARATORS:
         lines = io.StringIO(text)
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
@@ -52,7 +54,7 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
                     names = [name for name in (*required, *optional) if folded(name) in header]
                     if any(header.count(folded(name)) > 1 for name in names):
                         raise UsageError(f"{path}, line {line}: a column's name appears twice. Rename one.")
-                    return _records(path, _rows(path, lines, separator, reader.line_num), header, names, required)
+                    return _records(path, _rows(path, lines, separator, reader.line_num), header, names, filled)
                 line = reader.line_num + 1
         except csv.Error:  # a cell that never ends
             broken = f" A quote on line {line} does not close."

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,8 @@ def samples(split="val", **options):
     return data.class_names, list(getattr(data, f"{split}_dataloader")().dataset)
 
 
-def summary():
-    names, found = samples()
+def summary(**options):
+    names, found = samples(**options)
     return names, [(float(image.sum()), label, int(age.argmax())) for image, label, age, _ in found]
 
 
@@ -181,3 +182,23 @@ def test_masks_and_backgrounds_behind_links():
     Path("photos").mkdir()
     Path("photos/linked").symlink_to(Path("far").absolute())
     assert samples("train", backgrounds="photos")[1][0][0][:, -1, 8].tolist() == [0, 0, 1]
+
+
+def test_test_images_need_no_masks_and_a_run_without_masks_needs_none():
+    masked_folder("plants", 6)
+    splits = ["split", "train", "train", "val", "val", "test", "test"]
+    TABLE.write_text("\n".join(map(",".join, zip(TABLE.read_text("utf-8").splitlines(), splits, strict=True))), "utf-8")
+    assert [mask.shape for *_, mask in samples("test")[1]] == [(1, 16, 16)] * 2
+    Path("plants/masks/leaf 5.png").unlink()
+    assert [(label, mask.shape) for _, label, _, mask in samples("test")[1]] == [(1, (0, 16, 16)), (0, (0, 16, 16))]
+    shutil.rmtree("plants/masks")
+    assert [len(sample) for sample in samples("train", masks=False)[1]] == [3, 3]
+
+
+def test_columns_the_table_and_the_masks_may_have_other_names():
+    masked_folder("plants")
+    expected = summary()
+    Path("plants/published.csv").write_text(TABLE.read_text("utf-8").replace("file,label", "id,dx"), "utf-8")
+    for mask in list(Path("plants/masks").iterdir()):
+        mask.rename(mask.with_stem(f"{mask.stem}_cut"))
+    assert summary(table="published.csv", file_column="id", label_column="dx", mask_suffix="_cut") == expected

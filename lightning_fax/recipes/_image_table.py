@@ -1,0 +1,132 @@
+"""One folder of images, and a table of their labels."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_fax._core.checks import UsageError
+from lightning_fax.recipes._finder import Finder
+from lightning_fax.recipes._image_data import ImageData
+from lightning_fax.recipes._image_set import Entry
+from lightning_fax.recipes._label_table import is_missing, read_table, whole_number
+from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder, folded
+
+
+class ImageTable(ImageData):
+    """Images in one folder, at any depth, and a CSV table with a row for each. Samples are (image, label).
+
+    Args:
+        images: The folder.
+        table: The table's file.
+        file_column: The column of the images' names or paths, with or without their extensions.
+        label_column: The column of the classes.
+        group_column: A column such as a site or a sex. Reports then score each group. The model never sees it.
+        split_column: A column of train, val and test. By default "split", if the table has one.
+        keep_together: A column such as a patient or a lesion, whose images all go to the same split.
+        rename: New names for some labels. Labels that get the same name become one class.
+        options: `image_size`, `flip`, `val_share`, `test_share`, `batch_size`, `num_workers` and `seed`.
+    """
+
+    # For pickles of a MaskedImages that had none of these.
+    table, file_column, label_column = "labels.csv", "file", "label"
+    group_column: str | None = None
+    split_column: str | None = None
+    keep_together: str | None = None
+    rename: dict[Any, str] | None = None
+
+    def __init__(
+        self,
+        images: str,
+        table: str,
+        *,
+        file_column: str = "file",
+        label_column: str = "label",
+        group_column: str | None = None,
+        split_column: str | None = None,
+        keep_together: str | None = None,
+        rename: dict[Any, str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.images, self.table, self.rename = images, table, rename
+        self.file_column, self.label_column, self.group_column = file_column, label_column, group_column
+        self.split_column, self.keep_together = split_column, keep_together
+        self._entries: list[Entry] = []
+
+    def setup(self, stage: str) -> None:
+        if not self._entries:
+            self._entries = self._read_entries()
+        if stage == "fit" or self.class_names is None:
+            spellings = _spellings(entry.label for entry in self._entries if entry.split == "train")
+            self.class_names = [spellings[key] for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))]
+        if stage == "fit" and len(self.class_names) < 2:
+            raise UsageError(
+                f"Training needs two or more classes, but the training rows of {self._paths()[1]} have "
+                f"{self.class_names} in `{self.label_column}`."
+            )
+
+    def _is_given(self, split: str) -> bool:
+        return any(entry.split == split for entry in self._entries)
+
+    def _listed(self, split: str) -> list[Entry]:
+        if not self._is_given(split):
+            raise UsageError(f"The label table {self._paths()[1]} has no row whose split is {split}.")
+        return [entry for entry in self._entries if entry.split == split]
+
+    def _paths(self) -> tuple[Path, Path]:
+        return existing_folder(self.images), Path(self.table).expanduser()
+
+    def _read_entries(self) -> list[Entry]:
+        return [entry for entry, _, _ in self._read_rows()]
+
+    def _read_rows(self, *columns: str) -> list[tuple[Entry, dict[str, str], str]]:
+        """Return each row's entry, its cells and its place. ``columns`` are required too."""
+        folder, table = self._paths()
+        images, split_column = Finder(folder), self.split_column or "split"
+        named = (self.file_column, self.label_column, self.group_column, self.split_column, self.keep_together)
+        rows = read_table(table, [name for name in (*named, *columns) if name], [split_column], [self.group_column])
+        names = self._new_names(row[self.label_column] for row in rows.values())
+        found: dict[Path, tuple[Entry, dict[str, str], str]] = {}
+        first_of_unit: dict[str, tuple[str, int]] = {}
+        for line, row in rows.items():
+            where = f"{table}, line {line}"
+            name, image = images.find(row[self.file_column], where)
+            if image in found:
+                raise UsageError(f"{where}: {row[self.file_column]} is listed twice. Keep one row for each image.")
+            if (split := SPLIT_NAMES.get(row.get(split_column, "train").casefold())) is None:
+                raise UsageError(f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or test.")
+            label = _value(row[self.label_column])
+            if is_missing(label) and folded(label) not in names:
+                raise UsageError(f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it.")
+            group = _value(row[self.group_column]) or "unknown" if self.group_column else None
+            unit = folded(_value(row[self.keep_together])) if self.keep_together else None
+            if unit is not None and (first := first_of_unit.setdefault(unit, (split, line)))[0] != split:
+                raise UsageError(
+                    f"{where}: `{self.keep_together}` {row[self.keep_together or '']} is in {split} here, and in "
+                    f"{first[0]} on line {first[1]}. Give all its rows one split."
+                )
+            entry = Entry(name, image, None, names.get(folded(label), label), split, group=group, unit=unit)
+            found[image] = entry, row, where
+        ordered = sorted(found.values(), key=lambda item: item[0].name.split("/"))  # whatever the order of the rows
+        groups = _spellings(entry.group for entry, _, _ in ordered if entry.group)
+        return [(replace(e, group=e.group and groups[folded(e.group)]), row, where) for e, row, where in ordered]
+
+    def _new_names(self, labels: Iterable[str]) -> dict[str, str]:
+        names = {folded(_value(str(old))): as_seen(new) for old, new in (self.rename or {}).items()}
+        present = {folded(_value(label)) for label in labels}
+        if (unused := names.keys() - present) and present - names.keys():  # a table may just lack a class
+            raise UsageError(
+                f"`rename` has {sorted(unused)}, which no row has as its `{self.label_column}`. "
+                f"The labels that it leaves out are {sorted(present - names.keys())[:20]}."
+            )
+        return names
+
+
+def _value(cell: str) -> str:
+    return whole_number(cell) or as_seen(cell)
+
+
+def _spellings(names: Iterable[str]) -> dict[str, str]:
+    """Return the first spelling of each name."""
+    return {folded(name): name for name in reversed(list(names))}

@@ -1,0 +1,122 @@
+from pathlib import Path
+
+import pytest
+
+from lightning_fax.recipes import ImageTable
+from tests.recipes.files import noise, save
+
+COLUMNS = {"file_column": "scan", "label_column": "finding", "group_column": "site", "keep_together": "patient"}
+# Patients have one to four scans, and some have both findings.
+PATIENTS = [patient for patient in range(20) for _ in range(1 + patient % 4)]
+ROWS = [
+    {"patient": f"P{patient}", "scan": f"s.{k:02}", "finding": "bad" if k % 5 == 0 else "ok", "site": "AB"[patient % 2]}
+    for k, patient in enumerate(PATIENTS)
+]
+
+
+@pytest.fixture(autouse=True)
+def scans(isolated):
+    for k, row in enumerate(ROWS):
+        save(f"scans/part {k % 2}/{row['scan']}.png", noise(k, (4, 4)))
+
+
+def loaded(rows=ROWS, state=None, **options):
+    Path("table.csv").write_text("\n".join(map(",".join, [rows[0], *(row.values() for row in rows)])), "utf-8")
+    data = ImageTable("scans", "table.csv", image_size=4, **{**COLUMNS, **options})
+    data.setup("fit")
+    if state:
+        data.load_state_dict(state)
+    return data
+
+
+def read(data):
+    """Return each scan's split, class and group."""
+    found = {}
+    for split in ("train", "val", "test"):
+        dataset = getattr(data, f"{split}_dataloader")().dataset
+        whole = getattr(dataset, "dataset", dataset)
+        for row, (_, label) in zip(getattr(dataset, "indices", range(len(whole))), dataset, strict=True):
+            assert Path(whole.files[row]).stem not in found
+            found[Path(whole.files[row]).stem] = split, data.class_names[label], whole.groups[row]
+    return found
+
+
+def splits_by_patient(found):
+    return [{found[row["scan"]][0] for row in ROWS if row["patient"] == f"P{k}"} for k in range(20)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_scan_has_its_rows_values_and_a_patient_has_one_split(seed):
+    found = read(loaded(seed=seed))
+    assert {scan: cells[1:] for scan, cells in found.items()} == {r["scan"]: (r["finding"], r["site"]) for r in ROWS}
+    assert all(len(splits) == 1 for splits in splits_by_patient(found))
+    assert len({cells[:2] for cells in found.values()}) == 6
+    assert any(len(splits) > 1 for splits in splits_by_patient(read(loaded(seed=seed, keep_together=None))))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "{scan}.png",
+        "{scan}.JPG",
+        "part {part}/{scan}",
+        "scans\\part {part}\\{scan}.png",
+        "{here}/scans/part {part}/{scan}",
+    ],
+)
+def test_a_file_is_found_however_its_path_is_written(written):
+    rows = [{**row, "scan": written.format(**row, part=k % 2, here=Path.cwd())} for k, row in enumerate(ROWS)]
+    assert read(loaded(rows[::-1])) == read(loaded())
+
+
+def test_spellings_of_a_patient_and_a_group_are_one_and_an_empty_group_is_named():
+    rows = [
+        {**r, "patient": r["patient"].lower(), "site": r["site"].lower()} if k > 3 and k % 2 else r
+        for k, r in enumerate(ROWS)
+    ]
+    assert read(loaded(rows)) == read(loaded())
+    assert read(loaded([{**ROWS[0], "site": ""}, *ROWS[1:]]))["s.00"][2] == "unknown"
+
+
+def test_a_new_scan_joins_its_patient_and_a_checkpoint_that_leaked_is_refused():
+    first = loaded([row for k, row in enumerate(ROWS) if k % 3])
+    before, after = read(first), read(loaded(state=first.state_dict(), seed=7))
+    assert before.items() < after.items()
+    assert all(len(splits) == 1 for splits in splits_by_patient(after))
+    read(careless := loaded(keep_together=None))
+    with pytest.raises(ValueError, match="Train again with `keep_together`"):
+        read(loaded(state=careless.state_dict()))
+
+
+def test_a_given_test_split_is_kept_and_validation_is_drawn_by_patient():
+    rows = [{**row, "fold": "Testing" if k < 4 else "train"} for row, k in zip(ROWS, PATIENTS, strict=True)]
+    splits = splits_by_patient(read(loaded(rows, split_column="fold")))
+    assert splits[:4] == [{"test"}] * 4
+    assert {"".join(split) for split in splits[4:]} == {"train", "val"}
+    with pytest.raises(ValueError, match="line 4: `patient` P1 is in test here, and in train on line 3"):
+        loaded([rows[0], {**rows[1], "fold": "train"}, *rows[2:]], split_column="fold")
+
+
+def test_rename_names_and_merges_labels():
+    rows = [{**ROWS[0], "finding": "NA"}, {**ROWS[1], "finding": "2.0"}, *ROWS[2:]]
+    found = read(loaded(rows, rename={"Bad": "tumour", 2: "tumour", "NA": "ok"}))
+    assert [found[f"s.0{k}"][1] for k in (0, 1, 2, 5)] == ["ok", "tumour", "ok", "tumour"]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, {"group_column": "sight"}, "no header row with the columns .*sight.* It starts 'patient,scan"),
+        ({}, {"split_column": "fold"}, "no header row"),
+        ({}, {"rename": {"bed": "tumour"}}, r"`rename` has \['bed'\]"),
+        ({}, {"rename": {"bad": "ok"}}, "two or more classes"),
+        ({"patient": ""}, {}, "line 2: `patient` is empty"),
+        ({"scan": "part 1/s.00"}, {}, "line 2: part 1/s.00 is missing"),
+        ({"scan": "twin"}, {}, "line 2: twin fits several files"),
+    ],
+)
+def test_a_fault_is_named(change, options, message):
+    for part in (0, 1):
+        save(f"scans/part {part}/twin.png", noise(0))
+    with pytest.raises(ValueError, match=message):
+        loaded([{**ROWS[0], **change}, *ROWS[1:]], **options)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax.recipes._listing import clean, images_under, is_image_file
+from lightning_fax.recipes._listing import as_seen, clean, images_under, is_image_file
 
 
 class Finder:
@@ -36,7 +36,7 @@ class Finder:
         found = self.matches(written, anywhere)
         if len(found) != 1:
             problem = f"fits several files, {found[:5]}," if found else "is missing"
-            raise UsageError(f"{where}: {written} {problem} in {self.root}. Correct the row, or the files.")
+            raise UsageError(f"{where}: {as_seen(written)} {problem} in {self.root}. Correct the row, or the files.")
         return found[0], self._exact[found[0]]
 
 

@@ -1,5 +1,6 @@
 """One folder of images, and a table of their labels."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -60,6 +61,7 @@ class ImageTable(ImageData):
         if stage == "fit" or self.class_names is None:
             spellings = _spellings(entry.label for entry in self._entries if entry.split == "train")
             self.class_names = [spellings[key] for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))]
+            _warn_of_look_alikes(self.class_names)
         if stage == "fit" and len(self.class_names) < 2:
             raise UsageError(
                 f"Training needs two or more classes, but the training rows of {self._paths()[1]} have "
@@ -94,7 +96,7 @@ class ImageTable(ImageData):
             name, image = images.find(row[self.file_column], where)
             if image in found:
                 raise UsageError(f"{where}: {row[self.file_column]} is listed twice. Keep one row for each image.")
-            if (split := SPLIT_NAMES.get(row.get(split_column, "train").casefold())) is None:
+            if (split := SPLIT_NAMES.get(folded(row.get(split_column, "train")))) is None:
                 raise UsageError(f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or test.")
             label = _value(row[self.label_column])
             if is_missing(label) and folded(label) not in names:
@@ -121,6 +123,13 @@ class ImageTable(ImageData):
                 f"The labels that it leaves out are {sorted(present - names.keys())[:20]}."
             )
         return names
+
+
+def _warn_of_look_alikes(names: list[str]) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(folded(name.rstrip(".,;").replace("_", " ")), name)) != name:
+            warnings.warn(f"{other!r} and {name!r} are two classes. If they are one, `rename` one.", stacklevel=1)
 
 
 def _value(cell: str) -> str:

@@ -49,10 +49,10 @@ def read_table(
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
         try:
             for cells in reader:
-                header = [folded(cell) for cell in cells]
-                if all(folded(name) in header for name in required):
-                    names = [name for name in (*required, *optional) if folded(name) in header]
-                    if any(header.count(folded(name)) > 1 for name in names):
+                header = [_column(cell) for cell in cells]
+                if all(_column(name) in header for name in required):
+                    names = [name for name in (*required, *optional) if _column(name) in header]
+                    if any(header.count(_column(name)) > 1 for name in names):
                         raise UsageError(f"{path}, line {line}: a column's name appears twice. Rename one.")
                     return _records(path, _rows(path, lines, separator, reader.line_num), header, names, filled)
                 line = reader.line_num + 1
@@ -60,6 +60,10 @@ def read_table(
             broken = f" A quote on line {line} does not close."
     first = text.strip().partition("\n")[0][:200]
     raise UsageError(f"{path} has no header row with the columns {list(required)}. It starts {first!r}.{broken}")
+
+
+def _column(name: str) -> str:
+    return folded(name.replace("_", " "))
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> dict[int, list[str]]:
@@ -78,14 +82,14 @@ def _records(
 ) -> dict[int, dict[str, str]]:
     records = {}
     for line, cells in rows.items():
-        if not any(cells) or [folded(cell) for cell in cells] == header:
+        if not any(cells) or [_column(cell) for cell in cells] == header:
             continue
         if any(cells[len(header) :]):
             raise UsageError(
                 f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator."
             )
         by_column = dict(zip(header, cells, strict=False))
-        records[line] = {name: by_column.get(folded(name), "") for name in names}
+        records[line] = {name: by_column.get(_column(name), "") for name in names}
         if empty := [name for name in required if not records[line][name]]:
             raise UsageError(f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row.")
         if error := next((cell for cell in records[line].values() if _FORMULA_ERROR.fullmatch(cell)), None):

@@ -77,4 +77,5 @@ def as_seen(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    return as_seen(name).casefold()
+    """Return what two spellings of one name share."""
+    return unicodedata.normalize("NFKC", as_seen(name)).casefold()

@@ -97,6 +97,14 @@ def test_a_given_test_split_is_kept_and_validation_is_drawn_by_patient():
         loaded([rows[0], {**rows[1], "fold": "train"}, *rows[2:]], split_column="fold")
 
 
+def test_a_header_in_words_and_full_width_letters_read_the_same_and_a_stray_stop_is_named():
+    rows = [{"Patient ID": r["patient"], **{k: r[k] for k in ("scan", "finding", "site")}} for r in ROWS]
+    rows[-1]["finding"] = "\uff4f\uff4b"
+    assert read(loaded(rows, keep_together="patient_id")) == read(loaded())
+    with pytest.warns(UserWarning, match=r"'ok' and 'ok\.' are two classes"):
+        loaded([*ROWS[:-1], {**ROWS[-1], "finding": "ok."}])
+
+
 def test_rename_names_and_merges_labels():
     rows = [{**ROWS[0], "finding": "NA"}, {**ROWS[1], "finding": "2.0"}, *ROWS[2:]]
     found = read(loaded(rows, rename={"Bad": "tumour", 2: "tumour", "NA": "ok"}))

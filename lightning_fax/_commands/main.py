@@ -17,6 +17,8 @@ _LIGHTNINGS = {
 }
 # Each is a module here, with `main(arguments)`.
 _COMMANDS = {
+    "classify": "Label a folder of images with a checkpoint, into a CSV table.",
+    "export": "Write a checkpoint as ONNX or torch.export, with its class names.",
     "preview": "Draw what a FaX config shows the model as alpha grows.",
     "demo": "Show both methods on handwritten digits.",
 }

@@ -1,0 +1,97 @@
+"""Label every image in a folder, at any depth, with a trained image classifier.
+
+The table has a row for each image: its path in the folder, its class, and each class's probability. An image that
+cannot be read has "unreadable:" and the cause in the place of its class.
+"""
+
+import csv
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from lightning_fax._commands import trained
+from lightning_fax._commands.mistakes import command_parser
+from lightning_fax._core.checks import UsageError, count
+from lightning_fax._core.files import atomic_write, check_output, csv_text
+from lightning_fax._core.tables import show
+from lightning_fax.recipes._image_files import read_image, to_square
+from lightning_fax.recipes._listing import existing_folder, images_under, is_image_file
+
+_EXAMPLE = "lightning-fax classify tuned.ckpt new_photos --out predictions.csv"
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = command_parser("classify", __doc__, _EXAMPLE)
+    trained.add_arguments(parser)
+    parser.add_argument("folder", help="The images.")
+    parser.add_argument("--out", default="predictions.csv", help="The table to write (default: %(default)s).")
+    parser.add_argument("--batch_size", type=int, default=32, help="Images a batch (default: %(default)s).")
+    parser.add_argument("--num_workers", type=int, default=0, help="Processes that read images (default: none).")
+    parser.add_argument("--accelerator", default="auto", help="As for Lightning's Trainer (default: %(default)s).")
+    args = parser.parse_args(arguments)
+    if is_image_file(check_output(args.out, [args.checkpoint]).name):
+        raise UsageError(f"{args.out} is an image's name, and the result is a table. End `--out` with .csv.")
+    try:
+        fabric = Fabric(accelerator=args.accelerator, devices=1)
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(f"`--accelerator {args.accelerator}` is not available here. Try auto or cpu.") from error
+    model = trained.load(args.checkpoint, args.image_size)
+    if model.covariate_size:
+        raise UsageError("This model needs a covariate beside each image, which a folder lacks. Use `export`.")
+
+    images, closed = _Images(existing_folder(args.folder), model.image_size), dict[str, OSError]()
+    total = sum(1 for _ in images_under(images.root, closed.__setitem__))
+    if not total:
+        raise UsageError(f"{args.folder} holds no images that can be listed, at any depth.")
+    loader = DataLoader(
+        images,
+        count("--batch_size", args.batch_size),
+        sampler=images_under(images.root, closed.__setitem__),  # a generator, so that no list of all files is kept
+        num_workers=count("--num_workers", args.num_workers, low=0),
+    )
+    unreadable = 0
+    with (
+        atomic_write(args.out, [args.checkpoint]) as draft,
+        draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        table, blanks = csv.writer(file), [""] * len(model.class_names)
+        table.writerow(["file", "class", *map(csv_text, model.class_names)])
+        for name, fault, scores in tqdm(_scored(model, loader, fabric), total=total, unit=" images", disable=None):
+            unreadable += bool(fault)
+            label = f"unreadable: {fault}" if fault else model.class_names[int(scores.argmax())]
+            cells = blanks if fault else [f"{score:.6f}" for score in scores.tolist()]
+            table.writerow([csv_text(name), csv_text(label), *cells])
+        table.writerows([csv_text(name), f"unreadable: {error.strerror}", *blanks] for name, error in closed.items())
+    show(f"Saved {args.out}, with {total - unreadable:,} images classified.")
+    if unreadable or closed:
+        print(f'Could not read {unreadable + len(closed):,} more. Their class starts "unreadable".', file=sys.stderr)
+
+
+@dataclass
+class _Images(Dataset):
+    """Indexed by an image's path. A sample is (path, why it cannot be read or "", image)."""
+
+    root: Path
+    size: int
+
+    def __getitem__(self, name: Any) -> tuple[str, str, Tensor]:
+        try:
+            return name, "", to_square(read_image(self.root / name), self.size, augment=False, flip=False)
+        except Exception as error:  # whatever one file does to a decoder, the others still get their rows
+            return name, str(error), torch.zeros(3, self.size, self.size)
+
+
+def _scored(model: trained.Trained, loader: DataLoader, fabric: Fabric) -> Iterator[tuple[str, str, Tensor]]:
+    network = fabric.to_device(model.network)
+    for names, faults, images in loader:
+        with torch.inference_mode():
+            scores = network(fabric.to_device(images)).cpu().softmax(1)
+        yield from zip(names, faults, scores, strict=True)

@@ -1,0 +1,79 @@
+"""An image classifier from its checkpoint alone, for `classify` and `export`."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_fax._core.checks import UsageError, count
+from lightning_fax.recipes import ImageClassifier
+
+
+@dataclass(frozen=True)
+class Trained:
+    """``network`` takes an image's centre square, ``image_size`` wide, in [0, 1], and normalises it itself."""
+
+    network: nn.Module
+    class_names: list[str]
+    image_size: int
+    covariate_size: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=_path, help="An ImageClassifier's checkpoint, from `fit` or `compare`.")
+    parser.add_argument(
+        "--image_size",
+        type=int,
+        help="The side of the centre square that the model gets, in [0, 1]. By default, what it was trained with.",
+    )
+
+
+def load(path: Path, image_size: int | None) -> Trained:
+    checkpoint = _read(path)
+    stored = checkpoint.get("ImageClassifier") if isinstance(checkpoint, dict) else None
+    if stored is None or stored.get("own_forward"):
+        raise UsageError(
+            f"{path} is not from a plain recipes.ImageClassifier, so it does not say how to run its network. "
+            "For a module of your own, use Lightning's `Trainer.predict` or `to_onnx`."
+        )
+    model = ImageClassifier()
+    model.on_load_checkpoint(checkpoint)
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        raise UsageError(f"The weights in {path} are not those of a plain {model.architecture}.") from error
+    if not all(weights.isfinite().all() for weights in model.parameters()):
+        raise UsageError(f"The weights in {path} hold NaN or infinity: the training diverged. Lower its `lr`.")
+    size = count("--image_size", _trained_size(checkpoint, path) if image_size is None else image_size)
+    return Trained(model.network.eval(), list(stored["class_names"]), size, model.covariate_size)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _read(path: Path) -> Any:
+    if not path.is_file():
+        raise UsageError(f"There is no checkpoint file {str(path)!r}.")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler raises whatever the bytes lead it to
+        raise UsageError(
+            f"Cannot read {path} as a checkpoint: it is another kind of file, is cut short, or holds Python objects "
+            "besides tensors and plain values."
+        ) from error
+
+
+def _trained_size(checkpoint: dict[str, Any], path: Path) -> int:
+    """Format version 1 has the size in the DataModule's state alone, under whatever its class is called."""
+    states = (state for state in checkpoint.values() if isinstance(state, dict) and "splits" in state)
+    for state in (checkpoint["ImageClassifier"], *states):
+        if state.get("image_size"):
+            return state["image_size"]
+    raise UsageError(
+        f"{path} does not say how its images were prepared. If they were centre squares in [0, 1], not normalised, "
+        "give their side as `--image_size`."
+    )

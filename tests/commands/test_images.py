@@ -1,0 +1,176 @@
+"""`classify` and `export`, on a network so small that ONNX export takes a moment."""
+
+import csv
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torchvision import models
+
+from lightning_fax._commands import export
+from lightning_fax.recipes import ImageClassifier, ImageFolders, MaskedImages
+from tests.commands.test_cli import command
+from tests.recipes.files import class_folders, masked_folder, noise, save
+from tests.support import ROOT, trainer
+
+CLASSES = {"=red()": 10, "green, pale": 8, "синий": 6}
+
+
+@pytest.fixture(autouse=True)
+def run(isolated, monkeypatch):
+    def small(name, weights):
+        return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), nn.Linear(36, 2))
+
+    monkeypatch.setattr(models, "get_model", small)
+    class_folders("photos", CLASSES)
+    return lambda *arguments: command(monkeypatch, *arguments)
+
+
+def fitted(data=None, model=None, **saving):
+    model, fit = model or ImageClassifier(), trainer()
+    fit.fit(model, data or ImageFolders("photos", image_size=8, batch_size=4))
+    fit.save_checkpoint("model.ckpt", **saving)
+    return model.eval()
+
+
+def rewrite(change):
+    checkpoint = torch.load("model.ckpt")
+    change(checkpoint)
+    torch.save(checkpoint, "model.ckpt")
+
+
+def as_version_1(checkpoint):
+    kept = {name: checkpoint["ImageClassifier"][name] for name in ("architecture", "class_names", "covariate_size")}
+    checkpoint["ImageClassifier"] = {"format_version": 1, **kept}
+
+
+def table(path="predictions.csv"):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+def from_the_manual():
+    """Return the manual's function, which runs `model.onnx` without torch."""
+    names = {}
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL)[1], names)
+    return names
+
+
+@pytest.mark.parametrize("form", ["whole", "weights only", "version 1"])
+def test_classify_gives_the_scores_of_the_models_own_test_loader(run, form):
+    model = fitted(weights_only=form == "weights only")
+    if form == "version 1":
+        rewrite(as_version_1)
+    run("classify", "model.ckpt", "photos", "--batch_size=5", f"--num_workers={int(form == 'whole')}")
+    data = ImageFolders("photos", test="photos", image_size=8)
+    data.setup("test")
+    ((images, _),), (header, *rows) = data.test_dataloader(), table()
+    expected = model(images).softmax(1)
+    assert header == ["file", "class", "'=red()", "green, pale", "синий"]
+    assert [row[0] for row in rows] == [name.replace("=", "'=") for name in data.test_dataloader().dataset.names]
+    assert [row[1] for row in rows] == [header[2 + k] for k in expected.argmax(1)]
+    assert torch.allclose(torch.tensor([list(map(float, row[2:])) for row in rows]), expected, atol=1e-5)
+
+
+def test_what_cannot_be_read_gets_a_row_and_the_rest_is_classified(run, monkeypatch, capsys):
+    fitted()
+    for name in ("a.png", "closed/b.png", "cut.png", "deep/er/c.JPG"):
+        save(f"new/{name}", noise(0))
+    save("new/strip.png", noise(0, (1, 3000)))
+    Path("new/cut.png").write_bytes(Path("new/cut.png").read_bytes()[:200])
+    Path("new/empty.jpg").touch()
+    Path("new/notes.txt").touch()
+    Path("new/link.png").symlink_to("gone.png")
+
+    def listdir(path, real=os.listdir):
+        if Path(path).name == "closed":
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    run("classify", "model.ckpt", "new", "--out", "tables/new.csv")
+    rows = table("tables/new.csv")[1:]
+    assert [row[0] for row in rows if all(row)] == ["a.png", "deep/er/c.JPG", "strip.png"]
+    unreadable = [row[0] for row in rows if row[1].startswith("unreadable: ") and row[2:] == [""] * 3]
+    assert unreadable == ["cut.png", "empty.jpg", "link.png", "closed/"]
+    assert "Could not read 4 more" in capsys.readouterr().err
+
+
+def test_an_interrupted_run_keeps_the_earlier_table(run, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    fitted()
+    Path("predictions.csv").write_text("earlier")
+    monkeypatch.setattr(nn.Flatten, "forward", interrupt)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        run("classify", "model.ckpt", "photos")
+    assert (sorted(os.listdir()), table()) == (["model.ckpt", "photos", "predictions.csv"], [["earlier"]])
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+def test_an_export_takes_any_batch_and_a_covariate(run, suffix):
+    masked_folder("plants")
+    model = fitted(MaskedImages("plants", covariate="age", covariate_size=12, masks=False, image_size=8))
+    run("export", "model.ckpt", f"--out=model.{suffix}")
+    images, ages = torch.rand(7, 3, 8, 8), torch.eye(12)[5:]
+    if suffix == "onnx":
+        manual = from_the_manual()
+        found, session = manual["metadata"], manual["session"]
+        assert [given.shape for given in session.get_inputs()] == [["batch", 3, 8, 8], ["batch", 12]]
+        logits = torch.tensor(session.run(["logits"], {"images": images.numpy(), "covariate": ages.numpy()})[0])
+    else:
+        found = {"class_names": "", "preprocessing": ""}
+        logits = torch.export.load("model.pt2", extra_files=found).module()(images, ages)
+    assert torch.allclose(logits, model(images, ages), atol=1e-5)
+    assert json.loads(found["class_names"]) == ["flétri", "sain"]
+    assert json.loads(found["preprocessing"])["image_size"] == 8
+    with pytest.raises(SystemExit, match="needs a covariate"):
+        run("classify", "model.ckpt", "photos")
+
+
+def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
+    fitted()
+    program = export._program
+    monkeypatch.setattr(export, "_program", lambda network, inputs: program(nn.Sequential(network, nn.Tanh()), inputs))
+    with pytest.raises(SystemExit, match="logits differ"):
+        run("export", "model.ckpt", "--out=model.pt2")
+    assert sorted(os.listdir()) == ["model.ckpt", "photos"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "change", "message"),
+    [
+        ("classify model.ckpt photos --out model.ckpt", None, "also an input"),
+        ("classify model.ckpt photos --out photos/синий/0.png", None, "an image's name"),
+        ("classify model.ckpt nowhere", None, "no folder 'nowhere'"),
+        ("classify photos model.ckpt", None, "no checkpoint file 'photos'"),
+        ("classify photos/синий/0.png photos", None, "another kind of file"),
+        ("classify model.ckpt photos --accelerator abacus", None, "not available"),
+        ("classify model.ckpt photos", lambda c: c.pop("ImageClassifier"), "not from a plain"),
+        ("classify model.ckpt photos", lambda c: c["state_dict"]["network.head.bias"].fill_(torch.nan), "diverged"),
+        ("classify model.ckpt photos", lambda c: (as_version_1(c), c.pop("ImageFolders")), "give their side"),
+        ("export model.ckpt --out model.ckpt", None, "also an input"),
+        ("export model.ckpt --out model.tflite", None, "says no format"),
+    ],
+)
+def test_a_mistake_takes_one_line_and_writes_nothing(run, arguments, change, message):
+    fitted()
+    rewrite(change or len)
+    with pytest.raises(SystemExit, match=rf"\AError: .*{message}.*\Z"):
+        run(*arguments.split())
+    assert sorted(os.listdir()) == ["model.ckpt", "photos"]
+
+
+def test_a_subclass_with_its_own_forward_is_not_run_as_a_plain_one(run):
+    class Inverting(ImageClassifier):
+        def forward(self, images):
+            return super().forward(1 - images)
+
+    fitted(model=Inverting())
+    with pytest.raises(SystemExit, match="not from a plain"):
+        run("classify", "model.ckpt", "photos")

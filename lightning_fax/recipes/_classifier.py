@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DistributedSampler
 
 from lightning_fax._core.checks import choice
+from lightning_fax._lightning.ranks import distributed_sampler, real_rows
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._scoring.metric import ObjectiveMetric
 
@@ -121,8 +121,5 @@ class Classifier(LightningModule):
 
 def _ends_in_padding(loader: Any, batch_idx: int) -> bool:
     """A DistributedSampler evens out the ranks: those that are a sample short end with a copy of another."""
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or len(sampler) * sampler.num_replicas != sampler.total_size:
-        return False
-    own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return own < min(len(sampler), (batch_idx + 1) * (loader.batch_size or 1))
+    sampler = distributed_sampler(loader)
+    return sampler is not None and real_rows(sampler) < min(len(sampler), (batch_idx + 1) * (loader.batch_size or 1))

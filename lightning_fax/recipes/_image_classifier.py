@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._lightning.trainer import datamodule_of
+from lightning_fax._lightning.wrapper import unwrapped
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_network import ImageNetwork
@@ -38,8 +39,7 @@ class ImageClassifier(Classifier):
     def setup(self, stage: str) -> None:
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
-            data = datamodule_of(self.trainer)
-            data = getattr(data, "base", data)
+            data = unwrapped(datamodule_of(self.trainer))
             self._image_size = data.image_size if isinstance(data, ImageData) else None
 
     def on_validation_start(self) -> None:

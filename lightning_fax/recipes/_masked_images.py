@@ -74,16 +74,14 @@ class MaskedImages(ImageTable):
         needed = [entry.split != "test" and bool(self.masks or self.backgrounds) for entry, _, _ in rows]
         masks = Finder(folder) if any(needed) or (self.masks and folder.is_dir()) else None
         return [
-            replace(
-                entry, mask=masks and self._mask_of(entry, masks, need, where), covariate=self._covariate_of(row, where)
-            )
+            replace(entry, mask=self._mask_of(entry, masks, need, where), covariate=self._covariate_of(row, where))
             for (entry, row, where), need in zip(rows, needed, strict=True)
         ]
 
-    def _mask_of(self, entry: Entry, masks: Finder, needed: bool, where: str) -> Path | None:
+    def _mask_of(self, entry: Entry, masks: Finder | None, needed: bool, where: str) -> Path | None:
         stem, _, extension = entry.name.rpartition(".")
         name = f"{stem}{self.mask_suffix}.{extension}"
-        if not needed and not masks.matches(name):
+        if masks is None or not (needed or masks.matches(name)):
             return None
         _, mask = masks.find(name, where, anywhere=False)
         if (size := upright_size(mask)) != (expected := upright_size(entry.image)):

@@ -32,7 +32,7 @@ from lightning_fax.recipes._colored_digits import MEANS
 PALETTE = torch.tensor(MEANS) / 255
 STRIP = (0, 0, 3, 32)
 WORDS, PADDING, UNKNOWN = 32, 0, 1
-HAM_SIZE = (64, 48)
+HAM_SIZE = (44, 33)
 
 Plant = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # rows and their shortcuts' classes -> inputs, perhaps masks
 
@@ -62,12 +62,13 @@ class Task:
     network: Callable[[], nn.Module]
     focus: Any
     augmentation: Any
-    epochs: int = 15
+    epochs: int = 8
     objective: str = "accuracy"
     optimizer: dict[str, Any] = field(default_factory=lambda: {"lr": 0.03})
 
     def model(self) -> Classifier:
-        return Classifier(self.network(), milestones=[self.epochs * 4 // 5], **self.optimizer)
+        network = self.network().to(memory_format=torch.channels_last)
+        return Classifier(network, milestones=[self.epochs * 4 // 5], **self.optimizer)
 
     def wrapped(self, **options: Any) -> FaXDataModule:
         masks = range(2, len(self.data.train_set.tensors))
@@ -152,7 +153,7 @@ def backgrounds(args: argparse.Namespace, seed: int) -> Task:
         return ((0.3 + 0.6 * scenes[rows]) * PALETTE[shown, :, None, None]).masked_fill(masks[:, None], 1), masks
 
     data = _planted(digits.targets, plant, _thirds(10_000, rng), rng)
-    return Task(data, partial(SmallConvNet, stride=2), focus.Foreground(2), _RandomBackground(), epochs=10)
+    return Task(data, partial(SmallConvNet, stride=2), focus.Foreground(2), _RandomBackground(), epochs=5)
 
 
 class TextNet(nn.Module):
@@ -190,8 +191,8 @@ def word(args: argparse.Namespace, seed: int) -> Task:
         return others.where((text >= codes.start) & (text < codes.stop), text)
 
     network, hide = partial(TextNet, codes.stop + len(ids), 77), focus.Hide(token_ids=codes, fill=UNKNOWN)
-    adam = {"optimizer": "adam", "lr": 0.003, "weight_decay": 0}
-    return Task(_planted(labels, plant, parts, rng), network, hide, random_word, epochs=15, optimizer=adam)
+    adam = {"optimizer": "adam", "lr": 0.005, "weight_decay": 0}
+    return Task(_planted(labels, plant, parts, rng), network, hide, random_word, optimizer=adam)
 
 
 def column(args: argparse.Namespace, seed: int) -> Task:
@@ -212,7 +213,7 @@ def column(args: argparse.Namespace, seed: int) -> Task:
         return torch.column_stack([rows[:, :-1], torch.randn(len(rows)).to(rows)])
 
     data = _planted(labels, plant, _thirds(len(labels), rng), rng)
-    return Task(data, network, focus.Hide(columns=-1), noise, epochs=5)
+    return Task(data, network, focus.Hide(columns=-1), noise, epochs=3)
 
 
 @cache
@@ -238,7 +239,7 @@ def ham10000(args: argparse.Namespace, seed: int) -> Task:
     parts = fifths(fields[1], lesions, seed)
     data = Splits(*(TensorDataset(*(part[rows] for part in fields)) for rows in parts), balanced=True)
     network = partial(SmallConvNet, num_classes=7, stride=2)
-    return Task(data, network, focus.Foreground(2), _RandomBackground(), 10, "mean_recall", {"lr": 0.01})
+    return Task(data, network, focus.Foreground(2), _RandomBackground(), 6, "mean_recall", {"lr": 0.01})
 
 
 TASKS: dict[str, Callable[[argparse.Namespace, int], Task]] = {

@@ -15,9 +15,14 @@ ROWS: dict[str, tuple[Any, Any, str]] = {
     "step at half": (focus.Grayscale, schedules.Step(0.5), "mix"),
     "mixing": (focus.Grayscale, schedules.Linear(), "mix"),
     "blending": (focus.Grayscale, schedules.Linear(), "blend"),
+    "swapping": (lambda: focus.Swapped(focus.Grayscale()), schedules.Constant(0), "mix"),
+    "mirroring": (focus.Grayscale, schedules.Constant(0), "mirror"),
+    "mirroring, rising alpha": (focus.Grayscale, schedules.Linear(), "mirror"),
+    "mixing, fixed rate": (focus.Grayscale, schedules.Linear(), "mix"),
     "RandomColor, mixing": (focus.RandomColor, schedules.Linear(), "mix"),
     "RandomColor, constant 0": (focus.RandomColor, schedules.Constant(0), "mix"),
 }
+STRONG_BIAS_ONLY = ("swapping", "mirroring", "mirroring, rising alpha", "mixing, fixed rate")
 NETWORKS = {"SmallConvNet": partial(SmallConvNet, stride=2), "KimNet": KimNet}
 SETTINGS = {
     "network": "SmallConvNet",
@@ -49,8 +54,8 @@ def main() -> None:
     args = arguments(__doc__)
     for seed in args.seeds:
         for variance in (0.02, 0.05):
-            settings = {**SETTINGS, "variance": variance}
-            for row in ROWS:
+            for row in (row for row in ROWS if variance == 0.02 or row not in STRONG_BIAS_ONLY):
+                settings = {**SETTINGS, "variance": variance, **({"milestones": []} if "fixed rate" in row else {})}
                 cell(
                     args, "colored_mnist", f"{variance}: {row}", seed, settings, partial(run, args, row, seed, settings)
                 )

@@ -7,11 +7,20 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, evaluate, schedules
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    SelMixFineTune,
+    evaluate,
+    objectives,
+    schedules,
+)
 from tests.support import Data, Net, Seen, blobs, trainer, weights
 
 POOL = blobs([15] * 3, seed=5).tensors[0]
 VALIDATION = blobs([40, 40, 1], seed=1)  # an odd size, and a class that only one rank can see
+GROUPS = ["c", *"aab" * 26, "b", "b"]
 NUMBERED = TensorDataset(torch.arange(1.0, 65)[:, None].expand(-1, 6), torch.arange(64) % 3)
 
 
@@ -72,6 +81,15 @@ def selmix(name, options, *callbacks, model=None, ckpt_path=None, **settings):
     return callback
 
 
+def grouped(options):
+    """One group has a single sample, which one rank alone sees."""
+    torch.manual_seed(0)
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.95, classes=1, groups=["a", "b"])])
+    groups = {"train": ["a", "b"] * 78, "val": GROUPS}
+    run = trainer(SelMixFineTune(objective, lr=1e-3), Record("grouped"), **options)
+    run.fit(Net(), SelMixDataModule(Data(val=VALIDATION), groups=groups, steps_per_epoch=2))
+
+
 def fax(name, options, **source):
     torch.manual_seed(0)
     data = FaXDataModule.from_loaders(DataLoader(NUMBERED, batch_size=16, shuffle=True), **source)
@@ -95,6 +113,7 @@ def main(scenario):
     selmix("resumed", options, ckpt_path="rounds/epoch=0.ckpt")
     selmix("late", options, model=BuiltInSetup())
     selmix("unsharded", {**options, "use_distributed_sampler": False}, model=Jittered())
+    grouped(options)
     selmix("alone", options, EvaluatesAlone(), model=Gathers())
     selmix("backbone", options, freeze_backbone=False, restore_best=False)
     fax("focus", options, focus=torch.neg)

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
+from lightning_fax import Report
 from tests import distributed
 from tests.support import Net, confusion_of, same_weights, weights
 
@@ -44,11 +46,23 @@ def check_selmix(name):
     assert (first["inputs"] != second["inputs"]).any(1).float().mean() > 0.5
 
 
+def check_groups_and_offsets(first, second):
+    assert same_weights(first["weights"], second["weights"])
+    model, report = Net(), Report.from_dict(first["result"])
+    model.load_state_dict(first["weights"])
+    assert (min(report.violations) > 0, report.best.violation, report.offsets is None) == (True, 0, False)
+    for name in "abc":
+        rows = [row for row, group in enumerate(distributed.GROUPS) if group == name]
+        expected = confusion_of(model, TensorDataset(*distributed.VALIDATION[rows]))
+        assert torch.equal(report.best.groups[name].confusion, expected)
+
+
 def check_all(codes, output):
     assert all(codes), output
     assert "The features that enter the head hold NaN" in output, output
     for name in ("selmix", "late", "unsharded", "alone"):
         check_selmix(name)
+    check_groups_and_offsets(*ranks("grouped"))
     for whole, resumed in zip(ranks("selmix"), ranks("resumed"), strict=True):
         assert torch.equal(resumed["inputs"], whole["inputs"][5 * 16 :])
         assert same_weights(resumed["weights"], whole["weights"])

@@ -24,12 +24,24 @@ class Layout:
     target_keys: tuple[Key, ...] = (1,)
     drop_keys: tuple[Key, ...] = ()
     class_names: tuple[str, ...] | None = None
+    group_keys: tuple[Key, ...] = ()
+    groups: Any = dataclasses.field(default=None, compare=False)  # one a sample, or a mapping from split to that
+    group_names: tuple[str, ...] | None = None
 
     def inputs(self, batch: Any) -> Any:
         return get(batch, self.input_key, "input_key")
 
     def targets(self, batch: Any) -> Any:
         return get(batch, self.target_keys[0], "target_key")
+
+    def has_extra(self, batch: Any, key: Key) -> bool:
+        """In a batch that lacks its last field, the key -1 would pick the targets."""
+        main = [locate(batch, other) for other in (self.input_key, *self.target_keys) if has(batch, other)]
+        return has(batch, key) and locate(batch, key) not in main
+
+    def dropped(self, batch: Any) -> Any:
+        """Return the batch as the user's step gets it. A split may lack the groups."""
+        return drop(batch, [key for key in self.drop_keys if key not in self.group_keys or self.has_extra(batch, key)])
 
 
 def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:

@@ -1,11 +1,9 @@
 """The FaX wrapper."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, Dataset
 
@@ -20,8 +18,6 @@ from lightning_fax._lightning.relay import RelayLoader, indexable_loader, worker
 from lightning_fax._lightning.wrapper import Wrapper
 from lightning_fax.focus import BatchFocus
 from lightning_fax.focus._functions import as_batch_focus
-
-_HOOK = "on_after_batch_transfer"
 
 
 class FaXDataModule(Wrapper):
@@ -80,11 +76,6 @@ class FaXDataModule(Wrapper):
         inputs, self._doubled = self._doubled, None
         return inputs
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if self._module_owns_hook():  # Lightning would say that we shadow the module's hook, which we call
-            warnings.filterwarnings("ignore", message=f"You have overridden `{_HOOK}` in both")
-
     def train_dataloader(self) -> Any:
         loader = self.base.train_dataloader()
         if self.focusing.focused is None:
@@ -113,18 +104,7 @@ class FaXDataModule(Wrapper):
             batch = self._expanded(batch, self.focusing.focus)
         if self.focusing.strategy == "mirror" and self.trainer is not None and self.trainer.training:
             self._doubled = self.batch_layout.inputs(batch)
-        predicting = self.trainer is not None and self.trainer.predicting  # such batches often carry no mask
-        return fields.drop(
-            batch, [key for key in self.batch_layout.drop_keys if not predicting or fields.has(batch, key)]
-        )
-
-    def _as_user_leaves_it(self, batch: Any, dataloader_idx: int) -> Any:
-        owner: Any = self.trainer.lightning_module if self.trainer and self._module_owns_hook() else self.base
-        return owner.on_after_batch_transfer(batch, dataloader_idx)
-
-    def _module_owns_hook(self) -> bool:
-        module = self.trainer.lightning_module if self.trainer else None
-        return is_overridden(_HOOK, module) and not is_overridden(_HOOK, self.base)
+        return self._without_dropped(batch)
 
     def _running(self) -> tuple[Trainer, AlphaPlan]:
         if self.trainer is None or self._plan is None:

@@ -26,7 +26,7 @@ from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.learning_rate import set_cosine_rate
 from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.pairs import ClassIndex, Pairs, draw_betas, mix_pairs
-from lightning_fax._selmix.rounds import Rounds, Settings, absent_classes, closing_warnings
+from lightning_fax._selmix.rounds import Rounds, Settings
 from lightning_fax._selmix.wrapper import SelMixDataModule
 from lightning_fax.objectives import Objective
 
@@ -95,7 +95,7 @@ def fine_tune_head(
         loader = whole_loader(source.base.val_dataloader())
     assert weights is not None and report is not None, "round 0 is always measured"
     replace_head(target, {name: value.to(own_dtype) for name, value in weights.items()}, run, loader)
-    for message in (*absent_classes(report.start, labelled.counts), *closing_warnings(report)):
+    for message in (*rounds.opening_warnings(report.start, labelled.counts), *report._warnings()):
         warnings.warn(message, stacklevel=2)
     return report
 

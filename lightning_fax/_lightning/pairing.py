@@ -16,6 +16,8 @@ W = TypeVar("W", bound=Wrapper)
 
 def wrapper_for(callback: Callback, trainer: Trainer, kind: type[W]) -> W:
     data, name = datamodule_of(trainer), kind.callback_name
+    if isinstance(data, Wrapper) and isinstance(data.base, kind):
+        raise UsageError(f"{name} has no part in a fit on {data}, which uses the focus by itself. Remove it.")
     if not isinstance(data, kind):
         raise UsageError(
             f"{name} needs its wrapper. Pass `{kind.__name__}(datamodule, ...)` to `fit`; for bare loaders, use "

@@ -26,6 +26,11 @@ def gathered(trainer: Trainer, tensor: Tensor) -> Tensor:
     return summed(trainer, mine)
 
 
+def objects(trainer: Trainer, mine: Any) -> list[Any]:
+    """Return every rank's object."""
+    return [trainer.strategy.broadcast(mine, src=rank) for rank in range(trainer.world_size)]
+
+
 def distributed_sampler(loader: Any) -> DistributedSampler | None:
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)

@@ -1,14 +1,18 @@
 """What both wrappers share: they stand in for the user's DataModule in everything that they do not change."""
 
+import warnings
 from typing import Any, ClassVar, Self
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import Dataset
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Layout
+from lightning_fax._core.fields import Layout, drop, has
 from lightning_fax._lightning.plain import FromDatasets, FromLoaders
 from lightning_fax._lightning.trainer import callbacks_of, datamodule_of
+
+_HOOK = "on_after_batch_transfer"
 
 
 def _forwarded(name: str) -> Any:
@@ -25,6 +29,7 @@ class Wrapper(LightningDataModule):
     base: LightningDataModule
     batch_layout: Layout
     callback_name: ClassVar[str]
+    may_nest: ClassVar[bool] = False
 
     val_dataloader = _forwarded("val_dataloader")
     test_dataloader = _forwarded("test_dataloader")
@@ -44,10 +49,10 @@ class Wrapper(LightningDataModule):
     def __init__(self, base: LightningDataModule) -> None:
         # LightningDataModule.__init__ is left out: the flags that it sets must be read from the base.
         name = type(self).__name__
-        if isinstance(base, Wrapper):
+        if isinstance(base, Wrapper) and (base.callback_name == self.callback_name or not self.may_nest):
             raise UsageError(
-                f"{name} cannot wrap a {type(base).__name__}. Use the methods one after the other: train with "
-                "FaXDataModule(data), then fine-tune with SelMixDataModule(data)."
+                f"{name} cannot wrap a {type(base).__name__}. The methods go one after the other: train with "
+                "FaXDataModule(data), then fine-tune with SelMixDataModule(FaXDataModule(data))."
             )
         refuse_old_namespace(base)
         if not isinstance(base, LightningDataModule):
@@ -94,6 +99,22 @@ class Wrapper(LightningDataModule):
             if not any(isinstance(callback, _BaseState) for callback in callbacks):
                 callbacks.insert(0, _BaseState())
         self._setup_base(stage)
+        if self._module_owns_hook():  # Lightning would say that we shadow the module's hook, which we call
+            warnings.filterwarnings("ignore", message=f"You have overridden `{_HOOK}` in both")
+
+    def _as_user_leaves_it(self, batch: Any, dataloader_idx: int) -> Any:
+        owner: Any = self.trainer.lightning_module if self.trainer and self._module_owns_hook() else unwrapped(self)
+        return owner.on_after_batch_transfer(batch, dataloader_idx)
+
+    def _module_owns_hook(self) -> bool:
+        module = self.trainer.lightning_module if self.trainer else None
+        return is_overridden(_HOOK, self) and is_overridden(_HOOK, module) and not is_overridden(_HOOK, unwrapped(self))
+
+    def _without_dropped(self, batch: Any) -> Any:
+        layout = self.batch_layout
+        if self.trainer is not None and self.trainer.predicting:  # such batches often carry no mask
+            return drop(batch, [key for key in layout.drop_keys if has(batch, key)])
+        return layout.dropped(batch)
 
     def _setup_base(self, stage: str) -> None:
         self.base.setup(stage)
@@ -128,12 +149,12 @@ class _BaseState(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = datamodule_of(trainer)
         if isinstance(data, Wrapper) and type(data).__qualname__ in checkpoint:
-            checkpoint[type(data.base).__qualname__] = checkpoint.pop(type(data).__qualname__)
+            checkpoint[type(unwrapped(data)).__qualname__] = checkpoint.pop(type(data).__qualname__)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = datamodule_of(trainer)
-        if isinstance(data, Wrapper) and type(data.base).__qualname__ in checkpoint:
-            data.base.load_state_dict(checkpoint[type(data.base).__qualname__])
+        if isinstance(data, Wrapper) and type(unwrapped(data)).__qualname__ in checkpoint:
+            data.base.load_state_dict(checkpoint[type(unwrapped(data)).__qualname__])
 
 
 def unwrapped(data: Any) -> Any:

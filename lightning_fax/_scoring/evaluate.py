@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -13,11 +14,14 @@ from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import layout_of
 from lightning_fax._reports import Scores, score
+from lightning_fax._scoring import limits
 from lightning_fax._scoring.counts import Counts
+from lightning_fax._scoring.groups import grouping, in_order, require, with_group_names
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
 from lightning_fax._scoring.logits import PROBABILITIES, like_probabilities
 from lightning_fax._scoring.runner import Read, Runner, View, running, whole_loader
 from lightning_fax.objectives import Objective
+from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
 
 
@@ -33,6 +37,9 @@ def evaluate(
     target_key: int | str = 1,
     class_names: Sequence[str] | None = None,
     train_counts: Sequence[int] | None = None,
+    group_key: int | str | Sequence[int | str] | None = None,
+    group_names: Sequence[str] | None = None,
+    drop_keys: int | str | Sequence[int | str] = (),
 ) -> Scores:
     """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
 
@@ -50,15 +57,27 @@ def evaluate(
         target_key: The batch field with the labels.
         class_names: By default, the ``class_names`` or ``classes`` of the DataModule or the data set.
         train_counts: Each class's number of training samples, for objectives on head and tail classes.
+        group_key: The batch field with each sample's group, or several, which are crossed. By default, a wrapper's
+            groups, or the data set's ``groups``.
+        group_names: The names of groups 0, 1 and so on.
+        drop_keys: Fields that your step does not expect, such as the group's.
     """
     _check_loader(dataloader)
     resolved, layout = as_objective(objective), fields.Layout(input_key, fields.as_keys(target_key))
-    own_keys = layout if layout != fields.Layout() else None
-    with running(model, trainer, datamodule, forward=forward, layout=own_keys) as runner:
+    if layout == fields.Layout():
+        layout = layout_of(datamodule)
+    if group_key is not None or group_names is not None:
+        given = grouping(group_key, None, group_names)
+        layout = (
+            replace(layout, **given) if group_key is not None else replace(layout, group_names=given["group_names"])
+        )
+    layout = replace(layout, drop_keys=tuple(dict.fromkeys((*layout.drop_keys, *fields.as_keys(drop_keys)))))
+    with running(model, trainer, datamodule, forward=forward, layout=layout) as runner:
         if isinstance(dataloader, DataLoader):
             whole_loader(dataloader)
         names = layout_of(datamodule).class_names if class_names is None else class_names
-        return scores_of(runner, dataloader, resolved.bind(train_counts), names)
+        each = None if group_key is None else lambda read: require(layout, read.groups)
+        return scores_of(runner, dataloader, resolved.bind(train_counts), names, each=each)
 
 
 def scores_of(
@@ -70,15 +89,17 @@ def scores_of(
     each: Callable[[Read], None] | None = None,
 ) -> Scores:
     """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names."""
-    counts, squashed = Counts(), True
+    counts, squashed = Counts(samples=limits.size_of(loader)), True
     for read in runner.read(loader, "Evaluating", view):
-        counts.add(read.labels, read.logits)
         if each:
             each(read)
+        check_groups(objective, read.groups is not None)
+        counts.add(read.labels, read.logits, groups=read.groups)
         squashed = squashed and like_probabilities(read.logits)
     if names is None:
-        names = _class_names(len(counts.confusion), runner.data, getattr(loader, "dataset", None))
-    scores = score(objective.bind(class_names=names), counts.confusion)
+        names = _class_names(counts.confusion.shape[-1], runner.data, getattr(loader, "dataset", None))
+    counts.arrange(in_order(counts.group_names, runner.layout))
+    scores = score(with_group_names(objective.bind(class_names=names), counts.group_names), counts.confusion)
     if thin := scores._thin_support():
         warnings.warn(thin, stacklevel=3)
     if squashed:

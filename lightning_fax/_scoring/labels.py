@@ -14,13 +14,13 @@ from lightning_fax._scoring.logits import labels_of
 
 def exposed_labels(dataset: Any, key: Key) -> Tensor | None:
     """Return every sample's label, or None where the data set does not show them."""
-    if _is_plain(dataset, Subset):
+    if is_plain(dataset, Subset):
         labels = exposed_labels(dataset.dataset, key)
         return None if labels is None else labels[torch.as_tensor(dataset.indices, dtype=torch.long)]
-    if _is_plain(dataset, ConcatDataset):
+    if is_plain(dataset, ConcatDataset):
         parts = [exposed_labels(part, key) for part in dataset.datasets]
         return None if any(part is None for part in parts) else torch.cat([p for p in parts if p is not None])
-    if _is_plain(dataset, TensorDataset):
+    if is_plain(dataset, TensorDataset):
         return labels_of(dataset.tensors[key]) if key in range(-len(dataset.tensors), len(dataset.tensors)) else None
     if isinstance(key, int) and key not in (1, -1):  # `targets` would be some other field
         return None
@@ -59,9 +59,9 @@ def check_same_classes(known: Sequence[str] | None, held_out: Any) -> None:
 
 
 def _parts(dataset: Any) -> list[Any]:
-    if _is_plain(dataset, Subset):
+    if is_plain(dataset, Subset):
         return [dataset.dataset]
-    return dataset.datasets if _is_plain(dataset, ConcatDataset) else []
+    return dataset.datasets if is_plain(dataset, ConcatDataset) else []
 
 
 def _from_attribute(dataset: Any) -> Tensor | None:
@@ -76,6 +76,6 @@ def _from_attribute(dataset: Any) -> Tensor | None:
     return None
 
 
-def _is_plain(dataset: Any, kind: type[Any]) -> bool:
+def is_plain(dataset: Any, kind: type[Any]) -> bool:
     """A subclass with a ``__getitem__`` of its own may return other labels than those that it holds."""
     return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__

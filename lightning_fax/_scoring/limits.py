@@ -1,5 +1,8 @@
 """The sizes past which SelMix refuses to start."""
 
+import math
+from typing import Any
+
 import psutil
 
 from lightning_fax._core.checks import UsageError
@@ -10,11 +13,17 @@ _BYTES_A_PAIR = 80  # ten K by K tables of 8-byte numbers are alive at a round's
 _USABLE_SHARE = 0.8
 
 
-def check_classes(num_classes: int) -> None:
+def check_classes(num_classes: int, what: str = "classes") -> None:
     way_out = "Merge rare classes, or fine-tune a head over fewer of them."
     if num_classes > MAX_CLASSES:
-        raise UsageError(f"The head has {num_classes:,} classes, and the limit is {MAX_CLASSES:,}. {way_out}")
-    check_memory(_BYTES_A_PAIR * num_classes**2, f"The pair tables of {num_classes:,} classes", way_out)
+        raise UsageError(f"There are {num_classes:,} {what}, and the limit is {MAX_CLASSES:,}. {way_out}")
+    check_memory(_BYTES_A_PAIR * num_classes**2, f"The pair tables of {num_classes:,} {what}", way_out)
+
+
+def size_of(loader: Any) -> float:
+    """Return the number of samples behind a loader, or infinity where it does not say."""
+    dataset: Any = getattr(loader, "dataset", None)
+    return len(dataset) if hasattr(dataset, "__len__") else math.inf
 
 
 def check_pool(size: int) -> None:

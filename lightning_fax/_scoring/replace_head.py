@@ -19,14 +19,19 @@ from lightning_fax._scoring.runner import Read, Runner
 _CHECKED_ROWS = 128
 
 
+def linear_logits(head: Head, features: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:
+    """Return f W^T + b on the host, with the head's own weights or with others."""
+    given: Any = weights or {"weight": head.layer.weight, "bias": head.layer.bias}
+    weight, *bias = (
+        given[k].detach().to(features.device).float() for k in ("weight", "bias") if given.get(k) is not None
+    )
+    return by_class(F.linear(features.float(), weight, *bias), len(features)).cpu()
+
+
 def check_linear(head: Head, read: Read, weights: Mapping[str, Tensor] | None = None) -> None:
     """Refuse a model whose logits do not rank the classes as f W^T + b does."""
     assert read.features is not None
-    weights = weights or {"weight": head.layer.weight, "bias": head.layer.bias}
-    weight, bias = (None if (w := weights.get(k)) is None else w.detach().cpu().float() for k in ("weight", "bias"))
-    assert weight is not None
-    expected = by_class(F.linear(read.features.cpu().float(), weight, bias), len(read.labels))
-    if not ranks_alike(expected.to(read.features.dtype), read.logits):
+    if not ranks_alike(linear_logits(head, read.features, weights).to(read.features.dtype), read.logits):
         raise not_linear(head)
 
 

@@ -24,6 +24,7 @@ from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import transferred
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
+from lightning_fax._scoring.groups import by_batch, in_batch
 from lightning_fax._scoring.head import Head
 from lightning_fax._scoring.logits import PASS_FORWARD, by_class, in_range, labels_of
 from lightning_fax._scoring.step_logits import NoLogits, StepLogits
@@ -38,6 +39,7 @@ class Read(NamedTuple):
     logits: Tensor
     features: Tensor | None
     batch: Any
+    groups: list[str] | None = None
 
 
 @contextmanager
@@ -54,7 +56,7 @@ def running(
     """Put the model on the Trainer's device, in its precision, and hand it back as it came.
 
     No process is started, and no collective is called. It works inside a running fit too. A wrapper gives its keys,
-    unless there is a ``layout``, which then describes batches as the wrapper leaves them.
+    unless there is a ``layout``. One without the wrapper's ``drop_keys`` describes batches as the wrapper leaves them.
     """
     trainer = trainer or quiet.default_trainer(model)
     bars = verbose and trainer.progress_bar_callback is not None and trainer.is_global_zero
@@ -63,7 +65,7 @@ def running(
     with Changes() as changes:
         own = quiet.attach_quietly(model, trainer, data, changes)
         model.eval()
-        hooks = data if layout else unwrapped(data)
+        hooks = data if layout and not {*layout.drop_keys} >= {*layout_of(data).drop_keys} else unwrapped(data)
         yield Runner(own, model, hooks, layout or layout_of(data), head, forward, bars, started, changes)
 
 
@@ -93,9 +95,18 @@ class Runner:
     def transferred(self, batch: Any) -> Any:
         return transferred(batch, self.trainer, self.data)
 
-    def read(self, batches: Iterable[Any], title: str | None = None, view: View | None = None) -> Iterator[Read]:
-        """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks."""
-        step = self._step
+    def read(
+        self,
+        batches: Iterable[Any],
+        title: str | None = None,
+        view: View | None = None,
+        groups: Iterator[list[str]] | None = None,
+    ) -> Iterator[Read]:
+        """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks.
+
+        ``groups`` lists each batch's. By default, they come from the layout or from a loader's data set.
+        """
+        step, groups = self._step, groups or by_batch(self.layout, self.data, batches)
         with isolate_rng():
             for index, batch in enumerate(self.progress(batches, title)):
                 with torch.no_grad():
@@ -108,10 +119,11 @@ class Runner:
                         step = step if found else None
                         logits, features = found or self._by_call(batch, labels)
                 self._num_classes = self._num_classes or logits.shape[1]
-                yield Read(labels, by_class(logits, len(labels), self._num_classes), features, batch)
+                names = next(groups) if groups else in_batch(self.layout, batch)
+                yield Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
 
     def _by_step(self, name: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
-        step, shown = getattr(self.trainer.lightning_module, name), fields.drop(batch, self.layout.drop_keys)
+        step, shown = getattr(self.trainer.lightning_module, name), self.layout.dropped(batch)
         needed = [
             p for p in inspect.signature(step).parameters.values() if p.default is p.empty or p.name == "batch_idx"
         ]
@@ -142,7 +154,7 @@ class Runner:
         if self.head:
             self._of_call.start(None, labels)
         if self._forward:
-            output = self._forward(self.model, fields.drop(batch, self.layout.drop_keys))
+            output = self._forward(self.model, self.layout.dropped(batch))
         else:
             output = _call_on_inputs(self.model, batch, self.layout)
         logits = by_class(output, len(labels))

@@ -16,7 +16,8 @@ from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import callbacks_of, is_dev_run
 from lightning_fax._selmix.best_weights import BestWeights
-from lightning_fax._selmix.rounds import Rounds, rank_score
+from lightning_fax._selmix.rounds import rank_score
+from lightning_fax._selmix.run_state import RunState
 
 _WAY_OUT = "Check the folder's permissions, or pass another `best_path`."
 
@@ -29,15 +30,15 @@ class BestCheckpoint(Checkpoint):
 
     save_top_k = -1  # a logger then uploads the file when told of it, beside the user's own checkpoints
 
-    def __init__(self, rounds: Rounds, weights: BestWeights, path: str | None) -> None:
-        self.rounds, self.weights, self._path = rounds, weights, path
+    def __init__(self, run: RunState, path: str | None) -> None:
+        self._run, self._path = run, path
         self.best_model_path = ""
         self.dirpath: str | None = None
-        self._saved_round: int | None = None
+        self._saved: Any = None
 
     @property
     def best_model_score(self) -> Tensor | None:
-        report = self.rounds.report
+        report = self._run.report
         return None if report is None else tensor(rank_score(report.best.value, report.best.violation))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -58,8 +59,8 @@ class BestCheckpoint(Checkpoint):
             logger.after_save_checkpoint(self)  # type: ignore[arg-type]
 
     def _save(self, trainer: Trainer, module: LightningModule) -> None:
-        report = self.rounds.report
-        if report is None or report.best_round == self._saved_round:
+        report = self._run.report
+        if report is None or (report.best_round, report.offsets) == self._saved:
             return
         path, before = self.best_model_path or self._path, None
         with ranks.failing_together(trainer):
@@ -67,14 +68,14 @@ class BestCheckpoint(Checkpoint):
                 path = path or self._reserve_path(trainer)
                 before = _stamp(path)
         path = str(trainer.strategy.broadcast(path))
-        with self.weights.shown(module):
+        with self._run.weights.shown(module):
             trainer.save_checkpoint(path, weights_only=False)
         with ranks.failing_together(trainer):  # Lightning passes over a PermissionError in silence
             if trainer.is_global_zero and _writes_files(trainer) and _stamp(path) == before:
                 if not (self.best_model_path or self._path):
                     url_to_fs(path)[0].rm(path)  # the empty file that held the name
                 raise UsageError(f"The best round could not be written to {path}. {_WAY_OUT}")
-        self.best_model_path, self._saved_round = path, report.best_round
+        self.best_model_path, self._saved = path, (report.best_round, report.offsets)
 
     def _reserve_path(self, trainer: Trainer) -> str:
         """Never take another run's file, which may be this run's ``init_from``, or one that it is about to write."""
@@ -115,9 +116,7 @@ class OverAveraging(Callback):
             checkpoint["state_dict"] = checkpoint["current_model_state"]
 
 
-def arrange(
-    trainer: Any, owner: Callback, rounds: Rounds, weights: BestWeights, path: str | None
-) -> BestCheckpoint | None:
+def arrange(trainer: Any, owner: Callback, run: RunState, path: str | None) -> BestCheckpoint | None:
     """Put ``owner`` first among the callbacks, where it sees averaged weights before they are swapped out again.
 
     This outlasts the fit, so that `ckpt_path="best"` and a later `save_checkpoint` give the best round.
@@ -126,6 +125,6 @@ def arrange(
         cb for cb in callbacks_of(trainer) if cb is not owner and not isinstance(cb, BestCheckpoint | OverAveraging)
     ]
     saving = path is not None or any(isinstance(callback, Checkpoint) for callback in others)
-    best = BestCheckpoint(rounds, weights, path) if saving and not is_dev_run(trainer) else None
-    trainer.callbacks = [owner, *([best] if best else []), *others, OverAveraging(weights)]
+    best = BestCheckpoint(run, path) if saving and not is_dev_run(trainer) else None
+    trainer.callbacks = [owner, *([best] if best else []), *others, OverAveraging(run.weights)]
     return best

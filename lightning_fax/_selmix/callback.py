@@ -22,9 +22,9 @@ from lightning_fax._lightning.trainer import is_dev_run
 from lightning_fax._reports import Report
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.head import find_head
-from lightning_fax._selmix import best_checkpoint, freezing, initial_weights, learning_rate, trainer_checks
+from lightning_fax._selmix import best_checkpoint, freezing, initial_weights, last_passes, learning_rate, trainer_checks
 from lightning_fax._selmix.measuring import Measuring
-from lightning_fax._selmix.rounds import Rounds, Settings, closing_warnings
+from lightning_fax._selmix.rounds import Rounds, Settings
 from lightning_fax._selmix.run_state import RunState
 from lightning_fax._selmix.training_steps import StepSettings, TrainingSteps
 from lightning_fax._selmix.wrapper import SelMixDataModule
@@ -57,6 +57,8 @@ class SelMixFineTune(Callback):
         check_model: Check on the first batches that the head is the classifier, and that the training step keeps
             rows in order. That takes six extra forward passes.
         verbose: Print the report when the fit ends.
+        offsets: At the end, try one offset a class in the head's bias, for round 0, the best round and the last. They
+            stay where a floor needs them or cross-fitting shows a gain. That takes up to four more validation passes.
     """
 
     def __init__(
@@ -77,12 +79,14 @@ class SelMixFineTune(Callback):
         forward: Callable[..., Any] | None = None,
         check_model: bool = True,
         verbose: bool = True,
+        offsets: bool = True,
     ) -> None:
         warn_of_old_namespace(self)
         self._settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
         rate, scale = None if lr is None else positive("lr", lr), number("backbone_lr_scale", backbone_lr_scale, 0)
         self._step_settings = StepSettings(rate, freeze_backbone, scale, check_model)
         self._head_name, self._forward, self._restore_best, self._verbose = head, forward, restore_best, verbose
+        self._offsets = offsets
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
         self._best_path = None if best_path is None else os.path.expanduser(best_path)
         if (
@@ -104,7 +108,7 @@ class SelMixFineTune(Callback):
 
     @property
     def gain(self) -> Tensor | None:
-        """The latest round's gain matrix: rows are anchors, columns partners."""
+        """The latest round's gain matrix: rows are anchors, columns partners. Under groups, they are cells."""
         return self._latest().rounds.gain
 
     @property
@@ -115,7 +119,7 @@ class SelMixFineTune(Callback):
     @property
     def report(self) -> Report | None:
         """The run so far."""
-        return self._latest().rounds.report
+        return self._latest().report
 
     @property
     def best_model_path(self) -> str:
@@ -129,7 +133,7 @@ class SelMixFineTune(Callback):
         trainer_checks.check_trainer(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
         self._latest()
         run = self._run = RunState(Rounds(self._settings), shared_seed(trainer), trainer.current_epoch)
-        self._checkpoint = best_checkpoint.arrange(trainer, self, run.rounds, run.weights, self._best_path)
+        self._checkpoint = best_checkpoint.arrange(trainer, self, run, self._best_path)
         self._changes, self._handed_path = Changes(), ""
         self._changes.remember_modes(pl_module)
         with suppress(UsageError):  # the module's own `setup` may yet build the head
@@ -213,6 +217,8 @@ class SelMixFineTune(Callback):
             self._steps.end_batch(batch_idx)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._offsets and self._measuring and self._run.result is None:
+            last_passes.finish(trainer, self._measuring, self._run, self._restore_best)
         self._restore(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -223,7 +229,7 @@ class SelMixFineTune(Callback):
         self._restore(pl_module)  # once more: WeightAveraging overwrites the model in `on_train_end`
         self._undo()
         if self.report is not None and trainer.is_global_zero and not is_dev_run(trainer):
-            for message in closing_warnings(self.report):
+            for message in self.report._warnings():
                 rank_zero_warn(message)
             if self._verbose:
                 show(f"\n{self.report}" + (f"\nSaved as {self.best_model_path}" if self.best_model_path else ""))

@@ -1,5 +1,6 @@
 """The end of each round of a fit: from the validation pass to the next plan."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -15,13 +16,14 @@ from torch import Tensor
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import callbacks_of, datamodule_of, first_of, is_dev_run
+from lightning_fax._reports import some
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.head import Head
 from lightning_fax._scoring.logits import predictions
 from lightning_fax._scoring.runner import Runner, running
 from lightning_fax._scoring.step_logits import StepLogits
 from lightning_fax._selmix.pair_source import PairSource
-from lightning_fax._selmix.rounds import absent_classes, rank_score
+from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import RunState
 from lightning_fax._selmix.validation_pass import ValidationPass
 
@@ -46,13 +48,17 @@ class Measuring:
             source.pool()
             with self._running() as runner:
                 source.learn_classes(runner)
+                source.keep_donors(runner)
             run.rounds.bind(self._train_counts(), source.class_names(head.num_classes))
+            if run.rounds.report is not None:
+                self._draw_by_cell(run.rounds.report.start.group_names)
 
     def start(self) -> None:
         """After a resume, Lightning may run the rest of a pass that was cut short. That is no round."""
         self.current = None if self._run.measured else self._new_pass()
 
     def finish(self) -> None:
+        self._source.swap(False)
         if self.current is not None:
             self._take(self.current.finish())
         self.current = None
@@ -71,15 +77,22 @@ class Measuring:
                 "exact resume, save checkpoints at the end of an epoch."
             )
             return
-        skipped, size = self._new_pass(), trainer.num_val_batches[0]
+        self._take(self.own_pass().finish())
+
+    def own_pass(self, keep_rows: bool = False) -> ValidationPass:
+        """Go over the validation data outside Lightning's loop."""
+        trainer, source = self._trainer, self._source
+        counting, size = self._new_pass(keep_rows), trainer.num_val_batches[0]
         batches = itertools.islice(first_of(trainer.val_dataloaders), None if math.isinf(size) else int(size))
         with ranks.failing_together(trainer), self._running(head=self.head) as runner:
-            for read in runner.read(batches):
-                skipped.add(read.labels, read.logits, read.features)
-        self._take(skipped.finish())
+            for read in runner.read(batches, None, source.swapped, counting.listed_groups):
+                counting.add(read.labels, read.logits, read.features, read.groups)
+        source.swap(False)
+        return counting
 
-    def _new_pass(self) -> ValidationPass:
-        return ValidationPass(self._trainer, self._step, self._source.layout, self.head.num_classes)
+    def _new_pass(self, keep_rows: bool = False) -> ValidationPass:
+        self._source.swap(True)
+        return ValidationPass(self._trainer, self.head, self._step, self._source, keep_rows)
 
     def _running(self, **options: Any) -> AbstractContextManager[Runner]:
         return running(self.head.model, self._trainer, datamodule_of(self._trainer), **options)
@@ -87,14 +100,25 @@ class Measuring:
     def _train_counts(self) -> Tensor:
         return self._source.by_class(self.head.num_classes).counts
 
+    def _draw_by_cell(self, names: tuple[str, ...] | None) -> None:
+        if names and self._run.rounds.objective.needs_groups and (unseen := self._source.draw_by_cell(names)):
+            rank_zero_warn(f"Only the training data has the groups {some(unseen)}, so their samples are not drawn.")
+
     def _take(self, counts: Counts) -> None:
         trainer, run, rounds, layer = self._trainer, self._run, self._run.rounds, self.head.layer
+        if rounds.finished == 0:
+            with ranks.failing_together(trainer):
+                self._draw_by_cell(counts.group_names)
         scores = rounds.update(counts, layer.weight, layer.bias, self._train_counts())
         rounds.distribution, run.measured = trainer.strategy.broadcast(rounds.distribution), True
         if rounds.best_is_latest:
             run.weights.keep(self.head.model)
+        if rounds.finished == 1:
+            run.weights.start = run.weights.best
+            if self._source.focusing is not None and rounds.report is not None:
+                rounds.report = dataclasses.replace(rounds.report, view="swapped")
         if rounds.finished == 1 and not is_dev_run(trainer):
-            for message in absent_classes(scores, self._train_counts()):
+            for message in rounds.opening_warnings(scores, self._train_counts()):
                 rank_zero_warn(message)
         if self._source.pool() is not None and rounds.needs_pseudo_labels:
             rounds.pseudo_labels = self._pseudo_labels()

@@ -1,4 +1,4 @@
-"""The hook on the head that mixes each pair's features."""
+"""The hook on the head that mixes each pair's features. After FaX, it mirrors them first."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_fax._core.mirroring import mirrored
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._scoring.head import Head
 from lightning_fax._selmix.pairs import mix_pairs
@@ -14,8 +15,8 @@ from lightning_fax._selmix.pairs import mix_pairs
 class FeatureMixer:
     """It does nothing while ``betas`` is None. ``mixed`` says whether it has run since that was last cleared."""
 
-    def __init__(self, head: Head, changes: Changes) -> None:
-        self._head, self.mixed = head, False
+    def __init__(self, head: Head, mirror_scale: float | None, changes: Changes) -> None:
+        self._head, self._mirror_scale, self.mixed = head, mirror_scale, False
         self.betas: Tensor | None = None
         eager: Callable[..., Any] = torch.compiler.disable
         changes.enter_context(head.layer.register_forward_pre_hook(eager(self._mix)))
@@ -25,4 +26,6 @@ class FeatureMixer:
             return None
         self._head.check_features(args[0], len(self.betas))
         self.mixed = True
-        return (mix_pairs(args[0], self.betas), *args[1:])
+        full, focused = args[0].chunk(2)
+        features = args[0] if self._mirror_scale is None else mirrored(full, focused, self._mirror_scale)
+        return (mix_pairs(features, self.betas), *args[1:])

@@ -79,6 +79,7 @@ def dressed(item: Any, labelled: Any, layout: fields.Layout) -> Any:
             "or moves the fields. Give samples the fields that batches have."
         )
     targets = {fields.locate(labelled, key) for key in layout.target_keys}
+    targets |= {fields.locate(labelled, key) for key in layout.group_keys if layout.has_extra(labelled, key)}
     needed = [key for key in fields.keys_of(labelled) if key not in targets]
     if isinstance(item, Mapping) and isinstance(labelled, Mapping):
         if all(key in item for key in needed):

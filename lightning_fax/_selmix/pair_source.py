@@ -1,5 +1,6 @@
 """Where pairs come from: the user's training set and pool. It is the part of the wrapper that others work with."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lightning_fax._core import draws
+from lightning_fax._core import draws, rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
 from lightning_fax._lightning.position import Position
@@ -16,7 +17,7 @@ from lightning_fax._lightning.relay import RelayLoader, worker_settings
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import has_transfer_hooks
-from lightning_fax._scoring import limits
+from lightning_fax._scoring import groups, limits
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
 from lightning_fax._scoring.logits import labels_of
 from lightning_fax._scoring.runner import Runner
@@ -26,10 +27,19 @@ from lightning_fax._selmix.training_set import TrainingSet
 
 
 class PairSource:
+    """``focusing`` is that of a FaXDataModule inside the wrapper, if its focus hides a shortcut."""
+
     def __init__(
-        self, base: LightningDataModule, layout: Layout, unlabeled: Any, labels: Any, rows: int | None, steps: int
+        self,
+        base: LightningDataModule,
+        layout: Layout,
+        focusing: Any,
+        unlabeled: Any,
+        labels: Any,
+        rows: int | None,
+        steps: int,
     ) -> None:
-        self.base, self.layout, self.steps = base, layout, steps
+        self.base, self.layout, self.focusing, self.steps = base, layout, focusing, steps
         self._unlabeled = unlabeled if unlabeled is None or isinstance(unlabeled, str) else _checked_pool(unlabeled)
         self._labels, self._rows = labels, rows
         self._reset()
@@ -39,6 +49,10 @@ class PairSource:
         self._training: TrainingSet | None = None
         self._class_of_label: dict[int, int] = {}
         self._served = False
+        self._whole: Any = None
+        self._donors: Any = None
+        self._swapped: Iterator[int] | None = None
+        self._cells: tuple[str, ...] | None = None
 
     def setup(self, stage: str) -> None:
         self._reset()
@@ -50,7 +64,7 @@ class PairSource:
     @property
     def training(self) -> TrainingSet:
         if self._training is None:
-            self._training = TrainingSet(self.base.train_dataloader(), self.layout, self._labels, self._rows)
+            self._training = TrainingSet(self.base, self.layout, self._labels, self._rows)
         return self._training
 
     def pool(self) -> Any:
@@ -74,7 +88,48 @@ class PairSource:
         return class_names_of(num_classes, self.base, training)
 
     def by_class(self, num_classes: int) -> ClassIndex:
-        return self.training.by_class(num_classes, self._class_of_label)
+        """Return the training samples by class, or by cell once ``draw_by_cell`` has named the groups."""
+        return self.training.by_class(num_classes, self._class_of_label, self._cells)
+
+    def draw_by_cell(self, group_names: tuple[str, ...]) -> list[str]:
+        """Return the training groups that the validation data lacks. Without training groups, classes are drawn."""
+        found = self.training.groups
+        self._cells = None if found is None else group_names
+        return sorted(set(found or ()) - set(group_names))
+
+    def listed_groups(self, loader: Any) -> Iterator[list[str]] | None:
+        return groups.by_batch(self.layout, self.base, loader)
+
+    @property
+    def edits_batches(self) -> bool:
+        return self.focusing is not None or bool(self.layout.drop_keys)
+
+    def view(self, batch: Any, dataloader_idx: int) -> Any:
+        """After FaX, a training batch is its full rows and then its focused ones, and a round's batch is swapped."""
+        trainer = self.base.trainer
+        if self.focusing is not None and trainer is not None and trainer.training and self._plan is not None:
+            focused = self.focusing.focused_batch(batch, trainer.global_step * trainer.world_size + trainer.global_rank)
+            batch = rows.concat([batch, focused], len(self.layout.targets(batch)))
+        elif self._swapped is not None and dataloader_idx == 0:
+            batch = self.swapped(batch)
+        self._whole = batch
+        return batch
+
+    def whole_batch(self, batch: Any) -> Any:
+        """Return the batch in hand with the fields that were dropped from it, since keys count those too."""
+        whole, self._whole = self._whole, None
+        return batch if whole is None else whole
+
+    def keep_donors(self, runner: Runner) -> None:
+        if self.focusing is not None:
+            self._donors = self.focusing.donors(first_of(self.base.val_dataloader()), runner.transferred)
+
+    def swap(self, active: bool) -> None:
+        """Start or end a pass over the swapped view. Each one makes the same draws."""
+        self._swapped = itertools.count() if active and self.focusing is not None else None
+
+    def swapped(self, batch: Any) -> Any:
+        return batch if self._swapped is None else self.focusing.swapped_batch(batch, next(self._swapped), self._donors)
 
     def learn_classes(self, runner: Runner) -> None:
         """A transfer hook may renumber the labels, as from 1 to 0. Pass one sample of each through it, and see."""
@@ -107,12 +162,12 @@ class PairSource:
     def _requests(self, _: Iterable[list[int]]) -> Iterator[Any]:
         training, trainer = self.training, self.base.trainer
         if self._plan is None or trainer is None:  # the Tuner trains without callbacks, so nothing would mix pairs
-            rows = torch.randint(len(training.indices), (self.steps, training.rows), generator=draws.generator())
-            yield from training.indices[rows].tolist()
+            drawn = torch.randint(len(training.indices), (self.steps, training.rows), generator=draws.generator())
+            yield from training.indices[drawn].tolist()
             return
         (plan, start), epoch = self._plan, trainer.current_epoch
         for batch in range(start.first_batch(epoch), self.steps):
-            pairs = plan.draw(self.by_class(len(plan.distribution)), training.rows, epoch, batch, trainer.global_rank)
+            pairs = plan.draw(self.by_class(plan.num_classes), training.rows, epoch, batch, trainer.global_rank)
             labelled = pairs.indices.where(~pairs.pooled, pairs.indices.roll(1))  # a pool item has its anchor's label
             yield PairRequest(pairs.indices.tolist(), training.labels_at(labelled).tolist(), pairs.pooled.tolist())
 

@@ -26,6 +26,14 @@ class ClassIndex:
         return self._indices[(self._starts[classes] + offsets).clamp_max(len(self._indices) - 1)].where(counts > 0, -1)
 
 
+def by_cell(
+    labels: Tensor, groups: Tensor, num_classes: int, num_groups: int, indices: Tensor | None = None
+) -> ClassIndex:
+    """Return the samples by cell. Those of group -1 are left out."""
+    indices, known = torch.arange(len(labels)) if indices is None else indices, groups >= 0
+    return ClassIndex((groups * num_classes + labels)[known], num_groups * num_classes, indices[known])
+
+
 class Pairs(NamedTuple):
     """The rows of one batch, which alternate anchor, partner."""
 
@@ -36,23 +44,26 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True)
 class PairPlan:
-    """One round's distribution over pairs of classes. Every draw is a function of its position in the run."""
+    """One round's distribution over pairs of classes, or of cells. Every draw is a function of its position in the run."""
 
     distribution: Tensor
     anchor_edges: Tensor  # K + 1 running totals of the rows, from 0 to 1
     pool: ClassIndex | None
     seed: int
+    num_classes: int
 
     @classmethod
-    def of(cls, distribution: Tensor, pseudo_labels: Tensor | None, seed: int) -> "PairPlan":
+    def of(cls, distribution: Tensor, pseudo_labels: Tensor | None, seed: int, num_classes: int = 0) -> "PairPlan":
+        num_classes = num_classes or len(distribution)
         edges = torch.nn.functional.pad(distribution.sum(1).cumsum(0), (1, 0))
-        pool = None if pseudo_labels is None else ClassIndex(pseudo_labels, len(distribution))
-        return cls(distribution, edges / edges[-1], pool, seed)
+        pool = None if pseudo_labels is None else ClassIndex(pseudo_labels, num_classes)
+        return cls(distribution, edges / edges[-1], pool, seed, num_classes)
 
     def draw(self, labelled: ClassIndex, rows: int, epoch: int, batch: int, rank: int) -> Pairs:
         rng = draws.generator(self.seed, epoch, batch, rank, "pairs")
-        classes = self._pairs_at(torch.rand(rows // 2, generator=rng, dtype=self.distribution.dtype)).flatten()
-        indices, pooled = labelled.draw(classes, rng), torch.zeros(rows, dtype=torch.bool)
+        cells = self._pairs_at(torch.rand(rows // 2, generator=rng, dtype=self.distribution.dtype)).flatten()
+        indices, classes = labelled.draw(cells, rng), cells % self.num_classes
+        pooled = torch.zeros(rows, dtype=torch.bool)
         if indices.min() < 0:
             raise UsageError("A class has left the training set during the run. Keep the same classes in every epoch.")
         if self.pool is not None:  # a class that nothing in the pool is taken for keeps its labelled partner

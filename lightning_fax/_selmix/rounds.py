@@ -11,17 +11,17 @@ from torch import Tensor
 
 from lightning_fax import sampling as rules
 from lightning_fax._core.checks import UsageError, count, fraction, number
-from lightning_fax._core.tables import plain
-from lightning_fax._reports import Report, Scores, score
+from lightning_fax._reports import Report, Scores, score, some
+from lightning_fax._scoring import limits
 from lightning_fax._scoring.counts import Counts
+from lightning_fax._scoring.groups import with_group_names
 from lightning_fax._scoring.head import by_class_weights
+from lightning_fax._selmix.finishing import is_better
 from lightning_fax._selmix.pairs import PairPlan
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import TOLERANCE
+from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
-
-_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Rounds:
     """All that carries over from one round to the next, apart from the weights."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self._objective = settings, settings.objective
+        self.settings, self.objective = settings, settings.objective
         self.report: Report | None = None
         self.confusion: Tensor | None = None
         self.gain: Tensor | None = None
@@ -71,9 +71,9 @@ class Rounds:
 
     def bind(self, train_counts: Tensor, class_names: tuple[str, ...] | None) -> None:
         """Tell the objective about the data, and refuse to go on with another objective than a stored run's."""
-        self._objective = self.settings.objective.bind(train_counts.tolist(), class_names)
+        self.objective = self.settings.objective.bind(train_counts.tolist(), class_names)
         for stored in (self.report.start, self.report.best) if self.report else ():
-            now = score(self._objective, stored.confusion)
+            now = score(with_group_names(self.objective, stored.group_names), stored.counts)
             if not all(math.isclose(getattr(now, n), getattr(stored, n), abs_tol=1e-7) for n in ("value", "violation")):
                 raise UsageError(
                     f"The checkpoint was fine-tuned for another objective ({stored.objective}), so its rounds do not "
@@ -81,29 +81,61 @@ class Rounds:
                 )
 
     def update(self, counts: Counts, weight: Tensor, bias: Tensor | None, train_counts: Tensor) -> Scores:
-        """Take in a round that was measured with the head ``weight`` and ``bias``."""
-        settings, confusion = self.settings, counts.confusion
-        scores = score(self._objective, confusion)
-        self.confusion, self.gain = confusion, None  # frees two K by K tables before more are computed
-        self.gain = gain_matrix(
-            self._objective,
-            confusion,
-            counts.prototypes.to(torch.promote_types(weight.dtype, torch.float32)),
-            *by_class_weights(weight, bias),
-            beta=(1 + settings.beta_min) / 2,
-            smoothing=settings.smoothing,
-        )
+        """Take in a round that was measured with the head ``weight`` and ``bias``.
+
+        Pairs are of cells where the objective reads groups and ``train_counts`` has an entry for each cell.
+        """
+        settings, names, grouped = self.settings, counts.group_names or None, self.objective.needs_groups
+        check_groups(self.objective, names is not None)
+        if self.report and len(train_counts) > counts.confusion.shape[-1] and names != self.report.start.group_names:
+            raise UsageError("The validation data's groups have changed during the run. Validate on all of it.")
+        self.objective = with_group_names(self.objective, names)
+        scores = score(self.objective, counts.confusion)
+        self.confusion, self.gain = scores.confusion, None  # frees two K by K tables before more are computed
+        if grouped:
+            _check_cells(counts.confusion)
+        confusion, prototypes = (counts.confusion, counts.prototypes) if grouped else _pooled(counts)
+        prototypes = prototypes.to(torch.promote_types(weight.dtype, torch.float32))
+        support, beta = confusion.sum(-1), (1 + settings.beta_min) / 2
+        options: dict[str, Any] = {
+            "beta": beta,
+            "smoothing": settings.smoothing,
+            "center": grouped and len(support) > 1,
+        }
+        self.gain = gain_matrix(self.objective, confusion, prototypes, *by_class_weights(weight, bias), **options)
+        if len(self.gain) > len(train_counts):
+            self.gain, support = _by_class(self.gain, support), scores.support
         trained = train_counts > 0
-        usable = trained & (scores.support > 0)
+        usable = trained & (support.flatten() > 0)
         fresh = pair_distribution(settings.sampling, self.gain, usable if usable.any() else trained)
         if self.distribution is not None:
             fresh.lerp_(self.distribution, getattr(settings.sampling, "averaging", rules._AVERAGING))
         self.distribution, self.report = fresh, _extended(self.report, scores)
         return scores
 
+    def opening_warnings(self, scores: Scores, train_counts: Tensor) -> list[str]:
+        """Return a warning for each split that lacks classes, and for validation cells that cannot be drawn."""
+        by_cell = train_counts.view(-1, len(scores.support))
+        splits = {"training": by_cell.sum(0), "validation": scores.support}
+        missing = {split: (counts == 0).nonzero()[:, 0].tolist() for split, counts in splits.items()}
+        messages = [
+            f"The {split} data has no sample of {len(classes)} of the head's {len(scores.support)} classes "
+            f"({some([scores._name(k) for k in classes])}). SelMix draws no pairs with them, so their recall may fall. "
+            "Check the data, `head` and `limit_val_batches`."
+            for split, classes in missing.items()
+            if classes
+        ]
+        if len(by_cell) > 1 and scores.group_names:
+            untrained = ((by_cell == 0) & (scores.counts.sum(-1) > 0)).nonzero().tolist()
+            if cells := [f"{scores._name(k)} in {scores.group_names[g]}" for g, k in untrained]:
+                messages.append(
+                    f"Only the validation data has samples of {some(cells)}. They steer, but are not drawn."
+                )
+        return messages
+
     def plan(self, seed: int) -> PairPlan:
-        assert self.distribution is not None, "round 0 comes first"
-        return PairPlan.of(self.distribution, self.pseudo_labels, seed)
+        assert self.distribution is not None and self.confusion is not None, "round 0 comes first"
+        return PairPlan.of(self.distribution, self.pseudo_labels, seed, len(self.confusion))
 
     def state_dict(self) -> dict[str, Any]:
         tensors = {name: getattr(self, name) for name in ("confusion", "gain", "distribution", "pseudo_labels")}
@@ -134,41 +166,36 @@ def rank_score(value: float, violation: float) -> float:
     return value if value >= 0 else value / (1 - value)
 
 
-def absent_classes(scores: Scores, train_counts: Tensor) -> list[str]:
-    """Return a warning for each split that lacks classes."""
-    splits = {"training": train_counts, "validation": scores.support}
-    missing = {split: (counts == 0).nonzero()[:, 0].tolist() for split, counts in splits.items()}
-    return [
-        f"The {split} data has no sample of {len(classes)} of the head's {len(train_counts)} classes "
-        f"({_some([scores._name(k) for k in classes])}). SelMix draws no pairs with them, so their recall may fall. "
-        "Check the data, `head` and `limit_val_batches`."
-        for split, classes in missing.items()
-        if classes
-    ]
-
-
-def closing_warnings(report: Report) -> list[str]:
-    messages = [report.best._thin_support()]
-    if report.best.violation:
-        broken = [f"{c.name} is {c.value:.4f}, under {c.floor:.4f}" for c in report.best.constraints if not c.met]
-        messages.append(
-            f"No round met the constraints; the closest is round {report.best_round}. Still broken: "
-            f"{_some(broken) or f'a violation of {report.best.violation:.4g}'}. Lower the floors, or train for longer."
-        )
-    return [message for message in messages if message]
-
-
 def _extended(report: Report | None, scores: Scores) -> Report:
     if report is None:
         return Report(scores, scores, 0, (scores.value,), (scores.violation,))
-    closer = report.best.violation - scores.violation
-    if closer > TOLERANCE or (closer > -TOLERANCE and scores.value > report.best.value):
+    if is_better(scores, report.best):
         report = dataclasses.replace(report, best=scores, best_round=len(report.values))
     return dataclasses.replace(
         report, values=(*report.values, scores.value), violations=(*report.violations, scores.violation)
     )
 
 
-def _some(texts: list[str]) -> str:
-    more = f"; and {len(texts) - _NAMED} more" if len(texts) > _NAMED else ""
-    return "; ".join(plain(text, 100) for text in texts[:_NAMED]) + more
+def _pooled(counts: Counts) -> tuple[Tensor, Tensor]:
+    """Return the confusion matrix and the prototypes of the classes, whatever their groups."""
+    if counts.confusion.ndim == 2:
+        return counts.confusion, counts.prototypes
+    confusion = counts.confusion.sum(0)
+    sums = counts.feature_sums.unflatten(0, counts.confusion.shape[:2]).sum(0)
+    return confusion, sums / confusion.sum(1, keepdim=True).clamp_min(1)
+
+
+def _by_class(gain: Tensor, support: Tensor) -> Tensor:
+    """Average the gains of cells over each class's groups, for training data that has none."""
+    shares = (support / support.sum(0).clamp_min(1)).to(gain)
+    return torch.einsum("gk,gkhl,hl->kl", shares, gain.view(*support.shape, *support.shape), shares)
+
+
+def _check_cells(confusion: Tensor) -> None:
+    cells, samples = confusion.shape[:2].numel(), int(confusion.sum())
+    if cells > samples:
+        raise UsageError(
+            f"{len(confusion)} groups and {confusion.shape[1]} classes make {cells:,} cells, more than the {samples:,} "
+            "validation samples, so there is nothing to steer by. Merge groups, or cross fewer fields."
+        )
+    limits.check_classes(cells, "cells (classes times groups)")

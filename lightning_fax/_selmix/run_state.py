@@ -6,10 +6,11 @@ from typing import Any
 
 from lightning_fax._core.checks import format_version
 from lightning_fax._lightning.position import Position
+from lightning_fax._reports import Report
 from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.rounds import Rounds
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclass
@@ -20,6 +21,11 @@ class RunState:
     next_batch: Position = field(default_factory=Position)
     measured: bool = False  # whether a round was measured after the latest step
     weights: BestWeights = field(default_factory=BestWeights)
+    result: Report | None = None  # with offsets, from the end of a fit until training goes on
+
+    @property
+    def report(self) -> Report | None:
+        return self.result or self.rounds.report
 
     def state_dict(self) -> dict[str, Any]:
         if self.rounds.report is None:
@@ -30,8 +36,8 @@ class RunState:
             "first_epoch": self.first_epoch,
             "next_batch": [self.next_batch.epoch, self.next_batch.batch],
             "measured": self.measured,
-            "best_weights": self.weights.best,
-            "live_weights": self.weights.live,
+            "result": self.result and self.result._stored(),
+            **self.weights.state_dict(),
             **self.rounds.state_dict(),
         }
 
@@ -39,5 +45,6 @@ class RunState:
         format_version("SelMixFineTune", state, _FORMAT_VERSION)
         self.seed, self.first_epoch = state["seed"], state["first_epoch"]
         self.next_batch, self.measured = Position(*state["next_batch"]), state["measured"]
-        self.weights.best, self.weights.live = state["best_weights"], state["live_weights"]
+        self.result = Report.from_dict(state["result"]) if state.get("result") else None  # format 1 has none
+        self.weights.load_state_dict(state)
         self.rounds.load_state_dict(state)

@@ -15,9 +15,10 @@ from tqdm.auto import tqdm
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
 from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
+from lightning_fax._scoring import groups
 from lightning_fax._scoring.labels import exposed_labels
 from lightning_fax._scoring.logits import in_range, labels_of
-from lightning_fax._selmix.pairs import ClassIndex
+from lightning_fax._selmix.pairs import ClassIndex, by_cell
 
 _DEFAULT_ROWS = 64
 _LEAST_PASS_ROWS = 32
@@ -37,17 +38,17 @@ class PlainBatches:
 
 
 class TrainingSet:
-    def __init__(self, loader: Any, layout: Layout, labels: Any, rows: int | None) -> None:
+    def __init__(self, base: Any, layout: Layout, labels: Any, rows: int | None) -> None:
         way_out = "Give it one map-style data set in a plain DataLoader; a stream can be stored as one first."
-        self.loader = indexable_loader(loader, "SelMix", way_out)
+        self.loader = indexable_loader(base.train_dataloader(), "SelMix", way_out)
         self.indices = _reachable(self.loader)
         if len(self.indices) == 0:
             raise UsageError("The training set is empty.")
         base_rows = getattr(self.loader.batch_sampler, "batch_size", _DEFAULT_ROWS)
         self.rows = rows or max(2, base_rows - base_rows % 2)
         self.batches = PlainBatches(self.loader.dataset, self.loader.collate_fn)
-        self._layout, self._given = layout, labels
-        self._by_class: ClassIndex | None = None
+        self._base, self._layout, self._given = base, layout, labels
+        self._by_class: dict[Any, ClassIndex] = {}
 
     @cached_property
     def labels(self) -> Tensor:
@@ -60,23 +61,41 @@ class TrainingSet:
             return known.cpu()[self.indices]
         return torch.cat(list(self.one_pass(_Labels(self.batches, self._layout), self.indices, "Reading labels")))
 
+    @cached_property
+    def groups(self) -> list[str] | None:
+        """The group of each of ``indices``. A field of the batch takes a pass over the samples."""
+        if not self._layout.group_keys:
+            listed = groups.by_sample(self._layout, self._base, self.loader.dataset)
+            return listed and [listed[index] for index in self.indices.tolist()]
+        found: list[str] = []
+        for names in self.one_pass(_Groups(self.batches, self._layout), self.indices, "Reading groups"):
+            if names is None:
+                return None
+            found += names
+        return found
+
     def labels_at(self, indices: Tensor) -> Tensor:
         return self.labels[torch.searchsorted(self.indices, indices)]
 
     def reread_labels(self) -> bool:
         """Return whether they have changed."""
-        known, self._by_class = self.labels, None
+        known, self._by_class = self.labels, {}
         del self.labels
         return not torch.equal(known, self.labels)
 
-    def by_class(self, num_classes: int, class_of_label: Mapping[int, int]) -> ClassIndex:
-        if self._by_class is None:
+    def by_class(
+        self, num_classes: int, class_of_label: Mapping[int, int], cells: tuple[str, ...] | None
+    ) -> ClassIndex:
+        """Return the samples by class, or with the names of groups, by cell."""
+        if cells not in self._by_class:
             classes = self.labels
             if class_of_label:
                 labels, where = classes.unique(return_inverse=True)
                 classes = torch.tensor([class_of_label.get(label, label) for label in labels.tolist()])[where]
-            self._by_class = ClassIndex(in_range(classes, num_classes, "training labels"), num_classes, self.indices)
-        return self._by_class
+            in_range(classes, num_classes, "training labels")
+            numbers = torch.zeros_like(classes) if cells is None else groups.numbered(self.groups or (), cells)
+            self._by_class[cells] = by_cell(classes, numbers, num_classes, len(cells) if cells else 1, self.indices)
+        return self._by_class[cells]
 
     def one_pass(self, builder: Builder, indices: Tensor, title: str | None, rows: int | None = None) -> Iterable[Any]:
         """Return the batches of ``indices``, built by the user's workers. The global generators stay as they were."""
@@ -108,6 +127,11 @@ class _Labels:
     def __getitem__(self, indices: list[int]) -> Tensor:
         samples = fetch(self.batches.dataset, indices)
         return torch.cat([labels_of(self.layout.targets(self.batches.collate([sample]))) for sample in samples])
+
+
+class _Groups(_Labels):
+    def __getitem__(self, indices: list[int]) -> Any:
+        return groups.in_batch(self.layout, self.batches[indices])
 
 
 def _reachable(loader: Any) -> Tensor:

@@ -34,12 +34,13 @@ class TrainingSteps:
     def __init__(
         self, trainer: Trainer, head: Head, source: PairSource, run: RunState, settings: StepSettings, changes: Changes
     ) -> None:
-        self._trainer, self._head, self._layout, self._run, self._settings = trainer, head, source.layout, run, settings
+        self._trainer, self._head, self._source, self._run, self._settings = trainer, head, source, run, settings
         freezing.fix_running_statistics(head.model, changes)
         if settings.check_model:
             with ranks.failing_together(trainer):
                 check_rows_stay_apart(trainer, head, source.training)
-        self._mixer, self._first_step = FeatureMixer(head, changes), changes.enter_context(Changes())
+        scale = None if source.focusing is None else source.focusing.mirror_scale
+        self._mixer, self._first_step = FeatureMixer(head, scale, changes), changes.enter_context(Changes())
         self._loss_check = LossCheck(head, self._first_step) if settings.check_model else None
         # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a user's hook may unfreeze.
         self._held = freezing.backbone_parameters(head.model, head.layer) if settings.freeze_backbone else []
@@ -55,7 +56,8 @@ class TrainingSteps:
         if lr is not None:
             done = trainer.current_epoch * trainer.num_training_batches + batch_idx - self._first
             learning_rate.set_cosine_rate(trainer.optimizers, lr, done / max(self._last - self._first, 1))
-        targets = self._layout.targets(batch)
+        run.result = run.weights.final = None
+        targets = self._source.layout.targets(self._source.whole_batch(batch))
         if self._loss_check:
             _check_pairs(targets)
         position = (trainer.current_epoch, batch_idx, trainer.global_rank)

@@ -2,66 +2,100 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Layout
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
+from lightning_fax._scoring import groups, limits
 from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.logits import in_range, labels_of
+from lightning_fax._scoring.head import Head
+from lightning_fax._scoring.logits import in_range, labels_of, ranks_alike
+from lightning_fax._scoring.replace_head import linear_logits
 from lightning_fax._scoring.step_logits import StepLogits
+from lightning_fax._selmix.pair_source import PairSource
 
 
 class ValidationPass:
-    """Follows Lightning's validation loop. With several ranks, a mistake is held until all can stop together."""
+    """Follows Lightning's validation loop, or ours. With several ranks, a mistake is held until all can stop together."""
 
-    def __init__(self, trainer: Trainer, step: StepLogits, layout: Layout, num_classes: int) -> None:
-        self._trainer, self._step, self._layout, self._num_classes = trainer, step, layout, num_classes
-        self._counts = Counts()
-        self._sampler = ranks.distributed_sampler(first_of(trainer.val_dataloaders))
+    def __init__(self, trainer: Trainer, head: Head, step: StepLogits, source: PairSource, keep_rows: bool) -> None:
+        self._trainer, self._head, self._step, self._source = trainer, head, step, source
+        loader = first_of(trainer.val_dataloaders)
+        self._counts = Counts(samples=limits.size_of(loader))
+        self._sampler = ranks.distributed_sampler(loader)
         self._rows_left = ranks.real_rows(self._sampler)
-        self._labels: Tensor | None = None
+        self.listed_groups = source.listed_groups(loader)
+        self._batch: tuple[Tensor, list[str] | None] | None = None
+        self._rows: list[tuple[Tensor, Tensor, Tensor, list[str] | None]] | None = [] if keep_rows else None
         self._error: UsageError | None = None
+        self._sharded: bool | None = None
 
     def start_batch(self, batch: Any) -> None:
-        targets = self._layout.targets(batch)
-        self._labels = labels_of(targets).cpu()
+        layout, batch, size = self._source.layout, self._source.whole_batch(batch), self._head.num_classes
+        targets = layout.targets(batch)
+        labels, found = labels_of(targets).cpu(), None
         try:
-            in_range(self._labels, self._num_classes, "validation labels")
+            found = next(self.listed_groups) if self.listed_groups else groups.in_batch(layout, batch)
+            in_range(labels, size, "validation labels")
         except UsageError as error:
             self._hold(error)
-            targets.data = targets.clamp(0, self._num_classes - 1)  # lets the user's step get to the end of the pass
-        self._step.start(targets, self._labels)
+            targets.data = targets.clamp(0, size - 1)  # lets the user's step get to the end of the pass
+        self._batch = labels, found
+        self._step.start(targets, labels)
 
     def end_batch(self, outputs: Any) -> None:
-        assert self._labels is not None
+        assert self._batch is not None
         try:
-            self.add(self._labels, *self._step.finish(outputs))
+            self.add(self._batch[0], *self._step.finish(outputs), self._batch[1])
         except UsageError as error:
             self._hold(error)
 
-    def add(self, labels: Tensor, logits: Tensor, features: Tensor | None) -> None:
-        real = slice(int(min(len(labels), self._rows_left)))
-        self._rows_left -= real.stop
-        self._counts.add(labels[real], logits[real], None if features is None else features[real])
+    def add(self, labels: Tensor, logits: Tensor, features: Tensor | None, found: list[str] | None) -> None:
+        assert features is not None
+        groups.require(self._source.layout, found)
+        real = int(min(len(labels), self._rows_left))
+        self._rows_left -= real
+        labels, logits, features, found = labels[:real], logits[:real], features[:real], found and found[:real]
+        self._counts.add(labels, logits, features, found)
+        if self._rows is not None and real:
+            self._rows.append((logits.cpu(), linear_logits(self._head, features), labels, found))
 
     def finish(self) -> Counts:
         """Return the counts of all ranks, each sample once."""
         trainer, counts = self._trainer, self._counts
-        ranks.raise_together(trainer, self._error)
-        if trainer.world_size > 1 and not self._is_sharded():
-            counts.confusion, counts.feature_sums = (part * trainer.is_global_zero for part in vars(counts).values())
-        counts.confusion, counts.feature_sums = (ranks.summed(trainer, part) for part in vars(counts).values())
+        if self._sharded is None:
+            ranks.raise_together(trainer, self._error)
+            if counts.confusion.ndim == 3:
+                names = (name for part in ranks.objects(trainer, counts.group_names) for name in part)
+                counts.arrange(groups.in_order(names, self._source.layout))
+            self._sharded = trainer.world_size == 1 or self._is_sharded()
+            for name in ("confusion", "feature_sums"):
+                own = getattr(counts, name)
+                setattr(counts, name, ranks.summed(trainer, own if self._sharded else own * trainer.is_global_zero))
         return counts
+
+    def rows(self, own: bool = True) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return all ranks' logits, labels and groups.
+
+        With ``own``, the logits are the head's wherever the step's rank alike, since offsets go into its bias.
+        """
+        names, parts = self.finish().group_names, ranks.objects(self._trainer, self._rows or [])
+        final, linear, labels, found = zip(
+            *(row for part in parts[: None if self._sharded else 1] for row in part), strict=True
+        )
+        logits = linear if own and all(map(ranks_alike, linear, final)) else final
+        numbers = groups.numbered([name for part in found for name in part], names) if names else None
+        return torch.cat(logits).float(), torch.cat(labels), numbers
 
     def _is_sharded(self) -> bool:
         """Without a DistributedSampler, ranks that hold the same number of each class may hold the same samples."""
         if self._sampler is not None:
             return True
-        support, predicted = (ranks.gathered(self._trainer, self._counts.confusion.sum(dim)) for dim in (1, 0))
+        support, predicted = (ranks.gathered(self._trainer, self._counts.confusion.sum(dim)) for dim in (-1, -2))
         if (support != support[0]).any():
             return True
         if (predicted != predicted[0]).any():

@@ -1,6 +1,7 @@
 """The SelMix wrapper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -9,7 +10,8 @@ from torch.utils.data import Dataset
 
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.fields import Layout, as_keys
-from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax._lightning.wrapper import Wrapper, layout_of, unwrapped
+from lightning_fax._scoring.groups import grouping
 from lightning_fax._selmix.pair_source import PairSource
 
 
@@ -19,7 +21,8 @@ class SelMixDataModule(Wrapper):
     Rows alternate anchor, partner, and each partner carries its anchor's target. Other loaders are left as they are.
 
     Args:
-        base: Your DataModule. Its first validation loader steers the run.
+        base: Your DataModule. Its first validation loader steers the run. In a ``FaXDataModule`` whose focus hides a
+            shortcut, the head trains on mirrored features, and the swapped view of that loader steers.
         unlabeled: A pool to draw partners from, by pseudo-label: a data set, or the name of the attribute of ``base``
             that holds one after ``setup``. Items are bare inputs or samples, whose labels are never used.
         labels: The label of each sample in the training loader's data set. It saves a pass over a data set that
@@ -30,9 +33,15 @@ class SelMixDataModule(Wrapper):
         target_key: The batch field with the labels. With several, the first is the class, and partners get all of
             their anchor's.
         class_names: By default, the ``class_names`` or ``classes`` of ``base`` or of its training set.
+        group_key: The batch field with each sample's group, an integer or a string. Several fields are crossed. The
+            training batches may lack it.
+        groups: In place of ``group_key``: each sample's group, as ``{"train": ..., "val": ..., "test": ...}`` or one
+            split's list alone. By default, a data set's own ``groups``.
+        group_names: The names of groups 0, 1 and so on.
+        drop_keys: Fields that your steps do not expect, such as the group's.
     """
 
-    callback_name = "SelMixFineTune"
+    callback_name, may_nest = "SelMixFineTune", True
 
     def __init__(
         self,
@@ -45,15 +54,36 @@ class SelMixDataModule(Wrapper):
         input_key: int | str = 0,
         target_key: int | str | Sequence[int | str] = 1,
         class_names: Sequence[str] | None = None,
+        group_key: int | str | Sequence[int | str] | None = None,
+        groups: Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
+        group_names: Sequence[str] | None = None,
+        drop_keys: int | str | Sequence[int | str] = (),
     ) -> None:
         rows = None if batch_size is None else count("batch_size", batch_size, low=2)
         if rows is not None and rows % 2:
             raise UsageError(f"`batch_size` counts rows, two to a pair, so it must be even, but is {batch_size}.")
         names = None if class_names is None else tuple(map(str, class_names))
-        self.batch_layout = Layout(input_key, as_keys(target_key), class_names=names)
+        layout, inner = Layout(input_key, as_keys(target_key)), layout_of(base)
+        self.batch_layout = replace(
+            inner if layout == Layout() else layout,
+            drop_keys=tuple(dict.fromkeys((*inner.drop_keys, *as_keys(drop_keys)))),
+            class_names=names,
+            **grouping(group_key, groups, group_names),
+        )
+        focusing = vars(base).get("focusing") if isinstance(base, Wrapper) else None
+        focusing = focusing if focusing is not None and focusing.hides_shortcut else None
         steps = count("steps_per_epoch", steps_per_epoch)
-        self.pair_source = PairSource(base, self.batch_layout, unlabeled, labels, rows, steps)
+        self.pair_source = PairSource(unwrapped(base), self.batch_layout, focusing, unlabeled, labels, rows, steps)
         super().__init__(base)
+
+    @property
+    def on_after_batch_transfer(self) -> Any:  # type: ignore[override]
+        """Ours, only where it has work to do."""
+        return self._shown if self.pair_source.edits_batches else unwrapped(self).on_after_batch_transfer
+
+    def _shown(self, batch: Any, dataloader_idx: int) -> Any:
+        batch = self._as_user_leaves_it(batch, dataloader_idx)
+        return self._without_dropped(self.pair_source.view(batch, dataloader_idx))
 
     def train_dataloader(self) -> Any:
         return self.pair_source.loader()

@@ -85,8 +85,8 @@ def test_a_base_without_validation():
 
 @both
 def test_mistakes(kind, options, callback):
-    with pytest.raises(ValueError, match="cannot wrap a FaXDataModule"):
-        kind(FaXDataModule(Data(), focus=abs), **options)
+    with pytest.raises(ValueError, match="cannot wrap a SelMixDataModule"):
+        kind(SelMixDataModule(Data()), **options)
     with pytest.raises(ValueError, match="from_loaders"):
         kind(Data().train_dataloader(), **options)
     old = type("LightningDataModule", (), {"__module__": "pytorch_lightning.core.datamodule"})

@@ -1,0 +1,69 @@
+"""The callback's offsets. Each candidate takes one more validation pass, and one more measures the result."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import Tensor
+
+from lightning_fax._lightning.changes import Changes
+from lightning_fax._lightning.trainer import callbacks_of
+from lightning_fax._reports import Report, score
+from lightning_fax._selmix import finishing
+from lightning_fax._selmix.best_weights import Weights, snapshot
+from lightning_fax._selmix.measuring import Measuring
+from lightning_fax._selmix.run_state import RunState
+
+_NOT_RESTORED = "No offsets were tried, as `restore_best=False` leaves the last weights as they are."
+_NO_GAIN = "Offsets were tried and left out: with them in the head's bias, the model did not score better."
+
+
+def finish(trainer: Trainer, measuring: Measuring, run: RunState, restore_best: bool) -> None:
+    """Set the run's result: the best of round 0, the best round and the last, each with offsets."""
+    report, layer = run.rounds.report, measuring.head.layer
+    assert report is not None
+    if not restore_best or not isinstance(layer.bias, torch.nn.Parameter):
+        run.result = dataclasses.replace(report, notes=(finishing.NO_BIAS if restore_best else _NOT_RESTORED,))
+        return
+    model, live = measuring.head.model, snapshot(measuring.head.model)
+    averaged = any(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer))
+    last = live if run.measured and not averaged else None
+    known = {0: run.weights.start, len(report.values) - 1: last, report.best_round: run.weights.best}
+    weights = {number: found for number, found in sorted(known.items()) if found is not None}
+
+    def candidates() -> Iterator[tuple[int, Tensor, Tensor, Tensor | None]]:
+        for number, own in weights.items():
+            model.load_state_dict(own, strict=False)
+            yield number, *measuring.own_pass(keep_rows=True).rows()
+
+    with Changes() as changes:
+        changes.callback(model.load_state_dict, live, strict=False)
+        result = trainer.strategy.broadcast(finishing.with_offsets(run.rounds.objective, report, candidates()))
+        if result.offsets is not None:
+            model.load_state_dict(weights[result.best_round], strict=False)
+            result, run.weights.final = _landed(trainer, measuring, run, result)
+    run.result = result
+
+
+def _landed(trainer: Trainer, measuring: Measuring, run: RunState, result: Report) -> tuple[Report, Weights | None]:
+    """Report what the model really gives with the offsets in its bias. Where rounding breaks a floor, correct once."""
+    plain, objective, layer = run.rounds.report, run.rounds.objective, measuring.head.layer
+    assert plain is not None and result.offsets is not None
+    landed: tuple[Report, Weights | None] = dataclasses.replace(plain, notes=(_NO_GAIN,)), None
+    bias, offsets = layer.bias.detach().clone(), result.offsets
+    for _ in range(2):
+        layer.bias.detach().copy_(finishing.add_offsets(bias, offsets))
+        measured = measuring.own_pass(keep_rows=True)
+        scores = score(objective, measured.finish().confusion)
+        if finishing.is_better(scores, landed[0].best):
+            landed = dataclasses.replace(result, best=scores, offsets=offsets), snapshot(measuring.head.model)
+        if scores.violation <= result.best.violation:
+            break
+        now = dataclasses.replace(plain, best=scores)
+        more = trainer.strategy.broadcast(finishing.with_offsets(objective, now, [(0, *measured.rows(own=False))]))
+        if more.offsets is None:
+            break
+        offsets = tuple(first + second for first, second in zip(offsets, more.offsets, strict=True))
+    return landed

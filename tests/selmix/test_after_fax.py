@@ -1,0 +1,71 @@
+"""SelMix on a FaXDataModule: mirrored features, steered by the swapped view."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import TensorDataset
+
+from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, evaluate_focus, focus
+from tests.selmix.test_groups import leaning, sites
+from tests.support import Data, Net, confusion_of, same_weights, trainer, tune, weights
+
+NEUTRAL = TensorDataset(*sites([300, 300], 2, 0.5)[:2])
+
+
+def leaky():
+    return Data(*(TensorDataset(*sites([150, 150], seed, 1.0)[:2]) for seed in (0, 1)))
+
+
+def hiding(data):
+    return FaXDataModule(data, focus=focus.Hide(columns=[2]))
+
+
+def accuracy(model):
+    return confusion_of(model, NEUTRAL, 2).trace() / len(NEUTRAL)
+
+
+def test_it_takes_the_shortcut_out_where_full_inputs_leave_it_in():
+    tune(plain := leaning(), leaky(), objective="mean_recall", lr=0.05)
+    report = tune(model := leaning(), hiding(leaky()), objective="mean_recall", lr=0.05).report
+    assert accuracy(model) > accuracy(plain) + 0.2
+    assert report.view == "swapped"
+    assert report.best.value == pytest.approx(accuracy(model), abs=0.07)
+    assert torch.equal(
+        report.best.confusion,
+        evaluate_focus(model, hiding(leaky()), split="val", views=["swapped"])["swapped"].confusion,
+    )
+
+
+def test_the_inner_keys_hold_and_other_stages_see_full_inputs():
+    data = Data(*(TensorDataset(x, torch.arange(6).ne(2).expand_as(x), y) for x, y in (leaky().val_set.tensors,) * 2))
+    nested = SelMixDataModule(
+        FaXDataModule(data, focus=focus.Foreground(1), target_key=2, drop_keys=1), steps_per_epoch=9
+    )
+    model, run = leaning(), trainer(SelMixFineTune(lr=0.05, verbose=False))
+    run.fit(model, nested)
+    assert accuracy(model) > 0.8
+    (tested,) = run.test(model, nested, verbose=False)
+    assert tested["test_accuracy"] == pytest.approx(confusion_of(model, leaky().val_set, 2).trace() / 300)
+
+
+def test_a_resumed_run_equals_an_unbroken_one():
+    def fit(*callbacks, ckpt_path=None):
+        model, data = leaning(), SelMixDataModule(hiding(leaky()), steps_per_epoch=4)
+        run = trainer(selmix := SelMixFineTune(lr=0.02, verbose=False), *callbacks, enable_checkpointing=True)
+        run.fit(model, data, ckpt_path=ckpt_path)
+        return selmix.report, weights(model)
+
+    report, found = fit(ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1))
+    for step in (4, 6):
+        resumed = fit(ckpt_path=f"step={step}.ckpt")
+        assert resumed[0] == report
+        assert same_weights(resumed[1], found)
+
+
+def test_a_focus_that_mixes_samples_is_not_used():
+    assert tune(Net(), FaXDataModule(Data(), focus=focus.MixUp(3))).report == tune(Net()).report
+
+
+def test_an_alpha_scheduler_has_no_part_in_it():
+    with pytest.raises(ValueError, match="AlphaScheduler has no part"):
+        tune(leaning(), hiding(leaky()), AlphaScheduler())

@@ -120,8 +120,8 @@ def trainer(*callbacks, **options):
 
 
 def tune(model, data=None, *callbacks, objective="min_recall", options=None, wrapper=None, **settings):
-    """Fine-tune for a few short rounds, and return the callback."""
-    selmix = SelMixFineTune(objective, **{"verbose": False, **settings})
+    """Fine-tune for a few short rounds, and return the callback. Offsets are off, as they would hide bad rounds."""
+    selmix = SelMixFineTune(objective, **{"verbose": False, "offsets": False, **settings})
     wrapped = SelMixDataModule(data or Data(), **{"steps_per_epoch": 5, **(wrapper or {})})
     trainer(selmix, *callbacks, **(options or {})).fit(model, wrapped)
     return selmix

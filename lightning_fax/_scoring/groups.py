@@ -148,7 +148,7 @@ def _name(value: Any, names: Sequence[str] | None) -> str:
 
 
 def _given(groups: Any, datamodule: Any, dataset: Any) -> Any:
-    """Return the entry of ``groups`` for the split that ``dataset`` is. A bare list is the first split's of its length."""
+    """Return the entry of ``groups`` for the split of ``dataset``. A bare list goes to the first split of its size."""
     datasets = {split: found for split in _SPLITS if (found := _dataset_of(datamodule, split)) is not None}
     sizes = {split: len(found) for split, found in datasets.items()}
     if not isinstance(groups, Mapping):

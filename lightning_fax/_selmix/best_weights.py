@@ -16,7 +16,7 @@ Weights = dict[str, Any]
 class BestWeights:
     """While the model shows its result, ``live`` holds what training would go on from, if that differs.
 
-    ``start`` is round 0, a candidate for offsets. ``final`` has the offsets, and stands in for ``best`` where it is set.
+    ``start`` is round 0, a candidate for offsets. ``final`` has the offsets, and stands in for ``best`` once it is set.
     """
 
     best: Weights | None = None

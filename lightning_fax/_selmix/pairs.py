@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True)
 class PairPlan:
-    """One round's distribution over pairs of classes, or of cells. Every draw is a function of its position in the run."""
+    """One round's distribution over pairs of classes or cells. Every draw is a function of its place in the run."""
 
     distribution: Tensor
     anchor_edges: Tensor  # K + 1 running totals of the rows, from 0 to 1

@@ -20,7 +20,7 @@ from lightning_fax._selmix.pair_source import PairSource
 
 
 class ValidationPass:
-    """Follows Lightning's validation loop, or ours. With several ranks, a mistake is held until all can stop together."""
+    """Follows Lightning's validation loop, or ours. A mistake is held until all ranks can stop together."""
 
     def __init__(self, trainer: Trainer, head: Head, step: StepLogits, source: PairSource, keep_rows: bool) -> None:
         self._trainer, self._head, self._step, self._source = trainer, head, step, source

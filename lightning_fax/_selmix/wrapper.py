@@ -77,7 +77,7 @@ class SelMixDataModule(Wrapper):
         super().__init__(base)
 
     @property
-    def on_after_batch_transfer(self) -> Any:  # type: ignore[override]
+    def on_after_batch_transfer(self) -> Any:
         """Ours, only where it has work to do."""
         return self._shown if self.pair_source.edits_batches else unwrapped(self).on_after_batch_transfer
 

@@ -21,12 +21,12 @@ def hiding(data):
 
 
 def accuracy(model):
-    return confusion_of(model, NEUTRAL, 2).trace() / len(NEUTRAL)
+    return int(confusion_of(model, NEUTRAL, 2).trace()) / len(NEUTRAL)
 
 
 def test_it_takes_the_shortcut_out_where_full_inputs_leave_it_in():
     tune(plain := leaning(), leaky(), objective="mean_recall", lr=0.05)
-    report = tune(model := leaning(), hiding(leaky()), objective="mean_recall", lr=0.05).report
+    report = tune(model := leaning(), hiding(leaky()), objective="mean_recall", lr=0.05, offsets=True).report
     assert accuracy(model) > accuracy(plain) + 0.2
     assert report.view == "swapped"
     assert report.best.value == pytest.approx(accuracy(model), abs=0.07)
@@ -45,7 +45,7 @@ def test_the_inner_keys_hold_and_other_stages_see_full_inputs():
     run.fit(model, nested)
     assert accuracy(model) > 0.8
     (tested,) = run.test(model, nested, verbose=False)
-    assert tested["test_accuracy"] == pytest.approx(confusion_of(model, leaky().val_set, 2).trace() / 300)
+    assert tested["test_accuracy"] == pytest.approx(int(confusion_of(model, leaky().val_set, 2).trace()) / 300)
 
 
 def test_a_resumed_run_equals_an_unbroken_one():

@@ -104,7 +104,10 @@ def test_each_round_draws_from_its_own_distribution_and_the_head_sees_mixed_feat
 
 
 def test_a_harmful_run_gives_back_the_start_in_memory_and_on_disk():
-    model, selmix = Net(), SelMixFineTune("accuracy", lr=50, sampling=lambda gain: torch.diag(torch.tensor([1, 0, 0])))
+    model, selmix = (
+        Net(),
+        SelMixFineTune("accuracy", lr=50, sampling=lambda gain: torch.diag(torch.tensor([1, 0, 0])), offsets=False),
+    )
     before, run = weights(model), trainer(selmix, enable_checkpointing=True)
     run.fit(model, SelMixDataModule(Data()))
     assert max(selmix.report.values[1:]) < selmix.report.values[0]

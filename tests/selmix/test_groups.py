@@ -65,9 +65,9 @@ FORMS = {
 }
 
 
-def steered(build, options, *callbacks, objective="worst_group", **settings):
+def steered(build, wrapper, *callbacks, objective="worst_group", **settings):
     model = leaning()
-    return model, tune(model, build(), *callbacks, objective=objective, wrapper=options, lr=0.1, **settings)
+    return model, tune(model, build(), *callbacks, objective=objective, wrapper=wrapper, lr=0.1, **settings)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -126,7 +126,7 @@ def test_one_group_gives_the_gain_of_the_classes():
 
 def test_a_floor_for_each_group_is_met():
     objective = Constrained("accuracy", [RecallAtLeast(0.97, classes=1, groups="each")])
-    model, _ = steered(*FORMS["strings"], objective=objective, options={"max_epochs": 1})
+    model, _ = steered(*FORMS["strings"], objective=objective, options={"max_epochs": 1}, offsets=True)
     found = by_hand(model)[:, 1]
     assert (found[:, 1] / found.sum(1)).min() >= 0.97
 
@@ -153,7 +153,7 @@ def test_a_group_that_one_split_lacks_is_named(split, message):
 
 class Shuffled(Data):
     def val_dataloader(self):
-        return DataLoader(TensorDataset(*VAL[:2]), 64, shuffle=True)
+        return DataLoader(self.val_set, 64, shuffle=True)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ class Shuffled(Data):
         (plain, {"groups": {"valid": VAL[2]}}, "Choose one of: train, val, test"),
         (plain, {"groups": VAL[2], "group_names": ["north"]}, "has 1 names"),
         (plain, {"groups": VAL[2], "group_key": 2}, "Keep one"),
-        (lambda: Shuffled(TensorDataset(*TRAIN[:2])), {"groups": VAL[2]}, "loader shuffles"),
+        (lambda: Shuffled(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[:2])), {"groups": VAL[2]}, "loader shuffles"),
         (
             lambda: Data(TensorDataset(*TRAIN[:2]), blobs([4, 4])),
             {"groups": [0, 1, 2, 3, 4] + [0] * 3},
@@ -186,5 +186,5 @@ def test_bad_groups_stop_before_the_first_step(build, options, message):
 def test_an_attribute_of_ids_is_left_aside():
     dataset = TensorDataset(*VAL[:2])
     dataset.groups = range(221)
-    with pytest.warns(UserWarning, match="left aside.*ids"):
+    with pytest.warns(UserWarning, match=r"left aside.*ids"):
         assert evaluate(leaning(), DataLoader(dataset, 64)).groups == {}

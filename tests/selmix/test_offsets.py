@@ -1,5 +1,7 @@
 """Offsets at the end of the callback's run."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from torch.nn import functional as F
 
 from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, Recall, RecallAtLeast
-from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, trainer, tune, weights
+from tests import support
+from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, trainer, weights
 
+tune = partial(support.tune, offsets=True)
 BINARY = Data(blobs([150, 12]), blobs([300, 60], 1))
 PRECISE = Constrained(Recall(1), [PrecisionAtLeast(0.95, classes=1)])
 FLOORED = Constrained("accuracy", [RecallAtLeast(0.98, classes=2)])

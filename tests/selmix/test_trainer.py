@@ -107,7 +107,7 @@ def test_the_tuner():
     assert condition(model) == state
     run.fit(model, data)
     assert [len(x) for x, _ in seen.train] == [size] * 15
-    assert selmix.report == tune(Net(), Data(batch_size=size)).report
+    assert selmix.report == tune(Net(), Data(batch_size=size), offsets=True).report
 
 
 def test_the_first_of_several_validation_loaders_steers():

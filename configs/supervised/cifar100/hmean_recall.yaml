@@ -11,4 +11,5 @@ selmix:
   sampling:
     class_path: lightning_fax.sampling.Softmax
   smoothing: 0.0
+  offsets: false
   batch_size: 128

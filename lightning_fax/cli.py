@@ -3,11 +3,13 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from fsspec import url_to_fs
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -43,6 +45,8 @@ class FaXCLI(LightningCLI):
     existing configs and linked arguments stay as they are. A mistake in the settings ends the program with its
     message, and no traceback.
     """
+
+    _settings = Settings((), ())  # stays so where a subclass parses by itself
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("parser_class", _BriefParser)
@@ -84,8 +88,14 @@ class FaXCLI(LightningCLI):
                 if self.datamodule is None:
                     raise UsageError(f"The `{name}` section wraps a DataModule. Add a `data` section.")
                 self.datamodule = wrapper(self.datamodule, **_given(section, wrapper))
-                callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
+                if name == "selmix" or not config.get("selmix"):  # SelMix follows the focus, with no schedule
+                    callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
+        for saver in callbacks_of(trainer):
+            if isinstance(saver, _SaveConfig):
+                saver.inputs = [file.resolve() for file in self._settings.files]
         self._warn_of_initial_weights(config)
+        if self.subcommand == "predict":
+            self._warn_of_lost_predictions(trainer)
         return trainer
 
     def _cause_of(self, refusal: "_Refusal") -> str:
@@ -101,6 +111,14 @@ class FaXCLI(LightningCLI):
         except UsageError as cause:
             return str(cause)
         return f"{' '.join(refusal.message.split()).rstrip('.')}. `--help` lists the options."
+
+    def _warn_of_lost_predictions(self, trainer: Trainer) -> None:
+        if not any(isinstance(callback, BasePredictionWriter) for callback in callbacks_of(trainer)):
+            rank_zero_warn(
+                "`predict` writes nothing, as `trainer.callbacks` has no `BasePredictionWriter`. For a table of a "
+                "folder's images, use `lightning-fax classify CKPT FOLDER --out predictions.csv`; for scores, "
+                "`lightning-fax report`."
+            )
 
     def _warn_of_initial_weights(self, config: Any) -> None:
         if config.get("ckpt_path") is not None:
@@ -129,7 +147,11 @@ class _BriefParser(LightningArgumentParser):
 
 
 class _SaveConfig(SaveConfigCallback):
+    inputs: Sequence[Path] = ()
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if Path(f"{trainer.log_dir}/{self.config_filename}").resolve() in self.inputs:  # the user's own file
+            self.config_filename = f"used-{self.config_filename}"
         try:
             super().setup(trainer, pl_module, stage)
         except RuntimeError as error:

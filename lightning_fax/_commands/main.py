@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 
 import lightning_fax.recipes  # noqa: F401  (lets configs give the recipes by their short names)
 from lightning_fax._commands.mistakes import exit_on_mistake
@@ -17,6 +18,7 @@ _LIGHTNINGS = {
 }
 # Each is a module here, with `main(arguments)`.
 _COMMANDS = {
+    "report": "Write an HTML page on a checkpoint: classes, groups, confusions and mistakes.",
     "classify": "Label a folder of images with a checkpoint, into a CSV table.",
     "export": "Write a checkpoint as ONNX or torch.export, with its class names.",
     "preview": "Draw what a FaX config shows the model as alpha grows.",
@@ -29,6 +31,7 @@ def main() -> None:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # they are about Lightning's calls
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Lightning prints users' names too
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[misc]
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command in _COMMANDS:
         with exit_on_mistake():

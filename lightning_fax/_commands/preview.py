@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 
-from lightning.pytorch.cli import LightningArgumentParser
-
 from lightning_fax._commands.configured import ConfiguredCommand
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.files import atomic_write
 from lightning_fax._core.tables import show
 
 
 class _Preview(ConfiguredCommand):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--out", default="fax-preview.png", help="Where to save the figure.")
-        parser.add_argument("--ckpt_path", type=str | None, help="Ignored, so that a config for `fit` works here.")
+    def add_own_arguments(self) -> None:
+        self.add_own("--out", metavar="FILE", default="fax-preview.png", help="The figure. Default: fax-preview.png.")
+        self.parser.add_argument("--ckpt_path", type=str | None)  # so that a config for `test` works here
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -21,5 +20,9 @@ def main(arguments: Sequence[str]) -> None:
         from lightning_fax import plots
     except ImportError as error:
         raise UsageError(str(error)) from error
-    plots.samples(cli.datamodule, model=cli.model).savefig(cli.config["out"], dpi=150)
+    with atomic_write(cli.config["out"], cli.config_files) as draft:
+        figure, suffix = plots.samples(cli.datamodule, model=cli.model), draft.suffix[1:].lower() or "png"
+        if suffix not in (formats := figure.canvas.get_supported_filetypes()):
+            raise UsageError(f"The suffix of `--out` gives the format. Choose one of: {', '.join(formats)}.")
+        figure.savefig(draft, format=suffix, dpi=150)
     show(f"Saved {cli.config['out']}")

@@ -16,7 +16,8 @@ def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise UsageError(f"{path} is a folder or a device. Give the name of a file to write.")
-    if target.exists() and any(given and os.path.exists(given) and target.samefile(given) for given in inputs):
+    given = [os.path.expanduser(file) for file in inputs if file]
+    if target.exists() and any(os.path.exists(file) and target.samefile(file) for file in given):
         raise UsageError(f"{path} is also an input, and would be lost. Give another name for the result.")
     folder = next(parent for parent in target.parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):

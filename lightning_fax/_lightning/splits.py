@@ -19,15 +19,15 @@ def setup_keeping_split(data: LightningDataModule, stage: str) -> None:
 
     Where ``setup`` replaces data sets, it runs once more. One that has its own seed then repeats itself.
     """
-    earlier, start = dict(vars(data)), _generator_states()
+    earlier, start = dict(vars(data)), generator_states()
     held = {name: _datasets(value) for name, value in earlier.items()}
     data.setup(stage)
-    first, states = {name: _datasets(vars(data).get(name)) for name in held}, _generator_states()
+    first, states = {name: _datasets(vars(data).get(name)) for name in held}, generator_states()
     replaced = [name for name, old in held.items() if old and _differ(old, first[name], states != start)]
     if not replaced:
         return
     data.setup(stage)
-    unseeded = _generator_states() != states
+    unseeded = generator_states() != states
     if any(_differ(first[name], _datasets(vars(data).get(name)), unseeded) for name in replaced):
         vars(data).update({name: old for name, old in earlier.items() if old is not None})
         warnings.warn(
@@ -38,7 +38,7 @@ def setup_keeping_split(data: LightningDataModule, stage: str) -> None:
         )
 
 
-def _generator_states() -> bytes:
+def generator_states() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 

@@ -1,0 +1,119 @@
+"""The samples that a page shows: the worst mistakes, and a few in each view of a focus."""
+
+import dataclasses
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, SequentialSampler, Subset
+
+from lightning_fax._core import fields
+from lightning_fax._fax.focusing import Focusing, seeded
+from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax._page import Mistake
+from lightning_fax._page.pictures import images_in, thumbnail
+from lightning_fax._scoring.logits import predictions
+from lightning_fax._scoring.runner import Read, Runner
+from lightning_fax.data import FaXDataModule
+from lightning_fax.focus._combined import normalization_of
+
+_MISTAKES = 24
+_EXAMPLES = 8
+
+
+def focusing_of(data: Any) -> Focusing | None:
+    """Return the focus that gives views, if the data has one."""
+    if isinstance(data, FaXDataModule):
+        return data.focusing if data.focusing.hides_shortcut else None
+    return focusing_of(data.base) if isinstance(data, Wrapper) else None
+
+
+class WorstMistakes:
+    """Watches a pass, and keeps each class's widest wrong margin, then each one's second widest, and so on."""
+
+    def __init__(self, loader: Any, layout: fields.Layout, show_data: bool) -> None:
+        self._layout, self._show_data, self._files = layout, show_data, _files_in_order(loader)
+        self._kept: list[tuple[float, Mistake, Tensor | None]] = []
+        self._seen = 0
+
+    def __call__(self, read: Read) -> None:
+        logits, labels = read.logits.cpu().double(), read.labels
+        logits = logits.log() if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 0.01 else logits  # a softmax
+        predicted, inputs = predictions(read.logits).cpu(), self._layout.inputs(read.batch)
+        margins, shares = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0], logits.softmax(1).amax(1)
+        images = images_in(inputs) if self._show_data else None
+        for row in (predicted != labels).nonzero()[:, 0].tolist():
+            mistake = Mistake(int(labels[row]), int(predicted[row]), float(shares[row]), self._source(read, row))
+            self._kept.append((float(margins[row]), mistake, None if images is None else images[row]))
+        self._seen += len(labels)
+        self._keep_the_worst()
+
+    def found(self) -> list[Mistake]:
+        return [
+            dataclasses.replace(one, picture=None if image is None else thumbnail(image))
+            for _, one, image in self._kept
+        ]
+
+    def _keep_the_worst(self) -> None:
+        ranked, taken = [], Counter[int]()
+        for entry in sorted(self._kept, key=lambda entry: -entry[0]):
+            taken[entry[1].label] += 1
+            ranked.append((taken[entry[1].label], entry))
+        worst = (entry for _, entry in sorted(ranked, key=lambda pair: pair[0])[:_MISTAKES])
+        self._kept = [
+            (margin, one, None if image is None else image.to("cpu", copy=True)) for margin, one, image in worst
+        ]
+
+    def _source(self, read: Read, row: int) -> str:
+        position, inputs = self._seen + row, self._layout.inputs(read.batch)
+        if position < len(self._files):
+            return Path(*Path(self._files[position]).parts[-2:]).as_posix()
+        is_text = self._show_data and isinstance(inputs, list | tuple) and all(isinstance(x, str) for x in inputs)
+        return inputs[row] if is_text else f"sample {position}"
+
+
+def examples(runner: Runner, focusing: Focusing, loader: Any) -> dict[str, list[str]]:
+    """Return the same samples in each view, from across the split, since it may be sorted by class."""
+    with seeded(0), torch.no_grad():
+        batches, stride = [], 1
+        for index, batch in enumerate(loader):
+            if index % stride == 0:
+                batches.append(batch)
+            if len(batches) == 2 * _EXAMPLES:
+                batches, stride = batches[::2], 2 * stride
+        full = [runner.transferred(batch) for batch in batches]
+        if not full or images_in(focusing.layout.inputs(full[0])) is None:
+            return {}
+        swap = focusing.swapper(full)
+        views = {
+            "full": full,
+            "focused": map(focusing.focused_batch, full, range(len(full))),
+            "swapped": map(swap, full),
+        }
+        return {name: _spread(focusing, list(shown)) for name, shown in views.items()}
+
+
+def _spread(focusing: Focusing, batches: list[Any]) -> list[str]:
+    known, inputs = normalization_of(focusing.focus), map(focusing.layout.inputs, batches)
+    parts = (images_in(known._undone(part) if known else part) for part in inputs)
+    images = [image for part in parts if part is not None for image in part]
+    return [thumbnail(image) for image in images[:: max(1, len(images) // _EXAMPLES)][:_EXAMPLES]]
+
+
+def _files_in_order(loader: Any) -> list[str]:
+    """Return each sample's file, if the data set lists them as ours and torchvision's do, and the order is kept."""
+    batches = getattr(loader, "batch_sampler", None)
+    in_order = type(batches) is BatchSampler and type(batches.sampler) is SequentialSampler
+    return _files(loader.dataset) if in_order else []
+
+
+def _files(dataset: Any) -> list[str]:
+    if isinstance(dataset, Subset):
+        files = _files(dataset.dataset)
+        return [files[index] for index in dataset.indices] if files else []
+    found = (getattr(dataset, name, None) for name in ("files", "imgs"))
+    listed = next((entries for entries in found if isinstance(entries, list) and len(entries) == len(dataset)), [])
+    files = [entry[0] if isinstance(entry, tuple) else entry for entry in listed]
+    return list(map(str, files)) if all(isinstance(file, str | Path) for file in files) else []

@@ -1,0 +1,156 @@
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, random_split
+
+from tests.commands.running import run, write_config
+from tests.page.reading import Read
+from tests.support import Data, Net, blobs, confusion_of, trainer
+
+NAMES = ("ant", "bee", "cat")
+
+
+class OwnData(Net):
+    def setup(self, stage):
+        self.samples = Data().val_set
+
+    def val_dataloader(self):
+        return DataLoader([{"x": x, "y": y} for x, y in self.samples], batch_size=50)
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step((batch["x"], batch["y"]), batch_idx)
+
+
+class Drawn(Data):
+    def setup(self, stage):
+        self.train_set, self.val_set = random_split(blobs([100] * 3), [150, 150])
+
+
+class Wide(Net):
+    def __init__(self, classes: int = 3):
+        super().__init__(classes)
+        self.save_hyperparameters()
+
+
+def report(*options, **config):
+    write_config(**config)
+    if not Path("net.ckpt").exists():
+        torch.save(Net().state_dict(), "net.ckpt")
+    return run("report", "--config", "run.yaml", "--ckpt_path", "net.ckpt", *options)
+
+
+def recalls(model, samples, names=NAMES):
+    counts = confusion_of(model, samples, len(names))
+    return {name: f"{counts[k, k] / counts[k].sum():.3f}" for k, name in enumerate(names)}
+
+
+def test_the_page_describes_the_checkpoint_and_its_surest_mistakes():
+    model, (x, y) = Net().eval(), Data().val_set.tensors
+    model.head.bias.data += torch.tensor([0.0, 1.0, 1.5])
+    torch.save(model.state_dict(), "net.ckpt")
+    assert report(trainer={"devices": 2, "strategy": "ddp"}) == 0
+    page = Read("report.html")
+    assert page.column("classes", "Recall") == recalls(model, Data().val_set)
+    margins = (model(x).amax(1) - model(x)[range(len(y)), y]).detach()
+    surest = {f"sample {int(margins.where(y == k, 0).argmax())}": name for k, name in enumerate(NAMES)}
+    assert dict(list(page.column("mistakes", "True").items())[:3]) == surest
+    assert {file.name for file in Path().iterdir()} == {"run.yaml", "net.ckpt", "report.html"}
+
+
+@pytest.mark.parametrize(("floor", "status", "state"), [(0.01, 0, "met"), (0.99, 3, "broken")])
+def test_the_status_tells_whether_the_floors_are_met(floor, status, state):
+    assert report("--require", "recall[ant]>=0.5", "--require", f"recall[cat]>={floor}") == status
+    assert Read("report.html").column("floors", "State") == {"recall of ant": "met", "recall of cat": state}
+
+
+def test_a_module_with_its_own_loaders_and_named_fields():
+    keys = ["--input_key", "x", "--target_key", "y"]
+    assert report(*keys, model="tests.commands.test_report.OwnData", data=None) == 0
+    page = Read("report.html")
+    assert page.column("classes", "Recall") == recalls(Net(), Data().val_set, ["class 0", "class 1", "class 2"])
+    assert "validation data, 165 samples" in page.text[""]
+
+
+def test_a_runs_saved_config_gives_its_split_and_no_seed_gives_a_warning():
+    write_config("tests.commands.test_report.Wide", "tests.commands.test_report.Drawn", seed_everything=None)
+    assert run("fit", "--config", "run.yaml", "--model.classes", 4, "--seed_everything", 5) == 0
+    (checkpoint,) = Path().rglob("*.ckpt")
+    assert run("report", "--config", "run.yaml", "--ckpt_path", checkpoint) == 0
+    assert "may have been trained on" in Read("report.html").text[""]
+    assert run("report", "--config", "lightning_logs/version_0/config.yaml", "--ckpt_path", checkpoint) == 0
+    torch.manual_seed(5)
+    Wide(4), (data := Drawn()).setup("fit")
+    held_out = data.val_set.dataset.tensors[1][data.val_set.indices].bincount(minlength=4)
+    page = Read("report.html")
+    assert page.column("classes", "Samples") == {f"class {k}": str(int(n)) for k, n in enumerate(held_out)}
+    assert "may have been trained on" not in page.text[""]
+
+
+def test_images_give_thumbnails_files_and_the_focuss_views():
+    for name, color in {"=red": "red", "<blue>": "blue"}.items():
+        Path("photos", folder := name.strip("<>")).mkdir(parents=True)
+        for index in range(8):
+            Image.new("RGB", (12, 9), color).save(f"photos/{folder}/{index}.png")
+    model = {"class_path": "ImageClassifier", "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False}}
+    data = {"class_path": "ImageFolders", "init_args": {"train": "elsewhere", "image_size": 8}}
+    write_config(model, data, fax={"focus": "Grayscale"})
+    given = ["--config", "run.yaml", "--data.train", "photos"]
+    assert run("fit", *given) == 0
+    given += ["--ckpt_path", next(Path().rglob("*.ckpt"))]
+    assert run("report", *given) == 0
+    page = Read("report.html")
+    assert [row[0][:4] for row in page.rows["views"][1:]] == ["full", "focu", "swap"]
+    assert len(page.pictures) == 3 * 2 + 1  # two test images in three views; after one step, one of them is wrong
+    assert ".png" in page.text["mistakes"]
+    assert run("report", *given, "--thumbnails", "false") == 0
+    assert Read("report.html").pictures == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--out", "net.ckpt"], "also an input"),
+        (["--out", "run.yaml"], "also an input"),
+        (["--out", "page.pdf"], "must end in .html"),
+        (["--ckpt_path", "gone.ckpt"], "no such file"),
+        (["--ckpt_path", "run.yaml"], "is damaged"),
+        (["--ckpt_path", "null"], "Name the trained checkpoint"),
+        (["--model.classes", "4"], "does not fit the model"),
+        (["--objective", "best"], "Unknown objective"),
+        (["--objective", "worst_group"], "group"),
+        (["--require", "recall[dog]>=0.5"], "Unknown class name 'dog'"),
+        (["--confidence", "0.9"], "there are none"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
+    Path("report.html").write_text("old")
+    message = report(*options)
+    assert cause in message and "\n" not in message
+    assert Path("report.html").read_text() == "old"
+
+
+@pytest.mark.parametrize("command", ["report", "preview", "demo", "classify", "export"])
+def test_help_is_short_and_has_an_example(command, capsys):
+    assert run(command, "--help") == 0
+    shown = capsys.readouterr().out
+    assert f"example:\n  lightning-fax {command} " in shown
+    assert len(shown.splitlines()) < 60
+    assert run("--help") == 0 and f"\n  {command} " in capsys.readouterr().out
+
+
+def test_predict_without_a_writer_says_where_to_go():
+    write_config()
+    (fitted := trainer(max_epochs=1)).fit(Net(), Data())
+    fitted.save_checkpoint("net.ckpt")
+    with pytest.warns(UserWarning, match="writes nothing.*lightning-fax classify"):
+        assert run("predict", "--config", "run.yaml", "--ckpt_path", "net.ckpt") == 0
+
+
+def test_the_users_own_config_yaml_is_not_taken_for_a_saved_one():
+    write_config(trainer={"logger": False})
+    text = Path("run.yaml").rename("config.yaml").read_text()
+    assert run("fit", "--config", "config.yaml") == 0
+    assert Path("config.yaml").read_text() == text
+    assert "max_epochs: 1" in Path("used-config.yaml").read_text()

@@ -13,6 +13,7 @@ from lightning_fax import objectives, sampling
 from lightning_fax._commands import demo, main
 from lightning_fax._core.tables import show
 from lightning_fax.cli import FaXCLI
+from tests.commands.test_report import Sited
 from tests.support import ROOT, Data, Net, Seen, confusion_of
 
 QUIET = {"accelerator": "cpu", "devices": 1, "max_epochs": 2, "enable_progress_bar": False}
@@ -175,7 +176,6 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ("fax: {focus: Grayscale}", "needs RGB images"),
         ("fax: {focus: Greyscale}", "Greyscale.*Grayscale"),
         ("fax: {focus: torch.neg, schedule: {class_path: Step, init_args: {at: 50}}}", r"must be in \[0, 1\]"),
-        ("fax: {focus: torch.neg}\nselmix: {lr: 0.1}", "one after the other"),
         ("selmix: {objektive: min_recall}", "objektive"),
         ("selmix:\ndata: {batch_size: 8}", "section is empty"),
         ("selmix: {}", "`true` for its defaults"),
@@ -315,3 +315,57 @@ def test_a_config_in_another_encoding_is_refused(encoding):
 def test_a_run_on_initial_weights_says_so(arguments):
     with pytest.warns(UserWarning, match="the model's initial weights"):
         FaXCLI(Net, Blobs, args=arguments, trainer_defaults=QUIET)
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds"),
+    [
+        ("ColorJitter", ["ColorJitter"]),
+        ("{class_path: Hide, init_args: {columns: [0, 1], fill: 0.5}}", ["Hide"]),
+        ("{class_path: Swapped, init_args: {focus: Grayscale}}", ["Swapped", "Grayscale"]),
+        ("{class_path: PerSample, init_args: {transform: torch.neg}}", ["PerSample"]),
+        (
+            "{class_path: Compose, init_args: {focuses: [Grayscale, torch.neg, "
+            "{class_path: Swapped, init_args: {focus: {class_path: Hide, init_args: {region: [0, 0, 2, 2]}}}}]}}",
+            ["Compose", "Grayscale", "builtin_function_or_method", "Swapped", "Hide"],
+        ),
+    ],
+)
+def test_focuses_nest_by_their_short_names(text, kinds):
+    def walk(found):
+        inner = getattr(found, "focuses", [found.focus] if hasattr(found, "focus") else [])
+        return [type(found).__name__, *(name for part in inner for name in walk(part))]
+
+    config = f"fax: {{focus: {text}, strategy: mirror, mirror_scale: 3}}"
+    focusing = FaXCLI(Net, Blobs, run=False, args=["--config", config]).datamodule.focusing
+    assert (walk(focusing.focus), focusing.strategy, focusing.mirror_scale) == (kinds, "mirror", 3)
+
+
+def test_bounds_priors_and_groups_from_yaml():
+    cli = fit(
+        """
+        selmix:
+          steps_per_epoch: 1
+          offsets: false
+          group_key: 2
+          drop_keys: [2]
+          objective:
+            class_path: Constrained
+            init_args:
+              maximize: {class_path: AtPrior, init_args: {objective: accuracy, prior: [0.2, 0.2, 0.6]}}
+              subject_to:
+                - {class_path: AtLeast, init_args: {objective: {class_path: FBeta, init_args: {classes: 2}}, floor: 0}}
+                - {class_path: AtMost, init_args: {objective: Specificity, ceiling: 1}}
+                - {class_path: GapAtMost, init_args: {objective: accuracy, ceiling: 1}}
+                - {class_path: RecallAtLeast, init_args: {floor: 0, groups: each}}
+        """,
+        lambda model, _, **options: FaXCLI(model, Sited, **options),
+        "--trainer.max_epochs=1",
+    )
+    assert [check.at_most for check in callback(cli, "SelMixFineTune").report.best.constraints] == [0, 1, 1, *[0] * 6]
+
+
+def test_selmix_follows_the_focus_of_a_config_with_both_sections():
+    cli = fit("fax: {focus: {class_path: Hide, init_args: {columns: 5}}, duration: 2}\nselmix: {steps_per_epoch: 2}")
+    assert (type(cli.datamodule.base).__name__, cli.trainer.global_step) == ("FaXDataModule", 4)
+    assert callback(cli, "SelMixFineTune").report.view == "swapped"

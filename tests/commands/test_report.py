@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from tests.commands.running import run, write_config
 from tests.page.reading import Read
@@ -154,3 +154,21 @@ def test_the_users_own_config_yaml_is_not_taken_for_a_saved_one():
     assert run("fit", "--config", "config.yaml") == 0
     assert Path("config.yaml").read_text() == text
     assert "max_epochs: 1" in Path("used-config.yaml").read_text()
+
+
+class Sited(Data):
+    def __init__(self):
+        x, y = Data().val_set.tensors
+        super().__init__(val=TensorDataset(x, y, torch.arange(len(y)) % 2))
+
+
+def test_groups_come_from_a_field_of_the_batch():
+    selmix = {"group_key": 2, "drop_keys": [2], "group_names": ["even", "odd"], "objective": "worst_group"}
+    assert report("--require", "recall[2]@odd>=0.99", data="tests.commands.test_report.Sited", selmix=selmix) == 3
+    x, y = Data().val_set.tensors
+    right = (Net().eval()(x).argmax(1) == y).double()
+    shown = Read("report.html").rows["groups"]
+    assert {row[0]: row[3] for row in shown[1:3]} == {
+        "even": f"{right[::2].mean():.3f}",
+        "odd": f"{right[1::2].mean():.3f}",
+    }

@@ -50,7 +50,17 @@ def test_fax(device, precision):
 
 @pytest.mark.parametrize(
     "chosen",
-    [focus.Grayscale(), focus.RandomColor(), focus.Foreground(2), focus.MixUp(3), focus.CutMix(3)],
+    [
+        focus.Grayscale(),
+        focus.RandomColor(),
+        focus.Foreground(2),
+        focus.MixUp(3),
+        focus.CutMix(3),
+        focus.ColorJitter(),
+        focus.Hide(region=(0, 0, 2, 2)),
+        focus.Swapped(focus.Foreground(2)),
+        focus.Compose([focus.Swapped(focus.Grayscale()), focus.PerSample(torch.neg)]),
+    ],
     ids=lambda chosen: type(chosen).__name__,
 )
 def test_a_focus_gives_the_cpus_result_and_never_waits(device, chosen):

@@ -113,7 +113,7 @@ def _blend(full: Tensor, focused: Tensor, weights: Tensor) -> Tensor:
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like.device, non_blocking=True).reshape(-1, *[1] * (like.ndim - 1))
+    return values.to(like.device, non_blocking=like.is_cuda).reshape(-1, *[1] * (like.ndim - 1))
 
 
 def _conformed(full: Tensor, focused: Any) -> Tensor:

@@ -131,6 +131,11 @@ TABLES: dict[str, Callable[[], str]] = {
                 "20,000 samples, s": mean("reference_seconds", ".2f"),
                 "Ratio": mean("ratio", ".1f"),
             },
+            "classify_memory": {
+                "Rows written": mean("rows", ",.0f"),
+                "Peak, MB": mean("peak_mb", ",.0f"),
+                "CPU seconds": mean("seconds", ".0f"),
+            },
             "state_size": {"Bytes": mean("bytes", ",.0f")},
             "labels": {"Samples loaded": mean("loads", ",.0f"), "Seconds": mean("seconds", ".2f")},
         }.items()

@@ -48,7 +48,14 @@ def load(path: Path, image_size: int | None) -> Trained:
     if not all(weights.isfinite().all() for weights in model.parameters()):
         raise UsageError(f"The weights in {path} hold NaN or infinity: the training diverged. Lower its `lr`.")
     size = count("--image_size", _trained_size(checkpoint, path) if image_size is None else image_size)
-    return Trained(model.network.eval(), list(stored["class_names"]), size, model.covariate_size)
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, size, size), torch.zeros(1, model.covariate_size))
+    except (AssertionError, RuntimeError) as error:
+        raise UsageError(
+            f"This {model.architecture} takes no images of {size} pixels. Change `--image_size`."
+        ) from error
+    return Trained(model.network, list(stored["class_names"]), size, model.covariate_size)
 
 
 def _path(text: str) -> Path:

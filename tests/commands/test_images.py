@@ -101,8 +101,10 @@ def test_what_cannot_be_read_gets_a_row_and_the_rest_is_classified(run, monkeypa
 
 
 def test_an_interrupted_run_keeps_the_earlier_table(run, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def interrupt(_, planes):
+        if len(planes) > 1:  # past the check of the image size
+            raise KeyboardInterrupt
+        return planes.flatten(1)
 
     fitted()
     Path("predictions.csv").write_text("earlier")
@@ -154,6 +156,7 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
         ("classify model.ckpt photos", lambda c: c.pop("ImageClassifier"), "not from a plain"),
         ("classify model.ckpt photos", lambda c: c["state_dict"]["network.head.bias"].fill_(torch.nan), "diverged"),
         ("classify model.ckpt photos", lambda c: (as_version_1(c), c.pop("ImageFolders")), "give their side"),
+        ("export model.ckpt --image_size 20", None, "takes no images of 20 pixels"),
         ("export model.ckpt --out model.ckpt", None, "also an input"),
         ("export model.ckpt --out model.tflite", None, "says no format"),
     ],

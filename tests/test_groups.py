@@ -70,6 +70,7 @@ CASES = {  # the objective, its value and its violation
         short(0.81, within(metrics.accuracy_score)),
     ),
     "gap": (under(o.GapAtMost(o.Recall("cat"), 0.1)), ACCURACY, np.ptp(CATS) - 0.1),
+    "at most": (under(o.AtMost(o.Recall("cat"), 0.7)), ACCURACY, 24 / 30 - 0.7),
     "parity": (under(o.GapAtMost(lambda c: c[:, 0].sum(), 0.1)), ACCURACY, np.ptp(CHOSEN) - 0.1),
     "floors on all": (o.Constrained("worst_group", [o.RecallAtLeast(0.9, classes=2)]), 0.5, 0.9 - 24 / 30),
 }
@@ -189,9 +190,16 @@ def test_a_number_means_the_group_of_that_number():
         (lambda: score(o.Accuracy().bind(group_names="aabb"), COUNTS), "a name of its own"),
         (lambda: ObjectiveMetric("worst_group", 3), "the data has none"),
         (lambda: ObjectiveMetric("accuracy", 2, group_names="ab")(torch.ones(1), torch.ones(1)), "`groups` in each"),
-        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=[0, 0, 1, 5], group_names="ab"), "Unknown groups: 5"),
-        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=["a", "a", None, 0.5]), "not: None; 0.5"),
-        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=range(4)), "more cells than the 4 samples"),
+        (
+            lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=[0, 0, 1, 5], group_names=["a", "b"]),
+            "one sample is of group 5",
+        ),
+        (
+            lambda: ObjectiveMetric("accuracy", 2, group_names="ab")(torch.ones(1), torch.ones(1), ["c"]),
+            "Unknown groups: 'c'",
+        ),
+        (lambda: evaluate_logits([2.0] * 4, [1] * 4, groups=["a", "a", None, 0.5]), "one is 0.5"),
+        (lambda: evaluate_logits([2.0] * 40, [1] * 40, groups=range(40)), "look like ids"),
         (lambda: evaluate_logits([2.0] * 4, [1] * 3), "each of the 3 labels"),
         (lambda: evaluate_logits([2.0], ["cat"]), "`class_names`"),
         (lambda: plots.cells(score(o.Accuracy(), COUNTS[0])), "no groups"),

@@ -1,5 +1,6 @@
 """One contract for every objective."""
 
+import jsonargparse
 import numpy as np
 import pytest
 import torch
@@ -7,10 +8,11 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_fax import objectives as o
+from lightning_fax._reports import score
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import NAMED, as_objective
+from tests import test_groups
 from tests.oracle import gains_by_autograd, problem
-from tests.test_groups import CASES as GROUP_CASES
 
 COUNTS = torch.tensor([[50, 4, 3, 3], [9, 28, 2, 1], [6, 3, 10, 1], [5, 2, 2, 1]])
 TRUE, PREDICTED = (np.repeat(index.flatten(), COUNTS.flatten()) for index in np.indices((4, 4)))
@@ -25,6 +27,8 @@ GROUPS_UNCOVERED = sum(max((0.95 * PRIOR - COVERAGE)[group].mean(), 0) for group
 WILSON_LOW = stats.binomtest(28, 40).proportion_ci(0.9, "wilson").low
 DEPLOYED = np.array([0.1, 0.6, 0.25, 0.05])
 RARE_BEES = np.where(TRUE == 1, 0.01 / PRIOR[1], 0.99 / (1 - PRIOR[1]))
+UNDER = "{class_path: Constrained, init_args: {maximize: accuracy, subject_to: [%s]}}"
+CATS = "{class_path: Recall, init_args: {classes: cat}}"
 
 
 def under(*floors):
@@ -83,7 +87,7 @@ def bound(case, counts=COUNTS):
 
 
 def test_every_name_is_under_contract():
-    assert NAMED.keys() <= CASES.keys() | GROUP_CASES.keys()
+    assert NAMED.keys() <= CASES.keys() | test_groups.CASES.keys()
 
 
 @every
@@ -125,6 +129,16 @@ def test_a_subclass_of_a_built_in_objective_keeps_its_own_value():
     assert torch.allclose(gain_matrix(floored, COUNTS, *tensors), 2 * gain_matrix("mean_recall", COUNTS, *tensors))
 
 
+@pytest.mark.parametrize(("size", "given", "sharpness"), [(2, None, 20), (100, None, 10), (2, 50, 50), (100, 50, 50)])
+def test_sharpness_follows_the_number_of_classes_unless_it_is_given(size, given, sharpness):
+    counts = problem(size)[0].double()
+    recall, coverage = counts.diagonal() / counts.sum(1), counts.sum(0) / counts.sum()
+    for kind, values, s in ((o.MinRecall, recall, sharpness), (o.MinCoverage, coverage, sharpness * size)):
+        assert kind(sharpness=given).surrogate(counts / counts.sum()) == pytest.approx(
+            -(-s * values).exp().sum().log() / s
+        )
+
+
 def test_binding_returns_a_copy():
     objective = o.MinHeadTailRecall()
     objective.bind(TRAIN_COUNTS)
@@ -157,3 +171,29 @@ def test_binding_returns_a_copy():
 def test_mistakes(build, message):
     with pytest.raises(ValueError, match=message):
         build().bind(TRAIN_COUNTS, NAMES).surrogate(COUNTS / COUNTS.sum())
+
+
+@pytest.mark.parametrize(
+    ("case", "text"),
+    [
+        ("recall", "{class_path: Recall, init_args: {classes: [bee, 3]}}"),
+        ("precision", "{class_path: Precision}"),
+        ("specificity", "{class_path: Specificity, init_args: {classes: bee}}"),
+        ("f of one class", "{class_path: FBeta, init_args: {beta: 0.5, classes: 2}}"),
+        ("at a prior", "{class_path: AtPrior, init_args: {objective: macro_f1, prior: [10, 60, 25, 5]}}"),
+        ("worst_group", "{class_path: WorstGroup}"),
+        ("each", UNDER % "{class_path: RecallAtLeast, init_args: {floor: 0.7, groups: each}}"),
+        ("at least", UNDER % "{class_path: AtLeast, init_args: {objective: accuracy, floor: 0.81, groups: each}}"),
+        ("gap", UNDER % f"{{class_path: GapAtMost, init_args: {{objective: {CATS}, ceiling: 0.1}}}}"),
+        ("at most", UNDER % f"{{class_path: AtMost, init_args: {{objective: {CATS}, ceiling: 0.7}}}}"),
+    ],
+)
+def test_from_yaml(case, text):
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--objective", type=o.Objective)
+    objective = parser.instantiate(parser.parse_string(f"objective: {text}")).objective
+    if case in test_groups.CASES:
+        scores, expected = score(test_groups.bound(objective), test_groups.COUNTS), test_groups.CASES[case]
+    else:
+        scores, expected = score(objective.bind(None, NAMES), COUNTS), CASES[case]
+    assert [scores.value, scores.violation] == pytest.approx(expected[1:])

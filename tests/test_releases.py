@@ -16,6 +16,7 @@ RELEASE = ROOT / "tests/stored/release-1"
 API = json.loads((RELEASE / "api.json").read_text())
 RESULTS = json.loads((RELEASE / "results.json").read_text())
 REPORT = json.loads((RELEASE / "report.json").read_text())
+CHANGED_DEFAULTS = {"sharpness": "None"}  # from 50 to a rule by the number of classes
 
 
 def holds(now, then):
@@ -35,6 +36,7 @@ def test_every_public_name_takes_the_arguments_that_it_took():
         for position, (argument, kind, default) in enumerate(then or ()):
             assert now[argument].kind.name == kind, (path, argument)
             assert kind != "POSITIONAL_OR_KEYWORD" or list(now)[position] == argument, (path, argument)
+            default = CHANGED_DEFAULTS.get(argument, default)
             assert default is None or repr(now[argument].default) == default, (path, argument)
         added = [p for p in now.values() if p.name not in [argument for argument, *_ in then]]
         assert all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in added), path

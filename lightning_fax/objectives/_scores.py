@@ -13,6 +13,8 @@ from lightning_fax.objectives._classes import as_selection
 from lightning_fax.objectives._tally import Tally
 
 _LIFT = 0.01  # added to each recall in a surrogate whose gradient would vanish or explode at zero
+# Among many classes, a sharp minimum spends each round on the few that chance put last. See benchmarks/sharpness.py.
+_FEW, _SHARP, _SOFT = 25, 20.0, 10.0
 
 
 class MeanRecall(Tallied):
@@ -23,14 +25,18 @@ class MeanRecall(Tallied):
 
 
 class _Lowest(Tallied):
-    def __init__(self, *, sharpness: float = 50.0) -> None:
-        self.sharpness = positive("sharpness", sharpness)
+    def __init__(self, *, sharpness: float | None = None) -> None:
+        self.sharpness = None if sharpness is None else positive("sharpness", sharpness)
 
     def _tallied_value(self, tally: Tally) -> Tensor:
         return self._candidates(tally).amin(-1)
 
     def _tallied_surrogate(self, tally: Tally) -> Tensor:
-        return _soft_min(self._candidates(tally), self.sharpness)
+        return self._soft_min(self._candidates(tally))
+
+    def _soft_min(self, values: Tensor) -> Tensor:
+        sharpness = self.sharpness or (_SHARP if values.shape[-1] <= _FEW else _SOFT)
+        return -torch.logsumexp(-sharpness * values, -1) / sharpness
 
     def _candidates(self, tally: Tally) -> Tensor:
         return _recalls(tally)
@@ -41,6 +47,7 @@ class MinRecall(_Lowest):
 
     Args:
         sharpness: s in the surrogate -logsumexp(-s * recall) / s. A lower one spreads the effort over more classes.
+            By default it is 20 for up to 25 classes, and 10 for more.
     """
 
 
@@ -67,7 +74,7 @@ class MinHeadTailRecall(_Lowest):
         sharpness: As in :class:`MinRecall`.
     """
 
-    def __init__(self, *, tail: int | str | Sequence[int | str] | None = None, sharpness: float = 50.0) -> None:
+    def __init__(self, *, tail: int | str | Sequence[int | str] | None = None, sharpness: float | None = None) -> None:
         super().__init__(sharpness=sharpness)
         self.tail = as_selection("tail", tail)
 
@@ -84,7 +91,7 @@ class MinCoverage(_Lowest):
     """
 
     def _tallied_surrogate(self, tally: Tally) -> Tensor:
-        return _soft_min(self._candidates(tally), self.sharpness * tally.size)
+        return self._soft_min(self._candidates(tally) * tally.size) / tally.size
 
     def _candidates(self, tally: Tally) -> Tensor:
         return _among(tally.predicted, tally.support > 0)
@@ -263,7 +270,3 @@ def _recalls(tally: Tally) -> Tensor:
 def _among(values: Tensor, cells: Tensor) -> Tensor:
     """Return the values of the flagged cells, in one dimension."""
     return values.flatten(-2) if cells.all() else values.flatten(-2)[..., cells.flatten()]
-
-
-def _soft_min(values: Tensor, sharpness: float) -> Tensor:
-    return -torch.logsumexp(-sharpness * values, -1) / sharpness

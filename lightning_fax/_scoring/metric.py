@@ -10,7 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_fax._core.checks import UsageError, count
+from lightning_fax._core.fields import Layout
 from lightning_fax._reports import Scores, score, some
+from lightning_fax._scoring import groups as _groups
 from lightning_fax._scoring import logits as _logits
 from lightning_fax._scoring.counts import count_into
 from lightning_fax.objectives import Objective
@@ -129,7 +131,7 @@ def evaluate_logits(
         logits: N by K logits or probabilities, or one logit a sample for two classes.
         labels: Each sample's class index, or its entry of ``class_names``.
         objective: An ``Objective``, its name or a function.
-        groups: Each sample's group, as an integer or a string.
+        groups: Each sample's group, as an integer or a string. The columns of a table are crossed.
         class_names: For floors by name, and for the table.
         group_names: The names of the groups 0, 1, ... By default, a group's value is its name.
         train_counts: For objectives on head and tail classes.
@@ -148,26 +150,17 @@ def evaluate_logits(
                 raise UsageError(f"Labels are indices or entries of `class_names`, and these are not: {some(unknown)}.")
             labels = np.array([indices[label] for label in labels])
     size = max(values.shape[1], 2) if values.ndim == 2 else 2
-    known = _distinct(_listed(groups), size) if groups is not None and group_names is None else group_names
+    known = None
+    if groups is not None:
+        layout = Layout(**_groups.grouping("groups", None, group_names))
+        groups = _groups.in_batch(layout, {"groups": groups})
+        known = _groups.in_order(groups, layout)
+        _groups.check_number(len(known), len(groups))
     metric = ObjectiveMetric(
         objective, size, class_names=class_names, train_counts=train_counts, group_names=known, sync_on_compute=False
     )
     metric.update(torch.as_tensor(values), torch.as_tensor(labels).cpu(), groups)
     return metric._scores()
-
-
-def _distinct(groups: list[Any], num_classes: int) -> list[Any]:
-    found = list(dict.fromkeys(groups))
-    if odd := [repr(g) for g in found if not (isinstance(g, str | int) or (isinstance(g, float) and g.is_integer()))]:
-        raise UsageError(
-            f"A group is an integer or a string, and not: {some(odd)}. Bin numbers, and name what is missing."
-        )
-    if len(found) * num_classes > len(groups):
-        raise UsageError(
-            f"{len(found):,} groups of {num_classes:,} classes make more cells than the {len(groups):,} samples. Are "
-            "the groups ids? Merge them into fewer."
-        )
-    return sorted((int(g) if isinstance(g, float) else g for g in found), key=lambda g: (isinstance(g, str), g))
 
 
 def _listed(values: Any) -> list[Any]:

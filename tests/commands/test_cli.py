@@ -121,7 +121,7 @@ def test_objectives_from_yaml(text, title, constraints):
 
 
 def test_every_objective_without_arguments_has_a_short_name():
-    for name in set(objectives.__all__) - {"Objective", "Constrained", "CostMatrix"}:
+    for name in set(objectives.__all__) - {"Objective", "AtPrior", "Constrained", "CostMatrix"}:
         if issubclass(kind := getattr(objectives, name), objectives.Objective):
             cli = FaXCLI(Net, Blobs, run=False, args=["--selmix.objective", name])
             assert type(callback(cli, "SelMixFineTune")._settings.objective) is kind

@@ -149,7 +149,7 @@ class Scores:
             "precision": _numbers(self.precision),
             "95% interval ": _intervals(self.precision_interval),
         }
-        return _page(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns, {"": self})
+        return _printed(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns, {"": self})
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -300,7 +300,7 @@ class Report:
             "after ": _numbers(self.best.precision),
         }
         lines = [
-            _page(title, self.best, columns, {"before": self.start, "after": self.best}),
+            _printed(title, self.best, columns, {"before": self.start, "after": self.best}),
             *(f"Warning: {message}" for message in self._setbacks()),
             *self.notes,
             _OPTIMISTIC,
@@ -385,10 +385,7 @@ def _group_names(objective: Objective, size: int) -> tuple[str, ...]:
 def _group_value(objective: Objective, group: Tally) -> float:
     if not group.support.any() or not objective._scores_group(group):
         return math.nan
-    try:
-        value = float(objective._on_tally("__call__", group))
-    except ZeroDivisionError:  # a user's function, on a group that lacks a class
-        return math.nan
+    value = float(objective._on_tally("__call__", group))
     return value if math.isfinite(value) else math.nan
 
 
@@ -409,7 +406,7 @@ def _or_nan(value: float | None) -> float:
     return math.nan if value is None else value
 
 
-def _page(title: str, scores: Scores, columns: Mapping[str, Sequence[str]], stages: Mapping[str, Scores]) -> str:
+def _printed(title: str, scores: Scores, columns: Mapping[str, Sequence[str]], stages: Mapping[str, Scores]) -> str:
     """``stages`` holds the scores that the tables of groups set side by side; the last is ``scores``."""
     size, support = len(scores.confusion), scores.support.tolist()
     shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()

@@ -139,6 +139,18 @@ def test_sharpness_follows_the_number_of_classes_unless_it_is_given(size, given,
         )
 
 
+def test_a_bound_takes_the_value_of_an_objective_and_the_gradient_of_its_surrogate():
+    class InNumPy(o.Objective):
+        def __call__(self, confusion):
+            return confusion.numpy().trace()
+
+        def surrogate(self, confusion):
+            return confusion.trace() + 1
+
+    ours, plain = (o.Constrained("mean_recall", [o.AtLeast(inner, 0.9)]) for inner in (InNumPy(), "accuracy"))
+    assert torch.allclose(*(gain_matrix(objective, COUNTS, *problem(4)[1:]) for objective in (ours, plain)))
+
+
 def test_binding_returns_a_copy():
     objective = o.MinHeadTailRecall()
     objective.bind(TRAIN_COUNTS)

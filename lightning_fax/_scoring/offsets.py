@@ -68,6 +68,7 @@ class _Rows:
     logits: Tensor
     cells: Tensor
     groups: int
+    whole: bool = True
 
     @classmethod
     def of(cls, objective: Objective, logits: Tensor, labels: Tensor, groups: Tensor | None) -> "_Rows":
@@ -92,10 +93,12 @@ class _Rows:
         return self.groups * self.size ** (2 if self.objective._reads_matrices else 1)
 
     def support(self) -> Tensor:
-        return self.cells.bincount(minlength=self.groups * self.size).view(self.groups, -1).double() / len(self.cells)
+        return self.cells.bincount(minlength=self.groups * self.size).view(self.groups, -1).double() / max(
+            len(self.cells), 1
+        )
 
     def some(self, chosen: Tensor) -> "_Rows":
-        return replace(self, logits=self.logits[chosen], cells=self.cells[chosen])
+        return replace(self, logits=self.logits[chosen], cells=self.cells[chosen], whole=False)
 
     def chunks(self) -> list[slice]:
         step = max(1, _CHUNK // self.size)
@@ -118,7 +121,7 @@ class _Rows:
 
 def _search(rows: _Rows) -> Tensor:
     zeros = best = torch.zeros(rows.size, dtype=rows.logits.dtype)
-    if len(rows.cells) == 0:
+    if rows.support().sum(0).count_nonzero() < 2:
         return zeros
     standing = rows.standing(rows.predict(zeros))
     starts = [(zeros, [1])] if rows.size == 2 else _starts(rows)
@@ -220,7 +223,8 @@ class _Moves:
         self.labels = self.cells % rows.size
         self.leaders, self.leads = np.empty((2, len(self.cells)), np.int64), np.empty((2, len(self.cells)))
         self._rank(np.arange(len(self.cells)))
-        self.most_cuts = len(self.cells) + 1 if rows.size == 2 else max(_LEAST_CUTS, _SWEEP // rows.tally_size)
+        exact = rows.size == 2 and (rows.whole or not rows.objective._reads_matrices)  # a user's function may be slow
+        self.most_cuts = len(self.cells) + 1 if exact else max(_LEAST_CUTS, _SWEEP // rows.tally_size)
 
     def run(self, order: list[int]) -> Tensor:
         """Go round the classes until none has a better place."""

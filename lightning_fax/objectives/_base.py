@@ -99,7 +99,10 @@ class Objective(ABC):
         matrices = tally.matrices if self.needs_groups else tally.matrices.sum(-3)
 
         def one(matrix: Tensor) -> Tensor:
-            return _one_number(self, getattr(self, part)(matrix))
+            try:
+                return _one_number(self, getattr(self, part)(matrix))
+            except ZeroDivisionError:  # Python's floats, for a class with no samples or no predictions
+                return matrix.new_full((), math.nan)
 
         if tally.hits.ndim == 2:
             return one(matrices)

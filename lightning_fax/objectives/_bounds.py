@@ -128,7 +128,8 @@ class GapAtMost(_Bound):
 
 def _held(objective: Objective, tally: Tally) -> Tensor:
     """Return the true value, with the surrogate's gradient where one is being taken."""
-    value = objective._on_tally("__call__", tally).to(tally.hits)
+    with torch.no_grad():
+        value = objective._on_tally("__call__", tally).to(tally.hits)
     if not tally.hits.requires_grad:
         return value
     smooth = objective._on_tally("surrogate", tally)

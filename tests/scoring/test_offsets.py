@@ -47,6 +47,7 @@ OBJECTIVES = {
     "prior": o.AtPrior("macro_f1", {1: 0.05}),
     "function": lambda c: c.trace() - 3 * c[1, 0],
     "no gradient": lambda c: c.numpy().trace() - (c[1, 0].item() > 0.02),
+    "python floats": lambda c: float(c[1, 1]) / float(c[:, 1].sum()) + float(c[1, 1]),
     "subclass": Cautious(),
 }
 
@@ -59,7 +60,8 @@ def test_two_classes_get_the_best_of_all_thresholds(name, ties, monkeypatch):
         logits = (2 * logits).round()
         monkeypatch.setattr(module, "_CHUNK", 32)
     margins = logits[:, 1] - logits[:, 0]
-    best = max(standing(objective, (margins > t).long(), labels, groups, 2) for t in [-99, *margins.unique()])
+    thresholds = [-99, *margins.unique()[: -1 if name == "python floats" else None]]  # its last divides by zero
+    best = max(standing(objective, (margins > t).long(), labels, groups, 2) for t in thresholds)
     assert found(objective, logits, labels, groups) == best
 
 
@@ -102,6 +104,7 @@ def test_masked_classes_low_precision_and_a_class_with_no_rows():
     offsets = search_offsets(o.MinRecall(), logits[kept].bfloat16(), labels[kept])
     assert offsets.isfinite().all()
     assert offsets[2] == 0 < offsets[3]
+    assert not search_offsets(o.Accuracy(), logits[:, 1:3], 0 * labels).any()
     with pytest.raises(ValueError, match="NaN"):
         search_offsets(o.MinRecall(), logits * torch.nan, labels)
     with pytest.raises(ValueError, match="group_key"):

@@ -1,0 +1,60 @@
+"""A head's weights, apart from any model."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_fax._scoring.logits import by_class
+
+CHUNK = 2048  # rows at a time, which bounds the temporaries
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Shaped as the model's layer, so one row stands for two classes. It computes in float32 or more.
+
+    Its values are those that ``dtype``, the layer's own, can hold, so it predicts as the model will.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, layer: nn.Linear, device: torch.device) -> "Linear":
+        wide = layer.weight.detach().to(device, torch.promote_types(layer.weight.dtype, torch.float32))
+        return cls(wide, None, layer.weight.dtype).holding(layer.weight, layer.bias)
+
+    @property
+    def num_classes(self) -> int:
+        return max(len(self.weight), 2)
+
+    def holding(self, weight: Tensor, bias: Tensor | None) -> "Linear":
+        """Return a head like this one with other values, which may have a row for each class."""
+
+        def stored(values: Tensor) -> Tensor:
+            values = values if len(values) == len(self.weight) else values.diff(dim=0)
+            return values.detach().to(self.dtype).to(self.weight, copy=True)
+
+        return replace(self, weight=stored(weight), bias=None if bias is None else stored(bias))
+
+    def shifted(self, offsets: Tensor) -> "Linear":
+        """Add one offset a class."""
+        assert self.bias is not None, "a head with no bias gets no offsets"
+        offsets = offsets if len(offsets) == len(self.bias) else offsets.diff()
+        return replace(self, bias=(self.bias + offsets.to(self.bias)).to(self.dtype).to(self.bias))
+
+    def logits(self, features: Tensor) -> Tensor:
+        """N by K, on the host."""
+        return torch.cat([self._logits(rows).cpu() for rows in features.split(CHUNK)])
+
+    def predict(self, features: Tensor) -> Tensor:
+        return torch.cat([self._logits(rows).argmax(1).cpu() for rows in features.split(CHUNK)])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: value.cpu() for name in ("weight", "bias") if (value := getattr(self, name)) is not None}
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        return by_class(F.linear(rows.to(self.weight), self.weight, self.bias), len(rows))

@@ -1,13 +1,18 @@
 """`compare`'s pick beside hand-tuned baselines, on four real tasks with three objectives each."""
 
 import argparse
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from torch import nn
+from torch.utils.data import TensorDataset
+
 from benchmarks import _real_tasks
-from benchmarks._peers import CS, Judge, Peers
+from benchmarks._heads import first_stage
+from benchmarks._peers import CS, Judge, Peers, figures
 from benchmarks._real_tasks import TASKS, Task, without_groups
-from benchmarks._runs import arguments, cell
+from benchmarks._runs import arguments, cell, quiet_trainer
+from lightning_fax import SelMixDataModule, compare
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, Recall, RecallAtLeast
 
 SETTINGS = {"banking77": _real_tasks.BANKING, "cs": CS}
@@ -50,6 +55,28 @@ def baselines(peers: Peers, objective: Any) -> dict[str, Any]:
     return {name: judge.result(logits) for name, logits in found.items()}
 
 
+def ours(args: argparse.Namespace, task: Task, seed: int, objective: Any) -> dict[str, Any]:
+    head = first_stage(task.train, seed)
+    found = compare(nn.Sequential(head), data_of(task), objective, trainer=quiet_trainer(args))
+    return {
+        "pick": found.best,
+        "tied": found.tied,
+        **{
+            name: {
+                **figures(test),
+                "estimate": round(found.validation[name].value, 5),
+                "met": found.floors_met.get(name, True),
+            }
+            for name, test in found.test.items()
+        },
+    }
+
+
+def data_of(task: Task) -> SelMixDataModule:
+    datasets = (TensorDataset(*split[:2]) for split in (task.train, task.validation, task.test))
+    return SelMixDataModule.from_datasets(*datasets, batch_size=1024, class_names=task.classes)
+
+
 def main() -> None:
     args = arguments(__doc__, seeds=range(5))
     for seed in args.seeds:
@@ -58,6 +85,7 @@ def main() -> None:
             for title, objective in objectives_of(name, task).items():
                 row = f"{name}: {title}"
                 cell(args, "remedies", f"{row} | baselines", seed, SETTINGS, partial(baselines, peers, objective))
+                cell(args, "remedies", f"{row} | compare", seed, SETTINGS, partial(ours, args, task, seed, objective))
 
 
 if __name__ == "__main__":

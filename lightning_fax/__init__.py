@@ -4,6 +4,7 @@ from lightning_fax import focus, functional, objectives, sampling, schedules
 from lightning_fax._comparison import Comparison
 from lightning_fax._fax.compare import compare_focus
 from lightning_fax._fax.views import evaluate_focus
+from lightning_fax._heads.compare import compare
 from lightning_fax._heads.fine_tune import fine_tune_head
 from lightning_fax._reports import Report, Scores
 from lightning_fax._scoring.evaluate import evaluate
@@ -20,6 +21,7 @@ __all__ = [
     "Scores",
     "SelMixDataModule",
     "SelMixFineTune",
+    "compare",
     "compare_focus",
     "evaluate",
     "evaluate_focus",

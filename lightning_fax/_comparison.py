@@ -20,7 +20,6 @@ from lightning_fax._reports import Scores, score
 from lightning_fax.objectives._base import TOLERANCE, Objective
 
 _FORMAT_VERSION = 1
-_CSV_COLUMNS = ("value", "violation", "accuracy", "mean_recall", "min_recall")
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ class Comparison:
         view: The view of the data that the scores describe, where a focus gives several.
         views: For each other view, each method's validation scores.
         notes: What else to know, such as a method that was left out.
+        offsets: For each method that only adds a number to each class's logit, those numbers.
     """
 
     validation: dict[str, Scores]
@@ -70,6 +70,7 @@ class Comparison:
     view: str | None = None
     views: dict[str, dict[str, Scores]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    offsets: dict[str, tuple[float, ...]] = field(default_factory=dict)
     _apply: Callable[[nn.Module, str], None] | None = field(default=None, compare=False)
 
     def apply(self, model: nn.Module, method: str | None = None) -> None:
@@ -109,6 +110,7 @@ class Comparison:
             "floors_met": dict(self.floors_met),
             "seconds": dict(self.seconds),
             "notes": list(self.notes),
+            "offsets": {name: list(values) for name, values in self.offsets.items()},
             "view": self.view,
             "validation": stored(self.validation),
             "test": stored(self.test),
@@ -134,6 +136,7 @@ class Comparison:
             stored["view"],
             {view: opened(scores) for view, scores in stored["views"].items()},
             tuple(stored["notes"]),
+            {name: tuple(values) for name, values in stored["offsets"].items()},
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,7 +183,8 @@ class Comparison:
 
     def _others(self, name: str) -> dict[str, float]:
         figures = _figures(self.validation[name])
-        return {"accuracy": figures["accuracy"], "worst class": figures["min_recall"]}
+        worst = {"worst class": figures["min_recall"], "worst cell": figures.get("min_cell_recall")}
+        return {"accuracy": figures["accuracy"], **{key: figure for key, figure in worst.items() if figure is not None}}
 
     def _remarks(self) -> list[str]:
         best, lines = self.validation[self.best], []
@@ -189,6 +193,7 @@ class Comparison:
             lines.append(f"This data cannot tell {names} from {plain(self.best, 48)} (paired bootstrap, 95%).")
         if (reference := next(iter(self.validation))) != self.best:
             lines.append(f"Against {plain(reference, 48)}: {_changes(self.validation[reference], best)}.")
+            lines += filter(None, [best._given_up(self.validation[reference])])
         if self.floors_met:
             lines.append(self._floors())
         return [*lines, *self.notes, *filter(None, [best._thin_support()])]
@@ -196,12 +201,13 @@ class Comparison:
     def _floors(self) -> str:
         held_out = {"validation": self.validation, "test": self.test}
         found = {split: scores[self.best].constraints for split, scores in held_out.items() if self.best in scores}
-        tightest = {split: min(checks, key=lambda c: c.value - c.floor) for split, checks in found.items() if checks}
+        tightest = {split: min(checks, key=lambda c: c.slack) for split, checks in found.items() if checks}
         verdict = "No method meets the floors, and the best is the nearest."
         if self.floors_met[self.best]:
             verdict = "The floors are met on the validation data; one that is just met is missed half the time later."
         return verdict + "".join(
-            f" On held-out {split} rows, {plain(check.name, 80)} is {check.value:.3f} (floor {check.floor:.3f})."
+            f" On held-out {split} rows, {plain(check.name, 80)} is {check.value:.3f} "
+            f"({'ceiling' if check.at_most else 'floor'} {check.floor:.3f})."
             for split, check in tightest.items()
         )
 
@@ -212,11 +218,12 @@ class Comparison:
         before = None if reference == self.best else found.get(reference)
         unmet = None if self.floors_met.get(self.best, True) else "No method meets the floors. This one is the nearest."
         thin = self.validation[self.best]._thin_support()
-        remarks = [remark for remark in self._remarks() if remark != thin]
+        shown = (thin, self.validation[self.best]._given_up(self.validation[reference]))
+        remarks = [remark for remark in self._remarks() if remark not in shown]
         return Page(
             f"Best for {plain(best.objective, 60)}: {plain(self.best, 48)}",
             best.to_dict(),
-            f"{split} data{f' in its {self.view} view' if self.view else ''}",
+            f"{split} data{f' in its {self.view} view' if self.view and split == 'validation' else ''}",
             before=before and before.to_dict(),
             interval=self.intervals[self.best] if split == "validation" else None,
             facts={"Before": reference} if before else {},
@@ -248,16 +255,17 @@ class Comparison:
                 "seconds": self.seconds[name],
                 **dict(zip(("validation_low", "validation_high"), self.intervals[name], strict=True)),
                 **{
-                    f"{split}_{key}": _figures(found[name])[key] if name in found else None
+                    f"{split}_{key}": figure
                     for split, found in splits.items()
-                    for key in (_CSV_COLUMNS if found else ())
+                    if name in found
+                    for key, figure in _figures(found[name]).items()
                 },
                 "worst_class": csv_text(scores._name(int(scores.recall.nan_to_num(2).argmin()))),
             }
             for name, scores in self.validation.items()
         ]
         with path.open("w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
+            writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
             writer.writeheader()
             writer.writerows(rows)
 
@@ -289,8 +297,12 @@ def compared(
     best = max(eligible, key=lambda name: validation[name].value)
 
     sized = objective.bind(sample_size=len(labels))
+
+    def value(counts: Tensor) -> float:
+        return float(sized((counts if groups is None or sized.needs_groups else counts.sum(0)) / len(labels)))
+
     with torch.no_grad():
-        columns = bootstrap.resampled(lambda c: float(sized(c / len(labels))), cells, list(runs.values()), shape)
+        columns = bootstrap.resampled(value, cells, list(runs.values()), shape)
     draws = dict(zip(runs, columns.T, strict=True))
     behind = {n: bootstrap.interval(validation[best].value - validation[n].value, draws[best] - draws[n]) for n in runs}
     has_floors = any(scores.constraints or scores.violation for scores in landed.values())
@@ -306,7 +318,7 @@ def compared(
         view,
         {key: {name: trial.views[key] for name, trial in trials.items() if key in trial.views} for key in views},
         tuple(notes),
-        apply,
+        _apply=apply,
     )
 
 
@@ -317,19 +329,21 @@ def _within_reach(value: float, draws: Tensor) -> tuple[float, float]:
 
 
 def _figures(scores: Scores) -> dict[str, float]:
+    cells = [cell.recall for cell in scores._cell_recalls()]
     return {
         "value": scores.value,
         "violation": scores.violation,
         "accuracy": int(scores.confusion.trace()) / int(scores.support.sum()),
         "mean_recall": float(scores.recall.nanmean()),
         "min_recall": float(scores.recall.nan_to_num(1).min()),
+        **({"min_cell_recall": min(cells)} if cells else {}),
     }
 
 
 def _changes(before: Scores, after: Scores) -> str:
     """What the pick gains, and what it costs."""
     old, new = _figures(before), _figures(after)
-    parts = [f"{key.replace('_', ' ')} {old[key]:.3f} -> {new[key]:.3f}" for key in _CSV_COLUMNS[2:]]
+    parts = [f"{key.replace('_', ' ')} {old[key]:.3f} -> {new[key]:.3f}" for key in list(new)[2:] if key in old]
     falls = (before.recall - after.recall).nan_to_num()
     if falls.max() > 0:
         k = int(falls.argmax())

@@ -1,72 +1,42 @@
 """Each sample's features, computed once."""
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
-
-from lightning_fax._core.checks import UsageError
-from lightning_fax._scoring import limits
-from lightning_fax._scoring.replace_head import check_linear
-from lightning_fax._scoring.runner import Runner, whole_loader
-from lightning_fax._selmix.pair_source import PairSource
 
 
 @dataclass(frozen=True)
 class Split:
     features: Tensor
     labels: Tensor
+    groups: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class FeatureCache:
-    """On the host, in float32, or float64 for such a head."""
+    """On the host, in float32, or float64 for such a head. For a model with no linear head, it holds logits.
 
-    training: Split
+    With a focus, the training rows are mirrored, the validation rows are swapped, and ``full`` has the latter as they
+    are. The test rows are always as they are.
+    """
+
     validation: Split
-    pool: Tensor | None
+    train_counts: Tensor
+    class_names: tuple[str, ...] | None = None
+    group_names: tuple[str, ...] | None = None
+    full: Tensor | None = None
+    training: Split | None = None
+    pool: Tensor | None = None
+    test: Split | None = None
 
+    @property
+    def view(self) -> str | None:
+        return None if self.full is None else "swapped"
 
-def build_cache(runner: Runner, source: PairSource, try_out: Callable[[Split], None]) -> FeatureCache:
-    """``try_out`` gets the validation split, and may raise before the long passes."""
-    assert runner.head is not None
-    training, pool, loader = source.training, source.pool(), whole_loader(source.base.val_dataloader())
-    held_out = len(loader.dataset) if hasattr(getattr(loader, "dataset", None), "__len__") else 0
-    pooled = 0 if pool is None else len(pool)
-    dtype, width = torch.promote_types(runner.head.layer.weight.dtype, torch.float32), runner.head.width
-    samples = len(training.indices) + pooled + 2 * held_out  # validation batches are joined, which holds them twice
-    limits.check_memory(
-        samples * width * dtype.itemsize,
-        f"The cache of {width:,} features a sample",
-        "Use the SelMixFineTune callback, which keeps none, or a Subset of the data or the pool.",
-    )
+    @property
+    def num_groups(self) -> int:
+        return len(self.group_names or ()) or 1
 
-    def parts(batches: Iterable[Any], title: str, check: bool = False) -> Iterator[Split]:
-        for read in runner.read(batches, f"{title} features"):
-            assert read.features is not None and runner.head is not None
-            if check:
-                check_linear(runner.head, read)
-            yield Split(read.features.cpu().to(dtype), read.labels)
-
-    def joined(batches: Iterable[Split], size: int) -> Split:
-        features, labels, done = torch.empty(size, width, dtype=dtype), torch.empty(size, dtype=torch.long), 0
-        for part in batches:
-            rows = slice(done, done := done + len(part.labels))
-            features[rows], labels[rows] = part.features, part.labels
-        return Split(features[:done], labels[:done])
-
-    found = list(parts(loader, "Validation", check=True))
-    if not found:
-        raise UsageError("SelMix steers by the validation data, but the validation loader gave no batch.")
-    validation = joined(found, sum(len(part.labels) for part in found))
-    del found
-    try_out(validation)
-    batches = training.one_pass(training.batches, training.indices, None)
-    labelled = joined(parts(batches, "Training"), len(training.indices))
-    if pool is None:
-        return FeatureCache(labelled, validation, None)
-    return FeatureCache(
-        labelled, validation, joined(parts(source.pool_batches(torch.arange(pooled)), "Pool"), pooled).features
-    )
+    @property
+    def has_training_groups(self) -> bool:
+        return self.training is not None and self.training.groups is not None

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._scoring.logits import by_class
+from lightning_fax._scoring.head import Head
+from lightning_fax._scoring.logits import by_class, predictions
 
 CHUNK = 2048  # rows at a time, which bounds the temporaries
 
@@ -23,9 +24,15 @@ class Linear:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, layer: nn.Linear, device: torch.device) -> "Linear":
-        wide = layer.weight.detach().to(device, torch.promote_types(layer.weight.dtype, torch.float32))
-        return cls(wide, None, layer.weight.dtype).holding(layer.weight, layer.bias)
+    def of(cls, head: Head) -> "Linear":
+        weight, bias = head.layer.weight, head.layer.bias
+        if not isinstance(weight, nn.Parameter):
+            raise head.problem("computes its weight from other parameters", "Use the SelMixFineTune callback.")
+        wide = weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32))
+        return cls(wide, None, weight.dtype).holding(weight, bias)
+
+    def to(self, device: torch.device | str) -> "Linear":
+        return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
 
     @property
     def num_classes(self) -> int:
@@ -46,15 +53,31 @@ class Linear:
         offsets = offsets if len(offsets) == len(self.bias) else offsets.diff()
         return replace(self, bias=(self.bias + offsets.to(self.bias)).to(self.dtype).to(self.bias))
 
+    def offsets_from(self, start: "Linear") -> Tensor:
+        """Return what was added to each class's bias."""
+        assert self.bias is not None and start.bias is not None
+        return F.pad(self.bias - start.bias, (self.num_classes - len(self.bias), 0))
+
     def logits(self, features: Tensor) -> Tensor:
         """N by K, on the host."""
         return torch.cat([self._logits(rows).cpu() for rows in features.split(CHUNK)])
 
     def predict(self, features: Tensor) -> Tensor:
-        return torch.cat([self._logits(rows).argmax(1).cpu() for rows in features.split(CHUNK)])
+        return torch.cat([predictions(self._logits(rows)).cpu() for rows in features.split(CHUNK)])
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: value.cpu() for name in ("weight", "bias") if (value := getattr(self, name)) is not None}
+        return {name: value.to("cpu", self.dtype) for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def _logits(self, rows: Tensor) -> Tensor:
         return by_class(F.linear(rows.to(self.weight), self.weight, self.bias), len(rows))
+
+
+class Shift(Linear):
+    """Stands in for the head of a model that has no linear one. Its features are the model's logits."""
+
+    @classmethod
+    def zero(cls, logits: Tensor) -> "Shift":
+        return cls(logits.new_zeros(logits.shape[1], 0), logits.new_zeros(logits.shape[1]), logits.dtype)
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        return rows if self.bias is None else rows + self.bias

@@ -22,7 +22,9 @@ _METHODS = {
     "logit_adjustment": "less the classes' log frequencies",
     "offsets": "one tuned number added to each class",
     "balanced": "last layer retrained on balanced classes",
+    "reweighted": "last layer retrained with more weight on the weak cells",
     "refit": "last layer fitted anew, regularised",
+    "dfr": "last layer fitted to balanced cells of the validation data",
     "selmix": "last layer fine-tuned by SelMix",
 }
 _VIEWS = {

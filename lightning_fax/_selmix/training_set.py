@@ -101,11 +101,11 @@ class TrainingSet:
         """Return the batches of ``indices``, built by the user's workers. The global generators stay as they were."""
         chunks = indices.split(rows or max(self.rows, _LEAST_PASS_ROWS)) if len(indices) else ()
         hidden = title is None or getattr(rank_zero_only, "rank", 0) != 0
-        batches = _raising(loader_like(self.loader, builder, (chunk.tolist() for chunk in chunks)))
+        batches = raising(loader_like(self.loader, builder, (chunk.tolist() for chunk in chunks)))
         return tqdm(batches, title, len(chunks), leave=False, disable=hidden)
 
 
-def _raising(loader: Iterable[Any]) -> Iterator[Any]:
+def raising(loader: Iterable[Any]) -> Iterator[Any]:
     with isolate_rng():
         for batch in loader:
             if isinstance(batch, UsageError):

@@ -1,0 +1,196 @@
+"""Every cheap remedy on one cache of features, side by side."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
+
+from lightning_fax._comparison import Comparison, Trial, compared
+from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._heads.applying import Applier
+from lightning_fax._heads.linear import Linear, Shift
+from lightning_fax._heads.problem import FOLDS, Problem
+from lightning_fax._heads.reading import Reader, source_of
+from lightning_fax._heads.remedies import METHODS, ON_LOGITS, Remedies, cross_fitted, selmix_settings
+from lightning_fax._heads.selmix import try_out
+from lightning_fax._lightning.trainer import first_of
+from lightning_fax._reports import some
+from lightning_fax._scoring import limits
+from lightning_fax._scoring.head import Head, find_head
+from lightning_fax._scoring.replace_head import check_linear
+from lightning_fax._scoring.runner import Runner, running
+from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax.objectives import Objective
+from lightning_fax.objectives._constrained import as_objective
+
+_TABLES = 32  # of counts, that a Comparison and its making hold at once
+_NO_GROUPS = "It needs groups: name them with `SelMixDataModule(..., group_key=)`."
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def compare(
+    model: nn.Module,
+    datamodule: LightningDataModule,
+    objective: Objective | Callable[..., Any] | str = "mean_recall",
+    *,
+    methods: str | Sequence[str] | None = None,
+    head: str | None = None,
+    trainer: Trainer | None = None,
+    forward: Callable[..., Any] | None = None,
+) -> Comparison:
+    """Compute the features once, try every cheap remedy on them, and return how each did. The model is unchanged.
+
+    Each validation row is predicted by a head that never used it, so the figures are honest estimates. The heads that
+    ``apply`` installs then use all rows. Test data, where the DataModule has some, is scored and has no say.
+
+    Args:
+        model: Any trained classifier. Without a final ``nn.Linear``, only the first three remedies can run.
+        datamodule: Your DataModule. Wrap it in a ``SelMixDataModule`` to set keys, class names, groups or a pool.
+            Given a ``FaXDataModule``, heads train on mirrored features and are ranked by the swapped view.
+        objective: An ``Objective``, its name or a function.
+        methods: Some of "as_is", which always runs, "logit_adjustment", "offsets", "balanced", "refit" and "selmix",
+            and with groups "reweighted" and "dfr". By default, all that can run.
+        head: The name of the layer that gives the logits. By default, the last ``nn.Linear``.
+        trainer: Gives the device, the precision and the progress bar. By default, one device. If its processes are
+            running, all must call this, and they share the pass over the data.
+        forward: A function (model, batch) that gives the logits, as in ``evaluate``.
+    """
+    resolved, asked, (source, focusing) = as_objective(objective), _asked(methods), source_of(datamodule)
+    run = partial(running, trainer=trainer, data=datamodule, forward=forward)
+    with run(model) as runner:
+        strategy, shared = runner.trainer.strategy, runner.trainer.world_size > 1 and torch.distributed.is_initialized()
+        source.base.prepare_data()
+        source.setup("fit")
+        Reader(runner, source, focusing).set_up_test()
+    target, start, no_head = _linear_head(model, head, run, source)
+    with run(model, head=target) as runner:
+        reader, trains = Reader(runner, source, focusing, shared), not set(asked or METHODS) <= set(ON_LOGITS)
+        if target:
+            _check_classes(target.num_classes)
+            reader.check_memory(target.width, training=trains, test=True)
+        cache = reader.validation()
+        start = start.to(strategy.root_device) if start else Shift.zero(cache.validation.features)
+        _check_classes(start.num_classes, cache.num_groups)
+        left_out = _cannot_run(Problem.of(resolved, cache, start), no_head)
+        _chosen(asked, left_out)
+        cache = reader.with_training(cache) if target and trains else reader.with_train_counts(cache)
+        problem = Problem.of(resolved, reader.with_test(cache), start)
+        if cache.group_names and not cache.has_training_groups:
+            left_out.setdefault("reweighted", "It needs groups in the training data, and an objective about groups.")
+        trials, heads = _try_all(runner, problem, _chosen(asked, left_out))
+        if shared:
+            trials, heads = strategy.broadcast((trials, heads))
+        loader = first_of(source.base.val_dataloader())
+    split, start = cache.validation, start.to("cpu")
+    shifts = {name: found.offsets_from(start) for name, found in heads.items() if name in ON_LOGITS[1:]}
+    comparison = compared(
+        problem.objective,
+        trials,
+        split.labels,
+        start.num_classes,
+        groups=split.groups,
+        num_groups=cache.num_groups,
+        view=cache.view,
+        notes=_notes(problem, {} if asked else left_out),
+        apply=Applier.of(model, target, heads, run, loader),
+    )
+    return replace(comparison, offsets={name: tuple(values.tolist()) for name, values in shifts.items()})
+
+
+def _asked(methods: str | Sequence[str] | None) -> list[str] | None:
+    if methods is None:
+        return None
+    return [
+        "as_is",
+        *(choice("method", name, METHODS) for name in ([methods] if isinstance(methods, str) else methods)),
+    ]
+
+
+def _check_classes(num_classes: int, num_groups: int = 1) -> None:
+    limits.check_classes(num_classes)
+    way_out = "Use `fine_tune_head`, which keeps fewer, or merge rare classes."
+    limits.check_memory(_TABLES * 8 * num_groups * num_classes**2, f"The counts of {num_classes:,} classes", way_out)
+
+
+def _linear_head(
+    model: nn.Module, name: str | None, run: Callable[..., Any], source: PairSource
+) -> tuple[Head | None, Linear | None, str | None]:
+    """Return the head and its weights or, where none is named and the first batch shows none, the reason."""
+    if name is None and not any(isinstance(module, nn.Linear) for module in model.modules()):
+        return None, None, "The model has no nn.Linear."
+    try:
+        target = find_head(model, name)
+        start = Linear.of(target)
+        with run(model, head=target) as runner, isolate_rng():
+            for read in runner.read(list(itertools.islice(first_of(source.base.val_dataloader()), 1))):
+                check_linear(target, read)
+    except UsageError as error:
+        if name is not None:
+            raise
+        return None, None, f"{str(error).partition('. ')[0]}. If another layer gives the logits, name it as `head=`."
+    return target, start, None
+
+
+def _cannot_run(problem: Problem, no_head: str | None) -> dict[str, str]:
+    """Return why each method that does not suit this model, data or objective is left out. Faults show here too."""
+    if len(problem.folds) < 2 * FOLDS:
+        raise UsageError(
+            f"Cross-fitting needs {2 * FOLDS} validation samples or more, and there are {len(problem.folds)}."
+        )
+    problem.scores_of(problem.start)
+    reasons = {} if problem.cache.group_names else dict.fromkeys(("reweighted", "dfr"), _NO_GROUPS)
+    if no_head:
+        return {name: f"Only logits are at hand. {no_head}" for name in METHODS if name not in ON_LOGITS} | reasons
+    if problem.start.bias is None:
+        reasons |= dict.fromkeys(ON_LOGITS[1:], "The head has no bias to hold offsets.")
+    try:
+        try_out(problem, selmix_settings(problem))
+    except UsageError as error:
+        reasons["selmix"] = str(error)
+    return reasons
+
+
+def _chosen(asked: list[str] | None, left_out: dict[str, str]) -> list[str]:
+    for name in asked or ():
+        if name in left_out:
+            raise UsageError(f"The method {name!r} cannot run. {left_out[name]}")
+    return [name for name in METHODS if name in (asked or METHODS) and name not in left_out]
+
+
+def _try_all(runner: Runner, problem: Problem, names: list[str]) -> tuple[dict[str, Trial], dict[str, Linear]]:
+    remedies, trials, heads = Remedies(problem), {}, {}
+    with runner.progress(None, "Remedies", len(names) * (FOLDS + 1)) as bar:
+        for name in names:
+            bar.set_postfix_str(name)
+            trials[name], found = cross_fitted(problem, getattr(remedies, name), bar.update)
+            heads[name] = found.to("cpu")
+    return trials, heads
+
+
+def _notes(problem: Problem, left_out: dict[str, str]) -> list[str]:
+    notes = [
+        f"Left out: {', '.join(name for name in left_out if left_out[name] == reason)}. {reason}"
+        for reason in dict.fromkeys(left_out.values())
+        if reason != _NO_GROUPS
+    ]
+    cache = problem.cache
+    for split, counts in {
+        "training": cache.train_counts,
+        "validation": cache.validation.labels.bincount(minlength=len(cache.train_counts)),
+    }.items():
+        if absent := [
+            cache.class_names[k] if cache.class_names else str(k) for k in (counts == 0).nonzero()[:, 0].tolist()
+        ]:
+            notes.append(f"The {split} data has no sample of these classes, so their recall may fall: {some(absent)}.")
+    if cache.view:
+        notes.append(
+            "The swapped view counts if the removed part says nothing later, and the full one if it still does."
+        )
+    return notes

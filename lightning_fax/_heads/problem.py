@@ -1,0 +1,89 @@
+"""What every remedy works on: cached features, an objective, the model's head, and folds of the validation rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fax._core import draws
+from lightning_fax._heads.cache import FeatureCache, Split
+from lightning_fax._heads.linear import Linear
+from lightning_fax._reports import Scores, score
+from lightning_fax._scoring.counts import count_into
+from lightning_fax._scoring.offsets import search_offsets, useful_offsets
+from lightning_fax.objectives import Objective
+from lightning_fax.objectives._base import TOLERANCE, check_groups
+
+FOLDS = 4
+Held = frozenset[int]  # the folds that a head must not use, for training or for any choice
+NONE_HELD: Held = frozenset()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``objective`` is bound, and ``start`` is the model's own head."""
+
+    objective: Objective
+    cache: FeatureCache
+    start: Linear
+
+    @classmethod
+    def of(cls, objective: Objective, cache: FeatureCache, start: Linear) -> "Problem":
+        check_groups(objective, cache.group_names is not None)
+        groups: dict[str, Any] = {"group_names": cache.group_names} if cache.group_names else {}
+        return cls(objective.bind(cache.train_counts.tolist(), cache.class_names, **groups), cache, start)
+
+    @cached_property
+    def folds(self) -> Tensor:
+        """Each class's rows are dealt out in turn, group by group, in an order that is random but always the same."""
+        split = self.cache.validation
+        keys = split.labels * self.cache.num_groups + (0 if split.groups is None else split.groups)
+        shuffled = torch.randperm(len(keys), generator=draws.generator("folds"))
+        return shuffled[keys[shuffled].argsort(stable=True)].argsort() % FOLDS
+
+    @property
+    def needs_fresh_head(self) -> bool:
+        """SelMix's steps are too small to unlearn a shortcut, and soon memorise the few samples that go against it."""
+        return self.cache.view is not None or (self.objective.needs_groups and self.cache.has_training_groups)
+
+    def usable(self, held: Held) -> Tensor:
+        """Which validation rows lie outside the held folds."""
+        return ~torch.isin(self.folds, torch.tensor(list(held), dtype=torch.long))
+
+    def cells(self, split: Split) -> Tensor:
+        return split.labels if split.groups is None else split.groups * self.start.num_classes + split.labels
+
+    def scores(self, predicted: Tensor, held: Held = NONE_HELD) -> Scores:
+        """Score the usable rows, given a class for every validation row."""
+        return self.scores_on(self.cache.validation, predicted, self.usable(held))
+
+    def scores_on(self, split: Split, predicted: Tensor, rows: Tensor | slice = slice(None)) -> Scores:
+        size = self.start.num_classes
+        counts = torch.zeros(*[self.cache.num_groups] * (split.groups is not None), size, size, dtype=torch.long)
+        count_into(counts.view(-1, size), self.cells(split)[rows], predicted[rows])
+        return score(self.objective, counts)
+
+    def scores_of(self, head: Linear, held: Held = NONE_HELD) -> Scores:
+        return self.scores(head.predict(self.cache.validation.features), held)
+
+    def logits(self, head: Linear) -> Tensor:
+        return head.logits(self.cache.validation.features)
+
+    def best(self, heads: Iterable[Linear], held: Held) -> Linear:
+        """Of equals, the first."""
+        return max(heads, key=lambda head: standing(self.scores_of(head, held)))
+
+    def offsets(self, logits: Tensor, held: Held, *, only_useful: bool = False) -> Tensor:
+        split, rows = self.cache.validation, self.usable(held)
+        search = useful_offsets if only_useful else search_offsets
+        return search(
+            self.objective, logits[rows], split.labels[rows], None if split.groups is None else split.groups[rows]
+        )
+
+
+def standing(scores: Scores) -> tuple[int, float]:
+    """Higher is better: the least violation, and then the highest value."""
+    return -round(scores.violation / TOLERANCE), scores.value

@@ -23,7 +23,7 @@ from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._scoring import limits
-from lightning_fax._scoring.labels import check_same_classes
+from lightning_fax._scoring.labels import check_same_classes, configured_names
 from lightning_fax._scoring.replace_head import check_linear
 from lightning_fax._scoring.runner import Read, Runner, View, whole_loader
 from lightning_fax._selmix.pair_source import PairSource
@@ -72,7 +72,8 @@ class Reader:
         if len(full.labels) == 0:
             raise UsageError("The validation data steers the head, but the validation loader gave no batch.")
         size = self._runner.head.num_classes if self._runner.head else full.features.shape[1]
-        cache = FeatureCache(full, full.labels.bincount(minlength=size), source.class_names(size))
+        names = source.class_names(size) or configured_names(self._runner.model, size)
+        cache = FeatureCache(full, full.labels.bincount(minlength=size), names)
         return replace(cache, validation=swapped[0], full=full.features) if swapped else cache
 
     def with_train_counts(self, cache: FeatureCache) -> FeatureCache:

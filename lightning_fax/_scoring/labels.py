@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lightning_fax._core.checks import UsageError
@@ -45,6 +45,15 @@ def class_names_of(num_classes: int | None, *sources: Any) -> tuple[str, ...] | 
                 return tuple(map(str, names))
         if names := class_names_of(num_classes, *_parts(source)):
             return names
+    return None
+
+
+def configured_names(model: nn.Module, num_classes: int) -> tuple[str, ...] | None:
+    """Return the names in the ``id2label`` of a Hugging Face classifier, which may be a submodule."""
+    for module in model.modules():
+        known = getattr(getattr(module, "config", None), "id2label", None)
+        if isinstance(known, dict) and set(known) == set(range(num_classes)) and known[0] != "LABEL_0":
+            return tuple(str(known[k]) for k in range(num_classes))
     return None
 
 

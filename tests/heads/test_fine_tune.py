@@ -22,7 +22,12 @@ def test_it_runs_the_same_rounds_as_the_callback(pool):
     cached, model = plain_module(), Net()
     state = condition(cached)
     report = fine_tune_head(
-        cached, SelMixDataModule(Data(), steps_per_epoch=5, unlabeled=pool), "min_recall", steps=40, lr=0.05
+        cached,
+        SelMixDataModule(Data(), steps_per_epoch=5, unlabeled=pool),
+        "min_recall",
+        steps=40,
+        lr=0.05,
+        offsets=False,
     )
     assert report == tune(model, lr=0.05, options={"max_epochs": 8}, wrapper={"unlabeled": pool}).report
     assert report.best.value > report.start.value + 0.2
@@ -41,7 +46,9 @@ def test_each_sample_is_loaded_once_and_progress_shows(capsys):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_the_trainer_gives_the_precision_and_the_model_keeps_its_own(precision):
     model = Net()
-    report = fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.03, trainer=trainer(precision=precision))
+    report = fine_tune_head(
+        model, Data(), "min_recall", steps=100, lr=0.03, offsets=False, trainer=trainer(precision=precision)
+    )
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     assert report.best_round > 0
     assert (confusion_of(model, Data().val_set) - report.best.confusion).abs().sum() <= 4
@@ -140,4 +147,4 @@ def test_classes_that_are_numbered_differently_are_refused(run):
 def test_it_trains_under_inference_mode():
     model = Net()
     with torch.inference_mode():
-        assert fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.05).best_round > 0
+        assert fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.05, offsets=False).best_round > 0

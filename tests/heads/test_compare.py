@@ -1,0 +1,233 @@
+import copy
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_fax import FaXDataModule, SelMixDataModule, compare, evaluate, evaluate_focus, fine_tune_head, focus
+from lightning_fax._heads import remedies
+from lightning_fax._heads.cache import FeatureCache, Split
+from lightning_fax._heads.linear import Linear
+from lightning_fax._heads.problem import Problem
+from lightning_fax._scoring.head import find_head
+from lightning_fax.objectives import Constrained, MinRecall, PrecisionAtLeast, RecallAtLeast
+from tests.selmix import test_models as models
+from tests.selmix.test_wrapper import POOL, Exposing
+from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, trainer, weights
+
+TEST = blobs([40, 50, 60], seed=2)
+
+
+@pytest.fixture(autouse=True)
+def short_selmix(monkeypatch):
+    monkeypatch.setattr(remedies, "_SELMIX_STEPS", 30)
+
+
+class Tested(Data):
+    __test__ = False
+    class_names = ("a", "b", "c")
+    test_set = TEST
+
+    def test_dataloader(self):
+        return DataLoader(self.test_set, 64)
+
+
+def test_each_head_predicts_the_test_data_as_reported(capsys):
+    model, training = Net(), Exposing(None)
+    before, state, generator = weights(model), condition(model), torch.get_rng_state()
+    found = compare(model, SelMixDataModule(Tested(training), unlabeled=POOL))
+    assert list(found.validation) == ["as_is", "logit_adjustment", "offsets", "balanced", "refit", "selmix"]
+    assert same_weights(weights(model), before) and condition(model) == state
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert training.loads <= len(training) + 1
+    assert "Remedies" in capsys.readouterr().err
+    assert torch.equal(found.validation["as_is"].confusion, confusion_of(model, Data().val_set))
+    assert found.test[found.best].value > found.test["as_is"].value + 0.05
+    assert found.test[found.best].class_names == ("a", "b", "c")
+    for name in reversed(found.validation):
+        found.apply(model, name)
+        assert torch.equal(found.test[name].confusion, confusion_of(model, TEST))
+        if name in found.offsets:
+            assert model.head.bias.tolist() == pytest.approx(
+                (before["head.bias"] + torch.tensor(found.offsets[name])).tolist()
+            )
+    assert same_weights(weights(model), before)
+
+
+@pytest.mark.parametrize("name", [name for name in remedies.METHODS[1:] if name not in ("dfr", "reweighted")])
+def test_a_held_fold_has_no_influence_on_its_head(name):
+    start, held = Linear.of(find_head(nn.Sequential(nn.Linear(6, 3)), None)), frozenset({1})
+    (x, y), training = blobs([20, 20, 12], 1).tensors, Split(*blobs([40, 20, 8]).tensors)
+    objective, heads = Constrained(MinRecall(), [RecallAtLeast(0.9, classes=2)]), []
+    for _ in range(2):
+        problem = Problem.of(objective, FeatureCache(Split(x, y), training.labels.bincount(), training=training), start)
+        heads.append(getattr(remedies.Remedies(problem), name)(held).head.state_dict())
+        x = x.where(problem.usable(held)[:, None], -3 * x)
+    assert same_weights(*heads)
+
+
+def test_noise_is_not_mistaken_for_skill_and_test_data_has_no_say():
+    """With more features than samples, a refit gets all of its own rows right."""
+    torch.manual_seed(0)
+    splits = [TensorDataset(torch.randn(200, 300), torch.arange(200) % 2) for _ in range(3)]
+    model, methods = nn.Sequential(nn.Linear(300, 2)), ["offsets", "refit"]
+    found = compare(model, SelMixDataModule.from_datasets(*splits, batch_size=100), methods=methods)
+    alone = compare(model, SelMixDataModule.from_datasets(*splits[:2], batch_size=100), methods=methods)
+    assert (alone.validation, alone.best, alone.test) == (found.validation, found.best, {})
+    found.apply(model, "refit")
+    assert found.validation["refit"].value < 0.6 < 0.7 < evaluate(model, DataLoader(splits[1], 100)).value
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("floor", [RecallAtLeast(0.95, classes=1), PrecisionAtLeast(0.95, classes=1)])
+def test_a_floor_that_a_threshold_can_meet_is_met(outputs, floor):
+    model = nn.Sequential(nn.Linear(6, outputs))
+    model[0].load_state_dict({"weight": torch.eye(2, 6)[-outputs:], "bias": torch.tensor([0.0, -1.0])[-outputs:]})
+    data, objective = Data(blobs([150, 20]), blobs([150, 60], 1)), Constrained("accuracy", [floor])
+    x, y = data.val_set.tensors
+    margins = x[:, 1] - x[:, 0] * (outputs - 1)
+    rate = (lambda hit: hit[y == 1]) if isinstance(floor, RecallAtLeast) else (lambda hit: y[hit])
+    swept = max(((margins >= t) == y).double().mean() for t in margins if rate(margins >= t).double().mean() >= 0.95)
+    found = compare(model, data, objective, methods=["offsets", "refit"])
+    assert found.floors_met == {"as_is": False, "offsets": True, "refit": True}
+    for name in ("offsets", "refit"):
+        found.apply(tuned := copy.deepcopy(model), name)
+        assert evaluate(tuned, data.val_dataloader(), objective).violation == 0
+    report = fine_tune_head(model, data, objective, steps=50, verbose=False)
+    assert report.best == evaluate(model, data.val_dataloader(), objective)
+    assert report.best.violation == 0 and report.best.value >= swept - 1e-9
+
+
+class Convolution(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.last, self.activation = nn.Conv1d(6, 3, 1), activation
+        self.last.load_state_dict({"weight": torch.eye(3, 6)[..., None], "bias": torch.tensor([0, 0, -2.0])})
+
+    def forward(self, x):
+        return self.activation(self.last(x[..., None])).mean(2)
+
+
+def test_without_a_linear_head_the_logits_are_shifted():
+    model, training = Convolution(nn.Identity()), Exposing(None)
+    found = compare(model, Tested(training))
+    assert list(found.validation) == ["as_is", "logit_adjustment", "offsets"]
+    assert "Left out: balanced, refit, selmix. Only logits are at hand. The model has no nn.Linear." in str(found)
+    for name in ("offsets", "logit_adjustment"):
+        found.apply(model, name)
+        assert torch.equal(found.test[name].confusion, confusion_of(model, TEST))
+    with pytest.raises(ValueError, match=r"refit. cannot run\. Only logits"):
+        compare(model, Tested(), methods="refit")
+
+
+@pytest.mark.parametrize("make", [lambda: Convolution(nn.ReLU()), models.Cosine, models.Functional])
+def test_offsets_that_no_bias_can_take_are_handed_over(make):
+    model = make()
+    before, found = weights(model), compare(model, Tested(), methods="offsets")
+    offsets = torch.tensor(found.offsets["offsets"])
+    shifted = evaluate(model, DataLoader(TEST, 64), forward=lambda model, batch: model(batch[0]) + offsets)
+    assert torch.equal(shifted.confusion, found.test["offsets"].confusion)
+    if make is not models.Functional:
+        with pytest.raises(ValueError, match=r"Add `comparison.offsets\['offsets'\]`"):
+            found.apply(model, "offsets")
+        assert same_weights(weights(model), before)
+
+
+def test_what_cannot_run_is_left_out_with_its_reason():
+    found = compare(Net(bias=False), Data(), lambda joint: joint.trace().item())
+    assert list(found.validation) == ["as_is", "balanced", "refit"]
+    assert "logit_adjustment, offsets. The head has no bias" in found.notes[0]
+    assert "selmix" in found.notes[1] and "no gradient" in found.notes[1]
+
+
+def test_apply_refuses_a_model_that_has_changed():
+    model = Net()
+    found = compare(model, Data(), methods="balanced")
+    with torch.no_grad():
+        model.body[0].weight.mul_(1.2)
+    before = weights(model)
+    with pytest.raises(ValueError, match="other features than the one that was compared"):
+        found.apply(model)
+    assert same_weights(weights(model), before)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (Data(), {"methods": ["refits"]}, "Choose one of: as_is, logit_adjustment"),
+        (Data(), {"methods": "dfr"}, "needs groups"),
+        (Data(), {"objective": "worst_group"}, "the data has none"),
+        (Data(), {"head": "last"}, "no nn.Linear named"),
+        (Data(val=blobs([2, 2, 2])), {}, "8 validation samples"),
+    ],
+)
+def test_mistakes_stop_it_before_the_long_pass(data, options, message):
+    data.train_set = Exposing(None)
+    with pytest.raises(ValueError, match=message):
+        compare(Net(), data, **options)
+    assert data.train_set.loads == 0
+
+
+def test_a_cache_that_cannot_fit_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10_000))
+    with pytest.raises(ValueError, match="The cache of 8 features"):
+        compare(Net(), Data(dataset := Exposing(None)))
+    assert dataset.loads == 0
+
+
+def test_a_hugging_face_classifier_brings_its_names():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    config = transformers.BertConfig(vocab_size=9, id2label={0: "no", 1: "yes"}, initializer_range=0.5, **sizes)
+    model = transformers.BertForSequenceClassification(config)
+    rows = [{"input_ids": torch.full([3], n % 8), "attention_mask": torch.ones(3), "labels": n % 2} for n in range(64)]
+    data = SelMixDataModule.from_datasets(rows, rows, batch_size=32, input_key="input_ids", target_key="labels")
+    found = compare(model, data, Constrained("accuracy", [RecallAtLeast(0.9, classes="yes")]), methods="balanced")
+    found.apply(model)
+    assert found.validation[found.best].class_names == ("no", "yes")
+    assert model.eval()(torch.arange(8)[:, None].expand(8, 3)).logits.argmax(1).tolist() == [0, 1] * 4
+
+
+def tagged(seed, honest=True):
+    """The last column is the label, or else noise of the same kind."""
+    x, y = blobs([150, 150], seed).tensors
+    tags = y if honest else torch.arange(len(y)) % 2
+    return TensorDataset(torch.cat([x[:, :5], 8.0 * tags[:, None] - 4], 1), y)
+
+
+@pytest.mark.parametrize("run", ["compare", "fine_tune_head"])
+def test_a_focus_repairs_a_model_that_has_learned_the_shortcut(run):
+    model = nn.Sequential(nn.Linear(6, 2, bias=True))
+    model[0].load_state_dict(
+        {"weight": torch.tensor([[0.2, 0, 0, 0, 0, 0], [0, 0.2, 0, 0, 0, 1]]), "bias": torch.zeros(2)}
+    )
+    data = FaXDataModule(Data(tagged(0), tagged(1)), focus=focus.Hide(columns=[5]))
+    start = evaluate_focus(model, data, split="val", views=["full", "swapped"])
+    if run == "compare":
+        found = compare(model, data, "accuracy", methods=["balanced", "selmix"])
+        assert (found.validation["as_is"], found.views["full"]["as_is"]) == (start["swapped"], start["full"])
+        found.apply(model)
+    else:
+        found = fine_tune_head(model, data, "accuracy", steps=50, verbose=False)
+        assert found.start == start["swapped"]
+        assert found.best == evaluate_focus(model, data, split="val", views="swapped")["swapped"]
+    assert "swapped view" in str(found)
+    assert start["swapped"].value < 0.6
+    assert confusion_of(model, tagged(2, honest=False), 2).trace() / 300 > 0.85
+
+
+def test_a_focus_that_mixes_samples_is_not_used():
+    mixing = FaXDataModule(Data(), focus=focus.MixUp(3))
+    assert compare(Net(), mixing, methods="offsets") == compare(Net(), Data(), methods="offsets")
+
+
+def test_half_precision_heads_are_scored_as_they_will_be_stored():
+    model = Net().to(torch.bfloat16)
+    found = compare(model, Tested(), methods="refit", trainer=trainer(precision="bf16-true"))
+    found.apply(model, "refit")
+    assert model.head.weight.dtype == torch.bfloat16
+    assert (confusion_of(model, TEST) - found.test["refit"].confusion).abs().sum() <= 2

@@ -7,6 +7,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Split:
+    """A training group that the validation data lacks is -1."""
+
     features: Tensor
     labels: Tensor
     groups: Tensor | None = None
@@ -28,6 +30,7 @@ class FeatureCache:
     training: Split | None = None
     pool: Tensor | None = None
     test: Split | None = None
+    test_group_names: tuple[str, ...] | None = None
 
     @property
     def view(self) -> str | None:

@@ -16,7 +16,7 @@ from lightning_fax._core.checks import UsageError, choice
 from lightning_fax._heads.applying import Applier
 from lightning_fax._heads.linear import Linear, Shift
 from lightning_fax._heads.problem import FOLDS, Problem
-from lightning_fax._heads.reading import Reader, source_of
+from lightning_fax._heads.reading import Reader, wrapped
 from lightning_fax._heads.remedies import METHODS, ON_LOGITS, Remedies, cross_fitted, selmix_settings
 from lightning_fax._heads.selmix import try_out
 from lightning_fax._lightning.trainer import first_of
@@ -62,16 +62,16 @@ def compare(
             running, all must call this, and they share the pass over the data.
         forward: A function (model, batch) that gives the logits, as in ``evaluate``.
     """
-    resolved, asked, (source, focusing) = as_objective(objective), _asked(methods), source_of(datamodule)
-    run = partial(running, trainer=trainer, data=datamodule, forward=forward)
+    resolved, asked, data = as_objective(objective), _asked(methods), wrapped(datamodule)
+    source, run = data.pair_source, partial(running, trainer=trainer, data=data, forward=forward)
     with run(model) as runner:
         strategy, shared = runner.trainer.strategy, runner.trainer.world_size > 1 and torch.distributed.is_initialized()
         source.base.prepare_data()
         source.setup("fit")
-        Reader(runner, source, focusing).set_up_test()
+        Reader(runner, source).set_up_test()
     target, start, no_head = _linear_head(model, head, run, source)
     with run(model, head=target) as runner:
-        reader, trains = Reader(runner, source, focusing, shared), not set(asked or METHODS) <= set(ON_LOGITS)
+        reader, trains = Reader(runner, source, shared), not set(asked or METHODS) <= set(ON_LOGITS)
         if target:
             _check_classes(target.num_classes)
             reader.check_memory(target.width, training=trains, test=True)
@@ -80,7 +80,9 @@ def compare(
         _check_classes(start.num_classes, cache.num_groups)
         left_out = _cannot_run(Problem.of(resolved, cache, start), no_head)
         _chosen(asked, left_out)
-        cache = reader.with_training(cache) if target and trains else reader.with_train_counts(cache)
+        cache = (
+            reader.with_training(cache, resolved.needs_groups) if target and trains else reader.with_train_counts(cache)
+        )
         problem = Problem.of(resolved, reader.with_test(cache), start)
         if cache.group_names and not cache.has_training_groups:
             left_out.setdefault("reweighted", "It needs groups in the training data, and an objective about groups.")
@@ -189,6 +191,8 @@ def _notes(problem: Problem, left_out: dict[str, str]) -> list[str]:
             cache.class_names[k] if cache.class_names else str(k) for k in (counts == 0).nonzero()[:, 0].tolist()
         ]:
             notes.append(f"The {split} data has no sample of these classes, so their recall may fall: {some(absent)}.")
+    if cache.test and problem.objective.needs_groups and not cache.test_group_names:
+        notes.append("The test data has no groups, so it is not scored.")
     if cache.view:
         notes.append(
             "The swapped view counts if the removed part says nothing later, and the full one if it still does."

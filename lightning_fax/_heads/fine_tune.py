@@ -12,8 +12,8 @@ from torch import nn
 
 from lightning_fax._core.checks import count, positive
 from lightning_fax._heads.linear import Linear
-from lightning_fax._heads.problem import NONE_HELD, Problem, standing
-from lightning_fax._heads.reading import Reader, source_of
+from lightning_fax._heads.problem import NONE_HELD, Problem
+from lightning_fax._heads.reading import Reader, wrapped
 from lightning_fax._heads.retraining import Retraining
 from lightning_fax._heads.selmix import Run, Schedule, run_selmix, try_out
 from lightning_fax._reports import Report
@@ -21,7 +21,8 @@ from lightning_fax._scoring import limits
 from lightning_fax._scoring.head import find_head
 from lightning_fax._scoring.replace_head import replace_head
 from lightning_fax._scoring.runner import running, whole_loader
-from lightning_fax._selmix.rounds import Settings, absent_classes
+from lightning_fax._selmix.finishing import NO_BIAS, with_offsets
+from lightning_fax._selmix.rounds import Settings
 from lightning_fax.objectives import Objective
 
 
@@ -67,18 +68,18 @@ def fine_tune_head(
         verbose: Show progress.
     """
     settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
-    steps, lr, (source, focusing) = count("steps", steps), positive("lr", lr), source_of(datamodule)
-    target = find_head(model, head)
+    steps, lr, data = count("steps", steps), positive("lr", lr), wrapped(datamodule)
+    source, target = data.pair_source, find_head(model, head)
     limits.check_classes(target.num_classes)
-    start, run = Linear.of(target), partial(running, model, trainer, datamodule, head=target, forward=forward)
+    start, run = Linear.of(target), partial(running, model, trainer, data, head=target, forward=forward)
     with run(verbose=verbose) as runner:
         source.base.prepare_data()
         source.setup("fit")
-        reader, start = Reader(runner, source, focusing), start.to(runner.trainer.strategy.root_device)
+        reader, start = Reader(runner, source), start.to(runner.trainer.strategy.root_device)
         reader.check_memory(target.width, training=True, test=False)
         cache = reader.validation()
         try_out(Problem.of(settings.objective, cache, start), settings)
-        problem = Problem.of(settings.objective, reader.with_training(cache), start)
+        problem = Problem.of(settings.objective, reader.with_training(cache, settings.objective.needs_groups), start)
         fresh = Retraining(problem).balanced(NONE_HELD) if problem.needs_fresh_head else None
         schedule = Schedule(steps, source.steps, source.training.rows, lr, torch.initial_seed() % 2**63)
         rounds = run_selmix(
@@ -88,7 +89,7 @@ def fine_tune_head(
         weights, report = runner.trainer.strategy.broadcast((tuned.state_dict(), report))  # ranks may differ in draws
         loader = whole_loader(source.base.val_dataloader())
     replace_head(target, weights, run, loader)
-    for message in (*absent_classes(report.start, problem.cache.train_counts), *report._warnings()):
+    for message in (*rounds.warnings, *report._warnings()):
         warnings.warn(message, stacklevel=3)
     return report
 
@@ -99,9 +100,11 @@ def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Linear, Report]:
     if run.restarted:
         report = replace(report, notes=("Round 1 is the head fitted afresh, which did better than the model's own.",))
     if not offsets or best.bias is None:
+        return best, replace(report, notes=(*report.notes, NO_BIAS)) if offsets else report
+    split = problem.cache.validation
+    candidates = ((number, problem.logits(head), split.labels, split.groups) for number, head in run.heads.items())
+    report = with_offsets(problem.objective, report, candidates)
+    if report.offsets is None:
         return best, report
-    for number, head in run.heads.items():
-        found = problem.offsets(problem.logits(head), NONE_HELD, only_useful=True)
-        if standing(scores := problem.scores_of(shifted := head.shifted(found))) > standing(report.best):
-            best, report = shifted, replace(report, best=scores, best_round=number, offsets=tuple(found.tolist()))
-    return best, report
+    best = run.heads[report.best_round].shifted(torch.tensor(report.offsets, dtype=torch.float64))
+    return best, replace(report, best=problem.scores_of(best))  # as the layer's own dtype rounds them

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from lightning_fax._heads.cache import FeatureCache, Split
 from lightning_fax._heads.linear import Linear
 from lightning_fax._reports import Scores, score
 from lightning_fax._scoring.counts import count_into
+from lightning_fax._scoring.groups import with_group_names
 from lightning_fax._scoring.offsets import search_offsets, useful_offsets
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import TOLERANCE, check_groups
@@ -33,8 +33,8 @@ class Problem:
     @classmethod
     def of(cls, objective: Objective, cache: FeatureCache, start: Linear) -> "Problem":
         check_groups(objective, cache.group_names is not None)
-        groups: dict[str, Any] = {"group_names": cache.group_names} if cache.group_names else {}
-        return cls(objective.bind(cache.train_counts.tolist(), cache.class_names, **groups), cache, start)
+        bound = objective.bind(cache.train_counts.tolist(), cache.class_names)
+        return cls(with_group_names(bound, cache.group_names), cache, start)
 
     @cached_property
     def folds(self) -> Tensor:
@@ -47,24 +47,34 @@ class Problem:
     @property
     def needs_fresh_head(self) -> bool:
         """SelMix's steps are too small to unlearn a shortcut, and soon memorise the few samples that go against it."""
-        return self.cache.view is not None or (self.objective.needs_groups and self.cache.has_training_groups)
+        return self.cache.view is not None or self.cache.has_training_groups
 
     def usable(self, held: Held) -> Tensor:
         """Which validation rows lie outside the held folds."""
         return ~torch.isin(self.folds, torch.tensor(list(held), dtype=torch.long))
 
     def cells(self, split: Split) -> Tensor:
-        return split.labels if split.groups is None else split.groups * self.start.num_classes + split.labels
+        """The training groups that the validation data lacks count as one more."""
+        if split.groups is None:
+            return split.labels
+        return split.groups.where(split.groups >= 0, self.cache.num_groups) * self.start.num_classes + split.labels
 
     def scores(self, predicted: Tensor, held: Held = NONE_HELD) -> Scores:
         """Score the usable rows, given a class for every validation row."""
-        return self.scores_on(self.cache.validation, predicted, self.usable(held))
+        rows = self.usable(held)
+        return self._scores(self.cells(self.cache.validation)[rows], predicted[rows], self.cache.group_names)
 
-    def scores_on(self, split: Split, predicted: Tensor, rows: Tensor | slice = slice(None)) -> Scores:
+    def test_scores(self, head: Linear) -> Scores | None:
+        test, names = self.cache.test, self.cache.test_group_names
+        if test is None or (self.objective.needs_groups and names is None):
+            return None
+        return self._scores(self.cells(test), head.predict(test.features), names)
+
+    def _scores(self, cells: Tensor, predicted: Tensor, group_names: tuple[str, ...] | None) -> Scores:
         size = self.start.num_classes
-        counts = torch.zeros(*[self.cache.num_groups] * (split.groups is not None), size, size, dtype=torch.long)
-        count_into(counts.view(-1, size), self.cells(split)[rows], predicted[rows])
-        return score(self.objective, counts)
+        counts = torch.zeros((len(group_names), size, size) if group_names else (size, size), dtype=torch.long)
+        count_into(counts.view(-1, size), cells, predicted)
+        return score(with_group_names(self.objective, group_names), counts)
 
     def scores_of(self, head: Linear, held: Held = NONE_HELD) -> Scores:
         return self.scores(head.predict(self.cache.validation.features), held)

@@ -1,10 +1,11 @@
 """The one pass over a user's data that fills the cache. Ranks may share it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -14,15 +15,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
-from lightning_fax._fax.focusing import Focusing, numbered, seeded
-from lightning_fax._fax.wrapper import FaXDataModule
+from lightning_fax._fax.focusing import numbered, seeded
 from lightning_fax._heads.cache import FeatureCache, Split
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.relay import loader_like
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._lightning.wrapper import layout_of, unwrapped
-from lightning_fax._scoring import limits
+from lightning_fax._scoring import groups, limits
 from lightning_fax._scoring.labels import check_same_classes, configured_names
 from lightning_fax._scoring.replace_head import check_linear
 from lightning_fax._scoring.runner import Read, Runner, View, whole_loader
@@ -30,25 +29,33 @@ from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.training_set import PlainBatches, raising
 from lightning_fax._selmix.wrapper import SelMixDataModule
 
+_Listed = Iterator[list[str]] | None  # each batch's groups, where they are no field of it
+_LEAST_ROWS = 32
 _SENT = 2**24  # elements in one message between ranks
 
 
-def source_of(datamodule: LightningDataModule) -> tuple[PairSource, Focusing | None]:
-    """Return the data, and its focus if that hides a shortcut."""
-    layout = layout_of(datamodule)
-    focusing = datamodule.focusing if isinstance(datamodule, FaXDataModule) else None
-    if not isinstance(datamodule, SelMixDataModule):
-        datamodule = SelMixDataModule(unwrapped(datamodule), input_key=layout.input_key, target_key=layout.target_keys)
-    if not is_overridden("val_dataloader", datamodule):
+class _Rows(NamedTuple):
+    features: Tensor
+    labels: Tensor
+    groups: list[str] | None = None
+
+    def split(self, group_names: Sequence[str] | None) -> Split:
+        known = groups.numbered(self.groups, group_names) if self.groups and group_names else None
+        return Split(self.features, self.labels, known)
+
+
+def wrapped(datamodule: LightningDataModule) -> SelMixDataModule:
+    data = datamodule if isinstance(datamodule, SelMixDataModule) else SelMixDataModule(datamodule)
+    if not is_overridden("val_dataloader", data):
         raise UsageError("The validation data steers the head, but the DataModule has no `val_dataloader`. Add one.")
-    return datamodule.pair_source, focusing if focusing and focusing.hides_shortcut else None
+    return data
 
 
 class Reader:
     """With ``shared``, every rank must make the same calls. Each runs its part of the batches, and gets all rows."""
 
-    def __init__(self, runner: Runner, source: PairSource, focusing: Focusing | None, shared: bool = False) -> None:
-        self._runner, self._source, self._focusing = runner, source, focusing
+    def __init__(self, runner: Runner, source: PairSource, shared: bool = False) -> None:
+        self._runner, self._source, self._focusing = runner, source, source.focusing
         self._ranks = runner.trainer.world_size if shared else 1
         self._dtype = torch.promote_types(runner.head.layer.weight.dtype if runner.head else torch.half, torch.float32)
 
@@ -73,20 +80,25 @@ class Reader:
             raise UsageError("The validation data steers the head, but the validation loader gave no batch.")
         size = self._runner.head.num_classes if self._runner.head else full.features.shape[1]
         names = source.class_names(size) or configured_names(self._runner.model, size)
-        cache = FeatureCache(full, full.labels.bincount(minlength=size), names)
-        return replace(cache, validation=swapped[0], full=full.features) if swapped else cache
+        groups.require(source.layout, full.groups)
+        group_names = groups.in_order(full.groups, source.layout) if full.groups else None
+        groups.check_number(len(group_names or ()), len(full.labels))
+        split, counts = (swapped or [full])[0].split(group_names), full.labels.bincount(minlength=size)
+        return FeatureCache(split, counts, names, group_names, full.features if swapped else None)
 
     def with_train_counts(self, cache: FeatureCache) -> FeatureCache:
         """The model does not run."""
         self._source.learn_classes(self._runner)
         return replace(cache, train_counts=self._source.by_class(len(cache.train_counts)).counts)
 
-    def with_training(self, cache: FeatureCache) -> FeatureCache:
+    def with_training(self, cache: FeatureCache, with_groups: bool) -> FeatureCache:
         source, training, pool = self._source, self._source.training, self._source.pool()
-        mine = self._mine(training.indices)
-        labelled = self._mirrored(training.one_pass(training.batches, mine, None), len(mine), "Training")
-        counts = labelled.labels.bincount(minlength=len(cache.train_counts)) // (2 if self._focusing else 1)
-        cache = replace(cache, training=labelled, train_counts=counts)
+        places, step = self._mine(torch.arange(len(training.indices))), max(training.rows, _LEAST_ROWS)
+        listed = training.groups if with_groups and not source.layout.group_keys else None
+        batches = training.one_pass(training.batches, training.indices[places], None, step)
+        rows = self._mirrored(batches, len(places), "Training", _by_batch(listed, places.split(step)))
+        counts = rows.labels.bincount(minlength=len(cache.train_counts)) // (2 if self._focusing else 1)
+        cache = replace(cache, training=rows.split(cache.group_names if with_groups else None), train_counts=counts)
         if pool is None:
             return cache
         mine = self._mine(torch.arange(len(pool)))
@@ -97,8 +109,9 @@ class Reader:
             return cache
         if self._source.layout.class_names is None:
             check_same_classes(cache.class_names, getattr(loader, "dataset", None))
-        (test,) = self._held_out(loader, "Test")
-        return replace(cache, test=test if len(test.labels) else None)
+        (rows,) = self._held_out(loader, "Test")
+        names = rows.groups and groups.in_order([*(cache.group_names or ()), *rows.groups], self._source.layout)
+        return replace(cache, test=rows.split(names), test_group_names=names or None) if len(rows.labels) else cache
 
     def set_up_test(self) -> None:
         if is_overridden("test_dataloader", self._source.base):
@@ -108,46 +121,58 @@ class Reader:
         base = self._source.base
         return first_of(base.test_dataloader()) if is_overridden("test_dataloader", base) else None
 
-    def _held_out(self, loaders: Any, title: str, view: View | None = None) -> list[Split]:
-        """Return the rows as they are, and in ``view`` if there is one."""
-        batches, shared = self._my_batches(loaders)
-        parts: list[list[Split]] = [[], []] if view else [[]]
+    def _held_out(self, loaders: Any, title: str, view: View | None = None) -> list[_Rows]:
+        """Return the rows as they are, and in ``view`` if there is one. Each rank reads all of a stream."""
+        loader, layout = first_of(loaders), self._source.layout
+        if shared := self._ranks > 1 and _is_indexed(loader):
+            mine = self._my_batches(loader)
+            batches: Iterable[Any] = raising(loader_like(loader, PlainBatches(loader.dataset, loader.collate_fn), mine))
+            listed = _by_batch(groups.by_sample(layout, self._source.base, loader.dataset), mine)
+        else:
+            batches, listed = whole_loader(loader), self._source.listed_groups(loader)
+        parts: list[list[_Rows]] = [[], []] if view else [[]]
         with self._together():
-            for reads in self._reads(batches, title, view):
+            for reads in self._reads(batches, title, view, listed):
                 for read, found in zip(reads, parts, strict=True):
                     if self._runner.head:
                         check_linear(self._runner.head, read)
-                    found.append(self._split(read))
-        splits = [_joined(found, sum(len(part.labels) for part in found)) for found in parts]
-        return [self._gathered(split) for split in splits] if shared else splits
+                    found.append(self._rows(read))
+        joined = [_joined(found, sum(len(part.labels) for part in found)) for found in parts]
+        return [self._gathered(rows) for rows in joined] if shared else joined
 
-    def _mirrored(self, batches: Iterable[Any], size: int, title: str) -> Split:
+    def _mirrored(self, batches: Iterable[Any], size: int, title: str, listed: _Listed = None) -> _Rows:
         """Return the rows as they are or, with a focus, twice each: to either side of the focused features."""
         focusing = self._focusing
 
-        def rows(reads: Sequence[Read]) -> Split:
-            full, *focused = map(self._split, reads)
+        def rows(reads: Sequence[Read]) -> _Rows:
+            full, *focused = map(self._rows, reads)
             if focusing is None:
                 return full
-            return Split(mirrored(full.features, focused[0].features, focusing.mirror_scale), full.labels.repeat(2))
+            features = mirrored(full.features, focused[0].features, focusing.mirror_scale)
+            return _Rows(features, full.labels.repeat(2), full.groups and full.groups * 2)
 
         with self._together():
-            reads = self._reads(batches, title, numbered(focusing.focused_batch) if focusing else None)
+            reads = self._reads(batches, title, numbered(focusing.focused_batch) if focusing else None, listed)
             mine = _joined(map(rows, reads), size * (2 if focusing else 1))
         return self._gathered(mine)
 
-    def _reads(self, batches: Iterable[Any], title: str, view: View | None) -> Iterator[Sequence[Read]]:
+    def _reads(
+        self, batches: Iterable[Any], title: str, view: View | None, listed: _Listed
+    ) -> Iterator[Sequence[Read]]:
         """Each batch loads once, so both views have the same augmentation. One is a copy, as hooks may change it."""
-        if view is None:
-            return zip(self._runner.read(batches, f"{title} features"))
         shown = self._runner.progress(batches, f"{title} features")
-        twice = (each for batch in shown for each in (copy.deepcopy(batch), batch))
-        reads = self._runner.read(twice, view=numbered(lambda batch, index: view(batch) if index % 2 else batch))
+        if view is None:
+            return zip(self._runner.read(shown, groups=listed))
+        reads = self._runner.read(
+            (each for batch in shown for each in (copy.deepcopy(batch), batch)),
+            view=numbered(lambda batch, index: view(batch) if index % 2 else batch),
+            groups=listed and (each for names in listed for each in (names, names)),
+        )
         return zip(reads, reads, strict=True)
 
-    def _split(self, read: Read) -> Split:
+    def _rows(self, read: Read) -> _Rows:
         features = read.logits if read.features is None else read.features
-        return Split(features.cpu().to(self._dtype), read.labels)
+        return _Rows(features.cpu().to(self._dtype), read.labels, read.groups)
 
     def _together(self) -> AbstractContextManager[None]:
         return ranks.failing_together(self._runner.trainer) if self._ranks > 1 else nullcontext()
@@ -155,49 +180,47 @@ class Reader:
     def _mine(self, items: Tensor) -> Tensor:
         return items.tensor_split(self._ranks)[self._runner.trainer.global_rank if self._ranks > 1 else 0]
 
-    def _my_batches(self, loaders: Any) -> tuple[Iterable[Any], bool]:
-        """Return this rank's batches, and whether the others have the rest. Each rank reads all of a stream."""
-        loader = first_of(loaders)
-        if self._ranks == 1 or not _is_indexed(loader):
-            return whole_loader(loader), False
+    def _my_batches(self, loader: Any) -> list[list[int]]:
         batches = list(loader.batch_sampler)
         if ranks.distributed_sampler(loader) is not None:
             batches = [rows.tolist() for rows in torch.arange(len(loader.dataset)).split(len(batches[0]))]
         batches = self._runner.trainer.strategy.broadcast(batches)  # a sampler that shuffles differs by rank
-        mine = [batches[index] for index in self._mine(torch.arange(len(batches)))]
-        return raising(loader_like(loader, PlainBatches(loader.dataset, loader.collate_fn), mine)), True
+        return [batches[index] for index in self._mine(torch.arange(len(batches)))]
 
-    def _gathered(self, mine: Split) -> Split:
+    def _gathered(self, mine: _Rows) -> _Rows:
         if self._ranks == 1:
             return mine
         trainer = self._runner.trainer
         shapes = ranks.gathered(trainer, torch.tensor(mine.features.shape))
-        step = max(1, _SENT // max(1, int(shapes[:, 1].max())))
+        step, sizes = max(1, _SENT // max(1, int(shapes[:, 1].max()))), shapes[:, 0].tolist()
 
-        def sent(rank: int, rows: slice) -> Split:  # a view would be pickled with all of its storage
-            part = _each(lambda field: field[rows].clone(), mine) if rank == trainer.global_rank else None
+        def sent(rank: int, rows: slice) -> _Rows:
+            part = None
+            if rank == trainer.global_rank:  # a view would be pickled with all of its storage
+                part = _Rows(mine.features[rows].clone(), mine.labels[rows].clone(), mine.groups and mine.groups[rows])
             return trainer.strategy.broadcast(part, rank)
 
-        sizes = shapes[:, 0].tolist()
         parts = (sent(rank, slice(at, at + step)) for rank, size in enumerate(sizes) for at in range(0, size, step))
         return _joined(parts, sum(sizes))
 
 
-def _joined(parts: Iterable[Split], size: int) -> Split:
+def _joined(parts: Iterable[_Rows], size: int) -> _Rows:
     """Copy at most ``size`` rows into place as they come, so that they are never all held twice."""
-    whole, done = Split(torch.empty(0, 0), torch.empty(0, dtype=torch.long)), 0
+    features, labels, done = torch.empty(0, 0), torch.empty(size, dtype=torch.long), 0
+    names: list[str] = []
     for part in parts:
         if done == 0:
-            whole = _each(lambda field: field.new_empty(size, *field.shape[1:]), part)
+            features = part.features.new_empty(size, part.features.shape[1])
         rows = slice(done, done := done + len(part.labels))
-        for name, field in vars(part).items():
-            if field is not None:
-                getattr(whole, name)[rows] = field
-    return _each(lambda field: field[:done], whole)
+        features[rows], labels[rows] = part.features, part.labels
+        names += part.groups or ()
+    return _Rows(features[:done], labels[:done], names or None)
 
 
-def _each(change: Callable[[Tensor], Tensor], split: Split) -> Split:
-    return Split(**{name: change(field) for name, field in vars(split).items() if field is not None})
+def _by_batch(listed: list[str] | None, batches: Iterable[Any]) -> _Listed:
+    return (
+        None if listed is None else ([listed[index] for index in torch.as_tensor(batch).tolist()] for batch in batches)
+    )
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -206,6 +229,6 @@ def _is_indexed(loader: Any) -> bool:
 
 
 def _size(loaders: Any) -> int:
-    """The number of samples, or 0 where it is not known."""
-    dataset: Any = getattr(first_of(loaders), "dataset", None)
-    return len(dataset) if hasattr(dataset, "__len__") else 0
+    """A stream of unknown length counts as nothing."""
+    size = limits.size_of(first_of(loaders))
+    return 0 if size == math.inf else int(size)

@@ -134,6 +134,7 @@ def cross_fitted(
         done()
     head, unmet = remedy(NONE_HELD)
     done()
-    test = None if cache.test is None else problem.scores_on(cache.test, head.predict(cache.test.features))
     views = {} if cache.full is None else {"full": problem.scores(on_full)}
-    return Trial(predicted, time.perf_counter() - began, test, unmet or problem.scores_of(head), views), head
+    return Trial(
+        predicted, time.perf_counter() - began, problem.test_scores(head), unmet or problem.scores_of(head), views
+    ), head

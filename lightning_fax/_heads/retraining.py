@@ -53,7 +53,7 @@ class Retraining:
         weights, heads, level = _evenly(cells), [self.balanced(held)], self._level(held)
         for _ in range(_ROUNDS):
             counts = problem.scores_of(heads[-1], held).counts
-            recall = (counts.diagonal(0, 1, 2) / counts.sum(2)).flatten()
+            recall = F.pad(counts.diagonal(0, 1, 2) / counts.sum(2), (0, 0, 0, 1), value=torch.nan).flatten()
             weights = weights * (_PUSH * (recall.nanmean() - recall)).nan_to_num().exp()[cells]
             rows = Rows(training.features, training.labels, weights / weights.mean())
             heads.append(self._solver().fit([rows], _penalty(training, level), heads[-1], _ITERATIONS))

@@ -15,7 +15,7 @@ from lightning_fax._reports import Report
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.logits import by_class
 from lightning_fax._selmix.learning_rate import set_cosine_rate
-from lightning_fax._selmix.pairs import ClassIndex, Pairs, draw_betas, mix_pairs
+from lightning_fax._selmix.pairs import ClassIndex, Pairs, by_cell, draw_betas, mix_pairs
 from lightning_fax._selmix.rounds import Rounds, Settings
 
 _MOMENTUM = 0.9
@@ -37,6 +37,7 @@ class Run:
     report: Report
     heads: dict[int, Linear]
     restarted: bool
+    warnings: list[str]
 
 
 def run_selmix(
@@ -49,8 +50,8 @@ def run_selmix(
 ) -> Run:
     """Steer by the usable validation rows. If the head ``fresh`` does better than the model's, it is round 1."""
     cache, start = problem.cache, problem.start
-    assert cache.training is not None
-    labelled, steering = ClassIndex(cache.training.labels, start.num_classes), _Steering(problem, held, settings)
+    labelled = drawn_by(problem)
+    steering = _Steering(problem, held, settings, labelled.counts)
     if fresh and standing(problem.scores_of(fresh, held)) <= standing(problem.scores_of(start, held)):
         fresh = None
     heads = dict(enumerate([start, fresh] if fresh else [start]))
@@ -80,35 +81,48 @@ def run_selmix(
         steering.measure(head := start.holding(weight, bias))
     assert rounds.report is not None
     heads |= {rounds.report.best_round: steering.best, rounds.finished - 1: head}
-    return Run(rounds.report, heads, fresh is not None)
+    return Run(
+        rounds.report,
+        dict(sorted(heads.items())),
+        fresh is not None,
+        rounds.opening_warnings(rounds.report.start, labelled.counts),
+    )
+
+
+def drawn_by(problem: Problem) -> ClassIndex:
+    """Return the training rows by cell where they have groups, and else by class."""
+    training, size = problem.cache.training, problem.start.num_classes
+    assert training is not None
+    if training.groups is None:
+        return ClassIndex(training.labels, size)
+    return by_cell(training.labels, training.groups, size, problem.cache.num_groups)
 
 
 def try_out(problem: Problem, settings: Settings) -> None:
     """Let an objective that SelMix cannot follow fail before the long passes."""
-    _Steering(problem, NONE_HELD, settings).measure(problem.start)
+    _Steering(problem, NONE_HELD, settings, problem.cache.train_counts).measure(problem.start)
 
 
 class _Steering:
     """Measures each round on the usable validation rows, and keeps the best head."""
 
-    def __init__(self, problem: Problem, held: Held, settings: Settings) -> None:
+    def __init__(self, problem: Problem, held: Held, settings: Settings, drawn: Tensor) -> None:
         self.rounds, self.best = Rounds(settings), problem.start
         self.rounds.bind(problem.cache.train_counts, problem.cache.class_names)
-        self._cache, self._rows = problem.cache, problem.usable(held)
+        self._cache, self._drawn, self._rows = problem.cache, drawn, problem.usable(held)
         self._feature_sums: Tensor | None = None  # the features are fixed, so they are summed once
 
     def measure(self, head: Linear) -> None:
-        counts, split = Counts(), self._cache.validation
-        for rows, labels, features in zip(
-            *(part.split(CHUNK) for part in (self._rows, split.labels, split.features)), strict=True
-        ):
-            counts.add(
-                labels[rows], head.logits(features)[rows], features[rows] if self._feature_sums is None else None
-            )
+        counts, split = Counts(self._cache.group_names), self._cache.validation
+        for chunk in (slice(at, at + CHUNK) for at in range(0, len(self._rows), CHUNK)):
+            rows, features = self._rows[chunk], split.features[chunk]
+            summed = features[rows] if self._feature_sums is None else None
+            groups = None if split.groups is None else split.groups[chunk][rows]
+            counts.add(split.labels[chunk][rows], head.logits(features)[rows], summed, groups)
         if self._feature_sums is None:
             self._feature_sums = counts.feature_sums
         counts.feature_sums = self._feature_sums
-        self.rounds.update(counts, head.weight, head.bias, self._cache.train_counts)
+        self.rounds.update(counts, head.weight, head.bias, self._drawn)
         if self.rounds.best_is_latest:
             self.best = head
 

@@ -13,7 +13,7 @@ from lightning_fax._heads.cache import FeatureCache, Split
 from lightning_fax._heads.linear import Linear
 from lightning_fax._heads.problem import Problem
 from lightning_fax._scoring.head import find_head
-from lightning_fax.objectives import Constrained, MinRecall, PrecisionAtLeast, RecallAtLeast
+from lightning_fax.objectives import Constrained, PrecisionAtLeast, RecallAtLeast
 from tests.selmix import test_models as models
 from tests.selmix.test_wrapper import POOL, Exposing
 from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, trainer, weights
@@ -57,13 +57,16 @@ def test_each_head_predicts_the_test_data_as_reported(capsys):
     assert same_weights(weights(model), before)
 
 
-@pytest.mark.parametrize("name", [name for name in remedies.METHODS[1:] if name not in ("dfr", "reweighted")])
+@pytest.mark.parametrize("name", remedies.METHODS[1:])
 def test_a_held_fold_has_no_influence_on_its_head(name):
-    start, held = Linear.of(find_head(nn.Sequential(nn.Linear(6, 3)), None)), frozenset({1})
-    (x, y), training = blobs([20, 20, 12], 1).tensors, Split(*blobs([40, 20, 8]).tensors)
-    objective, heads = Constrained(MinRecall(), [RecallAtLeast(0.9, classes=2)]), []
+    start, held = Linear.of(find_head(nn.Sequential(nn.Linear(6, 1)), None)), frozenset({1})
+    (x, y), training = blobs([30, 22], 1).tensors, Split(*blobs([50, 20]).tensors, torch.arange(70) % 3 - 1)
+    objective, heads = Constrained("worst_group", [RecallAtLeast(0.9, classes=1)]), []
     for _ in range(2):
-        problem = Problem.of(objective, FeatureCache(Split(x, y), training.labels.bincount(), training=training), start)
+        cache = FeatureCache(
+            Split(x, y, torch.arange(52) % 2), training.labels.bincount(), None, ("p", "q"), training=training
+        )
+        problem = Problem.of(objective, cache, start)
         heads.append(getattr(remedies.Remedies(problem), name)(held).head.state_dict())
         x = x.where(problem.usable(held)[:, None], -3 * x)
     assert same_weights(*heads)
@@ -199,16 +202,21 @@ def tagged(seed, honest=True):
     return TensorDataset(torch.cat([x[:, :5], 8.0 * tags[:, None] - 4], 1), y)
 
 
-@pytest.mark.parametrize("run", ["compare", "fine_tune_head"])
-def test_a_focus_repairs_a_model_that_has_learned_the_shortcut(run):
+def leaning():
     model = nn.Sequential(nn.Linear(6, 2, bias=True))
     model[0].load_state_dict(
         {"weight": torch.tensor([[0.2, 0, 0, 0, 0, 0], [0, 0.2, 0, 0, 0, 1]]), "bias": torch.zeros(2)}
     )
+    return model
+
+
+@pytest.mark.parametrize("run", ["compare", "fine_tune_head"])
+def test_a_focus_repairs_a_model_that_has_learned_the_shortcut(run):
+    model = leaning()
     data = FaXDataModule(Data(tagged(0), tagged(1)), focus=focus.Hide(columns=[5]))
     start = evaluate_focus(model, data, split="val", views=["full", "swapped"])
     if run == "compare":
-        found = compare(model, data, "accuracy", methods=["balanced", "selmix"])
+        found = compare(model, SelMixDataModule(data), "accuracy", methods=["balanced", "selmix"])
         assert (found.validation["as_is"], found.views["full"]["as_is"]) == (start["swapped"], start["full"])
         found.apply(model)
     else:
@@ -231,3 +239,42 @@ def test_half_precision_heads_are_scored_as_they_will_be_stored():
     found.apply(model, "refit")
     assert model.head.weight.dtype == torch.bfloat16
     assert (confusion_of(model, TEST) - found.test["refit"].confusion).abs().sum() <= 2
+
+
+def at_sites(seed, every):
+    """The last column shows the site, which goes with the label but for one sample in ``every``."""
+    x, y = blobs([150, 150], seed).tensors
+    sites = y ^ (torch.arange(len(y)) % every == 0)
+    return TensorDataset(torch.cat([x[:, :5], 8.0 * sites[:, None] - 4], 1), y, sites)
+
+
+def worst_cell(model, dataset):
+    x, y, sites = dataset.tensors
+    hits = (model(x).argmax(1) == y).double()
+    return min(float(hits[(y == k) & (sites == g)].mean()) for k in (0, 1) for g in (0, 1))
+
+
+def test_groups_steer_every_remedy():
+    model, splits = leaning(), (at_sites(0, 10), at_sites(1, 2), at_sites(2, 2))
+    data = SelMixDataModule.from_datasets(*splits, batch_size=64, group_key=2, group_names=["north", "south"])
+    found = compare(model, data, "worst_group")
+    assert list(found.validation) == list(remedies.METHODS)
+    assert list(found.test["dfr"].groups) == ["north", "south"]
+    assert "worst cell" in str(found)
+    for name in ("balanced", "reweighted", "refit", "dfr", "selmix"):
+        found.apply(model, name)
+        assert found.test[name].value == pytest.approx(worst_cell(model, splits[2]))
+        assert found.test[name].value > 0.75 > found.test["offsets"].value + 0.5
+    report = fine_tune_head(model := leaning(), data, "worst_group", steps=50, verbose=False)
+    assert report.best.value == pytest.approx(worst_cell(model, splits[1]))
+    assert worst_cell(model, splits[2]) > 0.75
+
+
+def test_groups_in_the_validation_data_alone_are_enough():
+    model, splits = leaning(), (at_sites(0, 300), at_sites(1, 2), at_sites(2, 2))
+    bare, groups = (TensorDataset(*split.tensors[:2]) for split in splits), {"val": splits[1].tensors[2]}
+    found = compare(model, SelMixDataModule.from_datasets(*bare, batch_size=64, groups=groups), "worst_group")
+    assert ("reweighted" in found.validation, found.test) == (False, {})
+    assert "test data has no groups" in str(found)
+    found.apply(model)
+    assert worst_cell(model, splits[2]) > 0.75

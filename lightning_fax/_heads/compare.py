@@ -168,7 +168,7 @@ def _chosen(asked: list[str] | None, left_out: dict[str, str]) -> list[str]:
 
 def _try_all(runner: Runner, problem: Problem, names: list[str]) -> tuple[dict[str, Trial], dict[str, Linear]]:
     remedies, trials, heads = Remedies(problem), {}, {}
-    with runner.progress(None, "Remedies", len(names) * (FOLDS + 1)) as bar:
+    with runner.progress((), "Remedies", len(names) * (FOLDS + 1)) as bar:
         for name in names:
             bar.set_postfix_str(name)
             trials[name], found = cross_fitted(problem, getattr(remedies, name), bar.update)

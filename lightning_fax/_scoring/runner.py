@@ -5,6 +5,8 @@ run before it. Its epoch-end hooks, which sum up and log, do not.
 """
 
 import inspect
+import itertools
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -90,7 +92,9 @@ class Runner:
         self._num_classes = head.num_classes if head else None
 
     def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
-        return tqdm(items, title, total, leave=False, disable=not (self._bars and title))
+        """``tqdm.auto`` calls ``iter`` at once and again later, which would start a loader's workers twice."""
+        total = total or operator.length_hint(items) or None
+        return tqdm(itertools.chain(items), title, total, leave=False, disable=not (self._bars and title))
 
     def transferred(self, batch: Any) -> Any:
         return transferred(batch, self.trainer, self.data)

@@ -53,6 +53,19 @@ def fax(args: argparse.Namespace, name: str, chosen: str) -> dict[str, float]:
     return compared(ours, lambda: fit(args, network, [], plain).steps, SETTINGS["turns"])
 
 
+def mirror(args: argparse.Namespace, name: str) -> dict[str, float]:
+    """Half as many samples, each shown twice, so that the network gets as many rows."""
+    make, side = NETWORKS[name]
+    network, plain = make(num_classes=CLASSES), images(ROWS * STEPS, side)
+    halves = DataLoader(images(ROWS * STEPS // 2, side).dataset, ROWS // 2)
+
+    def ours() -> list[float]:
+        data = FaXDataModule.from_loaders(halves, focus=focus.Grayscale(), strategy="mirror")
+        return fit(args, network, [AlphaScheduler(schedules.Constant(0))], datamodule=data).steps
+
+    return compared(ours, lambda: fit(args, network, [], plain).steps, SETTINGS["turns"])
+
+
 def selmix(args: argparse.Namespace, part: str, frozen: bool) -> dict[str, float]:
     """The plain step has the same trainable parameters, and fixed BatchNorm statistics too."""
     network = resnet18(num_classes=CLASSES).eval().requires_grad_(not frozen)
@@ -80,6 +93,7 @@ def main() -> None:
         "SelMix step, ResNet-18, whole network": partial(selmix, args, "steps", False),
         "SelMix refresh, ResNet-18": partial(selmix, args, "refreshes", True),
         **{f"FaX step, {name}, {chosen}": partial(fax, args, name, chosen) for name in NETWORKS for chosen in FOCUSES},
+        **{f"Mirrored step, {name}, Grayscale": partial(mirror, args, name) for name in NETWORKS},
         **{f"Plain against plain, {name}": partial(noise, args, name) for name in NETWORKS},
     }
     for row, run in rows.items():

@@ -12,7 +12,9 @@ from lightning_fax import (
     FaXDataModule,
     SelMixDataModule,
     SelMixFineTune,
+    compare_focus,
     evaluate,
+    focus,
     objectives,
     schedules,
 )
@@ -98,6 +100,19 @@ def fax(name, options, **source):
     )
 
 
+def mirrored(name, options, batch_size):
+    """Without BatchNorm, two ranks with half the batch each take the steps of one process."""
+    model, hide = Net(), focus.Hide(columns=0)
+    model.body[1] = nn.Identity()
+    data = FaXDataModule(Data(blobs([8] * 4, 3), VALIDATION, batch_size), focus=hide, strategy="mirror")
+    data.train_set.tensors[1].clamp_(max=2)
+    run = trainer(AlphaScheduler(schedules.Constant(0), objective=lambda joint: joint[0].sum()), **options)
+    run.fit(model, data)
+    found = {"weights": weights(model), "first_class": run.callback_metrics["fax/swapped"]}
+    comparison = compare_focus(Net, data, runs=["plain", "mirroring"], make_trainer=lambda: trainer(**options))
+    torch.save({**found, "counts": comparison.validation["mirroring"].confusion}, f"{name}-{run.global_rank}.pt")
+
+
 def main(scenario):
     options = {"strategy": "ddp", "devices": 2}
     if scenario == "ddp_spawn":
@@ -118,6 +133,8 @@ def main(scenario):
     selmix("backbone", options, freeze_backbone=False, restore_best=False)
     fax("focus", options, focus=torch.neg)
     fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))
+    if scenario == "ddp":
+        mirrored("mirrored", options, 16)
     return selmix("failed", options, model=NaNOnOneRank())
 
 

@@ -79,6 +79,11 @@ def check_all(codes, output):
 
 def test_ddp():
     check_all(*launch([*SCRIPT, "ddp"]))
+    distributed.mirrored("whole", {}, 32)
+    whole, (first, second) = torch.load("whole-0.pt"), ranks("mirrored")
+    torch.testing.assert_close(first["weights"], whole["weights"])
+    assert first["first_class"] == second["first_class"] == pytest.approx(40 / 81)  # the sampler's padding is left out
+    assert first["counts"].sum() == second["counts"].sum() == 81
 
 
 def test_two_nodes_started_by_torchrun():

@@ -79,7 +79,7 @@ class AlphaScheduler(Callback):
         self._early_scores: dict[str, float] = {}
         self._late_progress = self._late_alpha = 0.0
         self._shown: tuple[int, float] | None = None
-        self._undo, self._trained = Changes(), False
+        self._undo = Changes()
         self._mirror: Mirror | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -127,7 +127,7 @@ class AlphaScheduler(Callback):
         progress = self._plan.progress(trainer.current_epoch, trainer.global_step)
         self.alpha = alpha_at(self._schedule, progress)
         if self._mirror is not None:
-            inputs, self._trained = wrapper_for(self, trainer, FaXDataModule).take_mirrored_inputs(), False
+            inputs = wrapper_for(self, trainer, FaXDataModule).take_mirrored_inputs()
             coins = self._plan.generator(trainer.current_epoch, batch_idx, trainer.global_rank, "mirror")
             self._mirror.arm(inputs, self.alpha, coins)
         early = progress < self._late_progress and self.alpha < self._late_alpha
@@ -141,14 +141,15 @@ class AlphaScheduler(Callback):
             pl_module.log("fax/alpha", self.alpha, prog_bar=True, logger=self._plan.by_step and bool(trainer.loggers))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        self._trained = True
+        if self._mirror is not None:
+            self._mirror.before_backward(loss)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._next = Position(trainer.current_epoch, batch_idx + 1)
         if self._mirror is not None:
-            self._mirror.disarm(self._trained)
+            self._mirror.disarm()
 
     def on_validation_batch_end(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_fax._core import rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
+from lightning_fax._fax.witness import Witness
 
 _LISTED = 6
 _OTHER_WAY = "or use `focus.Swapped`, which needs no head"
@@ -26,7 +27,7 @@ class Mirror:
     """
 
     def __init__(self, model: nn.Module, names: Sequence[str], scale: float, undo: ExitStack) -> None:
-        self._model, self._guessed, self._verified = model, not names, False
+        self._model, self._guessed, self._verified, self._trained = model, not names, False, False
         self._linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         if not names and not self._linear:
             raise UsageError(
@@ -34,7 +35,8 @@ class Mirror:
                 f"the submodule that gives its outputs, as in `FaXDataModule(..., head='network')`, {_OTHER_WAY}."
             )
         self._hooks = {name: _Hook(scale) for name in names or self._linear[-1:]}
-        self._trial, self._witness = undo.enter_context(ExitStack()), _Witness()
+        self._trial = undo.enter_context(ExitStack())
+        self._witness: Witness | None = None
         for name, hook in self._hooks.items():
             undo.enter_context(self._submodule(name).register_forward_hook(hook))
         torch.compiler.reset()  # a compiled model that has already run would ignore the change of hooks
@@ -47,31 +49,36 @@ class Mirror:
         chosen = chosen.repeat(2).to(tensor.device, non_blocking=tensor.is_cuda)
         for hook in self._hooks.values():
             hook.chosen, hook.fired, hook.misfit = chosen, False, None
+        self._trained = False
         if not self._verified:
-            self._witness.watch(self._model, tensor, self._trial)
+            self._witness = Witness(self._model, tensor, self._trial)
 
-    def disarm(self, trained: bool) -> None:
-        """End the batch, and refuse a step that was not mirrored. ``trained`` says whether it ran a backward pass."""
-        self._trial.close()
-        for name, hook in self._hooks.items():
-            hook.chosen = None
-            if hook.misfit is not None:
-                raise self._problem(name, f"gives {hook.misfit} for a batch of {self._rows} rows, not one row for each")
-        if trained and not self._verified:
-            self._verify()
-            self._verified = True
-
-    def _verify(self) -> None:
-        for name, hook in self._hooks.items():
-            if not hook.fired:
-                raise self._problem(name, "was not called in `training_step`, as with `F.linear(x, head.weight)`")
-            if self._guessed and self._witness.last_linear is not self._submodule(name):
-                raise self._problem(name, "is the last nn.Linear by definition, but another one runs after it")
-        if self._witness.rows_were_mixed():
+    def before_backward(self, loss: Tensor) -> None:
+        """Check, once, that the step keeps the pairs together, and that a guessed head is the only way to the loss."""
+        witness, self._witness, self._trained = self._witness, None, True
+        if witness is None:
+            return
+        name, hook = next(iter(self._hooks.items()))
+        if self._guessed and hook.fired and (others := witness.beside(name, loss)):
+            raise self._problem(name, f"is the last nn.Linear, but the loss also takes the outputs of {others[-1]!r}")
+        if witness.rows_were_mixed():
             raise UsageError(
                 "Mirroring pairs the first half of a batch with the second, but `training_step` shuffles or mixes "
                 f"the rows, as mixup does. Turn that off, {_OTHER_WAY}."
             )
+
+    def disarm(self) -> None:
+        """End the batch, and refuse a step that trained and was not mirrored."""
+        self._trial.close()
+        self._witness = None
+        always = getattr(self._model, "automatic_optimization", True)  # otherwise the parts may take turns
+        for name, hook in self._hooks.items():
+            hook.chosen = None
+            if hook.misfit is not None:
+                raise self._problem(name, f"gives {hook.misfit} for a batch of {self._rows} rows, not one row for each")
+            if self._trained and not hook.fired and (always or not self._verified):
+                raise self._problem(name, "was not called with gradients in `training_step`, as with `F.linear`")
+        self._verified = self._verified or self._trained
 
     def _submodule(self, name: str) -> nn.Module:
         try:
@@ -82,7 +89,7 @@ class Mirror:
     def _problem(self, name: str, cause: str) -> UsageError:
         listed = ", ".join(map(repr, self._linear[-_LISTED:])) or "none"
         return UsageError(
-            f"Mirroring failed: the head {name!r} {cause}. Name the submodule that gives the model's outputs with "
+            f"Mirroring failed: the head {name!r} {cause}. Name each submodule that gives an output with "
             f"`FaXDataModule(..., head=...)` (the last linear layers are {listed}), {_OTHER_WAY}."
         )
 
@@ -101,9 +108,12 @@ class _Hook:
         if self.chosen is None:
             return None
         if not isinstance(output, Tensor) or output.shape[:1] != self.chosen.shape:
-            self.misfit = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            if torch.is_grad_enabled():
+                self.misfit = (
+                    f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+                )
             return None
-        self.fired = True
+        self.fired = self.fired or output.requires_grad
         full, focused = output.to(torch.promote_types(output.dtype, torch.float32)).chunk(2)
         chosen = self.chosen.to(output.device).view(-1, *[1] * (output.ndim - 1))
         return torch.where(chosen, mirrored(full, focused, self.scale).to(output.dtype), output)
@@ -111,47 +121,3 @@ class _Hook:
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model, such as a teacher that is made in mid-step, is never armed."""
         return {"scale": self.scale}
-
-
-class _Witness:
-    """Sees, for one batch, which linear layer runs last and what the first layer gets."""
-
-    def __init__(self) -> None:
-        self.last_linear: nn.Module | None = None
-        self._given: Tensor | None = None
-        self._got: Tensor | None = None
-
-    def watch(self, model: nn.Module, inputs: Tensor, undo: ExitStack) -> None:
-        self._given, self._got = inputs.detach().clone(), None
-        undo.callback(torch.compiler.reset)
-        for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                undo.enter_context(module.register_forward_pre_hook(self._see))
-
-    def _see(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if isinstance(module, nn.Linear):
-            self.last_linear = module
-        fresh = self._got is None and self._given is not None and args and isinstance(args[0], Tensor)
-        if fresh and args[0].shape == self._given.shape and not any(True for _ in module.children()):  # type: ignore[union-attr]
-            self._got = args[0].detach().clone()
-
-    def rows_were_mixed(self) -> bool:
-        """Whether the first layer's rows are blends of the batch's, other than of each row with itself alone."""
-        pair, self._given, self._got = (self._given, self._got), None, None
-        if pair[0] is None or pair[1] is None:
-            return False
-        given, got = (tensor.reshape(len(tensor), -1)[:, :4096].cpu().double().nan_to_num() for tensor in pair)  # type: ignore[union-attr]
-        tolerance = 1e-3 * got.square().sum(1)
-        remains = got - _along(got, given)
-        if (remains.square().sum(1) <= tolerance).float().mean() > 0.5:
-            return False
-        # Take each row's own direction out of every candidate partner, and see whether one explains what remains.
-        lengths, overlaps = given.square().sum(1), given @ given.T
-        apart = (lengths - overlaps.square() / lengths[:, None].clamp_min(1e-30)).clamp_min(1e-9 * lengths + 1e-30)
-        explained = ((remains @ given.T).square() / apart).amax(1)
-        return given.shape[1] > 5 and bool((explained > 0.9999 * remains.square().sum(1)).float().mean() > 0.5)
-
-
-def _along(vectors: Tensor, directions: Tensor) -> Tensor:
-    shares = (vectors * directions).sum(1) / directions.square().sum(1).clamp_min(1e-30)
-    return shares[:, None] * directions

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from lightning_fax import AlphaScheduler, FaXDataModule, focus, schedules
@@ -92,8 +93,8 @@ def test_samples_focused_in_advance_give_the_same_run():
 def test_a_run_resumed_inside_an_epoch_ends_the_same():
     options = {"alpha": schedules.Linear(), "max_epochs": 3, "accumulate_grad_batches": 2}
     data = Data(TensorDataset(*(part[:16].repeat(10, *[1] * (part.ndim - 1)) for part in Data().train_set.tensors)))
-    checkpoint = ModelCheckpoint(".", "{step}", every_n_train_steps=7, save_top_k=-1)
-    whole = fit(Net(), checkpoint, data=data, enable_checkpointing=True, **options)
+    saving = ModelCheckpoint(".", "{step}", every_n_train_steps=7, save_top_k=-1)
+    whole = fit(Net(), saving, data=data, enable_checkpointing=True, **options)
     with pytest.warns(UserWarning, match="resuming|resumable"):
         resumed = fit(Net(), data=data, ckpt_path="step=7.ckpt", **options)
     assert same_weights(weights(resumed), weights(whole))
@@ -135,6 +136,16 @@ class HeadFirst(Net):
         self.body = self._modules.pop("body")
 
 
+class TwoHeads(Net):
+    def __init__(self):
+        super().__init__()
+        self.other = nn.Linear(8, 1)
+
+    def training_step(self, batch, batch_idx):
+        features = self.body(batch[0])
+        return F.cross_entropy(self.head(features), batch[1]) + self.other(features).square().mean()
+
+
 @pytest.mark.parametrize(
     ("make", "head", "message"),
     [
@@ -142,7 +153,8 @@ class HeadFirst(Net):
         (lambda: stepping(lambda net, x: torch.cat([net(part) for part in x.chunk(2)])), None, "not one row for each"),
         (lambda: stepping(lambda net, x: net(x[torch.randperm(len(x))])), None, "shuffles or mixes"),
         (lambda: stepping(lambda net, x: net(0.7 * x + 0.3 * x.roll(1, 0))), None, "shuffles or mixes"),
-        (HeadFirst, None, "another one runs after it"),
+        (HeadFirst, None, "also takes the outputs of 'head'"),
+        (TwoHeads, None, "also takes the outputs of 'head'"),
         (Net, "classifier", "'classifier' is no submodule"),
     ],
 )
@@ -162,3 +174,25 @@ def test_any_submodule_can_be_named_as_the_head():
     model = HeadFirst()
     model.head = nn.Sequential(model.head)
     assert torch.equal(fit(model, wrapper={"head": ["head"]}).head[0].weight, fit(Net()).head.weight)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_and_a_second_look_without_gradients_change_nothing(reentrant):
+    def step(net, x):
+        with torch.no_grad():
+            net.head(torch.ones(1, 8))
+        return net.head(net.body[1:](checkpoint(net.body[0], x.requires_grad_(), use_reentrant=reentrant)))
+
+    assert same_weights(weights(fit(stepping(step))), weights(fit(Net())))
+
+
+def test_manual_optimisation_gives_the_same_run():
+    class Manual(Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+    assert same_weights(weights(fit(Manual())), weights(fit(Net())))

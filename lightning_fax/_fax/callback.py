@@ -18,7 +18,6 @@ from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace,
 from lightning_fax._lightning.position import Position
 from lightning_fax._lightning.trainer import is_dev_run
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Linear
 
@@ -84,9 +83,7 @@ class AlphaScheduler(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._objective is not None and stage in ("fit", "validate"):
-            self._scored_data(trainer).focusing.require_views("`AlphaScheduler(objective=...)`")
-            check_groups(self._objective, has_groups=False)
-            self._swapped = SwappedScore(self._objective)
+            self._swapped = self._swapped_score(trainer, self._objective)
         if stage == "fit":
             self._reset(shared_seed(trainer))
             # The Tuner trains without callbacks. Until the run starts, it gets the first alpha.
@@ -161,11 +158,11 @@ class AlphaScheduler(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if self._swapped and dataloader_idx == 0 and not trainer.sanity_checking:
-            self._swapped.after_batch(trainer, pl_module, self._scored_data(trainer), batch_idx)
+            self._swapped.after_batch(trainer, pl_module, batch_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._swapped and not trainer.sanity_checking:
-            self._swapped.log(trainer, pl_module, self._scored_data(trainer))
+            self._swapped.log(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._plan.by_step and self._shown is not None:
@@ -214,8 +211,9 @@ class AlphaScheduler(Callback):
             state_dict["early_scores"],
         )
 
-    def _scored_data(self, trainer: Trainer) -> FaXDataModule:
-        return wrapper_for(self, trainer, FaXDataModule)
+    def _swapped_score(self, trainer: Trainer, objective: Objective) -> SwappedScore:
+        data = wrapper_for(self, trainer, FaXDataModule)
+        return SwappedScore(objective, data, data.focusing)
 
     def _unhook(self) -> None:
         self._undo.close()

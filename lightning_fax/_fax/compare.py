@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_fax._comparison import Comparison, Trial, compared
 from lightning_fax._core import draws
@@ -21,16 +21,17 @@ from lightning_fax._fax import expansion, monitor
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._fax.finished import Finished, fingerprint, summary
 from lightning_fax._fax.focusing import seeded
-from lightning_fax._fax.views import checked, scored
+from lightning_fax._fax.views import Scored, checked, scored
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import callbacks_of
+from lightning_fax._lightning.wrapper import Wrapper, unwrapped
 from lightning_fax._reports import Scores, score
+from lightning_fax._scoring.groups import numbered, with_group_names
 from lightning_fax._scoring.runner import running, whole_loader
 from lightning_fax.focus import Swapped
 from lightning_fax.focus._combined import without_swapping
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Constant, Linear
 
@@ -41,7 +42,7 @@ _SPLIT_SEED = 0
 
 def compare_focus(
     make_model: Callable[[], LightningModule],
-    datamodule: FaXDataModule,
+    datamodule: Wrapper,
     objective: Objective | Callable[..., Any] | str = "accuracy",
     *,
     runs: Sequence[str] | None = None,
@@ -57,7 +58,8 @@ def compare_focus(
 
     Args:
         make_model: Returns a new, untrained LightningModule.
-        datamodule: A ``FaXDataModule`` whose ``focus`` hides the shortcut. Its ``strategy`` is not used.
+        datamodule: A ``FaXDataModule`` whose ``focus`` hides the shortcut. Its ``strategy`` is not used. A
+            ``SelMixDataModule`` around it adds its groups and class names.
         objective: An ``Objective``, its name or a function.
         runs: Some of "plain", "focused" (alpha 0), "mixing" (the paper's, with a linear alpha), "swapping" and
             "mirroring" (both at alpha 0). By default, all.
@@ -71,8 +73,7 @@ def compare_focus(
     """
     data, resolved, view = checked(datamodule), as_objective(objective), choice("view", view, _VIEWS)
     data.focusing.require_views("`compare_focus`")
-    check_groups(resolved, has_groups=False)
-    plans, makers = _plans(data, runs, extra_runs or {}), _Makers(make_model, make_trainer)
+    plans, makers = _plans(datamodule, runs, extra_runs or {}), _Makers(make_model, make_trainer)
     chosen = [count("a seed", s, low=0) for s in seeds] if isinstance(seeds, Sequence) else range(count("seeds", seeds))
     if not chosen:
         raise UsageError("`seeds` is empty. Give a count, or at least one seed.")
@@ -82,13 +83,13 @@ def compare_focus(
         for name, plan in plans.items():
             with seeded(seed):
                 model, trainer = makers.made()
-                path = _folder(folder, trainer) / f"run-{plan.fingerprint(model, trainer, data, seed)}.pt"
+                path = _folder(folder, trainer) / f"run-{plan.fingerprint(model, trainer, datamodule, seed)}.pt"
                 if path.exists():
                     run, reused = Finished.load(path), reused + 1
                 else:
                     check_output(path)
                     rank_zero_info(f"Run {len(paths) + 1} of {len(plans) * len(chosen)}: {name}, seed {seed}")
-                    run = plan.run(model, trainer, data, resolved)
+                    run = plan.run(model, trainer, datamodule, resolved)
                     if trainer.is_global_zero:
                         run.save(path)
             if found[name]:
@@ -107,9 +108,11 @@ def compare_focus(
 class _OneSplit(FaXDataModule):
     """Every run, with any seed, gets the same samples from a ``setup`` that splits them at random."""
 
-    def _setup_base(self, stage: str) -> None:
+    def set_up_base(self, stage: str) -> None:
         with seeded(_SPLIT_SEED):
             self.base.setup(stage)
+
+    _setup_base = set_up_base
 
 
 @dataclass(frozen=True)
@@ -117,56 +120,70 @@ class _Plan:
     data: FaXDataModule
     schedule: Callable[[float], float]
 
-    def fingerprint(self, model: LightningModule, trainer: Trainer, scoring: FaXDataModule, seed: int) -> str:
+    def fingerprint(self, model: LightningModule, trainer: Trainer, scoring: Wrapper, seed: int) -> str:
         """A focus may be any function, so it is known by what it makes of a validation batch."""
         own = self.data.focusing
         with seeded(_SPLIT_SEED), running(model, trainer, scoring) as runner, torch.no_grad():
-            scoring.base.prepare_data()
-            self.data._setup_base("fit")
+            unwrapped(scoring).prepare_data()
+            self.data.set_up_base("fit")
             loader = whole_loader(scoring.val_dataloader()) if is_overridden("val_dataloader", scoring) else ()
             if (batch := next(iter(loader), None)) is None:
                 raise UsageError("`compare_focus` ranks the runs on validation data. Give the DataModule some.")
-            batch, training = runner.transferred(batch), scoring.base.train_dataloader()
+            batch, training = runner.transferred(batch), unwrapped(scoring).train_dataloader()
             focused = expansion.focus_all(batch, own.focus, own.context(0.0, draws.generator()))  # type: ignore[arg-type]
-            batches = summary([batch, focused, scoring.focusing.focused_batch(batch)])
+            batches = summary([batch, focused, checked(scoring).focusing.focused_batch(batch)])
         sizes = [_size(part) for held in (training, loader) for part in (held, getattr(held, "dataset", None))]
+        grouping = [getattr(scoring.batch_layout, name) for name in ("class_names", "group_keys", "group_names")]
         alphas = [float(self.schedule(step / 100)) for step in range(101)]
-        return fingerprint(model, trainer, seed, own.strategy, own.mirror_scale, own.heads, alphas, sizes, batches)
+        return fingerprint(
+            model, trainer, seed, own.strategy, own.mirror_scale, own.heads, alphas, sizes, batches, grouping
+        )
 
-    def run(self, model: LightningModule, trainer: Trainer, scoring: FaXDataModule, objective: Objective) -> Finished:
+    def run(self, model: LightningModule, trainer: Trainer, scoring: Wrapper, objective: Objective) -> Finished:
         callbacks, start = callbacks_of(trainer), time.perf_counter()
         if any(str(getattr(callback, "monitor", "")).startswith(monitor.NAME) for callback in callbacks):
             callbacks.insert(0, _Scheduler(self.schedule, objective, scoring))
         else:
             callbacks.insert(0, AlphaScheduler(self.schedule))
         trainer.fit(model, self.data)
-        seconds, focusing = time.perf_counter() - start, scoring.focusing
+        seconds, focusing = time.perf_counter() - start, checked(scoring).focusing
         if trainer.interrupted:
             raise KeyboardInterrupt
         with running(model, trainer, scoring) as runner:
             loader = whole_loader(scoring.val_dataloader())
             views = {name: scored(runner, focusing, loader, objective, name) for name in _VIEWS}
-            counts = {name: found.scores.confusion for name, found in views.items()}
+            scores = {name: found.scores for name, found in views.items()}
             if is_overridden("test_dataloader", scoring):
                 with seeded(_SPLIT_SEED):
-                    setup_keeping_split(scoring.base, "test")
+                    setup_keeping_split(unwrapped(scoring), "test")
                 if _size(test := whole_loader(scoring.test_dataloader())) != 0:
-                    counts["test"] = scored(runner, focusing, test, objective, "full").scores.confusion
-        predicted = {name: found.predicted[found.labels.argsort(stable=True)] for name, found in views.items()}
-        weights = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in model.state_dict().items()}
-        labels, names = views["full"].labels.sort().values, views["full"].scores.class_names
-        return Finished(weights, labels, predicted, counts, None if names is None else list(names), seconds)
+                    scores["test"] = scored(runner, focusing, test, objective, "full").scores
+        cells = {name: _cells(found) for name, found in views.items()}
+        return Finished(
+            {key: value.cpu() if isinstance(value, Tensor) else value for key, value in model.state_dict().items()},
+            cells["full"].sort().values,
+            {name: found.predicted[cells[name].argsort(stable=True)] for name, found in views.items()},
+            {name: found.counts for name, found in scores.items()},
+            scores["full"].class_names,
+            {name: found.group_names for name, found in scores.items()},
+            seconds,
+        )
+
+
+def _cells(found: Scored) -> Tensor:
+    names = found.scores.group_names
+    return found.labels + (numbered(found.groups, names) * len(found.scores.confusion) if names else 0)
 
 
 class _Scheduler(AlphaScheduler):
     """Logs the score under the comparison's focus, whichever the run trains with."""
 
-    def __init__(self, schedule: Callable[..., Any], objective: Objective, scoring: FaXDataModule) -> None:
+    def __init__(self, schedule: Callable[..., Any], objective: Objective, scoring: Wrapper) -> None:
         super().__init__(schedule, objective=objective)
         self._scoring = scoring
 
-    def _scored_data(self, trainer: Trainer) -> FaXDataModule:
-        return self._scoring
+    def _swapped_score(self, trainer: Trainer, objective: Objective) -> monitor.SwappedScore:
+        return monitor.SwappedScore(objective, self._scoring, checked(self._scoring).focusing)
 
 
 class _Makers:
@@ -199,8 +216,9 @@ class _Makers:
         return model, trainer  # type: ignore[return-value]
 
 
-def _plans(data: FaXDataModule, runs: Sequence[str] | None, extra: Mapping[str, Any]) -> dict[str, _Plan]:
-    own, layout, hiding = data.focusing, data.batch_layout, without_swapping(data.focusing.focus)
+def _plans(data: Wrapper, runs: Sequence[str] | None, extra: Mapping[str, Any]) -> dict[str, _Plan]:
+    own, layout = checked(data).focusing, data.batch_layout
+    hiding = without_swapping(own.focus)
     built_in: dict[str, dict[str, Any]] = {
         "plain": {"schedule": Constant(1)},
         "focused": {},
@@ -215,23 +233,26 @@ def _plans(data: FaXDataModule, runs: Sequence[str] | None, extra: Mapping[str, 
             raise UsageError(f"The extra run {name!r} needs a name of its own, and a dict with some of {_OPTIONS}.")
     if not chosen and not extra:
         raise UsageError(f"`runs` is empty. Name some of: {', '.join(built_in)}.")
-    keys = {"input_key": layout.input_key, "target_key": layout.target_keys, "drop_keys": layout.drop_keys}
+    keys = {"input_key": layout.input_key, "target_key": layout.target_keys}
     plans = {}
     for name, options in {**chosen, **extra}.items():
         settings = {"focus": hiding, "mirror_scale": own.mirror_scale, "head": own.heads, **keys, **options}
         AlphaScheduler(schedule := settings.pop("schedule", Constant(0)))  # refuses a bad one before any training
-        plans[str(name)] = _Plan(_OneSplit(data.base, **settings), schedule)
+        wrapped = _OneSplit(unwrapped(data), **settings)
+        wrapped.batch_layout = layout
+        plans[str(name)] = _Plan(wrapped, schedule)
     return plans
 
 
 def _compared(found: Mapping[str, list[Finished]], objective: Objective, view: str, reused: int) -> Comparison:
     first, other = next(iter(found.values()))[0], next(name for name in _VIEWS if name != view)
-    if not all(torch.equal(run.labels, first.labels) for runs in found.values() for run in runs):
+    if not all(torch.equal(run.cells, first.cells) for runs in found.values() for run in runs):
         raise UsageError("The runs met different validation samples. Seed the split, and use no `drop_last` on it.")
     bound = objective.bind(class_names=first.class_names)
 
     def pooled(runs: list[Finished], key: str) -> Scores:
-        return score(bound, torch.stack([run.counts[key] for run in runs]).sum(0))
+        counts = torch.stack([run.counts[key] for run in runs]).sum(0)
+        return score(with_group_names(bound, runs[0].group_names[key]), counts)
 
     trials = {
         name: Trial(
@@ -261,7 +282,10 @@ def _compared(found: Mapping[str, list[Finished]], objective: Objective, view: s
             raise UsageError("This model's weights differ in name or shape from the run's. Pass `make_model()`.")
         model.load_state_dict(weights)
 
-    return compared(bound, trials, first.labels, len(first.counts[view]), view=view, notes=notes, apply=apply)
+    size, names = first.counts[view].shape[-1], first.group_names[view]
+    grouped: dict[str, Any] = {"groups": first.cells // size, "num_groups": len(names)} if names else {}
+    bound, labels = with_group_names(bound, names), first.cells % size
+    return compared(bound, trials, labels, size, view=view, notes=notes, apply=apply, **grouped)
 
 
 def _folder(folder: AnyPath | None, trainer: Trainer) -> Path:

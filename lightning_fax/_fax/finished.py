@@ -28,13 +28,14 @@ _TRAINER_SETTINGS = (
 
 @dataclass(frozen=True)
 class Finished:
-    """One run with one seed. ``counts`` has the "full", the "swapped" and perhaps the "test" counts."""
+    """One run with one seed. Its validation samples are sorted by their ``cells``: group * K + class."""
 
     state_dict: dict[str, Any]
-    labels: Tensor
+    cells: Tensor
     predicted: dict[str, Tensor]
     counts: dict[str, Tensor]
-    class_names: list[str] | None
+    class_names: tuple[str, ...] | None
+    group_names: dict[str, tuple[str, ...] | None]
     seconds: float
 
     def save(self, path: Path) -> None:

@@ -19,6 +19,7 @@ from lightning_fax._fax.focusing import Focusing, numbered, seeded
 from lightning_fax._fax.leaning import VIEWS, ViewScores
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.splits import setup_keeping_split
+from lightning_fax._lightning.wrapper import Wrapper
 from lightning_fax._reports import Scores
 from lightning_fax._scoring.evaluate import scores_of
 from lightning_fax._scoring.logits import predictions
@@ -32,11 +33,12 @@ class Scored(NamedTuple):
     scores: Scores
     labels: Tensor
     predicted: Tensor
+    groups: list[str]
 
 
 def evaluate_focus(
     model: nn.Module,
-    datamodule: FaXDataModule,
+    datamodule: Wrapper,
     objective: Objective | Callable[..., Any] | str = "accuracy",
     *,
     split: str = "test",
@@ -48,7 +50,8 @@ def evaluate_focus(
 
     Args:
         model: Any classifier.
-        datamodule: A ``FaXDataModule`` with a ``focus`` that leaves the targets alone.
+        datamodule: A ``FaXDataModule`` with a ``focus`` that leaves the targets alone. A ``SelMixDataModule``
+            around it adds its groups and class names.
         objective: An ``Objective``, its name or a function.
         split: "test" or "val".
         views: "full" is the data as it is, and "focused" is what the focus leaves, as in table 3 of the FaX paper.
@@ -79,6 +82,7 @@ def evaluate_focus(
 def scored(runner: Runner, focusing: Focusing, loader: Any, objective: Objective, name: str) -> Scored:
     """Score one view. Seeded, so that every model and every view meets the same samples in the same order."""
     labels, predicted, touched = [], [], name == "full"
+    groups: list[str] = []
     view = numbered(focusing.focused_batch)
     if name == "swapped":
         view = focusing.swapper(loader, runner.transferred)
@@ -92,16 +96,18 @@ def scored(runner: Runner, focusing: Focusing, loader: Any, objective: Objective
     def keep(read: Read) -> None:
         labels.append(read.labels)
         predicted.append(predictions(read.logits).cpu())
+        groups.extend(read.groups or ())
 
+    names = runner.layout.class_names
     with seeded(0):
-        scores = scores_of(runner, loader, objective, None, None if name == "full" else watched, each=keep)
+        scores = scores_of(runner, loader, objective, names, None if name == "full" else watched, each=keep)
     if not touched:
         warnings.warn(
             f"The {name} view equals the full one for every sample, so its score says nothing of a shortcut. Check "
             "that the focus points at the right field, columns, region or tokens.",
             stacklevel=4,
         )
-    return Scored(scores, torch.cat(labels), torch.cat(predicted))
+    return Scored(scores, torch.cat(labels), torch.cat(predicted), groups)
 
 
 def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None) -> list[Any]:
@@ -127,6 +133,9 @@ def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int
 
 
 def checked(datamodule: Any) -> FaXDataModule:
+    """Return the FaX wrapper, which may be inside a SelMix one."""
+    if isinstance(datamodule, Wrapper) and isinstance(datamodule.base, FaXDataModule):
+        return datamodule.base
     if not isinstance(datamodule, FaXDataModule):
         raise UsageError(
             f"This needs a FaXDataModule (in a config, a `fax` section), but got {type(datamodule).__name__}."

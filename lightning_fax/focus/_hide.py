@@ -64,7 +64,7 @@ class Hide(Normalized):
         if self.region:
             hidden[place] = self._redone(per_channel("fill", self.fill, values), values)
         else:
-            hidden[place] = torch.tensor(self.fill, dtype=values.dtype).to(values.device, non_blocking=values.is_cuda)
+            hidden[place] = _beside(values, self.fill, values.dtype)
         return self._with_values(inputs, hidden)
 
     def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
@@ -90,13 +90,14 @@ class Hide(Normalized):
     def _is_hidden(self, ids: Tensor) -> Tensor:
         if ids.is_floating_point():
             raise UsageError(f"`token_ids` needs integer inputs, but they are {ids.dtype}. Check `input_key`.")
-        return torch.isin(ids, torch.tensor(self.token_ids).to(ids.device, non_blocking=ids.is_cuda))
+        listed = _beside(ids, sorted(self.token_ids))  # `isin` waits for the device, once the list is long
+        return listed[torch.searchsorted(listed, ids.long().contiguous()).clamp_max(len(listed) - 1)] == ids
 
     def _place(self, values: Tensor) -> tuple[Any, ...]:
         if self.columns:
             if values.ndim < 2 or not -values.shape[-1] <= min(self.columns) <= max(self.columns) < values.shape[-1]:
                 raise UsageError(f"Inputs of {describe(values)} lack some of the `columns` {list(self.columns)}.")
-            return ..., list(self.columns)
+            return ..., _beside(values, self.columns)
         if values.ndim >= 3:
             sides = zip(self.region[:2], self.region[2:], values.shape[-2:], strict=True)
             spans = [(start + side * (start < 0), length, side) for start, length, side in sides]
@@ -118,6 +119,10 @@ class Hide(Normalized):
 
     def _with_values(self, inputs: Any, values: Tensor) -> Any:
         return values if (key := self._key(inputs)) is None else fields.replace(inputs, {key: values})
+
+
+def _beside(like: Tensor, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+    return torch.tensor(values, dtype=dtype).to(like.device, non_blocking=like.is_cuda)
 
 
 def _whole_numbers(name: str, given: Any) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from lightning_fax import (
     SelMixDataModule,
     SelMixFineTune,
     evaluate,
+    evaluate_focus,
     fine_tune_head,
     focus,
 )
@@ -60,6 +61,7 @@ def test_fax(device, precision):
         focus.Hide(region=(0, 0, 2, 2)),
         focus.Swapped(focus.Foreground(2)),
         focus.Compose([focus.Swapped(focus.Grayscale()), focus.PerSample(torch.neg)]),
+        focus.Swapped(focus.Hide(columns=[1, 2])),
     ],
     ids=lambda chosen: type(chosen).__name__,
 )
@@ -73,6 +75,16 @@ def test_a_focus_gives_the_cpus_result_and_never_waits(device, chosen):
         result = expanded(there)
     assert not result.is_cpu
     torch.testing.assert_close(result.cpu(), expanded(batch))
+
+
+@precisions
+def test_mirroring_and_the_swapped_score(device, precision):
+    model, data = Net(), FaXDataModule(Data(), focus=focus.Hide(columns=5), strategy="mirror")
+    run = device.trainer(AlphaScheduler(objective="accuracy"), precision=precision, max_epochs=2)
+    run.fit(model, data)
+    found = evaluate_focus(model, data, split="val", views="swapped", trainer=run)["swapped"].value
+    assert found == pytest.approx(float(run.callback_metrics["fax/swapped"]), abs=0.02)
+    assert found > 0.5
 
 
 def test_gains_match_the_cpus(device):

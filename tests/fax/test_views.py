@@ -13,7 +13,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchvision.transforms import v2
 
-from lightning_fax import AlphaScheduler, FaXDataModule, compare_focus, evaluate_focus, focus, plots, schedules
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    compare_focus,
+    evaluate_focus,
+    focus,
+    plots,
+    schedules,
+)
 from lightning_fax._fax import donors
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
@@ -190,6 +199,28 @@ def test_all_seeds_get_one_split_and_may_monitor_the_swapped_score():
     splits, stop = set(), lambda: trainer(EarlyStopping("fax/swapped", mode="max"), max_epochs=2)
     found = compared(data=Splitting(), runs=["focused", "plain"], seeds=[3, 4], make_trainer=stop, view="full")
     assert (found.best, len(splits)) == ("plain", 1)
+
+
+def test_groups_and_names_come_from_a_selmix_wrapper_around_it():
+    data = Leaky()
+    data.val_set, data.test_set = (
+        TensorDataset(*split.tensors, torch.arange(len(split)) % 2) for split in (data.val_set, data.test_set)
+    )
+    options = {"group_key": 2, "drop_keys": 2, "group_names": ["here", "there"], "class_names": list("abc")}
+    nested, stop = SelMixDataModule(FaXDataModule(data, focus=HIDE), **options), []
+
+    def make_trainer():
+        stop.append(EarlyStopping("fax/swapped", mode="max"))
+        return trainer(stop[-1], max_epochs=1)
+
+    found = compare_focus(Net, nested, "worst_group", runs="mirroring", make_trainer=make_trainer)
+    found.apply(model := Net())
+    scores = evaluate_focus(model, nested, "worst_group", split="val", views="swapped")["swapped"]
+    assert scores == found.validation["mirroring"]
+    assert (list(scores.groups), scores.class_names) == (["here", "there"], ("a", "b", "c"))
+    assert float(stop[0].best_score) == pytest.approx(scores.value)
+    there = confusion_of(model, TensorDataset(*(part[1::2] for part in data.test_set.tensors[:2])))
+    assert torch.equal(found.test["mirroring"].groups["there"].confusion, there)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ _LIGHTNINGS = {
 # Each is a module here, with `main(arguments)`.
 _COMMANDS = {
     "report": "Write an HTML page on a checkpoint: classes, groups, confusions and mistakes.",
+    "compare": "Try every cheap remedy on a checkpoint, write that page, and save the best.",
     "classify": "Label a folder of images with a checkpoint, into a CSV table.",
     "export": "Write a checkpoint as ONNX or torch.export, with its class names.",
     "preview": "Draw what a FaX config shows the model as alpha grows.",

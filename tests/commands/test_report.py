@@ -131,7 +131,7 @@ def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
     assert Path("report.html").read_text() == "old"
 
 
-@pytest.mark.parametrize("command", ["report", "preview", "demo", "classify", "export"])
+@pytest.mark.parametrize("command", ["report", "compare", "preview", "demo", "classify", "export"])
 def test_help_is_short_and_has_an_example(command, capsys):
     assert run(command, "--help") == 0
     shown = capsys.readouterr().out

@@ -1,0 +1,61 @@
+"""Try every cheap remedy on a checkpoint, write the page, and save the best as a checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
+from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.files import atomic_write, check_output
+from lightning_fax._core.tables import show
+from lightning_fax._heads.compare import compare
+from lightning_fax._lightning import checkpoints
+from lightning_fax._scoring.runner import running
+
+_EXAMPLE = (
+    "lightning-fax compare --config train.yaml --ckpt_path trained.ckpt --objective accuracy \\\n"
+    '      --require "recall[melanoma]>=0.9" --out report.html --save tuned.ckpt'
+)
+
+
+class _Compare(Assessment):
+    def add_own_arguments(self) -> None:
+        super().add_own_arguments()
+        self.add_own("--save", type=str | None, metavar="FILE", help="Where to save the best, as a checkpoint.")
+        self.add_own("--methods", metavar="A,B", help="Try only these remedies, such as offsets,refit.")
+        self.add_own("--head", type=str | None, metavar="NAME", help="The last layer's name, if it cannot be found.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    cli = _Compare("compare", __doc__, _EXAMPLE, arguments)
+    model, config, save = cli.model, cli.config, cli.config["save"]
+    if save is not None and check_output(save, cli.inputs) == Path(config["out"]).expanduser().resolve():
+        raise UsageError("`--save` and `--out` name the same file. Give each its own.")
+    if not cli.has("val"):
+        raise UsageError("`compare` chooses on validation data. Give the config's `data` a `val_dataloader`.")
+    methods = config["methods"].split(",") if isinstance(config["methods"], str) else config["methods"]
+    with cli.noting_warnings():
+        cli.restore("val")
+        objective, head = cli.objective(cli.loader("val")), config["head"] or cli.selmix_setting("head")
+        comparison = compare(model, cli.data, objective, methods=methods, head=head, trainer=cli.trainer)
+        show(comparison)
+        comparison.apply(model)
+        if save is not None:
+            with atomic_write(save, cli.inputs) as draft:
+                torch.save(checkpoints.with_weights_of(model, cli.checkpoint), draft)
+            show(f"Saved {save}")
+        loader, focusing = cli.loader("test" if comparison.test else "val"), focusing_of(cli.data)
+        is_swapped = comparison.view == "swapped" and not comparison.test  # test data is scored as it is
+        with running(model, cli.trainer, cli.data) as runner:
+            mistakes = WorstMistakes(loader, runner.layout, config["thumbnails"])
+            view = focusing.swapper(loader, runner.transferred) if focusing and is_swapped else None
+            for read in runner.read(loader, "Finding mistakes", view):
+                mistakes(read)
+            pictures = examples(runner, focusing, loader) if focusing and config["thumbnails"] else {}
+    page = dataclasses.replace(comparison._as_page(), mistakes=mistakes.found(), examples=pictures)
+    cli.save_page(page, [("Saved as", save)] if save else [])
+    if not comparison.floors_met.get(comparison.best, True):
+        raise SystemExit(FLOORS_BROKEN)

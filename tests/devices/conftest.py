@@ -24,11 +24,12 @@ class Cuda:
 
 
 class Simulated:
-    def __init__(self, like):
+    def __init__(self, monkeypatch):
         from tests.devices import simulator
 
-        self.simulator, self.where, self.like = simulator, simulator.DEVICE, like
-        simulator.rules = simulator.Rules(float64=like == "cuda", blocking=like == "mps")
+        self.simulator, self.where = simulator, simulator.DEVICE
+        blocking = ("cpu", self.where.type)  # Lightning knows by name which devices need blocking copies
+        monkeypatch.setattr("lightning.fabric.utilities.apply_func._BLOCKING_DEVICE_TYPES", blocking)
 
     def trainer(self, *callbacks, **options):
         if "mixed" in options.get("precision", ""):
@@ -37,22 +38,20 @@ class Simulated:
 
     @contextmanager
     def never_waiting(self):
-        self.simulator.rules.may_wait = False
+        self.simulator.host.may_wait = False
         try:
             yield
         finally:
-            self.simulator.rules.may_wait = True
+            self.simulator.host.may_wait = True
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         real = [pytest.param("cuda", marks=pytest.mark.gpu)]
-        kinds = ["like-cuda", "like-mps"] if metafunc.config.getoption("--simulate") else real
+        kinds = ["simulated"] if metafunc.config.getoption("--simulate") else real
         metafunc.parametrize("device", kinds, indirect=True)
 
 
 @pytest.fixture
 def device(request, monkeypatch):
-    if request.param == "like-mps":  # Lightning knows by name which devices need blocking copies
-        monkeypatch.setattr("lightning.fabric.utilities.apply_func._BLOCKING_DEVICE_TYPES", ("cpu", "strict"))
-    return Cuda() if request.param == "cuda" else Simulated(request.param.removeprefix("like-"))
+    return Cuda() if request.param == "cuda" else Simulated(monkeypatch)

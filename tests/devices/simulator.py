@@ -4,7 +4,7 @@ Importing this claims torch's spare backend for the whole process, which autogra
 backward pass. So only `pytest tests/devices --simulate` imports it. Kernels, autocast and memory are not simulated.
 """
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
@@ -21,14 +21,7 @@ LOOKUPS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 READS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
 
 
-@dataclass
-class Rules:
-    float64: bool = True
-    blocking: bool = False  # whether copies must block, as on all but CUDA
-    may_wait: bool = True  # whether the host may wait for a value
-
-
-rules = Rules()
+host = SimpleNamespace(may_wait=True)  # for a value from the device
 
 
 class OnDevice(torch.Tensor):
@@ -36,7 +29,7 @@ class OnDevice(torch.Tensor):
 
     @staticmethod
     def __new__(cls, values):
-        if values.dtype is torch.float64 and not rules.float64:
+        if values.dtype is torch.float64:
             raise TypeError("This device has no float64.")
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         with torch.inference_mode(values.is_inference()):
@@ -78,12 +71,12 @@ def execute(operator, *args, **kwargs):
     leaves_device = named.get("device") is not None and torch.device(named["device"]).type == "cpu"
     if name in COPIES:
         crosses = leaves_device or any(map(_is_on_host, named.values()))
-        if crosses and named.get("non_blocking") and rules.blocking:
+        if crosses and named.get("non_blocking"):
             raise RuntimeError("A copy with non_blocking=True may be read before it is done. Only CUDA orders it.")
     else:
         for parameter in schema:
             _check_operand(name, parameter, named.get(parameter.name))
-    if not rules.may_wait and (leaves_device or name in READS):
+    if not host.may_wait and (leaves_device or name in READS):
         raise RuntimeError(f"{name} makes the host wait for the device.")
     args, kwargs = pytree.tree_map(_host_side, (args, kwargs))
     result = operator(*args, **kwargs)

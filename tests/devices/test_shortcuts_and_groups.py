@@ -4,9 +4,17 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, evaluate_focus, focus
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    SelMixFineTune,
+    compare,
+    evaluate_focus,
+    focus,
+)
 from lightning_fax.objectives import Constrained, RecallAtLeast
-from tests.support import Data, Net, trainer
+from tests.support import Data, Net, confusion_of, trainer
 
 HIDDEN = focus.Hide(columns=[0, 5])
 
@@ -45,3 +53,11 @@ def test_selmix_with_groups_and_offsets(device, after_fax):
         return model.head.bias.detach(), selmix.report.best.counts
 
     torch.testing.assert_close(*on_both(device, work), rtol=1e-2, atol=1e-2)
+
+
+def test_compare_with_groups_after_fax(device):
+    model, data = Net(), SelMixDataModule(FaXDataModule(grouped(), focus=HIDDEN), group_key=2, drop_keys=[2])
+    comparison = compare(model, data, "worst_group", methods=["offsets", "refit"], trainer=device.trainer())
+    comparison.apply(model, "refit")
+    assert comparison.validation["refit"].value > comparison.validation["as_is"].value
+    assert (comparison.test["refit"].confusion - confusion_of(model, Data().val_set)).abs().sum() <= 2

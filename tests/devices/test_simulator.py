@@ -41,9 +41,8 @@ def test_a_wait_is_noticed(device):
 
 
 def test_the_rules_of_mps(device):
-    if getattr(device, "like", "cuda") == "cuda":
-        assert torch.ones(2).to(device.where, non_blocking=True).double().sum() == 2
-        return
+    if device.where == "cuda":
+        pytest.skip("CUDA allows both")
     with pytest.raises(TypeError, match="float64"):
         torch.ones(2, device=device.where).double()
     with pytest.raises(RuntimeError, match="non_blocking"):

@@ -47,7 +47,7 @@ def pages_with(language):
 
 @pages_with("python")
 def test_python_examples_run(page):
-    names = {"model": Model(), "data": Images()}
+    names = {"Model": Model, "model": Model(), "data": Images()}
     for block in blocks(page, "python"):
         before = names["model"].network[0].weight.clone()
         exec(compile(block, page.name, "exec"), names)

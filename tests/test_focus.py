@@ -233,8 +233,8 @@ def test_what_each_focus_swaps():
         assert swapped(hide, [[0.5, 0], [3, 4]]).tolist() == [[0.5, 4], [3, 0]]
     assert swapped(lambda rows: rows - rows.mean(1, keepdim=True), [[1.0, 3], [20, 0]]).tolist() == [[9, 11], [12, -8]]
     words = focus.Hide(token_ids=[7, 8, 9], fill=0)
-    assert swapped(words, [[7, 1, 8, 2], [3, 4, 5, 9]]).tolist() == [[9, 1, 0, 2], [3, 4, 5, 7]]
-    assert swapped(words, [[1, 8, 2], [3, 4, 5]]).tolist() == [[1, 0, 2], [3, 8, 5]]
+    assert swapped(words, [[7, 1, 8, 2], [3, 4, 5, 9]]).tolist() == [[9, 1, 5, 2], [3, 4, 5, 7]]
+    assert swapped(words, [[1, 8, 2], [3, 4, 5]]).tolist() == [[1, 4, 2], [3, 8, 5]]
     scenes, masks = [[[[9.0, 1, 2]]], [[[4, 6, 8]]]], [[[1, 0, 0]], [[0, 1, 0]]]
     assert swapped(focus.Foreground(2), scenes, masks).flatten(1).tolist() == [[9, 6, 8], [1.5, 6, 2]]
 

@@ -78,14 +78,17 @@ class Hide(Normalized):
         return context.with_inputs(batch, self._with_values(inputs, swapped))
 
     def _with_words_of(self, own: Tensor, other: Tensor) -> Tensor:
-        """The nth hidden token becomes the donor's nth, or ``fill``. A text with none gets the donor's, in place."""
-        mine, theirs = self._is_hidden(own), self._is_hidden(other)
+        """The nth hidden token becomes the donor's nth. Where either text lacks one, the donor's token there is taken.
+
+        ``fill`` would mark the place, and so give away a word that only some classes have.
+        """
+        mine, theirs, there = self._is_hidden(own), self._is_hidden(other), rows.fitted(other, own.shape[1:])
         in_order = other.gather(-1, (~theirs).byte().argsort(dim=-1, stable=True))
         nth = mine.cumsum(-1) - 1
         given = in_order.gather(-1, nth.clamp(0, other.shape[-1] - 1))
-        given = given.masked_fill(nth >= theirs.sum(-1, keepdim=True), self.fill)  # type: ignore[arg-type]
+        given = torch.where(nth < theirs.sum(-1, keepdim=True), given, there)
         gained = rows.fitted(theirs, own.shape[1:]) & ~mine.any(-1, keepdim=True)
-        return torch.where(mine, given, torch.where(gained, rows.fitted(other, own.shape[1:]), own))
+        return torch.where(mine, given, torch.where(gained, there, own))
 
     def _is_hidden(self, ids: Tensor) -> Tensor:
         if ids.is_floating_point():

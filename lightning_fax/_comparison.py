@@ -217,6 +217,8 @@ class Comparison:
         best, reference = found[self.best], next(iter(self.validation))
         before = None if reference == self.best else found.get(reference)
         unmet = None if self.floors_met.get(self.best, True) else "No method meets the floors. This one is the nearest."
+        if split == "test" and not unmet and best.violation:
+            unmet = f"The floors are met on the validation data, but on the test data {best._unmet()}."
         thin = self.validation[self.best]._thin_support()
         shown = (thin, self.validation[self.best]._given_up(self.validation[reference]))
         remarks = [remark for remark in self._remarks() if remark not in shown]
@@ -320,6 +322,17 @@ def compared(
         tuple(notes),
         _apply=apply,
     )
+
+
+def interval_of(objective: Objective, scores: Scores) -> tuple[float, float]:
+    """Return the 95% interval of one classifier's value, by the same bootstrap."""
+    places = scores.counts.nonzero()
+    *groups, labels, predicted = places.repeat_interleave(scores.counts[tuple(places.T)], 0).T.contiguous()
+    bound, options = objective.bind(class_names=scores.class_names), dict[str, Any]()
+    if scores.group_names:
+        bound = bound.bind(group_names=scores.group_names)
+        options = {"groups": groups[0], "num_groups": len(scores.group_names)}
+    return compared(bound, {"": Trial(predicted, 0)}, labels, len(scores.confusion), **options).intervals[""]
 
 
 def _within_reach(value: float, draws: Tensor) -> tuple[float, float]:

@@ -99,6 +99,14 @@ class FaXCLI(LightningCLI):
         return trainer
 
     def _cause_of(self, refusal: "_Refusal") -> str:
+        if self._settings.missing:
+            return f"There is no config file {self._settings.missing[0]}. A section's file is sought beside its config."
+        if (
+            not self._settings.files
+            and not self.model_class
+            and not any(key.startswith("model") for key, _ in self._settings.given)
+        ):
+            return f"{refusal.message.rstrip('.')}. Give a config with `--config FILE`."
         for file, held in self._settings.files.items():
             if held == {}:
                 return f"{file}: the file is empty. Give it a `model` and a `data` section."

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
 from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.splits import generator_states, setup_keeping_split
+from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._page import Page, write
-from lightning_fax._scoring.labels import class_names_of
+from lightning_fax._scoring.labels import class_names_of, exposed_labels
 from lightning_fax._scoring.runner import whole_loader
 from lightning_fax.data import SelMixDataModule
 from lightning_fax.objectives import Objective
@@ -139,7 +140,7 @@ class Assessment(ConfiguredCommand):
         floors = [requirement.constraint(names, self.config["confidence"]) for requirement in self._requirements]
         if self.config["confidence"] is not None and not floors:
             raise UsageError("`--confidence` applies to the floors of `--require`, and there are none.")
-        return constrained(self._unconstrained, floors)
+        return constrained(self._unconstrained, floors).bind(self._train_counts())
 
     @contextmanager
     def noting_warnings(self) -> Iterator[None]:
@@ -168,6 +169,14 @@ class Assessment(ConfiguredCommand):
     def _is_seeded(self) -> bool:
         seeds = [value for key, value in self._settings.given if key == "seed_everything"]
         return bool(seeds) and not isinstance(seeds[-1], bool)
+
+    def _train_counts(self) -> list[int] | None:
+        """Only objectives on head and tail classes need them, and those say so if they are missing."""
+        with suppress(Exception):
+            dataset = first_of(unwrapped(self.data).train_dataloader()).dataset
+            labels = exposed_labels(dataset, layout_of(self.data).target_keys[0])
+            return None if labels is None else labels.bincount().tolist()
+        return None
 
     def _set_up(self, split: str) -> None:
         if split not in self._stages:

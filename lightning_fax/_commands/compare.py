@@ -8,6 +8,7 @@ import torch
 
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
+from lightning_fax._comparison import interval_of
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
@@ -54,8 +55,10 @@ def main(arguments: Sequence[str]) -> None:
             view = focusing.swapper(loader, runner.transferred) if focusing and is_swapped else None
             for read in runner.read(loader, "Finding mistakes", view):
                 mistakes(read)
-            pictures = examples(runner, focusing, loader) if focusing and config["thumbnails"] else {}
+            pictures = examples(runner, focusing, cli.loader("val")) if focusing and config["thumbnails"] else {}
     page = dataclasses.replace(comparison._as_page(), mistakes=mistakes.found(), examples=pictures)
+    if comparison.test:
+        page = dataclasses.replace(page, interval=interval_of(objective, comparison.test[comparison.best]))
     cli.save_page(page, [("Saved as", save)] if save else [])
     if not comparison.floors_met.get(comparison.best, True):
         raise SystemExit(FLOORS_BROKEN)

@@ -32,13 +32,16 @@ def main() -> None:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # they are about Lightning's calls
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Lightning prints users' names too
+    warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, about Lightning's calls
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[misc]
-    command = sys.argv[1] if len(sys.argv) > 1 else None
+    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in _COMMANDS:
         with exit_on_mistake():
             importlib.import_module(f"lightning_fax._commands.{command}").main(sys.argv[2:])
-    elif command in (None, "-h", "--help"):
+    elif command in ("-h", "--help"):
         print(_overview())
+    elif command not in _LIGHTNINGS and not command.startswith("-"):
+        raise SystemExit(f"Error: Unknown command {command!r}. Choose one of: {', '.join(_LIGHTNINGS | _COMMANDS)}.")
     else:
         FaXCLI(parser_kwargs={"prog": "lightning-fax", "description": "Train with FaX or SelMix."})
 

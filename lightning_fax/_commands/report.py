@@ -1,27 +1,24 @@
 """Write one HTML page on a checkpoint: its classes and groups, its confusion matrix and its worst mistakes."""
 
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
-from lightning_fax._comparison import Trial, compared
+from lightning_fax._comparison import interval_of
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.tables import show
 from lightning_fax._fax.leaning import VIEWS
 from lightning_fax._fax.views import scored
-from lightning_fax._lightning.trainer import first_of
-from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._page import Page
-from lightning_fax._reports import Scores
 from lightning_fax._scoring.evaluate import scores_of
-from lightning_fax._scoring.labels import exposed_labels
 from lightning_fax._scoring.runner import running
 from lightning_fax.objectives import Objective
 
 _EXAMPLE = "lightning-fax report --config train.yaml --ckpt_path trained.ckpt --out report.html"
+_DATA = {"test": "test data", "val": "validation data"}
 
 
 class _Report(Assessment):
@@ -41,30 +38,24 @@ def main(arguments: Sequence[str]) -> None:
         split, loader = next(((name, found) for name in splits if (found := cli.loader(name)) is not None), ("", None))
         if loader is None:
             raise UsageError(f"There is no {cli.config['split'] or 'test or val'} data. Give the config's `data` some.")
-        objective, focusing = cli.objective(loader).bind(_train_counts(cli)), focusing_of(cli.data)
+        objective = cli.objective(loader)
         with running(cli.model, cli.trainer, cli.data) as runner:
             mistakes = WorstMistakes(loader, runner.layout, cli.config["thumbnails"])
             scores = scores_of(runner, loader, objective, runner.layout.class_names, each=mistakes)
-            others = {
-                view: scored(runner, focusing, loader, objective, view).scores
-                for view in VIEWS
-                if focusing and view != "full"
-            }
-            pictures = examples(runner, focusing, loader) if focusing and cli.config["thumbnails"] else {}
+        views = _views(cli, [name for name in ("test", "val") if name in (split, "val")], objective)
     show(scores)
-    data = "test data" if split == "test" else "validation data"
+    data = _DATA[split]
     page = Page(
         f"Report on {Path(cli.config['ckpt_path']).name}",
         scores.to_dict(),
         data,
-        interval=_interval(objective, scores),
+        interval=interval_of(objective, scores),
         warnings=[f"Not met: {unmet}."] if (unmet := scores._unmet()) else [],
         thin=scores._thin_support(),
         notes=["If this checkpoint was chosen or tuned on the validation data, these scores are optimistic."]
         * (split == "val"),
         mistakes=mistakes.found(),
-        views={view: found.to_dict() for view, found in {"full": scores, **others}.items()} if others else {},
-        examples=pictures,
+        **views,
     )
     cli.save_page(page)
     if scores.violation:
@@ -72,21 +63,20 @@ def main(arguments: Sequence[str]) -> None:
         raise SystemExit(FLOORS_BROKEN)
 
 
-def _interval(objective: Objective, scores: Scores) -> tuple[float, float]:
-    """The bootstrap of `compare`, for one classifier."""
-    places = scores.counts.nonzero()
-    *groups, labels, predicted = places.repeat_interleave(scores.counts[tuple(places.T)], 0).T.contiguous()
-    bound, options = objective.bind(class_names=scores.class_names), dict[str, Any]()
-    if scores.group_names:
-        bound = bound.bind(group_names=scores.group_names)
-        options = {"groups": groups[0], "num_groups": len(scores.group_names)}
-    return compared(bound, {"": Trial(predicted, 0)}, labels, len(scores.confusion), **options).intervals[""]
-
-
-def _train_counts(cli: Assessment) -> Any:
-    """Only objectives on head and tail classes need them, and those say so if they are missing."""
-    with suppress(Exception):
-        dataset = first_of(unwrapped(cli.data).train_dataloader()).dataset
-        labels = exposed_labels(dataset, layout_of(cli.data).target_keys[0])
-        return None if labels is None else labels.bincount().tolist()
-    return None
+def _views(cli: Assessment, splits: Sequence[str], objective: Objective) -> dict[str, Any]:
+    """Return the page's part on the focus, from the first split that has what it needs, such as masks."""
+    if (focusing := focusing_of(cli.data)) is None:
+        return {}
+    for split in splits:
+        if (loader := cli.loader(split)) is None:
+            continue
+        try:
+            with running(cli.model, cli.trainer, cli.data) as runner:
+                found = {view: scored(runner, focusing, loader, objective, view).scores for view in reversed(VIEWS)}
+                pictures = examples(runner, focusing, loader) if cli.config["thumbnails"] else {}
+        except UsageError as error:
+            warnings.warn(f"The focus cannot be applied to the {_DATA[split]}. {error}", stacklevel=1)
+        else:
+            views = {view: found[view].to_dict() for view in VIEWS}
+            return {"views": views, "views_data": _DATA[split], "examples": pictures}
+    return {}

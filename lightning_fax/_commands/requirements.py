@@ -65,10 +65,14 @@ class Requirement:
         return found
 
     def constraint(self, names: Sequence[str] | None, confidence: float | None) -> Floor:
-        """A number in the brackets is an index, unless a class has it as its name."""
+        """A number in the brackets is an index, unless classes have numbers as their names."""
         of: int | str | None = self.of
         if self.of is not None and self.of not in (names or ()):
-            of = int(self.of) if self.of.isdecimal() else self.of.strip("'\"")
+            of = (
+                int(self.of)
+                if self.of.isdecimal() and not any(map(str.isdecimal, names or ()))
+                else self.of.strip("'\"")
+            )
         if self._is_plain_floor:
             return _FLOORS[self.rate](self.bound, classes=of, confidence=confidence, groups=self.group)
         if confidence is not None:

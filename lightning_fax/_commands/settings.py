@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from os.path import isfile
+from os.path import expanduser, isfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,9 @@ from jsonargparse import Namespace, get_loader
 
 from lightning_fax._core.checks import UsageError
 
+_SUFFIXES = (".yaml", ".yml", ".json")
+_SECTIONS = ("trainer", "model", "data", "optimizer", "lr_scheduler", "fax", "selmix")
+
 
 class Settings:
     """Reads the arguments of a ``LightningCLI``, and refuses a key that a file gives twice, which YAML would drop.
@@ -19,29 +22,39 @@ class Settings:
     Attributes:
         given: Each top-level key with its value, in the order given. A key may have dots.
         files: What each config file holds, or None if it cannot be read. A section may be a file of its own.
+        missing: The config files that are named, and are not there.
     """
 
     def __init__(self, arguments: Sequence[str] | Mapping[str, Any] | Namespace, subcommands: Collection[str]) -> None:
         self.given: list[tuple[str, Any]] = []
         self.files: dict[Path, Any] = {}
+        self.missing: list[Path] = []
         self._subcommands = subcommands
         if isinstance(arguments, Namespace | Mapping):
             self._add(arguments.as_dict() if isinstance(arguments, Namespace) else arguments, Path())
             return
         for key, text in _options(arguments):
             if key in ("-c", "--config"):
-                self._add(self._read(Path(text)) if isfile(text) else _value(text), Path(text).parent)
+                self._add(self._held_by(text, Path()), Path(text).parent)
             else:
                 self._add({key.removeprefix("--"): _value(text)}, Path())
 
     def _add(self, config: Any, folder: Path) -> None:
         for key, value in config.items() if isinstance(config, Mapping) else ():
-            if isinstance(value, str) and "." not in str(key) and Path(value).suffix in (".yaml", ".yml", ".json"):
-                value = self._read(folder / value) if isfile(folder / value) else value
+            if key in _SECTIONS and isinstance(value, str) and value.endswith(_SUFFIXES):
+                value = self._held_by(value, folder)
             if key in self._subcommands:
                 self._add(value, folder)
             else:
-                self.given.append((key, value))
+                self.given.append((str(key), value))
+
+    def _held_by(self, text: str, folder: Path) -> Any:
+        """``text`` names a file, or is itself a config."""
+        if isfile(path := folder / expanduser(text)):
+            return self._read(path)
+        if text.endswith(_SUFFIXES) and "://" not in text:
+            self.missing.append(path)
+        return _value(text)
 
     def _read(self, path: Path) -> Any:
         self.files[path] = None

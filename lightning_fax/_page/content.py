@@ -46,6 +46,7 @@ class Page:
         remedies: The methods that were compared.
         mistakes: The worst mistakes.
         views: The ``Scores`` on each view of a focus.
+        views_data: What those were measured on.
         examples: The same few samples in each view, as data URLs.
     """
 
@@ -62,6 +63,7 @@ class Page:
     remedies: Remedies | None = None
     mistakes: Sequence[Mistake] = ()
     views: Mapping[str, Stored] = field(default_factory=dict)
+    views_data: str = "validation data"
     examples: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property

@@ -229,7 +229,7 @@ def views(page: Page) -> Parts:
     if not page.views:
         return
     yield lead(
-        f"On the {'validation data' if page.remedies else page.data}. "
+        f"On the {page.views_data}. "
         "A model that does worse without the part that the focus removes leans on that part. If the part is a "
         "shortcut that will not hold in use, go by the swapped view."
     )

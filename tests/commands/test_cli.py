@@ -85,7 +85,7 @@ def test_schedules_from_yaml(text, alpha):
 @pytest.mark.parametrize("name", ["Grayscale", "RandomColor", "torchvision.transforms.v2.RandomInvert"])
 def test_focuses_by_short_name_or_path(name):
     cli = FaXCLI(Net, Blobs, run=False, args=["--fax.focus", name])
-    assert type(cli.datamodule._focus).__name__ == name.rpartition(".")[2]
+    assert type(cli.datamodule.focusing.focus).__name__ == name.rpartition(".")[2]
 
 
 FLOORS = """

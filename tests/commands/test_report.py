@@ -5,6 +5,8 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
+from lightning_fax._core.checks import UsageError
+from lightning_fax.focus import BatchFocus
 from tests.commands.running import run, write_config
 from tests.page.reading import Read
 from tests.support import Data, Net, blobs, confusion_of, trainer
@@ -138,6 +140,51 @@ def test_help_is_short_and_has_an_example(command, capsys):
     assert f"example:\n  lightning-fax {command} " in shown
     assert len(shown.splitlines()) < 60
     assert run("--help") == 0 and f"\n  {command} " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["reprot"], "Choose one of: fit, validate, test, predict, report"),
+        (["report"], "Give a config with `--config FILE`"),
+        (["fit", "--config", "gone.yaml"], "no config file gone.yaml"),
+        (["fit", "--config", "run.yaml"], "no config file parts/gone.yaml"),
+    ],
+)
+def test_a_first_attempt_is_told_what_is_missing(arguments, cause, capsys):
+    write_config(data="parts/gone.yaml")
+    assert cause in f"{run(*arguments)}{capsys.readouterr().err}"
+
+
+class MasklessTests(Data):
+    def __init__(self):
+        x, y = Data().val_set.tensors
+        super().__init__(val=TensorDataset(x, y, torch.ones(len(y), 6)))
+
+    def test_dataloader(self):
+        x, y, masks = self.val_set[:100]
+        return DataLoader(TensorDataset(x, y, masks[:, :0]), batch_size=50)
+
+
+class Masking(BatchFocus):
+    def __call__(self, batch, context):
+        if not batch[2].numel():
+            raise UsageError("No masks.")
+        return [batch[0] * batch[2] / 2, *batch[1:]]
+
+
+def test_the_views_fall_back_on_validation_data_where_test_data_has_no_masks():
+    fax = {"focus": "tests.commands.test_report.Masking", "drop_keys": [2]}
+    assert report(data="tests.commands.test_report.MasklessTests", fax=fax) == 0
+    page = Read("report.html")
+    assert "test data, 100 samples" in page.text[""] and "No masks" in page.text[""]
+    assert "On the validation data" in page.text["views"]
+    assert set(page.column("views", "Samples").values()) == {"165"}
+
+
+def test_head_and_tail_come_from_the_training_data():
+    assert report("--objective", "min_head_tail_recall") == 0
+    assert f"recall{recalls(Net(), Data().val_set)['cat']}95%" in Read("report.html").text[""]
 
 
 def test_predict_without_a_writer_says_where_to_go():

@@ -20,7 +20,6 @@ def checks(*texts, objective="accuracy", confidence=None):
         ("recall[basal cell [a, b]]>=0.7", [(0.65, 0.7, False)]),
         ("  Recall [ BASAL CELL [A, B] ] \u2265 65 % ", [(0.65, 0.65, True)]),
         ("'recall[7]>=.8'", [(0.8, 0.8, True)]),
-        ("recall[1]>=0.5", [(0.65, 0.5, True)]),
         ("recall['x>=1']>=1", [(1, 1, True)]),
         ("recall>=0.7", [(0.8, 0.7, True), (0.65, 0.7, False), (1, 0.7, True)]),
         ("precision[7]>=0.7", [(0.696, 0.7, False)]),
@@ -29,7 +28,7 @@ def checks(*texts, objective="accuracy", confidence=None):
         ("min recall>=0.6", [(0.65, 0.6, True)]),
         ("recall[7]@each>=0.8", [(0.9, 0.8, True), (0.7, 0.8, False)]),
         ("accuracy@south>=0.8", [(0.733, 0.8, False)]),
-        ("gap(recall[1])<=0.1", [(0.3, 0.1, False)]),
+        ("gap(recall[basal cell [a, b]])<=0.1", [(0.3, 0.1, False)]),
     ],
 )
 def test_a_requirement_means_what_it_says(text, expected):
@@ -56,6 +55,7 @@ def test_requirements_join_the_objectives_own_floors_and_take_a_confidence():
         ("f1>=0.9", "name the class"),
         ("gap(accuracy)>=0.1", "has a ceiling"),
         ("recall[melanoma]>=0.9", "Unknown class name"),
+        ("recall[1]>=0.9", "Unknown class name"),  # where a class is called 7, 1 is no index
         ("[" * 10**6, "Cannot read"),
     ],
     ids=lambda value: value[:30],

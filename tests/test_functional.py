@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_fax import functional, objectives
+from lightning_fax._selmix import rounds
 from lightning_fax.functional import gain_matrix
 from tests.oracle import gains_by_autograd, problem
+from tests.support import Net, tune
 
 
 def mean_recall(joint):
@@ -27,6 +29,14 @@ def test_float32_in_chunks(scale, monkeypatch):
     gain = gain_matrix(mean_recall, counts, *(tensor.float() for tensor in tensors))
     assert gain.dtype == torch.float32
     assert torch.allclose(gain.double(), gains_by_autograd(mean_recall, counts, *tensors), atol=1e-4)
+
+
+def test_a_round_of_many_classes_has_the_same_gains_in_single_precision(monkeypatch):
+    exact = tune(Net()).gain
+    monkeypatch.setattr(rounds, "_MOST_IN_DOUBLE", 2)
+    quick = tune(Net()).gain
+    assert not torch.equal(quick, exact)
+    assert torch.allclose(quick, exact, atol=1e-5)
 
 
 def test_counts_and_frequencies_agree_also_in_inference_mode():

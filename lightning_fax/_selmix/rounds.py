@@ -23,6 +23,8 @@ from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
 
+_MOST_IN_DOUBLE = 500  # classes or cells; with more, the gain's products dominate a round, and float32 halves them
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -95,14 +97,15 @@ class Rounds:
         if grouped:
             _check_cells(counts.confusion)
         confusion, prototypes = (counts.confusion, counts.prototypes) if grouped else _pooled(counts)
-        prototypes = prototypes.to(torch.promote_types(weight.dtype, torch.float32))
+        dtype = torch.float64 if len(prototypes) <= _MOST_IN_DOUBLE else torch.float32
+        z, w, b = (part.to(dtype) for part in (prototypes, *by_class_weights(weight, bias)))
         support, beta = confusion.sum(-1), (1 + settings.beta_min) / 2
         options: dict[str, Any] = {
             "beta": beta,
             "smoothing": settings.smoothing,
             "center": grouped and len(support) > 1,
         }
-        self.gain = gain_matrix(self.objective, confusion, prototypes, *by_class_weights(weight, bias), **options)
+        self.gain = gain_matrix(self.objective, confusion, z, w, b, **options).double()
         if len(self.gain) > len(train_counts):
             self.gain, support = _by_class(self.gain, support), scores.support
         trained = train_counts > 0

@@ -78,7 +78,8 @@ def compare_focus(
     if not chosen:
         raise UsageError("`seeds` is empty. Give a count, or at least one seed.")
     found: dict[str, list[Finished]] = {name: [] for name in plans}
-    paths, reused = [], 0
+    paths: list[Path] = []
+    reused = 0
     for seed in chosen:
         for name, plan in plans.items():
             with seeded(seed):
@@ -102,6 +103,7 @@ def compare_focus(
             path.unlink(missing_ok=True)
         if not any(path.parent.iterdir()):
             path.parent.rmdir()
+    trainer.strategy.barrier()  # so that every rank finds the same files in a later call
     return comparison
 
 

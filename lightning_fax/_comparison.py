@@ -226,7 +226,7 @@ class Comparison:
             f"Best for {plain(best.objective, 60)}: {plain(self.best, 48)}",
             best.to_dict(),
             f"{split} data{f' in its {self.view} view' if self.view and split == 'validation' else ''}",
-            before=before and before.to_dict(),
+            before=before.to_dict() if before else None,
             interval=self.intervals[self.best] if split == "validation" else None,
             facts={"Before": reference} if before else {},
             warnings=[warning for warning in (unmet, before and best._given_up(before)) if warning],

@@ -42,7 +42,7 @@ class Assessment(ConfiguredCommand):
         self._requirements = [Requirement.parse(str(text)) for text in self.config["require"] or ()]
         chosen = self.config_init["objective"] or self.selmix_setting("objective") or "mean_recall"
         self._unconstrained = as_objective(chosen)
-        self.inputs = [self.config["ckpt_path"], self.selmix_setting("init_from"), *self.config_files]
+        self.inputs = [self.config["ckpt_path"], self.selmix_setting("init_from"), *self.files_read]
         if check_output(self.config["out"], self.inputs).suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"`--out` is a web page, so {self.config['out']} must end in .html.")
         self.data = self._with_keys(self.datamodule or self._modules_own_data())

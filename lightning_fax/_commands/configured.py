@@ -2,13 +2,14 @@
 
 import argparse
 import logging
+import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_fax._core.files import AnyPath
 from lightning_fax._lightning.changes import Changes
 from lightning_fax.cli import FaXCLI
 
@@ -28,8 +29,10 @@ class ConfiguredCommand(FaXCLI):
             super().__init__(args=list(arguments), run=False, save_config_callback=None, parser_kwargs=texts)
 
     @property
-    def config_files(self) -> list[Path]:
-        return list(self._settings.files)
+    def files_read(self) -> list[AnyPath]:
+        """The configs, and whatever the model's and the data's settings may name, such as a label table."""
+        named = (value for key, value in self.config.items() if key.startswith(("model.", "data.")))
+        return [*self._settings.files, *(value for value in named if isinstance(value, str | os.PathLike))]
 
     def add_own_arguments(self) -> None:
         """Subclasses call ``add_own`` here."""
@@ -41,7 +44,7 @@ class ConfiguredCommand(FaXCLI):
         self.add_own_arguments()
         for name in _OF_OTHER_COMMANDS:
             parser.add_argument(f"--{name}", type=bool | None)
-        parser.format_help = self._format_help  # type: ignore[method-assign]
+        parser.format_help = self._format_help  # type: ignore[method-assign, assignment]
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         quiet = {"logger": False, "enable_checkpointing": False, "callbacks": None, "profiler": None}

@@ -33,7 +33,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Lightning prints users' names too
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, about Lightning's calls
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[misc]
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in _COMMANDS:
         with exit_on_mistake():

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> None:
         from lightning_fax import plots
     except ImportError as error:
         raise UsageError(str(error)) from error
-    with atomic_write(cli.config["out"], cli.config_files) as draft:
+    with atomic_write(cli.config["out"], cli.files_read) as draft:
         figure, suffix = plots.samples(cli.datamodule, model=cli.model), draft.suffix[1:].lower() or "png"
         if suffix not in (formats := figure.canvas.get_supported_filetypes()):
             raise UsageError(f"The suffix of `--out` gives the format. Choose one of: {', '.join(formats)}.")

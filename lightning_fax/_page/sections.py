@@ -47,13 +47,18 @@ def headline(page: Page) -> Parts:
     scores, before, worst = page.scores, page.before, _by_recall(page.scores)[0]
     accuracy, ends = _accuracy(scores)
     tiles = [
-        tile(["Objective: ", name(scores["objective"])], scores["value"], page.interval, before and before["value"])
+        tile(
+            ["Objective: ", name(scores["objective"])],
+            scores["value"],
+            page.interval,
+            before["value"] if before else None,
+        )
     ]
     if scores["objective"] != "accuracy":
-        tiles.append(tile("Accuracy", accuracy, ends, before and _accuracy(before)[0]))
+        tiles.append(tile("Accuracy", accuracy, ends, _accuracy(before)[0] if before else None))
     if scores["objective"] != "mean recall":
-        tiles.append(tile("Mean recall", _mean_recall(scores), None, before and _mean_recall(before)))
-    lowest = scores["recall"][worst], scores["interval"][worst], before and before["recall"][worst]
+        tiles.append(tile("Mean recall", _mean_recall(scores), None, _mean_recall(before) if before else None))
+    lowest = scores["recall"][worst], scores["interval"][worst], before["recall"][worst] if before else None
     tiles.append(tile(["Lowest recall: ", name(page.names[worst], 40)], *lowest))
     yield element("div", tiles, class_="tiles")
     yield from (element("p", warning, class_="warning") for warning in page.warnings)
@@ -130,7 +135,7 @@ def classes(page: Page) -> Parts:
             *([aside(number(before["recall"][k]))] if before else []),
             number(recall),
             None if recall is None else span(scores["interval"][k]),
-            charts.interval(recall, scores["interval"][k], before and before["recall"][k]),
+            charts.interval(recall, scores["interval"][k], before["recall"][k] if before else None),
             number(precision),
             None if precision is None else span(scores["precision_interval"][k]),
         )

@@ -52,6 +52,17 @@ def test_a_focus_ranks_by_the_swapped_view():
     assert {row[0][:4] for row in page.rows["views"][1:]} >= {"full", "swap"}
 
 
+class Tabled(Data):
+    def __init__(self, table: str):
+        super().__init__()
+
+
+def test_a_file_that_the_data_names_is_an_input_too():
+    Path("labels.csv").write_text("file,label")
+    data = {"class_path": "tests.commands.test_compare.Tabled", "init_args": {"table": "labels.csv"}}
+    assert "also an input" in compare("--save", "labels.csv", data=data)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

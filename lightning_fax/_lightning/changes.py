@@ -1,13 +1,17 @@
 """The list that undoes our changes to a Trainer, an optimiser or a model."""
 
 import copy
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+_DEPTH = 3
 _MODULE_OWN = frozenset(vars(nn.Module()))
 
 
@@ -23,28 +27,42 @@ class Changes(ExitStack):
             self.callback(setattr, module, "training", module.training)
 
     def remember_state(self, model: nn.Module) -> None:
-        """Undo what steps will do to a LightningModule's attributes, to its lists of outputs and to its metrics."""
+        """Undo what steps will do to buffers, to metrics, and to a LightningModule's attributes and lists."""
         for module in model.modules():
             if isinstance(module, LightningModule | Metric | MetricCollection):
-                attributes = dict(vars(module))
-                self.callback(_refill, vars(module), attributes)
-                for name, value in attributes.items():
-                    if name not in _MODULE_OWN and isinstance(value, list | dict | set):
-                        self.callback(_refill, value, copy.copy(value))
-            if isinstance(module, Metric):
-                states = module.metric_state.items()
-                vars(module).update({name: value.clone() for name, value in states if isinstance(value, Tensor)})
+                own = {name: value for name, value in vars(module).items() if name not in _MODULE_OWN}
+                self.callback(_refill, vars(module), dict(vars(module)))
+                self._remember_contents(own.values(), _DEPTH)
+                vars(module).update(
+                    {k: v.clone() for k, v in own.items() if isinstance(v, Tensor) and not v.requires_grad}
+                )
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                self.set(module, name, buffer.clone())
 
-    def lend_tensors(self, model: nn.Module) -> None:
+    def _remember_contents(self, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            if depth and isinstance(value, list | dict | set | deque):
+                self.callback(_refill, value, copy.copy(value))
+                self._remember_contents(value.values() if isinstance(value, dict) else value, depth - 1)
+
+    def remember_weights(self, model: nn.Module) -> Callable[[], bool]:
+        """Undo a swap of weights or of submodules. Return a function that tells whether the weights have changed."""
+        for name, child in model.named_children():
+            self.set(model, name, child)
+        kept = [(p, p.data, p.detach().to("cpu", copy=True)) for p in model.parameters()]
+        for parameter, data, values in kept:
+            self.callback(data.copy_, values)
+            self.callback(setattr, parameter, "data", data)
+        return lambda: not all(torch.equal(parameter.detach().cpu(), values) for parameter, _, values in kept)
+
+    def lend_parameters(self, model: nn.Module) -> None:
         """Give the model new parameter objects on the same memory, so that moving or casting it spares its own."""
         lent: dict[Tensor, nn.Parameter] = {}
         for module in model.modules():
             for name, own in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 self.set(module, name, lent.setdefault(own, nn.Parameter(own.detach(), own.requires_grad)))
-            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                self.set(module, name, buffer.clone())
 
 
 def _refill(container: Any, content: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(content)
+    (container.extend if isinstance(container, list | deque) else container.update)(content)

@@ -65,7 +65,7 @@ def attach_quietly(
     device, precision = trainer.strategy.root_device, trainer.precision_plugin
     dtype, tensors = _TRUE_DTYPES.get(precision.precision), itertools.chain(model.parameters(), model.buffers())
     if any(t.device != device or (t.is_floating_point() and dtype not in (None, t.dtype)) for t in tensors):
-        changes.lend_tensors(model)
+        changes.lend_parameters(model)
         precision.convert_module(module or model).to(device)
     changes.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled graph would ignore our hooks
     return quiet

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import CombinedLoader
 
 
@@ -17,6 +18,10 @@ def datamodule_of(trainer: Any) -> LightningDataModule | None:
 def first_of(loaders: Any) -> Any:
     """Return the first loader of whatever a ``val_dataloader`` hook may return, and an empty one if there is none."""
     return next(iter((loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened), [])
+
+
+def averages_weights(trainer: Any) -> bool:
+    return any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
 
 
 def is_dev_run(trainer: Any) -> bool:

@@ -63,9 +63,10 @@ def evaluate(
         drop_keys: Fields that your step does not expect, such as the group's.
     """
     _check_loader(dataloader)
-    resolved, layout = as_objective(objective), fields.Layout(input_key, fields.as_keys(target_key))
-    if layout == fields.Layout():
-        layout = layout_of(datamodule)
+    resolved, keys, layout = as_objective(objective), (input_key, fields.as_keys(target_key)), layout_of(datamodule)
+    if keys not in ((0, (1,)), (layout.input_key, layout.target_keys)):  # they describe what the wrapper leaves
+        kept = () if layout.drop_keys else layout.group_keys
+        layout = replace(layout, input_key=keys[0], target_keys=keys[1], drop_keys=(), group_keys=kept)
     if group_key is not None or group_names is not None:
         given = grouping(group_key, None, group_names)
         layout = (
@@ -96,8 +97,12 @@ def scores_of(
         check_groups(objective, read.groups is not None)
         counts.add(read.labels, read.logits, groups=read.groups)
         squashed = squashed and like_probabilities(read.logits)
-    if names is None:
+    if (names := runner.layout.class_names if names is None else names) is None:
         names = _class_names(counts.confusion.shape[-1], runner.data, getattr(loader, "dataset", None))
+    if runner.layout.group_keys and not counts.group_names:
+        warnings.warn(
+            f"The batches have no field {list(runner.layout.group_keys)}, so there are no groups.", stacklevel=3
+        )
     counts.arrange(in_order(counts.group_names, runner.layout))
     scores = score(with_group_names(objective.bind(class_names=names), counts.group_names), counts.confusion)
     if thin := scores._thin_support():

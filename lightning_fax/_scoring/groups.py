@@ -3,22 +3,28 @@
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils import data
 
-from lightning_fax._core import fields
+from lightning_fax._core import draws, fields
 from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._lightning.relay import fetch
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._scoring.labels import is_plain
+from lightning_fax._scoring.logits import labels_of
 from lightning_fax.objectives import Objective
 
 _MISSING = "missing"
+_CANNOT_FOLLOW = "so a list of groups cannot follow it. Turn that off, or put the groups in the batch: `group_key`."
 _SPLITS = ("train", "val", "test")
 _MOST_GROUPS = 10_000
+_PROBED = 32
 _FEW_GROUPS = 8
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
@@ -44,6 +50,15 @@ def in_batch(layout: fields.Layout, batch: Any) -> list[str] | None:
     if not layout.group_keys or not all(layout.has_extra(batch, key) for key in layout.group_keys):
         return None
     return _named([fields.get(batch, key) for key in layout.group_keys], layout)
+
+
+def of_batch(layout: fields.Layout, batch: Any, listed: Iterator[list[str]] | None) -> list[str] | None:
+    """Return a batch's groups: the next of ``listed``, or else those in its own fields."""
+    if listed is None:
+        return in_batch(layout, batch)
+    if len(found := next(listed)) != len(layout.targets(batch)):
+        raise UsageError(f"A batch has lost or gained samples, {_CANNOT_FOLLOW}")
+    return found
 
 
 def require(layout: fields.Layout, found: list[str] | None) -> None:
@@ -74,16 +89,28 @@ def by_batch(layout: fields.Layout, datamodule: Any, loader: Any) -> Iterator[li
     found = by_sample(layout, datamodule, getattr(loader, "dataset", None))
     if found is None:
         return None
-    batches = loader.batch_sampler
-    if batches is None or isinstance(getattr(batches, "sampler", None), _RANDOM) or list(batches) != list(batches):
-        problem = (
-            "The held-out loader shuffles, so a list of groups cannot follow it. Turn that off, or use `group_key`."
-        )
+    if not _keeps_order(layout, loader):
+        problem = f"The held-out loader shuffles, sorts or drops samples, {_CANNOT_FOLLOW}"
         if layout.groups is not None:
             raise UsageError(problem)
         warnings.warn(problem, stacklevel=2)
         return None
-    return ([found[index] for index in batch] for batch in batches)
+    return ([found[index] for index in batch] for batch in loader.batch_sampler)
+
+
+def _keeps_order(layout: fields.Layout, loader: Any) -> bool:
+    batches = loader.batch_sampler
+    if batches is None or isinstance(getattr(batches, "sampler", None), _RANDOM) or list(batches) != list(batches):
+        return False
+    if loader.collate_fn is not data.default_collate:
+        with suppress(Exception), isolate_rng():  # a probe that cannot run steps aside
+            drawn = torch.randint(len(loader.dataset), (_PROBED,), generator=draws.generator("order"))
+            samples = fetch(loader.dataset, drawn.tolist())
+            together, *alone = (
+                labels_of(layout.targets(loader.collate_fn(part))) for part in (list(samples), *([s] for s in samples))
+            )
+            return torch.equal(together, torch.cat(alone))
+    return True
 
 
 def in_order(names: Iterable[str], layout: fields.Layout) -> tuple[str, ...]:

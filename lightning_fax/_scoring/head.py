@@ -27,7 +27,10 @@ class Head:
         return self.layer.weight.shape[1]
 
     def not_called(self) -> UsageError:
-        way_out = "Call it as `head(features)`, not as `F.linear(features, head.weight)`."
+        way_out = (
+            "Training and validation must both call it as `head(features)`, not as `F.linear(features, head.weight)`. "
+            "To validate an average of the weights, use Lightning's `WeightAveraging`."
+        )
         return self.problem("is not called on this batch", way_out)
 
     def check_features(self, features: Tensor, rows: int) -> None:

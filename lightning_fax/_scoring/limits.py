@@ -1,4 +1,4 @@
-"""The sizes past which SelMix refuses to start."""
+"""The sizes past which we refuse to start."""
 
 import math
 from typing import Any

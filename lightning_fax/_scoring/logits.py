@@ -26,6 +26,8 @@ def by_class(output: Any, rows: int, num_classes: int | None = None) -> Tensor:
     logits = logits_field(output)
     if isinstance(logits, np.ndarray):
         logits = torch.tensor(logits)
+    if isinstance(logits, Tensor) and rows == 1 == logits.ndim:  # after `squeeze()`
+        logits = logits[None]
     if isinstance(logits, Tensor) and logits.numel() == rows:
         logits = torch.nn.functional.pad(logits.reshape(rows, 1), (1, 0))
     if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape != (rows, num_classes or logits.shape[1]):

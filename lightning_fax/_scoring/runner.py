@@ -1,7 +1,7 @@
 """The one way to run a model over batches outside Lightning's loops.
 
 A LightningModule runs its own ``validation_step``, so whatever that does to inputs and logits counts. Its start hooks
-run before it. Its epoch-end hooks, which sum up and log, do not.
+run before it, and what they change is undone. Its end hooks, which sum up and log, do not run.
 """
 
 import inspect
@@ -9,7 +9,7 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +26,11 @@ from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import transferred
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
-from lightning_fax._scoring.groups import by_batch, in_batch
+from lightning_fax._scoring.groups import by_batch, of_batch
 from lightning_fax._scoring.head import Head
-from lightning_fax._scoring.logits import PASS_FORWARD, by_class, in_range, labels_of
-from lightning_fax._scoring.step_logits import NoLogits, StepLogits
+from lightning_fax._scoring.logit_source import NoLogits
+from lightning_fax._scoring.logits import PASS_FORWARD, by_class, in_range, labels_of, logits_field
+from lightning_fax._scoring.step_logits import StepLogits
 
 View = Callable[[Any], Any]
 
@@ -116,6 +117,7 @@ class Runner:
                 with torch.no_grad():
                     batch = view(self.transferred(batch)) if view else self.transferred(batch)
                     labels = labels_of(self.layout.targets(batch)).cpu()
+                    names = of_batch(self.layout, batch, groups)
                     if self._num_classes:
                         in_range(labels, self._num_classes)
                     with self.trainer.precision_plugin.forward_context():
@@ -123,19 +125,17 @@ class Runner:
                         step = step if found else None
                         logits, features = found or self._by_call(batch, labels)
                 self._num_classes = self._num_classes or logits.shape[1]
-                names = next(groups) if groups else in_batch(self.layout, batch)
                 yield Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
 
     def _by_step(self, name: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
-        step, shown = getattr(self.trainer.lightning_module, name), self.layout.dropped(batch)
-        needed = [
-            p for p in inspect.signature(step).parameters.values() if p.default is p.empty or p.name == "batch_idx"
-        ]
+        module, stage, shown = self.trainer.lightning_module, name.removesuffix("_step"), self.layout.dropped(batch)
         try:
             if not self._started:
-                self._start(name.removesuffix("_step"))
+                self._start(stage)
+            if is_overridden(hook := f"on_{stage}_batch_start", module):
+                _with_indices(getattr(module, hook), shown, index)
             self._of_step.start(self.layout.targets(batch), labels)
-            return self._of_step.finish(step(shown, *(index, 0)[: sum(p.kind != p.VAR_KEYWORD for p in needed) - 1]))
+            return self._of_step.finish(_with_indices(getattr(module, name), shown, index))
         except Exception as error:
             self._of_step.stop()
             if index or (isinstance(error, UsageError | torch.OutOfMemoryError) and not isinstance(error, NoLogits)):
@@ -149,10 +149,18 @@ class Runner:
 
     def _start(self, stage: str) -> None:
         module, self._started = self.trainer.lightning_module, True
-        for hook in ("model_eval", "start", "epoch_start"):
-            getattr(module, f"on_{stage}_{hook}")()
-        if is_overridden(f"on_{stage}_start", module):  # what one does, such as a swap of weights, the other undoes
-            self._changes.callback(getattr(module, f"on_{stage}_end"))
+        hooks = [
+            name
+            for hook in ("model_eval", "start", "epoch_start")
+            if is_overridden(name := f"on_{stage}_{hook}", module)
+        ]
+        if not hooks:
+            return
+        changed = self._changes.remember_weights(module)
+        for name in hooks:
+            getattr(module, name)()
+        if changed():  # the hook that swaps them back may have an optimiser or an average to tell
+            self._changes.callback(_attempt, getattr(module, f"on_{stage}_end"))
 
     def _by_call(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.head:
@@ -164,11 +172,21 @@ class Runner:
         logits = by_class(output, len(labels))
         if not self.head:
             return logits, None
-        single = self.head.layer.out_features == 1
         try:
-            return self._of_call.finish({"logits": logits[:, 1] - logits[:, 0] if single else logits})
+            return self._of_call.finish({"logits": logits_field(output)})
         except NoLogits as error:
             raise self.head.not_called() from error
+
+
+def _with_indices(hook: Callable[..., Any], batch: Any, index: int) -> Any:
+    """Pass the batch's index and the loader's, as far as the hook takes them."""
+    parameters = [p for p in inspect.signature(hook).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    return hook(*(batch, index, 0)[: sum(p.default is p.empty or p.name == "batch_idx" for p in parameters)])
+
+
+def _attempt(hook: Callable[[], None]) -> None:
+    with suppress(Exception):  # it may need what the epoch's end would have left
+        hook()
 
 
 def _call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:

@@ -58,7 +58,7 @@ class SelMixFineTune(Callback):
             rows in order. That takes six extra forward passes.
         verbose: Print the report when the fit ends.
         offsets: At the end, try one offset a class in the head's bias, for round 0, the best round and the last. They
-            stay where a floor needs them or cross-fitting shows a gain. That takes up to four more validation passes.
+            stay where a floor needs them or cross-fitting shows a gain. That takes up to five more validation passes.
     """
 
     def __init__(

@@ -11,9 +11,8 @@ from lightning_fax._lightning.wrapper import unwrapped
 def load(trainer: Trainer, module: LightningModule, path: str) -> None:
     checkpoint = checkpoints.read(path, "init_from", files=trainer.strategy.checkpoint_io)
     checkpoints.load_weights(module, checkpoint, path, "init_from")
-    if follow := getattr(
-        unwrapped(datamodule_of(trainer)), "_fine_tune_from", None
-    ):  # the image recipes keep their split
+    data = unwrapped(datamodule_of(trainer))
+    if follow := getattr(data, "_fine_tune_from", None):  # the image recipes keep their split
         follow(checkpoint)
     for callback in callbacks_of(trainer):
         if isinstance(callback, WeightAveraging):  # round 0 measures its copy of the model, so let it copy again

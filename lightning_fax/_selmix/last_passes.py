@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 from lightning_fax._lightning.changes import Changes
-from lightning_fax._lightning.trainer import callbacks_of
+from lightning_fax._lightning.trainer import averages_weights
 from lightning_fax._reports import Report, score
 from lightning_fax._selmix import finishing
 from lightning_fax._selmix.best_weights import Weights, snapshot
@@ -28,8 +27,7 @@ def finish(trainer: Trainer, measuring: Measuring, run: RunState, restore_best: 
         run.result = dataclasses.replace(report, notes=(finishing.NO_BIAS if restore_best else _NOT_RESTORED,))
         return
     model, live = measuring.head.model, snapshot(measuring.head.model)
-    averaged = any(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer))
-    last = live if run.measured and not averaged else None
+    last = live if run.measured and not averages_weights(trainer) else None
     known = {0: run.weights.start, len(report.values) - 1: last, report.best_round: run.weights.best}
     weights = {number: found for number, found in sorted(known.items()) if found is not None}
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.changes import Changes
-from lightning_fax._lightning.trainer import callbacks_of, datamodule_of, first_of, is_dev_run
+from lightning_fax._lightning.trainer import averages_weights, datamodule_of, first_of, is_dev_run
 from lightning_fax._reports import some
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.head import Head
@@ -69,7 +68,7 @@ class Measuring:
         trainer, run = self._trainer, self._run
         if run.measured or run.next_batch.batch < trainer.num_training_batches:
             return
-        if any(isinstance(callback, WeightAveraging) for callback in callbacks_of(trainer)):
+        if averages_weights(trainer):
             run.measured = True
             rank_zero_warn(
                 "The checkpoint was saved on a round's last step, and Lightning skips that round's validation, in "

@@ -32,30 +32,38 @@ def check_rows_stay_apart(trainer: Trainer, head: Head, training: TrainingSet) -
 
     That leaves every statistic of the batch alone, and needs no gradient, so it works for token ids too.
     """
-    rows, rng = max(training.rows, _LEAST_ROWS), draws.generator("rows")
-    indices = training.indices[torch.randint(len(training.indices), (rows,), generator=rng)]
-    moved = [torch.randperm(rows, generator=rng)[: rows // 2].tolist() for _ in range(_TRIES)]
     mingled = False
-    with suppress(Exception), isolate_rng(), Changes() as changes:
-        ((batch, *others),) = training.one_pass(_Reordered(training.batches, moved), indices, None, rows)
-        for module in head.model.modules():
-            if isinstance(module, nn.Dropout | nn.RNNBase):  # in a packed sequence, masks follow the order by length
-                changes.set(module, "training", False)
-        for other, places in zip(others, moved, strict=True):
-            still = [row for row in range(rows) if row not in places]
-            with isolate_rng():
-                before = _training_features(trainer, head, batch)[still]
-            with isolate_rng():
-                changed = _differ(before, _training_features(trainer, head, other)[still])
-            if mingled := changed and not _differ(before, _training_features(trainer, head, batch)[still]):
-                break
-            torch.rand(1)  # the next try meets other draws, in case a mixup fires only now and then
+    try:
+        with suppress(Exception), isolate_rng(), Changes() as changes:
+            for module in head.model.modules():
+                if isinstance(module, nn.Dropout | nn.RNNBase):  # a packed sequence's masks follow its order by length
+                    changes.set(module, "training", False)
+            mingled = _rows_mingle(trainer, head, training)
+    except _PassedBy:
+        raise head.not_called() from None
     if mingled:
         raise UsageError(
             "`training_step`, a transfer hook or `collate_fn` shuffles or mixes the rows of a batch before the head, "
             "as a mixup of your own would, so rows would get other rows' targets. Turn that off while fine-tuning, or "
             f"use `fine_tune_head`. {_SKIP}"
         )
+
+
+def _rows_mingle(trainer: Trainer, head: Head, training: TrainingSet) -> bool:
+    rows, rng = max(training.rows, _LEAST_ROWS), draws.generator("rows")
+    indices = training.indices[torch.randint(len(training.indices), (rows,), generator=rng)]
+    moved = [torch.randperm(rows, generator=rng)[: rows // 2].tolist() for _ in range(_TRIES)]
+    ((batch, *others),) = training.one_pass(_Reordered(training.batches, moved), indices, None, rows)
+    for other, places in zip(others, moved, strict=True):
+        still = [row for row in range(rows) if row not in places]
+        with isolate_rng():
+            before = _training_features(trainer, head, batch)[still]
+        with isolate_rng():
+            changed = _differ(before, _training_features(trainer, head, other)[still])
+        if changed and not _differ(before, _training_features(trainer, head, batch)[still]):
+            return True
+        torch.rand(1)  # the next try meets other draws, in case a mixup fires only now and then
+    return False
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,10 @@ class _Reordered:
         return built
 
 
+class _PassedBy(BaseException):
+    """The step ran to its end without the head."""
+
+
 class _AtHead(BaseException):
     """Ends a step at the head, before it can log or optimise. A user's `except Exception` lets it pass."""
 
@@ -92,14 +104,13 @@ def _training_features(trainer: Trainer, head: Head, batch: Any) -> Tensor:
     try:
         with Changes() as changes, torch.no_grad():
             quiet = attach_quietly(head.model, trainer, data, changes, training=True)
-            changes.lend_tensors(head.model)
             changes.enter_context(head.layer.register_forward_pre_hook(stop, prepend=True))
             shown = transferred(copy.deepcopy(batch), quiet, data)
             with trainer.precision_plugin.forward_context():
                 step(*(shown, 0)[: len(inspect.signature(step).parameters)])
     except _AtHead as reached:
         return reached.args[0]
-    raise LookupError("the step does not reach the head")
+    raise _PassedBy
 
 
 def _differ(features: Tensor, others: Tensor) -> bool:

@@ -130,6 +130,8 @@ class _Labels:
 
 
 class _Groups(_Labels):
+    """The order of a batch is checked with its labels, when pairs are built."""
+
     def __getitem__(self, indices: list[int]) -> Any:
         return groups.in_batch(self.layout, self.batches[indices])
 

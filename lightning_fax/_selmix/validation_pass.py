@@ -39,7 +39,7 @@ class ValidationPass:
         targets = layout.targets(batch)
         labels, found = labels_of(targets).cpu(), None
         try:
-            found = next(self.listed_groups) if self.listed_groups else groups.in_batch(layout, batch)
+            found = groups.of_batch(layout, batch, self.listed_groups)
             in_range(labels, size, "validation labels")
         except UsageError as error:
             self._hold(error)

@@ -30,7 +30,7 @@ def scored(model, data):
 
 WAYS = {
     "evaluate": scored,
-    "callback": lambda model, data: tune(model, data).report.best,
+    "callback": lambda model, data: tune(model, data, offsets=True).report.best,
     "fine_tune_head": lambda model, data: fine_tune_head(model, data, steps=60, lr=0.05, verbose=False).best,
 }
 each_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
@@ -60,7 +60,10 @@ def test_the_steps_own_logits_count(final, shown, way):
             return SHOWN[shown](FINAL[final](self, batch[0]), batch[1])
 
     model = Stepping()
-    if (final, way) == ("adjusted", WAYS["fine_tune_head"]):
+    if (final, shown) == ("adjusted", "loss"):  # as in balanced softmax, which predicts without the prior
+        with pytest.warns(UserWarning, match="gets other logits than the model gives"):
+            assert way(model, Data()).confusion.tolist() == counts(model.eval()(X).argmax(1))
+    elif (final, way) == ("adjusted", WAYS["fine_tune_head"]):
         with pytest.raises(ValueError, match="changed afterwards"):
             way(model, Data())
         assert same_weights(weights(model), weights(Net()))
@@ -230,13 +233,15 @@ class Counting(Net):
     def __init__(self):
         super().__init__()
         self.accuracy, self.worst = torchmetrics.Accuracy("multiclass", num_classes=3), ObjectiveMetric("min_recall", 3)
-        self.outputs, self.steps = [], 0
+        self.outputs, self.steps = {"val": []}, 0
+        self.register_buffer("rows", torch.tensor(0))
 
     def validation_step(self, batch, batch_idx):
         logits = self(batch[0])
         self.accuracy(logits, batch[1])
         self.worst.update(logits, batch[1])
-        self.outputs.append(logits)
+        self.outputs["val"].append(logits)
+        self.rows += len(logits)
         self.steps += 1
         self.log_dict({"accuracy": self.accuracy, "worst": self.worst})
 
@@ -256,7 +261,7 @@ def test_no_logger_callback_or_metric_notices_a_pass_inside_a_validation():
         run.validate(model, Data(), verbose=False)
         run.fit(model, Data())
         with open(f"{logger.log_dir}/metrics.csv") as file:
-            results.append((model.steps, len(model.outputs), file.read()))
+            results.append((model.steps, int(model.rows), len(model.outputs["val"]), file.read()))
     assert results[0] == results[1]
 
 
@@ -273,15 +278,13 @@ def test_a_cast_leaves_the_models_own_tensors_alone(precision):
     assert (found.confusion - torch.tensor(counts(model.eval()(X).argmax(1)))).abs().sum() <= 4
 
 
-def test_weights_that_a_hook_swaps_in_for_validation_count_and_go_out_again():
-    class Swapping(Net):
-        def on_validation_start(self):
-            self.head.weight.data = self.head.weight.data.flip(0)
+@pytest.mark.parametrize("stage", ["validation", "validation_epoch"])
+def test_weights_that_a_hook_swaps_in_for_validation_count_and_go_out_again(stage):
+    def swap(self):
+        self.head.weight.data.copy_(self.head.weight.data.flip(0))
 
-        on_validation_end = on_validation_start
-
-    model, swapped = Swapping(), Swapping()
-    swapped.on_validation_start()
+    model, swapped = type("Swapping", (Net,), {f"on_{stage}_start": swap, f"on_{stage}_end": swap})(), Net()
+    swap(swapped)
     assert torch.equal(scored(model, Data()).confusion, confusion_of(swapped, Data().val_set))
     assert same_weights(weights(model), weights(Net()))
 
@@ -304,3 +307,85 @@ def test_fine_tune_head_can_be_silent(capsys, caplog):
     with warnings.catch_warnings(action="error", category=UserWarning):
         fine_tune_head(Net(), SelMixDataModule(Data()), steps=10, verbose=False)
     assert (*capsys.readouterr(), caplog.text) == ("", "", "")
+
+
+def accuracy(logits, labels):
+    return (logits.argmax(1) == labels).float().mean()
+
+
+def margin(model, x, y):
+    return F.cross_entropy(model(x) - 3 * F.one_hot(y, 3), y)
+
+
+def distilled(model, x, y):
+    student, teacher = model(x), model.other(model.body(x))
+    return F.cross_entropy(student, teacher.argmax(1)) + accuracy(student, y) + accuracy(teacher, y)
+
+
+def two_tasks(model, x, y):
+    ours, theirs = model.head(features := model.body(x)) / 1.5, model.other(features)
+    return F.cross_entropy(ours, y) + F.cross_entropy(theirs, y.roll(1)) + accuracy(ours, y) + accuracy(theirs, y)
+
+
+def reconstructs(model, x, y):
+    logits = model.head(features := model.body(x))
+    return accuracy(logits, y) + (model.decoder(features).mean() if len(x) == 64 else 0)
+
+
+class Crowded(Net):
+    def __init__(self, step):
+        super().__init__()
+        self.other, self.decoder, self.step = nn.Linear(8, 3), nn.Linear(8, 6), step
+
+    def validation_step(self, batch, batch_idx):
+        return self.step(self, *batch)
+
+
+@pytest.mark.parametrize("step", [margin, distilled, two_tasks, reconstructs])
+def test_a_margin_a_teacher_another_task_or_a_decoder_is_not_taken_for_the_classifier(step):
+    assert torch.equal(scored(Crowded(step), Data()).confusion, confusion_of(Net(), Data().val_set))
+    assert tune(Crowded(step), head="head").report == tune(Net()).report
+
+
+def test_a_head_whose_loss_has_other_labels_is_not_guessed():
+    model = Crowded(two_tasks)
+    del model.decoder
+    with pytest.raises(ValueError, match="'other' has no part in the logits"):
+        tune(model)
+
+
+def test_a_copy_that_only_validation_calls_is_refused():
+    model = Crowded(lambda model, x, y: F.cross_entropy(model.other(model.body(x)), y))
+    with pytest.raises(ValueError, match=r"'other' is not called.*WeightAveraging"):
+        tune(model, head="other", freeze_backbone=False)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_squeezed_batches_of_one(outputs):
+    class Squeezing(Net):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+        def validation_step(self, batch, batch_idx):
+            return self(batch[0]).sigmoid()
+
+    model, labels = Squeezing(outputs), Y[:30] % max(outputs, 2)
+    logits = model.eval()(X[:30])
+    found = evaluate(model, DataLoader(TensorDataset(X[:30], labels), 1))
+    assert found.confusion.tolist() == counts(logits > 0 if outputs == 1 else logits.argmax(1), labels)
+
+
+@each_way
+def test_end_hooks_that_need_the_whole_epoch(way):
+    class Gathering(Net):
+        def on_validation_start(self):
+            self.gathered = []
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.gathered.append(batch[1])
+
+        def on_validation_end(self):
+            assert len(torch.cat(self.gathered)) > 100
+
+    model = Gathering()
+    assert way(model, Data()).confusion.tolist() == counts(model.eval()(X).argmax(1))

@@ -69,3 +69,13 @@ def test_a_focus_that_mixes_samples_is_not_used():
 def test_an_alpha_scheduler_has_no_part_in_it():
     with pytest.raises(ValueError, match="AlphaScheduler has no part"):
         tune(leaning(), hiding(leaky()), AlphaScheduler())
+
+
+def test_evaluate_focus_takes_the_outer_wrappers_groups_and_names():
+    x, y, site = sites([150, 150], 1, 0.7)
+    inner = hiding(Data(val=TensorDataset(x, y, site)))
+    nested = SelMixDataModule(inner, group_key=2, drop_keys=2, class_names=["cat", "dog"])
+    focused = evaluate_focus(leaning(), nested)["focused"]
+    south = TensorDataset((x * torch.arange(6).ne(2))[site == 1], y[site == 1])
+    assert focused.class_names == ("cat", "dog")
+    assert torch.equal(focused.groups["1"].confusion, confusion_of(leaning(), south, 2))

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_fax import SelMixDataModule, evaluate
 from lightning_fax.objectives import Constrained, RecallAtLeast
-from tests.selmix.test_wrapper import rows_in
+from tests.selmix.test_wrapper import rows_in, sorting
 from tests.support import Data, Net, Seen, blobs, same_weights, tune, weights
 
 
@@ -188,3 +188,25 @@ def test_an_attribute_of_ids_is_left_aside():
     dataset.groups = range(221)
     with pytest.warns(UserWarning, match=r"left aside.*ids"):
         assert evaluate(leaning(), DataLoader(dataset, 64)).groups == {}
+
+
+def test_a_list_cannot_follow_a_collate_that_sorts():
+    data = Data(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[:2]), collate_fn=sorting)
+    with pytest.raises(ValueError, match="sorts or drops samples"):
+        evaluate(leaning(), data.val_dataloader(), datamodule=SelMixDataModule(data, groups=VAL[2]))
+
+
+def test_a_step_may_pop_the_group_and_keys_may_be_repeated():
+    class Popping(Net):
+        def validation_step(self, batch, batch_idx):
+            batch.pop("site")
+            self(batch["x"])
+
+    keys, samples = (
+        {"input_key": "x", "target_key": "y"},
+        [{"x": x, "y": y, "site": s} for x, y, s in zip(*VAL, strict=True)],
+    )
+    data = SelMixDataModule(Data(val=samples), group_key="site", **keys)
+    assert torch.equal(evaluate(Popping(2), data.val_dataloader(), datamodule=data, **keys).counts, by_hand(Net(2)))
+    with pytest.warns(UserWarning, match="no field .'sight'., so there are no groups"):
+        evaluate(Popping(2), data.val_dataloader(), datamodule=SelMixDataModule(data.base, group_key="sight", **keys))

@@ -168,7 +168,7 @@ def test_heads_that_are_shared_or_adapted(build):
     model = build()
     before = weights(model)
     with pytest.raises(ValueError, match=r"not the whole classifier.*adapter"):
-        fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.05)
+        fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.05, offsets=False)
     assert same_weights(weights(model), before)
     report = tune(model, lr=0.05).report
     assert report.best.confusion.tolist() == counts(model.eval()(X).argmax(1))
@@ -207,7 +207,7 @@ def test_a_wrappers_keys_and_the_modules_hook(way):
         found = tune(model, data, wrapper={"target_key": 2}).report.best
         assert found.value > 0.5
     else:
-        found = way(model, FaXDataModule(data, focus=torch.zeros_like, target_key=2, drop_keys=1))
+        found = way(model, FaXDataModule(data, focus=torch.clone, target_key=2, drop_keys=1))
     assert found.confusion.tolist() == counts(model.eval()(X).argmax(1))
 
 

@@ -67,7 +67,15 @@ FORMS = {
 
 def steered(build, wrapper, *callbacks, objective="worst_group", **settings):
     model = leaning()
-    return model, tune(model, build(), *callbacks, objective=objective, wrapper=wrapper, lr=0.1, **settings)
+    return model, tune(
+        model,
+        build(),
+        *callbacks,
+        objective=objective,
+        wrapper=wrapper,
+        lr=0.03,
+        **{"options": {"max_epochs": 10}, **settings},
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,7 +11,6 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_fax import objectives, sampling
 from lightning_fax._commands import demo, main
-from lightning_fax._core.tables import show
 from lightning_fax.cli import FaXCLI
 from tests.commands.test_report import Sited
 from tests.support import ROOT, Data, Net, Seen, confusion_of
@@ -238,8 +237,8 @@ def test_a_repeated_key_is_found_in_a_sections_file_and_a_merge_is_not_one():
 
 def test_a_console_that_is_not_utf8_gets_escapes(monkeypatch):
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
-    show("caf\xe9 \u732b")
-    assert console.buffer.getvalue() == b"caf\xe9 \\u732b\n"
+    fit("selmix: {steps_per_epoch: 1, class_names: [caf\xe9 \u732b, b, c]}")
+    assert b"\ncaf\xe9 \\u732b " in console.buffer.getvalue()
 
 
 def test_a_second_run_in_one_folder_names_the_way_out():

@@ -13,7 +13,7 @@ from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import Wrapper, unwrapped
 from lightning_fax._reports import score
-from lightning_fax._scoring import groups, limits
+from lightning_fax._scoring import group_lists, groups, limits
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.labels import class_names_of
 from lightning_fax._scoring.runner import running
@@ -57,7 +57,7 @@ class SwappedScore:
                 whole = _first(loader, limit) if math.isinf(limits.size_of(loader)) else loader
                 self._donors = self._focusing.donors(whole, runner.transferred)
             view = numbered(self._focusing.swapped_batch, self._donors)
-            listed = groups.by_batch(runner.layout, runner.data, loader) if grouped else None
+            listed = group_lists.by_batch(runner.layout, runner.data, loader) if grouped else None
             for read in runner.read(_first(loader, limit), None, view, listed):
                 real = slice(int(min(len(read.labels), left)))
                 left -= real.stop

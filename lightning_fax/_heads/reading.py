@@ -21,7 +21,7 @@ from lightning_fax._lightning import ranks
 from lightning_fax._lightning.relay import loader_like
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._scoring import groups, limits
+from lightning_fax._scoring import group_lists, groups, limits
 from lightning_fax._scoring.labels import check_same_classes, configured_names
 from lightning_fax._scoring.replace_head import check_linear
 from lightning_fax._scoring.runner import Read, Runner, View, whole_loader
@@ -127,7 +127,7 @@ class Reader:
         if shared := self._ranks > 1 and _is_indexed(loader):
             mine = self._my_batches(loader)
             batches: Iterable[Any] = raising(loader_like(loader, PlainBatches(loader.dataset, loader.collate_fn), mine))
-            listed = _by_batch(groups.by_sample(layout, self._source.base, loader.dataset), mine)
+            listed = _by_batch(group_lists.by_sample(layout, self._source.base, loader.dataset), mine)
         else:
             batches, listed = whole_loader(loader), self._source.listed_groups(loader)
         parts: list[list[_Rows]] = [[], []] if view else [[]]

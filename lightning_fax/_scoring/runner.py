@@ -26,7 +26,8 @@ from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import transferred
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
-from lightning_fax._scoring.groups import by_batch, of_batch
+from lightning_fax._scoring.group_lists import by_batch
+from lightning_fax._scoring.groups import of_batch
 from lightning_fax._scoring.head import Head
 from lightning_fax._scoring.logit_source import NoLogits
 from lightning_fax._scoring.logits import PASS_FORWARD, by_class, in_range, labels_of, logits_field

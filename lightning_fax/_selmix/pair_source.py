@@ -17,7 +17,7 @@ from lightning_fax._lightning.relay import RelayLoader, worker_settings
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import has_transfer_hooks
-from lightning_fax._scoring import groups, limits
+from lightning_fax._scoring import group_lists, limits
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
 from lightning_fax._scoring.logits import labels_of
 from lightning_fax._scoring.runner import Runner
@@ -98,7 +98,7 @@ class PairSource:
         return sorted(set(found or ()) - set(group_names))
 
     def listed_groups(self, loader: Any) -> Iterator[list[str]] | None:
-        return groups.by_batch(self.layout, self.base, loader)
+        return group_lists.by_batch(self.layout, self.base, loader)
 
     @property
     def edits_batches(self) -> bool:

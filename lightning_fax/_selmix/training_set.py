@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
 from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
-from lightning_fax._scoring import groups
+from lightning_fax._scoring import group_lists, groups
 from lightning_fax._scoring.labels import exposed_labels
 from lightning_fax._scoring.logits import in_range, labels_of
 from lightning_fax._selmix.pairs import ClassIndex, by_cell
@@ -65,7 +65,7 @@ class TrainingSet:
     def groups(self) -> list[str] | None:
         """The group of each of ``indices``. A field of the batch takes a pass over the samples."""
         if not self._layout.group_keys:
-            listed = groups.by_sample(self._layout, self._base, self.loader.dataset)
+            listed = group_lists.by_sample(self._layout, self._base, self.loader.dataset)
             return listed and [listed[index] for index in self.indices.tolist()]
         found: list[str] = []
         for names in self.one_pass(_Groups(self.batches, self._layout), self.indices, "Reading groups"):

@@ -22,14 +22,14 @@ SETTINGS = {
 }
 
 
-def first_stage(train: Split, seed: int, balanced: bool = False) -> nn.Linear:
-    """Train a head with cross-entropy, on samples drawn uniformly or with every class as often."""
+def first_stage(train: Split, seed: int, balanced: Tensor | None = None) -> nn.Linear:
+    """Train a head with cross-entropy, on samples drawn uniformly or with every value of ``balanced`` as often."""
     torch.manual_seed(seed)
     counts, steps = train.labels.bincount(), SETTINGS["first_stage_steps"]
     head = nn.Linear(train.features.shape[1], len(counts))
     optimizer = torch.optim.SGD(head.parameters(), SETTINGS["first_stage_lr"], momentum=0.9, weight_decay=5e-4)
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    odds = 1 / counts[train.labels] if balanced else torch.ones(len(train.labels))
+    odds = torch.ones(len(train.labels)) if balanced is None else 1 / balanced.bincount()[balanced]
     for rows in odds.multinomial(steps * 128, replacement=True).view(steps, -1):
         optimizer.zero_grad()
         F.cross_entropy(head(train.features[rows]), train.labels[rows]).backward()
@@ -64,14 +64,21 @@ def with_tuned_offsets(head: nn.Linear, train: Split, validation: Split) -> nn.L
 def with_selmix(
     args: argparse.Namespace, head: nn.Linear, train: Split, validation: Split, objective: Any, **options: Any
 ) -> tuple[nn.Linear, Report, float]:
-    """Return the head, report and learning rate of the run that does best on validation data."""
+    """Return the head, report and learning rate of the run that does best on validation data, without offsets."""
     datasets = (TensorDataset(split.features, split.labels) for split in (train, validation))
     data, runs = SelMixDataModule.from_datasets(*datasets, batch_size=SETTINGS["selmix_rows"]), []
     for lr in options.pop("lrs", SETTINGS["selmix_lrs"]):
         tuned = copy.deepcopy(head)
         model = nn.Sequential(tuned)
         report = fine_tune_head(
-            model, data, objective, steps=SETTINGS["selmix_steps"], lr=lr, trainer=quiet_trainer(args), **options
+            model,
+            data,
+            objective,
+            steps=SETTINGS["selmix_steps"],
+            lr=lr,
+            offsets=False,
+            trainer=quiet_trainer(args),
+            **options,
         )
         runs.append((tuned, report, lr))
     return max(runs, key=lambda run: (-run[1].best.violation, run[1].best.value))

@@ -4,15 +4,12 @@ import argparse
 from functools import partial
 from typing import Any
 
-from torch import nn
-from torch.utils.data import TensorDataset
-
 from benchmarks import _real_tasks
 from benchmarks._heads import first_stage
-from benchmarks._peers import CS, Judge, Peers, figures
+from benchmarks._ours import compared
+from benchmarks._peers import CS, Judge, Peers
 from benchmarks._real_tasks import TASKS, Task, without_groups
-from benchmarks._runs import arguments, cell, quiet_trainer
-from lightning_fax import SelMixDataModule, compare
+from benchmarks._runs import arguments, cell
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, Recall, RecallAtLeast
 
 SETTINGS = {"banking77": _real_tasks.BANKING, "cs": CS}
@@ -56,25 +53,7 @@ def baselines(peers: Peers, objective: Any) -> dict[str, Any]:
 
 
 def ours(args: argparse.Namespace, task: Task, seed: int, objective: Any) -> dict[str, Any]:
-    head = first_stage(task.train, seed)
-    found = compare(nn.Sequential(head), data_of(task), objective, trainer=quiet_trainer(args))
-    return {
-        "pick": found.best,
-        "tied": found.tied,
-        **{
-            name: {
-                **figures(test),
-                "estimate": round(found.validation[name].value, 5),
-                "met": found.floors_met.get(name, True),
-            }
-            for name, test in found.test.items()
-        },
-    }
-
-
-def data_of(task: Task) -> SelMixDataModule:
-    datasets = (TensorDataset(*split[:2]) for split in (task.train, task.validation, task.test))
-    return SelMixDataModule.from_datasets(*datasets, batch_size=1024, class_names=task.classes)
+    return compared(args, task, first_stage(task.train, seed), objective)
 
 
 def main() -> None:

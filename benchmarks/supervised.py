@@ -65,7 +65,7 @@ def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str
         "plain": plain,
         "logit adjustment": lambda: _heads.logit_adjusted(plain(), train),
         "logit adjustment, strength tuned": tuned_strength,
-        "balanced retraining": lambda: _heads.first_stage(train, seed, balanced=True),
+        "balanced retraining": lambda: _heads.first_stage(train, seed, balanced=train.labels),
         "tuned offsets": lambda: _heads.with_tuned_offsets(plain(), train, validation),
     }
     return {

@@ -1,0 +1,29 @@
+"""`compare`'s estimate for its pick against the test score, on the digit pairs of `hundred_classes`."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+from benchmarks import hundred_classes
+from benchmarks._ours import compared
+from benchmarks._real_tasks import Split, Task
+from benchmarks._runs import arguments, cell
+
+SETTINGS = {**hundred_classes.SETTINGS, "validation": 25}
+
+
+def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
+    head, splits = hundred_classes.first_stage(args, seed)
+    train, validation, test = (Split(split.features, split.labels) for split in splits)
+    validation = Split(*(field[:: SETTINGS["held_out"] // SETTINGS["validation"]] for field in validation[:2]))
+    return compared(args, Task(train, validation, test, [f"{n:02}" for n in range(100)]), head, "mean_recall")
+
+
+def main() -> None:
+    args = arguments(__doc__)
+    for seed in args.seeds:
+        cell(args, "estimates", "100 classes: mean recall | compare", seed, SETTINGS, partial(run, args, seed))
+
+
+if __name__ == "__main__":
+    main()

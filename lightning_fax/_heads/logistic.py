@@ -60,7 +60,7 @@ class Solver:
 
         step = like.weight.new_zeros(len(like.weight), like.weight.shape[1] + 1)
         torch.optim.LBFGS(
-            [step], max_iter=iterations, tolerance_change=1e-5, history_size=10, line_search_fn="strong_wolfe"
+            [step], max_iter=iterations, tolerance_change=5e-5, history_size=10, line_search_fn="strong_wolfe"
         ).step(loss)
         weight, bias = head()
         return like.holding(weight, None if like.bias is None else bias)

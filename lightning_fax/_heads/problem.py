@@ -13,7 +13,7 @@ from lightning_fax._heads.linear import Linear
 from lightning_fax._reports import Scores, score
 from lightning_fax._scoring.counts import count_into
 from lightning_fax._scoring.groups import with_group_names
-from lightning_fax._scoring.offsets import search_offsets, useful_offsets
+from lightning_fax._scoring.offsets import search_offsets
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import TOLERANCE, check_groups
 
@@ -38,11 +38,15 @@ class Problem:
 
     @cached_property
     def folds(self) -> Tensor:
-        """Each class's rows are dealt out in turn, group by group, in an order that is random but always the same."""
+        return self._places % FOLDS
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Rows are dealt out by class and then by group, in an order that is otherwise random but always the same."""
         split = self.cache.validation
         keys = split.labels * self.cache.num_groups + (0 if split.groups is None else split.groups)
         shuffled = torch.randperm(len(keys), generator=draws.generator("folds"))
-        return shuffled[keys[shuffled].argsort(stable=True)].argsort() % FOLDS
+        return shuffled[keys[shuffled].argsort(stable=True)].argsort()
 
     @property
     def needs_fresh_head(self) -> bool:
@@ -86,12 +90,25 @@ class Problem:
         """Of equals, the first."""
         return max(heads, key=lambda head: standing(self.scores_of(head, held)))
 
-    def offsets(self, logits: Tensor, held: Held, *, only_useful: bool = False) -> Tensor:
-        split, rows = self.cache.validation, self.usable(held)
-        search = useful_offsets if only_useful else search_offsets
-        return search(
-            self.objective, logits[rows], split.labels[rows], None if split.groups is None else split.groups[rows]
-        )
+    def offsets(self, logits: Tensor, held: Held) -> Tensor:
+        return self._search(logits, self.usable(held))
+
+    def offsets_pay(self, logits: Tensor, held: Held) -> bool:
+        """Whether offsets from each half of the usable rows gain on the other half.
+
+        ``useful_offsets`` takes five searches, which is too many inside every fold of every remedy.
+        """
+        usable, plain = self.usable(held), logits.argmax(1)
+        first, predicted = self._places // FOLDS % 2 == 0, plain.clone()
+        for half in (first, ~first):
+            if (usable & ~half).any():
+                predicted[half] = (logits[half] + self._search(logits, usable & ~half)).argmax(1)
+        return self.scores(predicted, held).value > self.scores(plain, held).value + TOLERANCE
+
+    def _search(self, logits: Tensor, rows: Tensor) -> Tensor:
+        split = self.cache.validation
+        groups = None if split.groups is None else split.groups[rows]
+        return search_offsets(self.objective, logits[rows], split.labels[rows], groups)
 
 
 def standing(scores: Scores) -> tuple[int, float]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -21,7 +20,8 @@ METHODS = (*ON_LOGITS, "balanced", "reweighted", "refit", "dfr", "selmix")  # of
 
 _STRENGTHS = sorted((tenths / 10 for tenths in range(21)), key=lambda strength: abs(strength - 1))
 _PRIOR_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_SELMIX_STEPS, _SELMIX_ROUND, _SELMIX_ROWS = 300, 10, 256
+_SELMIX_STEPS, _SELMIX_ROUND, _SELMIX_ROWS = 200, 10, 256
+_SELMIX_RATE = 1.5  # over the features' mean squared norm
 
 
 class Fitted(NamedTuple):
@@ -36,7 +36,6 @@ class Remedies:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._retraining = problem, Retraining(problem)
-        self._offsets_pay = cache(self._try_offsets)
 
     def as_is(self, held: Held) -> Fitted:
         return Fitted(self._problem.start)
@@ -67,12 +66,15 @@ class Remedies:
         problem, training = self._problem, self._problem.cache.training
         assert training is not None
         squares = sum(float(rows.square().sum()) for rows in training.features.split(CHUNK))
-        lr = 1 / (squares / len(training.labels) + (problem.start.bias is not None) or 1)
+        lr = _SELMIX_RATE / (squares / len(training.labels) + (problem.start.bias is not None) or 1)
         schedule = Schedule(_SELMIX_STEPS, _SELMIX_ROUND, _SELMIX_ROWS, lr, seed=0)
         fresh = self._retraining.balanced(held) if problem.needs_fresh_head else None
         run = run_selmix(problem, held, selmix_settings(problem), schedule, fresh)
         if not problem.objective._has_floors:
-            return Fitted(self._landed(run.heads[run.report.best_round], held, always=self._offsets_pay(held)))
+            best = run.heads[run.report.best_round]
+            return Fitted(
+                self._landed(best, held, best.bias is not None and problem.offsets_pay(problem.logits(best), held))
+            )
         heads = (run.heads[number] for number in sorted({run.report.best_round, max(run.heads)}))
         return Fitted(problem.best((self._landed(head, held, always=True) for head in heads), held))
 
@@ -84,8 +86,9 @@ class Remedies:
         logits = out_of_fold() if out_of_fold else problem.logits(head)
         if head.bias is not None:
             offsets = self._towards_prior(logits, held)
-            if problem.scores((logits + offsets).argmax(1), held).violation or self._offsets_pay(held):
-                offsets = offsets + problem.offsets(logits + offsets, held)
+            moved = logits + offsets
+            if problem.scores(moved.argmax(1), held).violation or problem.offsets_pay(moved, held):
+                offsets = offsets + problem.offsets(moved, held)
             head, logits = head.shifted(offsets), logits + offsets
         scores = problem.scores(logits.argmax(1), held)
         if out_of_fold and scores.violation:
@@ -97,11 +100,6 @@ class Remedies:
         if head.bias is None or not (always or problem.scores_of(head, held).violation):
             return head
         return head.shifted(problem.offsets(problem.logits(head), held))
-
-    def _try_offsets(self, held: Held) -> bool:
-        """Whether offsets for the balanced head gain on unseen rows. That takes five searches, so all share it."""
-        logits = self._problem.logits(self._retraining.balanced(held))
-        return bool(self._problem.offsets(logits + self._towards_prior(logits, held), held, only_useful=True).any())
 
     def _towards_prior(self, logits: Tensor, held: Held) -> Tensor:
         labels = self._problem.cache.validation.labels[self._problem.usable(held)]

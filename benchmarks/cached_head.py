@@ -32,8 +32,8 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, float]:
     network.head.load_state_dict(_heads.first_stage(Split(features, train.tensors[1]), seed).state_dict())
     cached, live = (Classifier(copy.deepcopy(network), weight_decay=0) for _ in range(2))
     data = partial(SelMixDataModule.from_datasets, train, validation, batch_size=SETTINGS["rows"])
-    callback = SelMixFineTune("min_recall", lr=SETTINGS["lr"], verbose=False)
-    options = {"steps": SETTINGS["steps"], "lr": SETTINGS["lr"], "trainer": quiet_trainer(args)}
+    callback = SelMixFineTune("min_recall", lr=SETTINGS["lr"], offsets=False, verbose=False)
+    options = {"steps": SETTINGS["steps"], "lr": SETTINGS["lr"], "offsets": False, "trainer": quiet_trainer(args)}
     times = compared(
         lambda: timed(lambda: fine_tune_head(cached, data(), "min_recall", **options)),
         lambda: timed(lambda: quiet_trainer(args, max_steps=SETTINGS["steps"], callbacks=callback).fit(live, data())),

@@ -12,6 +12,7 @@ from lightning_fax import (
     FaXDataModule,
     SelMixDataModule,
     SelMixFineTune,
+    compare,
     compare_focus,
     evaluate,
     focus,
@@ -113,6 +114,27 @@ def mirrored(name, options, batch_size):
     torch.save({**found, "counts": comparison.validation["mirroring"].confusion}, f"{name}-{run.global_rank}.pt")
 
 
+class Counting(Net):
+    rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return super().forward(x)
+
+
+def remedies(name, options):
+    """The validation loader shuffles, and differently on each rank."""
+    (run := trainer(**options)).validate(Net(), Data(), verbose=False)
+    model, training = Counting(), blobs([300, 80, 21])
+    order = torch.Generator().manual_seed(run.global_rank)
+    held_out = DataLoader(TensorDataset(*VALIDATION.tensors, torch.arange(81) % 2), 8, True, generator=order)
+    data = SelMixDataModule.from_loaders(DataLoader(training, 16), held_out, group_key=2, drop_keys=2)
+    found = compare(model, data, methods="balanced", trainer=run)
+    seen = {"rows": model.rows, "counts": found.validation["as_is"].counts}
+    found.apply(model, "balanced")
+    torch.save({**seen, "weights": weights(model), "found": found.to_dict()}, f"{name}-{run.global_rank}.pt")
+
+
 def main(scenario):
     options = {"strategy": "ddp", "devices": 2}
     if scenario == "ddp_spawn":
@@ -131,6 +153,7 @@ def main(scenario):
     grouped(options)
     selmix("alone", options, EvaluatesAlone(), model=Gathers())
     selmix("backbone", options, freeze_backbone=False, restore_best=False)
+    remedies("remedies", options)
     fax("focus", options, focus=torch.neg)
     fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))
     if scenario == "ddp":

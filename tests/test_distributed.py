@@ -57,12 +57,23 @@ def check_groups_and_offsets(first, second):
         assert torch.equal(report.best.groups[name].confusion, expected)
 
 
+def check_remedies():
+    distributed.remedies("single", {})
+    single, (first, second) = torch.load("single-0.pt"), ranks("remedies")
+    assert first["found"] == second["found"]
+    assert same_weights(first["weights"], second["weights"])
+    assert torch.equal(first["counts"], single["counts"])
+    assert torch.allclose(first["weights"]["head.weight"], single["weights"]["head.weight"], atol=1e-4)
+    assert max(first["rows"], second["rows"]) < 0.6 * single["rows"]
+
+
 def check_all(codes, output):
     assert all(codes), output
     assert "The features that enter the head hold NaN" in output, output
     for name in ("selmix", "late", "unsharded", "alone"):
         check_selmix(name)
     check_groups_and_offsets(*ranks("grouped"))
+    check_remedies()
     for whole, resumed in zip(ranks("selmix"), ranks("resumed"), strict=True):
         assert torch.equal(resumed["inputs"], whole["inputs"][5 * 16 :])
         assert same_weights(resumed["weights"], whole["weights"])

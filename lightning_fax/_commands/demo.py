@@ -1,4 +1,4 @@
-"""Both methods on scikit-learn's handwritten digits, through the public API alone."""
+"""FaX, SelMix and `compare` on scikit-learn's handwritten digits, through the public API alone."""
 
 import logging
 import statistics
@@ -10,7 +10,16 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
 from tqdm.auto import tqdm
 
-from lightning_fax import AlphaScheduler, FaXDataModule, Scores, SelMixDataModule, SelMixFineTune, evaluate, focus
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    Scores,
+    SelMixDataModule,
+    SelMixFineTune,
+    compare,
+    evaluate,
+    focus,
+)
 from lightning_fax._commands.mistakes import command_parser
 from lightning_fax.recipes import Classifier, ColoredDigits, LongTailedDigits, SmallConvNet
 
@@ -38,9 +47,7 @@ def colored_digits(seed: int) -> Rows:
 
 def long_tailed_digits(seed: int) -> Rows:
     """Training has 74 zeros and 3 nines. The test set is balanced."""
-    seed_everything(seed, verbose=False)
-    data, model = LongTailedDigits(seed=seed), Classifier(SmallConvNet(channels=1), lr=0.03)
-    _fit(model, data, epochs=25)
+    model, data = _trained_on_a_long_tail(seed)
     log_prior = torch.tensor(data.train_counts).log()
 
     def adjusted(model: Classifier, batch: Any) -> torch.Tensor:
@@ -64,6 +71,15 @@ def main(arguments: Sequence[str]) -> None:
     torch.set_num_threads(1)  # these networks are too small to gain from more
     _show("Colour-biased digits", colored_digits, seeds)
     _show("Long-tailed digits", long_tailed_digits, seeds)
+    comparison = compare(*_trained_on_a_long_tail(seeds[0]), "min_recall", trainer=_trainer())
+    print(f"\n`compare` tries every cheap remedy on that model. With seed {seeds[0]}:\n\n{comparison}")
+
+
+def _trained_on_a_long_tail(seed: int) -> tuple[Classifier, LongTailedDigits]:
+    seed_everything(seed, verbose=False)
+    data, model = LongTailedDigits(seed=seed), Classifier(SmallConvNet(channels=1), lr=0.03)
+    _fit(model, data, epochs=25)
+    return model, data
 
 
 def _trainer(**options: Any) -> Trainer:

@@ -292,9 +292,9 @@ def test_the_command_finds_the_users_modules_and_exits_non_zero():
 
 def test_the_demo_shows_both_methods_winning(capsys):
     demo.main([])
-    rows = [
-        (line[:26].strip(), line[26:].split()) for line in capsys.readouterr().out.splitlines() if line.endswith(")")
-    ]
+    lines = capsys.readouterr().out.splitlines()
+    rows = [(line[:26].strip(), line[26:].split()) for line in lines if line.endswith(")")]
+    assert any(line.startswith("refit ") for line in lines[-12:])
     (plain, gray, random), (_, adjusted, selmix) = (
         [float(r[1][0]) for r in rows[:3]],
         [float(r[1][4]) for r in rows[3:]],

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from benchmarks import _remedy_tables
 from benchmarks._runs import read
 
 PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("results.md", "speed.md")]
@@ -83,6 +84,9 @@ MILLISECONDS = {"ms": mean("seconds", ",.1f", 1000), "Reference, ms": mean("refe
 RATIO = {"Ratio": mean("ratio", ".3f")}
 TABLES: dict[str, Callable[[], str]] = {
     "objectives": objectives,
+    "remedies": lambda: markdown(*_remedy_tables.remedies()),
+    "estimates": lambda: markdown(*_remedy_tables.estimates()),
+    "groups": lambda: markdown(*_remedy_tables.groups()),
     "baselines": partial(listed, "supervised", {**RECALLS, **SEEDS}, r"^[^:]*$|: (mean|min)_recall$"),
     "settling": partial(
         listed,
@@ -136,6 +140,25 @@ TABLES: dict[str, Callable[[], str]] = {
                 "Peak, MB": mean("peak_mb", ",.0f"),
                 "CPU seconds": mean("seconds", ".0f"),
             },
+            "binary_floors": {
+                "Met on validation data": lambda runs: f"{sum(run['met'] for run in runs)} of {len(runs)}",
+                "`fine_tune_head`": percent("ours_value"),
+                "Swept threshold": percent("swept_value"),
+                "Worst seed's gap": lambda runs: f"{100 * min(r['ours_value'] - r['swept_value'] for r in runs):+.1f}",
+                "Shortfall, ours": mean("ours_violation", ".1f", 100),
+                "Shortfall, swept": mean("swept_violation", ".1f", 100),
+            },
+            "repair": {
+                "Before": percent("start"),
+                **{f"`{n}`": percent(n) for n in ("fine_tune_head", "compare")},
+                **SEEDS,
+            },
+            "compare_cost": {
+                "`compare`, CPU s": mean("seconds", ".0f"),
+                "One pass, CPU s": mean("reference_seconds", ".0f"),
+                "Ratio": mean("ratio", ".2f"),
+            },
+            "compare_scaling": {"CPU seconds": mean("seconds", ".1f"), "Peak, MB": mean("peak_mb", ",.0f")},
             "state_size": {"Bytes": mean("bytes", ",.0f")},
             "labels": {"Samples loaded": mean("loads", ",.0f"), "Seconds": mean("seconds", ".2f")},
         }.items()

@@ -1,0 +1,90 @@
+"""The tables that set `compare` beside its baselines, each as a header and rows."""
+
+import statistics
+from collections import Counter
+from typing import Any
+
+from benchmarks._runs import read
+
+Table = tuple[list[str], list[list[str]]]
+Seeds = list[dict[str, Any]]
+PICK = "`compare`'s pick"
+REMEDIES = (
+    "logit adjustment",
+    "tuned offsets",
+    "class weights",
+    "class weights, offsets",
+    "class weights, all rows",
+    "tuned threshold",
+)
+GROUPS = (
+    "plain",
+    "group-balanced sampling",
+    "group weights",
+    "DFR",
+    "ExponentiatedGradient",
+    "ThresholdOptimizer",
+    "fine_tune_head",
+)
+
+
+def tasks(table: str) -> dict[str, Seeds]:
+    """Join each seed's baselines and ours. A seed counts once `compare` has run on it."""
+    found: dict[str, dict[int, dict[str, Any]]] = {}
+    for line in sorted(read(table), key=lambda line: line["row"].split(":")[0]):
+        found.setdefault(line["row"].partition(" | ")[0], {}).setdefault(line["seed"], {}).update(line["scores"])
+    return {row: [{**s, PICK: s[s["pick"]]} for s in seeds.values() if "pick" in s] for row, seeds in found.items()}
+
+
+def _mean(seeds: Seeds, method: str, key: str = "value") -> float:
+    return 100 * statistics.mean(seed[method][key] for seed in seeds)
+
+
+def _spread(values: list[float], form: str = ".1f") -> str:
+    return format(100 * statistics.mean(values), form) + (
+        f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    )
+
+
+def _lead(seeds: Seeds, method: str) -> list[float]:
+    return [seed[PICK]["value"] - seed[method]["value"] for seed in seeds]
+
+
+def remedies() -> Table:
+    def shown(seeds: Seeds, method: str) -> str:
+        if method not in seeds[0]:
+            return "-"
+        shortfall = _mean(seeds, method, "violation")
+        return f"{_mean(seeds, method):.1f}" + (f" ({shortfall:.1f})" if shortfall else "")
+
+    found, rows = tasks("remedies"), []
+    for row, seeds in found.items():
+        best = max((method for method in REMEDIES if method in seeds[0]), key=lambda method: _mean(seeds, method))
+        rows.append(
+            [row, *(shown(seeds, method) for method in ("plain", *REMEDIES, PICK)), _spread(_lead(seeds, best), "+.1f")]
+        )
+    leads = ([statistics.mean(_lead(s, method)) for s in found.values() if method in s[0]] for method in REMEDIES)
+    rows.append(["The pick's mean lead", "", *(f"{100 * statistics.mean(lead):+.1f}" for lead in leads), "", ""])
+    return ["", *(method.capitalize() for method in ("plain", *REMEDIES)), PICK, "Lead over the best"], rows
+
+
+def estimates() -> Table:
+    return ["", "Picks", "Estimate", "Test", "Estimate less test"], [
+        [
+            row,
+            ", ".join(f"{name} {times}" for name, times in Counter(seed["pick"] for seed in seeds).most_common()),
+            *(f"{_mean(seeds, PICK, key):.1f}" for key in ("estimate", "value")),
+            _spread([seed[PICK]["estimate"] - seed[PICK]["value"] for seed in seeds], "+.1f"),
+        ]
+        for row, seeds in (tasks("estimates") | tasks("remedies")).items()
+    ]
+
+
+def groups() -> Table:
+    def shown(seeds: Seeds, method: str) -> str:
+        if method not in seeds[0]:
+            return "-"
+        return f"{_spread([seed[method]['value'] for seed in seeds])} ({_mean(seeds, method, 'accuracy'):.1f})"
+
+    found = tasks("groups")
+    return ["", *found], [[method, *(shown(seeds, method) for seeds in found.values())] for method in (*GROUPS, PICK)]

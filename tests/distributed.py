@@ -114,23 +114,16 @@ def mirrored(name, options, batch_size):
     torch.save({**found, "counts": comparison.validation["mirroring"].confusion}, f"{name}-{run.global_rank}.pt")
 
 
-class Counting(Net):
-    rows = 0
-
-    def forward(self, x):
-        self.rows += len(x)
-        return super().forward(x)
-
-
 def remedies(name, options):
     """The validation loader shuffles, and differently on each rank."""
     (run := trainer(**options)).validate(Net(), Data(), verbose=False)
-    model, training = Counting(), blobs([300, 80, 21])
+    model, training, rows = Net(), blobs([600, 160, 41]), []
+    model.head.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     order = torch.Generator().manual_seed(run.global_rank)
     held_out = DataLoader(TensorDataset(*VALIDATION.tensors, torch.arange(81) % 2), 8, True, generator=order)
     data = SelMixDataModule.from_loaders(DataLoader(training, 16), held_out, group_key=2, drop_keys=2)
     found = compare(model, data, methods="balanced", trainer=run)
-    seen = {"rows": model.rows, "counts": found.validation["as_is"].counts}
+    seen = {"rows": sum(rows), "counts": found.validation["as_is"].counts}
     found.apply(model, "balanced")
     torch.save({**seen, "weights": weights(model), "found": found.to_dict()}, f"{name}-{run.global_rank}.pt")
 

@@ -47,7 +47,7 @@ class Applier:
         shape = (heads["as_is"].num_classes,)
         fitting = [(n, p) for n, p in model.named_parameters() if n.endswith("bias") and p.shape in (shape, (1,))]
         biases = {name: bias.detach().cpu().clone() for name, bias in fitting[-1:] if head is None}
-        return cls(head and head.name, heads, run, batches, _outputs(run, model, head, batches), biases)
+        return cls(head.name if head else None, heads, run, batches, _outputs(run, model, head, batches), biases)
 
     def __call__(self, model: nn.Module, method: str) -> None:
         if self.name is None:

@@ -195,7 +195,7 @@ class Reader:
         step, sizes = max(1, _SENT // max(1, int(shapes[:, 1].max()))), shapes[:, 0].tolist()
 
         def sent(rank: int, rows: slice) -> _Rows:
-            part = None
+            part: Any = None
             if rank == trainer.global_rank:  # a view would be pickled with all of its storage
                 part = _Rows(mine.features[rows].clone(), mine.labels[rows].clone(), mine.groups and mine.groups[rows])
             return trainer.strategy.broadcast(part, rank)

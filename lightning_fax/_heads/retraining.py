@@ -23,9 +23,8 @@ class Retraining:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._validation = problem, problem.cache.validation
         self._solver = cache(lambda: Solver(problem.start, self._training.features))
-        self._on_training, self._on_both, self._on_validation = map(
-            cache, (self._fit_training, self._fit_both, self._fit_validation)
-        )
+        self._on_training, self._on_both = cache(self._fit_training), cache(self._fit_both)
+        self._on_validation = cache(self._fit_validation)
         self._level = cache(lambda held: self._lowest_loss(held, lambda k: problem.logits(self._on_training(k))))
 
     @property

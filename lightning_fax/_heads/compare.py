@@ -16,7 +16,7 @@ from lightning_fax._core.checks import UsageError, choice
 from lightning_fax._heads.applying import Applier
 from lightning_fax._heads.linear import Linear, Shift
 from lightning_fax._heads.problem import FOLDS, Problem
-from lightning_fax._heads.reading import Reader, wrapped
+from lightning_fax._heads.reading import Reader, set_up_test, wrapped
 from lightning_fax._heads.remedies import METHODS, ON_LOGITS, Remedies, cross_fitted, selmix_settings
 from lightning_fax._heads.selmix import try_out
 from lightning_fax._lightning.trainer import first_of
@@ -30,6 +30,7 @@ from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
 _TABLES = 32  # of counts, that a Comparison and its making hold at once
+_UNSCORED = "The test data is not scored."
 _NO_GROUPS = "It needs groups: name them with `SelMixDataModule(..., group_key=)`."
 
 
@@ -68,13 +69,17 @@ def compare(
         strategy, shared = runner.trainer.strategy, runner.trainer.world_size > 1 and torch.distributed.is_initialized()
         source.base.prepare_data()
         source.setup("fit")
-        Reader(runner, source).set_up_test()
+        test, unscored = None, []
+        try:
+            test = set_up_test(source.base)
+        except Exception as error:  # a fit never runs this code, and the comparison does not need it
+            unscored.append(f"{_UNSCORED} {type(error).__name__}: {error}")
     target, start, no_head = _linear_head(model, head, run, source)
     with run(model, head=target) as runner:
         reader, trains = Reader(runner, source, shared), not set(asked or METHODS) <= set(ON_LOGITS)
         if target:
             _check_classes(target.num_classes)
-            reader.check_memory(target.width, training=trains, test=True)
+            reader.check_memory(target.width, trains, test)
         cache = reader.validation()
         start = start.to(strategy.root_device) if start else Shift.zero(cache.validation.features)
         _check_classes(start.num_classes, cache.num_groups)
@@ -83,7 +88,11 @@ def compare(
         cache = (
             reader.with_training(cache, resolved.needs_groups) if target and trains else reader.with_train_counts(cache)
         )
-        problem = Problem.of(resolved, reader.with_test(cache), start)
+        try:
+            cache = cache if test is None else reader.with_test(cache, test)
+        except UsageError as error:
+            unscored.append(f"{_UNSCORED} {error}")
+        problem = Problem.of(resolved, cache, start)
         if cache.group_names and not cache.has_training_groups:
             left_out.setdefault("reweighted", "It needs groups in the training data, and an objective about groups.")
         trials, heads = _try_all(runner, problem, _chosen(asked, left_out))
@@ -100,7 +109,7 @@ def compare(
         groups=split.groups,
         num_groups=cache.num_groups,
         view=cache.view,
-        notes=_notes(problem, {} if asked else left_out),
+        notes=[*_notes(problem, {} if asked else left_out), *unscored],
         apply=Applier.of(model, target, heads, run, loader),
     )
     return replace(comparison, offsets={name: tuple(values.tolist()) for name, values in shifts.items()})
@@ -192,7 +201,7 @@ def _notes(problem: Problem, left_out: dict[str, str]) -> list[str]:
         ]:
             notes.append(f"The {split} data has no sample of these classes, so their recall may fall: {some(absent)}.")
     if cache.test and problem.objective.needs_groups and not cache.test_group_names:
-        notes.append("The test data has no groups, so it is not scored.")
+        notes.append(f"{_UNSCORED} It has no groups.")
     if cache.view:
         notes.append(
             "The swapped view counts if the removed part says nothing later, and the full one if it still does."

@@ -76,7 +76,7 @@ def fine_tune_head(
         source.base.prepare_data()
         source.setup("fit")
         reader, start = Reader(runner, source), start.to(runner.trainer.strategy.root_device)
-        reader.check_memory(target.width, training=True, test=False)
+        reader.check_memory(target.width)
         cache = reader.validation()
         try_out(Problem.of(settings.objective, cache, start), settings)
         problem = Problem.of(settings.objective, reader.with_training(cache, settings.objective.needs_groups), start)

@@ -51,6 +51,14 @@ def wrapped(datamodule: LightningDataModule) -> SelMixDataModule:
     return data
 
 
+def set_up_test(data: LightningDataModule) -> Any:
+    """Return the first test loader, or None."""
+    if not is_overridden("test_dataloader", data):
+        return None
+    setup_keeping_split(data, "test")
+    return first_of(data.test_dataloader())
+
+
 class Reader:
     """With ``shared``, every rank must make the same calls. Each runs its part of the batches, and gets all rows."""
 
@@ -59,10 +67,10 @@ class Reader:
         self._ranks = runner.trainer.world_size if shared else 1
         self._dtype = torch.promote_types(runner.head.layer.weight.dtype if runner.head else torch.half, torch.float32)
 
-    def check_memory(self, width: int, training: bool, test: bool) -> None:
+    def check_memory(self, width: int, training: bool = True, test: Any = None) -> None:
         """Refuse a cache that would not fit, before any sample loads. Rows are held twice while they are joined."""
         source, pool, views = self._source, self._source.pool(), 2 if self._focusing else 1
-        held_out = _size(source.base.val_dataloader()) * views + (_size(self._test_loader()) if test else 0)
+        held_out = _size(source.base.val_dataloader()) * views + _size(test)
         rest = (len(source.training.indices) + (0 if pool is None else len(pool))) * views if training else 0
         limits.check_memory(
             (2 * held_out + rest * min(self._ranks, 2)) * width * self._dtype.itemsize,
@@ -104,22 +112,12 @@ class Reader:
         mine = self._mine(torch.arange(len(pool)))
         return replace(cache, pool=self._mirrored(source.pool_batches(mine), len(mine), "Pool").features)
 
-    def with_test(self, cache: FeatureCache) -> FeatureCache:
-        if (loader := self._test_loader()) is None:
-            return cache
+    def with_test(self, cache: FeatureCache, loader: Any) -> FeatureCache:
         if self._source.layout.class_names is None:
             check_same_classes(cache.class_names, getattr(loader, "dataset", None))
         (rows,) = self._held_out(loader, "Test")
         names = rows.groups and groups.in_order([*(cache.group_names or ()), *rows.groups], self._source.layout)
         return replace(cache, test=rows.split(names), test_group_names=names or None) if len(rows.labels) else cache
-
-    def set_up_test(self) -> None:
-        if is_overridden("test_dataloader", self._source.base):
-            setup_keeping_split(self._source.base, "test")
-
-    def _test_loader(self) -> Any:
-        base = self._source.base
-        return first_of(base.test_dataloader()) if is_overridden("test_dataloader", base) else None
 
     def _held_out(self, loaders: Any, title: str, view: View | None = None) -> list[_Rows]:
         """Return the rows as they are, and in ``view`` if there is one. Each rank reads all of a stream."""

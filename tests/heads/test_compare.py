@@ -146,6 +146,18 @@ def test_what_cannot_run_is_left_out_with_its_reason():
     assert "selmix" in found.notes[1] and "no gradient" in found.notes[1]
 
 
+@pytest.mark.parametrize("labels", [(), (torch.full([150], -1),), None], ids=["none", "placeholders", "no data"])
+def test_test_data_that_cannot_be_scored_is_left_out(labels):
+    data = Tested()
+    if labels is None:
+        data.test_dataloader = lambda: open("missing.csv")  # noqa: SIM115
+    else:
+        data.test_set = TensorDataset(TEST.tensors[0], *labels)
+    found = compare(Net(), data, methods="logit_adjustment")
+    assert (found.test, found.best) == ({}, "logit_adjustment")
+    assert found.notes[0].startswith("The test data is not scored.")
+
+
 def test_apply_refuses_a_model_that_has_changed():
     model = Net()
     found = compare(model, Data(), methods="balanced")
@@ -275,6 +287,6 @@ def test_groups_in_the_validation_data_alone_are_enough():
     bare, groups = (TensorDataset(*split.tensors[:2]) for split in splits), {"val": splits[1].tensors[2]}
     found = compare(model, SelMixDataModule.from_datasets(*bare, batch_size=64, groups=groups), "worst_group")
     assert ("reweighted" in found.validation, found.test) == (False, {})
-    assert "test data has no groups" in str(found)
+    assert "It has no groups" in str(found)
     found.apply(model)
     assert worst_cell(model, splits[2]) > 0.75

@@ -33,7 +33,8 @@ def tasks(table: str) -> dict[str, Seeds]:
     found: dict[str, dict[int, dict[str, Any]]] = {}
     for line in sorted(read(table), key=lambda line: line["row"].split(":")[0]):
         found.setdefault(line["row"].partition(" | ")[0], {}).setdefault(line["seed"], {}).update(line["scores"])
-    return {row: [{**s, PICK: s[s["pick"]]} for s in seeds.values() if "pick" in s] for row, seeds in found.items()}
+    ran = {row: [{**s, PICK: s[s["pick"]]} for s in seeds.values() if "pick" in s] for row, seeds in found.items()}
+    return {row: seeds for row, seeds in ran.items() if seeds}
 
 
 def _mean(seeds: Seeds, method: str, key: str = "value") -> float:

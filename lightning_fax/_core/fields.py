@@ -39,9 +39,10 @@ class Layout:
         main = [locate(batch, other) for other in (self.input_key, *self.target_keys) if has(batch, other)]
         return has(batch, key) and locate(batch, key) not in main
 
-    def dropped(self, batch: Any) -> Any:
-        """Return the batch as the user's step gets it. A split may lack the groups."""
-        return drop(batch, [key for key in self.drop_keys if key not in self.group_keys or self.has_extra(batch, key)])
+    def dropped(self, batch: Any, strict: bool = False) -> Any:
+        """Return the batch as the user's step gets it. Any split may lack the groups, and held-out ones the masks."""
+        needed = [key for key in self.drop_keys if strict and key not in self.group_keys]
+        return drop(batch, [key for key in self.drop_keys if key in needed or self.has_extra(batch, key)])
 
 
 def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-_DEPTH = 3
+_DEPTH = 4
+_LARGEST = 2**24  # elements; a larger table is data, not a count
+_CONTAINERS = list | dict | set | deque
 _MODULE_OWN = frozenset(vars(nn.Module()))
 
 
@@ -30,20 +33,23 @@ class Changes(ExitStack):
         """Undo what steps will do to buffers, to metrics, and to a LightningModule's attributes and lists."""
         for module in model.modules():
             if isinstance(module, LightningModule | Metric | MetricCollection):
-                own = {name: value for name, value in vars(module).items() if name not in _MODULE_OWN}
                 self.callback(_refill, vars(module), dict(vars(module)))
-                self._remember_contents(own.values(), _DEPTH)
-                vars(module).update(
-                    {k: v.clone() for k, v in own.items() if isinstance(v, Tensor) and not v.requires_grad}
-                )
+                own = {name: value for name, value in vars(module).items() if name not in _MODULE_OWN}
+                self._remember_contents([own], _DEPTH)
+                vars(module).update(own)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 self.set(module, name, buffer.clone())
 
     def _remember_contents(self, values: Iterable[Any], depth: int) -> None:
-        for value in values:
-            if depth and isinstance(value, list | dict | set | deque):
+        for value in values if depth else ():
+            value = vars(value) if _is_meter(value) else value
+            if isinstance(value, _CONTAINERS):
                 self.callback(_refill, value, copy.copy(value))
                 self._remember_contents(value.values() if isinstance(value, dict) else value, depth - 1)
+            elif isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST:
+                self.callback(np.copyto, value, value.copy())
+            if isinstance(value, dict):  # `+=` changes a tensor in place
+                value.update({k: v.clone() for k, v in value.items() if _is_tally(v)})
 
     def remember_weights(self, model: nn.Module) -> Callable[[], bool]:
         """Undo a swap of weights or of submodules. Return a function that tells whether the weights have changed."""
@@ -61,6 +67,17 @@ class Changes(ExitStack):
         for module in model.modules():
             for name, own in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 self.set(module, name, lent.setdefault(own, nn.Parameter(own.detach(), own.requires_grad)))
+
+
+def _is_meter(value: Any) -> bool:
+    """An object of plain values, as a running average is."""
+    plain = int | float | str | Tensor | np.ndarray | np.number | _CONTAINERS | None
+    simple = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor | _CONTAINERS)
+    return simple and all(isinstance(part, plain) for part in vars(value).values())
+
+
+def _is_tally(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.requires_grad and value.numel() <= _LARGEST
 
 
 def _refill(container: Any, content: Any) -> None:

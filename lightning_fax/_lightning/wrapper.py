@@ -111,10 +111,10 @@ class Wrapper(LightningDataModule):
         return is_overridden(_HOOK, self) and is_overridden(_HOOK, module) and not is_overridden(_HOOK, unwrapped(self))
 
     def _without_dropped(self, batch: Any) -> Any:
-        layout = self.batch_layout
-        if self.trainer is not None and self.trainer.predicting:  # such batches often carry no mask
+        layout, trainer = self.batch_layout, self.trainer
+        if trainer is not None and trainer.predicting:  # such batches may have no targets, and a mask in their place
             return drop(batch, [key for key in layout.drop_keys if has(batch, key)])
-        return layout.dropped(batch)
+        return layout.dropped(batch, strict=trainer is not None and trainer.training)
 
     def _setup_base(self, stage: str) -> None:
         self.base.setup(stage)

@@ -6,9 +6,9 @@ import pickle
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune
+from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, evaluate, focus
 from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, Seen, blobs, trainer
 
 METHODS = {
@@ -92,3 +92,15 @@ def test_mistakes(kind, options, callback):
     old = type("LightningDataModule", (), {"__module__": "pytorch_lightning.core.datamodule"})
     with pytest.raises(ValueError, match="built on `pytorch_lightning`"):
         kind(old(), **options)
+
+
+@pytest.mark.parametrize("key", [2, -1])
+def test_held_out_batches_need_no_masks(key):
+    x, y = blobs(TRAIN_COUNTS).tensors
+    data = FaXDataModule(Data(TensorDataset(x, y, x > 0)), focus=focus.Foreground(key), drop_keys=key)
+    model, run = Net(), trainer(AlphaScheduler(), max_epochs=1)
+    run.fit(model, data)
+    (tested,) = run.test(model, data, verbose=False)
+    assert tested["test_accuracy"] == pytest.approx(
+        evaluate(model, data.test_dataloader(), "accuracy", datamodule=data).value
+    )

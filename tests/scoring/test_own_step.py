@@ -1,7 +1,9 @@
 """Every way to score a module gives the counts of what its own `validation_step` decides."""
 
 import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -234,6 +236,7 @@ class Counting(Net):
         super().__init__()
         self.accuracy, self.worst = torchmetrics.Accuracy("multiclass", num_classes=3), ObjectiveMetric("min_recall", 3)
         self.outputs, self.steps = {"val": []}, 0
+        self.meter, self.hits = SimpleNamespace(rows=0, loss=torch.tensor(0.0)), np.zeros(3)
         self.register_buffer("rows", torch.tensor(0))
 
     def validation_step(self, batch, batch_idx):
@@ -243,6 +246,9 @@ class Counting(Net):
         self.outputs["val"].append(logits)
         self.rows += len(logits)
         self.steps += 1
+        self.meter.rows += len(logits)
+        self.meter.loss += F.cross_entropy(logits, batch[1])
+        self.hits[batch[1][0]] += 1
         self.log_dict({"accuracy": self.accuracy, "worst": self.worst})
 
 
@@ -261,7 +267,16 @@ def test_no_logger_callback_or_metric_notices_a_pass_inside_a_validation():
         run.validate(model, Data(), verbose=False)
         run.fit(model, Data())
         with open(f"{logger.log_dir}/metrics.csv") as file:
-            results.append((model.steps, int(model.rows), len(model.outputs["val"]), file.read()))
+            results.append(
+                (
+                    model.steps,
+                    int(model.rows),
+                    vars(model.meter),
+                    model.hits.tolist(),
+                    len(model.outputs["val"]),
+                    file.read(),
+                )
+            )
     assert results[0] == results[1]
 
 

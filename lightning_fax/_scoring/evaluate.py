@@ -17,7 +17,7 @@ from lightning_fax._reports import Scores, score
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.groups import grouping, in_order, require, with_group_names
-from lightning_fax._scoring.labels import check_same_classes, class_names_of
+from lightning_fax._scoring.labels import check_same_classes, class_names_of, configured_names
 from lightning_fax._scoring.logits import PROBABILITIES, like_probabilities
 from lightning_fax._scoring.runner import Read, Runner, View, running, whole_loader
 from lightning_fax.objectives import Objective
@@ -55,7 +55,8 @@ def evaluate(
             called on the input field.
         input_key: The batch field with the inputs.
         target_key: The batch field with the labels.
-        class_names: By default, the ``class_names`` or ``classes`` of the DataModule or the data set.
+        class_names: By default, the ``class_names`` or ``classes`` of the DataModule or the data set, or the
+            model's ``config.id2label``.
         train_counts: Each class's number of training samples, for objectives on head and tail classes.
         group_key: The batch field with each sample's group, or several, which are crossed. By default, a wrapper's
             groups, or the data set's ``groups``.
@@ -99,6 +100,7 @@ def scores_of(
         squashed = squashed and like_probabilities(read.logits)
     if (names := runner.layout.class_names if names is None else names) is None:
         names = _class_names(counts.confusion.shape[-1], runner.data, getattr(loader, "dataset", None))
+        names = names or configured_names(runner.model, counts.confusion.shape[-1])
     if runner.layout.group_keys and not counts.group_names:
         warnings.warn(
             f"The batches have no field {list(runner.layout.group_keys)}, so there are no groups.", stacklevel=3

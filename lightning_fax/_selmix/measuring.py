@@ -15,9 +15,9 @@ from torch import Tensor
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import averages_weights, datamodule_of, first_of, is_dev_run
-from lightning_fax._reports import some
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.head import Head
+from lightning_fax._scoring.labels import configured_names
 from lightning_fax._scoring.logits import predictions
 from lightning_fax._scoring.runner import Runner, running
 from lightning_fax._scoring.step_logits import StepLogits
@@ -48,7 +48,8 @@ class Measuring:
             with self._running() as runner:
                 source.learn_classes(runner)
                 source.keep_donors(runner)
-            run.rounds.bind(self._train_counts(), source.class_names(head.num_classes))
+            names = source.class_names(head.num_classes) or configured_names(head.model, head.num_classes)
+            run.rounds.bind(self._train_counts(), names)
             if run.rounds.report is not None:
                 self._draw_by_cell(run.rounds.report.start.group_names)
 
@@ -100,8 +101,8 @@ class Measuring:
         return self._source.by_class(self.head.num_classes).counts
 
     def _draw_by_cell(self, names: tuple[str, ...] | None) -> None:
-        if names and self._run.rounds.objective.needs_groups and (unseen := self._source.draw_by_cell(names)):
-            rank_zero_warn(f"Only the training data has the groups {some(unseen)}, so their samples are not drawn.")
+        if names and self._run.rounds.objective.needs_groups and (warning := self._source.draw_by_cell(names)):
+            rank_zero_warn(warning)
 
     def _take(self, counts: Counts) -> None:
         trainer, run, rounds, layer = self._trainer, self._run, self._run.rounds, self.head.layer

@@ -17,6 +17,7 @@ from lightning_fax._lightning.relay import RelayLoader, worker_settings
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import has_transfer_hooks
+from lightning_fax._reports import some
 from lightning_fax._scoring import group_lists, limits
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
 from lightning_fax._scoring.logits import labels_of
@@ -91,11 +92,15 @@ class PairSource:
         """Return the training samples by class, or by cell once ``draw_by_cell`` has named the groups."""
         return self.training.by_class(num_classes, self._class_of_label, self._cells)
 
-    def draw_by_cell(self, group_names: tuple[str, ...]) -> list[str]:
-        """Return the training groups that the validation data lacks. Without training groups, classes are drawn."""
-        found = self.training.groups
-        self._cells = None if found is None else group_names
-        return sorted(set(found or ()) - set(group_names))
+    def draw_by_cell(self, group_names: tuple[str, ...]) -> str | None:
+        """Go over to cells if most training samples are of these groups. Return a warning of those that are not."""
+        found = self.training.groups or []
+        known = int((groups.numbered(found, group_names) >= 0).sum())
+        self._cells = group_names if 2 * known > len(found) else None
+        if known == len(found):
+            return None
+        result = "their samples are not drawn" if self._cells else "pairs are drawn by class"
+        return f"Only the training data has the groups {some(sorted(set(found) - set(group_names)))}, so {result}."
 
     def listed_groups(self, loader: Any) -> Iterator[list[str]] | None:
         return group_lists.by_batch(self.layout, self.base, loader)

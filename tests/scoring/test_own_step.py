@@ -404,3 +404,10 @@ def test_end_hooks_that_need_the_whole_epoch(way):
 
     model = Gathering()
     assert way(model, Data()).confusion.tolist() == counts(model.eval()(X).argmax(1))
+
+
+@each_way
+def test_a_models_config_names_the_classes(way):
+    model = Net()
+    model.config = SimpleNamespace(id2label={2: "fraud", 0: "fine", 1: "odd"})
+    assert way(model, Data()).class_names == ("fine", "odd", "fraud")

@@ -218,3 +218,9 @@ def test_a_step_may_pop_the_group_and_keys_may_be_repeated():
     assert torch.equal(evaluate(Popping(2), data.val_dataloader(), datamodule=data, **keys).counts, by_hand(Net(2)))
     with pytest.warns(UserWarning, match="no field .'sight'., so there are no groups"):
         evaluate(Popping(2), data.val_dataloader(), datamodule=SelMixDataModule(data.base, group_key="sight", **keys))
+
+
+def test_sites_that_are_held_out_for_validation_are_drawn_by_class():
+    with pytest.warns(UserWarning, match="has the groups 5; 6, so pairs are drawn by class"):
+        _, selmix = steered(plain, {"groups": {"train": TRAIN[2] + 5, "val": VAL[2]}})
+    assert selmix.report == steered(plain, {"groups": VAL[2]})[1].report

@@ -18,7 +18,7 @@ from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import has_transfer_hooks
 from lightning_fax._reports import some
-from lightning_fax._scoring import group_lists, limits
+from lightning_fax._scoring import group_lists, groups, limits
 from lightning_fax._scoring.labels import check_same_classes, class_names_of
 from lightning_fax._scoring.logits import labels_of
 from lightning_fax._scoring.runner import Runner

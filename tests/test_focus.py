@@ -1,8 +1,10 @@
 import pickle
+import random
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torchvision.ops import DropBlock2d
 from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import normalize, rgb_to_grayscale
 
@@ -233,8 +235,8 @@ def test_what_each_focus_swaps():
         assert swapped(hide, [[0.5, 0], [3, 4]]).tolist() == [[0.5, 4], [3, 0]]
     assert swapped(lambda rows: rows - rows.mean(1, keepdim=True), [[1.0, 3], [20, 0]]).tolist() == [[9, 11], [12, -8]]
     words = focus.Hide(token_ids=[7, 8, 9], fill=0)
-    assert swapped(words, [[7, 1, 8, 2], [3, 4, 5, 9]]).tolist() == [[9, 1, 5, 2], [3, 4, 5, 7]]
-    assert swapped(words, [[1, 8, 2], [3, 4, 5]]).tolist() == [[1, 4, 2], [3, 8, 5]]
+    assert swapped(words, [[7, 1, 2, 0], [3, 4, 9, 2]]).tolist() == [[9, 1, 2, 0], [3, 4, 7, 2]]
+    assert swapped(words, [[7, 8, 1, 2], [3, 4, 2, 0]]).tolist() == [[1, 2, 0, 0], [7, 8, 3, 2]]
     scenes, masks = [[[[9.0, 1, 2]]], [[[4, 6, 8]]]], [[[1, 0, 0]], [[0, 1, 0]]]
     assert swapped(focus.Foreground(2), scenes, masks).flatten(1).tolist() == [[9, 6, 8], [1.5, 6, 2]]
 
@@ -298,3 +300,31 @@ def test_each_sample_has_its_own_draw(chosen):
 def test_what_would_go_wrong_silently_is_named(chosen, batch, message):
     with pytest.warns(UserWarning, match=message):
         expansion.check_first_batch(batch, chosen, "mix", context())
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("left", [False, True])
+def test_swapped_words_stay_inside_the_text_and_the_mask_follows(nested, left):
+    def padded(*texts):
+        ids = torch.tensor([[1] * (6 - len(t)) + t if left else t + [1] * (6 - len(t)) for t in texts])
+        return {"input_ids": ids, "attention_mask": (ids != 1).long()}
+
+    given, keys = (
+        padded([0, 4, 5, 8, 9, 2], [0, 6, 2]),
+        focus.FocusContext(0, torch.Generator(), 0 if nested else "input_ids"),
+    )
+    result = focus.Swapped(focus.Hide(token_ids=[8, 9], pad_id=1))((given,) if nested else given, keys)
+    torch.testing.assert_close(result[0] if nested else result, padded([0, 4, 5, 2], [0, 6, 8, 9, 2]))
+
+
+def test_a_focus_that_draws_from_another_generator_is_applied_as_it_is():
+    assert swapped(lambda rows: rows * 0 + 5 + (random.random() > 2), [[1.0], [2.0]]).tolist() == [[5], [5]]
+
+
+@pytest.mark.parametrize(
+    "chosen", [DropBlock2d(0.5, 3), lambda x: x * torch.linalg.inv(x.flatten(1)[:, :2].T.cov())[0, 0]]
+)
+def test_a_focus_may_need_the_whole_batch(chosen):
+    batch = (torch.rand(8, 3, 4, 4), torch.arange(8), torch.eye(8).to_sparse())
+    expansion.check_first_batch(batch, chosen, "mix", context())
+    assert not torch.equal(expansion.focus_all(batch, chosen, context())[0], batch[0])

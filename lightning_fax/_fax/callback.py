@@ -16,7 +16,7 @@ from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace, wrapper_for
 from lightning_fax._lightning.position import Position
-from lightning_fax._lightning.trainer import is_dev_run
+from lightning_fax._lightning.trainer import datamodule_of, is_dev_run
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Linear
@@ -46,9 +46,6 @@ class AlphaScheduler(Callback):
         alpha: The alpha of the current, or the last, training batch.
     """
 
-    _objective: Objective | None = None  # for a callback that an earlier release pickled
-    _swapped: SwappedScore | None = None
-
     def __init__(
         self,
         schedule: Callable[..., Any] = Linear(),  # noqa: B008
@@ -68,6 +65,7 @@ class AlphaScheduler(Callback):
         self._schedule, self._duration, self._hold_back = schedule, duration, hold_back
         self._interval = choice("interval", interval, ("epoch", "step"))
         self._objective = None if objective is None else as_objective(objective)
+        self._swapped: SwappedScore | None = None
         self._reset(seed=0)
 
     def _reset(self, seed: int) -> None:
@@ -82,7 +80,8 @@ class AlphaScheduler(Callback):
         self._mirror: Mirror | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._objective is not None and stage in ("fit", "validate"):
+        wrapped = isinstance(datamodule_of(trainer), FaXDataModule)
+        if self._objective is not None and (stage == "fit" or (stage == "validate" and wrapped)):
             self._swapped = self._swapped_score(trainer, self._objective)
         if stage == "fit":
             self._reset(shared_seed(trainer))

@@ -19,7 +19,7 @@ from lightning_fax._core.checks import UsageError, choice, count
 from lightning_fax._core.files import AnyPath, check_output
 from lightning_fax._fax import expansion, monitor
 from lightning_fax._fax.callback import AlphaScheduler
-from lightning_fax._fax.finished import Finished, fingerprint, summary
+from lightning_fax._fax.finished import Finished, described, fingerprint, summary
 from lightning_fax._fax.focusing import seeded
 from lightning_fax._fax.views import Scored, checked, scored
 from lightning_fax._fax.wrapper import FaXDataModule
@@ -84,7 +84,9 @@ def compare_focus(
         for name, plan in plans.items():
             with seeded(seed):
                 model, trainer = makers.made()
-                path = _folder(folder, trainer) / f"run-{plan.fingerprint(model, trainer, datamodule, seed)}.pt"
+                path = (
+                    _folder(folder, trainer) / f"run-{plan.fingerprint(model, trainer, datamodule, resolved, seed)}.pt"
+                )
                 if path.exists():
                     run, reused = Finished.load(path), reused + 1
                 else:
@@ -119,11 +121,14 @@ class _OneSplit(FaXDataModule):
 
 @dataclass(frozen=True)
 class _Plan:
+    name: str
     data: FaXDataModule
     schedule: Callable[[float], float]
 
-    def fingerprint(self, model: LightningModule, trainer: Trainer, scoring: Wrapper, seed: int) -> str:
-        """A focus may be any function, so it is known by what it makes of a validation batch."""
+    def fingerprint(
+        self, model: LightningModule, trainer: Trainer, scoring: Wrapper, objective: Objective, seed: int
+    ) -> str:
+        """A focus may be any function, so it is known by its settings and by what it makes of a validation batch."""
         own = self.data.focusing
         with seeded(_SPLIT_SEED), running(model, trainer, scoring) as runner, torch.no_grad():
             unwrapped(scoring).prepare_data()
@@ -137,13 +142,15 @@ class _Plan:
         sizes = [_size(part) for held in (training, loader) for part in (held, getattr(held, "dataset", None))]
         grouping = [getattr(scoring.batch_layout, name) for name in ("class_names", "group_keys", "group_names")]
         alphas = [float(self.schedule(step / 100)) for step in range(101)]
-        return fingerprint(
-            model, trainer, seed, own.strategy, own.mirror_scale, own.heads, alphas, sizes, batches, grouping
-        )
+        focuses = described([own.focus, checked(scoring).focusing.focus], objects=True)
+        mirror = (own.mirror_scale, own.heads) if own.strategy == "mirror" else None
+        steering = described(objective, objects=True) if _monitors(trainer) else None
+        settings = self.name, seed, own.strategy, mirror, focuses, alphas, steering
+        return fingerprint(model, trainer, settings, sizes, batches, grouping)
 
     def run(self, model: LightningModule, trainer: Trainer, scoring: Wrapper, objective: Objective) -> Finished:
         callbacks, start = callbacks_of(trainer), time.perf_counter()
-        if any(str(getattr(callback, "monitor", "")).startswith(monitor.NAME) for callback in callbacks):
+        if _monitors(trainer):
             callbacks.insert(0, _Scheduler(self.schedule, objective, scoring))
         else:
             callbacks.insert(0, AlphaScheduler(self.schedule))
@@ -170,6 +177,10 @@ class _Plan:
             {name: found.group_names for name, found in scores.items()},
             seconds,
         )
+
+
+def _monitors(trainer: Trainer) -> bool:
+    return any(str(getattr(callback, "monitor", "")).startswith(monitor.NAME) for callback in callbacks_of(trainer))
 
 
 def _cells(found: Scored) -> Tensor:
@@ -242,7 +253,7 @@ def _plans(data: Wrapper, runs: Sequence[str] | None, extra: Mapping[str, Any]) 
         AlphaScheduler(schedule := settings.pop("schedule", Constant(0)))  # refuses a bad one before any training
         wrapped = _OneSplit(unwrapped(data), **settings)
         wrapped.batch_layout = layout
-        plans[str(name)] = _Plan(wrapped, schedule)
+        plans[str(name)] = _Plan(str(name), wrapped, schedule)
     return plans
 
 
@@ -279,8 +290,8 @@ def _compared(found: Mapping[str, list[Finished]], objective: Objective, view: s
 
     def apply(model: nn.Module, name: str) -> None:
         weights, own = found[name][0].state_dict, model.state_dict()
-        shapes = [{k: getattr(v, "shape", None) for k, v in state.items()} for state in (weights, own)]
-        if shapes[0] != shapes[1]:
+        built = [key for key, value in own.items() if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)]
+        if own.keys() != weights.keys() or any(own[key].shape != weights[key].shape for key in built):
             raise UsageError("This model's weights differ in name or shape from the run's. Pass `make_model()`.")
         model.load_state_dict(weights)
 

@@ -1,6 +1,6 @@
 """Donors for the swapped view: a uniform sample of a whole split, since its batches are often sorted by class."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,38 +14,46 @@ _BYTES, _FEWEST, _MOST = 2**27, 128, 8192
 
 
 class Donors:
-    """Each row gets a random rank, and those of the lowest ranks are kept, on the host."""
+    """Each row gets a random rank, and those of the lowest ranks are kept, on the host and in their own shapes."""
 
     def __init__(self, batches: Iterable[Any], input_key: Key) -> None:
         generator = draws.generator("donors")
-        self._parts: list[Any] = []
-        self._ranks: list[Tensor] = []
-        self._capacity, self._limit = _MOST, 1.0
+        self._pools: dict[Any, list[tuple[Any, Tensor]]] = {}
+        self._capacity, self._limit, self._held = _MOST, 1.0, 0
         for batch in batches:
-            size = rows.count(fields.get(batch, input_key, "input_key"))
+            inputs = fields.get(batch, input_key, "input_key")
+            size, shape = rows.count(inputs), tuple(tensor.shape[1:] for tensor in rows.tensors_in(inputs))
             fitting = _BYTES * size // max(1, sum(tensor.nbytes for tensor in rows.tensors_in(batch)))
             self._capacity = min(self._capacity, max(_FEWEST, fitting))
             ranks = torch.rand(size, generator=generator)
-            if len(kept := (ranks < self._limit).nonzero()[:, 0]):
-                self._parts.append(_on(torch.device("cpu"), rows.take(batch, size, kept)))
-                self._ranks.append(ranks[kept])
-            if sum(map(len, self._ranks)) > 2 * self._capacity:
+            if len(kept := (ranks <= self._limit).nonzero()[:, 0]):
+                part = _on(torch.device("cpu"), rows.take(batch, size, kept))
+                self._pools.setdefault(shape, []).append((part, ranks[kept]))
+                self._held += len(kept)
+            if self._held > 2 * self._capacity:
                 self._prune()
-        if self._parts:
+        if self._held:
             self._prune()
 
-    def draw(self, size: int, device: torch.device, generator: torch.Generator) -> Any:
-        """Return a batch of ``size`` donors, whose tensors are on ``device``."""
-        held = len(self._ranks[0])
-        return _on(device, rows.take(self._parts[0], held, torch.randint(held, (size,), generator=generator)))
+    def draw(self, size: int, device: torch.device, generator: torch.Generator) -> Iterator[tuple[Tensor, Any]]:
+        """Draw a donor for each of ``size`` rows. For each shape, yield some rows' indices and their donors."""
+        drawn = torch.randint(self._held, (size,), generator=generator)
+        for ((pool, ranks),) in self._pools.values():
+            if len(served := ((drawn >= 0) & (drawn < len(ranks))).nonzero()[:, 0]):
+                yield served, _on(device, rows.take(pool, len(ranks), drawn[served]))
+            drawn = drawn - len(ranks)
 
     def _prune(self) -> None:
-        ranks = torch.cat(self._ranks)
-        kept = ranks.argsort()[: self._capacity]
-        pool = rows.concat(self._parts, len(self._ranks[0]))
-        self._parts, self._ranks = [rows.take(pool, len(ranks), kept)], [ranks[kept]]
-        if len(ranks) > self._capacity:
-            self._limit = float(ranks[kept[-1]])
+        if self._held > self._capacity:
+            ranks = torch.cat([ranks for parts in self._pools.values() for _, ranks in parts])
+            self._limit = float(ranks.kthvalue(self._capacity).values)
+        pools, self._pools, self._held = self._pools, {}, 0
+        for shape, parts in pools.items():
+            ranks = torch.cat([ranks for _, ranks in parts])
+            if len(kept := ranks.argsort()[: int((ranks <= self._limit).sum())]):
+                pool = rows.concat([part for part, _ in parts], len(parts[0][1]))
+                self._pools[shape] = [(rows.take(pool, len(ranks), kept), ranks[kept])]
+                self._held += len(kept)
 
 
 def _on(device: torch.device, batch: Any) -> Any:

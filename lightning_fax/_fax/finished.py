@@ -1,7 +1,11 @@
 """The finished runs of a comparison on disk, each under a name that says what went into it."""
 
 import hashlib
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ from lightning_fax._core.files import atomic_write
 from lightning_fax._lightning.trainer import callbacks_of
 
 _FORMAT_VERSION = 1
+_MOST_ITEMS = 1000
 _TRAINER_SETTINGS = (
     "max_epochs",
     "max_steps",
@@ -53,8 +58,8 @@ def fingerprint(model: LightningModule, trainer: Trainer, *others: Any) -> str:
     """Return a name that changes with the initial weights, the settings that can be seen, and ``others``."""
     weights = [tensor for tensor in rows.tensors_in(model.state_dict()) if not nn.parameter.is_lazy(tensor)]
     parts = [
-        [(type(module).__name__, _settings(vars(module))) for module in model.modules()],
-        _settings(model.hparams),
+        [(type(module).__name__, described(vars(module))) for module in model.modules()],
+        described(model.hparams),
         [getattr(trainer, name) for name in _TRAINER_SETTINGS],
         [(callback.state_key, getattr(callback, "patience", None)) for callback in callbacks_of(trainer)],
         summary(weights),
@@ -69,8 +74,21 @@ def summary(value: Any) -> list[Any]:
     return [(tuple(tensor.shape), f"{tensor.sum():.5g}", f"{tensor.norm():.5g}") for tensor in tensors]
 
 
-def _settings(attributes: Any) -> dict[str, Any]:
-    def is_plain(value: Any) -> bool:
-        return all(map(is_plain, value)) if type(value) in (list, tuple) else isinstance(value, int | float | str)
-
-    return {name: value for name, value in attributes.items() if is_plain(value) and not name.startswith("_")}
+def described(value: Any, objects: bool = False, depth: int = 8) -> Any:
+    """Return the settings that ``value`` holds as plain values. Other ``objects`` are opened only on request."""
+    if value is None or isinstance(value, int | float | str | range):
+        return value
+    if not depth:
+        return None
+    inner = partial(described, objects=objects, depth=depth - 1)
+    if isinstance(value, Mapping):
+        return sorted((str(key), repr(inner(item))) for key, item in value.items() if not str(key).startswith("_"))
+    if isinstance(value, Sequence):
+        return [inner(item) for item in islice(value, _MOST_ITEMS)]
+    if isinstance(value, partial):
+        return inner([value.func, value.args, value.keywords])
+    if hasattr(value, "__qualname__"):
+        return value.__qualname__
+    if objects or isinstance(value, Namespace) or is_dataclass(value):
+        return type(value).__qualname__, inner(getattr(value, "__dict__", None))
+    return type(value).__qualname__

@@ -58,11 +58,18 @@ class Focusing:
         """Return a batch in which each sample has the removed part of one of ``donors``."""
         context = self.context(0.0, draws.generator("swapped", index))
         inputs, focus = context.inputs(batch), as_batch_focus(without_swapping(self.focus))
-        drawn = donors.draw(rows.count(inputs), rows.tensors_in(inputs)[0].device, context.generator)
+        size, device = rows.count(inputs), rows.tensors_in(inputs)[0].device
+        served, drawn = zip(*donors.draw(size, device, context.generator), strict=True)
         with seeded(context.generator.initial_seed()):
             if index == 0:
                 focus._check_values(batch, context)
-            return expansion.conformed(batch, focus._swap(batch, drawn, context), context)
+            if len(drawn) == 1:
+                return expansion.conformed(batch, focus._swap(batch, drawn[0], context), context)
+            parts = [
+                focus._swap(rows.take(batch, size, k), some, context) for k, some in zip(served, drawn, strict=True)
+            ]
+        swapped = rows.take(rows.concat(parts, len(served[0])), size, torch.cat(served).argsort())
+        return expansion.conformed(batch, swapped, context)
 
     def donors(self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None) -> Donors:
         """Read a whole split, through ``transfer``, and keep a sample. The global generators are left as they were."""

@@ -51,15 +51,15 @@ class Mirror:
             hook.chosen, hook.fired, hook.misfit = chosen, False, None
         self._trained = False
         if not self._verified:
-            self._witness = Witness(self._model, tensor, self._trial)
+            self._witness = Witness(self._model, next(iter(self._hooks)), tensor, self._trial)
 
-    def before_backward(self, loss: Tensor) -> None:
+    def before_backward(self, loss: Tensor | None) -> None:
         """Check, once, that the step keeps the pairs together, and that a guessed head is the only way to the loss."""
         witness, self._witness, self._trained = self._witness, None, True
         if witness is None:
             return
         name, hook = next(iter(self._hooks.items()))
-        if self._guessed and hook.fired and (others := witness.beside(name, loss)):
+        if self._guessed and hook.fired and loss is not None and (others := witness.bypassing(loss)):
             raise self._problem(name, f"is the last nn.Linear, but the loss also takes the outputs of {others[-1]!r}")
         if witness.rows_were_mixed():
             raise UsageError(
@@ -70,8 +70,10 @@ class Mirror:
     def disarm(self) -> None:
         """End the batch, and refuse a step that trained and was not mirrored."""
         self._trial.close()
-        self._witness = None
         always = getattr(self._model, "automatic_optimization", True)  # otherwise the parts may take turns
+        if not always and self._witness and self._witness.saw_gradients:  # a bare `loss.backward()` calls no hook
+            self.before_backward(None)
+        self._witness = None
         for name, hook in self._hooks.items():
             hook.chosen = None
             if hook.misfit is not None:

@@ -1,6 +1,6 @@
 """What a user's training step does with one batch, as far as mirroring depends on it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,23 +13,35 @@ _FEWEST = 6  # with fewer values a row, two rows explain a third by chance
 
 
 class Witness:
-    """Sees what the first layer gets, and where in the graph each linear layer's output lies."""
+    """Sees what the first layer gets, and where in the graph each layer's output lies."""
 
-    def __init__(self, model: nn.Module, inputs: Tensor, undo: ExitStack) -> None:
-        self._shape, self._given = inputs.shape, _sample(inputs)
+    def __init__(self, model: nn.Module, head: str, inputs: Tensor, undo: ExitStack) -> None:
+        self._head, self._size, self._given = head, (len(inputs), inputs.numel()), _sample(inputs)
         self._got: Tensor | None = None
         self._outputs: list[tuple[str, Any]] = []
+        self._linear = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in model.named_modules():
-            if isinstance(module, nn.Linear):
+            if name == head or next(module.parameters(recurse=False), None) is not None:
                 undo.enter_context(module.register_forward_hook(_Probe(partial(self._after, name))))
             if next(module.children(), None) is None and not isinstance(module, torch.jit.ScriptModule):
                 undo.enter_context(module.register_forward_pre_hook(_Probe(self._before)))
 
-    def beside(self, head: str, loss: Tensor) -> list[str]:
-        """Return the linear layers that reach ``loss``, and do not feed ``head``."""
-        others = _upstream([loss.grad_fn]) - _upstream(node for name, node in self._outputs if name == head)
-        return [name for name, node in self._outputs if node in others]
+    @property
+    def saw_gradients(self) -> bool:
+        return any(node is not None for _, node in self._outputs)
+
+    def bypassing(self, loss: Tensor) -> list[str]:
+        """Return the layers that reach ``loss`` around the head, and the linear ones that follow it.
+
+        One that feeds the head may, as under a penalty on the features, unless more layers follow the head.
+        """
+        heads = {node for name, node in self._outputs if name == self._head}
+        before, reached = _upstream(heads), _upstream([loss.grad_fn], heads)
+        layers = [(name, node) for name, node in self._outputs if node in reached]
+        after = {node for _, node in layers if node not in before and heads & _upstream([node])}
+        around = [name for name, node in layers if node not in after and (after or node not in before)]
+        return around + [name for name, node in layers if node in after and name in self._linear]
 
     def rows_were_mixed(self) -> bool:
         """Whether most rows that the first layer got are another row of the batch, or a blend with one."""
@@ -41,12 +53,18 @@ class Witness:
         unexplained = remains.square().sum(1)
         # Take each row's own direction out of every possible partner, and see whether one explains what remains.
         apart = (lengths - overlaps.square() / lengths[:, None]).clamp_min(1e-9 * lengths)
-        explained = ((remains @ given.T).square() / apart).amax(1)
+        twins = torch.eye(len(given), dtype=torch.bool).roll(len(given) // 2, 1)  # they explain a changed hidden part
+        explained = ((remains @ given.T).square() / apart).masked_fill(twins, 0).amax(1)
         mixed = (unexplained > 1e-3 * got.square().sum(1)) & (explained > 0.9999 * unexplained)
         return bool(mixed.double().mean() > 0.5)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if self._got is None and args and isinstance(args[0], Tensor) and args[0].shape == self._shape:
+        if (
+            self._got is None
+            and args
+            and isinstance(args[0], Tensor)
+            and (*args[0].shape[:1], args[0].numel()) == self._size
+        ):
             self._got = _sample(args[0])
 
     def _after(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -72,10 +90,10 @@ def _sample(inputs: Tensor) -> Tensor:
     return flat[:, :: -(-flat.shape[1] // _VALUES)].cpu().double().nan_to_num(0, 0, 0)
 
 
-def _upstream(nodes: Iterable[Any]) -> set[Any]:
+def _upstream(nodes: Iterable[Any], stops: Container[Any] = ()) -> set[Any]:
     found, waiting = set(), list(nodes)
     while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
+        if (node := waiting.pop()) is not None and node not in found and node not in stops:
             found.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return found

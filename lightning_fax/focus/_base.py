@@ -1,10 +1,13 @@
 """The full form of a focus, which sees the whole batch."""
 
+import pickle
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,9 +71,9 @@ class BatchFocus(ABC):
 
         A random focus already shows that part meaning nothing, and a difference of two draws is no input at all.
         """
-        before = context.generator.get_state()
+        before = _random_states(context)
         focused = self(with_copied_inputs(batch, context), context)
-        if not torch.equal(before, context.generator.get_state()):
+        if before != _random_states(context):
             return focused
         full, bare = context.inputs(donors), context.inputs(self(with_copied_inputs(donors, context), context))
         return context.with_inputs(batch, _with_removed_part(context.inputs(focused), full, bare))
@@ -114,6 +117,10 @@ def map_tensors(function: Callable[..., Tensor], first: Any, *others: Any) -> An
     return fields.replace(
         first, {key: map_tensors(function, *(fields.get(part, key) for part in (first, *others))) for key in keys}
     )
+
+
+def _random_states(context: FocusContext) -> bytes:
+    return pickle.dumps((context.generator.get_state().numpy(), np.random.get_state(), random.getstate()))
 
 
 def _with_removed_part(focused: Any, donor: Any, bare_donor: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fax._core import rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax.focus._base import (
     ROUNDING,
@@ -82,8 +81,11 @@ class _Function(BatchFocus):
         if not isinstance(inputs, Tensor) or isinstance(self.function, Normalized):
             return
         _warn_of_clamping(inputs, context.inputs(self(with_copied_inputs(batch, context), context)))
-        copies = rows.take(batch, len(inputs), torch.zeros(len(inputs), dtype=torch.long))
-        tries = [context.inputs(self(with_copied_inputs(copies, context), context)) for _ in range(_TRIES)]
+        copies = context.with_inputs(batch, inputs[:1].expand_as(inputs))
+        try:
+            tries = [context.inputs(self(with_copied_inputs(copies, context), context)) for _ in range(_TRIES)]
+        except Exception:  # a function of the whole batch, such as whitening, may need different rows
+            return
         if len(inputs) < _COPIES or any(getattr(result, "shape", None) != inputs.shape for result in tries):
             return
         results = torch.stack(tries).nan_to_num()
@@ -122,7 +124,7 @@ def _is_torchvision(transform: Any) -> bool:
     """Whether all its steps are torchvision's own. One of the user's may need the batch dimension."""
     steps = list(transform) if type(transform) is nn.Sequential else getattr(transform, "transforms", None)
     kind = type(transform)
-    ours = kind is nn.Sequential or (kind.__module__.startswith("torchvision.") and kind.__name__ != "Lambda")
+    ours = kind is nn.Sequential or (kind.__module__.startswith("torchvision.transforms") and kind.__name__ != "Lambda")
     return ours and all(map(_is_torchvision, steps or ()))
 
 

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields, rows
+from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax.focus._base import FocusContext, Normalized, describe, per_channel
+from lightning_fax.focus._tokens import spliced
+
+_MASK = "attention_mask"
 
 
 class Hide(Normalized):
@@ -25,6 +28,7 @@ class Hide(Normalized):
         token_ids: Ids to hide wherever they stand. The attention mask is kept.
         fill: The value, or one for each column or channel. For tokens, an id such as the tokeniser's mask token.
         key: The field to change, where the inputs have several. For tokens it is "input_ids" by default.
+        pad_id: For swapping tokens: the id that pads a text. An `attention_mask` beside the ids is kept in step.
         mean: The per-channel mean of normalised images. ``fill`` is then a colour, so that 0 is black.
         std: The per-channel standard deviation that goes with ``mean``.
     """
@@ -37,6 +41,7 @@ class Hide(Normalized):
         token_ids: int | Sequence[int] | None = None,
         fill: float | Sequence[float] = 0,
         key: int | str | None = None,
+        pad_id: int = 0,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
@@ -45,6 +50,7 @@ class Hide(Normalized):
             raise UsageError("Hide needs exactly one of `columns`, `region` and `token_ids`. Join several by Compose.")
         self.columns, self.region = _whole_numbers("columns", columns), _whole_numbers("region", region)
         self.token_ids, self.fill, self.key = _whole_numbers("token_ids", token_ids), fill, key
+        self.pad_id = count("pad_id", pad_id, low=0)
         if self.region and (len(self.region) != 4 or min(self.region[2:]) < 1):
             raise UsageError(f"`region` must be (top, left, height, width), with sides from 1 up, but is {region!r}.")
         if mean is not None and not self.region:
@@ -71,24 +77,26 @@ class Hide(Normalized):
         inputs = context.inputs(batch)
         own, other = self._values(inputs), self._values(context.inputs(donors))
         if self.token_ids:
-            swapped = self._with_words_of(own, other)
-        else:
-            swapped = own.clone()
-            swapped[self._place(own)] = other[self._place(other)]
+            return self._with_words_of(batch, other, context)
+        swapped, part = own.clone(), other[self._place(other)]
+        for dim in range(1, own.ndim - 1) if self.columns else ():  # a shorter series is repeated, a longer one cut
+            part = part.index_select(dim, torch.arange(own.shape[dim], device=own.device) % part.shape[dim])
+        swapped[self._place(own)] = part
         return context.with_inputs(batch, self._with_values(inputs, swapped))
 
-    def _with_words_of(self, own: Tensor, other: Tensor) -> Tensor:
-        """The nth hidden token becomes the donor's nth. Where either text lacks one, the donor's token there is taken.
-
-        ``fill`` would mark the place, and so give away a word that only some classes have.
-        """
-        mine, theirs, there = self._is_hidden(own), self._is_hidden(other), rows.fitted(other, own.shape[1:])
-        in_order = other.gather(-1, (~theirs).byte().argsort(dim=-1, stable=True))
-        nth = mine.cumsum(-1) - 1
-        given = in_order.gather(-1, nth.clamp(0, other.shape[-1] - 1))
-        given = torch.where(nth < theirs.sum(-1, keepdim=True), given, there)
-        gained = rows.fitted(theirs, own.shape[1:]) & ~mine.any(-1, keepdim=True)
-        return torch.where(mine, given, torch.where(gained, there, own))
+    def _with_words_of(self, batch: Any, other: Tensor, context: FocusContext) -> Any:
+        inputs = context.inputs(batch)
+        own = self._values(inputs)
+        holder = next((part for part in (inputs, batch) if fields.has(part, _MASK)), None)
+        mask = None if holder is None else fields.get(holder, _MASK)
+        real = (own != self.pad_id).flip(-1).cumsum(-1).flip(-1) > 0 if mask is None else mask != 0
+        ids, real = spliced(own, self._is_hidden(own) & real, real, other, self._is_hidden(other), self.pad_id)
+        inputs = self._with_values(inputs, ids)
+        if mask is not None and holder is not batch:
+            inputs = fields.replace(inputs, {_MASK: real.to(mask.dtype)})
+        elif mask is not None:
+            batch = fields.replace(batch, {_MASK: real.to(mask.dtype)})
+        return context.with_inputs(batch, inputs)
 
     def _is_hidden(self, ids: Tensor) -> Tensor:
         if ids.is_floating_point():

@@ -146,6 +146,26 @@ class TwoHeads(Net):
         return F.cross_entropy(self.head(features), batch[1]) + self.other(features).square().mean()
 
 
+class Gated(Net):
+    """Its last nn.Linear is a gate, and its classifier a convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.gate = nn.Conv1d(8, 3, 1), nn.Linear(8, 8)
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.head((features * self.gate(features).sigmoid())[..., None])[..., 0]
+
+
+class BareBackward(TwoHeads):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        F.cross_entropy(self(batch[0]), batch[1]).backward()
+        self.optimizers().step()
+
+
 @pytest.mark.parametrize(
     ("make", "head", "message"),
     [
@@ -155,6 +175,8 @@ class TwoHeads(Net):
         (lambda: stepping(lambda net, x: net(0.7 * x + 0.3 * x.roll(1, 0))), None, "shuffles or mixes"),
         (HeadFirst, None, "also takes the outputs of 'head'"),
         (TwoHeads, None, "also takes the outputs of 'head'"),
+        (Gated, None, "also takes the outputs of"),
+        (BareBackward, None, "was not called"),
         (Net, "classifier", "'classifier' is no submodule"),
     ],
 )
@@ -196,3 +218,12 @@ def test_manual_optimisation_gives_the_same_run():
             self.optimizers().step()
 
     assert same_weights(weights(fit(Manual())), weights(fit(Net())))
+
+
+def test_a_step_may_transform_the_hidden_column_and_penalise_its_features():
+    def step(net, x):
+        features = net.body(torch.column_stack([x[:, 0].abs().log1p(), x[:, 1:]]))
+        return net.head(features) + 0.01 * features.square().mean()
+
+    model = fit(stepping(step), wrapper={"focus": focus.Hide(columns=0, fill=15)})
+    assert not torch.equal(model.head.weight, Net().head.weight)

@@ -95,10 +95,25 @@ def test_a_focus_that_changes_nothing_is_named():
 def test_donors_are_a_bounded_and_even_sample_of_batches_of_any_width(monkeypatch):
     monkeypatch.setattr(donors, "_MOST", 400)
     batches = ({"ids": torch.full((50, 2 + k % 3), k), "file": [str(k)] * 50, "epoch": 7} for k in range(100))
-    drawn = donors.Donors(batches, "ids").draw(20_000, torch.device("cpu"), torch.Generator().manual_seed(0))
-    assert drawn["file"] == [str(k) for k in drawn["ids"][:, 0].tolist()]
-    assert (drawn["ids"].shape, drawn["epoch"]) == ((20_000, 4), 7)
-    assert (drawn["ids"][:, 0] // 25).bincount().tolist() == pytest.approx([5000] * 4, abs=1300)
+    sources = []
+    for _, drawn in donors.Donors(batches, "ids").draw(20_000, torch.device("cpu"), torch.Generator().manual_seed(0)):
+        assert drawn["file"] == [str(k) for k in drawn["ids"][:, 0].tolist()]
+        assert (drawn["ids"].shape[1], drawn["epoch"]) == (2 + drawn["ids"][0, 0] % 3, 7)
+        sources.append(drawn["ids"][:, 0])
+    assert len(torch.cat(sources)) == 20_000
+    assert (torch.cat(sources) // 25).bincount().tolist() == pytest.approx([5000] * 4, abs=1300)
+
+
+@pytest.mark.parametrize("chosen", [focus.Hide(columns=-1), focus.Hide(region=(-1, -1, 1, 1))])
+def test_batches_of_different_sizes_swap_real_values_and_keep_their_rows(chosen):
+    batches = [(torch.full((20, steps, 2), float(steps)), torch.arange(20)) for steps in (3, 6)]
+    swap = FaXDataModule(Data(), focus=chosen).focusing.swapper(batches)
+    for inputs, labels in batches:
+        inputs[:, 0, 0] = labels
+        swapped, order = swap((inputs, labels))
+        assert set(swapped[:, -1, -1].tolist()) == {3, 6}
+        assert torch.equal(swapped[..., 0], inputs[..., 0])
+        assert torch.equal(order, labels)
 
 
 def test_the_figure_of_samples_undoes_a_normalisation_that_the_focus_knows():
@@ -146,6 +161,7 @@ def test_logging_changes_neither_the_training_nor_the_users_metrics():
         model, run = Net(), trainer(AlphaScheduler(objective=objective), limit_val_batches=3)
         run.fit(model, FaXDataModule(Leaky(), focus=HIDE, strategy="mirror"))
         found.append((weights(model), run.callback_metrics["val_loss"]))
+    assert list(run.validate(model, Leaky(), verbose=False)[0]) == ["val_loss"]
     assert same_weights(found[0][0], found[1][0])
     assert found[0][1] == found[1][1]
 
@@ -188,6 +204,23 @@ def test_an_interrupted_comparison_goes_on_and_a_changed_one_does_not():
     resumed = compared(**options)
     assert (fits.started, resumed.validation, resumed.test) == (10, whole.validation, whole.test)
     assert whole.validation["plain"].support.sum() == 2 * 450
+
+
+def test_runs_that_look_alike_on_the_first_batch_or_differ_inside_a_dict_are_all_trained():
+    def make(rate):
+        model = Net(lr=0.05)
+        model.head = nn.LazyLinear(3)
+        model.save_hyperparameters({"optimizer": {"lr": rate}})
+        return model
+
+    fits, data = Fits(), Leaky()
+    data.val_set.tensors[0][:64, 3:] = 0
+    options = {"runs": ["focused", "swapping"], "make_trainer": lambda: trainer(fits, max_epochs=1), "folder": "kept"}
+    for rate, started in ((1, 2), (1, 2), (2, 4)):
+        found = compared(lambda rate=rate: make(rate), data, **options)
+        assert fits.started == started
+    found.apply(model := make(2))
+    assert torch.equal(found.test[found.best].confusion, confusion_of(model, data.test_set))
 
 
 def test_all_seeds_get_one_split_and_may_monitor_the_swapped_score():

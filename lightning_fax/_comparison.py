@@ -193,10 +193,16 @@ class Comparison:
             lines.append(f"This data cannot tell {names} from {plain(self.best, 48)} (paired bootstrap, 95%).")
         if (reference := next(iter(self.validation))) != self.best:
             lines.append(f"Against {plain(reference, 48)}: {_changes(self.validation[reference], best)}.")
-            lines += filter(None, [best._given_up(self.validation[reference])])
+            lines += self._given_up()[:1]
         if self.floors_met:
             lines.append(self._floors())
         return [*lines, *self.notes, *filter(None, [best._thin_support()])]
+
+    def _given_up(self) -> list[str]:
+        """Test data may show a class that the validation data lacks."""
+        reference = next(iter(self.validation))
+        splits = (split for split in (self.validation, self.test) if {self.best, reference} <= split.keys())
+        return [text for split in splits if (text := split[self.best]._given_up(split[reference]))]
 
     def _floors(self) -> str:
         held_out = {"validation": self.validation, "test": self.test}
@@ -220,7 +226,7 @@ class Comparison:
         if split == "test" and not unmet and best.violation:
             unmet = f"The floors are met on the validation data, but on the test data {best._unmet()}."
         thin = self.validation[self.best]._thin_support()
-        shown = (thin, self.validation[self.best]._given_up(self.validation[reference]))
+        shown = (thin, *self._given_up())
         remarks = [remark for remark in self._remarks() if remark not in shown]
         return Page(
             f"Best for {plain(best.objective, 60)}: {plain(self.best, 48)}",
@@ -330,7 +336,7 @@ def interval_of(objective: Objective, scores: Scores) -> tuple[float, float]:
     *groups, labels, predicted = places.repeat_interleave(scores.counts[tuple(places.T)], 0).T.contiguous()
     bound, options = objective.bind(class_names=scores.class_names), dict[str, Any]()
     if scores.group_names:
-        bound = bound.bind(group_names=scores.group_names)
+        bound = Objective.bind(bound, group_names=scores.group_names)  # a user's own `bind` need not know of groups
         options = {"groups": groups[0], "num_groups": len(scores.group_names)}
     return compared(bound, {"": Trial(predicted, 0)}, labels, len(scores.confusion), **options).intervals[""]
 

@@ -78,3 +78,9 @@ def test_files_hold_it_all_and_names_stay_text(tmp_path):
         found.save(tmp_path / "c.xlsx")
     with pytest.raises(ValueError, match="no weights"):
         pickle.loads(pickle.dumps(found)).apply(torch.nn.Identity())
+
+
+def test_a_class_that_is_always_found_still_has_an_interval():
+    labels = (torch.arange(10) == 0).long()
+    found = compared(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
+    assert found.intervals["perfect"][0] < 0.8

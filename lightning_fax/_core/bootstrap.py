@@ -19,7 +19,8 @@ def resampled(
     """Return draws by classifiers: the ``value`` of each one's confusion matrix, with the samples reweighted alike.
 
     This is Rubin's Bayesian bootstrap, which never empties a rare class. Samples that all classifiers treat alike
-    share a weight, so a draw costs less than the data's size.
+    share a weight, so a draw costs less than the data's size. As in Jeffreys's interval, each row of the matrix gets
+    half a hit and half a miss, or one with a recall of 0 or 1 would add no width.
 
     Args:
         value: From a float64 matrix of ``shape`` that sums to the number of samples, to a number.
@@ -32,7 +33,12 @@ def resampled(
         kinds = (kinds * shape[-1] + run).unique(return_inverse=True)[1]
     sizes = kinds.bincount()
     example = torch.empty_like(sizes).scatter_(0, kinds, torch.arange(len(kinds)))
-    entries = [cells[example] * shape[-1] + runs[:, example] for runs in predictions]
+    rows, classes = cells.unique(), shape[-1]
+    prior = torch.cat([rows * classes + (rows + miss) % classes for miss in (0, 1)])
+    entries = [
+        torch.cat([cells[example] * classes + runs[:, example], prior.expand(len(runs), -1)], 1) for runs in predictions
+    ]
+    sizes = torch.cat([sizes, torch.full(prior.shape, 0.5)])
     rng, size = np.random.default_rng(0), math.prod(shape)
     values = torch.empty(min(_DRAWS, max(_FEWEST_DRAWS, _ENTRIES // size)), len(entries), dtype=torch.float64)
     for draw in values:

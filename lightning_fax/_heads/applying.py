@@ -19,7 +19,7 @@ from lightning_fax._scoring.replace_head import replace_head
 from lightning_fax._scoring.runner import Read
 
 _BATCHES = 2
-_DRIFT = 0.02  # of the features' norm; half precision stays below this
+_DRIFT = 0.005  # of the features' spread between samples; another kernel's rounding stays below this
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,7 @@ class Applier:
                 bias, start = parameters[name].detach(), self.biases[name]
                 changes.callback(bias.copy_, bias.clone())
                 bias.copy_(start + (found.bias if len(start) > 1 else found.bias.diff()))
-            if not _near(
-                *(x - x[:, :1] for x in (_outputs(self.run, model, None, self.batches), found.logits(self.seen)))
-            ):
+            if not _moved_by(found.bias, self.seen, _outputs(self.run, model, None, self.batches)):
                 raise UsageError(
                     "No bias of this model takes the offsets so that it predicts as was scored. It is as it was. Add "
                     f"`comparison.offsets[{method!r}]` to its logits yourself, or end it in an nn.Linear."
@@ -89,7 +87,15 @@ def _outputs(run: Callable[..., Any], model: nn.Module, head: Head | None, batch
         return torch.cat([(read.features if head else read.logits).cpu().float() for read in reads])  # type: ignore[union-attr]
 
 
-def _near(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and bool(
-        (found - expected).nan_to_num().norm() <= _DRIFT * expected.nan_to_num(0, 0, 0).norm()
-    )
+def _near(found: Tensor, seen: Tensor) -> bool:
+    allowed = _DRIFT * (seen - seen.mean(0)).norm() + 1e-5 * seen.norm()
+    return found.shape == seen.shape and bool((found - seen).norm() <= allowed)
+
+
+def _moved_by(offsets: Tensor, before: Tensor, after: Tensor) -> bool:
+    """Whether the logits changed by ``offsets``, apart from what all classes of a row share."""
+    if before.shape != after.shape:
+        return False
+    wanted, errors = (offsets - offsets.mean()).expand_as(before), (after - before - offsets).nan_to_num()
+    allowed = 0.1 * wanted.norm() + 1e-5 * before.nan_to_num(0, 0, 0).norm()
+    return bool((errors - errors.mean(1, keepdim=True)).norm() <= allowed)

@@ -31,6 +31,7 @@ class FeatureCache:
     pool: Tensor | None = None
     test: Split | None = None
     test_group_names: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def view(self) -> str | None:

@@ -1,6 +1,5 @@
 """Every cheap remedy on one cache of features, side by side."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,12 +7,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from lightning_fax._comparison import Comparison, Trial, compared
 from lightning_fax._core.checks import UsageError, choice
 from lightning_fax._heads.applying import Applier
+from lightning_fax._heads.cache import FeatureCache
 from lightning_fax._heads.linear import Linear, Shift
 from lightning_fax._heads.problem import FOLDS, Problem
 from lightning_fax._heads.reading import Reader, set_up_test, wrapped
@@ -23,9 +22,8 @@ from lightning_fax._lightning.trainer import first_of
 from lightning_fax._reports import some
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.head import Head, find_head
-from lightning_fax._scoring.replace_head import check_linear
+from lightning_fax._scoring.logits import PASS_FORWARD, PROBABILITIES, like_probabilities
 from lightning_fax._scoring.runner import Runner, running
-from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
@@ -74,14 +72,11 @@ def compare(
             test = set_up_test(source.base)
         except Exception as error:  # a fit never runs this code, and the comparison does not need it
             unscored.append(f"{_UNSCORED} {type(error).__name__}: {error}")
-    target, start, no_head = _linear_head(model, head, run, source)
+    trains = not set(asked or METHODS) <= set(ON_LOGITS)
+    target, cache, no_head = _validation(model, head, run, partial(Reader, source=source, shared=shared), trains, test)
+    start = Linear.of(target).under(runner.trainer) if target else Shift.zero(cache.validation.features)
     with run(model, head=target) as runner:
-        reader, trains = Reader(runner, source, shared), not set(asked or METHODS) <= set(ON_LOGITS)
-        if target:
-            _check_classes(target.num_classes)
-            reader.check_memory(target.width, trains, test)
-        cache = reader.validation()
-        start = start.to(strategy.root_device) if start else Shift.zero(cache.validation.features)
+        reader = Reader(runner, source, shared)
         _check_classes(start.num_classes, cache.num_groups)
         left_out = _cannot_run(Problem.of(resolved, cache, start), no_head)
         _chosen(asked, left_out)
@@ -93,9 +88,8 @@ def compare(
         except UsageError as error:
             unscored.append(f"{_UNSCORED} {error}")
         problem = Problem.of(resolved, cache, start)
-        if cache.group_names and not cache.has_training_groups:
-            left_out.setdefault("reweighted", "It needs groups in the training data, and an objective about groups.")
-        trials, heads = _try_all(runner, problem, _chosen(asked, left_out))
+        left_out = _unsuited(cache) | left_out
+        trials, heads = _try_all(runner, problem, _chosen(asked, left_out), None if asked else left_out)
         if shared:
             trials, heads = strategy.broadcast((trials, heads))
         loader = first_of(source.base.val_dataloader())
@@ -109,7 +103,7 @@ def compare(
         groups=split.groups,
         num_groups=cache.num_groups,
         view=cache.view,
-        notes=[*_notes(problem, {} if asked else left_out), *unscored],
+        notes=[*_notes(problem, {} if asked else left_out), *cache.notes, *unscored],
         apply=Applier.of(model, target, heads, run, loader),
     )
     return replace(comparison, offsets={name: tuple(values.tolist()) for name, values in shifts.items()})
@@ -130,23 +124,29 @@ def _check_classes(num_classes: int, num_groups: int = 1) -> None:
     limits.check_memory(_TABLES * 8 * num_groups * num_classes**2, f"The counts of {num_classes:,} classes", way_out)
 
 
-def _linear_head(
-    model: nn.Module, name: str | None, run: Callable[..., Any], source: PairSource
-) -> tuple[Head | None, Linear | None, str | None]:
-    """Return the head and its weights or, where none is named and the first batch shows none, the reason."""
-    if name is None and not any(isinstance(module, nn.Linear) for module in model.modules()):
-        return None, None, "The model has no nn.Linear."
-    try:
+def _validation(
+    model: nn.Module, name: str | None, run: Callable[..., Any], reader: Callable[..., Reader], trains: bool, test: Any
+) -> tuple[Head | None, FeatureCache, str | None]:
+    """Return the head and its validation features. Where none is named and none fits, return logits and the reason."""
+    no_head = "The model has no nn.Linear."
+    if name is not None or any(isinstance(module, nn.Linear) for module in model.modules()):
         target = find_head(model, name)
-        start = Linear.of(target)
-        with run(model, head=target) as runner, isolate_rng():
-            for read in runner.read(list(itertools.islice(first_of(source.base.val_dataloader()), 1))):
-                check_linear(target, read)
-    except UsageError as error:
-        if name is not None:
-            raise
-        return None, None, f"{str(error).partition('. ')[0]}. If another layer gives the logits, name it as `head=`."
-    return target, start, None
+        _check_classes(target.num_classes)
+        with run(model, head=target) as runner:
+            reader(runner).check_memory(target.width, trains, test)
+        try:
+            Linear.of(target)
+            with run(model, head=target) as runner:
+                return target, reader(runner).validation(), None
+        except UsageError as error:  # a fault of the data comes up again below
+            if name is not None:
+                raise
+            no_head = f"{str(error).partition('. ')[0]}. If another layer gives the logits, name it as `head=`."
+    with run(model) as runner:
+        cache = reader(runner).validation()
+    if like_probabilities(cache.validation.features):
+        raise UsageError(f"{PROBABILITIES} {PASS_FORWARD}")
+    return None, cache, no_head
 
 
 def _cannot_run(problem: Problem, no_head: str | None) -> dict[str, str]:
@@ -168,6 +168,16 @@ def _cannot_run(problem: Problem, no_head: str | None) -> dict[str, str]:
     return reasons
 
 
+def _unsuited(cache: FeatureCache) -> dict[str, str]:
+    """Return the reasons that only the training data shows."""
+    reasons, size = {}, len(cache.train_counts)
+    if not cache.has_training_groups:
+        reasons["reweighted"] = "It needs the validation data's groups in training, and an objective about groups."
+    if ((cache.validation.labels.bincount(minlength=size) == 0) & (cache.train_counts > 0)).any():
+        reasons["dfr"] = "It would never predict the classes that the validation data lacks."
+    return reasons
+
+
 def _chosen(asked: list[str] | None, left_out: dict[str, str]) -> list[str]:
     for name in asked or ():
         if name in left_out:
@@ -175,13 +185,21 @@ def _chosen(asked: list[str] | None, left_out: dict[str, str]) -> list[str]:
     return [name for name in METHODS if name in (asked or METHODS) and name not in left_out]
 
 
-def _try_all(runner: Runner, problem: Problem, names: list[str]) -> tuple[dict[str, Trial], dict[str, Linear]]:
+def _try_all(
+    runner: Runner, problem: Problem, names: list[str], left_out: dict[str, str] | None
+) -> tuple[dict[str, Trial], dict[str, Linear]]:
+    """A remedy that fails, as on a fold that is too thin for the objective, joins ``left_out`` where there is one."""
     remedies, trials, heads = Remedies(problem), {}, {}
     with runner.progress((), "Remedies", len(names) * (FOLDS + 1)) as bar:
         for name in names:
             bar.set_postfix_str(name)
-            trials[name], found = cross_fitted(problem, getattr(remedies, name), bar.update)
-            heads[name] = found.to("cpu")
+            try:
+                trials[name], found = cross_fitted(problem, getattr(remedies, name), bar.update)
+                heads[name] = found.to("cpu")
+            except UsageError as error:
+                if left_out is None or name == "as_is":
+                    raise
+                left_out[name] = f"On some of the rows: {error}"
     return trials, heads
 
 

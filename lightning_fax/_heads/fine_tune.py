@@ -75,7 +75,7 @@ def fine_tune_head(
     with run(verbose=verbose) as runner:
         source.base.prepare_data()
         source.setup("fit")
-        reader, start = Reader(runner, source), start.to(runner.trainer.strategy.root_device)
+        reader, start = Reader(runner, source), start.under(runner.trainer)
         reader.check_memory(target.width)
         cache = reader.validation()
         try_out(Problem.of(settings.objective, cache, start), settings)
@@ -89,7 +89,7 @@ def fine_tune_head(
         weights, report = runner.trainer.strategy.broadcast((tuned.state_dict(), report))  # ranks may differ in draws
         loader = whole_loader(source.base.val_dataloader())
     replace_head(target, weights, run, loader)
-    for message in (*rounds.warnings, *report._warnings()):
+    for message in (*problem.cache.notes, *rounds.warnings, *report._warnings()):
         warnings.warn(message, stacklevel=3)
     return report
 
@@ -106,5 +106,8 @@ def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Linear, Report]:
     report = with_offsets(problem.objective, report, candidates)
     if report.offsets is None:
         return best, report
-    best = run.heads[report.best_round].shifted(torch.tensor(report.offsets, dtype=torch.float64))
-    return best, replace(report, best=problem.scores_of(best))  # as the layer's own dtype rounds them
+    plain = run.heads[report.best_round]
+    best = problem.settled(shifted := plain.shifted(torch.tensor(report.offsets, dtype=torch.float64)), NONE_HELD)
+    if best is not shifted:
+        report = replace(report, offsets=tuple(best.offsets_from(plain).tolist()))
+    return best, replace(report, best=problem.scores_of(best))  # as the model will round them

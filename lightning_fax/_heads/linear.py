@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_fax._scoring.head import Head
 from lightning_fax._scoring.logits import by_class, predictions
 
+_HALVES = {"16": torch.float16, "bf16": torch.bfloat16}
 CHUNK = 2048  # rows at a time, which bounds the temporaries
 
 
@@ -22,6 +24,7 @@ class Linear:
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    half: torch.dtype | None = None  # what the model rounds the layer's inputs and outputs to
 
     @classmethod
     def of(cls, head: Head) -> "Linear":
@@ -30,6 +33,12 @@ class Linear:
             raise head.problem("computes its weight from other parameters", "Use the SelMixFineTune callback.")
         wide = weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32))
         return cls(wide, None, weight.dtype).holding(weight, bias)
+
+    def under(self, trainer: Trainer) -> "Linear":
+        """Return it on the Trainer's device, and rounding as the Trainer's precision does."""
+        own = self.dtype if self.dtype.itemsize < 4 else None
+        half = _HALVES.get(trainer.precision_plugin.precision.partition("-")[0], own)
+        return replace(self.to(trainer.strategy.root_device), half=half)
 
     def to(self, device: torch.device | str) -> "Linear":
         return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
@@ -69,7 +78,11 @@ class Linear:
         return {name: value.to("cpu", self.dtype) for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def _logits(self, rows: Tensor) -> Tensor:
-        return by_class(F.linear(rows.to(self.weight), self.weight, self.bias), len(rows))
+        def rounded(values: Tensor) -> Tensor:
+            return values.to(self.half or values.dtype).to(self.weight)
+
+        bias = None if self.bias is None else rounded(self.bias)
+        return by_class(rounded(F.linear(rounded(rows), rounded(self.weight), bias)), len(rows))
 
 
 class Shift(Linear):

@@ -1,5 +1,6 @@
 """What every remedy works on: cached features, an objective, the model's head, and folds of the validation rows."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._core import draws
+from lightning_fax._core.checks import UsageError
 from lightning_fax._heads.cache import FeatureCache, Split
 from lightning_fax._heads.linear import Linear
 from lightning_fax._reports import Scores, score
@@ -18,6 +20,7 @@ from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import TOLERANCE, check_groups
 
 FOLDS = 4
+_PUSHES = 8
 Held = frozenset[int]  # the folds that a head must not use, for training or for any choice
 NONE_HELD: Held = frozenset()
 
@@ -88,7 +91,22 @@ class Problem:
 
     def best(self, heads: Iterable[Linear], held: Held) -> Linear:
         """Of equals, the first."""
-        return max(heads, key=lambda head: standing(self.scores_of(head, held)))
+        return max(heads, key=lambda head: self.standing(head.predict(self.cache.validation.features), held))
+
+    def standing(self, predicted: Tensor, held: Held) -> tuple[float, float]:
+        """Higher is better: the least violation, then the highest value. Last is a user's function that gives NaN."""
+        try:
+            scores = self.scores(predicted, held)
+        except UsageError:
+            return -math.inf, -math.inf
+        return -round(scores.violation / TOLERANCE), scores.value
+
+    def settled(self, head: Linear, held: Held) -> Linear:
+        """Half precision may round away offsets that just meet a floor. Push on until they hold."""
+        if head.half is None or head.bias is None or self.standing(self.logits(head).argmax(1), held)[0] == 0:
+            return head
+        nudge = self.offsets(self.logits(head), held)
+        return self.best([head, *(head.shifted(2**power * nudge) for power in range(_PUSHES))], held)
 
     def offsets(self, logits: Tensor, held: Held) -> Tensor:
         return self._search(logits, self.usable(held))
@@ -103,14 +121,9 @@ class Problem:
         for half in (first, ~first):
             if (usable & ~half).any():
                 predicted[half] = (logits[half] + self._search(logits, usable & ~half)).argmax(1)
-        return self.scores(predicted, held).value > self.scores(plain, held).value + TOLERANCE
+        return self.standing(predicted, held)[1] > self.standing(plain, held)[1] + TOLERANCE
 
     def _search(self, logits: Tensor, rows: Tensor) -> Tensor:
         split = self.cache.validation
         groups = None if split.groups is None else split.groups[rows]
         return search_offsets(self.objective, logits[rows], split.labels[rows], groups)
-
-
-def standing(scores: Scores) -> tuple[int, float]:
-    """Higher is better: the least violation, and then the highest value."""
-    return -round(scores.violation / TOLERANCE), scores.value

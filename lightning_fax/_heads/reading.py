@@ -21,6 +21,7 @@ from lightning_fax._lightning import ranks
 from lightning_fax._lightning.relay import loader_like
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
+from lightning_fax._reports import some
 from lightning_fax._scoring import group_lists, groups, limits
 from lightning_fax._scoring.labels import check_same_classes, configured_names
 from lightning_fax._scoring.replace_head import check_linear
@@ -106,7 +107,8 @@ class Reader:
         batches = training.one_pass(training.batches, training.indices[places], None, step)
         rows = self._mirrored(batches, len(places), "Training", _by_batch(listed, places.split(step)))
         counts = rows.labels.bincount(minlength=len(cache.train_counts)) // (2 if self._focusing else 1)
-        cache = replace(cache, training=rows.split(cache.group_names if with_groups else None), train_counts=counts)
+        split, notes = _trained_on(rows, cache.group_names if with_groups else None)
+        cache = replace(cache, training=split, train_counts=counts, notes=notes)
         if pool is None:
             return cache
         mine = self._mine(torch.arange(len(pool)))
@@ -200,6 +202,21 @@ class Reader:
 
         parts = (sent(rank, slice(at, at + step)) for rank, size in enumerate(sizes) for at in range(0, size, step))
         return _joined(parts, sum(sizes))
+
+
+def _trained_on(rows: _Rows, group_names: tuple[str, ...] | None) -> tuple[Split, tuple[str, ...]]:
+    """Return the training split, with groups if most of it is of the validation data's, and what to say about them."""
+    split = rows.split(group_names)
+    if split.groups is None:
+        return split, ()
+    ours, theirs, known = set(rows.groups or ()), set(group_names or ()), split.groups >= 0
+    sides = {"training": ours - theirs, "validation": theirs - ours}
+    notes = [f"Only the {side} data has the groups {some(sorted(only))}." for side, only in sides.items() if only]
+    if known.float().mean() < 0.5 or len(split.labels[known].unique()) < len(split.labels.unique()):
+        return rows.split(None), (" ".join([*notes, "So training goes by class, not by cell."]),)
+    if not known.all():
+        notes.append(f"SelMix does not draw the {int((~known).sum()):,} training rows that are of no shared group.")
+    return split, (" ".join(notes),) if notes else ()
 
 
 def _joined(parts: Iterable[_Rows], size: int) -> _Rows:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_fax._comparison import Trial
 from lightning_fax._heads.linear import CHUNK, Linear
-from lightning_fax._heads.problem import FOLDS, NONE_HELD, Held, Problem, standing
+from lightning_fax._heads.problem import FOLDS, NONE_HELD, Held, Problem
 from lightning_fax._heads.retraining import Retraining
 from lightning_fax._heads.selmix import Schedule, run_selmix
 from lightning_fax._reports import Scores
@@ -87,19 +87,22 @@ class Remedies:
         if head.bias is not None:
             offsets = self._towards_prior(logits, held)
             moved = logits + offsets
-            if problem.scores(moved.argmax(1), held).violation or problem.offsets_pay(moved, held):
+            if problem.standing(moved.argmax(1), held)[0] < 0 or problem.offsets_pay(moved, held):
                 offsets = offsets + problem.offsets(moved, held)
             head, logits = head.shifted(offsets), logits + offsets
-        scores = problem.scores(logits.argmax(1), held)
-        if out_of_fold and scores.violation:
+        if (
+            out_of_fold
+            and problem.objective._has_floors
+            and (scores := problem.scores(logits.argmax(1), held)).violation
+        ):
             return Fitted(head, scores)
         return Fitted(self._landed(head, held, always=False))  # the user will check the floors with this very head
 
     def _landed(self, head: Linear, held: Held, always: bool) -> Linear:
         problem = self._problem
-        if head.bias is None or not (always or problem.scores_of(head, held).violation):
+        if head.bias is None or not (always or problem.standing(problem.logits(head).argmax(1), held)[0] < 0):
             return head
-        return head.shifted(problem.offsets(problem.logits(head), held))
+        return problem.settled(head.shifted(problem.offsets(problem.logits(head), held)), held)
 
     def _towards_prior(self, logits: Tensor, held: Held) -> Tensor:
         labels = self._problem.cache.validation.labels[self._problem.usable(held)]
@@ -107,8 +110,8 @@ class Remedies:
         return self._best_multiple(logits, log_prior - log_prior.mean(), _PRIOR_STRENGTHS, held)
 
     def _best_multiple(self, logits: Tensor, offsets: Tensor, strengths: Sequence[float], held: Held) -> Tensor:
-        def merit(strength: float) -> tuple[int, float]:
-            return standing(self._problem.scores((logits + strength * offsets).argmax(1), held))
+        def merit(strength: float) -> tuple[float, float]:
+            return self._problem.standing((logits + strength * offsets).argmax(1), held)
 
         return max(strengths, key=merit) * offsets
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from lightning_fax._heads.cache import FeatureCache
 from lightning_fax._heads.linear import CHUNK, Linear
-from lightning_fax._heads.problem import NONE_HELD, Held, Problem, standing
+from lightning_fax._heads.problem import NONE_HELD, Held, Problem
 from lightning_fax._reports import Report
 from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.logits import by_class
@@ -52,7 +52,7 @@ def run_selmix(
     cache, start = problem.cache, problem.start
     labelled = drawn_by(problem)
     steering = _Steering(problem, held, settings, labelled.counts)
-    if fresh and standing(problem.scores_of(fresh, held)) <= standing(problem.scores_of(start, held)):
+    if fresh and problem.best([start, fresh], held) is start:
         fresh = None
     heads = dict(enumerate([start, fresh] if fresh else [start]))
     for head in heads.values():

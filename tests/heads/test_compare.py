@@ -160,9 +160,10 @@ def test_test_data_that_cannot_be_scored_is_left_out(labels):
 
 def test_apply_refuses_a_model_that_has_changed():
     model = Net()
+    model.body[0].bias.data[6] = 100  # a large constant feature must not hide the change
     found = compare(model, Data(), methods="balanced")
     with torch.no_grad():
-        model.body[0].weight.mul_(1.2)
+        model.body[0].weight.mul_(1.02)
     before = weights(model)
     with pytest.raises(ValueError, match="other features than the one that was compared"):
         found.apply(model)
@@ -290,3 +291,58 @@ def test_groups_in_the_validation_data_alone_are_enough():
     assert "It has no groups" in str(found)
     found.apply(model)
     assert worst_cell(model, splits[2]) > 0.75
+
+
+def test_sites_that_training_never_saw_steer_by_class():
+    train, validation = (TensorDataset(*at_sites(n, 2).tensors[:2], at_sites(n, 2).tensors[2] + 2 * n) for n in (0, 1))
+    data = SelMixDataModule.from_datasets(train, validation, batch_size=64, group_key=2)
+    assert "Only the training data has the groups 0; 1." in str(
+        compare(leaning(), data, "worst_group", methods="selmix")
+    )
+    with pytest.warns(UserWarning, match="So training goes by class"):
+        fine_tune_head(leaning(), data, "worst_group", steps=5, verbose=False)
+
+
+def test_dfr_is_left_out_where_it_would_erase_a_class():
+    data = SelMixDataModule(Data(val=blobs([30, 30])), groups={"val": [0, 1] * 30})
+    with pytest.raises(ValueError, match="never predict the classes"):
+        compare(Net(), data, methods="dfr")
+
+
+@pytest.mark.parametrize("run", ["compare", "fine_tune_head"])
+def test_a_floor_holds_under_mixed_precision(run):
+    model, data, half = Net(2), Data(blobs([60, 20]), blobs([600, 600], 1)), trainer(precision="bf16-mixed")
+    for floor in (0.85, 0.9, 0.95):
+        objective = Constrained("accuracy", [RecallAtLeast(floor, classes=1)])
+        if run == "compare":
+            compare(tuned := copy.deepcopy(model), data, objective, methods="offsets", trainer=half).apply(tuned)
+        else:
+            fine_tune_head(tuned := copy.deepcopy(model), data, objective, steps=5, trainer=half)
+        assert evaluate(tuned, DataLoader(data.val_set, 1000), objective, trainer=half).violation == 0
+
+
+class Bare(nn.Module):
+    def __init__(self, then):
+        super().__init__()
+        self.weight, self.then = nn.Parameter(100 * torch.eye(2, 6)), then
+
+    def forward(self, x):
+        return self.then(x @ self.weight.T)
+
+
+def test_small_offsets_and_probabilities_do_not_pass_unseen():
+    data = Data(blobs([60, 20]), blobs([150, 150], 1))
+    found = compare(model := Bare(lambda logits: logits), data, "accuracy", methods="offsets")
+    with pytest.raises(ValueError, match="No bias of this model"):
+        found.apply(model, "offsets")
+    with pytest.raises(ValueError, match="like a probability"):
+        compare(Bare(lambda logits: logits.diff().sigmoid()), data)
+
+
+def test_a_function_that_is_undefined_for_some_candidates_still_works():
+    def precision(joint):
+        return joint[1, 1] / joint[:, 1].sum()
+
+    data = Data(blobs([3, 300]), blobs([100, 20], 1))
+    found = compare(Net(2), data, precision, methods=["logit_adjustment"])
+    assert found.validation["logit_adjustment"].value >= found.validation["as_is"].value - 0.2

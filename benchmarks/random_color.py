@@ -1,4 +1,4 @@
-"""Kim's network on Colored MNIST at variance 0.02: the RandomColor focus, beside each strategy with Grayscale."""
+"""Kim's network on Colored MNIST at variance 0.02: what the RandomColor focus gives, and what its schedule gives."""
 
 from functools import partial
 
@@ -19,8 +19,7 @@ SETTINGS = {
 def main() -> None:
     args = arguments(__doc__)
     for seed in args.seeds:
-        with_gray = ("gray", "mixing", "swapping", "mirroring") if seed == args.seeds[0] else ()
-        for row in (*with_gray, "RandomColor, mixing", "RandomColor, constant 0"):
+        for row in ("RandomColor, mixing", "RandomColor, constant 0"):
             cell(args, "random_color", row, seed, SETTINGS, partial(run, args, row, seed, SETTINGS))
 
 

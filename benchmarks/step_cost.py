@@ -93,7 +93,7 @@ def main() -> None:
         "SelMix step, ResNet-18, whole network": partial(selmix, args, "steps", False),
         "SelMix refresh, ResNet-18": partial(selmix, args, "refreshes", True),
         **{f"FaX step, {name}, {chosen}": partial(fax, args, name, chosen) for name in NETWORKS for chosen in FOCUSES},
-        **{f"Mirrored step, {name}, Grayscale": partial(mirror, args, name) for name in NETWORKS},
+        "Mirrored step, Kim's network, Grayscale": partial(mirror, args, "Kim's network"),
         **{f"Plain against plain, {name}": partial(noise, args, name) for name in NETWORKS},
     }
     for row, run in rows.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import _remedy_tables
+from benchmarks import _fax_tables, _remedy_tables
 from benchmarks._runs import read
 
 PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("results.md", "speed.md")]
@@ -79,10 +79,12 @@ def objectives() -> str:
 SEEDS: dict[str, Column] = {"Seeds": lambda runs: str(len(runs))}
 RECALLS = {"Mean recall": percent("mean_recall"), "Min recall": percent("min_recall")}
 COLORINGS = {"Ten means": percent("ten_means"), "Average colour": percent("average")}
-FOCUSED = {"Ten means, focused": percent("focused")}
 MILLISECONDS = {"ms": mean("seconds", ",.1f", 1000), "Reference, ms": mean("reference_seconds", ",.1f", 1000)}
 RATIO = {"Ratio": mean("ratio", ".3f")}
 TABLES: dict[str, Callable[[], str]] = {
+    "shortcuts": lambda: markdown(*_fax_tables.on_test_data(runs_by_row("shortcuts"))),
+    "shortcut_picks": lambda: markdown(*_fax_tables.picks(runs_by_row("shortcuts"))),
+    "colored_mnist": lambda: markdown(*_fax_tables.beside_gray(runs_by_row("colored_mnist"))),
     "objectives": objectives,
     "remedies": lambda: markdown(*_remedy_tables.remedies()),
     "estimates": lambda: markdown(*_remedy_tables.estimates()),
@@ -111,8 +113,6 @@ TABLES: dict[str, Callable[[], str]] = {
         for table, columns in {
             "colored_mnist_full": {**COLORINGS, **SEEDS},
             "random_color": {**COLORINGS, **SEEDS},
-            "colored_mnist": {**COLORINGS, **FOCUSED, **SEEDS},
-            "foreground": {"With background": percent("full"), "Without": percent("focused"), **SEEDS},
             "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
             "semi_supervised": {**RECALLS, **SEEDS},
             "validation_size": {"Validation min recall": percent("validation_min_recall"), **RECALLS, **SEEDS},

@@ -1,0 +1,87 @@
+"""The FaX tables that are more than a list of rows. Each function returns a header and its rows."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+Runs = list[dict[str, Any]]
+Table = tuple[list[str], list[list[str]]]
+
+KINDS = ("Tag", "Colour cast", "Backgrounds", "Giveaway word", "Leaky column")
+EVIDENCE = ("Tag, half the image hidden", "HAM10000")
+SIMPLE = {"plain": "Plain", "focused": "Always focused", "augmentation": "Random augmentation"}
+FAX = {"mixing": "Mixing", "swapping": "Swapping", "mirroring": "Mirroring"}
+
+
+def _spread(values: list[float]) -> str:
+    spread = f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{100 * statistics.mean(values):.1f}{spread}"
+
+
+def _of(runs: Runs, view: str, name: str) -> list[float]:
+    return [run[view][name] for run in runs]
+
+
+def _pick(run: dict[str, Any], view: str) -> str:
+    """What `compare_focus` picks of its own five runs."""
+    return max(("plain", "focused", *FAX), key=run[view].__getitem__)
+
+
+def on_test_data(found: Mapping[str, Runs]) -> Table:
+    names = {**SIMPLE, **FAX}
+    rows = [
+        [
+            task,
+            *(_spread(_of(runs, "test", name)) for name in names),
+            _spread(_of(runs, "test", "rising")) if "rising" in runs[0]["test"] else "not run",
+            _spread([run["focused_throughout"] for run in runs]),
+            str(len(runs)),
+        ]
+        for task in (*KINDS, *EVIDENCE)
+        if (runs := found.get(task))
+    ]
+    return ["", *names.values(), "Mirroring, rising alpha", "Focused in testing too", "Seeds"], rows
+
+
+def picks(found: Mapping[str, Runs]) -> Table:
+    def picked(runs: Runs, view: str) -> list[float]:
+        return [run["test"][_pick(run, view)] for run in runs]
+
+    def lead(runs: Runs) -> float:
+        simple = max(statistics.mean(_of(runs, "test", name)) for name in SIMPLE)
+        return statistics.mean(picked(runs, "swapped")) - simple
+
+    def row(task: str, runs: Runs) -> list[str]:
+        errors = [abs(run["swapped"][name] - score) for run in runs for name, score in run["test"].items()]
+        names = ", ".join(dict.fromkeys(_pick(run, "swapped") for run in runs))
+        by_view = [_spread(picked(runs, view)) for view in ("swapped", "full")]
+        return [task, names, by_view[0], f"{100 * lead(runs):+.1f}", by_view[1], f"{100 * max(errors):.1f}"]
+
+    mean = f"{100 * statistics.mean(lead(found[task]) for task in KINDS):+.1f}"
+    header = ["", "Picked", "Its score", "Over the best simple run", "Picked by the full score", "Largest error"]
+    return header, [
+        *(row(task, found[task]) for task in KINDS),
+        ["Mean of the five", "", "", mean, "", ""],
+        *(row(task, found[task]) for task in EVIDENCE if task in found),
+    ]
+
+
+def beside_gray(found: Mapping[str, Runs]) -> Table:
+    """Each run's margin on ten means over the model trained on gray: tested on gray, and tested on colour."""
+
+    def mean(runs: Runs, key: str) -> float:
+        return 100 * statistics.mean(run[key] for run in runs)
+
+    def row(name: str, runs: Runs) -> list[str]:
+        gray_runs = found[f"{name.partition(':')[0]}: gray"][: len(runs)]  # of the same variance and seeds
+        grays = [mean(gray_runs, key) for key in ("focused", "ten_means")]
+        margins = [f"{mean(runs, 'ten_means') - gray:+.1f} over {gray:.1f}" for gray in grays]
+        return [
+            name,
+            *(_spread([run[key] for run in runs]) for key in ("ten_means", "average")),
+            *margins,
+            str(len(runs)),
+        ]
+
+    header = ["", "Ten means", "Average colour", "Against gray on gray", "Against gray on colour", "Seeds"]
+    return header, [row(name, found[name]) for name in sorted(found, key=lambda name: name.partition(":")[0])]

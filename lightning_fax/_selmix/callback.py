@@ -22,7 +22,15 @@ from lightning_fax._lightning.trainer import is_dev_run
 from lightning_fax._reports import Report
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.head import find_head
-from lightning_fax._selmix import best_checkpoint, freezing, initial_weights, last_passes, learning_rate, trainer_checks
+from lightning_fax._selmix import (
+    best_checkpoint,
+    freezing,
+    initial_weights,
+    last_passes,
+    learning_rate,
+    overwriting,
+    trainer_checks,
+)
 from lightning_fax._selmix.measuring import Measuring
 from lightning_fax._selmix.rounds import Rounds, Settings
 from lightning_fax._selmix.run_state import RunState
@@ -89,11 +97,7 @@ class SelMixFineTune(Callback):
         self._offsets = offsets
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
         self._best_path = None if best_path is None else os.path.expanduser(best_path)
-        if (
-            self._init_from
-            and self._best_path
-            and os.path.realpath(self._init_from) == os.path.realpath(self._best_path)
-        ):
+        if self._init_from and self._best_path and overwriting.is_same_file(self._init_from, self._best_path):
             raise UsageError("`best_path` would overwrite `init_from`. Give it another file name.")
         self._run, self._handover, self._handed_path = RunState(Rounds(self._settings)), Handover(), ""
         self._checkpoint: best_checkpoint.BestCheckpoint | None = None
@@ -133,6 +137,8 @@ class SelMixFineTune(Callback):
         trainer_checks.check_trainer(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
         self._latest()
         run = self._run = RunState(Rounds(self._settings), shared_seed(trainer), trainer.current_epoch)
+        if self._init_from is not None:
+            overwriting.protect(trainer, self._init_from)
         self._checkpoint = best_checkpoint.arrange(trainer, self, run, self._best_path)
         self._changes, self._handed_path = Changes(), ""
         self._changes.remember_modes(pl_module)

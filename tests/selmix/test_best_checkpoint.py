@@ -5,13 +5,14 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.local import LocalFileOpener
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from tests.selmix.test_trainer import resumable
-from tests.support import Net, same_weights, tune, weights
+from tests.support import Data, Net, same_weights, trainer, tune, weights
 
 SAVING = {"enable_checkpointing": True}
 
@@ -40,6 +41,34 @@ def test_a_run_that_starts_while_another_writes_takes_another_name():
     first = tune(model, None, Overtake(), ModelCheckpoint("out", save_top_k=0), options=SAVING)
     assert same_weights(weights(Net.load_from_checkpoint(first.best_model_path)), weights(model))
     assert Path(others[0].best_model_path).name == "selmix-best-v1.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("settings", "start", "new"),
+    [
+        ({"filename": "plain"}, "plain", "plain-v1"),
+        ({"filename": "plain", "enable_version_counter": True}, "plain", "plain-v1"),
+        ({"filename": "{epoch}", "save_top_k": -1}, "epoch=1", "epoch=1-v1"),
+        ({"filename": "plain", "save_last": True}, "last", "last-v1"),
+        ({"filename": "plain", "save_last": "link"}, "last", "plain-v1"),
+    ],
+)
+def test_no_checkpoint_callback_writes_over_init_from(settings, start, new):
+    settings, start = {"enable_version_counter": False, **settings}, Path(f"out/{start}.ckpt")
+    trainer(ModelCheckpoint("out", **settings), max_epochs=2, **SAVING).fit(Net(), Data())
+    before = start.read_bytes()
+    with pytest.warns(UserWarning, match=f"writes .*{new}.ckpt instead"):
+        tune(Net(), None, ModelCheckpoint("out", **settings), init_from=start, options={**SAVING, "max_epochs": 2})
+    assert start.read_bytes() == before
+    assert "SelMixFineTune" in str(list(torch.load(f"out/{new}.ckpt")["callbacks"]))
+
+
+def test_init_from_outlives_a_callback_that_writes_after_an_exception():
+    trainer(ModelCheckpoint(".", "on_exception"), max_epochs=1, **SAVING).fit(Net(), Data())
+    before = Path("on_exception.ckpt").read_bytes()
+    with pytest.warns(UserWarning, match="on_exception-v1.ckpt instead"), pytest.raises(ValueError, match="resumes"):
+        tune(Net(), None, OnExceptionCheckpoint("."), init_from="on_exception.ckpt", options=SAVING)
+    assert Path("on_exception.ckpt").read_bytes() == before
 
 
 def test_a_remote_folder(tmp_path):

@@ -1,6 +1,7 @@
 """Writing a result: whole or not at all, never over an input, and with users' text kept as text."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,13 @@ from pathlib import Path
 from lightning_fax._core.checks import UsageError
 
 AnyPath = str | os.PathLike[str]
+
+_FORMULA_START = re.compile(r"""(?<![^;\t\r\n])(?='|[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")  # four are full-width
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_NUMBER_OR_DATE = re.compile(
+    rf"[$(.]?\d[\d .,:/-]*(e[+-]?\d+|[%)]|[ap]m)?|{_MONTH}[ /-]?\d+|\d+[ /-]?{_MONTH}([ /-]\d+)?", re.IGNORECASE
+)
+_WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")  # a spreadsheet shows these as they are
 
 
 def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
@@ -44,12 +52,15 @@ def atomic_write(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Iterat
 
 
 def csv_text(text: str) -> str:
-    """Return a user's text as a CSV cell that no spreadsheet runs as a formula. ``csv.writer`` does the quoting.
+    """Return a user's text as a CSV cell that no spreadsheet runs or rewrites. ``csv.writer`` does the quoting.
 
-    A leading apostrophe is doubled too, so that dropping one always gives the text back.
+    An apostrophe goes before a formula's sign, also where a spreadsheet that splits on semicolons or tabs would start
+    a cell, and before what it would take for a number or a date. One that is there already is doubled, so that
+    dropping one at each such place gives the text back.
 
-    >>> [csv_text(name) for name in ("cat", "=1+1", " @home", "'tis")]
-    ['cat', "'=1+1", "' @home", "''tis"]
+    >>> [csv_text(name) for name in ("cat", "=1+1", " @home", "'tis", "a;=1", "7", "007", "1-2")]
+    ['cat', "'=1+1", "' @home", "''tis", "a;'=1", '7', "'007", "'1-2"]
     """
-    is_formula = text.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20"))  # the last four are full-width
-    return f"'{text}" if is_formula or text.startswith(("'", "\t", "\r", "\n")) else text
+    guarded = _FORMULA_START.sub("'", text)
+    is_rewritten = _NUMBER_OR_DATE.fullmatch(text.strip()) and not _WHOLE_NUMBER.fullmatch(text)
+    return f"'{guarded}" if (is_rewritten or text.startswith(("\t", "\r", "\n"))) and guarded[0] != "'" else guarded

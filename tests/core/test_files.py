@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.files import atomic_write
+from lightning_fax._core.files import atomic_write, csv_text
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -30,3 +32,17 @@ def test_an_input_or_a_folder_is_not_overwritten(tmp_path, name, cause):
     with pytest.raises(UsageError, match=cause), atomic_write(tmp_path / name, inputs=[None, given]) as draft:
         draft.write_text("result")
     assert given.read_text() == "weights"
+
+
+@pytest.mark.parametrize(
+    "name", ["a;=1+1;.png", "a\t@x", 'a;"=1', "a\n-1", "a;'b", "007", "1-2", "1e5", "MARCH1", "3/4"]
+)
+def test_no_part_of_a_name_starts_a_formula_or_becomes_a_number(name):
+    cell = csv_text(name)
+    assert not any(part.lstrip('"')[:1] in tuple("=+-@0123456789M") for part in re.split("[;\t\n]", cell))
+    assert re.sub("(^|[;\t\n])'", r"\1", cell) == name
+
+
+@pytest.mark.parametrize("name", ["0", "17", "007.png", "2024/1.jpg", "a;b", "mayfly", "marker1", "x-ray", ""])
+def test_an_ordinary_name_stays_as_it_is(name):
+    assert csv_text(name) == name

@@ -174,7 +174,7 @@ class Comparison:
             cells += [f"{view[name].value:.3f}" if name in view else "-" for view in self.views.values()]
             cells += [f"{figure:.3f}" for figure in self._others(name).values()]
             if self.floors_met:
-                cells.append("met" if self.floors_met[name] else "BROKEN")
+                cells.append("BROKEN" if not self.floors_met[name] else "only as tuned" if scores.violation else "met")
             if self.test:
                 cells.append(f"{self.test[name].value:.3f}" if name in self.test else "-")
             verdict = "best" if name == self.best else "tied" if name in self.tied else ""
@@ -205,26 +205,40 @@ class Comparison:
         return [text for split in splits if (text := split[self.best]._given_up(split[reference]))]
 
     def _floors(self) -> str:
-        held_out = {"validation": self.validation, "test": self.test}
-        found = {split: scores[self.best].constraints for split, scores in held_out.items() if self.best in scores}
-        tightest = {split: min(checks, key=lambda c: c.slack) for split, checks in found.items() if checks}
-        verdict = "No method meets the floors, and the best is the nearest."
-        if self.floors_met[self.best]:
+        """The verdict is on the final model. The figures are from rows that it never saw, and may disagree."""
+        unseen = {"On unseen validation rows": self.validation, "On the test data": self.test}
+        found = {where: scores[self.best] for where, scores in unseen.items() if self.best in scores}
+        if not self.floors_met[self.best]:
+            verdict = "No method meets the floors, and the best is the nearest."
+        elif self.validation[self.best].violation:
+            verdict = "The final model meets the floors on the rows that it was tuned on, but may miss them on others."
+        elif any(scores.violation for scores in found.values()):
+            verdict = "The floors are met on the validation data, but not on the test data."
+        else:
             verdict = "The floors are met on the validation data; one that is just met is missed half the time later."
+        tightest = {where: min(s.constraints, key=lambda c: c.slack) for where, s in found.items() if s.constraints}
         return verdict + "".join(
-            f" On held-out {split} rows, {plain(check.name, 80)} is {check.value:.3f} "
-            f"({'ceiling' if check.at_most else 'floor'} {check.floor:.3f})."
-            for split, check in tightest.items()
+            f" {where}, {plain(check.name, 80)} is {check._shown(3)} "
+            f"({'ceiling' if check.at_most else 'floor'} {check.floor:.3f}, {'met' if check.met else 'BROKEN'})."
+            for where, check in tightest.items()
         )
+
+    def _floors_warning(self) -> str | None:
+        if not self.floors_met.get(self.best, True):
+            return "No method meets the floors. This one is the nearest."
+        unseen = {"on unseen validation rows": self.validation[self.best], "on the test data": self.test.get(self.best)}
+        broken = [f"{where}, {scores._unmet()}" for where, scores in unseen.items() if scores and scores.violation]
+        if not broken:
+            return None
+        met = "The floors are met on the validation rows that this model was tuned or chosen on"
+        return f"{met}. But {'; and '.join(broken)}."
 
     def _as_page(self) -> Page:
         """The table, and the best method in detail: on test data, where there is some."""
         split, found = ("test", self.test) if self.best in self.test else ("validation", self.validation)
         best, reference = found[self.best], next(iter(self.validation))
         before = None if reference == self.best else found.get(reference)
-        unmet = None if self.floors_met.get(self.best, True) else "No method meets the floors. This one is the nearest."
-        if split == "test" and not unmet and best.violation:
-            unmet = f"The floors are met on the validation data, but on the test data {best._unmet()}."
+        unmet = self._floors_warning()
         thin = self.validation[self.best]._thin_support()
         shown = (thin, *self._given_up())
         remarks = [remark for remark in self._remarks() if remark not in shown]

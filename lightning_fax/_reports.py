@@ -15,7 +15,7 @@ from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
 from lightning_fax._core.tables import plain, short_names, table
 from lightning_fax._page import Page, write
-from lightning_fax.objectives._base import TOLERANCE, FloorCheck, Objective, check_groups
+from lightning_fax.objectives._base import NO_SAMPLES, TOLERANCE, FloorCheck, Objective, check_groups
 from lightning_fax.objectives._tally import Tally
 
 _FORMAT_VERSION = 2
@@ -206,7 +206,9 @@ class Scores:
             return None
         broken = sorted((check for check in self.constraints if not check.met), key=lambda check: check.slack)
         texts = [
-            f"{plain(c.name, 70)} is {c.value:.4f}, {'over' if c.at_most else 'under'} {c.floor:.4f}" for c in broken
+            f"{plain(c.name, 70)} is {c._shown()}"
+            + f", {'over' if c.at_most else 'under'} {c.floor:.4f}" * (not c.name.endswith(NO_SAMPLES))
+            for c in broken
         ]
         return some(texts) or f"a violation of {self.violation:.4g}"
 
@@ -461,8 +463,7 @@ def _cell_table(scores: Scores, stages: Mapping[str, Scores]) -> str:
 def _constraint_table(checks: Sequence[FloorCheck]) -> str:
     tightest = sorted(checks, key=lambda check: check.slack)[:_ROWS]
     rows = [
-        [c.name, f"{c.value:.4f}", f"{'at most ' * c.at_most}{c.floor:.4f}", "met" if c.met else "BROKEN"]
-        for c in tightest
+        [c.name, c._shown(), f"{'at most ' * c.at_most}{c.floor:.4f}", "met" if c.met else "BROKEN"] for c in tightest
     ]
     text = table(["constraint", "value", "bound" if any(c.at_most for c in checks) else "floor", "state"], rows)
     if len(checks) > _ROWS:

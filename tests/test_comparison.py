@@ -57,7 +57,7 @@ def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
     )
     assert found.best == "just_missed"
     assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
-    assert "recall of b is 0.890 (floor 0.900)" in str(found)
+    assert "recall of b is 0.890 (floor 0.900, BROKEN)" in str(found)
     nearest = comparison(objective, far=wrong_at((ROWS < 300) & (LABELS == 1)), near=wrong_at(ROWS < 200))
     assert nearest.best == "near"
     assert "No method meets the floors" in str(nearest)
@@ -84,3 +84,23 @@ def test_a_class_that_is_always_found_still_has_an_interval():
     labels = (torch.arange(10) == 0).long()
     found = compared(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
     assert found.intervals["perfect"][0] < 0.8
+
+
+@pytest.mark.parametrize(("hits", "test_hits"), [(6, 10), (10, 7), (10, 10)])
+def test_a_floor_that_is_broken_on_unseen_rows_is_never_just_called_met(hits, test_hits):
+    def scores(found):
+        return score(objective, torch.tensor([[10, 0], [10 - found, found]]))
+
+    objective, labels = (
+        objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)]),
+        torch.arange(20) // 10,
+    )
+    trial = Trial((torch.arange(20) >= 20 - hits).long(), 0, scores(test_hits), landed=scores(10))
+    found = compared(objective, {"offsets": trial}, labels, 2)
+    assert found.floors_met == {"offsets": True}
+    assert ("only as tuned" in found._table()[1][0]) == (hits < 9)
+    for where, n in {"unseen validation rows": hits, "the test data": test_hits}.items():
+        assert f"On {where}, recall of class 1 is {n / 10:.3f} (floor 0.900, {'BROKEN' if n < 9 else 'met'})" in str(
+            found
+        )
+        assert (f"on {where}, recall of class 1" in str(found._as_page().warnings)) == (n < 9)

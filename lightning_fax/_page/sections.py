@@ -10,6 +10,7 @@ from lightning_fax._core import rates
 from lightning_fax._page import charts
 from lightning_fax._page.content import Page, Stored
 from lightning_fax._page.markup import Markup, aside, element, lead, name, number, row, span, table
+from lightning_fax.objectives._base import NO_SAMPLES
 
 Parts = Iterator[Markup]
 
@@ -79,7 +80,7 @@ def floors(page: Page) -> Parts:
             name(check["name"], 120),
             f"at {'most' if check['at_most'] else 'least'} {check['floor']:.4g}",
             *([number(before.get(check["name"]))] if before else []),
-            f"{check['value']:.4f}",
+            "unknown" if check["name"].endswith(NO_SAMPLES) else f"{check['value']:.4f}",
             _state("met" if check["met"] else "BROKEN"),
         )
         for check in tightest[:_CELLS]
@@ -257,7 +258,7 @@ def _summaries(kind: str, entries: Sequence[tuple[Any, Stored]], names: Sequence
 
 
 def _state(text: str) -> Markup | str:
-    tones = {"met": "good", "best": "good", "tied": "", "BROKEN": "bad"}
+    tones = {"met": "good", "best": "good", "tied": "", "BROKEN": "bad", "only as tuned": "bad"}
     return element("span", text.lower(), class_=f"state {tones[text]}") if text in tones else text
 
 

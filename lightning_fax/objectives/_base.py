@@ -19,6 +19,8 @@ from lightning_fax.objectives._tally import Tally
 
 TOLERANCE = 1e-9  # a violation below this is rounding
 
+NO_SAMPLES = " (no samples)"  # ends the name of a floor whose rate cannot be measured
+
 Part = Literal["__call__", "surrogate", "violation"]
 
 
@@ -39,6 +41,9 @@ class FloorCheck:
     @property
     def met(self) -> bool:
         return self.slack > -TOLERANCE
+
+    def _shown(self, digits: int = 4) -> str:
+        return "unknown" if self.name.endswith(NO_SAMPLES) else f"{self.value:.{digits}f}"
 
 
 class Objective(ABC):

@@ -1,5 +1,6 @@
 """An objective under floors, and the names that objectives go by."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -115,7 +116,22 @@ def as_objective(objective: Any) -> Objective:
             f"An objective is a name, an instance such as `MinRecall()`, or a function, but got {objective!r}. "
             "A floor goes inside `Constrained(maximize, subject_to=[...])`."
         )
+    if not _takes_one_argument(objective):
+        raise UsageError(
+            "An objective's function takes one argument, the K by K joint confusion matrix, and gives one number. "
+            f"{getattr(objective, '__name__', objective)} takes {inspect.signature(objective)}."
+        )
     return FunctionObjective(objective)
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except ValueError:  # some built-in functions do not say
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 NAMED: dict[str, Callable[[], Objective]] = {

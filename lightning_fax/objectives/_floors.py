@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_fax._core import rates
 from lightning_fax._core.checks import UsageError, fraction
+from lightning_fax.objectives._base import NO_SAMPLES
 from lightning_fax.objectives._classes import EACH, Classes, as_groups, as_selection
 from lightning_fax.objectives._tally import Tally
 
@@ -72,14 +73,17 @@ class _RateFloor(Floor):
     def _floors(self, tally: Tally) -> Tensor:
         return torch.full_like(tally.support, self.floor)
 
+    def _unmeasured(self, tally: Tally) -> Tensor:
+        return tally.support == 0
+
     def _measure(self, tally: Tally, classes: Classes) -> Measured:
         tally = tally.pooled() if self.groups is None else tally
         groups, chosen = self._cells(tally, classes).nonzero().T
         values = self._held(self._rate(tally)[0], tally, classes)
 
         def names() -> list[str]:
-            cells = zip(groups.tolist(), chosen.tolist(), strict=True)
-            return [self._name(classes.name(k) + self._within(g, classes)) for g, k in cells]
+            cells = zip(groups.tolist(), chosen.tolist(), self._unmeasured(tally)[groups, chosen].tolist(), strict=True)
+            return [self._name(classes.name(k) + self._within(g, classes)) + NO_SAMPLES * none for g, k, none in cells]
 
         return Measured(names, values[..., groups, chosen], self._floors(tally)[groups, chosen])
 
@@ -177,6 +181,9 @@ class CoverageAtLeast(_RateFloor):
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
         share = tally.support.sum(1, keepdim=True).detach()
         return rates.ratio(tally.predicted, share), share
+
+    def _unmeasured(self, tally: Tally) -> Tensor:
+        return (tally.support.sum(1, keepdim=True) == 0).expand_as(tally.support)
 
     def _floors(self, tally: Tally) -> Tensor:
         if not self._relative:

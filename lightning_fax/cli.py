@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_fax._commands import ckpt_path
 from lightning_fax._commands.diagnosis import diagnose
 from lightning_fax._commands.mistakes import exit_on_mistake
 from lightning_fax._commands.settings import Settings
@@ -58,6 +59,10 @@ class FaXCLI(LightningCLI):
             except _Refusal as refusal:
                 print(f"Error: {self._cause_of(refusal)}", file=sys.stderr)
                 raise SystemExit(2) from None
+            except Exception as error:
+                if not isinstance(error, UsageError) and (name := getattr(self, "config", {}).get("subcommand")):
+                    ckpt_path.explain(error, self.config[name].get("ckpt_path"), name)
+                raise
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self._settings = Settings(sys.argv[1:] if args is None else args, self.subcommands())

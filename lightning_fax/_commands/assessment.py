@@ -1,5 +1,6 @@
 """What `report` and `compare` share: a checkpoint with its held-out data and its objective, and the page at the end."""
 
+import argparse
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import lightning_fax
 from lightning_fax._commands.configured import ConfiguredCommand
+from lightning_fax._commands.provenance import changed_settings, paths_among
 from lightning_fax._commands.requirements import Requirement, constrained
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
@@ -27,6 +29,8 @@ from lightning_fax._scoring.runner import whole_loader
 from lightning_fax.data import SelMixDataModule
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
+from lightning_fax.recipes import ImageClassifier
+from lightning_fax.recipes._image_data import ImageData
 
 FLOORS_BROKEN = 3  # the exit status; 1 and 2 are errors
 _KEYS = {"input_key": "inputs", "target_key": "labels", "group_key": "groups"}
@@ -39,7 +43,7 @@ class Assessment(ConfiguredCommand):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._requirements = [Requirement.parse(str(text)) for text in self.config["require"] or ()]
+        self._requirements = [Requirement.parse(str(text)) for text in _listed(self.config["require"])]
         chosen = self.config_init["objective"] or self.selmix_setting("objective") or "mean_recall"
         self._unconstrained = as_objective(chosen)
         self.inputs = [self.config["ckpt_path"], self.selmix_setting("init_from"), *self.files_read]
@@ -60,7 +64,7 @@ class Assessment(ConfiguredCommand):
         )
         add(
             "--require",
-            action="append",
+            action=_Append,
             metavar="FLOOR",
             help='Such as "recall[melanoma]>=0.9", "recall>=0.8" (every class), "recall[cat]@each>=0.8" (every group), '
             f'"accuracy>=0.7" or "gap(recall[cat])<=0.05". Repeat it for several. '
@@ -70,7 +74,8 @@ class Assessment(ConfiguredCommand):
             "--confidence",
             type=float | None,
             metavar="LEVEL",
-            help="Hold those floors at the low end of this interval, such as 0.95.",
+            help="Hold those floors at the low end of this interval, such as 0.95. All must be on recall, precision "
+            "or coverage.",
         )
         add("--out", default="report.html", metavar="FILE", help="The page. Default: report.html.")
         add(
@@ -89,7 +94,10 @@ class Assessment(ConfiguredCommand):
         if self.config["ckpt_path"] is None:
             raise UsageError("Name the trained checkpoint, with `--ckpt_path FILE`.")
         self.checkpoint = checkpoints.read(
-            self.config["ckpt_path"], "--ckpt_path", self.config["weights_only"] is not False
+            self.config["ckpt_path"],
+            "--ckpt_path",
+            weights_only=self.config["weights_only"] is not False,
+            if_trusted="add `--weights_only false`",
         )
         stored = {
             key: value for key, value in self.checkpoint.get("hyper_parameters", {}).items() if key != "_instantiator"
@@ -116,12 +124,13 @@ class Assessment(ConfiguredCommand):
                 "samples may have been trained on. Use the config.yaml that the run saved, which has its seed.",
                 stacklevel=1,
             )
-        if self.datamodule is not None:
+        if isinstance(model, ImageClassifier) and checkpoints.is_bare(self.checkpoint):
+            model.setup("fit")  # only the data can give it its classes
+        elif self.datamodule is not None:
             model.setup("test" if split == "test" else "validate")
         model.configure_model()
         checkpoints.load_weights(model, self.checkpoint, self.config["ckpt_path"], "--ckpt_path")
-        if type(data).__qualname__ in self.checkpoint:
-            data.load_state_dict(self.checkpoint[type(data).__qualname__])
+        self._restore_data(data)
 
     def has(self, split: str) -> bool:
         return is_overridden(f"{split}_dataloader", unwrapped(self.data))
@@ -159,11 +168,37 @@ class Assessment(ConfiguredCommand):
             yield
 
     def save_page(self, page: Page, also: Sequence[tuple[str, str]] = ()) -> None:
-        facts = {"Checkpoint": self.config["ckpt_path"], "Model": type(self.model).__name__, **dict(also), **page.facts}
+        facts = {**self._sources(), **dict(also), **page.facts}
         new = [caution for caution in dict.fromkeys(self.cautions) if caution not in page.warnings]
         with atomic_write(self.config["out"], self.inputs) as draft:
             write(dataclasses.replace(page, facts=facts, warnings=[*page.warnings, *new]), draft)
         show(f"Saved {self.config['out']}")
+
+    def _restore_data(self, data: LightningDataModule) -> None:
+        if (state := checkpoints.data_state(self.checkpoint, data)) is not None:
+            data.load_state_dict(state)
+        elif isinstance(data, ImageData):
+            warnings.warn(
+                "The checkpoint does not list the images that it was trained on. Those that are drawn for validation "
+                "and testing were held out only if the files and the data's settings are as they were then.",
+                stacklevel=1,
+            )
+        if changes := changed_settings(self.checkpoint, data):
+            warnings.warn(
+                f"The data's settings are not those that the checkpoint was trained with: {'; '.join(changes)}. If "
+                "they decide the split, these samples may have been trained on. Use the run's saved config.yaml.",
+                stacklevel=1,
+            )
+
+    def _sources(self) -> dict[str, str]:
+        sources = {
+            "Checkpoint": self.config["ckpt_path"],
+            "Config": ", ".join(map(str, self._settings.files)),
+            "Model": type(self.model).__name__,
+            "Data": "" if self.datamodule is None else type(unwrapped(self.data)).__name__,
+            **{f"Data's {name}": path for name, path in paths_among(self.settings_of("data")).items()},
+        }
+        return {label: text for label, text in sources.items() if text}
 
     @property
     def _is_seeded(self) -> bool:
@@ -194,3 +229,14 @@ class Assessment(ConfiguredCommand):
         if keys and isinstance(data, SelMixDataModule):
             raise UsageError(f"This config's `selmix` section has the keys. Give it as `--selmix.{next(iter(keys))}`.")
         return SelMixDataModule(data, **keys) if keys else data
+
+
+class _Append(argparse.Action):
+    """As argparse's "append", but a config may have given one value without a list."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.dest, [*_listed(getattr(namespace, self.dest, None)), value])
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -14,8 +13,11 @@ from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
 from lightning_fax._heads.compare import compare
 from lightning_fax._lightning import checkpoints
+from lightning_fax._lightning.wrapper import unwrapped
 from lightning_fax._scoring.runner import running
+from lightning_fax.recipes._listing import is_image_file
 
+_SUFFIXES = (".ckpt", ".pt", ".pth")
 _EXAMPLE = (
     "lightning-fax compare --config train.yaml --ckpt_path trained.ckpt --objective accuracy \\\n"
     '      --require "recall[melanoma]>=0.9" --out report.html --save tuned.ckpt'
@@ -33,8 +35,8 @@ class _Compare(Assessment):
 def main(arguments: Sequence[str]) -> None:
     cli = _Compare("compare", __doc__, _EXAMPLE, arguments)
     model, config, save = cli.model, cli.config, cli.config["save"]
-    if save is not None and check_output(save, cli.inputs) == Path(config["out"]).expanduser().resolve():
-        raise UsageError("`--save` and `--out` name the same file. Give each its own.")
+    if save is not None:
+        _check_save(save, cli)
     if not cli.has("val"):
         raise UsageError("`compare` chooses on validation data. Give the config's `data` a `val_dataloader`.")
     methods = config["methods"].split(",") if isinstance(config["methods"], str) else config["methods"]
@@ -46,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
         comparison.apply(model)
         if save is not None:
             with atomic_write(save, cli.inputs) as draft:
-                torch.save(checkpoints.with_weights_of(model, cli.checkpoint), draft)
+                torch.save(checkpoints.updated(cli.checkpoint, model, unwrapped(cli.data)), draft)
             show(f"Saved {save}")
         loader, focusing = cli.loader("test" if comparison.test else "val"), focusing_of(cli.data)
         is_swapped = comparison.view == "swapped" and not comparison.test  # test data is scored as it is
@@ -62,3 +64,12 @@ def main(arguments: Sequence[str]) -> None:
     cli.save_page(page, [("Saved as", save)] if save else [])
     if not comparison.floors_met.get(comparison.best, True):
         raise SystemExit(FLOORS_BROKEN)
+
+
+def _check_save(save: str, cli: Assessment) -> None:
+    """The data may read any file, so only a checkpoint is ever replaced."""
+    target = check_output(save, cli.inputs)
+    if target == check_output(cli.config["out"]):
+        raise UsageError("`--save` and `--out` name the same file. Give each its own.")
+    if is_image_file(target.name) or (target.exists() and target.suffix.lower() not in _SUFFIXES):
+        raise UsageError(f"`--save` writes a checkpoint, and {save} names another kind of file. End it with .ckpt.")

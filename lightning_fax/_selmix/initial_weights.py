@@ -9,7 +9,8 @@ from lightning_fax._lightning.wrapper import unwrapped
 
 
 def load(trainer: Trainer, module: LightningModule, path: str) -> None:
-    checkpoint = checkpoints.read(path, "init_from", files=trainer.strategy.checkpoint_io)
+    way_out = "load the weights into the model yourself, and leave `init_from` out"
+    checkpoint = checkpoints.read(path, "init_from", files=trainer.strategy.checkpoint_io, if_trusted=way_out)
     checkpoints.load_weights(module, checkpoint, path, "init_from")
     data = unwrapped(datamodule_of(trainer))
     if follow := getattr(data, "_fine_tune_from", None):  # the image recipes keep their split

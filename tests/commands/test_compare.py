@@ -4,9 +4,11 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
+from lightning_fax.recipes import ImageFolders
 from tests.commands.running import run, write_config
 from tests.commands.test_report import NAMES, recalls
 from tests.page.reading import Read
+from tests.recipes.files import class_folders
 from tests.support import Data, Net, confusion_of, trainer
 
 GIVEN = ("--config", "run.yaml", "--ckpt_path", "net.ckpt")
@@ -29,7 +31,7 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     tuned, page = Net.load_from_checkpoint("out/tuned.ckpt"), Read("report.html")
     assert page.column("classes", "Recall") == recalls(tuned, Data().val_set)
     assert page.column("classes", "Before") == recalls(Net.load_from_checkpoint("net.ckpt"), Data().val_set)
-    assert list(page.column("remedies", "Floors").values()) == ["broken", "met", "met"]
+    assert [state == "broken" for state in page.column("remedies", "Floors").values()] == [True, False, False]
     counts, mistakes = confusion_of(tuned, Data().val_set), page.rows["mistakes"][1:]
     assert counts[2, 2] >= 0.95 * 50
     assert mistakes and all(counts[NAMES.index(true), NAMES.index(taken)] for _, true, taken, _ in mistakes)
@@ -69,9 +71,58 @@ def test_a_file_that_the_data_names_is_an_input_too():
         (["--save", "./net.ckpt"], "also an input"),
         (["--save", "report.html"], "the same file"),
         (["--save", "."], "is a folder"),
+        (["--save", "photos/cat/1.png"], "another kind of file"),
         (["--methods", "magic"], "Unknown method 'magic'"),
     ],
 )
 def test_a_mistake_writes_nothing(options, cause):
     assert cause in compare(*options)
     assert {file.name for file in Path().iterdir()} == {"run.yaml", "net.ckpt"}
+
+
+def test_save_replaces_only_a_checkpoint():
+    for name in ("labels.txt", "old.ckpt"):
+        Path(name).write_text("earlier")
+    assert "another kind of file" in compare("--save", "labels.txt")
+    assert compare("--save", "old.ckpt") == 0
+    assert Path("labels.txt").read_text() == "earlier" and "state_dict" in torch.load("old.ckpt")
+
+
+def test_what_compare_saves_cannot_resume_and_says_so():
+    assert compare("--save", "tuned.ckpt") == 0
+    assert "`--selmix.init_from`" in run("fit", "--config", "run.yaml", "--ckpt_path", "tuned.ckpt")
+
+
+class Renamed(ImageFolders):
+    pass
+
+
+def fit_on_photos():
+    class_folders("photos", {"ant": 8, "bee": 8})
+    model = {"class_path": "ImageClassifier", "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False}}
+    write_config(model, {"class_path": "ImageFolders", "init_args": {"train": "photos", "image_size": 8}})
+    assert run("fit", "--config", "run.yaml") == 0
+    next(Path().rglob("*.ckpt")).rename("net.ckpt")
+
+
+def test_the_saved_checkpoint_lists_every_image_that_its_head_saw():
+    def splits(path, key):
+        return {name: set(keys.tolist()) for name, keys in torch.load(path)[key]["splits"].items()}
+
+    fit_on_photos()
+    class_folders("photos", {"ant": 30, "bee": 30})
+    renamed = ["--data", "tests.commands.test_compare.Renamed", "--data.seed", 7]
+    assert run("compare", *GIVEN, *renamed, "--methods", "refit", "--save", "tuned.ckpt") == 0
+    before, after = splits("net.ckpt", "ImageFolders"), splits("tuned.ckpt", "Renamed")
+    assert sum(map(len, after.values())) == 60 and all(before[name] < after[name] for name in before)
+    assert splits("tuned.ckpt", "ImageFolders") == after
+
+
+def test_an_image_classifiers_bare_state_dict_gives_the_same_page_with_a_caution():
+    fit_on_photos()
+    torch.save(torch.load("net.ckpt")["state_dict"], "bare.pt")
+    assert run("report", *GIVEN) == run("report", *GIVEN, "--ckpt_path", "bare.pt", "--out", "bare.html") == 0
+    whole, bare = Read("report.html"), Read("bare.html")
+    assert bare.rows["classes"] == whole.rows["classes"] and bare.text["mistakes"] == whole.text["mistakes"]
+    assert "does not list the images" in bare.text[""] and "does not list the images" not in whole.text[""]
+    assert "Configrun.yaml" in whole.text[""] and "Data's trainphotos" in whole.text[""]

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,7 @@ def test_images_give_thumbnails_files_and_the_focuss_views():
         (["--ckpt_path", "null"], "Name the trained checkpoint"),
         (["--model.classes", "4"], "does not fit the model"),
         (["--objective", "best"], "Unknown objective"),
+        (["--objective", "os.getcwd"], "takes one argument"),
         (["--objective", "worst_group"], "group"),
         (["--require", "recall[dog]>=0.5"], "Unknown class name 'dog'"),
         (["--confidence", "0.9"], "there are none"),
@@ -219,3 +221,44 @@ def test_groups_come_from_a_field_of_the_batch():
         "even": f"{right[::2].mean():.3f}",
         "odd": f"{right[1::2].mean():.3f}",
     }
+
+
+class Seeded(Data):
+    def __init__(self, seed: int = 0, shares: tuple[float, float] = (0.5, 0.5), num_workers: int = 0):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_the_page_says_where_the_datas_settings_are_not_the_runs(seed):
+    (fitted := trainer(max_epochs=1)).fit(Net(), Seeded(seed, num_workers=2))
+    fitted.save_checkpoint("net.ckpt")
+    assert report(data="tests.commands.test_report.Seeded") == 0
+    told = re.findall(r"was trained with: (.*?)\. If", Read("report.html").text[""])
+    assert told == (["`seed` was 5 and is 0"] if seed else [])
+
+
+@pytest.mark.parametrize("more", [[], ["--require", "recall[bee]>=0.01"]])
+def test_a_config_may_give_one_floor_without_a_list(more):
+    assert report(*more, require="recall[cat]>=0.99") == 3
+    assert set(Read("report.html").column("floors", "State")) == {"recall of cat", *["recall of bee"] * bool(more)}
+
+
+class NoBees(Data):
+    def __init__(self):
+        super().__init__(val=blobs([20, 0, 20]))
+
+
+def test_a_floor_without_samples_is_broken_and_shows_no_figure(capsys):
+    assert report("--require", "recall[1]>=0.5", data="tests.commands.test_report.NoBees") == 3
+    page = Read("report.html")
+    assert page.column("floors", "Value") == {"recall of class 1 (no samples)": "unknown"}
+    assert "Not met: recall of class 1 (no samples) is unknown." in page.text[""]
+    assert "0.0000" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("file", "cause"), [("run.yaml", "another kind of file"), ("bare.pt", "a bare state dict")])
+def test_lightnings_commands_name_a_file_that_is_no_checkpoint(file, cause):
+    write_config()
+    torch.save(Net().state_dict(), "bare.pt")
+    assert cause in run("test", "--config", "run.yaml", "--ckpt_path", file)

@@ -1,0 +1,29 @@
+"""Why Lightning's own subcommands could not use `--ckpt_path`."""
+
+import os
+
+from lightning_fax._core.checks import UsageError
+from lightning_fax._lightning import checkpoints
+
+
+def explain(error: Exception, path: str | None, subcommand: str) -> None:
+    """Raise a ``UsageError`` if the file is the cause of ``error``. Only a run that has failed pays for reading it."""
+    if path is None or not os.path.isfile(path):
+        return
+    try:
+        checkpoint = checkpoints.read(path, "--ckpt_path")
+    except UsageError as unreadable:
+        if unreadable.__cause__ is None or type(unreadable.__cause__) is type(error):
+            raise
+        return
+    if not isinstance(error, KeyError):
+        return
+    if subcommand == "fit" and "optimizer_states" not in checkpoint:
+        raise UsageError(
+            f"`--ckpt_path` resumes a run, and {path} has no optimiser's state to resume from, as after `compare "
+            "--save`. To fine-tune its weights, give it as `--selmix.init_from`."
+        ) from error
+    if checkpoints.is_bare(checkpoint):
+        raise UsageError(
+            f"{path} is a bare state dict, and `{subcommand}` needs a Lightning checkpoint. `report` takes either."
+        ) from error

@@ -3,16 +3,14 @@
 import argparse
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-import lightning_fax
 from lightning_fax._commands.configured import ConfiguredCommand
 from lightning_fax._commands.provenance import changed_settings, paths_among
 from lightning_fax._commands.requirements import Requirement, constrained
@@ -50,7 +48,6 @@ class Assessment(ConfiguredCommand):
         if check_output(self.config["out"], self.inputs).suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"`--out` is a web page, so {self.config['out']} must end in .html.")
         self.data = self._with_keys(self.datamodule or self._modules_own_data())
-        self.cautions: list[str] = []
         self._stages: set[str] = set()
 
     def add_own_arguments(self) -> None:
@@ -151,25 +148,9 @@ class Assessment(ConfiguredCommand):
             raise UsageError("`--confidence` applies to the floors of `--require`, and there are none.")
         return constrained(self._unconstrained, floors).bind(self._train_counts())
 
-    @contextmanager
-    def noting_warnings(self) -> Iterator[None]:
-        """Whoever reads the page must see what the package warned of."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("default", category=UserWarning, module="lightning_fax")
-            warnings.filterwarnings("ignore", "Support is too thin")  # the tables say so
-            shown, ours = warnings.showwarning, Path(lightning_fax.__file__).parent
-
-            def noted(message: Any, category: Any, filename: str, *rest: Any, **named: Any) -> None:
-                if category is UserWarning and Path(filename).is_relative_to(ours):
-                    self.cautions.append(str(message))
-                shown(message, category, filename, *rest, **named)
-
-            warnings.showwarning = noted
-            yield
-
-    def save_page(self, page: Page, also: Sequence[tuple[str, str]] = ()) -> None:
-        facts = {**self._sources(), **dict(also), **page.facts}
-        new = [caution for caution in dict.fromkeys(self.cautions) if caution not in page.warnings]
+    def save_page(self, page: Page, cautions: Sequence[str]) -> None:
+        facts = {**self._sources(), **page.facts}
+        new = [caution for caution in dict.fromkeys(cautions) if caution not in page.warnings]
         with atomic_write(self.config["out"], self.inputs) as draft:
             write(dataclasses.replace(page, facts=facts, warnings=[*page.warnings, *new]), draft)
         show(f"Saved {self.config['out']}")

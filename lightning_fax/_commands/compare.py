@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import torch
 
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
+from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
-from lightning_fax._comparison import interval_of
+from lightning_fax._comparison import Comparison, interval_of
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
 from lightning_fax._heads.compare import compare
 from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.wrapper import unwrapped
+from lightning_fax._page import Page
 from lightning_fax._scoring.runner import running
+from lightning_fax.objectives import Objective
 from lightning_fax.recipes._listing import is_image_file
 
 _SUFFIXES = (".ckpt", ".pt", ".pth")
@@ -40,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     if not cli.has("val"):
         raise UsageError("`compare` chooses on validation data. Give the config's `data` a `val_dataloader`.")
     methods = config["methods"].split(",") if isinstance(config["methods"], str) else config["methods"]
-    with cli.noting_warnings():
+    with noting_warnings() as cautions:
         cli.restore("val")
         objective, head = cli.objective(cli.loader("val")), config["head"] or cli.selmix_setting("head")
         comparison = compare(model, cli.data, objective, methods=methods, head=head, trainer=cli.trainer)
@@ -50,20 +53,29 @@ def main(arguments: Sequence[str]) -> None:
             with atomic_write(save, cli.inputs) as draft:
                 torch.save(checkpoints.updated(cli.checkpoint, model, unwrapped(cli.data)), draft)
             show(f"Saved {save}")
-        loader, focusing = cli.loader("test" if comparison.test else "val"), focusing_of(cli.data)
-        is_swapped = comparison.view == "swapped" and not comparison.test  # test data is scored as it is
-        with running(model, cli.trainer, cli.data) as runner:
-            mistakes = WorstMistakes(loader, runner.layout, config["thumbnails"])
-            view = focusing.swapper(loader, runner.transferred) if focusing and is_swapped else None
-            for read in runner.read(loader, "Finding mistakes", view):
-                mistakes(read)
-            pictures = examples(runner, focusing, cli.loader("val")) if focusing and config["thumbnails"] else {}
+        page = _page_of(comparison, objective, cli)
+    if save is not None:
+        page = dataclasses.replace(page, facts={"Saved as": save, **page.facts})
+    cli.save_page(page, cautions)
+    if not comparison.floors_met.get(comparison.best, True):
+        raise SystemExit(FLOORS_BROKEN)
+
+
+def _page_of(comparison: Comparison, objective: Objective, cli: Assessment) -> Page:
+    """Add the samples, which a ``Comparison`` does not hold. The model has the best head by now."""
+    loader, focusing = cli.loader("test" if comparison.test else "val"), focusing_of(cli.data)
+    is_swapped = comparison.view == "swapped" and not comparison.test  # test data is scored as it is
+    show_data = cli.config["thumbnails"]
+    with running(cli.model, cli.trainer, cli.data) as runner:
+        mistakes = WorstMistakes(loader, runner.layout, show_data)
+        view = focusing.swapper(loader, runner.transferred) if focusing and is_swapped else None
+        for read in runner.read(loader, "Finding mistakes", view):
+            mistakes(read)
+        pictures = examples(runner, focusing, cli.loader("val")) if focusing and show_data else {}
     page = dataclasses.replace(comparison._as_page(), mistakes=mistakes.found(), examples=pictures)
     if comparison.test:
         page = dataclasses.replace(page, interval=interval_of(objective, comparison.test[comparison.best]))
-    cli.save_page(page, [("Saved as", save)] if save else [])
-    if not comparison.floors_met.get(comparison.best, True):
-        raise SystemExit(FLOORS_BROKEN)
+    return page
 
 
 def _check_save(save: str, cli: Assessment) -> None:

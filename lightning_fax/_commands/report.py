@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
+from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
 from lightning_fax._comparison import interval_of
 from lightning_fax._core.checks import UsageError
@@ -32,7 +33,7 @@ class _Report(Assessment):
 def main(arguments: Sequence[str]) -> None:
     cli = _Report("report", __doc__, _EXAMPLE, arguments)
     splits = [split for split in ("test", "val") if cli.config["split"] in (None, split) and cli.has(split)]
-    with cli.noting_warnings():
+    with noting_warnings() as cautions:
         if splits:
             cli.restore(splits[0])
         split, loader = next(((name, found) for name in splits if (found := cli.loader(name)) is not None), ("", None))
@@ -57,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
         mistakes=mistakes.found(),
         **views,
     )
-    cli.save_page(page)
+    cli.save_page(page, cautions)
     if scores.violation:
         show(f"The floors are not met on the {data}.")
         raise SystemExit(FLOORS_BROKEN)

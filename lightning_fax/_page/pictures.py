@@ -21,11 +21,16 @@ def images_in(inputs: Any) -> Tensor | None:
     return images if images.shape[1] in (1, 3) and min(images.shape[2:]) >= _SMALLEST else None
 
 
+def displayable(images: Tensor) -> Tensor:
+    """Stretch values outside [0, 1], as of normalised images, to fit, all by the same amount."""
+    low, high = min(float(images.min()), 0), max(float(images.max()), 1)
+    return (images - low) / (high - low)
+
+
 def thumbnail(image: Tensor) -> str:
-    """Return a data URL. Values outside [0, 1], as of a normalised image, are stretched to fit."""
+    """Return a data URL."""
     values = image.detach().cpu().float().nan_to_num(0, 0, 0) / (255 if image.dtype is torch.uint8 else 1)
-    low, high = min(float(values.min()), 0), max(float(values.max()), 1)
-    pixels = ((values - low) / (high - low) * 255).round().byte().expand(3, -1, -1)
+    pixels = (displayable(values) * 255).round().byte().expand(3, -1, -1)
     picture, buffer = Image.fromarray(pixels.permute(1, 2, 0).numpy()), io.BytesIO()
     kind = "png" if max(picture.size) <= _SHARP else "jpeg"
     picture.thumbnail((_SIDE, _SIDE))

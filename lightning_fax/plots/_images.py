@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._fax.views import training_views
+from lightning_fax._page.pictures import displayable
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._base import describe
 from lightning_fax.focus._foreground import foreground_of
@@ -35,7 +36,7 @@ def samples(
     views = [_images(view)[: count("columns", columns)] for view in training_views(datamodule, alphas, columns, model)]
     figure = _style.figure(0.9 * len(views[0]) + 1.1, 0.9 * len(views) + 0.1)
     grid = figure.subplots(len(views), len(views[0]), squeeze=False)
-    for row, value, images in zip(grid, alphas, _displayable(torch.stack(views)), strict=True):
+    for row, value, images in zip(grid, alphas, displayable(torch.stack(views)), strict=True):
         for axes, image in zip(row, images, strict=True):
             _show(axes, image)
         row[0].set_ylabel(f"alpha {value:g}", rotation=0, ha="right", va="center")
@@ -63,7 +64,7 @@ def grad_cam(
     """
     images = _images(inputs)
     keep = None if masks is None else foreground_of(masks.cpu(), images).any(1)
-    shown = _displayable(images[: count("columns", columns)])
+    shown = displayable(images[: count("columns", columns)])
     figure = _style.figure(0.95 * len(shown) + 2, 0.95 * (len(models) + 1) + 0.1)
     grid = figure.subplots(len(models) + 1, len(shown), squeeze=False)
     labels = ["input" if keep is None else f"input\n{keep.float().mean():.0%} is in the mask"]
@@ -88,12 +89,6 @@ def _images(inputs: Any) -> Tensor:
             f"This figure shows images of shape (N, 1 or 3, H, W), but the inputs have {describe(inputs)}."
         )
     return inputs.detach().cpu().float()
-
-
-def _displayable(images: Tensor) -> Tensor:
-    """Stretch normalised or 8-bit images to [0, 1], all by the same amount."""
-    low, high = min(float(images.min()), 0), max(float(images.max()), 1)
-    return (images - low) / (high - low)
 
 
 def _show(axes: Axes, image: Tensor) -> None:

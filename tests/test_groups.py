@@ -209,3 +209,9 @@ def test_a_number_means_the_group_of_that_number():
 def test_mistakes(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_gap_on_a_class_without_samples_is_not_met():
+    counts = torch.tensor([[[9, 1], [0, 0]], [[8, 2], [0, 0]]])
+    assert under(o.GapAtMost(o.Recall(1), 0.1)).violation(counts / 20) > 0
+    assert under(o.GapAtMost(o.Recall(0), 0.2)).violation(counts / 20) == 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._core.checks import UsageError, number
-from lightning_fax.objectives._base import Objective, told
+from lightning_fax.objectives._base import NO_SAMPLES, Objective, told
 from lightning_fax.objectives._classes import EACH, Classes, as_groups
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor, Measured
@@ -37,12 +37,22 @@ class _Bound(Floor):
         objective = told(self.objective, classes)
         parts = {0: tally} if self.groups is None else self._groups(objective, tally, classes)
         values = torch.stack([_held(objective, part) for part in parts.values()], -1)
+        lacking = [not objective.needs_groups and not objective._scores_group(part.pooled()) for part in parts.values()]
+        names, values, lacking = self._bounded(objective._title, list(parts), values, lacking, classes)
+        if self._at_most and any(lacking):  # the 0 of a rate without samples would meet any ceiling
+            values = values + values.new_tensor(lacking) * (self._bound + 1)
         return Measured(
-            lambda: [objective._title + self._within(g, classes) for g in parts],
+            lambda: [name + NO_SAMPLES * none for name, none in zip(names, lacking, strict=True)],
             values,
-            values.new_full((len(parts),), self._bound),
+            values.new_full((len(names),), self._bound),
             self._at_most,
         )
+
+    def _bounded(
+        self, title: str, groups: list[int], values: Tensor, lacking: list[bool], classes: Classes
+    ) -> tuple[list[str], Tensor, list[bool]]:
+        """Return what the bound applies to, given each group's value and whether it lacks samples."""
+        return [title + self._within(g, classes) for g in groups], values, lacking
 
     def _groups(self, objective: Objective, tally: Tally, classes: Classes) -> dict[int, Tally]:
         """Return the chosen groups, less those that lack the samples that the objective is about."""
@@ -120,10 +130,10 @@ class GapAtMost(_Bound):
         if self.groups != EACH and len(set(self.groups or ())) < 2:
             raise UsageError(f"A gap needs two groups or more, but `groups` is {groups!r}.")
 
-    def _measure(self, tally: Tally, classes: Classes) -> Measured:
-        each = super()._measure(tally, classes)
-        gap = each.values.amax(-1, keepdim=True) - each.values.amin(-1, keepdim=True)
-        return Measured(lambda: [f"gap in {told(self.objective, classes)._title}"], gap, each.floors[:1], True)
+    def _bounded(
+        self, title: str, groups: list[int], values: Tensor, lacking: list[bool], classes: Classes
+    ) -> tuple[list[str], Tensor, list[bool]]:
+        return [f"gap in {title}"], values.amax(-1, keepdim=True) - values.amin(-1, keepdim=True), [any(lacking)]
 
 
 def _held(objective: Objective, tally: Tally) -> Tensor:

@@ -249,11 +249,12 @@ class NoBees(Data):
         super().__init__(val=blobs([20, 0, 20]))
 
 
-def test_a_floor_without_samples_is_broken_and_shows_no_figure(capsys):
-    assert report("--require", "recall[1]>=0.5", data="tests.commands.test_report.NoBees") == 3
+@pytest.mark.parametrize(("rate", "sign"), [("recall", ">="), ("recall", "<="), ("F1", ">=")])
+def test_a_floor_without_samples_is_broken_and_shows_no_figure(rate, sign, capsys):
+    assert report("--require", f"{rate}[1]{sign}0.5", data="tests.commands.test_report.NoBees") == 3
     page = Read("report.html")
-    assert page.column("floors", "Value") == {"recall of class 1 (no samples)": "unknown"}
-    assert "Not met: recall of class 1 (no samples) is unknown." in page.text[""]
+    assert page.column("floors", "Value") == {f"{rate} of class 1 (no samples)": "unknown"}
+    assert f"Not met: {rate} of class 1 (no samples) is unknown." in page.text[""]
     assert "0.0000" not in capsys.readouterr().out
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_fax._core.checks import UsageError, count
+from lightning_fax._lightning import checkpoints
 from lightning_fax.recipes import ImageClassifier
 
 
@@ -32,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load(path: Path, image_size: int | None) -> Trained:
-    checkpoint = _read(path)
-    stored = checkpoint.get("ImageClassifier") if isinstance(checkpoint, dict) else None
+    checkpoint = checkpoints.read(str(path), "checkpoint")
+    stored = checkpoint.get("ImageClassifier")
     if stored is None or stored.get("own_forward"):
         raise UsageError(
             f"{path} is not from a plain recipes.ImageClassifier, so it does not say how to run its network. "
@@ -62,22 +63,9 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _read(path: Path) -> Any:
-    if not path.is_file():
-        raise UsageError(f"There is no checkpoint file {str(path)!r}.")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # the unpickler raises whatever the bytes lead it to
-        raise UsageError(
-            f"Cannot read {path} as a checkpoint: it is another kind of file, is cut short, or holds Python objects "
-            "besides tensors and plain values."
-        ) from error
-
-
 def _trained_size(checkpoint: dict[str, Any], path: Path) -> int:
-    """Format version 1 has the size in the DataModule's state alone, under whatever its class is called."""
-    states = (state for state in checkpoint.values() if isinstance(state, dict) and "splits" in state)
-    for state in (checkpoint["ImageClassifier"], *states):
+    """Format version 1 has the size in the DataModule's state alone."""
+    for state in (checkpoint["ImageClassifier"], *checkpoints.image_data_states(checkpoint).values()):
         if state.get("image_size"):
             return state["image_size"]
     raise UsageError(

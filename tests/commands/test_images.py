@@ -150,7 +150,7 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
         ("classify model.ckpt photos --out model.ckpt", None, "also an input"),
         ("classify model.ckpt photos --out photos/синий/0.png", None, "an image's name"),
         ("classify model.ckpt nowhere", None, "no folder 'nowhere'"),
-        ("classify photos model.ckpt", None, "no checkpoint file 'photos'"),
+        ("classify photos model.ckpt", None, "is 'photos', but there is no such file"),
         ("classify photos/синий/0.png photos", None, "another kind of file"),
         ("classify model.ckpt photos --accelerator abacus", None, "not available"),
         ("classify model.ckpt photos", lambda c: c.pop("ImageClassifier"), "not from a plain"),

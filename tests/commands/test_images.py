@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch import nn
 from torchvision import models
 
 from lightning_fax._commands import export
-from lightning_fax.recipes import ImageClassifier, ImageFolders, MaskedImages
+from lightning_fax.recipes import ImageClassifier, ImageFolders, ImageTable, MaskedImages
 from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, masked_folder, noise, save
 from tests.support import ROOT, trainer
@@ -177,3 +178,39 @@ def test_a_subclass_with_its_own_forward_is_not_run_as_a_plain_one(run):
     fitted(model=Inverting())
     with pytest.raises(SystemExit, match="not from a plain"):
         run("classify", "model.ckpt", "photos")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsys):
+    names = {"akiec": 6, "bcc": 6, "bkl": 6, "df": 6, "mel": 12, "nv": 36, "vasc": 6}
+    labels = [name for name, lesions in names.items() for _ in range(2 * lesions)]
+    rows = ["lesion_id,image_id,dx,sex"]
+    for k, name in enumerate(labels):
+        colour = [60 * (list(names).index(name) >> bit & 1) for bit in range(3)]
+        save(f"data/ham10000/images/ISIC_{k:03}.jpg", (noise(k) // 2 + colour).astype("uint8"))
+        rows.append(f"HAM_{k // 2},ISIC_{k:03},{name},{['female', 'male'][k // 2 % 2]}")
+    Path("data/ham10000/HAM10000_metadata.csv").write_text("\n".join(rows))
+    config = [f"--config={ROOT}/configs/ham10000.yaml", "--model.architecture=resnet18", "--data.image_size=8"]
+    config += ["--data.batch_size=8", "--trainer.accelerator=cpu", "--trainer.logger=false"]
+    floor = ["--objective=accuracy", "--require=recall[melanoma]>=0.9"]
+
+    run("fit", *config)
+    tuning = ["--ckpt_path=runs/ham10000/plain.ckpt", "--methods=offsets,refit"]
+    run("compare", *config, *floor, *tuning, "--out=compare.html", "--save=tuned.ckpt")
+    capsys.readouterr()
+    run("report", *config, *floor, "--ckpt_path=tuned.ckpt", "--split=val")  # it would exit if the floor were broken
+    run("classify", "tuned.ckpt", "data/ham10000/images")
+    run("export", "tuned.ckpt")
+
+    assert all(word in Path("compare.html").read_text("utf-8") for word in ("offsets", "refit", "melanoma", "female"))
+    predicted = dict(row[:2] for row in table()[1:])
+    assert len(predicted) == len(labels) and len(set(predicted.values())) > 2
+    exported = from_the_manual()["classify"]
+    assert {name: exported(f"data/ham10000/images/{name}") for name in predicted} == predicted
+
+    data = ImageTable(**yaml.safe_load((ROOT / "configs/ham10000.yaml").read_text())["data"]["init_args"])
+    data.setup("fit")
+    held_out = data.val_dataloader().dataset
+    files = held_out.dataset
+    hits = [predicted[files.names[row]] == data.class_names[files.targets[row]] for row in held_out.indices]
+    assert f"accuracy: {sum(hits) / len(hits):.4f}" in capsys.readouterr().out

@@ -135,6 +135,14 @@ TABLES: dict[str, Callable[[], str]] = {
                 "20,000 samples, s": mean("reference_seconds", ".2f"),
                 "Ratio": mean("ratio", ".1f"),
             },
+            "ham10000_commands": {
+                "Remedy": lambda runs: f"`{runs[0]['remedy']}`",
+                "Melanoma recall": percent("recall"),
+                "95% interval": lambda runs: f"{100 * runs[0]['recall_low']:.0f} to {100 * runs[0]['recall_high']:.0f}",
+                "Melanoma precision": percent("precision"),
+                "Accuracy": percent("accuracy"),
+                "Mean recall": percent("mean_recall"),
+            },
             "classify_memory": {
                 "Rows written": mean("rows", ",.0f"),
                 "Peak, MB": mean("peak_mb", ",.0f"),

@@ -69,6 +69,8 @@ def test_yaml_examples_run(page):
 def test_links_and_commands_point_at_what_exists(page):
     text = page.read_text("utf-8")
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        if path.startswith("https://"):  # tests reach no network
+            continue
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -75,7 +75,7 @@ def test_links_and_commands_point_at_what_exists(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     files = re.findall(r"configs/[\w/.]*\w", text) + [
         f"benchmarks/{m}.py" for m in re.findall(r"benchmarks\.(\w+)", text)
     ]

@@ -48,25 +48,19 @@ def logit_adjusted(head: nn.Linear, train: Split, strength: float = 1.0) -> nn.L
     return shifted(head, -strength * train.labels.bincount().log())
 
 
-def with_tuned_offsets(head: nn.Linear, train: Split, validation: Split) -> nn.Linear:
-    """From logit adjustment on, raise weak classes and lower strong ones, and keep the best min recall met."""
-    head = logit_adjusted(head, train)
-    logits, support = head(validation.features).detach(), validation.labels.bincount()
-    offsets, best = torch.zeros(len(support)), ((-1.0, -1.0), torch.zeros(len(support)))
-    for step in torch.logspace(0.3, -1.3, 400).tolist():
-        hits = (logits + offsets).argmax(1) == validation.labels
-        recall = validation.labels.bincount(hits.float(), len(support)) / support
-        best = max(best, ((float(recall.min()), float(recall.mean())), offsets), key=lambda entry: entry[0])
-        offsets = offsets + step * (recall.mean() - recall)
-    return shifted(head, best[1])
-
-
 def with_selmix(
-    args: argparse.Namespace, head: nn.Linear, train: Split, validation: Split, objective: Any, **options: Any
+    args: argparse.Namespace,
+    head: nn.Linear,
+    train: Split,
+    validation: Split,
+    objective: Any,
+    unlabeled: Tensor | None = None,
+    **options: Any,
 ) -> tuple[nn.Linear, Report, float]:
-    """Return the head, report and learning rate of the run that does best on validation data, without offsets."""
+    """Return the head, report and learning rate of the run that does best on validation data."""
+    pool = None if unlabeled is None else TensorDataset(unlabeled)
     datasets = (TensorDataset(split.features, split.labels) for split in (train, validation))
-    data, runs = SelMixDataModule.from_datasets(*datasets, batch_size=SETTINGS["selmix_rows"]), []
+    data, runs = SelMixDataModule.from_datasets(*datasets, batch_size=SETTINGS["selmix_rows"], unlabeled=pool), []
     for lr in options.pop("lrs", SETTINGS["selmix_lrs"]):
         tuned = copy.deepcopy(head)
         model = nn.Sequential(tuned)
@@ -76,8 +70,8 @@ def with_selmix(
             objective,
             steps=SETTINGS["selmix_steps"],
             lr=lr,
-            offsets=False,
             trainer=quiet_trainer(args),
+            verbose=False,
             **options,
         )
         runs.append((tuned, report, lr))

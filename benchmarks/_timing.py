@@ -15,10 +15,10 @@ def now() -> float:
     return time.perf_counter()
 
 
-def timed(function: Callable[[], Any]) -> list[float]:
-    start = now()
+def timed(function: Callable[[], Any], clock: Callable[[], float] = now) -> list[float]:
+    start = clock()
     function()
-    return [now() - start]
+    return [clock() - start]
 
 
 def compared(ours: Callable[[], list[float]], reference: Callable[[], list[float]], turns: int) -> dict[str, float]:

@@ -1,15 +1,21 @@
-"""The closed-form gain against the theorem's literal sum, and against plain matrix products."""
+"""The gain against the literal sum and plain matrix products; cells against classes; the search for offsets."""
 
+import time
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from benchmarks import _timing
 from benchmarks._runs import arguments, cell
-from benchmarks._timing import compared, timed
+from benchmarks._timing import compared
+from lightning_fax import objectives
+from lightning_fax._reports import score
+from lightning_fax._scoring.offsets import search_offsets
 from lightning_fax.functional import gain_matrix
 
 BETA = 0.8
+timed = partial(_timing.timed, clock=time.process_time)
 
 
 def problem(size: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,6 +56,28 @@ def against_products(dtype: torch.dtype) -> dict[str, float]:
     )
 
 
+def cells_against_classes(groups: int) -> dict[str, float]:
+    """Time what a round computes from its counts: the scores and the gains."""
+
+    def one_round(objective: objectives.Objective, counts: Tensor, weight: Tensor) -> None:
+        score(objective, counts)
+        gain_matrix(objective, counts, prototypes, weight, smoothing=0.5)
+
+    counts, prototypes, weight = problem(1000, 512, torch.float32)
+    cells = torch.stack([problem(1000 // groups, 1, torch.float32)[0] for _ in range(groups)])
+    return compared(
+        lambda: timed(partial(one_round, objectives.WorstGroup(), cells, weight[: 1000 // groups])),
+        lambda: timed(partial(one_round, objectives.MinRecall(), counts, weight)),
+        5,
+    )
+
+
+def offsets_cost(size: int) -> dict[str, float]:
+    labels = torch.arange(5000) % size
+    logits = torch.randn(5000, size) + 3 * torch.eye(size)[labels] - torch.linspace(0, 2, size)
+    return {"seconds": min(timed(lambda: search_offsets(objectives.MeanRecall(), logits, labels))[0] for _ in range(2))}
+
+
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
     for size in (10, 100, 300):
@@ -58,6 +86,18 @@ def main() -> None:
     for name in ("float32", "float64"):
         row = f"1,000 classes, {name}, against one matrix product"
         cell(args, "gain_cost", row, args.seeds[0], {"features": 2048}, partial(against_products, getattr(torch, name)))
+    for groups in (2, 20, 500):
+        row = f"{groups} groups of {1000 // groups} classes"
+        cell(args, "gain_cost", row, args.seeds[0], {"features": 512}, partial(cells_against_classes, groups))
+    for size in (2, 10, 100, 1000):
+        cell(
+            args,
+            "gain_cost",
+            f"offsets for {size:,} classes",
+            args.seeds[0],
+            {"rows": 5000},
+            partial(offsets_cost, size),
+        )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import resource
+import time
 from functools import partial
 
 import torch
@@ -20,8 +21,9 @@ def run(args: argparse.Namespace) -> dict[str, float]:
     classes, width, rounds = SETTINGS.values()
     data = TensorDataset(torch.randn(classes, width), torch.arange(classes))
     wrapped = SelMixDataModule.from_datasets(data, data, batch_size=128, steps_per_epoch=5)
-    trainer = quiet_trainer(args, max_epochs=rounds, callbacks=SelMixFineTune("mean_recall", lr=0.1, verbose=False))
-    (seconds,) = timed(lambda: trainer.fit(Classifier(nn.Linear(width, classes)), wrapped))
+    selmix = SelMixFineTune("mean_recall", lr=0.1, offsets=False, verbose=False)
+    trainer = quiet_trainer(args, max_epochs=rounds, callbacks=selmix)
+    (seconds,) = timed(lambda: trainer.fit(Classifier(nn.Linear(width, classes)), wrapped), time.process_time)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {"peak_gb": peak / 1e9, "seconds_a_round": seconds / (rounds + 1)}
 

@@ -1,90 +1,69 @@
-"""Semi-supervised long-tailed MNIST: FixMatch, with logit adjustment, then SelMix with and without the pool."""
+"""Semi-supervised long-tailed CIFAR-10 on fixed features: SelMix with and without the pool, and controls."""
 
 import argparse
-import copy
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, seed_everything
-from lightning.pytorch.callbacks import EMAWeightAveraging
-from torch.utils.data import DataLoader
-from torchvision.datasets import MNIST
+from torch import Tensor, nn
 
-from benchmarks._runs import arguments, cell, quiet_trainer
-from lightning_fax import SelMixDataModule, evaluate, fine_tune_head
-from lightning_fax.recipes import FixMatch, SmallConvNet
-from lightning_fax.recipes._augment import Views, normalize
-from lightning_fax.recipes._cifar import Images
+from benchmarks import _cifar_features, _heads
+from benchmarks._real_tasks import Split, cifar10
+from benchmarks._runs import arguments, cell
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
-SETTINGS = {
-    "network": "SmallConvNet",
-    "labelled": 300,
-    "unlabeled": 3000,
-    "imbalance": 100,
-    "steps": 1000,
-    "batch_size": 32,
-    "ema": 0.99,
-    "selmix_steps": 2000,
-}
+SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "labelled": 1500, "unlabeled": 3000, "selmix_lrs": [3e-3]}
 
 
-class LongTailedMNIST(LightningDataModule):
-    """Validation takes the first 400 test images of each class, and testing the next 400."""
+def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str, float]]]:
+    task = cifar10(args, seed)
+    sizes = [tail_sizes(SETTINGS[part], SETTINGS["imbalance"], 10) for part in ("labelled", "unlabeled")]
+    train, pool = (
+        Split(task.train.features[part], task.train.labels[part])
+        for part in split_by_class(task.train.labels, sizes, seed)
+    )
+    plain = cache(lambda: _heads.first_stage(train, seed))
 
-    def __init__(self, root: str, seed: int) -> None:
-        super().__init__()
-        known, held = (MNIST(root, train=train, download=True) for train in (True, False))
-        self.train_counts, pooled = (
-            tail_sizes(SETTINGS[part], SETTINGS["imbalance"], 10) for part in ("labelled", "unlabeled")
-        )
-        rows, pool = split_by_class(known.targets, [self.train_counts, pooled], seed)
-        self.labelled = Images(known.data[rows, None], known.targets[rows], normalize)
-        self.pool = Images(known.data[pool, None], None, normalize)
-        halves = split_by_class(held.targets, [[400] * 10] * 2, seed=None)
-        self.validation, self.test = (Images(held.data[half, None], held.targets[half], normalize) for half in halves)
+    def guesses() -> Tensor:
+        return _heads.logit_adjusted(plain(), train)(pool.features).argmax(1)
 
-    def train_dataloader(self) -> Any:
-        size, views = SETTINGS["batch_size"], Images(self.pool.images, None, Views(flip=False))
-        return {
-            "labelled": DataLoader(self.labelled, size, shuffle=True),
-            "unlabeled": DataLoader(views, 2 * size, shuffle=True),
-        }
+    def retrained(labels: Tensor) -> nn.Linear:
+        both = Split(torch.cat([train.features, pool.features]), torch.cat([train.labels, labels]))
+        return _heads.logit_adjusted(_heads.first_stage(both, seed), both)
 
+    def selmix(objective: str, unlabeled: Tensor | None = None, **options: Any) -> nn.Linear:
+        # With offsets, round 0 often wins, and would hide what the pool does.
+        options = {"offsets": False, "unlabeled": unlabeled, "lrs": SETTINGS["selmix_lrs"], **options}
+        return _heads.with_selmix(args, plain(), train, task.validation, objective, **options)[0]
 
-def fixmatch(args: argparse.Namespace, data: LongTailedMNIST, seed: int, adjusted: bool) -> torch.nn.Module:
-    seed_everything(seed, verbose=False)
-    model = FixMatch(SmallConvNet(channels=1, stride=2), logit_adjusted=adjusted)
-    callbacks = [EMAWeightAveraging(decay=SETTINGS["ema"])]
-    quiet_trainer(args, max_steps=SETTINGS["steps"], callbacks=callbacks, limit_val_batches=0).fit(model, data)
-    return model.network
+    def scores(make: Callable[[], nn.Linear]) -> dict[str, float]:
+        head = make()
+        tail = _heads.scores_of(head, pool, "accuracy", train).precision[-3:].mean()
+        return {**_heads.recalls(head, task.test, train), "tail_precision_in_pool": float(tail)}
 
-
-def run(
-    args: argparse.Namespace, data: LongTailedMNIST, stage: Any, objective: str | None, pool: bool
-) -> dict[str, float]:
-    network, trainer = copy.deepcopy(stage()), quiet_trainer(args)
-    if objective is not None:
-        wrapped = SelMixDataModule.from_datasets(
-            data.labelled, data.validation, batch_size=128, unlabeled=data.pool if pool else None
-        )
-        fine_tune_head(network, wrapped, objective, steps=SETTINGS["selmix_steps"], trainer=trainer)
-    recall = evaluate(network, DataLoader(data.test, 256), trainer=trainer).recall
-    return {"mean_recall": float(recall.mean()), "min_recall": float(recall.min())}
+    heads = {
+        "plain": plain,
+        "logit adjustment": lambda: _heads.logit_adjusted(plain(), train),
+        "self-training on the pool, then logit adjustment": lambda: retrained(guesses()),
+        "SelMix: min_recall, no pool": lambda: selmix("min_recall"),
+        "SelMix: min_recall, with the pool": lambda: selmix("min_recall", pool.features),
+        "SelMix: mean_recall, no pool": lambda: selmix("mean_recall"),
+        "SelMix: mean_recall, with the pool": lambda: selmix("mean_recall", pool.features),
+        "control: mean_recall, with no partner at all": lambda: selmix("mean_recall", beta_min=1),
+        "control: mean_recall, with the pool's rightly guessed images": lambda: selmix(
+            "mean_recall", pool.features[guesses() == pool.labels]
+        ),
+        "control: the pool with its true labels, then logit adjustment": lambda: retrained(pool.labels),
+    }
+    return {name: partial(scores, make) for name, make in heads.items()}
 
 
 def main() -> None:
     args = arguments(__doc__)
     for seed in args.seeds:
-        data = LongTailedMNIST(args.data, seed)
-        plain, adjusted = (cache(partial(fixmatch, args, data, seed, adjusted)) for adjusted in (False, True))
-        rows = {"FixMatch": (plain, None, False), "FixMatch, logit-adjusted loss": (adjusted, None, False)}
-        for objective in ("mean_recall", "min_recall"):
-            rows[f"then SelMix: {objective}, no pool"] = (adjusted, objective, False)
-            rows[f"then SelMix: {objective}, with the pool"] = (adjusted, objective, True)
-        for row, setup in rows.items():
-            cell(args, "semi_supervised", row, seed, SETTINGS, partial(run, args, data, *setup))
+        for row, run in rows(args, seed).items():
+            cell(args, "semi_supervised", row, seed, SETTINGS, run)
 
 
 if __name__ == "__main__":

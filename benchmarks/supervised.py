@@ -9,10 +9,13 @@ import torch
 from torch import nn
 
 from benchmarks import _cifar_features, _heads
+from benchmarks._cifar_features import Split
 from benchmarks._runs import arguments, cell
 from lightning_fax import objectives, sampling
+from lightning_fax._scoring.offsets import search_offsets
+from lightning_fax.objectives._constrained import as_objective
 
-SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS}
+SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "selmix_lrs": [3e-3]}
 PAPERS = [
     *("mean_recall", "min_recall", "hmean_recall", "gmean_recall", "min_head_tail_recall", "min_coverage"),
     *(
@@ -34,23 +37,32 @@ OBJECTIVES: dict[str, Any] = {
     ),
     "accuracy, every precision 0.65": objectives.Constrained("accuracy", [objectives.PrecisionAtLeast(0.65)]),
 }
-PUBLISHED = {"sampling": sampling.Softmax(10), "smoothing": 0.0}
+ALONE = {  # the sampling rules, without offsets
+    "default rule": {},
+    "published rule": {"sampling": sampling.Softmax(10), "smoothing": 0.0},
+    "every pair as likely": {"sampling": torch.ones_like},
+}
+
+
+def with_offsets(head: nn.Linear, objective: Any, train: Split, validation: Split) -> nn.Linear:
+    bound = as_objective(objective).bind(train.labels.bincount().tolist())
+    return _heads.shifted(head, search_offsets(bound, head(validation.features), validation.labels))
 
 
 def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str, Any]]]:
     train, validation, test = _cifar_features.cifar_features(args)
     plain = cache(lambda: _heads.first_stage(train, seed))
 
-    def baseline(make: Callable[[], nn.Linear]) -> dict[str, Any]:
-        return _heads.recalls(make(), test, train)
-
-    def tuned_strength() -> nn.Linear:
-        heads = [_heads.logit_adjusted(plain(), train, strength / 10) for strength in range(5, 21)]
-        return max(heads, key=lambda head: _heads.recalls(head, validation, train)["min_recall"])
-
     def selmix(objective: Any, **options: Any) -> dict[str, Any]:
-        head, report, lr = _heads.with_selmix(args, plain(), train, validation, objective, **options)
-        heads = {"plain": plain(), "adjusted": _heads.logit_adjusted(plain(), train), "selmix": head}
+        head, report, _ = _heads.with_selmix(
+            args, plain(), train, validation, objective, lrs=SETTINGS["selmix_lrs"], **options
+        )
+        heads = {
+            "plain": plain(),
+            "adjusted": _heads.logit_adjusted(plain(), train),
+            "offsets": with_offsets(plain(), objective, train, validation),
+            "selmix": head,
+        }
         scores = {name: _heads.scores_of(head, test, objective, train) for name, head in heads.items()}
         return {
             **_heads.recalls(head, test, train),
@@ -58,21 +70,11 @@ def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str
             "validation_violation": report.best.violation,
             "rarest_recall": float(scores["selmix"].recall[RAREST]),
             "deepest_dip": max(report.values) - min(report.values[len(report.values) // 4 :]),
-            "lr": lr,
         }
 
-    baselines = {
-        "plain": plain,
-        "logit adjustment": lambda: _heads.logit_adjusted(plain(), train),
-        "logit adjustment, strength tuned": tuned_strength,
-        "balanced retraining": lambda: _heads.first_stage(train, seed, balanced=train.labels),
-        "tuned offsets": lambda: _heads.with_tuned_offsets(plain(), train, validation),
-    }
     return {
-        **{name: partial(baseline, make) for name, make in baselines.items()},
-        "uniform mixup": partial(selmix, "min_recall", sampling=torch.ones_like),
         **{f"SelMix: {name}": partial(selmix, objective) for name, objective in OBJECTIVES.items()},
-        **{f"published rule: {name}": partial(selmix, name, **PUBLISHED) for name in PAPERS},
+        **{name: partial(selmix, "min_recall", offsets=False, **options) for name, options in ALONE.items()},
     }
 
 

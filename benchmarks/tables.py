@@ -55,23 +55,36 @@ def listed(table: str, columns: dict[str, Column], only: str = "") -> str:
 
 
 def objectives() -> str:
-    def score(runs: Runs | None, head: str) -> str:
-        if runs is None:
-            return "not run"
+    def score(runs: Runs, head: str) -> str:
         violation = statistics.mean(run[f"{head}_violation"] for run in runs)
         return percent(f"{head}_value")(runs) + (f" ({100 * violation:.1f})" if violation else "")
 
-    found = runs_by_row("supervised")
-    ours = {row.removeprefix("SelMix: "): runs for row, runs in found.items() if row.startswith("SelMix: ")}
+    heads = {"Plain": "plain", "Logit adjustment": "adjusted", "Offsets alone": "offsets", "SelMix": "selmix"}
     return markdown(
-        ["Objective", "Plain", "Logit adjustment", "SelMix", "SelMix, published rule"],
+        ["Objective", *heads],
+        (
+            [row.removeprefix("SelMix: "), *(score(runs, head) for head in heads.values())]
+            for row, runs in runs_by_row("supervised").items()
+            if row.startswith("SelMix: ")
+        ),
+    )
+
+
+def sharpness() -> str:
+    tasks: dict[str, dict[str, Runs]] = {}
+    for row, runs in runs_by_row("sharpness").items():
+        task, _, value = row.rpartition(": ")
+        tasks.setdefault(task, {})[value] = runs
+    shown = mean("validation_worst_tenth", ".1f", 100), mean("worst_tenth", ".1f", 100)
+    return markdown(
+        ["Sharpness", *next(iter(tasks.values())), "Seeds"],
         (
             [
-                name,
-                *(score(runs, head) for head in ("plain", "adjusted", "selmix")),
-                score(found.get(f"published rule: {name}"), "selmix"),
+                task,
+                *(" / ".join(part(runs) for part in shown) for runs in found.values()),
+                str(min(map(len, found.values()))),
             ]
-            for name, runs in ours.items()
+            for task, found in tasks.items()
         ),
     )
 
@@ -89,12 +102,16 @@ TABLES: dict[str, Callable[[], str]] = {
     "remedies": lambda: markdown(*_remedy_tables.remedies()),
     "estimates": lambda: markdown(*_remedy_tables.estimates()),
     "groups": lambda: markdown(*_remedy_tables.groups()),
-    "baselines": partial(listed, "supervised", {**RECALLS, **SEEDS}, r"^[^:]*$|: (mean|min)_recall$"),
-    "settling": partial(
+    "sharpness": sharpness,
+    "sampling_rules": partial(
         listed,
         "supervised",
-        {"Deepest dip, worst seed": lambda runs: f"{100 * max(run['deepest_dip'] for run in runs):.1f}"},
-        r": min_recall$",
+        {
+            **RECALLS,
+            "Deepest dip, worst seed": lambda runs: f"{100 * max(run['deepest_dip'] for run in runs):.1f}",
+            **SEEDS,
+        },
+        r"^[^:]*$",
     ),
     "floors": partial(
         listed,
@@ -107,6 +124,8 @@ TABLES: dict[str, Callable[[], str]] = {
         "rarest recall",
     ),
     "literal": partial(listed, "gain_cost", {**MILLISECONDS, "Times as fast": speed_up}, "literal"),
+    "cells": partial(listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".2f")}, "groups of"),
+    "offsets_cost": partial(listed, "gain_cost", {"ms": mean("seconds", ",.0f", 1000)}, "offsets"),
     "products": partial(listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".1f")}, "product"),
     **{
         table: partial(listed, table, columns)
@@ -114,14 +133,8 @@ TABLES: dict[str, Callable[[], str]] = {
             "colored_mnist_full": {**COLORINGS, **SEEDS},
             "random_color": {**COLORINGS, **SEEDS},
             "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
-            "semi_supervised": {**RECALLS, **SEEDS},
+            "semi_supervised": {**RECALLS, "Tail precision in the pool": percent("tail_precision_in_pool"), **SEEDS},
             "validation_size": {"Validation min recall": percent("validation_min_recall"), **RECALLS, **SEEDS},
-            "hundred_classes": {
-                **RECALLS,
-                "Worst tenth": percent("worst_tenth"),
-                "Classes at zero": mean("at_zero", ".1f"),
-                **SEEDS,
-            },
             "step_cost": {**MILLISECONDS, **RATIO},
             "cached_head": {
                 "Cached, s": mean("seconds", ".1f"),

@@ -7,8 +7,7 @@ import torch
 
 from benchmarks import _cifar_features, _heads
 from benchmarks._runs import arguments, cell
-
-SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS}
+from benchmarks.supervised import SETTINGS, with_offsets
 
 
 def run(args: argparse.Namespace, method: str, size: int, seed: int) -> dict[str, float]:
@@ -18,9 +17,9 @@ def run(args: argparse.Namespace, method: str, size: int, seed: int) -> dict[str
     kept = torch.cat([order[whole.labels[order] == label][:size] for label in range(10)])
     validation = _cifar_features.Split(whole.features[kept], whole.labels[kept])
     if method == "SelMix":
-        head = _heads.with_selmix(args, head, train, validation, "min_recall")[0]
+        head = _heads.with_selmix(args, head, train, validation, "min_recall", lrs=SETTINGS["selmix_lrs"])[0]
     else:
-        head = _heads.with_tuned_offsets(head, train, validation)
+        head = with_offsets(head, "min_recall", train, validation)
     return {
         "validation_min_recall": _heads.recalls(head, validation, train)["min_recall"],
         **_heads.recalls(head, test, train),
@@ -31,7 +30,7 @@ def main() -> None:
     args = arguments(__doc__)
     for seed in args.seeds:
         for size in (20, 100, 500):
-            for method in ("tuned offsets", "SelMix"):
+            for method in ("offsets alone", "SelMix"):
                 cell(
                     args,
                     "validation_size",

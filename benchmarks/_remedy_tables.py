@@ -65,8 +65,8 @@ def remedies() -> Table:
             [row, *(shown(seeds, method) for method in ("plain", *REMEDIES, PICK)), _spread(_lead(seeds, best), "+.1f")]
         )
     leads = ([statistics.mean(_lead(s, method)) for s in found.values() if method in s[0]] for method in REMEDIES)
-    rows.append(["The pick's mean lead", "", *(f"{100 * statistics.mean(lead):+.1f}" for lead in leads), "", ""])
-    return ["", *(method.capitalize() for method in ("plain", *REMEDIES)), PICK, "Lead over the best"], rows
+    rows.append(["The pick's mean lead", "", *(f"{100 * statistics.mean(lead):+.1f}" for lead in leads), "", "", ""])
+    return ["", *(method.capitalize() for method in ("plain", *REMEDIES)), PICK, "Lead over the best", "Seeds"], rows
 
 
 def estimates() -> Table:

@@ -1,21 +1,21 @@
-"""`compare`'s estimate for its pick against the test score, on the digit pairs of `hundred_classes`."""
+"""`compare`'s estimate for its pick against the test score, on 100 long-tailed classes of two MNIST digits."""
 
 import argparse
 from functools import partial
 from typing import Any
 
-from benchmarks import hundred_classes
+from benchmarks import _numbers
 from benchmarks._ours import compared
 from benchmarks._real_tasks import Split, Task
 from benchmarks._runs import arguments, cell
 
-SETTINGS = {**hundred_classes.SETTINGS, "validation": 25}
+SETTINGS = {**_numbers.SETTINGS[100], "validation_kept": 25}
 
 
 def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
-    head, splits = hundred_classes.first_stage(args, seed)
+    head, splits = _numbers.trained(args, 100, seed)
     train, validation, test = (Split(split.features, split.labels) for split in splits)
-    validation = Split(*(field[:: SETTINGS["held_out"] // SETTINGS["validation"]] for field in validation[:2]))
+    validation = Split(*(field[:: SETTINGS["validation"] // SETTINGS["validation_kept"]] for field in validation[:2]))
     return compared(args, Task(train, validation, test, [f"{n:02}" for n in range(100)]), head, "mean_recall")
 
 

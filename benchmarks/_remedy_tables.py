@@ -62,7 +62,12 @@ def remedies() -> Table:
     for row, seeds in found.items():
         best = max((method for method in REMEDIES if method in seeds[0]), key=lambda method: _mean(seeds, method))
         rows.append(
-            [row, *(shown(seeds, method) for method in ("plain", *REMEDIES, PICK)), _spread(_lead(seeds, best), "+.1f")]
+            [
+                row,
+                *(shown(seeds, method) for method in ("plain", *REMEDIES, PICK)),
+                _spread(_lead(seeds, best), "+.1f"),
+                str(len(seeds)),
+            ]
         )
     leads = ([statistics.mean(_lead(s, method)) for s in found.values() if method in s[0]] for method in REMEDIES)
     rows.append(["The pick's mean lead", "", *(f"{100 * statistics.mean(lead):+.1f}" for lead in leads), "", "", ""])

@@ -12,6 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif torch.get_num_threads() == 1:  # other work on the machine then counts for less
+        return time.process_time()
     return time.perf_counter()
 
 

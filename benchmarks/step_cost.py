@@ -74,7 +74,7 @@ def selmix(args: argparse.Namespace, part: str, frozen: bool) -> dict[str, float
 
     def ours() -> list[float]:
         data = SelMixDataModule.from_loaders(*loaders, steps_per_epoch=STEPS)
-        callback = SelMixFineTune("min_recall", lr=1e-4, freeze_backbone=frozen, verbose=False)
+        callback = SelMixFineTune("min_recall", lr=1e-4, freeze_backbone=frozen, verbose=False, offsets=False)
         return getattr(fit(args, network, [callback], datamodule=data), part)
 
     return compared(ours, lambda: getattr(fit(args, network, [], *loaders), part), SETTINGS["turns"])

@@ -221,7 +221,7 @@ class Scores:
             for cell in self._cell_recalls()
         ]
         for one, many, candidates in (("class", "classes", rows), ("cell", "cells", cells)):
-            lost = [row for row in candidates if row[2] < _GIVEN_UP and row[2] <= row[1] / 2]
+            lost = [row for row in candidates if row[2] < _GIVEN_UP and row[2] <= row[1] / 2 and row[1] > 0]
             if lost:
                 lost.sort(key=lambda row: row[2] - row[1])
                 texts = [f"{plain(name, 60)} (recall {then:.2f} -> {now:.2f})" for name, then, now in lost]

@@ -78,3 +78,8 @@ def test_the_metric_takes_a_single_logit():
     logits, labels = torch.randn(50), torch.randint(2, (50,))
     value = ObjectiveMetric("macro_f1", 2)(logits, labels.float())
     assert value == pytest.approx(metrics.f1_score(labels, logits > 0, average="macro"))
+
+
+def test_a_class_that_was_never_found_is_not_given_up():
+    never = score(objectives.Accuracy(), torch.tensor([[60, 0], [60, 0]]))
+    assert "gives up" not in str(Report(never, never, 0, (0.5,), (0.0,)))

@@ -66,7 +66,8 @@ def in_order(names: Iterable[str], layout: fields.Layout) -> tuple[str, ...]:
     def key(name: str) -> Any:
         return places.get(name, len(places)), re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
-    return tuple(sorted(set(names), key=key))
+    found = set(names)  # a named group that this split lacks keeps its place, so a number means the same in all
+    return tuple(sorted(found.union(places) if found & places.keys() else found, key=key))
 
 
 def numbered(groups: Sequence[str], names: Sequence[str]) -> Tensor:

@@ -35,7 +35,7 @@ class Classes:
         """Return the chosen groups' indices. Where groups are numbers in the data, a number means that group."""
         if selection == EACH:
             return support.sum(1).nonzero()[:, 0].tolist()
-        numbered = self.group_names and all(name.lstrip("-").isdigit() for name in self.group_names)
+        numbered = self.group_names and any(name.lstrip("-").isdigit() for name in self.group_names)
         entries = map(str, selection) if numbered else selection
         return sorted({_index("group", entry, self.group_names, len(support)) for entry in entries})
 

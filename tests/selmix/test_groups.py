@@ -224,3 +224,14 @@ def test_sites_that_are_held_out_for_validation_are_drawn_by_class():
     with pytest.warns(UserWarning, match="has the groups 5; 6, so pairs are drawn by class"):
         _, selmix = steered(plain, {"groups": {"train": TRAIN[2] + 5, "val": VAL[2]}})
     assert selmix.report == steered(plain, {"groups": VAL[2]})[1].report
+
+
+@pytest.mark.parametrize("names", [None, ["none here", "north", "south", "east"]], ids=["one missing", "one absent"])
+def test_a_number_means_that_group(names):
+    site = (VAL[2] + 1).double()
+    site[:20] = 3
+    site[20] = 1 if names else torch.nan
+    objective = Constrained("accuracy", [RecallAtLeast(0.9, classes=0, groups=[2])])
+    loader, rows = DataLoader(TensorDataset(*VAL[:2], site), 64), (site == 2) & (VAL[1] == 0)
+    (check,) = evaluate(leaning(), loader, objective, group_key=2, drop_keys=2, group_names=names).constraints
+    assert check.value == pytest.approx(float((leaning().eval()(VAL[0][rows]).argmax(1) == 0).double().mean()))

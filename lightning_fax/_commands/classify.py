@@ -26,6 +26,7 @@ from lightning_fax.recipes._image_files import read_image, to_square
 from lightning_fax.recipes._listing import existing_folder, images_under, is_image_file
 
 _EXAMPLE = "lightning-fax classify tuned.ckpt new_photos --out predictions.csv"
+_TABLES = (".csv", ".tsv", ".txt")  # no other file is replaced
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -37,8 +38,11 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--num_workers", type=int, default=0, help="Processes that read images (default: none).")
     parser.add_argument("--accelerator", default="auto", help="As for Lightning's Trainer (default: %(default)s).")
     args = parser.parse_args(arguments)
-    if is_image_file(check_output(args.out, [args.checkpoint]).name):
+    out = check_output(args.out, [args.checkpoint])
+    if is_image_file(out.name):
         raise UsageError(f"{args.out} is an image's name, and the result is a table. End `--out` with .csv.")
+    if out.exists() and out.suffix.lower() not in _TABLES:
+        raise UsageError(f"{args.out} is another kind of file, and would be lost. End `--out` with .csv.")
     try:
         fabric = Fabric(accelerator=args.accelerator, devices=1)
     except (ValueError, RuntimeError) as error:
@@ -63,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
         draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
         table, blanks = csv.writer(file), [""] * len(model.class_names)
-        table.writerow(["file", "class", *map(csv_text, model.class_names)])
+        table.writerow(_header(model.class_names))
         for name, fault, scores in tqdm(_scored(model, loader, fabric), total=total, unit=" images", disable=None):
             unreadable += bool(fault)
             label = f"unreadable: {fault}" if fault else model.class_names[int(scores.argmax())]
@@ -73,6 +77,12 @@ def main(arguments: Sequence[str]) -> None:
     show(f"Saved {args.out}, with {total - unreadable:,} images classified.")
     if unreadable or closed:
         print(f'Could not read {unreadable + len(closed):,} more. Their class starts "unreadable".', file=sys.stderr)
+
+
+def _header(class_names: list[str]) -> list[str]:
+    """A class may be named as one of the first two columns is."""
+    first = ["file", "class"]
+    return [*first, *(f"{name} (score)" if name.casefold() in first else csv_text(name) for name in class_names)]
 
 
 @dataclass

@@ -18,6 +18,7 @@ from lightning_fax._lightning.wrapper import unwrapped
 from lightning_fax._page import Page
 from lightning_fax._scoring.runner import running
 from lightning_fax.objectives import Objective
+from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._listing import is_image_file
 
 _SUFFIXES = (".ckpt", ".pt", ".pth")
@@ -50,6 +51,8 @@ def main(arguments: Sequence[str]) -> None:
         show(comparison)
         comparison.apply(model)
         if save is not None:
+            if isinstance(model, ImageClassifier):
+                model.setup("fit")  # its head now suits this data's image size
             with atomic_write(save, cli.inputs) as draft:
                 torch.save(checkpoints.updated(cli.checkpoint, model, unwrapped(cli.data)), draft)
             show(f"Saved {save}")

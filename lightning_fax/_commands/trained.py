@@ -42,6 +42,11 @@ def load(path: Path, image_size: int | None) -> Trained:
         )
     model = ImageClassifier()
     model.on_load_checkpoint(checkpoint)
+    if "pretrained" not in stored and hasattr(model.network.backbone, "transform_input"):
+        raise UsageError(
+            f"{path} does not say whether its {model.architecture} was pretrained, which decides how it scales images. "
+            "Record that with `compare --methods as_is --save NEW.ckpt` and the config that trained it."
+        )
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:

@@ -139,6 +139,7 @@ class SelMixFineTune(Callback):
         run = self._run = RunState(Rounds(self._settings), shared_seed(trainer), trainer.current_epoch)
         if self._init_from is not None:
             overwriting.protect(trainer, self._init_from)
+            initial_weights.prepare(trainer, self._init_from)
         self._checkpoint = best_checkpoint.arrange(trainer, self, run, self._best_path)
         self._changes, self._handed_path = Changes(), ""
         self._changes.remember_modes(pl_module)

@@ -1,10 +1,13 @@
 """A classifier that takes its classes from the data."""
 
+from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from lightning_fax._core.checks import UsageError, format_version
+from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.trainer import datamodule_of
 from lightning_fax._lightning.wrapper import unwrapped
 from lightning_fax.recipes._classifier import Classifier
@@ -39,8 +42,10 @@ class ImageClassifier(Classifier):
     def setup(self, stage: str) -> None:
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
-            data = unwrapped(datamodule_of(self.trainer))
-            self._image_size = data.image_size if isinstance(data, ImageData) else None
+            self._image_size = getattr(self._image_data(), "image_size", None)
+
+    def on_train_start(self) -> None:
+        self._follow_data(may_build=False)
 
     def on_validation_start(self) -> None:
         self._follow_data(may_build=False)
@@ -67,10 +72,31 @@ class ImageClassifier(Classifier):
         format_version(_KEY, stored, _FORMAT_VERSION)
         if self.class_names is None:
             self.architecture, self._image_size = stored["architecture"], stored.get("image_size")
+        elif (data := self._image_data()) is not None and checkpoints.data_state(checkpoint, data) is not None:
+            self._widen(stored["class_names"])
         self._build(stored["class_names"], stored["covariate_size"], pretrained=False)
         self.pretrained = stored.get("pretrained", self.pretrained)  # version 1 lacks it
         if hasattr(self.network.backbone, "transform_input"):  # GoogLeNet and Inception rescale for their weights
             self.network.backbone.transform_input = self.pretrained
+        self._hand_over_split(checkpoint)
+
+    def _image_data(self) -> ImageData | None:
+        with suppress(RuntimeError):  # without a Trainer
+            if isinstance(data := unwrapped(datamodule_of(self.trainer)), ImageData):
+                return data
+        return None
+
+    def _widen(self, names: list[str]) -> None:
+        """A resumed fit was set up for the classes that have images, and its checkpoint may have more."""
+        is_wider = Counter(map(folded, self.class_names or [])) < Counter(map(folded, names))
+        if is_wider and isinstance(self.network, ImageNetwork):
+            self.network.head, self.class_names = nn.Linear(self.network.head.in_features, len(names)), names
+
+    def _hand_over_split(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning finds a DataModule's state by its class's name, so a table would not get the folders' split."""
+        data = self._image_data()
+        if data and type(data).__qualname__ not in checkpoint and (state := checkpoints.data_state(checkpoint, data)):
+            data.load_state_dict(state)
 
     def _follow_data(self, may_build: bool) -> None:
         data = datamodule_of(self.trainer)

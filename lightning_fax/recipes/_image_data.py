@@ -1,10 +1,12 @@
 """What the DataModules for the user's own files share: held-out splits, loaders, and class names that travel."""
 
-import hashlib
 import os
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,11 +15,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from lightning_fax._core.checks import UsageError, count, format_version, fraction
+from lightning_fax._lightning import checkpoints
+from lightning_fax.recipes._fingerprints import of_content, of_name
 from lightning_fax.recipes._image_set import Entry, ImageSet
 from lightning_fax.recipes._listing import as_seen, folded
 from lightning_fax.recipes._long_tail import split_by_class
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 HELD_OUT = ("val", "test")
 _SPLITS = ("train", *HELD_OUT)
 
@@ -35,6 +39,10 @@ class ImageData(LightningDataModule, ABC):
         seed: Decides which images are held out, unless a checkpoint has decided that already.
     """
 
+    _contents: Mapping[int, int] = MappingProxyType({})  # each name's bytes when first seen; version 1 has none
+    _stored_names: tuple[str, ...] = ()  # a checkpoint's classes
+    _splits_share_a_folder = False  # so that one name is one image
+
     def __init__(
         self,
         *,
@@ -48,7 +56,7 @@ class ImageData(LightningDataModule, ABC):
     ) -> None:
         super().__init__()
         self.image_size, self.flip, self.seed = count("image_size", image_size), flip, seed
-        self.batch_size, self.num_workers = batch_size, num_workers
+        self.batch_size, self.num_workers = count("batch_size", batch_size), count("num_workers", num_workers, low=0)
         self.shares = {"val": fraction("val_share", val_share), "test": fraction("test_share", test_share)}
         if sum(self.shares.values()) >= 1:
             raise UsageError("`val_share` and `test_share` leave no training images. Lower them.")
@@ -87,11 +95,13 @@ class ImageData(LightningDataModule, ABC):
     def state_dict(self) -> dict[str, Any]:
         splits = {name: torch.tensor([key for key, at in self._splits.items() if at == name]) for name in _SPLITS}
         stored = {"class_names": self.class_names, "image_size": self.image_size, "splits": splits}
-        return {"format_version": _FORMAT_VERSION, **stored}
+        contents = torch.tensor(list(self._contents.items()), dtype=torch.int64)
+        return {"format_version": _FORMAT_VERSION, **stored, "contents": contents}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         format_version(type(self).__name__, state_dict, _FORMAT_VERSION)
-        self.class_names = state_dict["class_names"]
+        self.class_names, self._stored_names = state_dict["class_names"], tuple(state_dict["class_names"] or ())
+        self._contents = dict(state_dict["contents"].tolist()) if "contents" in state_dict else {}
         self._splits = {key: name for name, keys in state_dict["splits"].items() for key in keys.tolist()}
         if state_dict["image_size"] != self.image_size:
             warnings.warn(
@@ -100,44 +110,100 @@ class ImageData(LightningDataModule, ABC):
                 stacklevel=1,
             )
 
+    def _take_classes_from(self, checkpoint: dict[str, Any]) -> None:
+        """``init_from`` is loaded after the optimiser is made, which is too late to give the model more classes."""
+        if self.class_names and (stored := checkpoints.data_state(checkpoint, self)) is not None:
+            self._stored_names = tuple(stored["class_names"] or ())
+            self.class_names = self._stored_or(self.class_names)
+
     def _fine_tune_from(self, checkpoint: dict[str, Any]) -> None:
         """``init_from`` loads no DataModule's state, but held-out images must stay those that were not trained on."""
-        if (stored := checkpoint.get(type(self).__qualname__)) is not None:
+        if (stored := checkpoints.data_state(checkpoint, self)) is not None:
             names = self.class_names
             self.load_state_dict(stored)
             self.class_names = names
 
+    def _stored_or(self, found: list[str]) -> list[str]:
+        """Return the checkpoint's classes if each one found is among them. The others have no images now."""
+        fits = Counter(map(folded, found)) <= Counter(map(folded, self._stored_names))
+        return list(self._stored_names) if fits and self._stored_names else found
+
     def _split(self, split: str) -> Dataset:
         if split != "train" and self._is_given(split):
-            return self._images(split, augment=False)
+            dataset = self._images(split, augment=False)
+            if not self._contents:
+                with suppress(UsageError):  # a test needs no training images
+                    self._split("train")
+            self._warn_of_trained(split, dataset.entries)
+            return dataset
         dataset = self._images("train", augment=split == "train")
-        keys = [int.from_bytes(hashlib.blake2b(os.fsencode(name), digest_size=7).digest()) for name in dataset.names]
+        keys = list(map(of_name, dataset.entries))
         self._assign(keys, dataset)
         rows = [row for row, key in enumerate(keys) if self._splits[key] == split]
-        if not rows and split != "train" and self.shares[split]:
-            raise UsageError(f"No image is left for `{split}` that is not trained on. Give it images of its own.")
+        if split != "train":
+            if not rows and self.shares[split]:
+                raise UsageError(f"No image is left for `{split}` that is not trained on. Give it images of its own.")
+            self._warn_of_trained(split, [dataset.entries[row] for row in rows])
         return Subset(dataset, rows)
 
+    def _warn_of_trained(self, split: str, held_out: list[Entry]) -> None:
+        """The check of the result, whether a copy, a link, a new name or a given split is the cause."""
+        trained = {content for key, content in self._contents.items() if self._splits[key] == "train"}
+        by_name = self._trained_without_content() if self._splits_share_a_folder else set()
+        if seen := [entry for entry in held_out if of_name(entry) in by_name or of_content(entry) in trained]:
+            warnings.warn(
+                f"{len(seen):,} of the {len(held_out):,} `{split}` images are also training images, such as "
+                f"{seen[0].name}, so their scores are too good. Take them out of `{split}`, or train without them.",
+                stacklevel=1,
+            )
+
+    def _trained_without_content(self) -> set[int]:
+        return {key for key, split in self._splits.items() if split == "train" and key not in self._contents}
+
     def _assign(self, keys: list[int], dataset: ImageSet) -> None:
-        """Split the images that have no split yet. The others keep theirs, whatever was added or removed since."""
+        """Split the images that have no split yet. The others keep theirs, whatever was added, moved or removed."""
         given = [name for name in HELD_OUT if self._is_given(name)]
+        entries = dict(zip(keys, dataset.entries, strict=True))
+        contents = {key: of_content(entry) for key, entry in entries.items() if key not in self._contents}
+        split_of: dict[str, str] = {}
         self._splits.update({key: "train" for key in keys if self._splits.get(key) in given})
-        units = [key if entry.unit is None else entry.unit for key, entry in zip(keys, dataset.entries, strict=True)]
-        split_of: dict[int | str, str] = {}
-        for key, unit in zip(keys, units, strict=True):
-            if key in self._splits and split_of.setdefault(unit, self._splits[key]) != self._splits[key]:
+        for key, entry in entries.items():
+            split = self._splits.get(key)
+            if split and entry.unit is not None and split_of.setdefault(entry.unit, split) != split:
                 raise UsageError(
-                    f"The checkpoint has images of {unit!r} in both {split_of[unit]} and {self._splits[key]}, so its "
+                    f"The checkpoint has images of {entry.unit!r} in both {split_of[entry.unit]} and {split}, so its "
                     "held-out scores are too good. Train again with `keep_together`."
                 )
-        frequency, rarest = Counter(dataset.targets), dict[int | str, int]()
+        unknown = [key for key in entries if key not in self._splits]
+        if unknown and (gone := self._trained_without_content() - entries.keys()):
+            warnings.warn(
+                f"{len(gone):,} of the checkpoint's training images are gone, and {len(unknown):,} images are new. If "
+                "they were moved or renamed, some are now held out, and the scores are too good. Put them back.",
+                stacklevel=1,
+            )
+        known = {**self._contents, **{key: content for key, content in contents.items() if key in self._splits}}
+        if unknown:
+            units = _units(dataset)
+            split_of.update({unit: self._splits[key] for key, unit in zip(keys, units, strict=True) if key in known})
+            earlier = {known[key]: self._splits[key] for key in sorted(known, key=lambda k: self._splits[k] == "train")}
+            for key, unit in zip(keys, units, strict=True):
+                if key not in known and (split := earlier.get(contents[key])):  # under another name
+                    split_of.setdefault(unit, "train" if split in given else split)
+            split_of.update(self._draw_units(units, dataset, split_of, given))
+            for key, unit in zip(keys, units, strict=True):
+                self._splits.setdefault(key, split_of[unit])
+        self._contents = {**self._contents, **contents}
+
+    def _draw_units(
+        self, units: list[str], dataset: ImageSet, split_of: dict[str, str], given: list[str]
+    ) -> dict[str, str]:
+        frequency, rarest = Counter(dataset.targets), dict[str, int]()
         for unit, label in zip(units, dataset.targets, strict=True):
             if unit not in split_of:  # a unit of several classes counts for its rarest
                 rarest[unit] = min(rarest.get(unit, label), label, key=frequency.__getitem__)
-        if new := list(rarest):
-            for name, part in self._draw(torch.tensor(list(rarest.values())), given).items():
-                split_of.update({new[row]: name for row in part.tolist()})
-        self._splits.update({key: split_of[unit] for key, unit in zip(keys, units, strict=True)})
+        new = list(rarest)
+        parts = self._draw(torch.tensor(list(rarest.values())), given) if new else {}
+        return {new[row]: name for name, part in parts.items() for row in part.tolist()}
 
     def _draw(self, labels: Tensor, given: list[str]) -> dict[str, Tensor]:
         shares = {name: 0.0 if name in given else self.shares[name] for name in HELD_OUT}
@@ -166,3 +232,18 @@ class ImageData(LightningDataModule, ABC):
         return DataLoader(
             dataset, batch_size=self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options
         )
+
+
+def _units(dataset: ImageSet) -> list[str]:
+    """Return what keeps each image in one split with others: its patient, or else the file that its links lead to."""
+    files = [os.path.realpath(entry.image) for entry in dataset.entries]
+    first: dict[str, int] = {}
+    for row, file in enumerate(files):
+        if dataset.targets[other := first.setdefault(file, row)] != dataset.targets[row]:
+            warnings.warn(
+                f"{dataset.entries[other].name} and {dataset.entries[row].name} are one file in two classes. "
+                "Remove the link, unless you mean it.",
+                stacklevel=1,
+            )
+            break
+    return [file if entry.unit is None else entry.unit for file, entry in zip(files, dataset.entries, strict=True)]

@@ -1,5 +1,6 @@
 """Folders of images, one subfolder a class."""
 
+import os
 import re
 import warnings
 from pathlib import Path
@@ -8,7 +9,16 @@ from typing import Any
 from lightning_fax._core.checks import UsageError
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_set import Entry
-from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, clean, existing_folder, images_under, is_visible
+from lightning_fax.recipes._listing import (
+    SPLIT_NAMES,
+    as_seen,
+    clean,
+    existing_folder,
+    images_under,
+    is_image_file,
+    is_visible,
+    warn_of_look_alikes,
+)
 
 
 class ImageFolders(ImageData):
@@ -30,7 +40,7 @@ class ImageFolders(ImageData):
     def setup(self, stage: str) -> None:
         train = self.folders["train"]
         if stage == "fit" or (self.class_names is None and train is not None and Path(train).expanduser().exists()):
-            self.class_names = _classes(self._folder("train"), self._listed("train"))
+            self.class_names = self._stored_or(_classes(self._folder("train"), self._listed("train")))
 
     def _is_given(self, split: str) -> bool:
         return self.folders[split] is not None
@@ -45,6 +55,12 @@ class ImageFolders(ImageData):
         if not entries:
             raise UsageError(
                 f"{root} has no images in class subfolders. Put each image in a folder named for its class."
+            )
+        if loose := [
+            name for name in os.listdir(root) if is_visible(name) and is_image_file(name) and (root / name).is_file()
+        ]:
+            warnings.warn(
+                f"{len(loose):,} images in {root} are in no class's subfolder, and are left out.", stacklevel=1
             )
         return sorted(entries, key=lambda entry: (entry.label, entry.name.rpartition("/")))
 
@@ -61,8 +77,13 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
             f"{root} must hold a subfolder of images for each of two or more classes, but holds {labels}. "
             "Point `train` at the folder that has the classes directly inside it."
         )
+    _check_lone_splits(root, labels, entries)
     if empty := [p.name for p in root.iterdir() if p.is_dir() and is_visible(p.name) and clean(p.name) not in labels]:
-        warnings.warn(f"These folders in {root} hold no images, so they are no classes: {sorted(empty)}.", stacklevel=1)
+        warnings.warn(
+            f"These folders in {root} hold no images, "
+            f"so unless a checkpoint has them they are no classes: {sorted(empty)}.",
+            stacklevel=1,
+        )
     classes: dict[str, str] = {}
     for label in labels:
         seen = as_seen(label)
@@ -72,7 +93,24 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
                 f"The folders {first!r} and {label!r} in {root} differ in letter case only. Merge them if they are "
                 "one class, or else rename one."
             )
+    warn_of_look_alikes(list(classes.values()), "merge their folders")
     return list(classes.values())
+
+
+def _check_lone_splits(root: Path, labels: list[str], entries: list[Entry]) -> None:
+    """One folder is named for a split. Among many, "train" is more likely a vehicle."""
+    for label in labels:
+        is_split = label.casefold() in ("test", "testing", "val", "validation")
+        if SPLIT_NAMES.get(label.casefold()) == "train":
+            paths = [entry.name.split("/") for entry in entries if entry.label == label]
+            is_split = min(map(len, paths)) > 2 and len({path[1] for path in paths}) > 1
+            if is_split and len(labels) <= 3:
+                raise UsageError(
+                    f"{root / label} holds only subfolders, so it looks like a split. Point `train` at the folder that "
+                    f"has the classes directly inside it. If {label!r} is a class, put one image directly in it."
+                )
+        if is_split:
+            warnings.warn(f"{root / label} is taken for a class. If it is a split, move it out.", stacklevel=1)
 
 
 def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:

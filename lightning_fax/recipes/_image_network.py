@@ -83,6 +83,8 @@ def _timm(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
     except ImportError as error:
         raise UsageError(f"The architecture timm/{name} needs timm: `pip install timm`.") from error
     _check_name(name.partition(".")[0], timm.list_models(), "timm")
+    if "." in name:
+        _check_name(name, timm.list_pretrained(), "timm")
     network = timm.create_model(name, pretrained=pretrained, num_classes=0)
     return network, network.head_hidden_size, {**_IMAGENET, **network.pretrained_cfg}
 

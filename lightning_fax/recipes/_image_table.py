@@ -11,7 +11,7 @@ from lightning_fax.recipes._finder import Finder
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_set import Entry
 from lightning_fax.recipes._label_table import is_missing, read_table, whole_number
-from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder, folded
+from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder, folded, warn_of_look_alikes
 
 
 class ImageTable(ImageData):
@@ -28,6 +28,8 @@ class ImageTable(ImageData):
         rename: New names for some labels. Labels that get the same name become one class.
         options: `image_size`, `flip`, `val_share`, `test_share`, `batch_size`, `num_workers` and `seed`.
     """
+
+    _splits_share_a_folder = True
 
     # For pickles of a MaskedImages that had none of these.
     table, file_column, label_column = "labels.csv", "file", "label"
@@ -59,9 +61,12 @@ class ImageTable(ImageData):
         if not self._entries:
             self._entries = self._read_entries()
         if stage == "fit" or self.class_names is None:
-            spellings = _spellings(entry.label for entry in self._entries if entry.split == "train")
-            self.class_names = [spellings[key] for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))]
-            _warn_of_look_alikes(self.class_names)
+            labels = [entry.label for entry in self._entries if entry.split == "train"]
+            spellings = _spellings(labels)
+            found = [spellings[key] for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))]
+            warn_of_look_alikes(found, "`rename` one")
+            _warn_of_merged_letters(labels, spellings)
+            self.class_names = self._stored_or(found)
         if stage == "fit" and len(self.class_names) < 2:
             raise UsageError(
                 f"Training needs two or more classes, but the training rows of {self._paths()[1]} have "
@@ -101,7 +106,12 @@ class ImageTable(ImageData):
             label = _value(row[self.label_column])
             if is_missing(label) and folded(label) not in names:
                 raise UsageError(f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it.")
-            group = _value(row[self.group_column]) or "unknown" if self.group_column else None
+            group = _group(row[self.group_column]) or "unknown" if self.group_column else None
+            if self.keep_together and is_missing(cell := row[self.keep_together]):
+                raise UsageError(
+                    f"{where}: `{self.keep_together}` is {cell}, which marks a missing value. Fill it in, with a "
+                    "value of its own if it is not known."
+                )
             unit = folded(_value(row[self.keep_together])) if self.keep_together else None
             if unit is not None and (first := first_of_unit.setdefault(unit, (split, line)))[0] != split:
                 raise UsageError(
@@ -125,11 +135,17 @@ class ImageTable(ImageData):
         return names
 
 
-def _warn_of_look_alikes(names: list[str]) -> None:
-    first: dict[str, str] = {}
-    for name in names:
-        if (other := first.setdefault(folded(name.rstrip(".,;").replace("_", " ")), name)) != name:
-            warnings.warn(f"{other!r} and {name!r} are two classes. If they are one, `rename` one.", stacklevel=1)
+def _warn_of_merged_letters(labels: list[str], spellings: dict[str, str]) -> None:
+    if merged := sorted({label for label in labels if len(label) == 1 and label != spellings[folded(label)]}):
+        warnings.warn(
+            f"The labels {merged[0]!r} and {spellings[folded(merged[0])]!r} are one class. If they are two letters, "
+            "give them longer names in the table.",
+            stacklevel=1,
+        )
+
+
+def _group(cell: str) -> str:
+    return "unknown" if is_missing(cell) and cell != "NA" else _value(cell)  # NA may be North America
 
 
 def _value(cell: str) -> str:

@@ -1,6 +1,7 @@
 """Finding the images in a user's folders, in the same order on every system, and comparing names as people do."""
 
 import os
+import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator
@@ -56,6 +57,14 @@ def images_under(root: Path, unreadable: Callable[[str, OSError], None] = _refus
 
     existing_folder(root)
     return walk("", frozenset())
+
+
+def warn_of_look_alikes(names: list[str], way_out: str) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        plain = re.sub(r"(?<![\d.,])0+(?=\d)", "", name.rstrip(".,;").replace("_", " "))
+        if (other := first.setdefault(folded(plain) if len(plain) > 1 else plain, name)) != name:  # "A" is not "a"
+            warnings.warn(f"{other!r} and {name!r} are two classes. If they are one, {way_out}.", stacklevel=1)
 
 
 def is_image_file(name: str) -> bool:

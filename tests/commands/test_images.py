@@ -12,7 +12,8 @@ import yaml
 from torch import nn
 from torchvision import models
 
-from lightning_fax._commands import export
+from lightning_fax import SelMixDataModule, SelMixFineTune
+from lightning_fax._commands import export, trained
 from lightning_fax.recipes import ImageClassifier, ImageFolders, ImageTable, MaskedImages
 from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, masked_folder, noise, save
@@ -150,6 +151,7 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
     [
         ("classify model.ckpt photos --out model.ckpt", None, "also an input"),
         ("classify model.ckpt photos --out photos/синий/0.png", None, "an image's name"),
+        ("classify other.ckpt photos --out model.ckpt", None, "would be lost"),
         ("classify model.ckpt nowhere", None, "no folder 'nowhere'"),
         ("classify photos model.ckpt", None, "is 'photos', but there is no such file"),
         ("classify photos/синий/0.png photos", None, "another kind of file"),
@@ -168,6 +170,64 @@ def test_a_mistake_takes_one_line_and_writes_nothing(run, arguments, change, mes
     with pytest.raises(SystemExit, match=rf"\AError: .*{message}.*\Z"):
         run(*arguments.split())
     assert sorted(os.listdir()) == ["model.ckpt", "photos"]
+
+
+SMALL = "--model=lightning_fax.recipes.ImageClassifier --data=lightning_fax.recipes.ImageFolders --data.train=photos"
+SMALL += " --data.image_size=8 --trainer.accelerator=cpu --trainer.logger=false"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(run):
+    class Counting(ImageFolders):
+        """The first release took every folder for a class."""
+
+        __qualname__ = "ImageFolders"
+
+        def setup(self, stage):
+            self.class_names = names
+
+    Path("photos/empty").mkdir()
+    names = sorted([*CLASSES, "empty"])
+    fitted(Counting("photos", image_size=8, val_share=0.4))
+    rewrite(lambda c: (as_version_1(c), c["ImageFolders"].pop("contents"), c["ImageFolders"].update(format_version=1)))
+    before = torch.load("model.ckpt")["state_dict"]["network.head.weight"]
+    selmix = SelMixFineTune(init_from="model.ckpt", verbose=False)
+    for callbacks, path in (([], "model.ckpt"), ([selmix], None)):
+        model, data = ImageClassifier(), ImageFolders("photos", image_size=8)
+        fit = trainer(*callbacks, max_epochs=torch.load("model.ckpt")["epoch"] + 2)
+        fit.fit(model, SelMixDataModule(data, steps_per_epoch=1) if callbacks else data, ckpt_path=path)
+        assert model.class_names == data.class_names == names
+        assert set(data.train_dataloader().dataset.dataset.targets) == {0, 2, 3}
+        assert any(weight is model.network.head.weight for weight in fit.optimizers[0].param_groups[0]["params"])
+        assert torch.allclose(model.network.head.weight, before, atol=0.1)
+    run("compare", *SMALL.split(), "--ckpt_path=model.ckpt", "--save=tuned.ckpt")
+    assert trained.load(Path("tuned.ckpt"), None).class_names == names
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compare_saves_the_size_that_it_tuned_at_and_the_page_counts_trained_images(run):
+    fitted(ImageFolders("photos", image_size=8, val_share=0.4))
+    given = [*SMALL.split(), "--ckpt_path=model.ckpt"]
+    run("compare", *given, "--data.image_size=7", "--methods=refit", "--save=tuned.ckpt")
+    assert trained.load(Path("tuned.ckpt"), None).image_size == 7
+    run("report", *given, "--data.test=photos")
+    assert "11 of the 24" in Path("report.html").read_text("utf-8")
+
+
+def test_a_first_release_googlenet_is_not_run_on_a_guess(run, monkeypatch):
+    fitted()
+    monkeypatch.setattr(nn.Sequential, "transform_input", False, raising=False)
+    assert trained.load(Path("model.ckpt"), None).network.backbone.transform_input
+    rewrite(as_version_1)
+    with pytest.raises(SystemExit, match=r"whether its .* was pretrained"):
+        run("classify", "model.ckpt", "photos")
+
+
+def test_no_column_of_the_table_is_named_twice(run):
+    Path("photos/синий").rename("photos/class")
+    fitted()
+    run("classify", "model.ckpt", "photos")
+    assert table()[0] == ["file", "class", "'=red()", "class (score)", "green, pale"]
 
 
 def test_a_subclass_with_its_own_forward_is_not_run_as_a_plain_one(run):

@@ -10,6 +10,7 @@ from PIL import Image
 from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax.recipes import ImageClassifier, ImageFolders
 from lightning_fax.recipes._image_files import read_image, upright_size
+from lightning_fax.recipes._image_network import ImageNetwork
 from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, noise, save
 from tests.support import ROOT, trainer
@@ -194,6 +195,40 @@ def test_classes_that_only_look_like_a_mistake(names):
     assert (data.class_names, [label for _, label in samples]) == (names, [0, 1])
 
 
+@pytest.mark.parametrize("other", ["eval/a", "test1", "unlabeled"])
+def test_a_train_folder_of_classes_is_no_class(other):
+    class_folders("train/train", {"a": 1, "b": 1})
+    save(f"train/{other}/0.png", GRAY)
+    with pytest.raises(ValueError, match="looks like a split"):
+        loaded()
+    save("train/train/steam.png", GRAY)
+    assert "train" in loaded("train")[0].class_names
+
+
+@pytest.mark.parametrize(
+    ("stray", "message"),
+    [
+        ("test/0.png", "test is taken for a class"),
+        ("basal_cell/0.png", "'basal cell' and 'basal_cell' are two classes"),
+        ("01/0.png", "'01' and '1' are two classes"),
+        ("0.png", "1 images in train are in no class"),
+    ],
+)
+def test_a_likely_slip_is_named(stray, message):
+    class_folders("train", {"1": 3, "basal cell": 3})
+    save(f"train/{stray}", GRAY)
+    with pytest.warns(UserWarning, match=message):
+        loaded()
+
+
+def test_bad_settings_are_named():
+    for name, value in (("batch_size", 0), ("num_workers", -1)):
+        with pytest.raises(ValueError, match=f"`{name}` must be"):
+            ImageFolders("train", **{name: value})
+    with pytest.raises(ValueError, match=r"nearest names are resnet18\."):
+        ImageNetwork("timm/resnet18.nope", 2)
+
+
 def test_strays_are_skipped_and_links_are_followed_once():
     class_folders("train", {"a": 1, "b": 1, "#recycle": 1})
     save("train/a/@eaDir/0.png/thumbnail.jpg", GRAY)
@@ -202,9 +237,9 @@ def test_strays_are_skipped_and_links_are_followed_once():
     Path("train/b/linked").symlink_to(Path("elsewhere").absolute())
     Path("train/b/circle").symlink_to(Path("train").absolute())
     Path("train/c").symlink_to("unmounted")
-    with pytest.warns(UserWarning, match=r"c leads nowhere|no classes: \['untitled'\]") as caught:
+    with pytest.warns(UserWarning, match=r"c leads nowhere|no classes: \['untitled'\]|also training") as caught:
         data, _ = loaded(val="train", test="train")
-    assert len({str(warning.message) for warning in caught}) == 2
+    assert len({str(warning.message) for warning in caught}) == 3
     assert data.class_names == ["a", "b"]
     assert data.val_dataloader().dataset.names == ["a/0.png", "b/0.png", "b/linked/far.png"]
 

@@ -105,6 +105,16 @@ def test_a_header_in_words_and_full_width_letters_read_the_same_and_a_stray_stop
         loaded([*ROWS[:-1], {**ROWS[-1], "finding": "ok."}])
 
 
+@pytest.mark.parametrize(("labels", "message"), [(("1", "01"), "are two classes"), (("A", "a"), "are one class")])
+def test_labels_that_may_be_one_or_two_are_named_and_missing_groups_are_one(labels, message):
+    rows = [
+        {**row, "finding": label, "site": site} for row, label, site in zip(ROWS, labels, ("nan", ""), strict=False)
+    ]
+    with pytest.warns(UserWarning, match=message):
+        found = read(loaded([*rows, *ROWS[2:]]))
+    assert found["s.00"][2] == found["s.01"][2] == "unknown"
+
+
 def test_rename_names_and_merges_labels():
     rows = [{**ROWS[0], "finding": "NA"}, {**ROWS[1], "finding": "2.0"}, *ROWS[2:]]
     found = read(loaded(rows, rename={"Bad": "tumour", 2: "tumour", "NA": "ok"}))
@@ -120,6 +130,7 @@ def test_rename_names_and_merges_labels():
         ({}, {"rename": {"bad": "ok"}}, "two or more classes"),
         ({"patient": ""}, {}, "line 2: `patient` is empty"),
         ({"scan": "part 1/s.00"}, {}, "line 2: part 1/s.00 is missing"),
+        ({"patient": "NA"}, {}, "line 2: `patient` is NA, which marks a missing value"),
         ({"scan": "twin"}, {}, "line 2: twin fits several files"),
     ],
 )

@@ -177,18 +177,12 @@ SMALL += " --data.image_size=8 --trainer.accelerator=cpu --trainer.logger=false"
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(run):
-    class Counting(ImageFolders):
-        """The first release took every folder for a class."""
-
-        __qualname__ = "ImageFolders"
-
-        def setup(self, stage):
-            self.class_names = names
-
+def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(run, monkeypatch):
     Path("photos/empty").mkdir()
     names = sorted([*CLASSES, "empty"])
-    fitted(Counting("photos", image_size=8, val_share=0.4))
+    with monkeypatch.context() as patch:  # the first release took every folder for a class
+        patch.setattr(ImageFolders, "setup", lambda self, stage: setattr(self, "class_names", names))
+        fitted(ImageFolders("photos", image_size=8, val_share=0.4))
     rewrite(lambda c: (as_version_1(c), c["ImageFolders"].pop("contents"), c["ImageFolders"].update(format_version=1)))
     before = torch.load("model.ckpt")["state_dict"]["network.head.weight"]
     selmix = SelMixFineTune(init_from="model.ckpt", verbose=False)

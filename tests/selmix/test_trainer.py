@@ -87,13 +87,14 @@ def test_early_stopping_ends_with_the_best_round():
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_weight_averaging(ours_first):
+@pytest.mark.parametrize("offsets", [False, True])
+def test_weight_averaging(ours_first, offsets):
     torch.save(Net().state_dict(), "trained.ckpt")
-    model, selmix = Net(), SelMixFineTune("min_recall", init_from="trained.ckpt", lr=0.5)
+    model, selmix = Net(), SelMixFineTune("min_recall", init_from="trained.ckpt", lr=0.5, offsets=offsets)
     torch.nn.init.zeros_(model.head.weight)
     callbacks = [selmix, EMAWeightAveraging(decay=0.7)][:: 1 if ours_first else -1]
     trainer(*callbacks, max_epochs=8, enable_checkpointing=True).fit(model, SelMixDataModule(Data(), steps_per_epoch=5))
-    assert 0 < selmix.report.best_round < 8
+    assert selmix.report.offsets if offsets else 0 < selmix.report.best_round < 8
     assert torch.equal(selmix.report.start.confusion, confusion_of(Net(), Data().val_set))
     assert torch.equal(selmix.report.best.confusion, confusion_of(model, Data().val_set))
     assert same_weights(weights(Net.load_from_checkpoint(selmix.best_model_path)), weights(model))

@@ -153,7 +153,7 @@ def test_the_pools_own_labels_never_matter(cached):
     def tuned(pool):
         model = Net()
         if cached:
-            fine_tune_head(model, SelMixDataModule(Data(), unlabeled=pool), "min_recall", steps=100)
+            fine_tune_head(model, SelMixDataModule(Data(), unlabeled=pool), "min_recall", steps=100, offsets=False)
         else:
             tune(model, wrapper={"unlabeled": pool})
         return weights(model)

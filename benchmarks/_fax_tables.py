@@ -69,11 +69,14 @@ def picks(found: Mapping[str, Runs]) -> Table:
 def beside_gray(found: Mapping[str, Runs]) -> Table:
     """Each run's margin on ten means over the model trained on gray: tested on gray, and tested on colour."""
 
+    def variance(name: str) -> str:
+        return name[: name.find(": ") + 2] if ": " in name else ""
+
     def mean(runs: Runs, key: str) -> float:
         return 100 * statistics.mean(run[key] for run in runs)
 
     def row(name: str, runs: Runs) -> list[str]:
-        gray_runs = found[f"{name.partition(':')[0]}: gray"][: len(runs)]  # of the same variance and seeds
+        gray_runs = found[f"{variance(name)}gray"][: len(runs)]  # of the same variance and seeds
         grays = [mean(gray_runs, key) for key in ("focused", "ten_means")]
         margins = [f"{mean(runs, 'ten_means') - gray:+.1f} over {gray:.1f}" for gray in grays]
         return [
@@ -84,4 +87,4 @@ def beside_gray(found: Mapping[str, Runs]) -> Table:
         ]
 
     header = ["", "Ten means", "Average colour", "Against gray on gray", "Against gray on colour", "Seeds"]
-    return header, [row(name, found[name]) for name in sorted(found, key=lambda name: name.partition(":")[0])]
+    return header, [row(name, found[name]) for name in sorted(found, key=variance)]

@@ -1,8 +1,11 @@
 """Colored MNIST at a strong and a weak bias, with a small network. Scores are the last epoch's."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from lightning.pytorch import Trainer
 
 from benchmarks._runs import arguments, cell, quiet_trainer
 from lightning_fax import AlphaScheduler, FaXDataModule, evaluate, evaluate_focus, focus, schedules
@@ -45,6 +48,10 @@ def run(args: argparse.Namespace, row: str, seed: int, settings: dict[str, Any])
         args, max_epochs=settings["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0
     )
     trainer.fit(model, wrapped)
+    return scores(model, data, trainer, wrapped)
+
+
+def scores(model: Classifier, data: Callable[..., Any], trainer: Trainer, wrapped: FaXDataModule) -> dict[str, float]:
     both = evaluate_focus(model, wrapped, trainer=trainer)
     average = evaluate(model, data(test_coloring="average").test_dataloader(), "accuracy", trainer=trainer)
     return {"ten_means": both["full"].value, "average": average.value, "focused": both["focused"].value}

@@ -15,7 +15,7 @@ from benchmarks._timing import Stopwatch, compared
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, focus, schedules
 from lightning_fax.recipes import Classifier, KimNet
 
-SETTINGS = {"rows": 64, "steps": 7, "turns": 15, "classes": 100, "validation": 1000, "alpha": 0.01}
+SETTINGS = {"rows": 64, "steps": 7, "turns": 41, "classes": 100, "validation": 1000, "alpha": 0.01}
 ROWS, STEPS, CLASSES = SETTINGS["rows"], SETTINGS["steps"], SETTINGS["classes"]
 NETWORKS: dict[str, tuple[Callable[..., nn.Module], int]] = {"Kim's network": (KimNet, 28), "ResNet-18": (resnet18, 32)}
 FOCUSES = {

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +13,15 @@ from torch import Tensor
 from lightning_fax._core import rates as _rates
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
-from lightning_fax._core.tables import plain, short_names, table
+from lightning_fax._core.tables import plain, some
 from lightning_fax._page import Page, write
+from lightning_fax._printing import intervals, numbers, printed
 from lightning_fax.objectives._base import NO_SAMPLES, TOLERANCE, FloorCheck, Objective, check_groups
 from lightning_fax.objectives._tally import Tally
 
 _FORMAT_VERSION = 2
 _CONFIDENCE = 0.95
 _THIN = 50  # samples a class; below this, the interval of a recall can be wider than 27 points
-_ROWS = 20
-_NAMED = 8
 _OPTIMISTIC = "The result was chosen on this validation data, so its scores are optimistic. Score it on test data."
 _GIVEN_UP = 0.1  # a recall below this, and at most half of what it was
 
@@ -144,12 +143,12 @@ class Scores:
 
     def __str__(self) -> str:
         columns = {
-            "recall": _numbers(self.recall),
-            "95% interval": _intervals(self.interval),
-            "precision": _numbers(self.precision),
-            "95% interval ": _intervals(self.precision_interval),
+            "recall": numbers(self.recall),
+            "95% interval": intervals(self.interval),
+            "precision": numbers(self.precision),
+            "95% interval ": intervals(self.precision_interval),
         }
-        return _printed(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns, {"": self})
+        return printed(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns, {"": self})
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -295,14 +294,14 @@ class Report:
             f"{f', on the {self.view} view' if self.view else ''}"
         )
         columns = {
-            "recall before": _numbers(self.start.recall),
-            "after": _numbers(self.best.recall),
-            "95% interval": _intervals(self.best.interval),
-            "precision before": _numbers(self.start.precision),
-            "after ": _numbers(self.best.precision),
+            "recall before": numbers(self.start.recall),
+            "after": numbers(self.best.recall),
+            "95% interval": intervals(self.best.interval),
+            "precision before": numbers(self.start.precision),
+            "after ": numbers(self.best.precision),
         }
         lines = [
-            _printed(title, self.best, columns, {"before": self.start, "after": self.best}),
+            printed(title, self.best, columns, {"before": self.start, "after": self.best}),
             *(f"Warning: {message}" for message in self._setbacks()),
             *self.notes,
             _OPTIMISTIC,
@@ -371,12 +370,6 @@ def score(objective: Objective, counts: Tensor) -> Scores:
     return replace(scores, confusion=counts.sum(0), group_names=group_names, _cells=counts, _group_values=values)
 
 
-def some(texts: Sequence[str]) -> str:
-    """Join the first few of users' texts, and count the rest."""
-    more = f"; and {len(texts) - _NAMED} more" if len(texts) > _NAMED else ""
-    return "; ".join(plain(text, 100) for text in texts[:_NAMED]) + more
-
-
 def _group_names(objective: Objective, size: int) -> tuple[str, ...]:
     names = objective._classes.group_names or tuple(map(str, range(size)))
     if len(names) != size or len(set(names)) != size:
@@ -406,74 +399,3 @@ def _or_none(value: float) -> float | None:
 
 def _or_nan(value: float | None) -> float:
     return math.nan if value is None else value
-
-
-def _printed(title: str, scores: Scores, columns: Mapping[str, Sequence[str]], stages: Mapping[str, Scores]) -> str:
-    """``stages`` holds the scores that the tables of groups set side by side; the last is ``scores``."""
-    size, support = len(scores.confusion), scores.support.tolist()
-    shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
-    names = short_names([scores._name(k) for k in range(len(support))], 28)
-    rows = [[names[k], *(column[k] for column in columns.values()), str(support[k])] for k in shown]
-    lines = [title, table(["class", *columns, "support"], rows)]
-    if size > _ROWS:
-        lines.append(f"These are the {_ROWS} lowest recalls of {size} classes; `to_dict()` has them all.")
-    lines.append(
-        f"mean recall {scores.recall.nanmean():.3f}, min recall {scores.recall.nan_to_num(1).min():.3f}, "
-        f"accuracy {scores.confusion.trace() / sum(support):.3f}"
-    )
-    if scores.group_names:
-        stages = {stage: part for stage, part in stages.items() if part.group_names == scores.group_names}
-        lines += [_group_table(scores, stages), _cell_table(scores, stages)]
-    if scores.constraints:
-        lines.append(_constraint_table(scores.constraints))
-    if thin := scores._thin_support():
-        lines.append(f"Warning: {thin}")
-    return "\n".join(lines)
-
-
-def _group_table(scores: Scores, stages: Mapping[str, Scores]) -> str:
-    names, sizes = short_names(scores.group_names or (), 28), scores.counts.sum((1, 2))
-    values = torch.tensor([part._group_values for part in stages.values()], dtype=torch.float64)
-    accuracy, present = scores.counts.diagonal(0, 1, 2).sum(1) / sizes, sizes.nonzero()[:, 0]
-    shown = present if len(present) <= _ROWS else present[values[-1, present].argsort(stable=True)[:_ROWS]]
-    rows = [[names[g], *_numbers(values[:, g]), f"{accuracy[g]:.3f}", str(int(sizes[g]))] for g in shown]
-    text = table(["group", *(f"objective {stage}".strip() for stage in stages), "accuracy", "support"], rows)
-    return text + (f"\nThese are the {_ROWS} lowest of {len(present)} groups." if len(present) > _ROWS else "")
-
-
-def _cell_table(scores: Scores, stages: Mapping[str, Scores]) -> str:
-    cells, groups = scores._cell_recalls(), short_names(scores.group_names or (), 22)
-    names = short_names([scores._name(k) for k in range(len(scores.confusion))], 22)
-    by_class = sorted(cells, key=lambda cell: cell.label)
-    shown = by_class if len(cells) <= _ROWS else sorted(cells, key=lambda cell: cell.recall)[:_ROWS]
-    recalls = torch.stack([part.counts.diagonal(0, 1, 2).double() / part.counts.sum(2) for part in stages.values()])
-    rows = [
-        [
-            f"{names[cell.label]} in {groups[cell.group_index]}",
-            *_numbers(recalls[:, cell.group_index, cell.label]),
-            *_intervals(torch.tensor([cell.interval])),
-            str(cell.support),
-        ]
-        for cell in shown
-    ]
-    text = table(["cell", *(f"recall {stage}".strip() for stage in stages), "95% interval", "support"], rows)
-    return text + (f"\nThese are the {_ROWS} lowest recalls of {len(cells)} cells." if len(cells) > _ROWS else "")
-
-
-def _constraint_table(checks: Sequence[FloorCheck]) -> str:
-    tightest = sorted(checks, key=lambda check: check.slack)[:_ROWS]
-    rows = [
-        [c.name, c._shown(), f"{'at most ' * c.at_most}{c.floor:.4f}", "met" if c.met else "BROKEN"] for c in tightest
-    ]
-    text = table(["constraint", "value", "bound" if any(c.at_most for c in checks) else "floor", "state"], rows)
-    if len(checks) > _ROWS:
-        text += f"\nThese are the {_ROWS} tightest of {len(checks)}; {sum(not c.met for c in checks)} are broken."
-    return text
-
-
-def _numbers(values: Tensor) -> list[str]:
-    return ["-" if math.isnan(value) else f"{value:.3f}" for value in values.tolist()]
-
-
-def _intervals(bounds: Tensor) -> list[str]:
-    return [f"{low:.2f} to {high:.2f}" for low, high in bounds.tolist()]

@@ -8,7 +8,7 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 
 from lightning_fax import Comparison, objectives
-from lightning_fax._comparison import Trial, compared
+from lightning_fax._ranking import Trial, compared
 from lightning_fax._reports import score
 
 LABELS = torch.arange(1000) % 2

@@ -4,12 +4,20 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
+_NAMED = 8
+
 
 def plain(text: str, width: int) -> str:
     """Return a user's text on one line, with no control character, and cut in the middle to ``width``."""
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
     keep = (width - 3) // 2
     return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
+
+
+def some(texts: Sequence[str]) -> str:
+    """Join the first few of users' texts, and count the rest."""
+    more = f"; and {len(texts) - _NAMED} more" if len(texts) > _NAMED else ""
+    return "; ".join(plain(text, 100) for text in texts[:_NAMED]) + more
 
 
 def short_names(names: Sequence[str], width: int) -> list[str]:

@@ -78,10 +78,10 @@ class Focusing:
 
     def swapper(self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
         """Return a function for one pass, which swaps each batch with donors from ``batches``."""
-        return numbered(self.swapped_batch, self.donors(batches, transfer))
+        return with_batch_index(self.swapped_batch, self.donors(batches, transfer))
 
 
-def numbered(view: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
+def with_batch_index(view: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
     """Return a function of a batch, which tells ``view`` how many came before it."""
     indices = itertools.count()
     return lambda batch: view(batch, next(indices), *arguments)

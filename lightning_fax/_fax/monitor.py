@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_fax._fax.donors import Donors
-from lightning_fax._fax.focusing import Focusing, numbered
+from lightning_fax._fax.focusing import Focusing, with_batch_index
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import Wrapper, unwrapped
@@ -18,6 +18,7 @@ from lightning_fax._scoring.counts import Counts
 from lightning_fax._scoring.labels import class_names_of
 from lightning_fax._scoring.runner import running
 from lightning_fax.objectives import Objective
+from lightning_fax.objectives._base import with_group_names
 
 NAME = "fax/swapped"
 
@@ -44,7 +45,7 @@ class SwappedScore:
             counts.arrange(groups.in_order(itertools.chain(*seen), layout))
         confusion = ranks.summed(trainer, counts.confusion)
         names = layout.class_names or class_names_of(confusion.shape[-1], unwrapped(self._data), dataset)
-        scores = score(groups.with_group_names(self._objective.bind(class_names=names), counts.group_names), confusion)
+        scores = score(with_group_names(self._objective.bind(class_names=names), counts.group_names), confusion)
         module.log(NAME, scores.value, prog_bar=True, sync_dist=True, reduce_fx="max")
         if scores.constraints:
             module.log(f"{NAME}_violation", scores.violation, sync_dist=True, reduce_fx="max")
@@ -56,7 +57,7 @@ class SwappedScore:
             if self._donors is None:
                 whole = _first(loader, limit) if math.isinf(limits.size_of(loader)) else loader
                 self._donors = self._focusing.donors(whole, runner.transferred)
-            view = numbered(self._focusing.swapped_batch, self._donors)
+            view = with_batch_index(self._focusing.swapped_batch, self._donors)
             listed = group_lists.by_batch(runner.layout, runner.data, loader) if grouped else None
             for read in runner.read(_first(loader, limit), None, view, listed):
                 real = slice(int(min(len(read.labels), left)))

@@ -15,7 +15,7 @@ from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, choice, fraction
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import Request
-from lightning_fax._fax.focusing import Focusing, numbered, seeded
+from lightning_fax._fax.focusing import Focusing, seeded, with_batch_index
 from lightning_fax._fax.leaning import VIEWS, ViewScores
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.splits import setup_keeping_split
@@ -60,7 +60,7 @@ def evaluate_focus(
         trainer: As in ``evaluate``.
         forward: As in ``evaluate``. Its batch is without the fields in ``drop_keys``.
     """
-    data, split = checked(datamodule), choice("split", split, ("test", "val"))
+    data, split = fax_wrapper(datamodule), choice("split", split, ("test", "val"))
     names = dict.fromkeys(choice("view", name, VIEWS) for name in ([views] if isinstance(views, str) else views))
     if not names:
         raise UsageError(f"`views` is empty. Name some of: {', '.join(VIEWS)}.")
@@ -83,7 +83,7 @@ def scored(runner: Runner, focusing: Focusing, loader: Any, objective: Objective
     """Score one view. Seeded, so that every model and every view meets the same samples in the same order."""
     labels, predicted, touched = [], [], name == "full"
     groups: list[str] = []
-    view = numbered(focusing.focused_batch)
+    view = with_batch_index(focusing.focused_batch)
     if name == "swapped":
         view = focusing.swapper(loader, runner.transferred)
 
@@ -112,7 +112,7 @@ def scored(runner: Runner, focusing: Focusing, loader: Any, objective: Objective
 
 def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None) -> list[Any]:
     """Return, for each alpha, the same training samples' inputs as the model would get them, but not normalised."""
-    data, alphas = checked(datamodule), [fraction("an alpha", alpha) for alpha in alphas]
+    data, alphas = fax_wrapper(datamodule), [fraction("an alpha", alpha) for alpha in alphas]
     focus, strategy = data.focusing.focus, data.focusing.strategy
     strategy = "mix" if strategy == "mirror" else strategy  # a mirrored batch holds both forms at any alpha
     with isolate_rng(), torch.no_grad(), running(model or nn.Identity(), None, data) as runner:
@@ -132,7 +132,7 @@ def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int
     return [known._undone(inputs) if known and isinstance(inputs, Tensor) else inputs for inputs in shown]
 
 
-def checked(datamodule: Any) -> FaXDataModule:
+def fax_wrapper(datamodule: Any) -> FaXDataModule:
     """Return the FaX wrapper, which may be inside a SelMix one."""
     if isinstance(datamodule, Wrapper) and isinstance(datamodule.base, FaXDataModule):
         return datamodule.base

@@ -1,12 +1,13 @@
 """What a user's training step does with one batch, as far as mirroring depends on it."""
 
-from collections.abc import Container, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lightning_fax._core.graph import upstream
 
 _VALUES = 4096  # of each row; they are enough to know it by
 _FEWEST = 6  # with fewer values a row, two rows explain a third by chance
@@ -37,9 +38,9 @@ class Witness:
         One that feeds the head may, as under a penalty on the features, unless more layers follow the head.
         """
         heads = {node for name, node in self._outputs if name == self._head}
-        before, reached = _upstream(heads), _upstream([loss.grad_fn], heads)
+        before, reached = upstream(heads), upstream([loss.grad_fn], heads)
         layers = [(name, node) for name, node in self._outputs if node in reached]
-        after = {node for _, node in layers if node not in before and heads & _upstream([node])}
+        after = {node for _, node in layers if node not in before and heads & upstream([node])}
         around = [name for name, node in layers if node not in after and (after or node not in before)]
         return around + [name for name, node in layers if node in after and name in self._linear]
 
@@ -88,12 +89,3 @@ class _Probe:
 def _sample(inputs: Tensor) -> Tensor:
     flat = inputs.detach().reshape(len(inputs), -1)
     return flat[:, :: -(-flat.shape[1] // _VALUES)].cpu().double().nan_to_num(0, 0, 0)
-
-
-def _upstream(nodes: Iterable[Any], stops: Container[Any] = ()) -> set[Any]:
-    found, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found and node not in stops:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return found

@@ -9,8 +9,9 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 
-from lightning_fax._comparison import Comparison, Trial, compared
+from lightning_fax._comparison import Comparison
 from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._core.tables import some
 from lightning_fax._heads.applying import Applier
 from lightning_fax._heads.cache import FeatureCache
 from lightning_fax._heads.linear import Linear, Shift
@@ -19,7 +20,7 @@ from lightning_fax._heads.reading import Reader, set_up_test, wrapped
 from lightning_fax._heads.remedies import METHODS, ON_LOGITS, Remedies, cross_fitted, selmix_settings
 from lightning_fax._heads.selmix import try_out
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._reports import some
+from lightning_fax._ranking import Trial, compared
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.head import Head, find_head
 from lightning_fax._scoring.logits import PASS_FORWARD, PROBABILITIES, like_probabilities

@@ -14,10 +14,9 @@ from lightning_fax._heads.cache import FeatureCache, Split
 from lightning_fax._heads.linear import Linear
 from lightning_fax._reports import Scores, score
 from lightning_fax._scoring.counts import count_into
-from lightning_fax._scoring.groups import with_group_names
 from lightning_fax._scoring.offsets import search_offsets
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import TOLERANCE, check_groups
+from lightning_fax.objectives._base import TOLERANCE, check_groups, with_group_names
 
 FOLDS = 4
 _PUSHES = 8

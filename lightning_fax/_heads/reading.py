@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
-from lightning_fax._fax.focusing import numbered, seeded
+from lightning_fax._core.tables import some
+from lightning_fax._fax.focusing import seeded, with_batch_index
 from lightning_fax._heads.cache import FeatureCache, Split
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.relay import loader_like
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._reports import some
 from lightning_fax._scoring import group_lists, groups, limits
 from lightning_fax._scoring.labels import check_same_classes, configured_names
 from lightning_fax._scoring.replace_head import check_linear
@@ -152,7 +152,7 @@ class Reader:
             return _Rows(features, full.labels.repeat(2), full.groups and full.groups * 2)
 
         with self._together():
-            reads = self._reads(batches, title, numbered(focusing.focused_batch) if focusing else None, listed)
+            reads = self._reads(batches, title, with_batch_index(focusing.focused_batch) if focusing else None, listed)
             mine = _joined(map(rows, reads), size * (2 if focusing else 1))
         return self._gathered(mine)
 
@@ -165,7 +165,7 @@ class Reader:
             return zip(self._runner.read(shown, groups=listed))
         reads = self._runner.read(
             (each for batch in shown for each in (copy.deepcopy(batch), batch)),
-            view=numbered(lambda batch, index: view(batch) if index % 2 else batch),
+            view=with_batch_index(lambda batch, index: view(batch) if index % 2 else batch),
             groups=listed and (each for names in listed for each in (names, names)),
         )
         return zip(reads, reads, strict=True)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._comparison import Trial
 from lightning_fax._heads.linear import CHUNK, Linear
 from lightning_fax._heads.problem import FOLDS, NONE_HELD, Held, Problem
 from lightning_fax._heads.retraining import Retraining
 from lightning_fax._heads.selmix import Schedule, run_selmix
+from lightning_fax._ranking import Trial
 from lightning_fax._reports import Scores
 from lightning_fax._selmix.rounds import Settings
 

@@ -16,12 +16,12 @@ from lightning_fax._lightning.wrapper import layout_of
 from lightning_fax._reports import Scores, score
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.groups import grouping, in_order, require, with_group_names
+from lightning_fax._scoring.groups import grouping, in_order, require
 from lightning_fax._scoring.labels import check_same_classes, class_names_of, configured_names
 from lightning_fax._scoring.logits import PROBABILITIES, like_probabilities
 from lightning_fax._scoring.runner import Read, Runner, View, running, whole_loader
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups
+from lightning_fax.objectives._base import check_groups, with_group_names
 from lightning_fax.objectives._constrained import as_objective
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError, choice
-from lightning_fax.objectives import Objective
 
 _MISSING = "missing"
 CANNOT_FOLLOW = "so a list of groups cannot follow it. Turn that off, or put the groups in the batch: `group_key`."
@@ -74,11 +73,6 @@ def numbered(groups: Sequence[str], names: Sequence[str]) -> Tensor:
     """Return each sample's place in ``names``, or -1."""
     places = {name: place for place, name in enumerate(names)}
     return torch.tensor([places.get(name, -1) for name in groups], dtype=torch.long)
-
-
-def with_group_names(objective: Objective, names: Sequence[str] | None) -> Objective:
-    """A user's own ``bind`` need not know of groups."""
-    return Objective.bind(objective, group_names=names) if names else objective
 
 
 def check_number(groups: int, samples: float) -> None:

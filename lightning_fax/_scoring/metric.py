@@ -11,7 +11,8 @@ from torchmetrics import Metric
 
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.fields import Layout
-from lightning_fax._reports import Scores, score, some
+from lightning_fax._core.tables import some
+from lightning_fax._reports import Scores, score
 from lightning_fax._scoring import groups as _groups
 from lightning_fax._scoring import logits as _logits
 from lightning_fax._scoring.counts import count_into

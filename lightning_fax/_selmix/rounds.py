@@ -11,16 +11,16 @@ from torch import Tensor
 
 from lightning_fax import sampling as rules
 from lightning_fax._core.checks import UsageError, count, fraction, number
-from lightning_fax._reports import Report, Scores, score, some
+from lightning_fax._core.tables import some
+from lightning_fax._reports import Report, Scores, score
 from lightning_fax._scoring import limits
 from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.groups import with_group_names
 from lightning_fax._scoring.head import by_class_weights
 from lightning_fax._selmix.finishing import is_better
 from lightning_fax._selmix.pairs import PairPlan
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups
+from lightning_fax.objectives._base import check_groups, with_group_names
 from lightning_fax.objectives._constrained import as_objective
 
 _MOST_IN_DOUBLE = 500  # classes or cells; with more, the gain's products dominate a round, and float32 halves them

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.graph import upstream
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.quiet import attach_quietly
 from lightning_fax._lightning.relay import fetch
@@ -132,22 +132,11 @@ class LossCheck:
         self._outputs.add(output.grad_fn)
 
     def check(self, loss: Tensor) -> None:
-        around = _graph([loss.grad_fn], stop=self._outputs)
-        meets_data = any(not hasattr(node, "variable") for node in around & _graph(self._features, stop=set()))
+        around = upstream([loss.grad_fn], self._outputs)
+        meets_data = any(not hasattr(node, "variable") for node in around & upstream(self._features))
         if meets_data and any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in around):
             raise UsageError(
                 f"Part of the loss goes round the head {self._name!r}, as with an auxiliary classifier, so "
                 "unmixed features would meet the pairs' targets. Turn that part off while fine-tuning, freeze the "
                 f"backbone, or use `fine_tune_head`. {_SKIP}"
             )
-
-
-def _graph(roots: Iterable[Any], stop: set[Any]) -> set[Any]:
-    """Return the autograd nodes that ``roots`` reach without passing through ``stop``."""
-    seen, pending = set(), list(roots)
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and node not in stop:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-    return seen

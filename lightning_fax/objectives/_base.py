@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -217,6 +217,11 @@ def told(objective: Objective, known: Classes) -> Objective:
     """Bind an objective that sits inside another. A user's own ``bind`` need not know of groups."""
     groups: dict[str, Any] = {"group_names": known.group_names} if objective.needs_groups else {}
     return objective.bind(known.train_counts, known.names, sample_size=known.sample_size, **groups)
+
+
+def with_group_names(objective: Objective, names: Sequence[str] | None) -> Objective:
+    """A user's own ``bind`` need not know of groups."""
+    return Objective.bind(objective, group_names=names) if names else objective
 
 
 def _one_number(objective: Objective, result: Any) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 from lightning_fax import Report
-from lightning_fax._comparison import Comparison, Trial, compared
+from lightning_fax._comparison import Comparison
 from lightning_fax._page.pictures import images_in, thumbnail
+from lightning_fax._ranking import Trial, compared
 from lightning_fax._reports import score
 from lightning_fax.objectives import Constrained, MeanRecall, RecallAtLeast
 from tests.page.reading import Read

@@ -5,8 +5,7 @@ import torch
 
 from lightning_fax import objectives as o
 from lightning_fax._reports import score
-from lightning_fax._scoring import offsets as module
-from lightning_fax._scoring.offsets import search_offsets, useful_offsets
+from lightning_fax._scoring.offsets import moves, search_offsets, useful_offsets
 from lightning_fax.objectives._constrained import as_objective
 
 
@@ -58,7 +57,8 @@ def test_two_classes_get_the_best_of_all_thresholds(name, ties, monkeypatch):
     objective, (logits, labels, groups) = as_objective(OBJECTIVES[name]), rows(2, 120)
     if ties:
         logits = (2 * logits).round()
-        monkeypatch.setattr(module, "_CHUNK", 32)
+        monkeypatch.setattr(moves, "CHUNK", 32)
+        monkeypatch.setattr("lightning_fax._scoring.offsets.rows.CHUNK", 32)
     margins = logits[:, 1] - logits[:, 0]
     thresholds = [-99, *margins.unique()[: -1 if name == "python floats" else None]]  # its last divides by zero
     best = max(standing(objective, (margins > t).long(), labels, groups, 2) for t in thresholds)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_fax._core import rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
+from lightning_fax._core.paired_dropout import PairedDropout
 from lightning_fax._fax.witness import Witness
 
 _LISTED = 6
@@ -39,6 +40,7 @@ class Mirror:
         self._witness: Witness | None = None
         for name, hook in self._hooks.items():
             undo.enter_context(self._submodule(name).register_forward_hook(hook))
+        self._dropout = PairedDropout(model, undo)
         torch.compiler.reset()  # a compiled model that has already run would ignore the change of hooks
         undo.callback(torch.compiler.reset)
 
@@ -49,7 +51,7 @@ class Mirror:
         chosen = chosen.repeat(2).to(tensor.device, non_blocking=tensor.is_cuda)
         for hook in self._hooks.values():
             hook.chosen, hook.fired, hook.misfit = chosen, False, None
-        self._trained = False
+        self._trained, self._dropout.rows = False, self._rows
         if not self._verified:
             self._witness = Witness(self._model, next(iter(self._hooks)), tensor, self._trial)
 
@@ -73,7 +75,7 @@ class Mirror:
         always = getattr(self._model, "automatic_optimization", True)  # otherwise the parts may take turns
         if not always and self._witness and self._witness.saw_gradients:  # a bare `loss.backward()` calls no hook
             self.before_backward(None)
-        self._witness = None
+        self._witness = self._dropout.rows = None
         for name, hook in self._hooks.items():
             hook.chosen = None
             if hook.misfit is not None:

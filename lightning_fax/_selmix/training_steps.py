@@ -61,8 +61,7 @@ class TrainingSteps:
         if self._loss_check:
             _check_pairs(targets)
         position = (trainer.current_epoch, batch_idx, trainer.global_rank)
-        self._mixer.betas = draw_betas(run.rounds.settings.beta_min, len(targets), run.seed, *position)
-        self._mixer.mixed = False
+        self._mixer.arm(draw_betas(run.rounds.settings.beta_min, len(targets), run.seed, *position))
 
     def before_backward(self, loss: Tensor) -> None:
         if self._loss_check and self._mixer.mixed:
@@ -75,7 +74,8 @@ class TrainingSteps:
             parameter.grad = None
 
     def end_batch(self, batch_idx: int) -> None:
-        self._mixer.betas = self._loss_check = None
+        self._mixer.disarm()
+        self._loss_check = None
         self._first_step.close()
         self._run.next_batch, self._run.measured = Position(self._trainer.current_epoch, batch_idx + 1), False
 

@@ -227,3 +227,44 @@ def test_a_step_may_transform_the_hidden_column_and_penalise_its_features():
 
     model = fit(stepping(step), wrapper={"focus": focus.Hide(columns=0, fill=15)})
     assert not torch.equal(model.head.weight, Net().head.weight)
+
+
+class Dropping(Net):
+    """Keeps what went into its dropout layer in the last training step, and what came out."""
+
+    def __init__(self, dropout, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.dropout, self.call = dropout, call
+
+    def forward(self, x):
+        before = self.body(x)[..., None].repeat(1, 1, 3).exp()
+        after = self.call(self.dropout, before.clone())
+        if self.training:
+            self.before, self.after = before.detach(), after.detach()
+        return self.head(after.mean(2))
+
+
+@pytest.mark.parametrize(
+    "dropout", [nn.Dropout(0.25), nn.Dropout(0.25, inplace=True), nn.Dropout1d(0.25)], ids=["plain", "in place", "1d"]
+)
+def test_both_rows_of_a_pair_get_one_dropout_mask(dropout):
+    model = fit(Dropping(dropout), data=Data(blobs([100] * 3), batch_size=300))
+    full, focused = (model.after != 0).chunk(2)
+    assert torch.equal(full, focused)
+    assert len(full.flatten(1).unique(dim=0)) > 50
+    assert full.float().mean() == pytest.approx(0.75, abs=0.03)
+    assert torch.allclose(model.after, model.before * (model.after != 0) / 0.75)
+    assert not torch.equal(*(model.dropout.train()(torch.ones(600, 8, 3)) != 0).chunk(2))
+
+
+def test_paired_dropout_is_the_same_when_compiled_or_checkpointed():
+    def trained(model):
+        torch.manual_seed(0)
+        return weights(fit(model))
+
+    compiled = Dropping(nn.Dropout(0.25))
+    compiled.forward = torch.compile(compiled.forward, backend="eager", fullgraph=True)
+    recomputed = Dropping(nn.Dropout(0.25), lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+    plain = trained(Dropping(nn.Dropout(0.25)))
+    assert same_weights(trained(compiled), plain)
+    assert same_weights(trained(recomputed), plain)

@@ -79,3 +79,12 @@ def test_evaluate_focus_takes_the_outer_wrappers_groups_and_names():
     south = TensorDataset((x * torch.arange(6).ne(2))[site == 1], y[site == 1])
     assert focused.class_names == ("cat", "dog")
     assert torch.equal(focused.groups["1"].confusion, confusion_of(leaning(), south, 2))
+
+
+def test_a_sample_and_its_focused_form_get_one_dropout_mask():
+    model, kept = leaning(), []
+    model.body = torch.nn.Sequential(model.body, torch.nn.Softplus(), torch.nn.Dropout(0.5))
+    model.body.register_forward_hook(lambda body, _, out: kept.append(out != 0) if out.requires_grad else None)
+    tune(model, hiding(leaky()), lr=0.05, freeze_backbone=False)
+    assert torch.cat(kept).float().mean() == pytest.approx(0.5, abs=0.05)
+    assert all(torch.equal(*rows.chunk(2)) for rows in kept)

@@ -27,6 +27,7 @@ class Comparison:
         validation: Each method's scores on validation data that it did not learn from.
         test: Each method's scores on test data, where there is some. They never influence ``best``.
         best: The method with the highest validation value, of those that meet the floors or else come nearest.
+            Of equals, it is the most accurate.
         tied: The other methods that a paired bootstrap cannot tell from the best, at 95%.
         intervals: The 95% interval of each validation value.
         floors_met: Whether each method's final model meets the floors on the validation data. Empty without floors.

@@ -45,7 +45,7 @@ def compared(
     notes: Sequence[str] = (),
     apply: Callable[[nn.Module, str], None] | None = None,
 ) -> Comparison:
-    """Score and rank ``trials`` by a bound objective. Of equals, the earlier wins, so list the simplest first."""
+    """Score and rank ``trials`` by a bound objective, and equals by accuracy. Then the earlier, simpler one wins."""
     shape = (num_classes, num_classes) if groups is None else (num_groups, num_classes, num_classes)
     cells = labels if groups is None else groups * num_classes + labels
     runs = {name: trial.predictions.view(-1, len(labels)) for name, trial in trials.items()}
@@ -57,7 +57,9 @@ def compared(
     landed = {name: trial.landed or validation[name] for name, trial in trials.items()}
     least = min(scores.violation for scores in landed.values())
     eligible = [name for name, scores in landed.items() if scores.violation < least + TOLERANCE]
-    best = max(eligible, key=lambda name: validation[name].value)
+    highest = max(validation[name].value for name in eligible)
+    level = [name for name in eligible if not validation[name].value < highest - TOLERANCE]  # common for a minimum
+    best = max(level, key=lambda name: int(validation[name].confusion.trace()) / len(runs[name]))
 
     sized = objective.bind(sample_size=len(labels))
 

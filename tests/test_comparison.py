@@ -39,6 +39,12 @@ def test_the_bootstrap_is_paired():
     assert "accuracy 0.785 -> 0.800" in str(found)
 
 
+def test_of_equal_values_the_most_accurate_is_best_and_then_the_first():
+    both, one, worse = wrong_at(ROWS < 200), *(wrong_at((n > ROWS) & (LABELS == 0)) for n in (200, 202))
+    assert comparison(objectives.MinRecall(), both=both, one=one, again=one).best == "one"
+    assert comparison(objectives.MinRecall(), worse=worse, both=both).best == "both"
+
+
 def test_seeds_that_disagree_widen_the_interval():
     alike, unlike = (torch.stack([wrong_at(n > ROWS) for n in sizes]) for sizes in ((200, 200), (0, 400)))
     found = comparison(alike=alike, unlike=unlike)

@@ -36,8 +36,8 @@ def images():
     [
         (lambda: torchvision.models.resnet18(num_classes=3), "fc"),
         (lambda: torchvision.models.mobilenet_v3_small(num_classes=3), "classifier.3"),
-        (lambda: timm.create_model("test_vit", num_classes=3, img_size=32), "head"),
-        (lambda: timm.create_model("test_convnext", num_classes=3), "head.fc"),
+        (lambda: timm.create_model("vit_tiny_patch16_224", num_classes=3, img_size=32, depth=1), "head"),
+        (lambda: timm.create_model("convnext_atto", num_classes=3, depths=(1, 1, 1, 1)), "head.fc"),
     ],
 )
 def test_the_head_of_a_library_network_is_found(build, head):

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 from itertools import pairwise
 from pathlib import Path
@@ -33,6 +34,15 @@ def test_selmix_figures_show_the_runs_numbers():
     assert np.array_equal(gain, selmix.gain)
     assert np.array_equal(distribution, selmix.pair_distribution)
     assert np.allclose(plots.confusion(report.best).axes[0].images[0].get_array().diagonal(), report.best.recall)
+
+
+def test_the_star_stands_at_the_result_with_its_offsets():
+    report = tune(Net()).report
+    best = dataclasses.replace(report.best, value=0.9, violation=0.0)
+    rounds = {"values": (0.2, 0.6), "violations": (0.3, 0.1), "best_round": 0}
+    figure = plots.rounds(dataclasses.replace(report, best=best, offsets=(0.0, 1.0, 2.0), **rounds))
+    assert [axes.lines[1].get_xydata().tolist() for axes in figure.axes] == [[[0, 0.9]], [[0, 0]]]
+    assert "offsets" in figure.axes[0].get_legend().texts[0].get_text()
 
 
 @pytest.mark.parametrize("draw", [plots.recall, plots.confusion])

@@ -15,16 +15,19 @@ from lightning_fax.plots import _style
 
 
 def rounds(report: Report) -> Figure:
-    """The objective on validation data in each round, with the best round marked, and the violation if any."""
+    """The objective on validation data in each round, with the result marked, and the violation if any."""
     broken = any(report.violations)
     figure = _style.figure(6.4, 4.6 if broken else 3.4)
     panels = figure.subplots(1 + broken, squeeze=False, sharex=True)[:, 0]
-    curves = [(report.values, _style.text(report.best.objective, 32)), (report.violations, "violation")]
-    for axes, (values, label) in zip(panels, curves, strict=False):
+    curves = [
+        (report.values, report.best.value, _style.text(report.best.objective, 32)),
+        (report.violations, report.best.violation, "violation"),
+    ]
+    kept = "best round" if report.offsets is None else "best round, with its offsets"
+    for axes, (values, result, label) in zip(panels, curves, strict=False):
         axes.plot(values, ".-", color=_style.AFTER)
-        axes.plot(
-            report.best_round, values[report.best_round], "*", color=_style.SECOND, markersize=13, label="best round"
-        )
+        axes.plot(report.best_round, result, "*", color=_style.SECOND, markersize=13, label=kept)
+        axes.vlines(report.best_round, values[report.best_round], result, _style.SECOND, "dotted")
         axes.set_ylabel(label)
         axes.grid(alpha=0.3)
     panels[0].set_title("Validation data, round by round")

@@ -98,6 +98,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "shortcuts": lambda: markdown(*_fax_tables.on_test_data(runs_by_row("shortcuts"))),
     "shortcut_picks": lambda: markdown(*_fax_tables.picks(runs_by_row("shortcuts"))),
     "colored_mnist": lambda: markdown(*_fax_tables.beside_gray(runs_by_row("colored_mnist"))),
+    "colored_mnist_full": lambda: markdown(*_fax_tables.beside_gray(runs_by_row("colored_mnist_full"))),
     "objectives": objectives,
     "remedies": lambda: markdown(*_remedy_tables.remedies()),
     "estimates": lambda: markdown(*_remedy_tables.estimates()),
@@ -130,7 +131,6 @@ TABLES: dict[str, Callable[[], str]] = {
     **{
         table: partial(listed, table, columns)
         for table, columns in {
-            "colored_mnist_full": {**COLORINGS, **SEEDS},
             "random_color": {**COLORINGS, **SEEDS},
             "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
             "semi_supervised": {**RECALLS, "Tail precision in the pool": percent("tail_precision_in_pool"), **SEEDS},

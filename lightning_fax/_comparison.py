@@ -14,7 +14,7 @@ from lightning_fax._core.checks import UsageError, choice, format_version
 from lightning_fax._core.files import AnyPath, atomic_write, csv_text
 from lightning_fax._core.tables import plain, table
 from lightning_fax._page import Page, Remedies, write
-from lightning_fax._reports import Scores
+from lightning_fax._reports import Scores, accuracy_of
 
 _FORMAT_VERSION = 1
 
@@ -275,7 +275,7 @@ def _figures(scores: Scores) -> dict[str, float]:
     return {
         "value": scores.value,
         "violation": scores.violation,
-        "accuracy": int(scores.confusion.trace()) / int(scores.support.sum()),
+        "accuracy": accuracy_of(scores),
         "mean_recall": float(scores.recall.nanmean()),
         "min_recall": float(scores.recall.nan_to_num(1).min()),
         **({"min_cell_recall": min(cells)} if cells else {}),

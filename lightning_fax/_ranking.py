@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_fax._comparison import Comparison
 from lightning_fax._core import bootstrap
-from lightning_fax._reports import Scores, score
+from lightning_fax._reports import Scores, accuracy_of, score
 from lightning_fax.objectives._base import TOLERANCE, Objective, with_group_names
 
 
@@ -59,7 +59,7 @@ def compared(
     eligible = [name for name, scores in landed.items() if scores.violation < least + TOLERANCE]
     highest = max(validation[name].value for name in eligible)
     level = [name for name in eligible if not validation[name].value < highest - TOLERANCE]  # common for a minimum
-    best = max(level, key=lambda name: int(validation[name].confusion.trace()) / len(runs[name]))
+    best = max(level, key=lambda name: accuracy_of(validation[name]))
 
     sized = objective.bind(sample_size=len(labels))
 

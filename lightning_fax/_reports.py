@@ -370,6 +370,10 @@ def score(objective: Objective, counts: Tensor) -> Scores:
     return replace(scores, confusion=counts.sum(0), group_names=group_names, _cells=counts, _group_values=values)
 
 
+def accuracy_of(scores: Scores) -> float:
+    return int(scores.confusion.trace()) / int(scores.support.sum())
+
+
 def _group_names(objective: Objective, size: int) -> tuple[str, ...]:
     names = objective._classes.group_names or tuple(map(str, range(size)))
     if len(names) != size or len(set(names)) != size:

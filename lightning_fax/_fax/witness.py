@@ -26,6 +26,7 @@ class Witness:
             if name == head or next(module.parameters(recurse=False), None) is not None:
                 undo.enter_context(module.register_forward_hook(_Probe(partial(self._after, name))))
             if next(module.children(), None) is None and not isinstance(module, torch.jit.ScriptModule):
+                # It goes first, since PairedDropout's hook puts ones in the place of the layer's input.
                 undo.enter_context(module.register_forward_pre_hook(_Probe(self._before), prepend=True))
 
     @property

@@ -18,8 +18,8 @@ from torch.nn import functional as F
 from benchmarks._heads import first_stage
 from benchmarks._real_tasks import Split, Task
 from lightning_fax import Scores
-from lightning_fax._reports import score
-from lightning_fax._scoring.offsets import search_offsets
+from lightning_fax._analysis.offsets import search_offsets
+from lightning_fax._analysis.reports import score
 from lightning_fax.objectives._constrained import as_objective
 
 CS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 1.0)

@@ -10,8 +10,8 @@ from benchmarks import _timing
 from benchmarks._runs import arguments, cell
 from benchmarks._timing import compared
 from lightning_fax import objectives
-from lightning_fax._reports import score
-from lightning_fax._scoring.offsets import search_offsets
+from lightning_fax._analysis.offsets import search_offsets
+from lightning_fax._analysis.reports import score
 from lightning_fax.functional import gain_matrix
 
 BETA = 0.8

@@ -12,7 +12,7 @@ from benchmarks import _cifar_features, _heads
 from benchmarks._cifar_features import Split
 from benchmarks._runs import arguments, cell
 from lightning_fax import objectives, sampling
-from lightning_fax._scoring.offsets import search_offsets
+from lightning_fax._analysis.offsets import search_offsets
 from lightning_fax.objectives._constrained import as_objective
 
 SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "selmix_lrs": [3e-3]}

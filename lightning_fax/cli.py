@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._commands import ckpt_path
 from lightning_fax._commands.diagnosis import diagnose
-from lightning_fax._commands.mistakes import exit_on_mistake
+from lightning_fax._commands.errors import exit_on_mistake
 from lightning_fax._commands.settings import Settings
 from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import callbacks_of

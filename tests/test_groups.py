@@ -10,7 +10,7 @@ from sklearn import metrics
 
 from lightning_fax import ObjectiveMetric, Report, Scores, evaluate_logits, plots
 from lightning_fax import objectives as o
-from lightning_fax._reports import score
+from lightning_fax._analysis.reports import score
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import as_objective
 from tests.oracle import gains_by_autograd, problem

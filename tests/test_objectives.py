@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_fax import objectives as o
-from lightning_fax._reports import score
+from lightning_fax._analysis.reports import score
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import NAMED, as_objective
 from tests import test_groups

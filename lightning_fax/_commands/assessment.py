@@ -17,13 +17,13 @@ from lightning_fax._commands.requirements import Requirement, constrained
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
+from lightning_fax._extract.labels import class_names_of, exposed_labels
+from lightning_fax._extract.runner import whole_loader
 from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.splits import generator_states, setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
-from lightning_fax._page import Page, write
-from lightning_fax._scoring.labels import class_names_of, exposed_labels
-from lightning_fax._scoring.runner import whole_loader
+from lightning_fax._render.page import Page, write
 from lightning_fax.data import SelMixDataModule
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from lightning_fax._commands import trained
-from lightning_fax._commands.mistakes import command_parser
+from lightning_fax._commands.errors import command_parser
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.files import atomic_write, check_output, csv_text
 from lightning_fax._core.tables import show

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import torch
 
+from lightning_fax._analysis.comparison import Comparison
+from lightning_fax._analysis.ranking import interval_of
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
-from lightning_fax._comparison import Comparison
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
-from lightning_fax._heads.compare import compare
+from lightning_fax._extract.runner import running
 from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.wrapper import unwrapped
-from lightning_fax._page import Page
-from lightning_fax._ranking import interval_of
-from lightning_fax._scoring.runner import running
+from lightning_fax._render.page import Page
+from lightning_fax._workflows.compare import compare
 from lightning_fax.objectives import Objective
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._listing import is_image_file

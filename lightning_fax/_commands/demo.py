@@ -20,7 +20,7 @@ from lightning_fax import (
     evaluate,
     focus,
 )
-from lightning_fax._commands.mistakes import command_parser
+from lightning_fax._commands.errors import command_parser
 from lightning_fax.recipes import Classifier, ColoredDigits, LongTailedDigits, SmallConvNet
 
 Rows = dict[str, Scores]

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, SequentialSampler, Subset
 
 from lightning_fax._core import fields
+from lightning_fax._core.logits import predictions
+from lightning_fax._extract.runner import Read, Runner
 from lightning_fax._fax.focusing import Focusing, seeded
 from lightning_fax._lightning.wrapper import Wrapper
-from lightning_fax._page import Mistake
-from lightning_fax._page.pictures import images_in, thumbnail
-from lightning_fax._scoring.logits import predictions
-from lightning_fax._scoring.runner import Read, Runner
+from lightning_fax._render.page import Mistake
+from lightning_fax._render.page.pictures import images_in, thumbnail
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._combined import normalization_of
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fax._commands import trained
-from lightning_fax._commands.mistakes import command_parser
+from lightning_fax._commands.errors import command_parser
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show

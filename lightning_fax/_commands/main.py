@@ -7,7 +7,7 @@ import sys
 import warnings
 
 import lightning_fax.recipes  # noqa: F401  (lets configs give the recipes by their short names)
-from lightning_fax._commands.mistakes import exit_on_mistake
+from lightning_fax._commands.errors import exit_on_mistake
 from lightning_fax.cli import FaXCLI
 
 _LIGHTNINGS = {

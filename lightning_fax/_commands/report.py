@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning_fax._analysis.ranking import interval_of
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.tables import show
-from lightning_fax._fax.leaning import VIEWS
+from lightning_fax._extract.evaluate import scores_of
+from lightning_fax._extract.runner import running
+from lightning_fax._fax.view_scores import VIEWS
 from lightning_fax._fax.views import scored
-from lightning_fax._page import Page
-from lightning_fax._ranking import interval_of
-from lightning_fax._scoring.evaluate import scores_of
-from lightning_fax._scoring.runner import running
+from lightning_fax._render.page import Page
 from lightning_fax.objectives import Objective
 
 _EXAMPLE = "lightning-fax report --config train.yaml --ckpt_path trained.ckpt --out report.html"

@@ -10,7 +10,9 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lightning_fax._comparison import Comparison
+from lightning_fax._analysis.comparison import Comparison
+from lightning_fax._analysis.ranking import Trial, compared
+from lightning_fax._analysis.reports import Scores, score
 from lightning_fax._core.checks import UsageError, choice, count
 from lightning_fax._core.files import AnyPath, check_output
 from lightning_fax._fax.callback import AlphaScheduler
@@ -20,8 +22,6 @@ from lightning_fax._fax.runs import RANKED_VIEWS, run_plans
 from lightning_fax._fax.views import fax_wrapper
 from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax._lightning.wrapper import Wrapper
-from lightning_fax._ranking import Trial, compared
-from lightning_fax._reports import Scores, score
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import with_group_names
 from lightning_fax.objectives._constrained import as_objective

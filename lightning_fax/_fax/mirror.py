@@ -11,7 +11,7 @@ from lightning_fax._core import rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
 from lightning_fax._core.paired_dropout import PairedDropout
-from lightning_fax._fax.witness import Witness
+from lightning_fax._fax.mirror_probe import Witness
 
 _LISTED = 6
 _OTHER_WAY = "or use `focus.Swapped`, which needs no head"

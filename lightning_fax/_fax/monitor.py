@@ -7,16 +7,17 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_fax._analysis.counts import Counts
+from lightning_fax._analysis.reports import score
+from lightning_fax._core import groups, limits
+from lightning_fax._extract import group_lists
+from lightning_fax._extract.labels import class_names_of
+from lightning_fax._extract.runner import running
 from lightning_fax._fax.donors import Donors
 from lightning_fax._fax.focusing import Focusing, with_batch_index
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import Wrapper, unwrapped
-from lightning_fax._reports import score
-from lightning_fax._scoring import group_lists, groups, limits
-from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.labels import class_names_of
-from lightning_fax._scoring.runner import running
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import with_group_names
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._core.groups import numbered
+from lightning_fax._extract.runner import running, whole_loader
 from lightning_fax._fax import expansion, monitor
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._fax.finished import Finished, described, fingerprint, summary
@@ -21,8 +23,6 @@ from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax._lightning.wrapper import Wrapper, unwrapped
-from lightning_fax._scoring.groups import numbered
-from lightning_fax._scoring.runner import running, whole_loader
 from lightning_fax.focus import Swapped
 from lightning_fax.focus._combined import without_swapping
 from lightning_fax.objectives import Objective

@@ -11,19 +11,19 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
+from lightning_fax._analysis.reports import Scores
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, choice, fraction
+from lightning_fax._core.logits import predictions
+from lightning_fax._extract.evaluate import scores_of
+from lightning_fax._extract.runner import Read, Runner, running, whole_loader
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import Request
 from lightning_fax._fax.focusing import Focusing, seeded, with_batch_index
-from lightning_fax._fax.leaning import VIEWS, ViewScores
+from lightning_fax._fax.view_scores import VIEWS, ViewScores
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.wrapper import Wrapper
-from lightning_fax._reports import Scores
-from lightning_fax._scoring.evaluate import scores_of
-from lightning_fax._scoring.logits import predictions
-from lightning_fax._scoring.runner import Read, Runner, running, whole_loader
 from lightning_fax.focus._combined import normalization_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective

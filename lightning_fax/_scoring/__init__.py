@@ -1,1 +1,1 @@
-"""Finding the head, running a model over batches, and counting."""
+"""Pickles of earlier releases name modules of this package."""

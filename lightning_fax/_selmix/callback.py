@@ -12,16 +12,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_fax._analysis.reports import Report
+from lightning_fax._core import limits
 from lightning_fax._core.checks import UsageError, number, positive
 from lightning_fax._core.tables import show
+from lightning_fax._extract.head import find_head
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.handover import Handover
 from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace, wrapper_for
 from lightning_fax._lightning.trainer import is_dev_run
-from lightning_fax._reports import Report
-from lightning_fax._scoring import limits
-from lightning_fax._scoring.head import find_head
 from lightning_fax._selmix import (
     best_checkpoint,
     freezing,

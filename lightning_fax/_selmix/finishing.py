@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_fax._reports import Report, Scores, score
-from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.offsets import useful_offsets
+from lightning_fax._analysis.counts import Counts
+from lightning_fax._analysis.offsets import useful_offsets
+from lightning_fax._analysis.reports import Report, Scores, score
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import TOLERANCE
 

@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_fax._analysis.reports import Report, score
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import averages_weights
-from lightning_fax._reports import Report, score
 from lightning_fax._selmix import finishing
 from lightning_fax._selmix.best_weights import Weights, snapshot
 from lightning_fax._selmix.measuring import Measuring

@@ -12,15 +12,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_fax._analysis.counts import Counts
+from lightning_fax._core.logits import predictions
+from lightning_fax._extract.head import Head
+from lightning_fax._extract.labels import configured_names
+from lightning_fax._extract.runner import Runner, running
+from lightning_fax._extract.step_logits import StepLogits
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import averages_weights, datamodule_of, first_of, is_dev_run
-from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.head import Head
-from lightning_fax._scoring.labels import configured_names
-from lightning_fax._scoring.logits import predictions
-from lightning_fax._scoring.runner import Runner, running
-from lightning_fax._scoring.step_logits import StepLogits
 from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import RunState

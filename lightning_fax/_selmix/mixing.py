@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lightning_fax._core.mirroring import mirrored
 from lightning_fax._core.paired_dropout import PairedDropout
+from lightning_fax._extract.head import Head
 from lightning_fax._lightning.changes import Changes
-from lightning_fax._scoring.head import Head
 from lightning_fax._selmix.pairs import mix_pairs
 
 

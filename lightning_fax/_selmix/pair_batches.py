@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.logits import labels_of
 from lightning_fax._lightning.relay import fetch
-from lightning_fax._scoring.logits import labels_of
 from lightning_fax._selmix.training_set import PlainBatches
 
 

@@ -9,19 +9,19 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lightning_fax._core import draws, rows
+from lightning_fax._core import draws, groups, limits, rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
+from lightning_fax._core.logits import labels_of
 from lightning_fax._core.tables import some
+from lightning_fax._extract import group_lists
+from lightning_fax._extract.labels import check_same_classes, class_names_of
+from lightning_fax._extract.runner import Runner
 from lightning_fax._lightning.position import Position
 from lightning_fax._lightning.relay import RelayLoader, worker_settings
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import has_transfer_hooks
-from lightning_fax._scoring import group_lists, groups, limits
-from lightning_fax._scoring.labels import check_same_classes, class_names_of
-from lightning_fax._scoring.logits import labels_of
-from lightning_fax._scoring.runner import Runner
 from lightning_fax._selmix.pair_batches import PairBatches, PairRequest, PoolBatches
 from lightning_fax._selmix.pairs import ClassIndex, PairPlan
 from lightning_fax._selmix.training_set import TrainingSet

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lightning_fax import sampling as rules
+from lightning_fax._analysis.counts import Counts
+from lightning_fax._analysis.reports import Report, Scores, score
+from lightning_fax._core import limits
 from lightning_fax._core.checks import UsageError, count, fraction, number
 from lightning_fax._core.tables import some
-from lightning_fax._reports import Report, Scores, score
-from lightning_fax._scoring import limits
-from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.head import by_class_weights
+from lightning_fax._extract.head import by_class_weights
 from lightning_fax._selmix.finishing import is_better
 from lightning_fax._selmix.pairs import PairPlan
 from lightning_fax.functional import gain_matrix

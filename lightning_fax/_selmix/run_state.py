@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_fax._analysis.reports import Report
 from lightning_fax._core.checks import format_version
 from lightning_fax._lightning.position import Position
-from lightning_fax._reports import Report
 from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.rounds import Rounds
 

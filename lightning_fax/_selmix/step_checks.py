@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.graph import upstream
+from lightning_fax._extract.head import Head
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.quiet import attach_quietly
 from lightning_fax._lightning.relay import fetch
 from lightning_fax._lightning.trainer import datamodule_of
 from lightning_fax._lightning.transfer import transferred
-from lightning_fax._scoring.head import Head
 from lightning_fax._selmix.training_set import PlainBatches, TrainingSet
 
 _TRIES = 3

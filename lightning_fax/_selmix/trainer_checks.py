@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax._scoring.head import Head
+from lightning_fax._extract.head import Head
 from lightning_fax._selmix.rounds import Rounds
 from lightning_fax._selmix.wrapper import SelMixDataModule
 

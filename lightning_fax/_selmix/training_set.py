@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.utils import data
 from tqdm.auto import tqdm
 
+from lightning_fax._core import groups
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
+from lightning_fax._core.logits import in_range, labels_of
+from lightning_fax._extract import group_lists
+from lightning_fax._extract.labels import exposed_labels
 from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
-from lightning_fax._scoring import group_lists, groups
-from lightning_fax._scoring.labels import exposed_labels
-from lightning_fax._scoring.logits import in_range, labels_of
 from lightning_fax._selmix.pairs import ClassIndex, by_cell
 
 _DEFAULT_ROWS = 64

@@ -10,10 +10,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_fax._core.checks import UsageError
+from lightning_fax._extract.head import Head
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.position import Position
-from lightning_fax._scoring.head import Head
 from lightning_fax._selmix import freezing, learning_rate
 from lightning_fax._selmix.mixing import FeatureMixer
 from lightning_fax._selmix.pair_source import PairSource

@@ -7,15 +7,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_fax._analysis.counts import Counts
+from lightning_fax._core import groups, limits
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.logits import in_range, labels_of, ranks_alike
+from lightning_fax._extract.head import Head
+from lightning_fax._extract.replace_head import linear_logits
+from lightning_fax._extract.step_logits import StepLogits
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._scoring import groups, limits
-from lightning_fax._scoring.counts import Counts
-from lightning_fax._scoring.head import Head
-from lightning_fax._scoring.logits import in_range, labels_of, ranks_alike
-from lightning_fax._scoring.replace_head import linear_logits
-from lightning_fax._scoring.step_logits import StepLogits
 from lightning_fax._selmix.pair_source import PairSource
 
 

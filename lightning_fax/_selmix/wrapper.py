@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.fields import Layout, as_keys
+from lightning_fax._core.groups import grouping
 from lightning_fax._lightning.wrapper import Wrapper, layout_of, unwrapped
-from lightning_fax._scoring.groups import grouping
 from lightning_fax._selmix.pair_source import PairSource
 
 

@@ -9,8 +9,8 @@ from captum.attr import LayerAttribution, LayerGradCam
 from torch import Tensor, nn
 
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.logits import by_class
 from lightning_fax._lightning.changes import Changes
-from lightning_fax._scoring.logits import by_class
 
 
 def grad_cam_maps(model: nn.Module, inputs: Tensor, covariates: Sequence[Tensor], layer: str | None) -> Tensor:

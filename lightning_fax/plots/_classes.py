@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lightning_fax._analysis.reports import Report, Scores
 from lightning_fax._core.checks import UsageError
-from lightning_fax._reports import Report, Scores
 from lightning_fax.callbacks import SelMixFineTune
 from lightning_fax.plots import _style
 

@@ -9,8 +9,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lightning_fax._analysis.reports import Report
 from lightning_fax._core.checks import UsageError
-from lightning_fax._reports import Report
 from lightning_fax.plots import _style
 
 

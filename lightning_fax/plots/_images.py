@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._fax.views import training_views
-from lightning_fax._page.pictures import displayable
+from lightning_fax._render.page.pictures import displayable
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._base import describe
 from lightning_fax.focus._foreground import foreground_of

@@ -8,10 +8,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_fax._analysis.metric import ObjectiveMetric
 from lightning_fax._core.checks import choice
 from lightning_fax._lightning.ranks import distributed_sampler, real_rows
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._scoring.metric import ObjectiveMetric
 
 
 class Classifier(LightningModule):

@@ -10,8 +10,8 @@ from torch.utils.data import Dataset, Subset
 
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, count, number
-from lightning_fax._scoring.labels import exposed_labels
-from lightning_fax._scoring.logits import labels_of
+from lightning_fax._core.logits import labels_of
+from lightning_fax._extract.labels import exposed_labels
 
 
 def long_tailed(

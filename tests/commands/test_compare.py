@@ -7,8 +7,8 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning_fax.recipes import ImageFolders
 from tests.commands.running import run, write_config
 from tests.commands.test_report import NAMES, recalls
-from tests.page.reading import Read
 from tests.recipes.files import class_folders
+from tests.render.reading import Read
 from tests.support import Data, Net, confusion_of, trainer
 
 GIVEN = ("--config", "run.yaml", "--ckpt_path", "net.ckpt")

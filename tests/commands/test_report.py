@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 from lightning_fax._core.checks import UsageError
 from lightning_fax.focus import BatchFocus
 from tests.commands.running import run, write_config
-from tests.page.reading import Read
+from tests.render.reading import Read
 from tests.support import Data, Net, blobs, confusion_of, trainer
 
 NAMES = ("ant", "bee", "cat")

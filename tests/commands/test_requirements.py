@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from lightning_fax._analysis.reports import score
 from lightning_fax._commands.requirements import Requirement, constrained
-from lightning_fax._reports import score
 
 NAMES = ("7", "basal cell [a, b]", "x>=1")
 COUNTS = torch.tensor([[[9, 1, 0], [2, 8, 0], [0, 0, 10]], [[7, 3, 0], [5, 5, 0], [0, 0, 10]]])

@@ -7,8 +7,8 @@ import torch
 from torch.utils import data as d
 
 from lightning_fax import SelMixDataModule, fine_tune_head
-from lightning_fax._scoring import limits
-from lightning_fax._scoring.labels import exposed_labels
+from lightning_fax._core import limits
+from lightning_fax._extract.labels import exposed_labels
 from tests.support import TRAIN_COUNTS, Data, Net, Seen, blobs, same_weights, tune, weights
 
 TRAIN = blobs(TRAIN_COUNTS)

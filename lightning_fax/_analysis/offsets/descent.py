@@ -1,0 +1,85 @@
+"""The coarse search: all offsets at once, by the gradient of a softened argmax."""
+
+import contextlib
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_fax._analysis.offsets.rows import WORK, Rows, typical
+from lightning_fax._core.checks import UsageError
+from lightning_fax.objectives._base import Objective
+from lightning_fax.objectives._gradient import gradient_of
+from lightning_fax.objectives._tally import Tally
+
+_RIVALS = 7  # the classes that a row's softened argmax may go to, besides its own
+_STAGES, _STEPS = 5, 8  # of the gradient search; each stage picks the rivals anew
+_HOT, _COLD, _RATE = 0.5, 0.04, 0.4  # in units of the typical margin
+_STIFFNESS, _DUAL_RATE = 10.0, 2.0  # how a floor's excess raises its log multiplier: at once, and for good
+
+
+def descend(rows: Rows, present: Tensor) -> tuple[Tensor, Tensor]:
+    """Climb the surrogate of a softened argmax with Adam. Return the offsets, and the size of their last gradients."""
+    size, total, labels, support = rows.size, len(rows.cells), rows.cells % rows.size, rows.support()
+    offsets, mean, square = torch.zeros(3, size, dtype=rows.logits.dtype)
+    lagrangian = _Lagrangian(rows.objective)
+    steps = max(1, min(_STEPS * (1 + rows.objective._has_floors), WORK // (_STAGES * rows.tally_size)))
+    for step in range(_STAGES * steps):
+        if step == 0 or (step % steps == 0 and size > _RIVALS + 1):
+            classes, logits = _contenders(rows, labels, offsets)
+            places = (rows.cells * size if rows.objective._reads_matrices else rows.cells - labels) + classes
+        if step == 0:
+            scale = typical((logits[0] - logits[1]).numpy())
+        progress = step / (_STAGES * steps - 1)
+        temperature = scale * _HOT * (_COLD / _HOT) ** progress
+        with torch.enable_grad():
+            leaf = offsets.clone().requires_grad_()
+            moved = logits + leaf.index_select(0, classes.view(-1)).view_as(logits)
+            shares = (moved / temperature).softmax(0).double() / total
+            table = shares.new_zeros(rows.tally_size).index_add(0, places.view(-1), shares.view(-1))
+            if rows.objective._reads_matrices:
+                tally = Tally.of(table.view(-1, size, size), support)
+            else:
+                hits = torch.zeros_like(table).index_add(0, rows.cells, shares[0])
+                tally = Tally(hits.view_as(support), support, table.view_as(support))
+            gradient = None
+            with contextlib.suppress(UsageError):  # for want of a gradient; the moves need none
+                gradient = gradient_of(partial(lagrangian, tally), leaf)
+        if gradient is None or not gradient.isfinite().all():
+            break
+        mean.lerp_(gradient, 1 / min(step + 1, 2.5))
+        square.lerp_(gradient**2, 1 / min(step + 1, 5))
+        offsets += scale * _RATE * (_COLD / _HOT) ** progress * mean / (square.sqrt() + 1e-20)
+        offsets = (offsets - offsets[present].mean()) * present
+    return offsets, square
+
+
+class _Lagrangian:
+    """The surrogate, less each floor's excess times a multiplier that learns what the floor costs.
+
+    SelMix's own penalty is far too stiff here: the search would overshoot a floor, and not find its way back.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.log_multipliers = objective, torch.zeros(())
+
+    def __call__(self, tally: Tally) -> Tensor:
+        surrogate, excess = self.objective._relaxed(tally)
+        push = excess.detach().clamp(-0.1, 0.1)
+        self.log_multipliers = (self.log_multipliers + _DUAL_RATE * push).clamp_min(-3)
+        return surrogate - ((self.log_multipliers + _STIFFNESS * push).exp() * excess).sum() / tally.size
+
+
+def _contenders(rows: Rows, labels: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's own class and its strongest rivals, and their logits, with a column for each row."""
+    rivals = [
+        (rows.logits[chunk] + offsets)
+        .clamp_min_(torch.finfo(offsets.dtype).min)
+        .scatter_(1, labels[chunk, None], -math.inf)
+        .topk(min(_RIVALS, rows.size - 1))
+        .indices
+        for chunk in rows.chunks()
+    ]
+    classes = torch.cat([labels[:, None], torch.cat(rivals)], 1)
+    return classes.T.contiguous(), rows.logits.gather(1, classes).T.contiguous()

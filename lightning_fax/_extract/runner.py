@@ -1,0 +1,218 @@
+"""The one way to run a model over batches outside Lightning's loops.
+
+A LightningModule runs its own ``validation_step``, so whatever that does to inputs and logits counts. Its start hooks
+run before it, and what they change is undone. Its end hooks, which sum up and log, do not run.
+"""
+
+import inspect
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from lightning_fax._core import fields
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.groups import of_batch
+from lightning_fax._core.logits import PASS_FORWARD, by_class, in_range, labels_of, logits_field
+from lightning_fax._extract.group_lists import by_batch
+from lightning_fax._extract.head import Head
+from lightning_fax._extract.logit_source import NoLogits
+from lightning_fax._extract.step_logits import StepLogits
+from lightning_fax._lightning import quiet, ranks
+from lightning_fax._lightning.changes import Changes
+from lightning_fax._lightning.trainer import first_of
+from lightning_fax._lightning.transfer import transferred
+from lightning_fax._lightning.wrapper import layout_of, unwrapped
+
+View = Callable[[Any], Any]
+
+
+class Read(NamedTuple):
+    """One batch. ``features`` entered the head, if one is named. ``batch`` still has the fields that are dropped."""
+
+    labels: Tensor
+    logits: Tensor
+    features: Tensor | None
+    batch: Any
+    groups: list[str] | None = None
+
+
+@contextmanager
+def running(
+    model: nn.Module,
+    trainer: Trainer | None,
+    data: LightningDataModule | None,
+    *,
+    head: Head | None = None,
+    forward: Callable[..., Any] | None = None,
+    layout: fields.Layout | None = None,
+    verbose: bool = True,
+) -> Iterator["Runner"]:
+    """Put the model on the Trainer's device, in its precision, and hand it back as it came.
+
+    No process is started, and no collective is called. It works inside a running fit too. A wrapper gives its keys,
+    unless there is a ``layout``. One without the wrapper's ``drop_keys`` describes batches as the wrapper leaves them.
+    """
+    trainer = trainer or quiet.default_trainer(model)
+    bars = verbose and trainer.progress_bar_callback is not None and trainer.is_global_zero
+    module = quiet.lightning_module_of(model)
+    started = module is not None and quiet.is_validating(module)
+    with Changes() as changes:
+        own = quiet.attach_quietly(model, trainer, data, changes)
+        model.eval()
+        hooks = data if layout and not {*layout.drop_keys} >= {*layout_of(data).drop_keys} else unwrapped(data)
+        yield Runner(own, model, hooks, layout or layout_of(data), head, forward, bars, started, changes)
+
+
+class Runner:
+    def __init__(
+        self,
+        trainer: Trainer,
+        model: nn.Module,
+        data: LightningDataModule | None,
+        layout: fields.Layout,
+        head: Head | None,
+        forward: Callable[..., Any] | None,
+        bars: bool,
+        started: bool,
+        changes: Changes,
+    ) -> None:
+        self.trainer, self.model, self.data, self.layout, self.head = trainer, model, data, layout, head
+        self._forward, self._bars, self._started, self._changes = forward, bars, started, changes
+        steps = ("validation_step", "test_step") if forward is None else ()
+        self._step = next((name for name in steps if is_overridden(name, trainer.lightning_module)), None)
+        self._of_step, self._of_call = StepLogits(model, head, changes), StepLogits(model, head, changes)
+        self._num_classes = head.num_classes if head else None
+
+    def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
+        """``tqdm.auto`` calls ``iter`` at once and again later, which would start a loader's workers twice."""
+        total = total or operator.length_hint(items) or None
+        return tqdm(itertools.chain(items), title, total, leave=False, disable=not (self._bars and title))
+
+    def transferred(self, batch: Any) -> Any:
+        return transferred(batch, self.trainer, self.data)
+
+    def read(
+        self,
+        batches: Iterable[Any],
+        title: str | None = None,
+        view: View | None = None,
+        groups: Iterator[list[str]] | None = None,
+    ) -> Iterator[Read]:
+        """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks.
+
+        ``groups`` lists each batch's. By default, they come from the layout or from a loader's data set.
+        """
+        step, groups = self._step, groups or by_batch(self.layout, self.data, batches)
+        with isolate_rng():
+            for index, batch in enumerate(self.progress(batches, title)):
+                with torch.no_grad():
+                    batch = view(self.transferred(batch)) if view else self.transferred(batch)
+                    labels = labels_of(self.layout.targets(batch)).cpu()
+                    names = of_batch(self.layout, batch, groups)
+                    if self._num_classes:
+                        in_range(labels, self._num_classes)
+                    with self.trainer.precision_plugin.forward_context():
+                        found = self._by_step(step, batch, labels, index) if step else None
+                        step = step if found else None
+                        logits, features = found or self._by_call(batch, labels)
+                self._num_classes = self._num_classes or logits.shape[1]
+                yield Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
+
+    def _by_step(self, name: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
+        module, stage, shown = self.trainer.lightning_module, name.removesuffix("_step"), self.layout.dropped(batch)
+        try:
+            if not self._started:
+                self._start(stage)
+            if is_overridden(hook := f"on_{stage}_batch_start", module):
+                _with_indices(getattr(module, hook), shown, index)
+            self._of_step.start(self.layout.targets(batch), labels)
+            return self._of_step.finish(_with_indices(getattr(module, name), shown, index))
+        except Exception as error:
+            self._of_step.stop()
+            if index or (isinstance(error, UsageError | torch.OutOfMemoryError) and not isinstance(error, NoLogits)):
+                raise
+            warnings.warn(
+                f"`{name}` could not be used ({type(error).__name__}: {error}). The model is called on the inputs "
+                f"alone, and nothing checked that your step does the same. {PASS_FORWARD}",
+                stacklevel=4,
+            )
+            return None
+
+    def _start(self, stage: str) -> None:
+        module, self._started = self.trainer.lightning_module, True
+        hooks = [
+            name
+            for hook in ("model_eval", "start", "epoch_start")
+            if is_overridden(name := f"on_{stage}_{hook}", module)
+        ]
+        if not hooks:
+            return
+        changed = self._changes.remember_weights(module)
+        for name in hooks:
+            getattr(module, name)()
+        if changed():  # the hook that swaps them back may have an optimiser or an average to tell
+            self._changes.callback(_attempt, getattr(module, f"on_{stage}_end"))
+
+    def _by_call(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.head:
+            self._of_call.start(None, labels)
+        if self._forward:
+            output = self._forward(self.model, self.layout.dropped(batch))
+        else:
+            output = _call_on_inputs(self.model, batch, self.layout)
+        logits = by_class(output, len(labels))
+        if not self.head:
+            return logits, None
+        try:
+            return self._of_call.finish({"logits": logits_field(output)})
+        except NoLogits as error:
+            raise self.head.not_called() from error
+
+
+def _with_indices(hook: Callable[..., Any], batch: Any, index: int) -> Any:
+    """Pass the batch's index and the loader's, as far as the hook takes them."""
+    parameters = [p for p in inspect.signature(hook).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    return hook(*(batch, index, 0)[: sum(p.default is p.empty or p.name == "batch_idx" for p in parameters)])
+
+
+def _attempt(hook: Callable[[], None]) -> None:
+    with suppress(Exception):  # it may need what the epoch's end would have left
+        hook()
+
+
+def _call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
+    """Call the model on the input field, and on the batch's other fields that it names, such as a mask."""
+    inputs, signature = layout.inputs(batch), inspect.signature(model.forward)
+    named, taken = list(signature.parameters), (layout.input_key, *layout.target_keys, *layout.drop_keys)
+    args, kwargs = [inputs], {n: fields.get(batch, n) for n in named[1:] if fields.has(batch, n) and n not in taken}
+    if isinstance(inputs, Mapping) and named and named[0] in inputs:
+        args, kwargs = [], dict(inputs)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"The model cannot be called on the inputs alone ({error}). {PASS_FORWARD}") from error
+    try:
+        return model(*args, **kwargs)
+    except NotImplementedError as error:
+        raise UsageError(f"The model cannot be called ({error}). {PASS_FORWARD}") from error
+    except RuntimeError as error:
+        error.add_note(f"The model was called on the inputs alone. Does it need more of the batch? {PASS_FORWARD}")
+        raise
+
+
+def whole_loader(loaders: Any) -> Any:
+    """Return the first of ``loaders``, unless it gives one rank's share only."""
+    loader = first_of(loaders)
+    if (sampler := ranks.distributed_sampler(loader)) is not None and sampler.num_replicas > 1:
+        raise UsageError("Every process scores the whole data set here. Pass a loader with no DistributedSampler.")
+    return loader

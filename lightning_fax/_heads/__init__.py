@@ -1,1 +1,0 @@
-"""Work on features that are computed once."""

@@ -1,0 +1,48 @@
+"""The sections, put together."""
+
+from importlib import resources
+from pathlib import Path
+
+from lightning_fax._render.page import sections
+from lightning_fax._render.page.content import Page
+from lightning_fax._render.page.markup import Markup, element, name
+
+_SECTIONS = {
+    "Floors": sections.floors,
+    "Remedies": sections.remedies,
+    "Rounds": sections.rounds,
+    "Focus views": sections.views,
+    "Classes": sections.classes,
+    "Groups": sections.groups,
+    "Confusion matrix": sections.confusion,
+    "Worst mistakes": sections.mistakes,
+}
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write(page: Page, path: Path) -> None:
+    path.write_text(render(page), "utf-8")
+
+
+def render(page: Page) -> str:
+    filled = {title: (part.__name__, parts) for title, part in _SECTIONS.items() if (parts := list(part(page)))}
+    support = page.scores["support"]
+    facts = {"Scored on": f"{page.data}, {sum(support):,} samples in {len(support):,} classes", **page.facts}
+    head = element(
+        "head",
+        element("meta", charset="utf-8"),
+        element("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        element("title", page.title),
+        element("style", Markup(resources.files(__package__).joinpath("style.css").read_text("utf-8"))),
+    )
+    body = element(
+        "body",
+        element("h1", page.title),
+        element("dl", ([element("dt", key), element("dd", name(value, 200))] for key, value in facts.items())),
+        sections.headline(page),
+        element("nav", (element("a", title, href=f"#{key}") for title, (key, _) in filled.items())),
+        (element("section", element("h2", title), parts, id=key) for title, (key, parts) in filled.items()),
+        element("footer", "Made with lightning-fax."),
+    )
+    return f"<!doctype html>\n{element('html', head, body, lang='en')}\n"

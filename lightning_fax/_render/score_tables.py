@@ -1,0 +1,87 @@
+"""Scores as tables of text: classes, groups, cells and floors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_fax._core.tables import short_names, table
+from lightning_fax.objectives._base import FloorCheck
+
+if TYPE_CHECKING:
+    from lightning_fax._analysis.reports import Scores
+
+_ROWS = 20
+
+
+def printed(title: str, scores: "Scores", columns: Mapping[str, Sequence[str]], stages: Mapping[str, "Scores"]) -> str:
+    """``stages`` holds the scores that the tables of groups set side by side; the last is ``scores``."""
+    size, support = len(scores.confusion), scores.support.tolist()
+    shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
+    names = short_names([scores._name(k) for k in range(len(support))], 28)
+    rows = [[names[k], *(column[k] for column in columns.values()), str(support[k])] for k in shown]
+    lines = [title, table(["class", *columns, "support"], rows)]
+    if size > _ROWS:
+        lines.append(f"These are the {_ROWS} lowest recalls of {size} classes; `to_dict()` has them all.")
+    lines.append(
+        f"mean recall {scores.recall.nanmean():.3f}, min recall {scores.recall.nan_to_num(1).min():.3f}, "
+        f"accuracy {scores.confusion.trace() / sum(support):.3f}"
+    )
+    if scores.group_names:
+        stages = {stage: part for stage, part in stages.items() if part.group_names == scores.group_names}
+        lines += [_group_table(scores, stages), _cell_table(scores, stages)]
+    if scores.constraints:
+        lines.append(_constraint_table(scores.constraints))
+    if thin := scores._thin_support():
+        lines.append(f"Warning: {thin}")
+    return "\n".join(lines)
+
+
+def _group_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
+    names, sizes = short_names(scores.group_names or (), 28), scores.counts.sum((1, 2))
+    values = torch.tensor([part._group_values for part in stages.values()], dtype=torch.float64)
+    accuracy, present = scores.counts.diagonal(0, 1, 2).sum(1) / sizes, sizes.nonzero()[:, 0]
+    shown = present if len(present) <= _ROWS else present[values[-1, present].argsort(stable=True)[:_ROWS]]
+    rows = [[names[g], *numbers(values[:, g]), f"{accuracy[g]:.3f}", str(int(sizes[g]))] for g in shown]
+    text = table(["group", *(f"objective {stage}".strip() for stage in stages), "accuracy", "support"], rows)
+    return text + (f"\nThese are the {_ROWS} lowest of {len(present)} groups." if len(present) > _ROWS else "")
+
+
+def _cell_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
+    cells, groups = scores._cell_recalls(), short_names(scores.group_names or (), 22)
+    names = short_names([scores._name(k) for k in range(len(scores.confusion))], 22)
+    by_class = sorted(cells, key=lambda cell: cell.label)
+    shown = by_class if len(cells) <= _ROWS else sorted(cells, key=lambda cell: cell.recall)[:_ROWS]
+    recalls = torch.stack([part.counts.diagonal(0, 1, 2).double() / part.counts.sum(2) for part in stages.values()])
+    rows = [
+        [
+            f"{names[cell.label]} in {groups[cell.group_index]}",
+            *numbers(recalls[:, cell.group_index, cell.label]),
+            *intervals(torch.tensor([cell.interval])),
+            str(cell.support),
+        ]
+        for cell in shown
+    ]
+    text = table(["cell", *(f"recall {stage}".strip() for stage in stages), "95% interval", "support"], rows)
+    return text + (f"\nThese are the {_ROWS} lowest recalls of {len(cells)} cells." if len(cells) > _ROWS else "")
+
+
+def _constraint_table(checks: Sequence[FloorCheck]) -> str:
+    tightest = sorted(checks, key=lambda check: check.slack)[:_ROWS]
+    rows = [
+        [c.name, c._shown(), f"{'at most ' * c.at_most}{c.floor:.4f}", "met" if c.met else "BROKEN"] for c in tightest
+    ]
+    text = table(["constraint", "value", "bound" if any(c.at_most for c in checks) else "floor", "state"], rows)
+    if len(checks) > _ROWS:
+        text += f"\nThese are the {_ROWS} tightest of {len(checks)}; {sum(not c.met for c in checks)} are broken."
+    return text
+
+
+def numbers(values: Tensor) -> list[str]:
+    return ["-" if math.isnan(value) else f"{value:.3f}" for value in values.tolist()]
+
+
+def intervals(bounds: Tensor) -> list[str]:
+    return [f"{low:.2f} to {high:.2f}" for low, high in bounds.tolist()]

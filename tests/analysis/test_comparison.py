@@ -1,0 +1,112 @@
+import csv
+import json
+import math
+import pickle
+
+import pytest
+import torch
+from sklearn.metrics import balanced_accuracy_score
+
+from lightning_fax import Comparison, objectives
+from lightning_fax._analysis.ranking import Trial, compared
+from lightning_fax._analysis.reports import score
+
+LABELS = torch.arange(1000) % 2
+ROWS = torch.arange(1000)
+
+
+def wrong_at(rows):
+    return LABELS ^ rows.long()
+
+
+def comparison(objective=None, names=("a", "b"), **predictions):
+    trials = {name: found if isinstance(found, Trial) else Trial(found, 1.0) for name, found in predictions.items()}
+    return compared((objective or objectives.MeanRecall()).bind(None, names), trials, LABELS, 2)
+
+
+def test_scores_and_intervals_match_the_textbook():
+    found = comparison(plain=wrong_at(ROWS < 200))
+    assert found.validation["plain"].value == pytest.approx(balanced_accuracy_score(LABELS, wrong_at(ROWS < 200)))
+    radius = 1.96 * math.sqrt(0.8 * 0.2 / 1000)
+    assert found.intervals["plain"] == pytest.approx((0.8 - radius, 0.8 + radius), abs=0.005)
+
+
+def test_the_bootstrap_is_paired():
+    """Both trail by 15 samples. One errs wherever the best does, and the other elsewhere."""
+    found = comparison(nested=wrong_at(ROWS < 215), apart=wrong_at(ROWS >= 785), ours=wrong_at(ROWS < 200))
+    assert (found.best, found.tied) == ("ours", ("apart",))
+    assert "cannot tell apart from ours" in str(found)
+    assert "accuracy 0.785 -> 0.800" in str(found)
+
+
+def test_of_equal_values_the_most_accurate_is_best_and_then_the_first():
+    both, one, worse = wrong_at(ROWS < 200), *(wrong_at((n > ROWS) & (LABELS == 0)) for n in (200, 202))
+    assert comparison(objectives.MinRecall(), both=both, one=one, again=one).best == "one"
+    assert comparison(objectives.MinRecall(), worse=worse, both=both).best == "both"
+
+
+def test_seeds_that_disagree_widen_the_interval():
+    alike, unlike = (torch.stack([wrong_at(n > ROWS) for n in sizes]) for sizes in ((200, 200), (0, 400)))
+    found = comparison(alike=alike, unlike=unlike)
+    assert found.validation["alike"].value == found.validation["unlike"].value == pytest.approx(0.8)
+    assert found.intervals["unlike"][0] < 0.7 < found.intervals["alike"][0]
+
+
+def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
+    good, bad = (score(objective, torch.tensor([[5, 5], [10 - hits, hits]])) for hits in (9, 8))
+    found = comparison(
+        objective,
+        broken=Trial(LABELS, 0, landed=bad),
+        lower=Trial(wrong_at((ROWS < 600) & (LABELS == 0)), 0, landed=good, test=good),
+        just_missed=Trial(wrong_at(ROWS < 110), 0, landed=good, test=bad),
+    )
+    assert found.best == "just_missed"
+    assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
+    assert "recall of b is 0.890 (floor 0.900, BROKEN)" in str(found)
+    nearest = comparison(objective, far=wrong_at((ROWS < 300) & (LABELS == 1)), near=wrong_at(ROWS < 200))
+    assert nearest.best == "near"
+    assert "No method meets the floors" in str(nearest)
+
+
+def test_files_hold_it_all_and_names_stay_text(tmp_path):
+    found = comparison(names=("=1+1", "<b>é"), **{"@x": wrong_at(ROWS == 1), "<i>": wrong_at(ROWS == 0)})
+    found.save(tmp_path / "c.json")
+    assert Comparison.from_dict(json.loads((tmp_path / "c.json").read_text())) == found
+    found.save(tmp_path / "c.CSV")
+    with open(tmp_path / "c.CSV", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["method"], row["worst_class"]) for row in rows] == [("'@x", "<b>é"), ("<i>", "'=1+1")]
+    assert float(rows[0]["validation_accuracy"]) == 0.999
+    assert "<i>" not in found._repr_html_()
+    assert "<td>&lt;i&gt;</td>" in found._repr_html_()
+    with pytest.raises(ValueError, match=r"\.json, \.csv"):
+        found.save(tmp_path / "c.xlsx")
+    with pytest.raises(ValueError, match="no weights"):
+        pickle.loads(pickle.dumps(found)).apply(torch.nn.Identity())
+
+
+def test_a_class_that_is_always_found_still_has_an_interval():
+    labels = (torch.arange(10) == 0).long()
+    found = compared(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
+    assert found.intervals["perfect"][0] < 0.8
+
+
+@pytest.mark.parametrize(("hits", "test_hits"), [(6, 10), (10, 7), (10, 10)])
+def test_a_floor_that_is_broken_on_unseen_rows_is_never_just_called_met(hits, test_hits):
+    def scores(found):
+        return score(objective, torch.tensor([[10, 0], [10 - found, found]]))
+
+    objective, labels = (
+        objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)]),
+        torch.arange(20) // 10,
+    )
+    trial = Trial((torch.arange(20) >= 20 - hits).long(), 0, scores(test_hits), landed=scores(10))
+    found = compared(objective, {"offsets": trial}, labels, 2)
+    assert found.floors_met == {"offsets": True}
+    assert ("only as tuned" in found._table()[1][0]) == (hits < 9)
+    for where, n in {"unseen validation rows": hits, "the test data": test_hits}.items():
+        assert f"On {where}, recall of class 1 is {n / 10:.3f} (floor 0.900, {'BROKEN' if n < 9 else 'met'})" in str(
+            found
+        )
+        assert (f"on {where}, recall of class 1" in str(found._as_page().warnings)) == (n < 9)

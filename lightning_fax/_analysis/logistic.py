@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._analysis.head_weights import CHUNK, Linear
+from lightning_fax._analysis.head_weights import CHUNK, HeadWeights
 
 _SAMPLE = 2048  # rows that give the features' principal axes
 _CURVATURE = 0.1  # a typical p (1 - p), times the number of classes that compete for a sample
@@ -26,7 +26,7 @@ class Solver:
     axes, which needs a few dozen iterations where plain L-BFGS needs hundreds. The features are never copied.
     """
 
-    def __init__(self, like: Linear, features: Tensor) -> None:
+    def __init__(self, like: HeadWeights, features: Tensor) -> None:
         sample = features[torch.linspace(0, len(features) - 1, min(len(features), _SAMPLE)).long()]
         mean = sample.mean(0) * (like.bias is not None)
         _, spread, axes = torch.linalg.svd(sample - mean, full_matrices=False)
@@ -35,7 +35,9 @@ class Solver:
         self._like = like
         self._mean, self._axes, self._variances = (part.to(like.weight) for part in (mean, axes, variances))
 
-    def fit(self, data: Sequence[Rows], penalty: float, start: Linear | None = None, iterations: int = 30) -> Linear:
+    def fit(
+        self, data: Sequence[Rows], penalty: float, start: HeadWeights | None = None, iterations: int = 30
+    ) -> HeadWeights:
         like, total = self._like, sum(float(rows.weights.sum()) for rows in data)
         ridge, curvature = penalty * self._variance / total, _CURVATURE * 2 / like.num_classes
         scales = (curvature * self._variances + ridge).rsqrt()

@@ -15,7 +15,7 @@ from lightning_fax._core import groups as _groups
 from lightning_fax._core import logits as _logits
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.fields import Layout
-from lightning_fax._core.tables import some
+from lightning_fax._core.tables import join_truncated
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
@@ -104,7 +104,7 @@ class ObjectiveMetric(Metric):
         if len(values) != rows:
             raise UsageError(f"There are {len(values)} groups for {rows} samples. Give one for each sample.")
         if unknown := [repr(value) for value in dict.fromkeys(values) if value not in self._groups]:
-            raise UsageError(f"Unknown groups: {some(unknown)}. `group_names` has: {some(known)}.")
+            raise UsageError(f"Unknown groups: {join_truncated(unknown)}. `group_names` has: {join_truncated(known)}.")
         return torch.tensor([self._groups[value] for value in values], dtype=torch.long)
 
     def _scores(self) -> Scores:
@@ -148,7 +148,9 @@ def evaluate_logits(
         if labels.dtype.kind in "OU":
             indices = {name: k for k, name in enumerate(() if class_names is None else class_names)}
             if unknown := [repr(label) for label in dict.fromkeys(labels.tolist()) if label not in indices]:
-                raise UsageError(f"Labels are indices or entries of `class_names`, and these are not: {some(unknown)}.")
+                raise UsageError(
+                    f"Labels are indices or entries of `class_names`, and these are not: {join_truncated(unknown)}."
+                )
             labels = np.array([indices[label] for label in labels])
     size = max(values.shape[1], 2) if values.ndim == 2 else 2
     known = None

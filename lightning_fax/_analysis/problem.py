@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_fax._analysis.counts import count_into
-from lightning_fax._analysis.head_weights import Linear
+from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.offsets import search_offsets
 from lightning_fax._analysis.reports import Scores, score
-from lightning_fax._analysis.splits import FeatureCache, Split
+from lightning_fax._analysis.splits import Split, Splits
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError
 from lightning_fax.objectives import Objective
@@ -29,11 +29,11 @@ class Problem:
     """``objective`` is bound, and ``start`` is the model's own head."""
 
     objective: Objective
-    cache: FeatureCache
-    start: Linear
+    splits: Splits
+    start: HeadWeights
 
     @classmethod
-    def of(cls, objective: Objective, cache: FeatureCache, start: Linear) -> "Problem":
+    def of(cls, objective: Objective, cache: Splits, start: HeadWeights) -> "Problem":
         check_groups(objective, cache.group_names is not None)
         bound = objective.bind(cache.train_counts.tolist(), cache.class_names)
         return cls(with_group_names(bound, cache.group_names), cache, start)
@@ -45,15 +45,15 @@ class Problem:
     @cached_property
     def _places(self) -> Tensor:
         """Rows are dealt out by class and then by group, in an order that is otherwise random but always the same."""
-        split = self.cache.validation
-        keys = split.labels * self.cache.num_groups + (0 if split.groups is None else split.groups)
+        split = self.splits.validation
+        keys = split.labels * self.splits.num_groups + (0 if split.groups is None else split.groups)
         shuffled = torch.randperm(len(keys), generator=draws.generator("folds"))
         return shuffled[keys[shuffled].argsort(stable=True)].argsort()
 
     @property
     def needs_fresh_head(self) -> bool:
         """SelMix's steps are too small to unlearn a shortcut, and soon memorise the few samples that go against it."""
-        return self.cache.view is not None or self.cache.has_training_groups
+        return self.splits.view is not None or self.splits.has_training_groups
 
     def usable(self, held: Held) -> Tensor:
         """Which validation rows lie outside the held folds."""
@@ -63,15 +63,15 @@ class Problem:
         """The training groups that the validation data lacks count as one more."""
         if split.groups is None:
             return split.labels
-        return split.groups.where(split.groups >= 0, self.cache.num_groups) * self.start.num_classes + split.labels
+        return split.groups.where(split.groups >= 0, self.splits.num_groups) * self.start.num_classes + split.labels
 
     def scores(self, predicted: Tensor, held: Held = NONE_HELD) -> Scores:
         """Score the usable rows, given a class for every validation row."""
         rows = self.usable(held)
-        return self._scores(self.cells(self.cache.validation)[rows], predicted[rows], self.cache.group_names)
+        return self._scores(self.cells(self.splits.validation)[rows], predicted[rows], self.splits.group_names)
 
-    def test_scores(self, head: Linear) -> Scores | None:
-        test, names = self.cache.test, self.cache.test_group_names
+    def test_scores(self, head: HeadWeights) -> Scores | None:
+        test, names = self.splits.test, self.splits.test_group_names
         if test is None or (self.objective.needs_groups and names is None):
             return None
         return self._scores(self.cells(test), head.predict(test.features), names)
@@ -82,17 +82,17 @@ class Problem:
         count_into(counts.view(-1, size), cells, predicted)
         return score(with_group_names(self.objective, group_names), counts)
 
-    def scores_of(self, head: Linear, held: Held = NONE_HELD) -> Scores:
-        return self.scores(head.predict(self.cache.validation.features), held)
+    def scores_of(self, head: HeadWeights, held: Held = NONE_HELD) -> Scores:
+        return self.scores(head.predict(self.splits.validation.features), held)
 
-    def logits(self, head: Linear) -> Tensor:
-        return head.logits(self.cache.validation.features)
+    def logits(self, head: HeadWeights) -> Tensor:
+        return head.logits(self.splits.validation.features)
 
-    def best(self, heads: Iterable[Linear], held: Held) -> Linear:
+    def best(self, heads: Iterable[HeadWeights], held: Held) -> HeadWeights:
         """Of equals, the first."""
-        return max(heads, key=lambda head: self.standing(head.predict(self.cache.validation.features), held))
+        return max(heads, key=lambda head: self.rank_key(head.predict(self.splits.validation.features), held))
 
-    def standing(self, predicted: Tensor, held: Held) -> tuple[float, float]:
+    def rank_key(self, predicted: Tensor, held: Held) -> tuple[float, float]:
         """Higher is better: the least violation, then the highest value. Last is a user's function that gives NaN."""
         try:
             scores = self.scores(predicted, held)
@@ -100,9 +100,9 @@ class Problem:
             return -math.inf, -math.inf
         return -round(scores.violation / TOLERANCE), scores.value
 
-    def settled(self, head: Linear, held: Held) -> Linear:
+    def correct_rounding(self, head: HeadWeights, held: Held) -> HeadWeights:
         """Half precision may round away offsets that just meet a floor. Push on until they hold."""
-        if head.half is None or head.bias is None or self.standing(self.logits(head).argmax(1), held)[0] == 0:
+        if head.half is None or head.bias is None or self.rank_key(self.logits(head).argmax(1), held)[0] == 0:
             return head
         nudge = self.offsets(self.logits(head), held)
         return self.best([head, *(head.shifted(2**power * nudge) for power in range(_PUSHES))], held)
@@ -120,9 +120,9 @@ class Problem:
         for half in (first, ~first):
             if (usable & ~half).any():
                 predicted[half] = (logits[half] + self._search(logits, usable & ~half)).argmax(1)
-        return self.standing(predicted, held)[1] > self.standing(plain, held)[1] + TOLERANCE
+        return self.rank_key(predicted, held)[1] > self.rank_key(plain, held)[1] + TOLERANCE
 
     def _search(self, logits: Tensor, rows: Tensor) -> Tensor:
-        split = self.cache.validation
+        split = self.splits.validation
         groups = None if split.groups is None else split.groups[rows]
         return search_offsets(self.objective, logits[rows], split.labels[rows], groups)

@@ -33,7 +33,7 @@ class Trial:
     views: Mapping[str, Scores] = field(default_factory=dict)
 
 
-def compared(
+def build_comparison(
     objective: Objective,
     trials: Mapping[str, Trial],
     labels: Tensor,
@@ -95,7 +95,7 @@ def interval_of(objective: Objective, scores: Scores) -> tuple[float, float]:
     if scores.group_names:
         bound = with_group_names(bound, scores.group_names)
         options = {"groups": groups[0], "num_groups": len(scores.group_names)}
-    return compared(bound, {"": Trial(predicted, 0)}, labels, len(scores.confusion), **options).intervals[""]
+    return build_comparison(bound, {"": Trial(predicted, 0)}, labels, len(scores.confusion), **options).intervals[""]
 
 
 def _within_reach(value: float, draws: Tensor) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._analysis.head_weights import CHUNK, Linear
+from lightning_fax._analysis.head_weights import CHUNK, HeadWeights
 from lightning_fax._analysis.problem import FOLDS, NONE_HELD, Held, Problem
 from lightning_fax._analysis.ranking import Trial
 from lightning_fax._analysis.reports import Scores
@@ -27,7 +27,7 @@ _SELMIX_RATE = 1.5  # over the features' mean squared norm
 class Fitted(NamedTuple):
     """``unmet`` holds out-of-fold scores that break a floor, where the head has learned from the validation rows."""
 
-    head: Linear
+    head: HeadWeights
     unmet: Scores | None = None
 
 
@@ -42,12 +42,14 @@ class Remedies:
 
     def logit_adjustment(self, held: Held) -> Fitted:
         problem = self._problem
-        logits, log_prior = problem.logits(problem.start), problem.cache.train_counts.clamp_min(1).log()
+        logits, log_prior = problem.logits(problem.start), problem.splits.train_counts.clamp_min(1).log()
         offsets = self._best_multiple(logits, log_prior.mean() - log_prior, _STRENGTHS, held)
-        return Fitted(self._landed(problem.start.shifted(offsets), held, always=problem.objective._has_floors))
+        return Fitted(
+            self._enforce_constraints(problem.start.shifted(offsets), held, always=problem.objective._has_floors)
+        )
 
     def offsets(self, held: Held) -> Fitted:
-        return Fitted(self._landed(self._problem.start, held, always=True))
+        return Fitted(self._enforce_constraints(self._problem.start, held, always=True))
 
     def balanced(self, held: Held) -> Fitted:
         return self._finished(self._retraining.balanced(held), None, held)
@@ -63,7 +65,7 @@ class Remedies:
 
     def selmix(self, held: Held) -> Fitted:
         """The rate follows the features' scale, and the batch size is not the user's, which suits a whole network."""
-        problem, training = self._problem, self._problem.cache.training
+        problem, training = self._problem, self._problem.splits.training
         assert training is not None
         squares = sum(float(rows.square().sum()) for rows in training.features.split(CHUNK))
         lr = _SELMIX_RATE / (squares / len(training.labels) + (problem.start.bias is not None) or 1)
@@ -73,12 +75,14 @@ class Remedies:
         if not problem.objective._has_floors:
             best = run.heads[run.report.best_round]
             return Fitted(
-                self._landed(best, held, best.bias is not None and problem.offsets_pay(problem.logits(best), held))
+                self._enforce_constraints(
+                    best, held, best.bias is not None and problem.offsets_pay(problem.logits(best), held)
+                )
             )
         heads = (run.heads[number] for number in sorted({run.report.best_round, max(run.heads)}))
-        return Fitted(problem.best((self._landed(head, held, always=True) for head in heads), held))
+        return Fitted(problem.best((self._enforce_constraints(head, held, always=True) for head in heads), held))
 
-    def _finished(self, head: Linear, out_of_fold: Callable[[], Tensor] | None, held: Held) -> Fitted:
+    def _finished(self, head: HeadWeights, out_of_fold: Callable[[], Tensor] | None, held: Held) -> Fitted:
         """Move a head for balanced classes towards the validation data's frequencies, and then add offsets."""
         problem = self._problem
         if head.bias is None and not problem.objective._has_floors:
@@ -87,7 +91,7 @@ class Remedies:
         if head.bias is not None:
             offsets = self._towards_prior(logits, held)
             moved = logits + offsets
-            if problem.standing(moved.argmax(1), held)[0] < 0 or problem.offsets_pay(moved, held):
+            if problem.rank_key(moved.argmax(1), held)[0] < 0 or problem.offsets_pay(moved, held):
                 offsets = offsets + problem.offsets(moved, held)
             head, logits = head.shifted(offsets), logits + offsets
         if (
@@ -96,22 +100,24 @@ class Remedies:
             and (scores := problem.scores(logits.argmax(1), held)).violation
         ):
             return Fitted(head, scores)
-        return Fitted(self._landed(head, held, always=False))  # the user will check the floors with this very head
+        return Fitted(
+            self._enforce_constraints(head, held, always=False)
+        )  # the user will check the floors with this very head
 
-    def _landed(self, head: Linear, held: Held, always: bool) -> Linear:
+    def _enforce_constraints(self, head: HeadWeights, held: Held, always: bool) -> HeadWeights:
         problem = self._problem
-        if head.bias is None or not (always or problem.standing(problem.logits(head).argmax(1), held)[0] < 0):
+        if head.bias is None or not (always or problem.rank_key(problem.logits(head).argmax(1), held)[0] < 0):
             return head
-        return problem.settled(head.shifted(problem.offsets(problem.logits(head), held)), held)
+        return problem.correct_rounding(head.shifted(problem.offsets(problem.logits(head), held)), held)
 
     def _towards_prior(self, logits: Tensor, held: Held) -> Tensor:
-        labels = self._problem.cache.validation.labels[self._problem.usable(held)]
+        labels = self._problem.splits.validation.labels[self._problem.usable(held)]
         log_prior = labels.bincount(minlength=logits.shape[1]).clamp_min(1).log()
         return self._best_multiple(logits, log_prior - log_prior.mean(), _PRIOR_STRENGTHS, held)
 
     def _best_multiple(self, logits: Tensor, offsets: Tensor, strengths: Sequence[float], held: Held) -> Tensor:
         def merit(strength: float) -> tuple[float, float]:
-            return self._problem.standing((logits + strength * offsets).argmax(1), held)
+            return self._problem.rank_key((logits + strength * offsets).argmax(1), held)
 
         return max(strengths, key=merit) * offsets
 
@@ -123,9 +129,9 @@ def selmix_settings(problem: Problem) -> Settings:
 
 def cross_fitted(
     problem: Problem, remedy: Callable[[Held], Fitted], done: Callable[[], object]
-) -> tuple[Trial, Linear]:
+) -> tuple[Trial, HeadWeights]:
     """Predict each fold with a head that never used it, and return the head that uses all rows too."""
-    began, cache = time.perf_counter(), problem.cache
+    began, cache = time.perf_counter(), problem.splits
     predicted, on_full = torch.empty(2, len(problem.folds), dtype=torch.long)
     for fold in range(FOLDS):
         head, rows = remedy(frozenset({fold})).head, problem.folds == fold

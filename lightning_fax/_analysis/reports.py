@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_fax._core import rates as _rates
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
-from lightning_fax._core.tables import plain, some
+from lightning_fax._core.tables import join_truncated, plain
 from lightning_fax._render.page import Page, write
 from lightning_fax._render.score_tables import intervals, numbers, printed
 from lightning_fax.objectives._base import NO_SAMPLES, TOLERANCE, FloorCheck, Objective, check_groups
@@ -195,7 +195,7 @@ class Scores:
         if few := sorted((cell for cell in cells if cell.thin), key=lambda cell: cell.support):
             messages.append(
                 f"Support is too thin to steer by for {len(few)} of {len(cells)} cells (under {_THIN} samples): "
-                f"{some([f'{cell.name} in {cell.group} ({cell.support})' for cell in few])}."
+                f"{join_truncated([f'{cell.name} in {cell.group} ({cell.support})' for cell in few])}."
             )
         return " ".join([*messages, "Go by the intervals, or add samples."]) if messages else None
 
@@ -209,7 +209,7 @@ class Scores:
             + f", {'over' if c.at_most else 'under'} {c.floor:.4f}" * (not c.name.endswith(NO_SAMPLES))
             for c in broken
         ]
-        return some(texts) or f"a violation of {self.violation:.4g}"
+        return join_truncated(texts) or f"a violation of {self.violation:.4g}"
 
     def _given_up(self, before: "Scores") -> str | None:
         """Name the classes, or else the cells, that are now hardly ever found and were found twice as often."""
@@ -225,8 +225,8 @@ class Scores:
                 lost.sort(key=lambda row: row[2] - row[1])
                 texts = [f"{plain(name, 60)} (recall {then:.2f} -> {now:.2f})" for name, then, now in lost]
                 return (
-                    f"The result gives up {len(lost)} {one if len(lost) == 1 else many}: {some(texts)}. If that is "
-                    "not what you want, add a floor on recall."
+                    f"The result gives up {len(lost)} {one if len(lost) == 1 else many}: {join_truncated(texts)}. "
+                    "If that is not what you want, add a floor on recall."
                 )
         return None
 
@@ -377,7 +377,9 @@ def accuracy_of(scores: Scores) -> float:
 def _group_names(objective: Objective, size: int) -> tuple[str, ...]:
     names = objective._classes.group_names or tuple(map(str, range(size)))
     if len(names) != size or len(set(names)) != size:
-        raise UsageError(f"There are {size} groups, with the names {some(names)}. Give each a name of its own.")
+        raise UsageError(
+            f"There are {size} groups, with the names {join_truncated(names)}. Give each a name of its own."
+        )
     return names
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._analysis.head_weights import Linear
+from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.logistic import Rows, Solver
 from lightning_fax._analysis.problem import FOLDS, Held, Problem
 from lightning_fax._analysis.splits import Split
@@ -21,7 +21,7 @@ class Retraining:
     """Each fit is kept, since folds share many. One starts only from a head that has seen no more rows than it may."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._validation = problem, problem.cache.validation
+        self._problem, self._validation = problem, problem.splits.validation
         self._solver = cache(lambda: Solver(problem.start, self._training.features))
         self._on_training, self._on_both = cache(self._fit_training), cache(self._fit_both)
         self._on_validation = cache(self._fit_validation)
@@ -29,24 +29,24 @@ class Retraining:
 
     @property
     def _training(self) -> Split:
-        assert self._problem.cache.training is not None, "the caller asks for training features"
-        return self._problem.cache.training
+        assert self._problem.splits.training is not None, "the caller asks for training features"
+        return self._problem.splits.training
 
-    def balanced(self, held: Held) -> Linear:
+    def balanced(self, held: Held) -> HeadWeights:
         """Fitted to the training rows, with the penalty that has the least loss on the validation rows."""
         return self._on_training(self._level(held))
 
-    def refit(self, held: Held) -> tuple[Linear, Callable[[], Tensor]]:
+    def refit(self, held: Held) -> tuple[HeadWeights, Callable[[], Tensor]]:
         """Fitted to the training and validation rows, with that penalty. Also gives its out-of-fold logits."""
         level = self._level(held)
         return self._on_both(held, level), lambda: self._out_of_fold(self._on_both, held, level)
 
-    def dfr(self, held: Held) -> tuple[Linear, Callable[[], Tensor]]:
+    def dfr(self, held: Held) -> tuple[HeadWeights, Callable[[], Tensor]]:
         """Fitted to the validation rows alone, by cell. Also gives its out-of-fold logits."""
         level = self._lowest_loss(held, lambda k: self._out_of_fold(self._on_validation, held, k), by_cell=True)
         return self._on_validation(held, level), lambda: self._out_of_fold(self._on_validation, held, level)
 
-    def reweighted(self, held: Held) -> Linear:
+    def reweighted(self, held: Held) -> HeadWeights:
         """From balanced cells on, each round gives more weight to the cells whose validation recall is low."""
         problem, training, cells = self._problem, self._training, self._problem.cells(self._training)
         weights, heads, level = _evenly(cells), [self.balanced(held)], self._level(held)
@@ -58,12 +58,12 @@ class Retraining:
             heads.append(self._solver().fit([rows], _penalty(training, level), heads[-1], _ITERATIONS))
         return problem.best(heads, held)
 
-    def _fit_training(self, level: int) -> Linear:
+    def _fit_training(self, level: int) -> HeadWeights:
         training, start = self._training, self._on_training(level - 1) if level else None
         rows = Rows(training.features, training.labels, _evenly(self._strata(training)))
         return self._solver().fit([rows], _penalty(training, level), start)
 
-    def _fit_both(self, held: Held, level: int) -> Linear:
+    def _fit_both(self, held: Held, level: int) -> HeadWeights:
         training, validation, usable = self._training, self._validation, self._problem.usable(held)
         strata = [
             self._strata(split) if training.groups is not None else split.labels for split in (training, validation)
@@ -73,12 +73,12 @@ class Retraining:
         rows = [Rows(split.features, split.labels, part) for split, part in parts]
         return self._solver().fit(rows, _penalty(training, level), self._on_training(level))
 
-    def _fit_validation(self, held: Held, level: int) -> Linear:
+    def _fit_validation(self, held: Held, level: int) -> HeadWeights:
         split, start = self._validation, self._on_validation(held, level - 1) if level else None
         rows = Rows(split.features, split.labels, _evenly(self._problem.cells(split), self._problem.usable(held)))
         return self._solver().fit([rows], _penalty(split, level), start)
 
-    def _out_of_fold(self, fit: Callable[[Held, int], Linear], held: Held, level: int) -> Tensor:
+    def _out_of_fold(self, fit: Callable[[Held, int], HeadWeights], held: Held, level: int) -> Tensor:
         """Return logits for the usable rows, each from a head that saw neither its fold nor the held ones."""
         features = self._validation.features
         logits = features.new_zeros(len(features), self._problem.start.num_classes)

@@ -15,7 +15,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class FeatureCache:
+class Splits:
     """On the host, in float32, or float64 for such a head. For a model with no linear head, it holds logits.
 
     With a focus, the training rows are mirrored, the validation rows are swapped, and ``full`` has the latter as they

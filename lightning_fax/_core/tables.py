@@ -14,7 +14,7 @@ def plain(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
 
 
-def some(texts: Sequence[str]) -> str:
+def join_truncated(texts: Sequence[str]) -> str:
     """Join the first few of users' texts, and count the rest."""
     more = f"; and {len(texts) - _NAMED} more" if len(texts) > _NAMED else ""
     return "; ".join(plain(text, 100) for text in texts[:_NAMED]) + more

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lightning_fax._analysis.head_weights import Linear
+from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._core.checks import UsageError
 from lightning_fax._extract.head import Head, find_head
 from lightning_fax._extract.replace_head import replace_head
@@ -27,7 +27,7 @@ class Applier:
     """``seen`` is what the compared model made of ``batches``: its features, or its logits if it has no linear head."""
 
     name: str | None
-    heads: Mapping[str, Linear]
+    heads: Mapping[str, HeadWeights]
     run: Callable[..., Any]
     batches: list[Any]
     seen: Tensor
@@ -38,7 +38,7 @@ class Applier:
         cls,
         model: nn.Module,
         head: Head | None,
-        heads: Mapping[str, Linear],
+        heads: Mapping[str, HeadWeights],
         run: Callable[..., Any],
         loader: Iterable[Any],
     ) -> "Applier":

@@ -13,11 +13,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_fax._analysis.splits import FeatureCache, Split
+from lightning_fax._analysis.splits import Split, Splits
 from lightning_fax._core import groups, limits
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
-from lightning_fax._core.tables import some
+from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract import group_lists
 from lightning_fax._extract.labels import check_same_classes, configured_names
 from lightning_fax._extract.replace_head import check_linear
@@ -80,7 +80,7 @@ class Reader:
             "Use the SelMixFineTune callback, which keeps none, or a Subset of the data or the pool.",
         )
 
-    def validation(self) -> FeatureCache:
+    def validation(self) -> Splits:
         """Return a cache of the validation data alone. Its class counts stand in for the training data's."""
         source, loader = self._source, self._source.base.val_dataloader()
         swap = self._focusing.swapper(first_of(loader), self._runner.transferred) if self._focusing else None
@@ -94,14 +94,14 @@ class Reader:
         group_names = groups.in_order(full.groups, source.layout) if full.groups else None
         groups.check_number(len(group_names or ()), len(full.labels))
         split, counts = (swapped or [full])[0].split(group_names), full.labels.bincount(minlength=size)
-        return FeatureCache(split, counts, names, group_names, full.features if swapped else None)
+        return Splits(split, counts, names, group_names, full.features if swapped else None)
 
-    def with_train_counts(self, cache: FeatureCache) -> FeatureCache:
+    def with_train_counts(self, cache: Splits) -> Splits:
         """The model does not run."""
         self._source.learn_classes(self._runner)
         return replace(cache, train_counts=self._source.by_class(len(cache.train_counts)).counts)
 
-    def with_training(self, cache: FeatureCache, with_groups: bool) -> FeatureCache:
+    def with_training(self, cache: Splits, with_groups: bool) -> Splits:
         source, training, pool = self._source, self._source.training, self._source.pool()
         places, step = self._mine(torch.arange(len(training.indices))), max(training.rows, _LEAST_ROWS)
         listed = training.groups if with_groups and not source.layout.group_keys else None
@@ -115,7 +115,7 @@ class Reader:
         mine = self._mine(torch.arange(len(pool)))
         return replace(cache, pool=self._mirrored(source.pool_batches(mine), len(mine), "Pool").features)
 
-    def with_test(self, cache: FeatureCache, loader: Any) -> FeatureCache:
+    def with_test(self, cache: Splits, loader: Any) -> Splits:
         if self._source.layout.class_names is None:
             check_same_classes(cache.class_names, getattr(loader, "dataset", None))
         (rows,) = self._held_out(loader, "Test")
@@ -212,7 +212,9 @@ def _trained_on(rows: _Rows, group_names: tuple[str, ...] | None) -> tuple[Split
         return split, ()
     ours, theirs, known = set(rows.groups or ()), set(group_names or ()), split.groups >= 0
     sides = {"training": ours - theirs, "validation": theirs - ours}
-    notes = [f"Only the {side} data has the groups {some(sorted(only))}." for side, only in sides.items() if only]
+    notes = [
+        f"Only the {side} data has the groups {join_truncated(sorted(only))}." for side, only in sides.items() if only
+    ]
     if known.float().mean() < 0.5 or len(split.labels[known].unique()) < len(split.labels.unique()):
         return rows.split(None), (" ".join([*notes, "So training goes by class, not by cell."]),)
     if not known.all():

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.ranking import Trial, compared
+from lightning_fax._analysis.ranking import Trial, build_comparison
 from lightning_fax._analysis.reports import Scores, score
 from lightning_fax._core.checks import UsageError, choice, count
 from lightning_fax._core.files import AnyPath, check_output
@@ -167,7 +167,7 @@ def _compared(found: Mapping[str, list[Finished]], objective: Objective, view: s
     size, names = first.counts[view].shape[-1], first.group_names[view]
     grouped: dict[str, Any] = {"groups": first.cells // size, "num_groups": len(names)} if names else {}
     bound, labels = with_group_names(bound, names), first.cells % size
-    return compared(bound, trials, labels, size, view=view, notes=notes, apply=apply, **grouped)
+    return build_comparison(bound, trials, labels, size, view=view, notes=notes, apply=apply, **grouped)
 
 
 def _folder(folder: AnyPath | None, trainer: Trainer) -> Path:

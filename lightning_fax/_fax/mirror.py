@@ -11,7 +11,7 @@ from lightning_fax._core import rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.mirroring import mirrored
 from lightning_fax._core.paired_dropout import PairedDropout
-from lightning_fax._fax.mirror_probe import Witness
+from lightning_fax._fax.mirror_probe import MirrorStepProbe
 
 _LISTED = 6
 _OTHER_WAY = "or use `focus.Swapped`, which needs no head"
@@ -37,7 +37,7 @@ class Mirror:
             )
         self._hooks = {name: _Hook(scale) for name in names or self._linear[-1:]}
         self._trial = undo.enter_context(ExitStack())
-        self._witness: Witness | None = None
+        self._witness: MirrorStepProbe | None = None
         for name, hook in self._hooks.items():
             undo.enter_context(self._submodule(name).register_forward_hook(hook))
         self._dropout = PairedDropout(model, undo)
@@ -53,7 +53,7 @@ class Mirror:
             hook.chosen, hook.fired, hook.misfit = chosen, False, None
         self._trained, self._dropout.rows = False, self._rows
         if not self._verified:
-            self._witness = Witness(self._model, next(iter(self._hooks)), tensor, self._trial)
+            self._witness = MirrorStepProbe(self._model, next(iter(self._hooks)), tensor, self._trial)
 
     def before_backward(self, loss: Tensor | None) -> None:
         """Check, once, that the step keeps the pairs together, and that a guessed head is the only way to the loss."""

@@ -13,7 +13,7 @@ _VALUES = 4096  # of each row; they are enough to know it by
 _FEWEST = 6  # with fewer values a row, two rows explain a third by chance
 
 
-class Witness:
+class MirrorStepProbe:
     """Sees what the first layer gets, and where in the graph each layer's output lies."""
 
     def __init__(self, model: nn.Module, head: str, inputs: Tensor, undo: ExitStack) -> None:

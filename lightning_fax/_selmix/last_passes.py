@@ -41,11 +41,13 @@ def finish(trainer: Trainer, measuring: Measuring, run: RunState, restore_best: 
         result = trainer.strategy.broadcast(finishing.with_offsets(run.rounds.objective, report, candidates()))
         if result.offsets is not None:
             model.load_state_dict(weights[result.best_round], strict=False)
-            result, run.weights.final = _landed(trainer, measuring, run, result)
+            result, run.weights.final = _enforce_constraints(trainer, measuring, run, result)
     run.result = result
 
 
-def _landed(trainer: Trainer, measuring: Measuring, run: RunState, result: Report) -> tuple[Report, Weights | None]:
+def _enforce_constraints(
+    trainer: Trainer, measuring: Measuring, run: RunState, result: Report
+) -> tuple[Report, Weights | None]:
     """Report what the model really gives with the offsets in its bias. Where rounding breaks a floor, correct once."""
     plain, objective, layer = run.rounds.report, run.rounds.objective, measuring.head.layer
     assert plain is not None and result.offsets is not None

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_fax._analysis.counts import Counts
-from lightning_fax._analysis.head_weights import CHUNK, Linear
+from lightning_fax._analysis.head_weights import CHUNK, HeadWeights
 from lightning_fax._analysis.problem import NONE_HELD, Held, Problem
 from lightning_fax._analysis.reports import Report
-from lightning_fax._analysis.splits import FeatureCache
+from lightning_fax._analysis.splits import Splits
 from lightning_fax._core.logits import by_class
 from lightning_fax._selmix.learning_rate import set_cosine_rate
 from lightning_fax._selmix.pairs import ClassIndex, Pairs, by_cell, draw_betas, mix_pairs
@@ -35,7 +35,7 @@ class Run:
     """``heads`` holds the rounds that may become the result: the first, the fresh one, the best and the last."""
 
     report: Report
-    heads: dict[int, Linear]
+    heads: dict[int, HeadWeights]
     restarted: bool
     warnings: list[str]
 
@@ -45,11 +45,11 @@ def run_selmix(
     held: Held,
     settings: Settings,
     schedule: Schedule,
-    fresh: Linear | None = None,
+    fresh: HeadWeights | None = None,
     progress: Callable[[range], Iterable[int]] = iter,
 ) -> Run:
     """Steer by the usable validation rows. If the head ``fresh`` does better than the model's, it is round 1."""
-    cache, start = problem.cache, problem.start
+    cache, start = problem.splits, problem.start
     labelled = drawn_by(problem)
     steering = _Steering(problem, held, settings, labelled.counts)
     if fresh and problem.best([start, fresh], held) is start:
@@ -91,16 +91,16 @@ def run_selmix(
 
 def drawn_by(problem: Problem) -> ClassIndex:
     """Return the training rows by cell where they have groups, and else by class."""
-    training, size = problem.cache.training, problem.start.num_classes
+    training, size = problem.splits.training, problem.start.num_classes
     assert training is not None
     if training.groups is None:
         return ClassIndex(training.labels, size)
-    return by_cell(training.labels, training.groups, size, problem.cache.num_groups)
+    return by_cell(training.labels, training.groups, size, problem.splits.num_groups)
 
 
 def try_out(problem: Problem, settings: Settings) -> None:
     """Let an objective that SelMix cannot follow fail before the long passes."""
-    _Steering(problem, NONE_HELD, settings, problem.cache.train_counts).measure(problem.start)
+    _Steering(problem, NONE_HELD, settings, problem.splits.train_counts).measure(problem.start)
 
 
 class _Steering:
@@ -108,11 +108,11 @@ class _Steering:
 
     def __init__(self, problem: Problem, held: Held, settings: Settings, drawn: Tensor) -> None:
         self.rounds, self.best = Rounds(settings), problem.start
-        self.rounds.bind(problem.cache.train_counts, problem.cache.class_names)
-        self._cache, self._drawn, self._rows = problem.cache, drawn, problem.usable(held)
+        self.rounds.bind(problem.splits.train_counts, problem.splits.class_names)
+        self._cache, self._drawn, self._rows = problem.splits, drawn, problem.usable(held)
         self._feature_sums: Tensor | None = None  # the features are fixed, so they are summed once
 
-    def measure(self, head: Linear) -> None:
+    def measure(self, head: HeadWeights) -> None:
         counts, split = Counts(self._cache.group_names), self._cache.validation
         for chunk in (slice(at, at + CHUNK) for at in range(0, len(self._rows), CHUNK)):
             rows, features = self._rows[chunk], split.features[chunk]
@@ -127,7 +127,7 @@ class _Steering:
             self.best = head
 
 
-def _gathered(cache: FeatureCache, pairs: Pairs) -> Tensor:
+def _gathered(cache: Splits, pairs: Pairs) -> Tensor:
     assert cache.training is not None
     features = cache.training.features[pairs.indices.masked_fill(pairs.pooled, 0)]
     if cache.pool is not None:

@@ -13,7 +13,7 @@ from lightning_fax._core import draws, groups, limits, rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
 from lightning_fax._core.logits import labels_of
-from lightning_fax._core.tables import some
+from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract import group_lists
 from lightning_fax._extract.labels import check_same_classes, class_names_of
 from lightning_fax._extract.runner import Runner
@@ -100,7 +100,8 @@ class PairSource:
         if known == len(found):
             return None
         result = "their samples are not drawn" if self._cells else "pairs are drawn by class"
-        return f"Only the training data has the groups {some(sorted(set(found) - set(group_names)))}, so {result}."
+        unknown = join_truncated(sorted(set(found) - set(group_names)))
+        return f"Only the training data has the groups {unknown}, so {result}."
 
     def listed_groups(self, loader: Any) -> Iterator[list[str]] | None:
         return group_lists.by_batch(self.layout, self.base, loader)

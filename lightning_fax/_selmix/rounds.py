@@ -14,7 +14,7 @@ from lightning_fax._analysis.counts import Counts
 from lightning_fax._analysis.reports import Report, Scores, score
 from lightning_fax._core import limits
 from lightning_fax._core.checks import UsageError, count, fraction, number
-from lightning_fax._core.tables import some
+from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract.head import by_class_weights
 from lightning_fax._selmix.finishing import is_better
 from lightning_fax._selmix.pairs import PairPlan
@@ -123,8 +123,8 @@ class Rounds:
         missing = {split: (counts == 0).nonzero()[:, 0].tolist() for split, counts in splits.items()}
         messages = [
             f"The {split} data has no sample of {len(classes)} of the head's {len(scores.support)} classes "
-            f"({some([scores._name(k) for k in classes])}). SelMix draws no pairs with them, so their recall may fall. "
-            "Check the data, `head` and `limit_val_batches`."
+            f"({join_truncated([scores._name(k) for k in classes])}). SelMix draws no pairs with them, so their "
+            "recall may fall. Check the data, `head` and `limit_val_batches`."
             for split, classes in missing.items()
             if classes
         ]
@@ -132,7 +132,7 @@ class Rounds:
             untrained = ((by_cell == 0) & (scores.counts.sum(-1) > 0)).nonzero().tolist()
             if cells := [f"{scores._name(k)} in {scores.group_names[g]}" for g, k in untrained]:
                 messages.append(
-                    f"Only the validation data has samples of {some(cells)}. They steer, but are not drawn."
+                    f"Only the validation data has samples of {join_truncated(cells)}. They steer, but are not drawn."
                 )
         return messages
 

@@ -10,15 +10,15 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 
 from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.head_weights import Linear, Shift
+from lightning_fax._analysis.head_weights import HeadWeights, Shift
 from lightning_fax._analysis.problem import FOLDS, Problem
-from lightning_fax._analysis.ranking import Trial, compared
+from lightning_fax._analysis.ranking import Trial, build_comparison
 from lightning_fax._analysis.remedies import METHODS, ON_LOGITS, Remedies, cross_fitted, selmix_settings
-from lightning_fax._analysis.splits import FeatureCache
+from lightning_fax._analysis.splits import Splits
 from lightning_fax._core import limits
 from lightning_fax._core.checks import UsageError, choice
 from lightning_fax._core.logits import PASS_FORWARD, PROBABILITIES, like_probabilities
-from lightning_fax._core.tables import some
+from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract.applying import Applier
 from lightning_fax._extract.head import Head, find_head
 from lightning_fax._extract.reading import Reader, set_up_test, wrapped
@@ -75,7 +75,7 @@ def compare(
             unscored.append(f"{_UNSCORED} {type(error).__name__}: {error}")
     trains = not set(asked or METHODS) <= set(ON_LOGITS)
     target, cache, no_head = _validation(model, head, run, partial(Reader, source=source, shared=shared), trains, test)
-    start = Linear.of(target).under(runner.trainer) if target else Shift.zero(cache.validation.features)
+    start = HeadWeights.of(target).under(runner.trainer) if target else Shift.zero(cache.validation.features)
     with run(model, head=target) as runner:
         reader = Reader(runner, source, shared)
         _check_classes(start.num_classes, cache.num_groups)
@@ -96,7 +96,7 @@ def compare(
         loader = first_of(source.base.val_dataloader())
     split, start = cache.validation, start.to("cpu")
     shifts = {name: found.offsets_from(start) for name, found in heads.items() if name in ON_LOGITS[1:]}
-    comparison = compared(
+    comparison = build_comparison(
         problem.objective,
         trials,
         split.labels,
@@ -127,7 +127,7 @@ def _check_classes(num_classes: int, num_groups: int = 1) -> None:
 
 def _validation(
     model: nn.Module, name: str | None, run: Callable[..., Any], reader: Callable[..., Reader], trains: bool, test: Any
-) -> tuple[Head | None, FeatureCache, str | None]:
+) -> tuple[Head | None, Splits, str | None]:
     """Return the head and its validation features. Where none is named and none fits, return logits and the reason."""
     no_head = "The model has no nn.Linear."
     if name is not None or any(isinstance(module, nn.Linear) for module in model.modules()):
@@ -136,7 +136,7 @@ def _validation(
         with run(model, head=target) as runner:
             reader(runner).check_memory(target.width, trains, test)
         try:
-            Linear.of(target)
+            HeadWeights.of(target)
             with run(model, head=target) as runner:
                 return target, reader(runner).validation(), None
         except UsageError as error:  # a fault of the data comes up again below
@@ -157,7 +157,7 @@ def _cannot_run(problem: Problem, no_head: str | None) -> dict[str, str]:
             f"Cross-fitting needs {2 * FOLDS} validation samples or more, and there are {len(problem.folds)}."
         )
     problem.scores_of(problem.start)
-    reasons = {} if problem.cache.group_names else dict.fromkeys(("reweighted", "dfr"), _NO_GROUPS)
+    reasons = {} if problem.splits.group_names else dict.fromkeys(("reweighted", "dfr"), _NO_GROUPS)
     if no_head:
         return {name: f"Only logits are at hand. {no_head}" for name in METHODS if name not in ON_LOGITS} | reasons
     if problem.start.bias is None:
@@ -169,7 +169,7 @@ def _cannot_run(problem: Problem, no_head: str | None) -> dict[str, str]:
     return reasons
 
 
-def _unsuited(cache: FeatureCache) -> dict[str, str]:
+def _unsuited(cache: Splits) -> dict[str, str]:
     """Return the reasons that only the training data shows."""
     reasons, size = {}, len(cache.train_counts)
     if not cache.has_training_groups:
@@ -188,7 +188,7 @@ def _chosen(asked: list[str] | None, left_out: dict[str, str]) -> list[str]:
 
 def _try_all(
     runner: Runner, problem: Problem, names: list[str], left_out: dict[str, str] | None
-) -> tuple[dict[str, Trial], dict[str, Linear]]:
+) -> tuple[dict[str, Trial], dict[str, HeadWeights]]:
     """A remedy that fails, as on a fold that is too thin for the objective, joins ``left_out`` where there is one."""
     remedies, trials, heads = Remedies(problem), {}, {}
     with runner.progress((), "Remedies", len(names) * (FOLDS + 1)) as bar:
@@ -210,7 +210,7 @@ def _notes(problem: Problem, left_out: dict[str, str]) -> list[str]:
         for reason in dict.fromkeys(left_out.values())
         if reason != _NO_GROUPS
     ]
-    cache = problem.cache
+    cache = problem.splits
     for split, counts in {
         "training": cache.train_counts,
         "validation": cache.validation.labels.bincount(minlength=len(cache.train_counts)),
@@ -218,7 +218,9 @@ def _notes(problem: Problem, left_out: dict[str, str]) -> list[str]:
         if absent := [
             cache.class_names[k] if cache.class_names else str(k) for k in (counts == 0).nonzero()[:, 0].tolist()
         ]:
-            notes.append(f"The {split} data has no sample of these classes, so their recall may fall: {some(absent)}.")
+            notes.append(
+                f"The {split} data has no sample of these classes, so their recall may fall: {join_truncated(absent)}."
+            )
     if cache.test and problem.objective.needs_groups and not cache.test_group_names:
         notes.append(f"{_UNSCORED} It has no groups.")
     if cache.view:

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 
-from lightning_fax._analysis.head_weights import Linear
+from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.problem import NONE_HELD, Problem
 from lightning_fax._analysis.reports import Report
 from lightning_fax._analysis.retraining import Retraining
@@ -71,7 +71,7 @@ def fine_tune_head(
     steps, lr, data = count("steps", steps), positive("lr", lr), wrapped(datamodule)
     source, target = data.pair_source, find_head(model, head)
     limits.check_classes(target.num_classes)
-    start, run = Linear.of(target), partial(running, model, trainer, data, head=target, forward=forward)
+    start, run = HeadWeights.of(target), partial(running, model, trainer, data, head=target, forward=forward)
     with run(verbose=verbose) as runner:
         source.base.prepare_data()
         source.setup("fit")
@@ -89,25 +89,27 @@ def fine_tune_head(
         weights, report = runner.trainer.strategy.broadcast((tuned.state_dict(), report))  # ranks may differ in draws
         loader = whole_loader(source.base.val_dataloader())
     replace_head(target, weights, run, loader)
-    for message in (*problem.cache.notes, *rounds.warnings, *report._warnings()):
+    for message in (*problem.splits.notes, *rounds.warnings, *report._warnings()):
         warnings.warn(message, stacklevel=3)
     return report
 
 
-def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Linear, Report]:
-    report = replace(run.report, view=problem.cache.view)
+def _result(problem: Problem, run: Run, offsets: bool) -> tuple[HeadWeights, Report]:
+    report = replace(run.report, view=problem.splits.view)
     best = run.heads[report.best_round]
     if run.restarted:
         report = replace(report, notes=("Round 1 is the head fitted afresh, which did better than the model's own.",))
     if not offsets or best.bias is None:
         return best, replace(report, notes=(*report.notes, NO_BIAS)) if offsets else report
-    split = problem.cache.validation
+    split = problem.splits.validation
     candidates = ((number, problem.logits(head), split.labels, split.groups) for number, head in run.heads.items())
     report = with_offsets(problem.objective, report, candidates)
     if report.offsets is None:
         return best, report
     plain = run.heads[report.best_round]
-    best = problem.settled(shifted := plain.shifted(torch.tensor(report.offsets, dtype=torch.float64)), NONE_HELD)
+    best = problem.correct_rounding(
+        shifted := plain.shifted(torch.tensor(report.offsets, dtype=torch.float64)), NONE_HELD
+    )
     if best is not shifted:
         report = replace(report, offsets=tuple(best.offsets_from(plain).tolist()))
     return best, replace(report, best=problem.scores_of(best))  # as the model will round them

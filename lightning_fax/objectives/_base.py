@@ -141,32 +141,32 @@ class Objective(ABC):
         return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(self).__name__).lower()
 
 
-class Tallied(Objective):
+class VectorizedObjective(Objective):
     """The base of the built-in objectives, which score many classifiers at once."""
 
     def __call__(self, confusion: Tensor) -> Tensor:
-        return self._tallied_value(_tally_for(self, confusion))
+        return self._vectorized_value(_tally_for(self, confusion))
 
     def surrogate(self, confusion: Tensor) -> Tensor:
-        return self._tallied_surrogate(_tally_for(self, confusion))
+        return self._vectorized_surrogate(_tally_for(self, confusion))
 
     def violation(self, confusion: Tensor) -> Tensor:
-        return self._tallied_violation(_tally_for(self, confusion))
+        return self._vectorized_violation(_tally_for(self, confusion))
 
     @abstractmethod
-    def _tallied_value(self, tally: Tally) -> Tensor: ...
+    def _vectorized_value(self, tally: Tally) -> Tensor: ...
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         return self._on_tally("__call__", tally)
 
-    def _tallied_violation(self, tally: Tally) -> Tensor:
+    def _vectorized_violation(self, tally: Tally) -> Tensor:
         return tally.hits.new_zeros(tally.hits.shape[:-2])
 
     def _on_tally(self, part: Part, tally: Tally) -> Tensor:
         if self._overrides(part):
             return super()._on_tally(part, tally)
-        own = {"surrogate": self._tallied_surrogate, "violation": self._tallied_violation}
-        return own.get(part, self._tallied_value)(tally if self.needs_groups else tally.pooled())
+        own = {"surrogate": self._vectorized_surrogate, "violation": self._vectorized_violation}
+        return own.get(part, self._vectorized_value)(tally if self.needs_groups else tally.pooled())
 
     @property
     def _reads_matrices(self) -> bool:
@@ -178,7 +178,7 @@ class Tallied(Objective):
 
     def _overrides(self, part: str) -> bool:
         """Whether a user's subclass has its own method, which then counts."""
-        return getattr(type(self), part) is not getattr(Tallied, part)
+        return getattr(type(self), part) is not getattr(VectorizedObjective, part)
 
 
 class FunctionObjective(Objective):
@@ -213,7 +213,7 @@ def _tally_for(objective: Objective, joint: Tensor) -> Tally:
     return Tally.of(joint) if objective.needs_groups else Tally.of(joint).pooled()
 
 
-def told(objective: Objective, known: Classes) -> Objective:
+def bind_nested(objective: Objective, known: Classes) -> Objective:
     """Bind an objective that sits inside another. A user's own ``bind`` need not know of groups."""
     groups: dict[str, Any] = {"group_names": known.group_names} if objective.needs_groups else {}
     return objective.bind(known.train_counts, known.names, sample_size=known.sample_size, **groups)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._core.checks import UsageError, number
-from lightning_fax.objectives._base import NO_SAMPLES, Objective, told
+from lightning_fax.objectives._base import NO_SAMPLES, Objective, bind_nested
 from lightning_fax.objectives._classes import EACH, Classes, as_groups
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor, Measured
@@ -34,7 +34,7 @@ class _Bound(Floor):
         return self.objective._reads_matrices
 
     def _measure(self, tally: Tally, classes: Classes) -> Measured:
-        objective = told(self.objective, classes)
+        objective = bind_nested(self.objective, classes)
         parts = {0: tally} if self.groups is None else self._groups(objective, tally, classes)
         values = torch.stack([_held(objective, part) for part in parts.values()], -1)
         lacking = [not objective.needs_groups and not objective._scores_group(part.pooled()) for part in parts.values()]

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lightning_fax._core.checks import UsageError, choice
 from lightning_fax.objectives import _scores
-from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective, Tallied, told
+from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective, VectorizedObjective, bind_nested
 from lightning_fax.objectives._floors import CoverageAtLeast, Floor
 from lightning_fax.objectives._tally import Tally
 
 _ONSET = 0.01  # the shortfall over which a floor's multiplier rises from 0 towards 1 / _ONSET
 
 
-class Around(Tallied):
+class ObjectiveWrapper(VectorizedObjective):
     """An objective that takes its value from another."""
 
     @property
@@ -26,7 +26,7 @@ class Around(Tallied):
 
     @property
     def _inner(self) -> Objective:
-        return told(self._wrapped, self._classes)
+        return bind_nested(self._wrapped, self._classes)
 
     @property
     def needs_groups(self) -> bool:
@@ -40,7 +40,7 @@ class Around(Tallied):
         return self._inner._scores_group(group)
 
 
-class Constrained(Around):
+class Constrained(ObjectiveWrapper):
     """Maximise one objective while every floor holds.
 
     The value is that of ``maximize``, and the violation is the sum of the shortfalls.
@@ -80,14 +80,14 @@ class Constrained(Around):
     def _has_floors(self) -> bool:
         return True
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("__call__", tally)
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         steps = self._excess(tally).clamp_min(0) / -_ONSET
         return self._inner._on_tally("surrogate", tally) + (steps - steps.expm1()).sum(-1)
 
-    def _tallied_violation(self, tally: Tally) -> Tensor:
+    def _vectorized_violation(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("violation", tally) + self._excess(tally).clamp_min(0).sum(-1)
 
     def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:

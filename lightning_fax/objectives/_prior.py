@@ -10,11 +10,11 @@ from lightning_fax._core import rates
 from lightning_fax._core.checks import UsageError, fraction, number
 from lightning_fax.objectives._base import FloorCheck, Objective
 from lightning_fax.objectives._classes import as_selection
-from lightning_fax.objectives._constrained import Around, as_objective
+from lightning_fax.objectives._constrained import ObjectiveWrapper, as_objective
 from lightning_fax.objectives._tally import Tally
 
 
-class AtPrior(Around):
+class AtPrior(ObjectiveWrapper):
     """An objective, with its floors, scored at the class frequencies of deployment.
 
     Each class keeps its rates of error, and its samples are weighted to make up its share.
@@ -63,13 +63,13 @@ class AtPrior(Around):
     def _title(self) -> str:
         return f"{super()._title} at the given prior"
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("__call__", self._shifted(tally))
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("surrogate", self._shifted(tally))
 
-    def _tallied_violation(self, tally: Tally) -> Tensor:
+    def _vectorized_violation(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("violation", self._shifted(tally))
 
     def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:

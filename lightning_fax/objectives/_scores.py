@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_fax._core import rates
 from lightning_fax._core.checks import UsageError, positive
-from lightning_fax.objectives._base import Tallied
+from lightning_fax.objectives._base import VectorizedObjective
 from lightning_fax.objectives._classes import as_selection
 from lightning_fax.objectives._tally import Tally
 
@@ -17,21 +17,21 @@ _LIFT = 0.01  # added to each recall in a surrogate whose gradient would vanish 
 _FEW, _SHARP, _SOFT = 25, 20.0, 10.0
 
 
-class MeanRecall(Tallied):
+class MeanRecall(VectorizedObjective):
     """The mean of the classes' recalls, or balanced accuracy."""
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return _recalls(tally).mean(-1)
 
 
-class _Lowest(Tallied):
+class _Lowest(VectorizedObjective):
     def __init__(self, *, sharpness: float | None = None) -> None:
         self.sharpness = None if sharpness is None else positive("sharpness", sharpness)
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return self._candidates(tally).amin(-1)
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         return self._soft_min(self._candidates(tally))
 
     def _soft_min(self, values: Tensor) -> Tensor:
@@ -90,41 +90,41 @@ class MinCoverage(_Lowest):
         sharpness: As in :class:`MinRecall`, for coverage in units of 1 / K.
     """
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         return self._soft_min(self._candidates(tally) * tally.size) / tally.size
 
     def _candidates(self, tally: Tally) -> Tensor:
         return _among(tally.predicted, tally.support > 0)
 
 
-class HMeanRecall(Tallied):
+class HMeanRecall(VectorizedObjective):
     """The harmonic mean of the classes' recalls."""
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return 1 / (1 / _recalls(tally)).mean(-1)
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         return 1 / (1 / (_recalls(tally) + _LIFT)).mean(-1)
 
 
-class GMeanRecall(Tallied):
+class GMeanRecall(VectorizedObjective):
     """The geometric mean of the classes' recalls."""
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return _recalls(tally).log().mean(-1).exp()
 
-    def _tallied_surrogate(self, tally: Tally) -> Tensor:
+    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
         return (_recalls(tally) + _LIFT).log().mean(-1).exp()
 
 
-class Accuracy(Tallied):
+class Accuracy(VectorizedObjective):
     """The share of correct predictions, at the validation set's class frequencies."""
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         return tally.hits.sum((-2, -1))
 
 
-class _ClassMean(Tallied):
+class _ClassMean(VectorizedObjective):
     """The mean of one rate over the chosen classes. It leaves out those for which the rate has no meaning."""
 
     classes: tuple[int | str, ...] | None = None
@@ -136,7 +136,7 @@ class _ClassMean(Tallied):
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
         """Return each class's rate, and whether it counts."""
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         rate, counted = (part[..., 0, self._chosen(tally)] for part in self._rate(tally))
         return rates.ratio((rate * counted).sum(-1), counted.sum(-1))
 
@@ -229,7 +229,7 @@ class MacroFBeta(FBeta):
         super().__init__(beta)
 
 
-class CostMatrix(Tallied):
+class CostMatrix(VectorizedObjective):
     """Minus the expected cost of a prediction.
 
     Args:
@@ -245,7 +245,7 @@ class CostMatrix(Tallied):
         if self.costs.ndim != 2 or len(self.costs) != self.costs.shape[1] or not self.costs.isfinite().all():
             raise UsageError(f"`costs` must be a square table of finite numbers, but has shape {(*self.costs.shape,)}.")
 
-    def _tallied_value(self, tally: Tally) -> Tensor:
+    def _vectorized_value(self, tally: Tally) -> Tensor:
         if len(self.costs) != tally.size:
             raise UsageError(
                 f"The cost matrix is {len(self.costs)} by {len(self.costs)}, but the model has {tally.size} "

@@ -8,7 +8,7 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 
 from lightning_fax import Comparison, objectives
-from lightning_fax._analysis.ranking import Trial, compared
+from lightning_fax._analysis.ranking import Trial, build_comparison
 from lightning_fax._analysis.reports import score
 
 LABELS = torch.arange(1000) % 2
@@ -21,7 +21,7 @@ def wrong_at(rows):
 
 def comparison(objective=None, names=("a", "b"), **predictions):
     trials = {name: found if isinstance(found, Trial) else Trial(found, 1.0) for name, found in predictions.items()}
-    return compared((objective or objectives.MeanRecall()).bind(None, names), trials, LABELS, 2)
+    return build_comparison((objective or objectives.MeanRecall()).bind(None, names), trials, LABELS, 2)
 
 
 def test_scores_and_intervals_match_the_textbook():
@@ -88,7 +88,7 @@ def test_files_hold_it_all_and_names_stay_text(tmp_path):
 
 def test_a_class_that_is_always_found_still_has_an_interval():
     labels = (torch.arange(10) == 0).long()
-    found = compared(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
+    found = build_comparison(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
     assert found.intervals["perfect"][0] < 0.8
 
 
@@ -102,7 +102,7 @@ def test_a_floor_that_is_broken_on_unseen_rows_is_never_just_called_met(hits, te
         torch.arange(20) // 10,
     )
     trial = Trial((torch.arange(20) >= 20 - hits).long(), 0, scores(test_hits), landed=scores(10))
-    found = compared(objective, {"offsets": trial}, labels, 2)
+    found = build_comparison(objective, {"offsets": trial}, labels, 2)
     assert found.floors_met == {"offsets": True}
     assert ("only as tuned" in found._table()[1][0]) == (hits < 9)
     for where, n in {"unseen validation rows": hits, "the test data": test_hits}.items():

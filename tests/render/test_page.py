@@ -9,7 +9,7 @@ from PIL import Image
 
 from lightning_fax import Report
 from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.ranking import Trial, compared
+from lightning_fax._analysis.ranking import Trial, build_comparison
 from lightning_fax._analysis.reports import score
 from lightning_fax._render.page.pictures import images_in, thumbnail
 from lightning_fax.objectives import Constrained, MeanRecall, RecallAtLeast
@@ -67,7 +67,7 @@ def test_a_comparison_shows_its_remedies_and_the_best_on_test_data():
         "as_is": Trial(torch.zeros_like(labels), 1, test=score(objective, torch.tensor([[10, 0], [10, 0]]))),
         "<b>": Trial(labels, 2, test=score(objective, torch.tensor([[9, 1], [3, 7]]))),
     }
-    comparison = compared(objective, trials, labels, 2)
+    comparison = build_comparison(objective, trials, labels, 2)
     comparison.save("page.html")
     page = Read("page.html")
     assert list(page.column("remedies", "Objective").values()) == ["0.500", "1.000"]
@@ -80,7 +80,7 @@ def test_a_comparison_shows_its_remedies_and_the_best_on_test_data():
 def test_a_floor_that_holds_on_validation_data_alone_is_warned_of():
     labels, objective = torch.arange(200) % 2, Constrained("accuracy", [RecallAtLeast(0.9, classes=1)])
     trial = Trial(labels, 1, test=score(objective, torch.tensor([[9, 1], [3, 7]])))
-    compared(objective, {"as_is": trial}, labels, 2).save("page.html")
+    build_comparison(objective, {"as_is": trial}, labels, 2).save("page.html")
     assert "on the test data, recall of class 1 is 0.7000" in Read("page.html").text[""]
 
 

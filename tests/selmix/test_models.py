@@ -16,7 +16,7 @@ from tests.oracle import gains_by_autograd
 from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, tune, weights
 
 
-class Around(Net):
+class ObjectiveWrapper(Net):
     def __init__(self, network):
         super().__init__()
         del self.body, self.head
@@ -41,7 +41,7 @@ def images():
     ],
 )
 def test_the_head_of_a_library_network_is_found(build, head):
-    model, data = Around(build()), images()
+    model, data = ObjectiveWrapper(build()), images()
     before = weights(model)
     selmix = tune(model, data, restore_best=False, options={"max_epochs": 1})
     changed = {name for name, value in weights(model).items() if not torch.equal(value, before[name])}
@@ -50,13 +50,13 @@ def test_the_head_of_a_library_network_is_found(build, head):
 
 
 def test_a_network_with_two_heads_is_scored_by_its_output():
-    model = Around(timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1))
+    model = ObjectiveWrapper(timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1))
     assert torch.equal(tune(model, data := images()).report.best.confusion, confusion_of(model, data.val_set))
 
 
 def test_a_network_with_no_linear_layer_is_refused():
     with pytest.raises(ValueError, match="has none"):
-        tune(Around(torchvision.models.squeezenet1_1(num_classes=3)), images())
+        tune(ObjectiveWrapper(torchvision.models.squeezenet1_1(num_classes=3)), images())
 
 
 class Binary(Net):

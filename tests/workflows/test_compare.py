@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax import FaXDataModule, SelMixDataModule, compare, evaluate, evaluate_focus, fine_tune_head, focus
 from lightning_fax._analysis import remedies
-from lightning_fax._analysis.head_weights import Linear
+from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.problem import Problem
-from lightning_fax._analysis.splits import FeatureCache, Split
+from lightning_fax._analysis.splits import Split, Splits
 from lightning_fax._extract.head import find_head
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, RecallAtLeast
 from tests.selmix import test_models as models
@@ -59,11 +59,11 @@ def test_each_head_predicts_the_test_data_as_reported(capsys):
 
 @pytest.mark.parametrize("name", remedies.METHODS[1:])
 def test_a_held_fold_has_no_influence_on_its_head(name):
-    start, held = Linear.of(find_head(nn.Sequential(nn.Linear(6, 1)), None)), frozenset({1})
+    start, held = HeadWeights.of(find_head(nn.Sequential(nn.Linear(6, 1)), None)), frozenset({1})
     (x, y), training = blobs([30, 22], 1).tensors, Split(*blobs([50, 20]).tensors, torch.arange(70) % 3 - 1)
     objective, heads = Constrained("worst_group", [RecallAtLeast(0.9, classes=1)]), []
     for _ in range(2):
-        cache = FeatureCache(
+        cache = Splits(
             Split(x, y, torch.arange(52) % 2), training.labels.bincount(), None, ("p", "q"), training=training
         )
         problem = Problem.of(objective, cache, start)

@@ -34,28 +34,28 @@ def useful_offsets(objective: Objective, logits: Tensor, labels: Tensor, groups:
         offsets = _search(rows)
         if not offsets.any():
             return offsets
-        violation, value = rows.standing(rows.predict(0 * offsets))
-        if rows.standing(rows.predict(offsets))[0] < violation - TOLERANCE:
+        violation, value = rows.rank_key(rows.predict(0 * offsets))
+        if rows.rank_key(rows.predict(offsets))[0] < violation - TOLERANCE:
             return offsets
         # The cross-fitted violation is left aside: for a floor that is just met, it is chance.
         predicted, folds = torch.empty_like(rows.cells), _folds(rows.cells)
         for held_out in (folds == fold for fold in range(min(_FOLDS, len(folds)))):
             predicted[held_out] = rows.some(held_out).predict(_search(rows.some(~held_out)))
-        return offsets if rows.standing(predicted)[1] > value + TOLERANCE else torch.zeros_like(offsets)
+        return offsets if rows.rank_key(predicted)[1] > value + TOLERANCE else torch.zeros_like(offsets)
 
 
 def _search(rows: Rows) -> Tensor:
     zeros = best = torch.zeros(rows.size, dtype=rows.logits.dtype)
     if rows.support().sum(0).count_nonzero() < 2:
         return zeros
-    standing = rows.standing(rows.predict(zeros))
+    rank_key = rows.rank_key(rows.predict(zeros))
     starts = [(zeros, [1])] if rows.size == 2 else _starts(rows)
     for start, order in starts:
         found = Moves(rows, start).run(order).to(zeros)
-        violation, value = reached = rows.standing(rows.predict(found))
-        if violation < standing[0] - TOLERANCE or (violation < standing[0] + TOLERANCE and value > standing[1] + 1e-12):
-            best, standing = found, reached
-        if best is not zeros and standing[0] < TOLERANCE:
+        violation, value = reached = rows.rank_key(rows.predict(found))
+        if violation < rank_key[0] - TOLERANCE or (violation < rank_key[0] + TOLERANCE and value > rank_key[1] + 1e-12):
+            best, rank_key = found, reached
+        if best is not zeros and rank_key[0] < TOLERANCE:
             break
     return best
 

@@ -63,7 +63,7 @@ class Rows:
     def predict(self, offsets: Tensor) -> Tensor:
         return torch.cat([(self.logits[chunk] + offsets).max(1).indices for chunk in self.chunks()])
 
-    def standing(self, predicted: Tensor) -> tuple[float, float]:
+    def rank_key(self, predicted: Tensor) -> tuple[float, float]:
         """Return the violation and the value of these predictions."""
         shares = torch.full(predicted.shape, 1 / len(predicted), dtype=torch.float64)
         tally = Entries(self.cells, predicted, self.groups, self.size).tally(shares, self.objective._reads_matrices)

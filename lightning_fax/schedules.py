@@ -5,15 +5,15 @@ from itertools import pairwise
 
 from lightning_fax._core.checks import UsageError, fraction
 
-__all__ = ["Constant", "HeadWeights", "PiecewiseLinear", "Step"]
+__all__ = ["Constant", "Linear", "PiecewiseLinear", "Step"]
 
 _Schedule = Callable[[float], float]
 
 
-class HeadWeights:
+class Linear:
     """Alpha moves evenly from ``start`` to ``end``. This is the paper's default.
 
-    >>> HeadWeights()(0.25)
+    >>> Linear()(0.25)
     0.25
     """
 
@@ -25,7 +25,7 @@ class HeadWeights:
         return _between(self.start, self.end, progress)
 
     def __repr__(self) -> str:
-        return f"HeadWeights(start={self.start}, end={self.end})"
+        return f"Linear(start={self.start}, end={self.end})"
 
 
 class Constant:

@@ -4,6 +4,7 @@ from lightning_fax import focus, functional, objectives, sampling, schedules
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.metric import ObjectiveMetric, evaluate_logits
 from lightning_fax._analysis.reports import Report, Scores
+from lightning_fax._analysis.outputs import Outputs
 from lightning_fax._extract.evaluate import evaluate
 from lightning_fax._fax.compare import compare_focus
 from lightning_fax._fax.views import evaluate_focus
@@ -17,6 +18,7 @@ __all__ = [
     "Comparison",
     "FaXDataModule",
     "ObjectiveMetric",
+    "Outputs",
     "Report",
     "Scores",
     "SelMixDataModule",

@@ -27,6 +27,12 @@ class Layout:
     group_keys: tuple[Key, ...] = ()
     groups: Any = dataclasses.field(default=None, compare=False)  # one a sample, or a mapping from split to that
     group_names: tuple[str, ...] | None = None
+    keep_together: Any = dataclasses.field(default=None, compare=False)  # a key, or values in the form of `groups`
+
+    @property
+    def unit_key(self) -> Key | None:
+        """The field whose value keeps rows together, where the batches have one."""
+        return self.keep_together if isinstance(self.keep_together, int | str) else None
 
     def inputs(self, batch: Any) -> Any:
         return get(batch, self.input_key, "input_key")
@@ -41,7 +47,7 @@ class Layout:
 
     def dropped(self, batch: Any, strict: bool = False) -> Any:
         """Return the batch as the user's step gets it. Any split may lack the groups, and held-out ones the masks."""
-        needed = [key for key in self.drop_keys if strict and key not in self.group_keys]
+        needed = [key for key in self.drop_keys if strict and key not in (*self.group_keys, self.unit_key)]
         return drop(batch, [key for key in self.drop_keys if key in needed or self.has_extra(batch, key)])
 
 

@@ -1,0 +1,125 @@
+"""What a model gave for the rows of one split."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.fields import Layout
+from lightning_fax._core.groups import named
+from lightning_fax._core.logits import PROBABILITIES, by_class, labels_of, like_probabilities
+
+
+class Outputs:
+    """A model's saved outputs on one split, for ``compare_outputs``. They may come from any framework.
+
+    Every argument has one entry for each row, as a tensor, a NumPy array, a list, or a pandas column or table.
+
+    >>> outputs = Outputs(["cat", "dog", "dog"], logits=[[2.0, 0.0], [0.5, 1.0], [1.0, 0.5]], keep_together=[7, 7, 9])
+    >>> len(outputs)
+    3
+
+    Args:
+        labels: The true classes, as indices, names or one-hot rows. Rows with a negative index are left out.
+        logits: N by K logits or probabilities, or one logit a row for two classes.
+        features: N by D embeddings, such as the input of the model's last layer.
+        groups: Each row's site, device or sex, as an integer or a string. The columns of a table are crossed.
+        keep_together: Each row's patient, user or day. Rows with the same value are not treated as independent.
+
+    Raises:
+        ValueError: If the arguments differ in length, or the logits or features are not finite numbers.
+    """
+
+    def __init__(
+        self, labels: Any, *, logits: Any = None, features: Any = None, groups: Any = None, keep_together: Any = None
+    ) -> None:
+        given = {"logits": logits, "features": features, "groups": groups, "keep_together": keep_together}
+        for name, values in given.items():
+            if values is not None and len(values) != len(labels):
+                raise UsageError(f"`{name}` has {len(values)} rows, but there are {len(labels)} labels.")
+        self.labels = _labels(labels)
+        self.logits = None if logits is None else as_logits(logits)
+        self.features = None if features is None else as_features(features)
+        self.groups = None if groups is None else named([groups], Layout())
+        self.keep_together = None if keep_together is None else unit_values(keep_together)
+        self._logit_names = [str(name) for name in getattr(logits, "columns", ())]
+        self._index: Tensor | None = None  # each row's place in its data set, where the rows were read from one
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        held = [name for name in ("logits", "features", "groups", "keep_together") if getattr(self, name) is not None]
+        return f"Outputs({len(self):,} rows with {', '.join(['labels', *held])})"
+
+
+def as_logits(values: Any) -> Tensor:
+    """Return a user's logits or probabilities as an N by K tensor on the host."""
+    numbers = _numbers("logits", values)
+    if numbers.ndim not in (1, 2):
+        raise UsageError(f"`logits` must have one row for each sample, but its shape is {tuple(numbers.shape)}.")
+    logits = by_class(numbers, len(numbers))
+    if len(logits) and not logits.amax(1).isfinite().all():
+        raise UsageError("The model gives NaN or infinite logits. Look for NaN in the inputs.")
+    return logits
+
+
+def as_features(values: Any) -> Tensor:
+    """Return a user's embeddings as an N by D tensor on the host."""
+    features = _numbers("features", values)
+    if features.ndim != 2:
+        raise UsageError(f"`features` must have one row for each sample, but its shape is {tuple(features.shape)}.")
+    if features.numel() and not torch.stack(features.aminmax()).isfinite().all():
+        raise UsageError("`features` holds NaN or infinite values. Fill them in, or leave those rows out.")
+    return features
+
+
+def check_not_probability(logits: Tensor) -> None:
+    """Refuse a single output that looks like a probability, since it would be read as a logit."""
+    if like_probabilities(logits):
+        raise UsageError(PROBABILITIES)
+
+
+def unit_values(values: Any) -> list[Hashable]:
+    """Return the values of ``keep_together`` as a list. A row whose value is missing stands alone."""
+    listed = np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=object)
+    if listed.ndim == 2 and listed.shape[1] == 1:
+        listed = listed[:, 0]
+    if listed.ndim != 1:
+        raise UsageError("`keep_together` must give one value for each sample, such as a patient's number.")
+    return [object() if str(value).strip() in ("", "None", "nan", "<NA>", "NaT") else value for value in listed]
+
+
+def unit_numbers(values: list[Hashable] | None) -> Tensor | None:
+    """Return each row's unit as a number from 0."""
+    if values is None:
+        return None
+    numbers: dict[Hashable, int] = {}
+    return torch.tensor([numbers.setdefault(value, len(numbers)) for value in values], dtype=torch.long)
+
+
+def _labels(labels: Any) -> Tensor | list[str]:
+    if isinstance(labels, Tensor):
+        return labels_of(labels.detach().cpu())
+    array = np.asarray(labels)
+    if array.dtype.kind not in "OUS":
+        return labels_of(array.copy())
+    values = array.reshape(-1).tolist()
+    if not any(isinstance(value, str) for value in values):
+        return labels_of(array.tolist())
+    if len(values) != len(array) or not all(isinstance(value, str) for value in values):
+        raise UsageError("Some labels are names and others are missing or numbers. Leave out the unlabelled rows.")
+    return values
+
+
+def _numbers(name: str, values: Any) -> Tensor:
+    """Return a tensor on the host, in float32 unless the values came as float64 tensors."""
+    if isinstance(values, Tensor):
+        return values.detach().cpu().to(torch.promote_types(values.dtype, torch.float32))
+    try:
+        return torch.from_numpy(np.array(values.toarray() if hasattr(values, "toarray") else values, dtype=np.float32))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"`{name}` must hold numbers only: {error}") from error

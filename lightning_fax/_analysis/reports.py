@@ -86,6 +86,11 @@ class Scores:
         return self.confusion.sum(1)
 
     @property
+    def accuracy(self) -> float:
+        """The share of the samples that were predicted correctly."""
+        return int(self.confusion.trace()) / int(self.confusion.sum())
+
+    @property
     def recall(self) -> Tensor:
         """Each class's recall."""
         return self.confusion.diagonal().double() / self.support
@@ -370,8 +375,26 @@ def score(objective: Objective, counts: Tensor) -> Scores:
     return replace(scores, confusion=counts.sum(0), group_names=group_names, _cells=counts, _group_values=values)
 
 
+def score_rows(
+    objective: Objective,
+    labels: Tensor,
+    predicted: Tensor,
+    num_classes: int,
+    *,
+    groups: Tensor | None = None,
+    num_groups: int = 1,
+    units: Tensor | None = None,
+) -> Scores:
+    """Return the scores of a class for each row, or of runs by rows where several seeds predicted the same rows."""
+    shape = (num_classes, num_classes) if groups is None else (num_groups, num_classes, num_classes)
+    cells = labels if groups is None else groups * num_classes + labels
+    return score(
+        objective, (cells * num_classes + predicted).flatten().bincount(minlength=math.prod(shape)).view(shape)
+    )
+
+
 def accuracy_of(scores: Scores) -> float:
-    return int(scores.confusion.trace()) / int(scores.support.sum())
+    return scores.accuracy
 
 
 def _group_names(objective: Objective, size: int) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Logits and labels in the forms that users have, brought to one form: (N, K) logits and (N,) class indices."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,11 @@ def labels_of(targets: Any) -> Tensor:
     )
 
 
+def is_counted(labels: Tensor, ignored: Collection[int] = ()) -> Tensor:
+    """Return a mask of the rows whose label is neither negative nor one of ``ignored``."""
+    return (labels >= 0) & ~torch.isin(labels, labels.new_tensor(list(ignored)))
+
+
 def in_range(labels: Tensor, num_classes: int, what: str = "labels") -> Tensor:
     low, high = (int(end) for end in labels.aminmax()) if len(labels) else (0, 0)
     if low < 0 or high >= num_classes:
@@ -75,6 +80,22 @@ def in_range(labels: Tensor, num_classes: int, what: str = "labels") -> Tensor:
             f"{num_classes - 1}). Number the classes from 0, and check `head` and `target_key`."
         )
     return labels
+
+
+def same_predictions(expected: Tensor, logits: Tensor, *, half: bool = False) -> bool:
+    """Return whether two sets of (N, K) logits predict the same class in every row, apart from near ties.
+
+    A near tie is a row where rounding could put the class that ``logits`` predict first in ``expected`` too. ``half``
+    says that one of them was computed in 16 bits, which its type no longer shows after a cast.
+    """
+    if expected.shape != logits.shape:
+        return False
+    rounding = 0.02 if half or min(expected.element_size(), logits.element_size()) < 4 else 0.001
+    expected = expected.detach().cpu().float()
+    leading = expected.topk(2).values
+    sizes = leading.nan_to_num(0, 0, 0).abs().amax(1)
+    behind = leading[:, 0] - expected.gather(1, logits.argmax(1, keepdim=True).cpu())[:, 0]
+    return bool((behind <= rounding * (sizes + sizes.mean())).all())
 
 
 def ranks_alike(expected: Tensor, logits: Tensor) -> bool:

@@ -1,101 +1,166 @@
-"""Giving a model the head that a remedy found, if it is the model that was compared."""
+"""Giving a model the head or the offsets that a remedy found, and checking that it then predicts as was scored."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._core.checks import UsageError
-from lightning_fax._extract.head import Head, find_head
-from lightning_fax._extract.replace_head import replace_head
-from lightning_fax._extract.runner import Read
+from lightning_fax._core.logits import same_predictions
+from lightning_fax._extract.explaining import Probe, probe
+from lightning_fax._extract.head import Head, linear_layers
 from lightning_fax._lightning.changes import Changes
 
-_BATCHES = 2
-_DRIFT = 0.005  # of the features' spread between samples; another kernel's rounding stays below this
+_DRIFT = 0.005  # of the spread between samples; another kernel's rounding stays below this
+_OTHER_MODEL = "This model gives other {} than the one that was compared, so the scores do not describe it."
+_COMPARE_AGAIN = "Call `compare` again after any further training."
 
 
-@dataclass(frozen=True)
+class NotApplicable(UsageError):
+    """The model cannot be made to predict as a remedy was scored. It was not modified."""
+
+    def __init__(self, cause: str, way_out: str | None = None) -> None:
+        super().__init__(cause if way_out is None else f"{cause} The model was not modified. {way_out}")
+
+
 class Applier:
-    """``seen`` is what the compared model made of ``batches``: its features, or its logits if it has no linear head."""
+    """Installs one of ``heads`` in a model. An entry whose weight has no columns holds offsets for the logits.
 
-    name: str | None
-    heads: Mapping[str, HeadWeights]
-    run: Callable[..., Any]
-    batches: list[Any]
-    seen: Tensor
-    biases: Mapping[str, Tensor]
+    Args:
+        model: The model that was compared. It is run on the probes now, and no reference to it is kept.
+        head: Its head, or None if no linear layer explains its output.
+        heads: What each remedy found.
+        run: Opens ``running``, given a model and ``head=``.
+        probes: A few validation batches, among them those with the rows nearest each remedy's decision boundary.
+    """
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: nn.Module,
         head: Head | None,
         heads: Mapping[str, HeadWeights],
         run: Callable[..., Any],
-        loader: Iterable[Any],
-    ) -> "Applier":
-        with isolate_rng():
-            batches = list(itertools.islice(loader, _BATCHES))
-        shape = (heads["as_is"].num_classes,)
-        fitting = [(n, p) for n, p in model.named_parameters() if n.endswith("bias") and p.shape in (shape, (1,))]
-        biases = {name: bias.detach().cpu().clone() for name, bias in fitting[-1:] if head is None}
-        return cls(head.name if head else None, heads, run, batches, _outputs(run, model, head, batches), biases)
+        probes: Iterable[Any],
+    ) -> None:
+        self._name, self._pooled = (head.name, head.pooled) if head else (None, False)
+        self._heads, self._run, self._probes = heads, run, list(probes)
+        self._seen = probe(run, model, head, self._probes)
+        self._start = {name: value.detach().cpu().clone() for name, value in self._changeable(model).items()}
 
+    @classmethod
+    def of(cls, model: nn.Module, head: Head | None, heads: Any, run: Any, loader: Iterable[Any]) -> "Applier":
+        with torch.random.fork_rng([]):
+            return cls(model, head, heads, run, itertools.islice(loader, 2))
+
+    @torch.no_grad()
     def __call__(self, model: nn.Module, method: str) -> None:
-        if self.name is None:
-            return self._shift(model, method)
-        head, weights = find_head(model, self.name), self.heads[method].state_dict()
-        own = {name: value.shape for name in ("weight", "bias") if (value := getattr(head.layer, name)) is not None}
-        if own != {name: value.shape for name, value in weights.items()} or not _near(
-            _outputs(self.run, model, head, self.batches), self.seen
-        ):
-            raise UsageError(
-                "This model gives other features than the one that was compared, so the scores do not describe it. It "
-                "is as it was. Call `compare` again after any further training. If the model is the same, it draws "
-                "random numbers in evaluation mode, as `F.dropout` does without `training=self.training`."
-            )
-        replace_head(head, weights, partial(self.run, model, head=head), copy.deepcopy(self.batches))
-
-    def _shift(self, model: nn.Module, method: str) -> None:
-        """Add the offsets to the last bias with an entry for each class, as a 1 by 1 convolution has, and see."""
-        found, parameters = self.heads[method], dict(model.named_parameters())
-        assert found.bias is not None
-        with Changes() as changes, torch.no_grad():
-            for name in self.biases.keys() & parameters.keys():
-                bias, start = parameters[name].detach(), self.biases[name]
-                changes.callback(bias.copy_, bias.clone())
-                bias.copy_(start + (found.bias if len(start) > 1 else found.bias.diff()))
-            if not _moved_by(found.bias, self.seen, _outputs(self.run, model, None, self.batches)):
-                raise UsageError(
-                    "No bias of this model takes the offsets so that it predicts as was scored. It is as it was. Add "
-                    f"`comparison.offsets[{method!r}]` to its logits yourself, or end it in an nn.Linear."
-                )
+        """Change ``model`` in place, or raise ``NotApplicable`` and leave it unmodified."""
+        tensors, found = self._changeable(model), self._heads[method]
+        if {name: value.shape for name, value in tensors.items()} != {n: v.shape for n, v in self._start.items()}:
+            raise NotApplicable(_OTHER_MODEL.format("features or logits"), _COMPARE_AGAIN)
+        with Changes() as changes:
+            for name, start in self._start.items():  # this undoes a remedy that was applied earlier
+                changes.overwrite(tensors[name], start)
+            self._check_same_model(model)
+            if found.weight.numel():
+                self._install(model, found, changes)
+            elif found.bias is not None and found.bias.any():
+                self._shift(model, found.bias.cpu().float(), method)
             changes.pop_all()
 
+    def _head(self, model: nn.Module) -> Head | None:
+        layer = linear_layers(model).get(self._name) if self._name is not None else None
+        return None if layer is None else Head(model, str(self._name), layer, guessed=False, pooled=self._pooled)
 
-def _outputs(run: Callable[..., Any], model: nn.Module, head: Head | None, batches: list[Any]) -> Tensor:
-    with run(model, head=head) as runner:
-        reads: Iterable[Read] = runner.read(copy.deepcopy(batches))  # hooks and steps may work in place
-        return torch.cat([(read.features if head else read.logits).cpu().float() for read in reads])  # type: ignore[union-attr]
+    def _changeable(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the head's parameters, and every bias with an entry for each class, as a 1 by 1 convolution has."""
+        size, head = self._seen.logits.shape[1], self._head(model)
+        named = itertools.chain(model.named_buffers(), model.named_parameters())
+        sizes = (size, 1) if size == 2 else (size,)
+        biases = {name: value for name, value in named if "bias" in name and value.numel() in sizes}
+        own = head.layer.named_parameters(head.name) if head else ()
+        return {name: value for name, value in biases.items() if value.is_floating_point()} | dict(own)
+
+    def _probe(self, model: nn.Module, times: int = 1) -> Probe:
+        return probe(self._run, model, self._head(model), self._probes * times)
+
+    def _check_same_model(self, model: nn.Module) -> None:
+        if _near(_outputs(self._probe(model)), _outputs(self._seen)):
+            return
+        if not _near(*_outputs(self._probe(model, times=2)).chunk(2)):
+            raise NotApplicable(
+                "The model draws random numbers in evaluation mode, so its predictions cannot be checked.",
+                "A common cause is `F.dropout` without `training=self.training`.",
+            )
+        raise NotApplicable(_OTHER_MODEL.format("logits" if self._name is None else "features"), _COMPARE_AGAIN)
+
+    def _install(self, model: nn.Module, found: HeadWeights, changes: Changes) -> None:
+        head, features = self._head(model), self._seen.features
+        assert head is not None and features is not None
+        for name, value in found.state_dict().items():
+            if getattr(head.layer, name) is None:
+                raise NotApplicable(f"The head {head.name!r} has no bias to hold offsets.", "Use another method.")
+            changes.overwrite(getattr(head.layer, name), value)
+        after = self._probe(model)
+        if after.swapped:
+            cause = "gets other weights from a validation hook, which would replace the new ones"
+        elif not _near(_outputs(after), features):
+            cause = "is not the whole classifier: its weights also serve elsewhere, so new ones change the features"
+        elif not same_predictions(found.logits(features), after.logits, half=after.half):
+            cause = "is not the whole classifier: its logits are changed afterwards, so other classes are predicted"
+        else:
+            return
+        raise NotApplicable(
+            f"The head {head.name!r} {cause}.", "Use the SelMixFineTune callback, or `comparison.rule()`."
+        )
+
+    def _shift(self, model: nn.Module, offsets: Tensor, method: str) -> None:
+        """Try each bias in turn. Where the logits follow it by a factor, as under a temperature, allow for that."""
+        before, tensors, reached = self._seen.logits.float(), self._changeable(model), []
+        for name, bias in reversed([(name, value) for name, value in tensors.items() if "bias" in name]):
+            step = (offsets if bias.numel() > 1 else offsets.diff()).reshape(bias.shape)
+            for _ in range(2):
+                with Changes() as changes:
+                    changes.overwrite(bias, self._start[name] + step)
+                    after = self._probe(model)
+                    gain, error = _response(offsets, before, after.logits.float(), after.half)
+                    if error <= 1 and same_predictions(before + offsets, after.logits, half=after.half):
+                        changes.pop_all()
+                        return
+                if abs(gain) < 1e-3:
+                    break
+                step = step / gain
+                reached.append(name)
+        if reached:
+            cause = f"The logits are changed after the bias {reached[0]!r}, so offsets in it do not act as was scored."
+        elif self._start.keys() - {f"{self._name}.weight"}:
+            cause = "No bias of this model reaches its output: each is unused, or a validation hook replaces it."
+        else:
+            cause = "No bias of this model has one entry for each class, so nothing can hold the offsets."
+        raise NotApplicable(cause, f"Add `comparison.offsets[{method!r}]` to its logits yourself.")
+
+
+def _outputs(found: Probe) -> Tensor:
+    return found.logits if found.features is None else found.features
 
 
 def _near(found: Tensor, seen: Tensor) -> bool:
+    found, seen = (values.float().nan_to_num(0, 0, 0) for values in (found, seen))
     allowed = _DRIFT * (seen - seen.mean(0)).norm() + 1e-5 * seen.norm()
     return found.shape == seen.shape and bool((found - seen).norm() <= allowed)
 
 
-def _moved_by(offsets: Tensor, before: Tensor, after: Tensor) -> bool:
-    """Whether the logits changed by ``offsets``, apart from what all classes of a row share."""
-    if before.shape != after.shape:
-        return False
-    wanted, errors = (offsets - offsets.mean()).expand_as(before), (after - before - offsets).nan_to_num()
-    allowed = 0.1 * wanted.norm() + 1e-5 * before.nan_to_num(0, 0, 0).norm()
-    return bool((errors - errors.mean(1, keepdim=True)).norm() <= allowed)
+def _response(offsets: Tensor, before: Tensor, after: Tensor, half: bool) -> tuple[float, float]:
+    """Return by what multiple of ``offsets`` the logits moved, and how far from ``offsets``, where 1 is the limit.
+
+    What all classes of a row share does not count, and neither do classes that are switched off with minus infinity.
+    """
+    live = before.isfinite().all(0)
+    moved, wanted = (v - v.mean(-1, keepdim=True) for v in ((after - before)[:, live], offsets[live]))
+    wanted = wanted.expand_as(moved)
+    allowed = 0.02 * wanted.norm() + (2**-7 if half else 1e-5) * (before[:, live].norm() + wanted.norm())
+    gain = (moved * wanted).sum() / wanted.square().sum()
+    return float(gain.nan_to_num(0, 0, 0)), float((moved - wanted).norm() / allowed)

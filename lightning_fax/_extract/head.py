@@ -4,10 +4,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_fax._core.checks import UsageError
 
 _LISTED = 8
+
+
+class HeadProblem(UsageError):
+    """A layer cannot serve as the head. ``cause`` completes a sentence whose subject is the layer ``name``."""
+
+    name = cause = ""
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,7 @@ class Head:
     name: str
     layer: nn.Linear
     guessed: bool
+    pooled: bool = False  # it runs on every token, and the model then picks one token's logits, as a decoder does
 
     @property
     def num_classes(self) -> int:
@@ -33,6 +41,25 @@ class Head:
         )
         return self.problem("is not called on this batch", way_out)
 
+    def not_linear(self) -> UsageError:
+        return self.problem(
+            "is not the whole classifier: the logits are changed afterwards, in `validation_step` or by a low-rank "
+            "adapter or a cosine head, or its weights also serve elsewhere",
+            "The model was not modified. Merge an adapter first, or use the SelMixFineTune callback, which takes any "
+            "of these.",
+        )
+
+    def pool(self, features: Tensor, outputs: Tensor, logits: Tensor) -> Tensor:
+        """Return, for each sample, the features of the token whose ``outputs`` became its ``logits``."""
+        if features.ndim > 2 and len(features) == len(logits):
+            tokens = F.pad(outputs.flatten(1, -2).float(), (self.num_classes - self.layer.out_features, 0))
+            differences = (tokens - logits[:, None].to(tokens)).nan_to_num(0)
+            errors, places = (differences.amax(2) - differences.amin(2)).min(1)  # a log-softmax shifts all alike
+            if (errors <= 1e-4 * logits.nan_to_num(0, 0, 0).abs().max()).all():
+                return features.flatten(1, -2)[torch.arange(len(features), device=places.device), places]
+        self.check_features(features, len(logits))
+        return features
+
     def check_features(self, features: Tensor, rows: int) -> None:
         if features.shape != (rows, self.width):
             raise self.problem(
@@ -41,12 +68,14 @@ class Head:
             )
 
     def problem(self, cause: str, way_out: str = "") -> UsageError:
-        return UsageError(f"The head {self.name!r} {cause}. {way_out}{' ' if way_out else ''}{_choose(self.model)}")
+        error = HeadProblem(f"The head {self.name!r} {cause}. {way_out}{' ' if way_out else ''}{_choose(self.model)}")
+        error.name, error.cause = self.name, cause
+        return error
 
 
 def find_head(model: nn.Module, name: str | None) -> Head:
     """Return the submodule ``name``, or else the last ``nn.Linear``. The first batch shows whether that was right."""
-    linear = _linear_layers(model)
+    linear = linear_layers(model)
     if not linear:
         raise UsageError(
             f"SelMix mixes the features that enter a final nn.Linear, and {type(model).__name__} has none. "
@@ -68,11 +97,11 @@ def by_class_weights(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tenso
     return weight, bias
 
 
-def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
 
 
 def _choose(model: nn.Module) -> str:
-    layers = [f"{name!r} ({m.in_features} -> {m.out_features})" for name, m in _linear_layers(model).items()]
+    layers = [f"{name!r} ({m.in_features} -> {m.out_features})" for name, m in linear_layers(model).items()]
     shown = layers if len(layers) <= _LISTED else [*layers[:2], "...", *layers[2 - _LISTED :]]
     return f"`head=` names the layer that gives the logits; the candidates are {', '.join(shown)}."

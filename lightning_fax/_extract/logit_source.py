@@ -34,6 +34,7 @@ class LogitSource:
     returned: bool
     traced: bool  # whether each batch needs a trace, to find what the step decides by
     probability: bool
+    ignored: frozenset[int] = frozenset()  # the labels that the step's loss leaves out
 
     def decided(self, trace: StepTrace, labels: Tensor) -> list[Seen]:
         """Return the classifier's tensors that the step decides by, or else those that it gives to its loss."""
@@ -92,7 +93,10 @@ def find_source(
             stacklevel=2,
         )
     origin = trace.origin(final) if final is not None else (uses[-1] if traced else first).origin
-    return LogitSource(outermost.module, layers, size // rows, bare, traced, size == rows and origin.probability)
+    if head and check and origin.upstream and not origin.upstream & trace.bits[head.layer]:
+        raise head.problem("has no part in the logits that the model gives")
+    probability, ignored = size == rows and origin.probability, {s.ignore_index for s in _our_losses(trace, labels)}
+    return LogitSource(outermost.module, layers, size // rows, bare, traced, probability, frozenset(ignored))
 
 
 def _classifier(trace: StepTrace, model: nn.Module, head: Head | None, labels: Tensor) -> Seen:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._core.checks import UsageError
 from lightning_fax._core.logits import by_class, ranks_alike
 from lightning_fax._extract.head import Head
 from lightning_fax._extract.runner import Read, Runner
@@ -32,15 +31,7 @@ def check_linear(head: Head, read: Read, weights: Mapping[str, Tensor] | None = 
     """Refuse a model whose logits do not rank the classes as f W^T + b does."""
     assert read.features is not None
     if not ranks_alike(linear_logits(head, read.features, weights).to(read.features.dtype), read.logits):
-        raise not_linear(head)
-
-
-def not_linear(head: Head) -> UsageError:
-    return head.problem(
-        "is not the whole classifier: the logits are changed afterwards, in `validation_step` or by a low-rank adapter "
-        "or a cosine head, or its weights also serve elsewhere",
-        "The model is as it was. Merge an adapter first, or use the SelMixFineTune callback, which takes any of these.",
-    )
+        raise head.not_linear()
 
 
 def replace_head(

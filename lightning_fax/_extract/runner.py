@@ -6,6 +6,7 @@ run before it, and what they change is undone. Its end hooks, which sum up and l
 
 import inspect
 import itertools
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +23,7 @@ from tqdm.auto import tqdm
 from lightning_fax._core import fields
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.groups import of_batch
-from lightning_fax._core.logits import PASS_FORWARD, by_class, in_range, labels_of, logits_field
+from lightning_fax._core.logits import PASS_FORWARD, by_class, in_range, is_counted, labels_of, logits_field
 from lightning_fax._extract.group_lists import by_batch
 from lightning_fax._extract.head import Head
 from lightning_fax._extract.logit_source import NoLogits
@@ -37,13 +38,25 @@ View = Callable[[Any], Any]
 
 
 class Read(NamedTuple):
-    """One batch. ``features`` entered the head, if one is named. ``batch`` still has the fields that are dropped."""
+    """The rows of one batch whose label counts. ``features`` entered the head, if one is named.
+
+    ``batch`` is whole: it has every row, and the fields that are dropped. ``kept`` marks those of its rows that the
+    other fields describe, and is None if that is all of them.
+    """
 
     labels: Tensor
     logits: Tensor
     features: Tensor | None
     batch: Any
     groups: list[str] | None = None
+    kept: Tensor | None = None
+
+    def only(self, kept: Tensor) -> "Read":
+        if kept.all():
+            return self
+        features = None if self.features is None else self.features[kept]
+        groups = self.groups and list(itertools.compress(self.groups, kept.tolist()))
+        return Read(self.labels[kept], self.logits[kept], features, self.batch, groups, kept)
 
 
 @contextmanager
@@ -93,6 +106,16 @@ class Runner:
         self._of_step, self._of_call = StepLogits(model, head, changes), StepLogits(model, head, changes)
         self._num_classes = head.num_classes if head else None
 
+    @property
+    def ignored_labels(self) -> frozenset[int]:
+        """The labels that the loss leaves out, besides all negative ones. Read a batch first, which shows them.
+
+        A loss module that the validation step does not call counts too, if its ``ignore_index`` is not a class.
+        """
+        losses = (module for module in self.model.modules() if isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss))
+        held = {loss.ignore_index for loss in losses if not 0 <= loss.ignore_index < (self._num_classes or math.inf)}
+        return self._of_step.ignored | held | {-100}
+
     def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
         """``tqdm.auto`` calls ``iter`` at once and again later, which would start a loader's workers twice."""
         total = total or operator.length_hint(items) or None
@@ -107,26 +130,45 @@ class Runner:
         title: str | None = None,
         view: View | None = None,
         groups: Iterator[list[str]] | None = None,
+        *,
+        keep_ignored: bool = False,
     ) -> Iterator[Read]:
         """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks.
 
-        ``groups`` lists each batch's. By default, they come from the layout or from a loader's data set.
+        ``groups`` lists each batch's. By default, they come from the layout or from a loader's data set. Rows whose
+        label the loss ignores are left out, unless ``keep_ignored`` is set, so a batch may come back empty.
         """
         step, groups = self._step, groups or by_batch(self.layout, self.data, batches)
+        seen: set[int] = set()
+        ignored: frozenset[int] = frozenset()
         with isolate_rng():
             for index, batch in enumerate(self.progress(batches, title)):
                 with torch.no_grad():
                     batch = view(self.transferred(batch)) if view else self.transferred(batch)
                     labels = labels_of(self.layout.targets(batch)).cpu()
                     names = of_batch(self.layout, batch, groups)
-                    if self._num_classes:
-                        in_range(labels, self._num_classes)
+                    shown, valid = self._with_valid_labels(batch, labels)
                     with self.trainer.precision_plugin.forward_context():
-                        found = self._by_step(step, batch, labels, index) if step else None
+                        found = self._by_step(step, shown, valid, index) if step else None
                         step = step if found else None
-                        logits, features = found or self._by_call(batch, labels)
+                        logits, features = found or self._by_call(shown, valid)
                 self._num_classes = self._num_classes or logits.shape[1]
-                yield Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
+                read = Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
+                if not keep_ignored:
+                    ignored = self.ignored_labels if index == 0 else ignored
+                    seen.update(labels.tolist())
+                    read = read.only(is_counted(labels, ignored))
+                    in_range(read.labels, self._num_classes)
+                yield read
+        if seen == {-1, 1} and -1 not in self.ignored_labels:
+            raise UsageError("The labels are -1 and 1, but a negative label marks a row to leave out. Use 0 and 1.")
+
+    def _with_valid_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Tensor]:
+        """Give every row some class, so that the step neither fails on an ignored label nor drops its row."""
+        valid, targets = labels.clamp(0, self._num_classes and self._num_classes - 1), self.layout.targets(batch)
+        if torch.equal(valid, labels) or not isinstance(targets, Tensor) or targets.numel() != len(labels):
+            return batch, labels
+        return fields.replace(batch, {self.layout.target_keys[0]: valid.to(targets).view_as(targets)}), valid
 
     def _by_step(self, name: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
         module, stage, shown = self.trainer.lightning_module, name.removesuffix("_step"), self.layout.dropped(batch)

@@ -29,14 +29,19 @@ class StepLogits:
         self._batch = changes.enter_context(Changes())
         self._trace: StepTrace | None = None
         self._labels = torch.zeros(0)
-        self._features: list[Tensor] = []
+        self._calls: list[tuple[Tensor, Tensor]] = []  # what entered the head, and what left it
         self._outputs: list[Any] = []
         self._running = False
         if head:
             changes.enter_context(head.layer.register_forward_hook(_UNCOMPILED(self._keep_features)))
 
+    @property
+    def ignored(self) -> frozenset[int]:
+        """The labels that the step's loss leaves out, which the first batch shows."""
+        return self._source.ignored if self._source else frozenset()
+
     def start(self, targets: Any, labels: Tensor) -> None:
-        self._labels, self._features, self._outputs, self._trace = labels, [], [], None
+        self._labels, self._calls, self._outputs, self._trace = labels, [], [], None
         self._batch.set(self, "_running", True)
         if self._source is None or self._source.traced:
             self._trace = StepTrace(self._model, targets, len(labels), self._batch)
@@ -47,11 +52,11 @@ class StepLogits:
     def finish(self, returned: Any) -> tuple[Tensor, Tensor | None]:
         """Return (N, K) logits, and the features that entered the head: their mean, where views are averaged."""
         self.stop()
-        head, trace, features, rows = self._head, self._trace, self._features, len(self._labels)
+        head, trace, calls, rows = self._head, self._trace, self._calls, len(self._labels)
         if head:
-            if not features:
+            if not calls:
                 raise head.not_called() if trace is None or trace.outputs else NoLogits("The step calls no layer.")
-            for part in features:
+            for part, _ in () if head.pooled else calls:
                 head.check_features(part, rows)
         source = self._source or self._find_source(returned)
         logits = returned if source.returned else named_logits(returned)
@@ -60,24 +65,26 @@ class StepLogits:
         if logits is None:
             if not self._outputs:
                 raise UsageError(f"`validation_step` does not call the same modules on every batch. {RETURN_LOGITS}")
-            logits, features = self._outputs[0], features[:1]
+            logits, calls = self._outputs[0], calls[:1]
         logits = by_class(
             logits.logit(1e-7) if source.probability else logits, rows, head.num_classes if head else None
         )
-        if not features:
+        if not head:
             return logits, None
+        features = [head.pool(*call, logits) if head.pooled else call[0] for call in calls]
         return logits, finite(features[0] if len(features) == 1 else torch.stack(features).mean(0))
 
     def _find_source(self, returned: Any) -> LogitSource:
         assert self._trace is not None
-        source = self._source = find_source(self._trace, self._model, self._head, self._labels, returned, self._check)
+        head = None if self._head is None or self._head.pooled else self._head
+        source = self._source = find_source(self._trace, self._model, head, self._labels, returned, self._check)
         self._outputs = [seen.values for seen in self._trace.outputs if seen.module is source.module]
         self._changes.enter_context(source.module.register_forward_hook(_UNCOMPILED(self._keep_output)))
         return source
 
     def _keep_features(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if self._running and args:
-            self._features.append(args[0].detach())
+            self._calls.append((args[0].detach(), output.detach()))
 
     def _keep_output(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._running and isinstance(logits := logits_field(output), Tensor):

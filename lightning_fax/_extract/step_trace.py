@@ -35,6 +35,7 @@ class Seen(NamedTuple):
     origin: Origin
     module: nn.Module | None = None
     targets: Tensor | None = None
+    ignore_index: int = -100
 
 
 class StepTrace(TorchFunctionMode):
@@ -79,7 +80,7 @@ class StepTrace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         given = _tensors([*args, *(kwargs or {}).values()])
         if func in _LOSSES:
-            self._keep(self.losses, given[0], targets=given[1])
+            self._keep(self.losses, given[0], targets=given[1], ignore_index=(kwargs or {}).get("ignore_index", -100))
         elif func in _DECISIONS and not self._depth and given[0].shape[1:] > (1,) and _by_row(func, args, kwargs or {}):
             self._keep(self.decisions, given[0])
         origins = [self.origin(tensor) for tensor in given]

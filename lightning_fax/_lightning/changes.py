@@ -25,6 +25,10 @@ class Changes(ExitStack):
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
+    def overwrite(self, tensor: Tensor, values: Tensor) -> None:
+        self.callback(tensor.detach().copy_, tensor.detach().clone())
+        tensor.detach().copy_(values)
+
     def remember_modes(self, model: nn.Module) -> None:
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)

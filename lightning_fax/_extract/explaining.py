@@ -1,0 +1,117 @@
+"""Finding the linear layer that explains a model's real output, by running the model and comparing predictions."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lightning_fax._analysis.head_weights import HeadWeights
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.logits import same_predictions
+from lightning_fax._extract.head import Head, HeadProblem, find_head, linear_layers
+from lightning_fax._lightning.trainer import half_precision
+
+_BATCHES = 2
+
+
+class Probe(NamedTuple):
+    """What a model makes of a few batches: every row's logits and features, on the host."""
+
+    logits: Tensor
+    features: Tensor | None
+    trainer: Trainer
+    half: bool  # whether the model computes in 16 bits
+    swapped: bool  # whether a validation hook gave the head other weights than it has outside validation
+
+
+def probe(run: Callable[..., Any], model: nn.Module, head: Head | None, batches: list[Any]) -> Probe:
+    """Run the model on copies of ``batches``, as steps may work in place. Warnings are left to the real pass."""
+    outside = head.layer.state_dict() if head else {}
+    outside = {name: value.clone() for name, value in outside.items()}
+    with warnings.catch_warnings(action="ignore"), run(model, head=head) as runner:
+        reads = list(runner.read(copy.deepcopy(batches), keep_ignored=True))
+        inside = head.layer.state_dict() if head else {}
+        swapped = any(not torch.equal(value, outside[name].to(value)) for name, value in inside.items())
+        half = bool(half_precision(runner.trainer)) or any(p.element_size() == 2 for p in model.parameters())
+    features = torch.cat([read.features.cpu() for read in reads]) if head else None
+    return Probe(torch.cat([read.logits.cpu() for read in reads]), features, runner.trainer, half, swapped)
+
+
+def head_weights(head: Head, trainer: Trainer) -> HeadWeights:
+    """Return a copy of the head's weights, on the Trainer's device, that rounds as the Trainer's precision does."""
+    weight = head.layer.weight
+    if not isinstance(weight, nn.Parameter):
+        raise head.problem("computes its weight from other parameters", "Use the SelMixFineTune callback.")
+    wide = weight.detach().to(trainer.strategy.root_device, torch.promote_types(weight.dtype, torch.float32))
+    half = half_precision(trainer) or (weight.dtype if weight.element_size() == 2 else None)
+    return HeadWeights(wide, None, weight.dtype, half).holding(weight, head.layer.bias)
+
+
+def explains(head: Head, features: Tensor, logits: Tensor, trainer: Trainer) -> bool:
+    """Return whether the head predicts from ``features`` the classes that ``logits`` do, apart from near ties."""
+    weights = head_weights(head, trainer)
+    return same_predictions(weights.logits(features), logits, half=weights.half is not None)
+
+
+def find_explaining_head(
+    model: nn.Module, name: str | None, run: Callable[..., Any], batches: Iterable[Any]
+) -> tuple[Head | None, str | None]:
+    """Return the ``nn.Linear`` that explains the model's output on the first batches, or None and the reason.
+
+    Args:
+        model: The classifier.
+        name: The layer that the user named, if any.
+        run: Opens ``running``, given the model and ``head=``.
+        batches: The validation loader, or its first batches.
+
+    Raises:
+        UsageError: If the named layer does not explain the output, or the model cannot run.
+    """
+    named = None if name is None else find_head(model, name)
+    layers = linear_layers(model)
+    if not layers:
+        return None, "The model has no nn.Linear."
+    with isolate_rng():
+        first = list(itertools.islice(batches, _BATCHES))
+    if not first:
+        raise UsageError("The validation loader gave no batch.")
+    real = probe(run, model, None, first).logits
+    if named:
+        return _checked(named, run, first, real), None
+    problems = []
+    for head in (Head(model, *layer, guessed=False) for layer in reversed(layers.items())):
+        if head.num_classes == real.shape[1]:
+            try:
+                return _checked(head, run, first, real, must_match=True), None
+            except HeadProblem as problem:
+                problems.append(problem)
+    if not problems:
+        return None, f"No nn.Linear of the model has one output for each of its {real.shape[1]} classes."
+    closest = next((problem for problem in problems if not problem.cause.startswith("is not called")), problems[0])
+    return None, f"The layer {closest.name!r} {closest.cause}."
+
+
+def _checked(head: Head, run: Callable[..., Any], batches: list[Any], real: Tensor, must_match: bool = False) -> Head:
+    """Return the head if it explains the output. A named one may pick another classifier that the step scores."""
+    if head.num_classes != real.shape[1]:
+        raise head.problem(f"has {head.layer.out_features} outputs, but the model predicts {real.shape[1]} classes")
+    try:
+        found = probe(run, head.model, head, batches)
+    except HeadProblem as problem:
+        if not problem.cause.startswith("gets features of shape"):
+            raise
+        head = replace(head, pooled=True)
+        found = probe(run, head.model, head, batches)
+    assert found.features is not None
+    if found.swapped:
+        raise head.problem("gets other weights from a validation hook, such as averaged ones")
+    if not explains(head, found.features, real if must_match else found.logits, found.trainer):
+        raise head.not_linear()
+    return head

@@ -6,10 +6,11 @@ import torch
 from torch.nn import functional as F
 from torchvision.ops import DropBlock2d
 from torchvision.transforms import v2
-from torchvision.transforms.v2.functional import normalize, rgb_to_grayscale
+from torchvision.transforms.v2.functional import gaussian_blur, normalize, rgb_to_grayscale
 
 from lightning_fax import focus
 from lightning_fax._fax import expansion
+from tests import letter_tokenizers
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.25]
 HIDING = {
@@ -19,6 +20,9 @@ HIDING = {
     "Foreground": focus.Foreground(2),
     "columns": focus.Hide(columns=[0, -1]),
     "region": focus.Hide(region=(-2, 1, 2, 3)),
+    "border": focus.Hide(border=1),
+    "Blur": focus.Blur(),
+    "FixedExposure": focus.FixedExposure(),
     "PerSample": focus.PerSample(v2.RandomHorizontalFlip()),
     "Compose": focus.Compose([focus.Grayscale(), torch.Tensor.zero_, focus.Hide(columns=0, fill=1)]),
     "function": lambda images: images.flip(-1),
@@ -135,6 +139,8 @@ class Relabel(focus.BatchFocus):
         (focus.Hide(columns=3), torch.rand(2, 3), r"lack some of the `columns` \[3\]"),
         (focus.Hide(region=(2, 0, 3, 4)), torch.rand(2, 3, 4, 4), "does not lie within"),
         (focus.Hide(region=(0, 0, 1, 1)), torch.rand(2, 3), "does not lie within"),
+        (focus.Hide(border=2), torch.rand(2, 3, 4, 4), "leaves nothing"),
+        (focus.Blur(), torch.rand(2, 3), "needs images"),
         (focus.Hide(token_ids=3), torch.rand(2, 3), "needs integer inputs"),
         (focus.Hide(columns=0, fill=0.5), torch.ones(2, 3, dtype=torch.long), "cannot hold"),
         (focus.Hide(columns=0), {"numbers": torch.rand(2, 3)}, "or pass `key`"),
@@ -328,3 +334,69 @@ def test_a_focus_may_need_the_whole_batch(chosen):
     batch = (torch.rand(8, 3, 4, 4), torch.arange(8), torch.eye(8).to_sparse())
     expansion.check_first_batch(batch, chosen, "mix", context())
     assert not torch.equal(expansion.focus_all(batch, chosen, context())[0], batch[0])
+
+
+def test_the_border_is_hidden_and_swapped_on_all_four_sides():
+    images, inner = torch.rand(2, 3, 7, 9), F.pad(torch.ones(3, 5), [2] * 4).bool()
+    assert torch.equal(focus.Hide(border=2, fill=-1)(images), images.where(inner, -1))
+    assert torch.equal(
+        focus.Swapped(focus.Hide(border=2))((images,), context())[0], images.where(inner, images.flip(0))
+    )
+
+
+def test_blur_agrees_with_torchvision_and_swaps_the_fine_texture():
+    images = torch.rand(2, 3, 12, 16)
+    blurred = gaussian_blur(images, [11, 11], [1.5, 1.5])
+    torch.testing.assert_close(focus.Blur(1.5)(images), blurred)
+    torch.testing.assert_close(focus.Blur(1.5)(images[:, 0]), blurred[:, 0])
+    assert (focus.Blur(1.5)((images * 255).round().byte()) - 255 * blurred).abs().max() <= 1
+    expected = (blurred + (images - blurred).flip(0)).clamp(images.min(), images.max())
+    torch.testing.assert_close(focus.Swapped(focus.Blur(1.5))((images,), context())[0], expected)
+
+
+def test_exposure_is_fixed_or_taken_from_the_donor():
+    pattern = torch.rand(1, 6, 6)
+    dark, bright = 0.1 * pattern, 0.5 + 0.4 * pattern
+    fixed = focus.FixedExposure(brightness=0.4, contrast=0.1)(torch.stack([dark, bright]))
+    torch.testing.assert_close(fixed[0], fixed[1])
+    assert (fixed.mean().item(), fixed.std(correction=0).item()) == pytest.approx((0.4, 0.1))
+    exchanged = focus.Swapped(focus.FixedExposure())((torch.stack([dark, bright]),), context())[0]
+    torch.testing.assert_close(exchanged, torch.stack([bright, dark]))
+
+
+def test_positions_count_from_either_end_of_each_text():
+    ids = torch.tensor([[4, 5, 6, 7], [8, 9, 0, 0]])
+    assert focus.Hide(positions=[0, -1], fill=1)(ids).tolist() == [[1, 5, 6, 1], [1, 1, 0, 0]]
+    assert focus.Swapped(focus.Hide(positions=-1))((ids,), context())[0].tolist() == [[4, 5, 6, 9], [8, 7, 0, 0]]
+    left = {"input_ids": ids.flip(1), "attention_mask": ids.flip(1) > 0}
+    assert focus.Hide(positions=0, fill=1)(left)["input_ids"].tolist() == [[1, 6, 5, 4], [0, 0, 1, 8]]
+
+
+@pytest.mark.parametrize("tokenizer", [letter_tokenizers.word_pieces, letter_tokenizers.byte_pairs])
+def test_words_are_found_by_their_text_and_only_whole(tokenizer):
+    tokenizer = tokenizer()
+
+    def texts(inputs):
+        return [text.strip().lower() for text in tokenizer.batch_decode(inputs["input_ids"], skip_special_tokens=True)]
+
+    inputs = tokenizer(["a Cat and a bobcat", "my catalog is the cat", "my dog"], padding=True, return_tensors="pt")
+    words = pickle.loads(pickle.dumps(focus.Words(["cat"], tokenizer=tokenizer, fill=tokenizer.pad_token_id)))
+    assert len(tokenizer.encode("cat", add_special_tokens=False)) > 1
+    assert [text.split() for text in texts(words(inputs))] == [
+        ["a", "and", "a", "bobcat"],
+        ["my", "catalog", "is", "the"],
+        ["my", "dog"],
+    ]
+    (mixed,) = focus.Swapped(words)(
+        (tokenizer(["a cat", "my dog too"], padding="max_length", max_length=20, return_tensors="pt"),), context()
+    )
+    assert ["cat" in text for text in texts(mixed)] == [False, True]
+    assert torch.equal(mixed["attention_mask"].bool(), mixed["input_ids"] != tokenizer.pad_token_id)
+
+
+def test_words_as_ids_and_their_mistakes():
+    assert focus.Words([[2, 3], [5]])(torch.tensor([[2, 3, 2, 5, 3]])).tolist() == [[0, 0, 2, 0, 3]]
+    with pytest.raises(ValueError, match="pass `tokenizer=`"):
+        focus.Words(["cat"])
+    with pytest.raises(ValueError, match="does not know 'cat'"):
+        focus.Words(["cat"], tokenizer={"dog": 1})

@@ -20,13 +20,19 @@ ROUNDING = 0.02  # how far low-precision colours may stray from [0, 1]
 
 @dataclass(frozen=True)
 class FocusContext:
-    """What a :class:`BatchFocus` knows about the batch in hand.
+    """What a ``BatchFocus`` is told about the batch that it gets. ``FaXDataModule`` makes one for each batch.
 
     Attributes:
-        alpha: The share of the full input.
-        generator: A CPU generator, seeded for this batch and rank. Draw from it, and a resumed run draws the same.
-        input_key: The field that holds the inputs.
-        target_keys: The fields that hold the targets.
+        alpha: How far the full inputs have been let back in, from 0 to 1.
+        generator: A CPU generator that is seeded for this batch and process. Draw your random numbers from it, so
+            that a resumed run draws the same ones.
+        input_key: The batch field that holds the inputs.
+        target_keys: The batch fields that hold the targets.
+
+    Example:
+        >>> context = FocusContext(alpha=0.0, generator=torch.Generator())
+        >>> context.with_inputs(("image", "label"), "gray image")
+        ('gray image', 'label')
     """
 
     alpha: float
@@ -44,13 +50,22 @@ class FocusContext:
 
 
 class BatchFocus(ABC):
-    """A focus that needs other fields of the batch, random draws or alpha.
+    """The base class for a focus that needs more than the inputs: other fields of the batch, random draws or alpha.
 
-    Return the fully focused batch; the wrapper mixes or blends it with the full one.
+    Implement ``__call__`` to return the fully focused batch. ``FaXDataModule`` then mixes or blends it with the full
+    one.
 
     Attributes:
-        changes_targets: Set it in a focus that rewrites the targets. Whole batches are then focused or left clean,
-            and blending is refused.
+        changes_targets: Set this to True in a focus that rewrites the targets. Each batch is then either focused or
+            left as it is, as a whole, and the blending and mirroring strategies are refused.
+
+    Example:
+        >>> class SubtractBaseline(BatchFocus):
+        ...     def __call__(self, batch, context):
+        ...         return context.with_inputs(batch, context.inputs(batch) - batch[2])
+        >>> batch = torch.tensor([[5.0]]), torch.tensor([1]), torch.tensor([[2.0]])
+        >>> SubtractBaseline()(batch, FocusContext(0.0, torch.Generator()))[0]
+        tensor([[3.]])
     """
 
     changes_targets: bool = False
@@ -60,7 +75,7 @@ class BatchFocus(ABC):
         """Return the focused batch, with the same fields."""
 
     def clean(self, batch: Any, context: FocusContext) -> Any:
-        """With ``changes_targets``: return a batch that is left unfocused, with targets in the focused ones' form."""
+        """Return a batch that is left unfocused. With ``changes_targets``, give its targets the focused ones' form."""
         return batch
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:  # noqa: B027
@@ -144,6 +159,11 @@ def per_channel(name: str, values: float | Sequence[float], like: Tensor) -> Ten
             "Give one value, or one for each channel."
         )
     return tensor.to(like.device, non_blocking=like.is_cuda)
+
+
+def beside(like: Tensor, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+    """Return ``values`` as a tensor on the device of ``like``, without waiting for that device."""
+    return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=like.is_cuda)
 
 
 def describe(value: Any) -> str:

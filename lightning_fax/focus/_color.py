@@ -47,12 +47,22 @@ class _ColorFocus(Normalized):
 
 
 class Grayscale(_ColorFocus):
-    """Replace each RGB image by its luminance (ITU-R 601), in all three channels.
+    """Remove colour: replace each RGB image by its luminance (ITU-R 601), in all three channels.
+
+    Inside ``Swapped``, each image keeps its luminance and gets the hue and saturation of another.
 
     Args:
-        mean: The per-channel mean, if the inputs are normalised. Without it the hue still goes, but the result is
-            gray only in normalised units.
-        std: The per-channel standard deviation that goes with ``mean``.
+        mean: The mean of each channel, if the inputs are normalised. Without it the hue is still removed, but the
+            result is gray only in normalised units.
+        std: The standard deviation of each channel, to go with ``mean``.
+
+    Raises:
+        ValueError: When it is called on anything but images of shape (N, 3, H, W).
+
+    Example:
+        >>> red = torch.tensor([1.0, 0.0, 0.0]).view(1, 3, 1, 1)
+        >>> Grayscale()(red).flatten()
+        tensor([0.2990, 0.2990, 0.2990])
     """
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -60,15 +70,24 @@ class Grayscale(_ColorFocus):
 
 
 class RandomColor(_ColorFocus, BatchFocus):
-    """Redraw each image's colour, so that the model sees colour that says nothing of the class.
+    """Give each image one random colour, so that colour says nothing about the class.
 
-    The brightest channel of each pixel, scaled so that the image peaks at 1, is multiplied by one colour drawn
-    uniformly from the RGB cube. That suits a one-colour object on a dark ground: digits, glyphs, line art, stained
-    cells. A photograph becomes a tinted monochrome, unlike any full input; use ``ColorJitter`` there.
+    The brightest channel of each pixel, scaled so that the image peaks at 1, is multiplied by a colour that is drawn
+    uniformly from the RGB cube. This suits an object of one colour on a dark background, such as digits, line art or
+    stained cells. It turns a photograph into a tinted monochrome, so use ``ColorJitter`` for photographs.
 
     Args:
-        mean: The per-channel mean, if the inputs are normalised. Otherwise they must be in [0, 1], or 8-bit.
-        std: The per-channel standard deviation that goes with ``mean``.
+        mean: The mean of each channel, if the inputs are normalised. Otherwise they must be in [0, 1], or 8-bit.
+        std: The standard deviation of each channel, to go with ``mean``.
+
+    Raises:
+        ValueError: When the inputs are not images of shape (N, 3, H, W), or are normalised and ``mean`` is missing.
+
+    Example:
+        >>> white = torch.ones(2, 3, 1, 1)
+        >>> (colored,) = RandomColor()((white,), FocusContext(0.0, torch.Generator()))
+        >>> torch.equal(colored[0], colored[1])
+        False
     """
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
@@ -84,17 +103,28 @@ class RandomColor(_ColorFocus, BatchFocus):
 
 
 class ColorJitter(_ColorFocus, BatchFocus):
-    """Change each image's brightness, contrast, saturation and hue, in that order, by draws of its own.
+    """Change each image's brightness, contrast, saturation and hue at random, in that order.
 
-    It suits a colour cast in photographs. The steps are torchvision's, for a whole batch at once.
+    This suits a colour cast in photographs. The steps are those of torchvision's ``ColorJitter``, but each image of
+    the batch gets its own random draws.
 
     Args:
-        brightness: Its factor is uniform on [1 - brightness, 1 + brightness].
-        contrast: Likewise.
-        saturation: Likewise.
-        hue: The hue turns by up to this share of the colour circle, either way. 0.5 gives any hue.
-        mean: The per-channel mean, if the inputs are normalised. Otherwise they must be in [0, 1], or 8-bit.
-        std: The per-channel standard deviation that goes with ``mean``.
+        brightness: The brightness is multiplied by a factor drawn uniformly from [1 - brightness, 1 + brightness].
+        contrast: The same for the contrast.
+        saturation: The same for the saturation.
+        hue: The hue turns by up to this share of the colour circle, in either direction. 0.5 gives any hue.
+        mean: The mean of each channel, if the inputs are normalised. Otherwise they must be in [0, 1], or 8-bit.
+        std: The standard deviation of each channel, to go with ``mean``.
+
+    Raises:
+        ValueError: If ``hue`` is outside [0, 0.5] or another strength is outside [0, 1]. Also when the inputs are not
+            images of shape (N, 3, H, W), or are normalised and ``mean`` is missing.
+
+    Example:
+        >>> gray = torch.full((2, 3, 1, 1), 0.5)
+        >>> (jittered,) = ColorJitter(brightness=0.2)((gray,), FocusContext(0.0, torch.Generator()))
+        >>> bool((jittered - 0.5).abs().max() <= 0.1)
+        True
     """
 
     def __init__(

@@ -13,20 +13,31 @@ from lightning_fax.focus._base import BatchFocus, FocusContext, Normalized, with
 from lightning_fax.focus._color import Grayscale
 from lightning_fax.focus._functions import as_batch_focus
 from lightning_fax.focus._hide import Hide
+from lightning_fax.focus._photometric import Blur, FixedExposure
 
-AnyFocus = BatchFocus | Grayscale | Hide | Callable[..., Any]  # a config may give the named ones by their short names
+# A config may give the classes that are named here, and their subclasses, by their short names.
+AnyFocus = BatchFocus | Grayscale | Hide | Blur | FixedExposure | Callable[..., Any]
 _ONE_CLASS = 16  # rows; a shuffled batch of fewer is often of one class
 
 
 class Swapped(BatchFocus):
-    """Give each sample what ``focus`` removes from another in its batch, so that the shortcut says nothing.
+    """Give each sample the part that ``focus`` removes from another sample, so that the shortcut says nothing.
 
-    It needs shuffled training batches, and no head. The sample gets the other's columns, region or tokens (``Hide``),
-    colours (the colour focuses) or background (``Foreground``). For a focus of your own it is
-    focused(i) + full(j) - focused(j), or, for ids, j's values where the focus changes them.
+    The other sample comes from the same batch, so the training data must be shuffled. What is swapped depends on the
+    focus: columns, pixels or tokens (``Hide``, ``Words``), hue and saturation (the colour focuses), fine texture
+    (``Blur``), brightness and contrast (``FixedExposure``) or the background (``Foreground``). For a focus of your own,
+    sample i becomes focused(i) + full(j) - focused(j); integer inputs get j's values wherever the focus changes them.
 
     Args:
-        focus: A focus that hides the shortcut. A random one of your own is applied as it is.
+        focus: A focus that hides the shortcut. A random focus of your own is applied as it is, with no swap.
+
+    Raises:
+        ValueError: If ``focus`` mixes samples and removes nothing, as ``MixUp`` and ``CutMix`` do.
+
+    Example:
+        >>> rows = torch.tensor([[1, 10], [2, 20]])
+        >>> Swapped(Hide(columns=0))((rows,), FocusContext(0.0, torch.Generator()))[0].tolist()
+        [[2, 10], [1, 20]]
     """
 
     def __init__(self, focus: AnyFocus) -> None:
@@ -58,10 +69,18 @@ class Swapped(BatchFocus):
 
 
 class Compose(BatchFocus):
-    """Apply several focuses in turn, for data with several shortcuts.
+    """Apply several focuses one after another, for data with several shortcuts.
 
     Args:
         focuses: Built-in focuses, functions or transforms.
+
+    Raises:
+        ValueError: If ``focuses`` is empty or is not a list.
+
+    Example:
+        >>> both = Compose([Hide(columns=0), Hide(columns=2)])
+        >>> both((torch.tensor([[7, 8, 9]]),), FocusContext(0.0, torch.Generator()))[0].tolist()
+        [[0, 8, 0]]
     """
 
     def __init__(self, focuses: Sequence[AnyFocus]) -> None:

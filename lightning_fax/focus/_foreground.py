@@ -12,12 +12,22 @@ from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_ch
 
 
 class Foreground(BatchFocus):
-    """Keep what a mask marks, and fill the rest.
+    """Remove the background: keep what a mask marks, and fill the rest with one value.
+
+    Inside ``Swapped``, each foreground is put on the background of another sample.
 
     Args:
-        mask_key: The batch field with the masks: (N, H, W), (N, 1, H, W) or the inputs' own shape, of any dtype.
-            Whatever is not 0 is foreground. List it in the wrapper's ``drop_keys`` to hide it from the module.
-        fill: The background's value, or one for each channel. After normalisation, black is ``-mean / std``.
+        mask_key: The batch field with the masks, of shape (N, H, W), (N, 1, H, W) or that of the inputs. Every value
+            other than 0 marks foreground. List the field in the wrapper's ``drop_keys`` to hide it from your module.
+        fill: The background's value, or one value for each channel. After normalisation, black is ``-mean / std``.
+
+    Raises:
+        ValueError: When the batch has no such field, or the masks do not fit the inputs.
+
+    Example:
+        >>> batch = torch.ones(1, 1, 1, 3), torch.tensor([0]), torch.tensor([[[0, 1, 0]]])
+        >>> Foreground(mask_key=2)(batch, FocusContext(0.0, torch.Generator()))[0].flatten().tolist()
+        [0.0, 1.0, 0.0]
     """
 
     def __init__(self, mask_key: int | str, fill: float | Sequence[float] = 0.0) -> None:

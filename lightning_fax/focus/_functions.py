@@ -22,15 +22,23 @@ _COPIES, _TRIES = 8, 4
 
 
 class PerSample(Normalized, BatchFocus):
-    """Apply a transform of one sample to each in turn, so that a random one draws anew for each.
+    """Apply a transform to each sample separately, so that a random transform draws anew for each.
 
-    Its draws from torch on the CPU follow the run's seed, also after a resume. It loops in Python, so prefer
-    ``ColorJitter`` and the other built-in focuses where they do the job.
+    Its random draws from torch on the CPU follow the run's seed, also after a resume. It loops over the batch in
+    Python, so prefer ``ColorJitter`` and the other built-in focuses where they do the job.
 
     Args:
-        transform: A function from one sample's tensor to one like it, such as a torchvision transform.
-        mean: The per-channel mean, if the inputs are normalised. The transform then gets the colours as they were.
-        std: The per-channel standard deviation that goes with ``mean``.
+        transform: A function from one sample's tensor to one of the same shape, such as a torchvision transform.
+        mean: The mean of each channel, if the inputs are normalised. The transform then gets the original colours.
+        std: The standard deviation of each channel, to go with ``mean``.
+
+    Raises:
+        ValueError: If ``transform`` is not a function of one sample, or changes the sample's shape.
+
+    Example:
+        >>> centred = PerSample(lambda sample: sample - sample.mean())
+        >>> centred((torch.tensor([[1.0, 3.0], [10.0, 20.0]]),), FocusContext(0.0, torch.Generator()))[0].tolist()
+        [[-1.0, 1.0], [-5.0, 5.0]]
     """
 
     def __init__(

@@ -68,8 +68,20 @@ class _PairedRows(BatchFocus):
 class MixUp(_PairedRows):
     """Mixup (Zhang et al., 2018) that fades out as alpha grows.
 
-    A batch stays clean with probability alpha. Otherwise each row keeps the share (1 - alpha) * u + alpha, with u
-    uniform on (0, 1), and takes the rest from another row. Targets are always probabilities, of shape (N, K).
+    A batch is left as it is with probability alpha. Otherwise each sample keeps the share (1 - alpha) * u + alpha of
+    itself, with u uniform on (0, 1), and takes the rest from another sample. Your module always gets the targets as
+    class probabilities of shape (N, K).
+
+    Args:
+        num_classes: The number of classes, K.
+
+    Raises:
+        ValueError: When the inputs are not floating-point, or the targets are neither class indices nor probabilities.
+
+    Example:
+        >>> batch = torch.rand(4, 8), torch.tensor([0, 1, 2, 0])
+        >>> MixUp(num_classes=3)(batch, FocusContext(0.0, torch.Generator()))[1].shape
+        torch.Size([4, 3])
     """
 
     def _combine(self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator) -> tuple[Tensor, float]:
@@ -81,7 +93,19 @@ class MixUp(_PairedRows):
 class CutMix(_PairedRows):
     """CutMix (Yun et al., 2019) that fades out as alpha grows.
 
-    Like :class:`MixUp`, but the other row's share is a pasted box. Targets follow the box as clipped to the image.
+    It works like ``MixUp``, but the other image's share is a box that is pasted in. The targets are mixed by the area
+    of that box, after it has been clipped to the image.
+
+    Args:
+        num_classes: The number of classes, K.
+
+    Raises:
+        ValueError: When the inputs are not images, or the targets are neither class indices nor probabilities.
+
+    Example:
+        >>> batch = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 2, 0])
+        >>> CutMix(num_classes=3)(batch, FocusContext(0.0, torch.Generator()))[1].shape
+        torch.Size([4, 3])
     """
 
     def _combine(self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator) -> tuple[Tensor, float]:

@@ -1,7 +1,29 @@
-"""Swapping words between padded texts, which may have any number of them."""
+"""Finding tokens in padded texts, and swapping them between texts that may have any number of them."""
+
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_fax._core import fields
+from lightning_fax.focus._base import beside
+
+MASK = "attention_mask"
+
+
+def is_not_padding(ids: Tensor, pad_id: int, *holders: Any) -> Tensor:
+    """Mark the tokens of each text, by the attention mask of the first holder that has one, or else by ``pad_id``."""
+    for holder in holders:
+        if fields.has(holder, MASK):
+            return fields.get(holder, MASK) != 0
+    return (ids != pad_id).flip(-1).cumsum(-1).flip(-1) > 0
+
+
+def is_among(values: Tensor, listed: Collection[int]) -> Tensor:
+    """Like ``torch.isin``, which waits for the device once the list is long."""
+    ordered = beside(values, sorted(listed))
+    return ordered[torch.searchsorted(ordered, values.long().contiguous()).clamp_max(len(ordered) - 1)] == values
 
 
 def spliced(own: Tensor, mine: Tensor, real: Tensor, other: Tensor, theirs: Tensor, pad: int) -> tuple[Tensor, Tensor]:

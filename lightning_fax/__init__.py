@@ -1,6 +1,6 @@
 """Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
 
-from lightning_fax import focus, functional, objectives, sampling, schedules
+from lightning_fax import _old_pickles, focus, functional, objectives, sampling, schedules  # noqa: F401
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.metric import ObjectiveMetric, evaluate_logits
 from lightning_fax._analysis.reports import Report, Scores

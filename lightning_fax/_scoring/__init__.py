@@ -1,1 +1,0 @@
-"""Pickles of earlier releases name modules of this package."""

@@ -1,0 +1,74 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: false
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: images
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lightning_fax.recipes.ImageClassifier
+  init_args:
+    architecture: timm/test_resnet
+    pretrained: false
+    optimizer: sgd
+    lr: 0.01
+    momentum: 0.9
+    weight_decay: 0.0005
+    milestones: []
+    warmup_epochs: 0
+data:
+  class_path: lightning_fax.recipes.ImageFolders
+  init_args:
+    train: photos
+    val: null
+    test: null
+    image_size: 16
+    flip: true
+    val_share: 0.15
+    test_share: 0.15
+    batch_size: 32
+    num_workers: 0
+    seed: 0
+fax: false
+selmix: false
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null

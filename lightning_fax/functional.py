@@ -1,4 +1,4 @@
-"""Theorem 4.1 of the SelMix paper in closed form."""
+"""SelMix's gain matrix as a plain function of tensors, for your own training loop."""
 
 import math
 from collections.abc import Callable
@@ -31,28 +31,43 @@ def gain_matrix(
     smoothing: float = 0.0,
     center: bool = False,
 ) -> Tensor:
-    """Return G, where G[i, j] is the objective's rate of change under a gradient step on the pair (i, j).
+    """Estimate how much the objective would rise from training on each pair of classes.
 
-    The step lowers the cross-entropy of class i at the feature ``beta * z_i + (1 - beta) * z_j``. The bias is held
-    fixed. G has the dtype of the prototypes and weights, and at least float32.
+    For the pair (i, j), the training step lowers the cross-entropy of class i at the mixed feature
+    ``beta * prototypes[i] + (1 - beta) * prototypes[j]``. It changes the weight and leaves the bias fixed. This is
+    Theorem 4.1 of the SelMix paper, computed in closed form.
 
-    With groups, i and j are cells: class k within group g is cell ``g * K + k``, and the target is the anchor's class.
-
-    >>> gain = gain_matrix("mean_recall", torch.tensor([[9, 1], [5, 5]]), torch.eye(2), torch.eye(2))
-    >>> gain.argmax().item() // 2  # the best anchor is the weak class
-    1
+    With groups, i and j are cells. A cell is one class within one group: of K classes, class k in group g is cell
+    ``g * K + k``. The step's target is then the class of cell i.
 
     Args:
-        objective: An ``Objective``, whose surrogate is differentiated, its name, or a function.
-        confusion: K by K counts or frequencies, rows true. With groups, one such matrix a group, stacked.
-        prototypes: The mean feature z of each class or cell, a row each.
-        weight: K by d, as in ``nn.Linear``.
-        bias: K values, or None.
-        beta: The anchor's share of the mixed feature.
-        smoothing: The share of each class's support to add to the diagonal, so that a class at zero recall still has
-            a gain. The objective's gradient is taken at the true matrix.
-        center: Measure the features from the mean of the prototypes, so that what all cells share gives no gain. The
-            logits stay as they are.
+        objective: An ``Objective``, its name, or a differentiable function of the joint confusion matrix. The
+            gradient of an ``Objective`` is taken from its smooth ``surrogate``.
+        confusion: The K by K confusion matrix, as counts or frequencies, with a row for each true class. With groups,
+            a stack of one such matrix for each group.
+        prototypes: The mean feature vector of each class or cell, with d columns.
+        weight: The K by d weight of the final ``nn.Linear``.
+        bias: Its K biases, or None.
+        beta: The share of class i, the anchor, in the mixed feature.
+        smoothing: The share of each class's samples to add to the diagonal, so that a class with zero recall still has
+            a gain. The objective's gradient is taken at the unsmoothed matrix.
+        center: Subtract the mean of the prototypes from the features, so that a direction that all cells share gives
+            no gain. The logits stay as they are.
+
+    Returns:
+        A square matrix with a row for each anchor and a column for each partner. Each entry is the objective's rate of
+        change under that pair's step. Its dtype is that of the prototypes and the weight, and at least float32.
+
+    Raises:
+        ValueError: If the shapes do not fit together, a tensor holds NaN or infinity, ``confusion`` has a negative
+            entry or is all zero, or ``beta`` or ``smoothing`` is out of range. Also if the objective is unknown, needs
+            groups that ``confusion`` lacks, or has no finite gradient.
+
+    Example:
+        >>> confusion = torch.tensor([[9, 1], [5, 5]])  # class 1 has the lower recall
+        >>> gain = gain_matrix("mean_recall", confusion, prototypes=torch.eye(2), weight=torch.eye(2))
+        >>> gain.amax(1).argmax().item()  # so it is the best anchor
+        1
     """
     beta, smoothing = fraction("beta", beta), number("smoothing", smoothing, 0)
     _check_tensors(confusion, prototypes, weight, bias)

@@ -1,8 +1,11 @@
-"""Rules that turn the gain matrix into the odds of each (anchor, partner) pair of classes.
+"""Sampling rules for SelMix. A rule decides how often each pair of classes is drawn, given the pair's gain.
 
-Any function from the K by K gains to as many non-negative weights will do. The weights need not sum to 1, and where
-they are all 0, pairs are drawn uniformly. A rule's ``averaging`` attribute, 0.7 if it has none, is the share of the
-previous round's distribution that is kept.
+A rule is called with the K by K gain matrix, whose rows are anchors and whose columns are partners, and returns K by K
+weights. Give one as ``sampling=`` to ``SelMixFineTune`` or ``fine_tune_head``.
+
+Any function that returns finite, non-negative weights works too. They need not sum to 1, and if all are 0, pairs are
+drawn uniformly. A rule's ``averaging`` attribute is the share of the previous round's distribution that is kept. A rule
+without that attribute keeps 0.7.
 """
 
 from torch import Tensor
@@ -15,7 +18,23 @@ _AVERAGING = 0.7
 
 
 class ScaledSoftmax:
-    """The default: softmax(s * G / max|G|) over the positive gains. The scale of the features does not matter."""
+    """Weigh pairs by softmax(s * G / max|G|), and leave out those whose gain G is not positive. This is the default.
+
+    Dividing by the largest gain makes the rule independent of the scale of the network's features.
+
+    Args:
+        s: How strongly high gains are preferred. No drawn pair is more than exp(s) times as likely as another.
+        averaging: The share of the previous round's distribution that is kept. It damps swings between rounds.
+
+    Raises:
+        ValueError: If ``s`` is not above 0, or ``averaging`` is not from 0 to 1.
+
+    Example:
+        >>> import torch
+        >>> ScaledSoftmax()(torch.tensor([[4.0, 2.0], [0.0, -1.0]]))
+        tensor([[1.0000, 0.3679],
+                [0.0000, 0.0000]])
+    """
 
     def __init__(self, s: float = 2.0, *, averaging: float = _AVERAGING) -> None:
         self.s, self.averaging = positive("s", s), fraction("averaging", averaging)
@@ -26,7 +45,23 @@ class ScaledSoftmax:
 
 
 class Proportional:
-    """Odds in proportion to the positive gains: scale-free too, with no cap on the odds between pairs."""
+    """Weigh pairs in proportion to their gain, and leave out those whose gain is not positive.
+
+    The scale of the features does not matter. Unlike with ``ScaledSoftmax``, one pair can be any number of times as
+    likely as another.
+
+    Args:
+        averaging: The share of the previous round's distribution that is kept. It damps swings between rounds.
+
+    Raises:
+        ValueError: If ``averaging`` is not from 0 to 1.
+
+    Example:
+        >>> import torch
+        >>> Proportional()(torch.tensor([[4.0, 2.0], [0.0, -1.0]]))
+        tensor([[4., 2.],
+                [0., 0.]])
+    """
 
     def __init__(self, *, averaging: float = _AVERAGING) -> None:
         self.averaging = fraction("averaging", averaging)
@@ -36,9 +71,23 @@ class Proportional:
 
 
 class Softmax:
-    """The published rule: softmax(s * G), with no averaging.
+    """Weigh pairs by softmax(s * G), where G is the gain. This is the rule that the SelMix paper publishes.
 
-    G grows with the square of the features' norm, so on some networks this puts all the mass on one pair.
+    G grows with the square of the features' norm. On a network with large features, nearly every draw is therefore the
+    same pair of classes.
+
+    Args:
+        s: How strongly high gains are preferred.
+        averaging: The share of the previous round's distribution that is kept. The paper keeps none.
+
+    Raises:
+        ValueError: If ``s`` is not above 0, or ``averaging`` is not from 0 to 1.
+
+    Example:
+        >>> import torch
+        >>> Softmax()(torch.tensor([[0.4, 0.2], [0.0, -0.1]]))
+        tensor([[1.0000, 0.1353],
+                [0.0183, 0.0067]])
     """
 
     def __init__(self, s: float = 10.0, *, averaging: float = 0.0) -> None:

@@ -1,4 +1,8 @@
-"""Schedules map the run's progress in [0, 1] to alpha, the share of the full input. Any such function will do."""
+"""Schedules for FaX. A schedule says how much of the full input the model sees at each point of training.
+
+It is called with the run's progress, from 0 to 1, and returns alpha: 0 for focused inputs only, and 1 for full inputs
+only. Give one to ``AlphaScheduler``. Any function from progress to alpha works too.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -11,10 +15,18 @@ _Schedule = Callable[[float], float]
 
 
 class Linear:
-    """Alpha moves evenly from ``start`` to ``end``. This is the paper's default.
+    """Move alpha at an even pace from ``start`` to ``end``. This is the FaX paper's default.
 
-    >>> Linear()(0.25)
-    0.25
+    Args:
+        start: Alpha at progress 0.
+        end: Alpha at progress 1 and later.
+
+    Raises:
+        ValueError: If ``start`` or ``end`` is not a number from 0 to 1.
+
+    Example:
+        >>> Linear()(0.25)
+        0.25
     """
 
     def __init__(self, start: float = 0.0, end: float = 1.0) -> None:
@@ -29,7 +41,18 @@ class Linear:
 
 
 class Constant:
-    """Alpha stays at ``value``: 0 trains on focused inputs only, and 1 is plain training."""
+    """Keep alpha the same for the whole run.
+
+    Args:
+        value: Alpha. With 0 the model trains on focused inputs only, and 1 is plain training.
+
+    Raises:
+        ValueError: If ``value`` is not a number from 0 to 1.
+
+    Example:
+        >>> Constant(0)(0.9)
+        0.0
+    """
 
     def __init__(self, value: float) -> None:
         self.value = fraction("value", value)
@@ -42,10 +65,18 @@ class Constant:
 
 
 class Step:
-    """Alpha is 0 before the progress ``at``, and ``value`` from there on.
+    """Train on focused inputs only, and then raise alpha in one jump.
 
-    >>> Step(0.5)(0.49), Step(0.5)(0.5)
-    (0.0, 1.0)
+    Args:
+        at: The progress at which alpha jumps. Before it, alpha is 0.
+        value: Alpha from then on.
+
+    Raises:
+        ValueError: If ``at`` or ``value`` is not a number from 0 to 1.
+
+    Example:
+        >>> Step(0.5)(0.49), Step(0.5)(0.5)
+        (0.0, 1.0)
     """
 
     def __init__(self, at: float, value: float = 1.0) -> None:
@@ -60,12 +91,20 @@ class Step:
 
 
 class PiecewiseLinear:
-    """Straight lines through ``points``, each a pair (progress, alpha).
+    """Move alpha along straight lines between given points.
 
     The line starts at (0, 0) and ends at (1, 1), unless a point gives another alpha at progress 0 or 1.
 
-    >>> PiecewiseLinear([(0.8, 0.5)])(0.4)
-    0.25
+    Args:
+        points: Pairs of (progress, alpha), in order of increasing progress.
+
+    Raises:
+        ValueError: If there is no point, a point is not a pair of numbers from 0 to 1, or the progress does not rise
+            from each point to the next.
+
+    Example:
+        >>> PiecewiseLinear([(0.8, 0.5)])(0.4)
+        0.25
     """
 
     def __init__(self, points: Sequence[Sequence[float]]) -> None:

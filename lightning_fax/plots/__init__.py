@@ -1,4 +1,7 @@
-"""Figures. Each function returns a matplotlib ``Figure``. They need the ``plots`` extra."""
+"""Figures of scores, runs and images. They need the ``plots`` extra.
+
+Each function returns a matplotlib ``Figure``. A notebook shows it, and ``figure.savefig("name.png")`` saves it.
+"""
 
 from importlib.util import find_spec
 

@@ -18,11 +18,25 @@ _MOST_BY_CLASS = 40
 
 
 def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
-    """Each class's recall with its 95% interval, before and after. Past 100 classes, the 100 lowest are shown.
+    """Plot each class's recall with its 95% interval, for one model or for two.
+
+    With more than 20 classes they are sorted by recall, and at most the lowest 100 are shown.
 
     Args:
-        before: A report, which is on validation data, or the scores before fine-tuning.
-        after: With scores as ``before``: the scores after it.
+        before: A ``Report``, which gives the validation scores before and after fine-tuning, or one model's ``Scores``.
+        after: If ``before`` is ``Scores``, a second model's scores to show beside them.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: If the two scores have different numbers of classes.
+
+    Example:
+        >>> from torch import nn
+        >>> from lightning_fax import evaluate
+        >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
+        >>> figure = recall(scores)
     """
     stages, where = _stages(before, after)
     size, last = len(stages[0].confusion), stages[-1]
@@ -35,13 +49,26 @@ def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
 
 
 def cells(before: Report | Scores, after: Scores | None = None) -> Figure:
-    """Each class's recall within each group, with its 95% interval and its number of samples, before and after.
+    """Plot each class's recall within each group, with its 95% interval and sample count, for one model or for two.
 
-    Empty cells are left out. Past 40 cells they are sorted by recall, and the 100 lowest are shown.
+    A cell is one class within one group, and empty cells are left out. With more than 40 cells they are sorted by
+    recall, and at most the lowest 100 are shown.
 
     Args:
-        before: A report, which is on validation data, or the scores before fine-tuning.
-        after: With scores as ``before``: the scores after it.
+        before: A ``Report``, which gives the validation scores before and after fine-tuning, or one model's ``Scores``.
+        after: If ``before`` is ``Scores``, a second model's scores to show beside them.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: If the scores have no groups, or the two scores have different classes or cells.
+
+    Example:
+        >>> from torch import nn
+        >>> from lightning_fax import evaluate
+        >>> batch = (torch.randn(200, 2), torch.arange(200) % 2, ["north"] * 100 + ["south"] * 100)
+        >>> figure = cells(evaluate(nn.Identity(), [batch], group_key=2))
     """
     stages, where = _stages(before, after)
     found = [sorted(scores._cell_recalls(), key=lambda cell: cell.label) for scores in stages]
@@ -70,10 +97,21 @@ def cells(before: Report | Scores, after: Scores | None = None) -> Figure:
 
 
 def confusion(scores: Report | Scores) -> Figure:
-    """The confusion matrix, coloured by each true class's shares. Up to 12 classes, cells show their counts.
+    """Plot the confusion matrix, with each entry coloured by its share of the true class.
+
+    With up to 12 classes, the counts are written in too.
 
     Args:
-        scores: The scores, or a report for those of its best round.
+        scores: A model's ``Scores``, or a ``Report`` for the validation scores after fine-tuning.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> from torch import nn
+        >>> from lightning_fax import evaluate
+        >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
+        >>> figure = confusion(scores)
     """
     scores = scores.best if isinstance(scores, Report) else scores
     counts = scores.confusion
@@ -88,7 +126,26 @@ def confusion(scores: Report | Scores) -> Figure:
 
 
 def pairs(selmix: SelMixFineTune) -> Figure:
-    """The latest round's gain matrix, and the distribution that pairs are drawn from."""
+    """Plot which pairs of classes SelMix prefers: the latest round's gains, and how likely each pair is to be drawn.
+
+    Args:
+        selmix: The callback, during or after a fit.
+
+    Returns:
+        A matplotlib figure with the two matrices. Their rows are anchors, and their columns are partners.
+
+    Raises:
+        ValueError: If ``selmix`` is not a ``SelMixFineTune``, or has not measured a round yet.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning_fax import SelMixDataModule, recipes
+        >>> model, data = recipes.Classifier(recipes.SmallConvNet(1)), recipes.LongTailedDigits()
+        >>> selmix = SelMixFineTune(offsets=False, verbose=False)
+        >>> trainer = Trainer(max_epochs=1, callbacks=[selmix], devices=1, barebones=True)
+        >>> trainer.fit(model, SelMixDataModule(data, steps_per_epoch=2))
+        >>> figure = pairs(selmix)
+    """
     if not isinstance(selmix, SelMixFineTune):
         raise UsageError(f"`pairs` needs the SelMixFineTune callback: a {type(selmix).__name__} keeps no gains.")
     gain, distribution, report = selmix.gain, selmix.pair_distribution, selmix.report

@@ -15,7 +15,21 @@ from lightning_fax.plots import _style
 
 
 def rounds(report: Report) -> Figure:
-    """The objective on validation data in each round, with the result marked, and the violation if any."""
+    """Plot the validation objective in each round of SelMix, with a star on the result.
+
+    If any round broke a constraint, a second panel shows by how much.
+
+    Args:
+        report: What ``fine_tune_head`` returned, or the ``report`` of a ``SelMixFineTune``.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> from lightning_fax import fine_tune_head, recipes
+        >>> report = fine_tune_head(recipes.SmallConvNet(1), recipes.LongTailedDigits(), steps=10, verbose=False)
+        >>> figure = rounds(report)
+    """
     broken = any(report.violations)
     figure = _style.figure(6.4, 4.6 if broken else 3.4)
     panels = figure.subplots(1 + broken, squeeze=False, sharex=True)[:, 0]
@@ -38,11 +52,22 @@ def rounds(report: Report) -> Figure:
 
 
 def alpha(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]], metric: str = "val_accuracy") -> Figure:
-    """Alpha and one logged metric over the epochs.
+    """Plot a logged metric above FaX's alpha, epoch by epoch.
 
     Args:
-        history: The ``metrics.csv`` of a ``CSVLogger``, or rows like its own, each with an "epoch".
-        metric: The name under which your module logs its accuracy.
+        history: The path of a ``CSVLogger``'s ``metrics.csv``, or rows like that file's, with the keys "epoch",
+            "fax/alpha" and ``metric``.
+        metric: The name under which your module logs the metric.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: If the history lacks the metric or alpha.
+        OSError: If the file cannot be read.
+
+    Example:
+        >>> figure = alpha([{"epoch": k, "fax/alpha": k / 4, "val_accuracy": 0.5 + k / 10} for k in range(4)])
     """
     if isinstance(history, str | os.PathLike):
         history = csv.DictReader(Path(history).read_text(encoding="utf-8-sig").splitlines())

@@ -25,13 +25,24 @@ def samples(
     columns: int = 8,
     model: nn.Module | None = None,
 ) -> Figure:
-    """Training samples as the model will be shown them, one row for each alpha. It needs no training.
+    """Show training images as FaX will give them to the model, in one row for each alpha. This needs no training.
 
     Args:
-        datamodule: The wrapped data.
-        alphas: The rows.
-        columns: How many samples to show, at most one batch.
-        model: Your LightningModule, if it has transfer hooks that change the inputs.
+        datamodule: Your data, wrapped with its focus.
+        alphas: The value of alpha in each row.
+        columns: How many images to show. They come from one batch.
+        model: Your LightningModule. It is needed only if it has transfer hooks that change the inputs.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: If the inputs are not images of shape (N, 1 or 3, H, W), or an alpha is not from 0 to 1.
+
+    Example:
+        >>> from lightning_fax import focus, recipes
+        >>> data = FaXDataModule(recipes.ColoredDigits(), focus=focus.Grayscale())
+        >>> figure = samples(data, alphas=(0, 1), columns=3)
     """
     views = [_images(view)[: count("columns", columns)] for view in training_views(datamodule, alphas, columns, model)]
     figure = _style.figure(0.9 * len(views[0]) + 1.1, 0.9 * len(views) + 0.1)
@@ -52,15 +63,28 @@ def grad_cam(
     covariates: Sequence[Tensor] = (),
     columns: int = 8,
 ) -> Figure:
-    """Where each model looks for the class that it predicts (Grad-CAM, through captum), one row a model.
+    """Show where each model looks for the class that it predicts, in one row for each model.
+
+    The heat maps are Grad-CAM (Selvaraju et al., 2017), as captum computes it.
 
     Args:
-        models: The classifiers, by the name to show.
-        inputs: Images, (N, C, H, W), as the models take them.
-        masks: Foreground masks. Each row then states the mean share of the attribution inside them, over all N.
+        models: The classifiers, each under the name to show.
+        inputs: Images of shape (N, 1 or 3, H, W), prepared as the models take them.
+        masks: A foreground mask for each image. Each row then states the mean share of the heat map that lies inside
+            the mask, over all N images.
         layer: The dotted name of the layer to explain. By default, the last feature map, after its activation.
-        covariates: Further arguments for the models, with a row for each image.
+        covariates: Further arguments for the models, each with a row for each image.
         columns: How many of the images to show.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ValueError: If the inputs are not images, the masks do not fit them, or a model has no such feature map.
+
+    Example:
+        >>> from lightning_fax.recipes import SmallConvNet
+        >>> figure = grad_cam({"untrained": SmallConvNet()}, torch.rand(2, 3, 16, 16))
     """
     images = _images(inputs)
     keep = None if masks is None else foreground_of(masks.cpu(), images).any(1)

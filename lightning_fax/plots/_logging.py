@@ -18,11 +18,20 @@ from lightning_fax.plots import _classes, _curves, _style
 
 
 class LogFigures(Callback):
-    """Sends the running method's figures to TensorBoard, MLflow or W&B. Other loggers get PNG files in `figures/`.
+    """A callback that sends the figures of a FaX or SelMix run to the Trainer's loggers.
+
+    TensorBoard, MLflow and W&B get them as images. For any other logger, they are saved as PNG files in ``figures/``
+    inside its folder.
 
     Args:
-        every_n_epochs: Send them this often, as well as at the end of training.
-        metric: For FaX: the logged metric to draw above alpha. A resumed run shows its own epochs only.
+        every_n_epochs: Send the figures this often. They are always sent at the end of training.
+        metric: For FaX, the logged metric to draw above alpha. A resumed run shows only the epochs since it resumed.
+
+    Raises:
+        ValueError: If ``every_n_epochs`` is not a positive whole number, or training starts without a logger.
+
+    Example:
+        >>> callbacks = [SelMixFineTune("min_recall"), LogFigures(every_n_epochs=5)]  # for Trainer(callbacks=...)
     """
 
     def __init__(self, *, every_n_epochs: int | None = None, metric: str = "val_accuracy") -> None:

@@ -33,17 +33,28 @@ class Images(Dataset):
 
 
 class CIFAR(LightningDataModule):
-    """Training images are shifted by up to 4 pixels and flipped. All images are scaled to [-2, 2].
+    """A DataModule for CIFAR-10 or CIFAR-100. Batches are ``(images, labels)``.
+
+    Training images are shifted by up to 4 pixels and flipped at random. All images are scaled to [-2, 2]. Nothing is
+    downloaded or read until a Trainer needs it.
 
     Args:
-        root: Where torchvision finds the data, or downloads it to.
+        root: The folder in which torchvision finds the data, or to which it downloads them.
         num_classes: 10 or 100.
-        train_file: In place of the download: an .npz file with `images` (N, 32, 32, 3), `labels` and `classes`.
+        train_file: An .npz file to read in place of the download. It holds ``images`` (N, 32, 32, 3) with values from
+            0 to 255, their ``labels``, and the names of the ``classes``.
         test_file: The same for the test images.
-        val_size: How many test images become validation data: the first ones of each class, in equal numbers.
-            They leave the test set.
-        batch_size: Images a batch.
-        num_workers: Loader processes.
+        val_size: How many test images to move to the validation set. They are the first ones of each class, in equal
+            numbers.
+        batch_size: The number of images in a batch.
+        num_workers: The number of processes that load batches.
+
+    Raises:
+        ValueError: If ``num_classes`` is not 10 or 100. In ``setup``, if a file cannot be read, has another number of
+            classes, or has too few images for ``val_size``.
+
+    Example:
+        >>> data = CIFAR("data", num_classes=100, val_size=5000)
     """
 
     def __init__(
@@ -103,18 +114,30 @@ class CIFAR(LightningDataModule):
 
 
 class LongTailedCIFAR(CIFAR):
-    """Long-tailed CIFAR. Its labelled, unlabeled, validation and test images never overlap.
+    """A DataModule for CIFAR whose training classes shrink from the first to the last, by a constant factor.
+
+    It can set further training images aside as an unlabeled pool. The labelled, unlabeled, validation and test images
+    never overlap. After ``setup("fit")``, the attribute ``train_counts`` has each class's number of labelled images,
+    and ``unlabeled`` is the pool.
 
     Args:
-        root: As in :class:`CIFAR`.
-        imbalance: The first class's size over the last one's, in the labelled and the unlabeled images alike.
-        largest: The first class's labelled images. By default, all that the pool leaves.
-        unlabeled_largest: The first class's images in the pool, which is the attribute `unlabeled`.
-        unlabeled_ratio: For FixMatch: how many pool images, in a weak and a strong view, go with each labelled one
-            in a training batch. With 0, batches are plain.
-        val_size: As in :class:`CIFAR`.
-        seed: Decides which images are kept.
-        options: The other arguments of :class:`CIFAR`.
+        root: The folder in which torchvision finds the data, or to which it downloads them.
+        imbalance: The size of the first class divided by that of the last, in the labelled images and in the pool.
+        largest: The first class's number of labelled images. By default, all that are not in the pool.
+        unlabeled_largest: The first class's number of images in the pool. With 0 there is no pool.
+        unlabeled_ratio: For ``FixMatch``: how many pool images a training batch has for each labelled one. With 0,
+            training batches are ``(images, labels)``.
+        val_size: How many test images to move to the validation set, in equal numbers from each class.
+        seed: Decides which images are labelled and which are in the pool. Keep it, and the sizes, the same between
+            training and fine-tuning.
+        **options: The other arguments of ``CIFAR``.
+
+    Raises:
+        ValueError: If ``unlabeled_ratio`` is set without a pool. In ``setup``, if a class has fewer images than are
+            asked for, or the last class would get none.
+
+    Example:
+        >>> data = LongTailedCIFAR(imbalance=100, largest=1500, unlabeled_largest=3000)  # the SelMix paper's split
     """
 
     def __init__(

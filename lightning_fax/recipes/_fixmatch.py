@@ -13,18 +13,34 @@ from lightning_fax.recipes._classifier import Classifier
 
 
 class FixMatch(Classifier):
-    """Trains on ``{"labelled": (images, labels), "unlabeled": (weak views, strong views)}``.
+    """A LightningModule that learns from labelled and unlabeled images together, by FixMatch (Sohn et al., 2020).
 
-    Add Lightning's ``EMAWeightAveraging`` for the averaged model. The checkpoint loads into a :class:`Classifier`
-    with the same network, which is the module to fine-tune.
+    Each unlabeled image comes in a weakly and a strongly augmented view. Where the network is confident about the weak
+    view, that prediction becomes the target for the strong one. A training batch is
+    ``{"labelled": (images, labels), "unlabeled": (weak_views, strong_views)}``, which ``LongTailedCIFAR`` gives when
+    its ``unlabeled_ratio`` is set.
+
+    Add Lightning's ``EMAWeightAveraging`` callback to average the weights, as the paper does. To fine-tune the result,
+    load the checkpoint into a ``Classifier`` with the same network.
 
     Args:
-        network: Maps images to logits.
-        threshold: The confidence from which a weak view's prediction becomes the strong view's target.
-        logit_adjusted: Add the log of the class prior to the logits in the labelled loss (Menon et al., 2021). The
-            prior is the DataModule's ``train_counts``.
-        lr: The rate of SGD with Nesterov momentum. It decays as cos(7 pi t / 16) over the run.
+        network: A module that maps images to logits.
+        threshold: The probability from which a weak view's prediction is used as a target.
+        logit_adjusted: Add the log of each class's frequency to the logits in the labelled loss, which corrects for
+            class imbalance (Menon et al., 2021). The frequencies come from the DataModule's ``train_counts``.
+        lr: The learning rate of SGD with Nesterov momentum. It is multiplied by cos(7 pi t / 16), where t runs from 0
+            to 1 over the fit.
         weight_decay: The L2 penalty.
+
+    Raises:
+        ValueError: If ``threshold`` is not from 0 to 1. During a fit, if the batches have no unlabeled part, or
+            ``logit_adjusted`` is set and the DataModule has no ``train_counts``.
+
+    Example:
+        >>> from lightning_fax.recipes import SmallConvNet
+        >>> model = FixMatch(SmallConvNet(), logit_adjusted=True)
+        >>> model(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
     """
 
     def __init__(

@@ -22,7 +22,21 @@ class _Pooled(nn.Module):
 
 
 class ResNet32(_Pooled):
-    """The 32-layer CIFAR ResNet of He et al. (2016), which MiSLAS trains."""
+    """The 32-layer CIFAR ResNet of He et al. (2016), which supervised SelMix starts from.
+
+    It maps RGB images of shape (N, 3, 32, 32) to logits. Its head is the layer ``fc``.
+
+    Args:
+        num_classes: The number of logits.
+
+    Raises:
+        ValueError: If ``num_classes`` is not a positive whole number.
+
+    Example:
+        >>> import torch
+        >>> ResNet32()(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, num_classes: int = 10) -> None:
         blocks = [_BasicBlock(*shape) for shape in _stages(16, [16, 32, 64], blocks=5)]
@@ -30,7 +44,21 @@ class ResNet32(_Pooled):
 
 
 class PreActResNet18(_Pooled):
-    """ResNet-18 with pre-activation blocks (He et al., 2016)."""
+    """ResNet-18 with pre-activation blocks (He et al., 2016), from the FaX paper's mixup experiments.
+
+    It maps RGB images of shape (N, 3, 32, 32) to logits. Its head is the layer ``fc``.
+
+    Args:
+        num_classes: The number of logits.
+
+    Raises:
+        ValueError: If ``num_classes`` is not a positive whole number.
+
+    Example:
+        >>> import torch
+        >>> PreActResNet18()(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, num_classes: int = 10) -> None:
         blocks = [_PreActBlock(*shape) for shape in _stages(64, [64, 128, 256, 512], blocks=2)]
@@ -38,7 +66,23 @@ class PreActResNet18(_Pooled):
 
 
 class WideResNet(_Pooled):
-    """The wide ResNet of Zagoruyko and Komodakis (2016). The defaults give WRN-28-2, which FixMatch trains."""
+    """The wide ResNet of Zagoruyko and Komodakis (2016). The defaults give WRN-28-2, which FixMatch trains.
+
+    It maps RGB images of shape (N, 3, 32, 32) to logits. Its head is the layer ``fc``.
+
+    Args:
+        num_classes: The number of logits.
+        depth: The number of layers: 10, 16, 22, 28 and so on.
+        widen: The factor by which the three stages are wider than 16, 32 and 64 channels.
+
+    Raises:
+        ValueError: If ``depth`` is not 6 * n + 4, or ``num_classes`` or ``widen`` is not a positive whole number.
+
+    Example:
+        >>> import torch
+        >>> WideResNet(depth=10, widen=1)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, num_classes: int = 10, *, depth: int = 28, widen: int = 2) -> None:
         widths = [width * count("widen", widen) for width in (16, 32, 64)]
@@ -47,7 +91,23 @@ class WideResNet(_Pooled):
 
 
 class PyramidNet(_Pooled):
-    """The bottleneck PyramidNet of Han et al. (2017). The defaults give PyramidNet-200, which widens by 240."""
+    """The bottleneck PyramidNet of Han et al. (2017). The defaults give PyramidNet-200.
+
+    It maps RGB images of shape (N, 3, 32, 32) to logits. Its head is the layer ``fc``.
+
+    Args:
+        num_classes: The number of logits.
+        depth: The number of layers: 11, 20, 29 and so on.
+        widening: How many channels the bottlenecks gain, in equal steps, from the first block to the last.
+
+    Raises:
+        ValueError: If ``depth`` is not 9 * n + 2, or ``num_classes`` is not a positive whole number.
+
+    Example:
+        >>> import torch
+        >>> PyramidNet(depth=11, widening=12)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, num_classes: int = 10, *, depth: int = 200, widening: int = 240) -> None:
         per_stage = _blocks_a_stage(depth, fixed=2, layers=9)

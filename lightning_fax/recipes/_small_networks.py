@@ -8,13 +8,22 @@ from lightning_fax._core.checks import count
 
 
 class SmallConvNet(nn.Module):
-    """Three convolutions with BatchNorm, for images from 8 to about 32 pixels wide.
+    """A network of three convolutions with BatchNorm, for images from 8 to about 32 pixels wide.
+
+    It maps images of shape (N, channels, H, W) to logits. Its head is the layer ``fc``.
 
     Args:
-        channels: 1 for gray images, 3 for colour.
-        num_classes: The head's size.
-        width: The first convolution's channels. The others have twice as many.
-        stride: The first convolution's stride. 2 suits images of 28 pixels and more.
+        channels: 1 for gray images, and 3 for colour images.
+        num_classes: The number of logits.
+        width: The first convolution's channels. The other two have twice as many.
+        stride: The first convolution's stride. Use 2 for images of 28 pixels and more.
+
+    Raises:
+        ValueError: If ``num_classes`` is not a positive whole number.
+
+    Example:
+        >>> SmallConvNet(channels=1)(torch.rand(2, 1, 8, 8)).shape
+        torch.Size([2, 10])
     """
 
     def __init__(self, channels: int = 3, num_classes: int = 10, *, width: int = 16, stride: int = 1) -> None:
@@ -30,7 +39,20 @@ class SmallConvNet(nn.Module):
 
 
 class KimNet(nn.Module):
-    """The small convolutional network of Kim et al. (2019), "Learning Not to Learn", for RGB images of any size."""
+    """The small convolutional network that Kim et al. (2019), "Learning Not to Learn", train on Colored MNIST.
+
+    It maps RGB images of any size, (N, 3, H, W), to logits. Its head is the layer ``fc``.
+
+    Args:
+        num_classes: The number of logits.
+
+    Raises:
+        ValueError: If ``num_classes`` is not a positive whole number.
+
+    Example:
+        >>> KimNet()(torch.rand(2, 3, 28, 28)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, num_classes: int = 10) -> None:
         super().__init__()

@@ -3,12 +3,12 @@
 from lightning_fax import _old_pickles, focus, functional, objectives, sampling, schedules  # noqa: F401
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.metric import ObjectiveMetric, evaluate_logits
-from lightning_fax._analysis.reports import Report, Scores
 from lightning_fax._analysis.outputs import Outputs
+from lightning_fax._analysis.reports import Report, Scores
 from lightning_fax._extract.evaluate import evaluate
 from lightning_fax._fax.compare import compare_focus
 from lightning_fax._fax.views import evaluate_focus
-from lightning_fax._workflows.compare import compare
+from lightning_fax._workflows.compare import compare, compare_outputs
 from lightning_fax._workflows.fine_tune import fine_tune_head
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
@@ -25,6 +25,7 @@ __all__ = [
     "SelMixFineTune",
     "compare",
     "compare_focus",
+    "compare_outputs",
     "evaluate",
     "evaluate_focus",
     "evaluate_logits",

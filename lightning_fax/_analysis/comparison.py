@@ -6,17 +6,26 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.reports import Scores, accuracy_of
+from lightning_fax._analysis.splits import Splits
 from lightning_fax._core.checks import UsageError, choice, format_version
 from lightning_fax._core.files import AnyPath, atomic_write, csv_text
 from lightning_fax._core.tables import plain, table
 from lightning_fax._render.page import Page, Remedies, write
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 3
+
+
+class Fit(NamedTuple):
+    """What a remedy made: its final head, and each validation row's logits from a head that never used that row."""
+
+    head: HeadWeights
+    out_of_fold: Tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,8 @@ class Comparison:
         test: Each method's scores on test data, where there is some. They never influence ``best``.
         best: The method with the highest validation value, of those that meet the floors or else come nearest.
             Of equals, it is the most accurate.
+        estimate: The objective to expect from ``best`` on new data. It allows for the luck in picking the best of
+            several. A comparison that was stored without one has None.
         tied: The other methods that a paired bootstrap cannot tell from the best, at 95%.
         intervals: The 95% interval of each validation value.
         floors_met: Whether each method's final model meets the floors on the validation data. Empty without floors.
@@ -49,7 +60,11 @@ class Comparison:
     views: dict[str, dict[str, Scores]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     offsets: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    estimate: float | None = field(default=None, kw_only=True)
     _apply: Callable[[nn.Module, str], None] | None = field(default=None, compare=False)
+    _fits: Mapping[str, Fit] | None = field(default=None, compare=False, kw_only=True)
+    _splits: Splits | None = field(default=None, compare=False, kw_only=True)
+    _test_interval: tuple[float, float] | None = field(default=None, compare=False, kw_only=True)
 
     def apply(self, model: nn.Module, method: str | None = None) -> None:
         """Change ``model`` in place into what ``method`` made of it, by default the best.
@@ -83,6 +98,7 @@ class Comparison:
         return {
             "format_version": _FORMAT_VERSION,
             "best": self.best,
+            "estimate": self.estimate,
             "tied": list(self.tied),
             "intervals": {name: list(ends) for name, ends in self.intervals.items()},
             "floors_met": dict(self.floors_met),
@@ -115,10 +131,11 @@ class Comparison:
             {view: opened(scores) for view, scores in stored["views"].items()},
             tuple(stored["notes"]),
             {name: tuple(values) for name, values in stored["offsets"].items()},
+            estimate=stored.get("estimate"),
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_apply": None}  # it holds a Trainer and the data
+        return {**vars(self), "_apply": None, "_fits": None, "_splits": None}  # they hold a Trainer and the data
 
     def __repr__(self) -> str:
         return "\n".join([self._title(), table(*self._table()), *self._remarks()])

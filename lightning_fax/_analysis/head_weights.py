@@ -1,16 +1,15 @@
 """A head's weights, apart from any model."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
-from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_fax._analysis.splits import Split
 from lightning_fax._core.logits import by_class, predictions
-from lightning_fax._extract.head import Head
 
-_HALVES = {"16": torch.float16, "bf16": torch.bfloat16}
 CHUNK = 2048  # rows at a time, which bounds the temporaries
 
 
@@ -21,24 +20,12 @@ class HeadWeights:
     Its values are those that ``dtype``, the layer's own, can hold, so it predicts as the model will.
     """
 
+    takes: ClassVar[str] = "features"
+
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
     half: torch.dtype | None = None  # what the model rounds the layer's inputs and outputs to
-
-    @classmethod
-    def of(cls, head: Head) -> "HeadWeights":
-        weight, bias = head.layer.weight, head.layer.bias
-        if not isinstance(weight, nn.Parameter):
-            raise head.problem("computes its weight from other parameters", "Use the SelMixFineTune callback.")
-        wide = weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32))
-        return cls(wide, None, weight.dtype).holding(weight, bias)
-
-    def under(self, trainer: Trainer) -> "HeadWeights":
-        """Return it on the Trainer's device, and rounding as the Trainer's precision does."""
-        own = self.dtype if self.dtype.itemsize < 4 else None
-        half = _HALVES.get(trainer.precision_plugin.precision.partition("-")[0], own)
-        return replace(self.to(trainer.strategy.root_device), half=half)
 
     def to(self, device: torch.device | str) -> "HeadWeights":
         return replace(self, weight=self.weight.to(device), bias=None if self.bias is None else self.bias.to(device))
@@ -71,6 +58,13 @@ class HeadWeights:
         """N by K, on the host."""
         return torch.cat([self._logits(rows).cpu() for rows in features.split(CHUNK)])
 
+    def logits_of(self, split: Split) -> Tensor:
+        """Return its logits for a split's rows, from their features or their logits, whichever it takes."""
+        return self.logits(getattr(split, self.takes))
+
+    def classes_of(self, split: Split) -> Tensor:
+        return self.predict(getattr(split, self.takes))
+
     def predict(self, features: Tensor) -> Tensor:
         return torch.cat([predictions(self._logits(rows)).cpu() for rows in features.split(CHUNK)])
 
@@ -86,11 +80,15 @@ class HeadWeights:
 
 
 class Shift(HeadWeights):
-    """Stands in for the head of a model that has no linear one. Its features are the model's logits."""
+    """One offset a class, added to the model's own logits. It stands in for a head whose weights are not known."""
+
+    takes = "logits"
 
     @classmethod
     def zero(cls, logits: Tensor) -> "Shift":
         return cls(logits.new_zeros(logits.shape[1], 0), logits.new_zeros(logits.shape[1]), logits.dtype)
 
     def _logits(self, rows: Tensor) -> Tensor:
+        is_softmax = len(rows) and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.01
+        rows = rows.clamp_min(torch.finfo(rows.dtype).tiny).log() if is_softmax else rows
         return rows if self.bias is None else rows + self.bias

@@ -1,6 +1,5 @@
-"""What every remedy works on: cached features, an objective, the model's head, and folds of the validation rows."""
+"""What every remedy works on: the splits, an objective, the model's head, and folds of the validation rows."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,17 +7,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_fax._analysis.counts import count_into
-from lightning_fax._analysis.head_weights import HeadWeights
+from lightning_fax._analysis.estimates import with_sample_size
+from lightning_fax._analysis.folds import FOLDS, dealing_order
+from lightning_fax._analysis.head_weights import HeadWeights, Shift
 from lightning_fax._analysis.offsets import search_offsets
-from lightning_fax._analysis.reports import Scores, score
+from lightning_fax._analysis.ordering import WORST, rank_key
+from lightning_fax._analysis.reports import Scores, score_rows
 from lightning_fax._analysis.splits import Split, Splits
-from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import TOLERANCE, check_groups, with_group_names
 
-FOLDS = 4
 _PUSHES = 8
 Held = frozenset[int]  # the folds that a head must not use, for training or for any choice
 NONE_HELD: Held = frozenset()
@@ -26,34 +25,59 @@ NONE_HELD: Held = frozenset()
 
 @dataclass(frozen=True)
 class Problem:
-    """``objective`` is bound, and ``start`` is the model's own head."""
+    """The task of finding a better head.
+
+    Attributes:
+        objective: The objective, bound to the data.
+        splits: The rows.
+        start: The model's own head, or a ``Shift`` of its logits where the head is not known. Where there are no
+            logits either, it is a head of zeros.
+    """
 
     objective: Objective
     splits: Splits
     start: HeadWeights
 
     @classmethod
-    def of(cls, objective: Objective, cache: Splits, start: HeadWeights) -> "Problem":
-        check_groups(objective, cache.group_names is not None)
-        bound = objective.bind(cache.train_counts.tolist(), cache.class_names)
-        return cls(with_group_names(bound, cache.group_names), cache, start)
+    def of(cls, objective: Objective, splits: Splits, head: HeadWeights | None = None) -> "Problem":
+        check_groups(objective, splits.group_names is not None)
+        counts, logits = splits.train_counts, splits.validation.logits
+        bound = objective.bind(None if counts is None else counts.tolist(), splits.class_names)
+        rows = splits.validation
+        start = head or (_head_of_zeros(splits) if logits is None else Shift.zero(logits))
+        bound = with_sample_size(
+            with_group_names(bound, splits.group_names),
+            rows.labels,
+            splits.num_classes,
+            groups=rows.groups,
+            num_groups=splits.num_groups,
+            units=rows.units,
+        )
+        return cls(bound, splits, start)
+
+    @cached_property
+    def linear(self) -> HeadWeights:
+        """A head with the shape, the type and the device that the fitted ones must have."""
+        return _head_of_zeros(self.splits) if isinstance(self.start, Shift) else self.start
 
     @cached_property
     def folds(self) -> Tensor:
-        return self._places % FOLDS
+        return self._turns % FOLDS
+
+    @property
+    def independent_samples(self) -> int:
+        return int(self._turns.max()) + 1
 
     @cached_property
-    def _places(self) -> Tensor:
-        """Rows are dealt out by class and then by group, in an order that is otherwise random but always the same."""
+    def _turns(self) -> Tensor:
         split = self.splits.validation
-        keys = split.labels * self.splits.num_groups + (0 if split.groups is None else split.groups)
-        shuffled = torch.randperm(len(keys), generator=draws.generator("folds"))
-        return shuffled[keys[shuffled].argsort(stable=True)].argsort()
+        strata = split.labels * self.splits.num_groups + (0 if split.groups is None else split.groups)
+        return dealing_order(strata, split.units)
 
     @property
     def needs_fresh_head(self) -> bool:
         """SelMix's steps are too small to unlearn a shortcut, and soon memorise the few samples that go against it."""
-        return self.splits.view is not None or self.splits.has_training_groups
+        return self.splits.view is not None or self.splits.has_training_groups or not self.linear.weight.any()
 
     def usable(self, held: Held) -> Tensor:
         """Which validation rows lie outside the held folds."""
@@ -67,38 +91,34 @@ class Problem:
 
     def scores(self, predicted: Tensor, held: Held = NONE_HELD) -> Scores:
         """Score the usable rows, given a class for every validation row."""
-        rows = self.usable(held)
-        return self._scores(self.cells(self.splits.validation)[rows], predicted[rows], self.splits.group_names)
-
-    def test_scores(self, head: HeadWeights) -> Scores | None:
-        test, names = self.splits.test, self.splits.test_group_names
-        if test is None or (self.objective.needs_groups and names is None):
-            return None
-        return self._scores(self.cells(test), head.predict(test.features), names)
-
-    def _scores(self, cells: Tensor, predicted: Tensor, group_names: tuple[str, ...] | None) -> Scores:
-        size = self.start.num_classes
-        counts = torch.zeros((len(group_names), size, size) if group_names else (size, size), dtype=torch.long)
-        count_into(counts.view(-1, size), cells, predicted)
-        return score(with_group_names(self.objective, group_names), counts)
+        split, rows = self.splits.validation, self.usable(held)
+        groups, units = (None if part is None else part[rows] for part in (split.groups, split.units))
+        return score_rows(
+            self.objective,
+            split.labels[rows],
+            predicted[rows],
+            self.splits.num_classes,
+            groups=groups,
+            num_groups=self.splits.num_groups,
+            units=units,
+        )
 
     def scores_of(self, head: HeadWeights, held: Held = NONE_HELD) -> Scores:
-        return self.scores(head.predict(self.splits.validation.features), held)
+        return self.scores(head.classes_of(self.splits.validation), held)
 
     def logits(self, head: HeadWeights) -> Tensor:
-        return head.logits(self.splits.validation.features)
+        return head.logits_of(self.splits.validation)
 
     def best(self, heads: Iterable[HeadWeights], held: Held) -> HeadWeights:
-        """Of equals, the first."""
-        return max(heads, key=lambda head: self.rank_key(head.predict(self.splits.validation.features), held))
+        """Return the best-scoring head. Ties go to the first."""
+        return max(heads, key=lambda head: self.rank_key(head.classes_of(self.splits.validation), held))
 
     def rank_key(self, predicted: Tensor, held: Held) -> tuple[float, float]:
-        """Higher is better: the least violation, then the highest value. Last is a user's function that gives NaN."""
+        """Return the rank of these predictions. Those for which a user's function gives NaN rank last."""
         try:
-            scores = self.scores(predicted, held)
+            return rank_key(self.scores(predicted, held))
         except UsageError:
-            return -math.inf, -math.inf
-        return -round(scores.violation / TOLERANCE), scores.value
+            return WORST
 
     def correct_rounding(self, head: HeadWeights, held: Held) -> HeadWeights:
         """Half precision may round away offsets that just meet a floor. Push on until they hold."""
@@ -116,7 +136,7 @@ class Problem:
         ``useful_offsets`` takes five searches, which is too many inside every fold of every remedy.
         """
         usable, plain = self.usable(held), logits.argmax(1)
-        first, predicted = self._places // FOLDS % 2 == 0, plain.clone()
+        first, predicted = self._turns // FOLDS % 2 == 0, plain.clone()
         for half in (first, ~first):
             if (usable & ~half).any():
                 predicted[half] = (logits[half] + self._search(logits, usable & ~half)).argmax(1)
@@ -126,3 +146,8 @@ class Problem:
         split = self.splits.validation
         groups = None if split.groups is None else split.groups[rows]
         return search_offsets(self.objective, logits[rows], split.labels[rows], groups)
+
+
+def _head_of_zeros(splits: Splits) -> HeadWeights:
+    features, size = splits.validation.features, splits.num_classes
+    return HeadWeights(features.new_zeros(size, features.shape[1]), features.new_zeros(size), features.dtype)

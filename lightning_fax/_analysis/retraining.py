@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_fax._analysis.folds import FOLDS
 from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.logistic import Rows, Solver
-from lightning_fax._analysis.problem import FOLDS, Held, Problem
+from lightning_fax._analysis.problem import Held, Problem
 from lightning_fax._analysis.splits import Split
 
 _LEVELS = 13  # of the penalty, which starts at the number of rows and falls by _FALL
@@ -22,7 +23,7 @@ class Retraining:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._validation = problem, problem.splits.validation
-        self._solver = cache(lambda: Solver(problem.start, self._training.features))
+        self._solver = cache(lambda: Solver(problem.linear, (problem.splits.training or self._validation).features))
         self._on_training, self._on_both = cache(self._fit_training), cache(self._fit_both)
         self._on_validation = cache(self._fit_validation)
         self._level = cache(lambda held: self._lowest_loss(held, lambda k: problem.logits(self._on_training(k))))

@@ -1,4 +1,4 @@
-"""Groups that are no field of the batch: a list in ``groups=``, or a data set's own ``groups``."""
+"""Values for each sample that are no field of the batch: a list from the user, or a data set's own attribute."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -23,18 +23,18 @@ _PROBED = 32
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def by_sample(layout: fields.Layout, datamodule: Any, dataset: Any) -> list[str] | None:
+def by_sample(layout: fields.Layout, datamodule: Any, dataset: Any, split: str | None = None) -> list[str] | None:
     """Return the group of each sample of ``dataset``, from ``groups=`` or else from its own ``groups``."""
     if layout.group_keys or not hasattr(dataset, "__len__"):
         return None
     if layout.groups is not None:
-        given = _given(layout.groups, datamodule, dataset)
+        given = given_for(dataset, "groups", layout.groups, datamodule, split)
         return None if given is None else _few(named([given], layout))
     try:
-        exposed = _exposed(dataset)
+        exposed = exposed_by(dataset, "groups")
         return None if exposed is None else _few(named([exposed], layout))
     except UsageError as error:  # nobody asked for these
-        warnings.warn(f"The data set's `groups` are left aside. {error}", stacklevel=2)
+        warnings.warn(f"The data set's `groups` are not used. {error}", stacklevel=2)
         return None
 
 
@@ -43,7 +43,7 @@ def by_batch(layout: fields.Layout, datamodule: Any, loader: Any) -> Iterator[li
     found = by_sample(layout, datamodule, getattr(loader, "dataset", None))
     if found is None:
         return None
-    if not _keeps_order(layout, loader):
+    if not keeps_order(layout, loader):
         problem = f"The held-out loader shuffles, sorts or drops samples, {CANNOT_FOLLOW}"
         if layout.groups is not None:
             raise UsageError(problem)
@@ -52,10 +52,19 @@ def by_batch(layout: fields.Layout, datamodule: Any, loader: Any) -> Iterator[li
     return ([found[index] for index in batch] for batch in loader.batch_sampler)
 
 
-def _keeps_order(layout: fields.Layout, loader: Any) -> bool:
-    batches = loader.batch_sampler
-    if batches is None or isinstance(getattr(batches, "sampler", None), _RANDOM) or list(batches) != list(batches):
+def keeps_order(layout: fields.Layout, loader: Any) -> bool:
+    """Whether the loader's rows come in the order of its batch sampler, and in the same order on every pass."""
+    return samples_alike(loader) and collates_in_order(layout, loader)
+
+
+def samples_alike(loader: Any) -> bool:
+    batches = getattr(loader, "batch_sampler", None)
+    if batches is None or isinstance(loader.dataset, data.IterableDataset):
         return False
+    return not isinstance(getattr(batches, "sampler", None), _RANDOM) and list(batches) == list(batches)
+
+
+def collates_in_order(layout: fields.Layout, loader: Any) -> bool:
     if loader.collate_fn is not data.default_collate:
         with suppress(Exception), isolate_rng():  # a probe that cannot run steps aside
             drawn = torch.randint(len(loader.dataset), (_PROBED,), generator=draws.generator("order"))
@@ -72,26 +81,30 @@ def _few(groups: list[str]) -> list[str]:
     return groups
 
 
-def _given(groups: Any, datamodule: Any, dataset: Any) -> Any:
-    """Return the entry of ``groups`` for the split of ``dataset``. A bare list goes to the first split of its size."""
-    datasets = {split: found for split in SPLITS if (found := _dataset_of(datamodule, split)) is not None}
-    sizes = {split: len(found) for split, found in datasets.items()}
-    if not isinstance(groups, Mapping):
-        if len(groups) not in sizes.values():
-            raise UsageError(f"`groups` has {len(groups)} entries, but the data sets have {sizes}.")
-        groups = {next(split for split, size in sizes.items() if size == len(groups)): groups}
-    same = [split for split, found in datasets.items() if found is dataset]
-    splits = same or [split for split, size in sizes.items() if size == len(dataset)]
-    if (split := next((split for split in splits if split in groups), None)) is None:
+def given_for(dataset: Any, option: str, given: Any, datamodule: Any, split: str | None) -> Any:
+    """Return the entry of the user's ``option`` for ``dataset``. A bare list goes to the first split of its size."""
+    if not isinstance(given, Mapping) or split is None:
+        datasets = {name: found for name in SPLITS if (found := _dataset_of(datamodule, name)) is not None}
+        datasets = datasets or {"val": dataset}
+        sizes = {name: len(found) for name, found in datasets.items()}
+    if not isinstance(given, Mapping):
+        if len(given) not in sizes.values():
+            raise UsageError(f"`{option}` has {len(given)} entries, but the data sets have {sizes}.")
+        given = {next(name for name, size in sizes.items() if size == len(given)): given}
+    if split is None:
+        same = [name for name, found in datasets.items() if found is dataset]
+        splits = same or [name for name, size in sizes.items() if size == len(dataset)]
+        split = next((name for name in splits if name in given), None)
+        if split and len(splits) > 1 and not same:
+            raise UsageError(
+                f"The splits {splits} have one size and are built anew for each loader, so `{option}=` cannot tell "
+                f"them apart. Give each data set a `{option}` attribute, or put the values in the batch."
+            )
+    if split not in given:
         return None
-    if len(splits) > 1 and not same:
-        raise UsageError(
-            f"The splits {splits} have one size and are built anew for each loader, so `groups=` cannot tell them "
-            "apart. Give each data set a `groups` attribute, or use `group_key`."
-        )
-    if len(groups[split]) != len(dataset):
-        raise UsageError(f"`groups` has {len(groups[split])} entries, but the {split} set has {len(dataset)} samples.")
-    return groups[split]
+    if len(given[split]) != len(dataset):
+        raise UsageError(f"`{option}` has {len(given[split])} entries, but the {split} set has {len(dataset)} samples.")
+    return given[split]
 
 
 def _dataset_of(datamodule: Any, split: str) -> Any:
@@ -102,14 +115,14 @@ def _dataset_of(datamodule: Any, split: str) -> Any:
         return None
 
 
-def _exposed(dataset: Any) -> np.ndarray | None:
+def exposed_by(dataset: Any, attribute: str) -> np.ndarray | None:
     if is_plain(dataset, data.Subset):
-        found = _exposed(dataset.dataset)
+        found = exposed_by(dataset.dataset, attribute)
         return None if found is None else found[np.asarray(dataset.indices, dtype=int)]
     if is_plain(dataset, data.ConcatDataset):
-        parts = [found for part in dataset.datasets if (found := _exposed(part)) is not None]
+        parts = [found for part in dataset.datasets if (found := exposed_by(part, attribute)) is not None]
         return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
-    values: Any = getattr(dataset, "groups", None)
-    if isinstance(values, Mapping) or not hasattr(values, "__len__") or len(values) != len(dataset):
+    values: Any = getattr(dataset, attribute, None)
+    if isinstance(values, Mapping | str) or not hasattr(values, "__len__") or len(values) != len(dataset):
         return None
     return np.asarray(values.tolist() if isinstance(values, Tensor) else values, dtype=object)

@@ -49,10 +49,10 @@ def run_selmix(
     progress: Callable[[range], Iterable[int]] = iter,
 ) -> Run:
     """Steer by the usable validation rows. If the head ``fresh`` does better than the model's, it is round 1."""
-    cache, start = problem.splits, problem.start
+    cache, start = problem.splits, problem.linear
     labelled = drawn_by(problem)
     steering = _Steering(problem, held, settings, labelled.counts)
-    if fresh and problem.best([start, fresh], held) is start:
+    if fresh and start.weight.any() and problem.best([start, fresh], held) is start:
         fresh = None
     heads = dict(enumerate([start, fresh] if fresh else [start]))
     for head in heads.values():
@@ -100,14 +100,16 @@ def drawn_by(problem: Problem) -> ClassIndex:
 
 def try_out(problem: Problem, settings: Settings) -> None:
     """Let an objective that SelMix cannot follow fail before the long passes."""
-    _Steering(problem, NONE_HELD, settings, problem.splits.train_counts).measure(problem.start)
+    assert problem.splits.train_counts is not None
+    _Steering(problem, NONE_HELD, settings, problem.splits.train_counts).measure(problem.linear)
 
 
 class _Steering:
     """Measures each round on the usable validation rows, and keeps the best head."""
 
     def __init__(self, problem: Problem, held: Held, settings: Settings, drawn: Tensor) -> None:
-        self.rounds, self.best = Rounds(settings), problem.start
+        self.rounds, self.best = Rounds(settings), problem.linear
+        assert problem.splits.train_counts is not None
         self.rounds.bind(problem.splits.train_counts, problem.splits.class_names)
         self._cache, self._drawn, self._rows = problem.splits, drawn, problem.usable(held)
         self._feature_sums: Tensor | None = None  # the features are fixed, so they are summed once

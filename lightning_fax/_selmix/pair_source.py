@@ -24,7 +24,7 @@ from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.transfer import has_transfer_hooks
 from lightning_fax._selmix.pair_batches import PairBatches, PairRequest, PoolBatches
 from lightning_fax._selmix.pairs import ClassIndex, PairPlan
-from lightning_fax._selmix.training_set import TrainingSet
+from lightning_fax._selmix.training_set import TrainingSet, batch_rows
 
 
 class PairSource:
@@ -43,9 +43,9 @@ class PairSource:
         self.base, self.layout, self.focusing, self.steps = base, layout, focusing, steps
         self._unlabeled = unlabeled if unlabeled is None or isinstance(unlabeled, str) else _checked_pool(unlabeled)
         self._labels, self._rows = labels, rows
-        self._reset()
+        self.reset()
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._plan: tuple[PairPlan, Position] | None = None
         self._training: TrainingSet | None = None
         self._class_of_label: dict[int, int] = {}
@@ -56,7 +56,7 @@ class PairSource:
         self._cells: tuple[str, ...] | None = None
 
     def setup(self, stage: str) -> None:
-        self._reset()
+        self.reset()
         setup_keeping_split(self.base, stage)
 
     def follow(self, plan: PairPlan, start: Position) -> None:
@@ -67,6 +67,13 @@ class PairSource:
         if self._training is None:
             self._training = TrainingSet(self.base, self.layout, self._labels, self._rows)
         return self._training
+
+    @property
+    def given_labels(self) -> Any:
+        return self._labels
+
+    def batch_rows(self, loader: Any) -> int:
+        return batch_rows(loader, self._rows)
 
     def pool(self) -> Any:
         if not isinstance(self._unlabeled, str):

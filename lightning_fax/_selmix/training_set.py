@@ -1,15 +1,13 @@
 """The samples that the user's training loader can give, with their labels."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.utils import data
 from tqdm.auto import tqdm
 
 from lightning_fax._core import groups
@@ -18,6 +16,7 @@ from lightning_fax._core.fields import Layout
 from lightning_fax._core.logits import in_range, labels_of
 from lightning_fax._extract import group_lists
 from lightning_fax._extract.labels import exposed_labels
+from lightning_fax._lightning.loaders import PlainBatches, raising, reachable_indices
 from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
 from lightning_fax._selmix.pairs import ClassIndex, by_cell
 
@@ -25,28 +24,25 @@ _DEFAULT_ROWS = 64
 _LEAST_PASS_ROWS = 32
 
 
-@dataclass(frozen=True)
-class PlainBatches:
-    dataset: Any
-    collate: Any
-
-    @property
-    def datasets(self) -> list[Any]:
-        return [self.dataset]
-
-    def __getitem__(self, indices: list[int]) -> Any:
-        return self.collate(fetch(self.dataset, indices))
+def batch_rows(loader: Any, given: int | None) -> int:
+    """Return the rows of a batch of pairs: those given, or else the loader's, rounded down to an even number."""
+    rows = getattr(getattr(loader, "batch_sampler", None), "batch_size", _DEFAULT_ROWS)
+    return given or max(2, rows - rows % 2)
 
 
 class TrainingSet:
     def __init__(self, base: Any, layout: Layout, labels: Any, rows: int | None) -> None:
         way_out = "Give it one map-style data set in a plain DataLoader; a stream can be stored as one first."
         self.loader = indexable_loader(base.train_dataloader(), "SelMix", way_out)
-        self.indices = _reachable(self.loader)
+        if (indices := reachable_indices(self.loader)) is None:
+            raise UsageError(
+                "SelMix cannot tell which samples the training loader's sampler keeps out, and would draw held-out "
+                "ones. It does its own sampling, so give it a plain loader over `Subset(dataset, train_indices)`."
+            )
+        self.indices = indices
         if len(self.indices) == 0:
             raise UsageError("The training set is empty.")
-        base_rows = getattr(self.loader.batch_sampler, "batch_size", _DEFAULT_ROWS)
-        self.rows = rows or max(2, base_rows - base_rows % 2)
+        self.rows = batch_rows(self.loader, rows)
         self.batches = PlainBatches(self.loader.dataset, self.loader.collate_fn)
         self._base, self._layout, self._given = base, layout, labels
         self._by_class: dict[Any, ClassIndex] = {}
@@ -106,14 +102,6 @@ class TrainingSet:
         return tqdm(batches, title, len(chunks), leave=False, disable=hidden)
 
 
-def raising(loader: Iterable[Any]) -> Iterator[Any]:
-    with isolate_rng():
-        for batch in loader:
-            if isinstance(batch, UsageError):
-                raise batch
-            yield batch
-
-
 @dataclass(frozen=True)
 class _Labels:
     """Collates samples one at a time, so that a ``collate_fn`` that sorts cannot give one another's label."""
@@ -135,28 +123,3 @@ class _Groups(_Labels):
 
     def __getitem__(self, indices: list[int]) -> Any:
         return groups.in_batch(self.layout, self.batches[indices])
-
-
-def _reachable(loader: Any) -> Tensor:
-    """Return, sorted, the indices that the loader's sampler can give. The rest of its data set may be held out."""
-    batches = loader.batch_sampler
-    if isinstance(batches, list | tuple):
-        return torch.tensor([index for batch in batches for index in batch], dtype=torch.long).unique()
-    sampler = batches.sampler if _iterates_as(batches, data.BatchSampler) else batches
-    if _iterates_as(sampler, data.SequentialSampler, data.RandomSampler):
-        return torch.arange(len(sampler.data_source))
-    if _iterates_as(sampler, data.DistributedSampler):
-        return torch.arange(len(sampler.dataset))
-    if _iterates_as(sampler, data.WeightedRandomSampler):
-        return sampler.weights.nonzero()[:, 0]
-    listed = sampler.indices if _iterates_as(sampler, data.SubsetRandomSampler) else sampler
-    if isinstance(listed, list | tuple | range) or hasattr(listed, "__array__"):
-        return torch.as_tensor(listed, dtype=torch.long).unique()
-    raise UsageError(
-        f"SelMix cannot tell which samples the training loader's {type(sampler).__name__} keeps out, and would draw "
-        "held-out ones. It does its own sampling, so give it a plain loader over `Subset(dataset, train_indices)`."
-    )
-
-
-def _iterates_as(sampler: Any, *kinds: Any) -> bool:
-    return any(isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__ for kind in kinds)

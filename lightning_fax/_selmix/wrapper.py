@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.fields import Layout, as_keys
 from lightning_fax._core.groups import grouping
+from lightning_fax._extract.row_values import by_split
 from lightning_fax._lightning.wrapper import Wrapper, layout_of, unwrapped
 from lightning_fax._selmix.pair_source import PairSource
 
@@ -38,6 +39,9 @@ class SelMixDataModule(Wrapper):
         groups: In place of ``group_key``: each sample's group, as ``{"train": ..., "val": ..., "test": ...}`` or one
             split's list alone. By default, a data set's own ``groups``.
         group_names: The names of groups 0, 1 and so on.
+        keep_together: The patient, user or day that each sample is from: a batch field, or values in the form of
+            ``groups``. Folds, intervals and ``confidence`` then treat the rows of one patient as dependent. By
+            default, a data set's own ``keep_together``.
         drop_keys: Fields that your steps do not expect, such as the group's.
     """
 
@@ -57,6 +61,7 @@ class SelMixDataModule(Wrapper):
         group_key: int | str | Sequence[int | str] | None = None,
         groups: Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
         group_names: Sequence[str] | None = None,
+        keep_together: int | str | Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
         drop_keys: int | str | Sequence[int | str] = (),
     ) -> None:
         rows = None if batch_size is None else count("batch_size", batch_size, low=2)
@@ -68,6 +73,7 @@ class SelMixDataModule(Wrapper):
             inner if layout == Layout() else layout,
             drop_keys=tuple(dict.fromkeys((*inner.drop_keys, *as_keys(drop_keys)))),
             class_names=names,
+            keep_together=by_split(keep_together),
             **grouping(group_key, groups, group_names),
         )
         focusing = vars(base).get("focusing") if isinstance(base, Wrapper) else None

@@ -15,14 +15,12 @@ from lightning_fax._analysis.problem import NONE_HELD, Problem
 from lightning_fax._analysis.reports import Report
 from lightning_fax._analysis.retraining import Retraining
 from lightning_fax._core import limits
-from lightning_fax._core.checks import count, positive
-from lightning_fax._extract.head import find_head
-from lightning_fax._extract.reading import Reader, wrapped
-from lightning_fax._extract.replace_head import replace_head
-from lightning_fax._extract.runner import running, whole_loader
+from lightning_fax._core.checks import UsageError, count, positive
 from lightning_fax._selmix.finishing import NO_BIAS, with_offsets
 from lightning_fax._selmix.on_features import Run, Schedule, run_selmix, try_out
 from lightning_fax._selmix.rounds import Settings
+from lightning_fax._selmix.wrapper import SelMixDataModule
+from lightning_fax._workflows.sources import Source
 from lightning_fax.objectives import Objective
 
 
@@ -68,27 +66,26 @@ def fine_tune_head(
         verbose: Show progress.
     """
     settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
-    steps, lr, data = count("steps", steps), positive("lr", lr), wrapped(datamodule)
-    source, target = data.pair_source, find_head(model, head)
-    limits.check_classes(target.num_classes)
-    start, run = HeadWeights.of(target), partial(running, model, trainer, data, head=target, forward=forward)
-    with run(verbose=verbose) as runner:
-        source.base.prepare_data()
-        source.setup("fit")
-        reader, start = Reader(runner, source), start.under(runner.trainer)
-        reader.check_memory(target.width)
-        cache = reader.validation()
-        try_out(Problem.of(settings.objective, cache, start), settings)
-        problem = Problem.of(settings.objective, reader.with_training(cache, settings.objective.needs_groups), start)
-        fresh = Retraining(problem).balanced(NONE_HELD) if problem.needs_fresh_head else None
-        schedule = Schedule(steps, source.steps, source.training.rows, lr, torch.initial_seed() % 2**63)
-        rounds = run_selmix(
-            problem, NONE_HELD, settings, schedule, fresh, partial(runner.progress, title="SelMix rounds")
-        )
-        tuned, report = _result(problem, rounds, offsets)
-        weights, report = runner.trainer.strategy.broadcast((tuned.state_dict(), report))  # ranks may differ in draws
-        loader = whole_loader(source.base.val_dataloader())
-    replace_head(target, weights, run, loader)
+    steps, lr = count("steps", steps), positive("lr", lr)
+    data = datamodule if isinstance(datamodule, SelMixDataModule) else SelMixDataModule(datamodule)
+    source = Source(model, data, trainer, forward, verbose)
+    if source.loaders["train"] is None:
+        raise UsageError("SelMix trains on the training data, but the DataModule has no `train_dataloader`. Add one.")
+    splits = source.read_validation(head, with_training=True)
+    if source.head is None:
+        raise UsageError(f"SelMix needs the nn.Linear that gives the model's logits. {source.no_head}")
+    limits.check_classes(splits.num_classes)
+    try_out(Problem.of(settings.objective, source.before_training(splits), source.weights()), settings)
+    splits = source.read_training(splits, settings.objective.needs_groups, needs_features=True)
+
+    problem = Problem.of(settings.objective, splits, source.weights())
+    fresh = Retraining(problem).balanced(NONE_HELD) if problem.needs_fresh_head else None
+    rows = data.pair_source.batch_rows(source.loaders["train"])
+    schedule = Schedule(steps, data.pair_source.steps, rows, lr, torch.initial_seed() % 2**63)
+    rounds = run_selmix(problem, NONE_HELD, settings, schedule, fresh, partial(source.progress, title="SelMix rounds"))
+    tuned, report = _result(problem, rounds, offsets)
+    tuned, report = source.trainer.strategy.broadcast((tuned.to("cpu"), report))  # ranks may differ in their draws
+    source.applier(splits, {"as_is": problem.start.to("cpu"), "selmix": tuned})(model, "selmix")
     for message in (*problem.splits.notes, *rounds.warnings, *report._warnings()):
         warnings.warn(message, stacklevel=3)
     return report

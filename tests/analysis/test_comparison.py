@@ -57,9 +57,9 @@ def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
     good, bad = (score(objective, torch.tensor([[5, 5], [10 - hits, hits]])) for hits in (9, 8))
     found = comparison(
         objective,
-        broken=Trial(LABELS, 0, landed=bad),
-        lower=Trial(wrong_at((ROWS < 600) & (LABELS == 0)), 0, landed=good, test=good),
-        just_missed=Trial(wrong_at(ROWS < 110), 0, landed=good, test=bad),
+        broken=Trial(LABELS, 0, final=bad),
+        lower=Trial(wrong_at((ROWS < 600) & (LABELS == 0)), 0, final=good, test=good),
+        just_missed=Trial(wrong_at(ROWS < 110), 0, final=good, test=bad),
     )
     assert found.best == "just_missed"
     assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
@@ -101,7 +101,7 @@ def test_a_floor_that_is_broken_on_unseen_rows_is_never_just_called_met(hits, te
         objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)]),
         torch.arange(20) // 10,
     )
-    trial = Trial((torch.arange(20) >= 20 - hits).long(), 0, scores(test_hits), landed=scores(10))
+    trial = Trial((torch.arange(20) >= 20 - hits).long(), 0, scores(test_hits), final=scores(10))
     found = build_comparison(objective, {"offsets": trial}, labels, 2)
     assert found.floors_met == {"offsets": True}
     assert ("only as tuned" in found._table()[1][0]) == (hits < 9)

@@ -1,11 +1,9 @@
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from torch import nn
 
 from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.logistic import Rows, Solver
-from lightning_fax._extract.head import find_head
 from tests.support import blobs
 
 
@@ -14,7 +12,7 @@ from tests.support import blobs
 def test_it_finds_scikit_learns_solution_at_any_scale(outputs, bias, scale):
     x, y = blobs([90, 30, 12][: max(outputs, 2)]).tensors
     x, weights = x * torch.arange(1, 7) + 3, torch.linspace(0.2, 3, len(y))
-    like = HeadWeights.of(find_head(nn.Sequential(nn.Linear(6, outputs, bias)), None))
+    like = HeadWeights(torch.zeros(outputs, 6), torch.zeros(outputs) if bias else None, torch.float32)
     parts = [Rows(x[rows] * scale, y[rows], weights[rows]) for rows in (slice(50), slice(50, None))]
     found = Solver(like, x * scale).fit(parts, penalty=2.0).logits(x * scale).softmax(1)
     variance = float((x - x.mean(0) * bias).square().mean())

@@ -9,10 +9,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax import FaXDataModule, SelMixDataModule, compare, evaluate, evaluate_focus, fine_tune_head, focus
 from lightning_fax._analysis import remedies
-from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.problem import Problem
 from lightning_fax._analysis.splits import Split, Splits
+from lightning_fax._extract.explaining import head_weights
 from lightning_fax._extract.head import find_head
+from lightning_fax._selmix import remedy
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, RecallAtLeast
 from tests.selmix import test_models as models
 from tests.selmix.test_wrapper import POOL, Exposing
@@ -23,7 +24,7 @@ TEST = blobs([40, 50, 60], seed=2)
 
 @pytest.fixture(autouse=True)
 def short_selmix(monkeypatch):
-    monkeypatch.setattr(remedies, "_SELMIX_STEPS", 30)
+    monkeypatch.setattr(remedy, "_STEPS", 30)
 
 
 class Tested(Data):
@@ -59,15 +60,17 @@ def test_each_head_predicts_the_test_data_as_reported(capsys):
 
 @pytest.mark.parametrize("name", remedies.METHODS[1:])
 def test_a_held_fold_has_no_influence_on_its_head(name):
-    start, held = HeadWeights.of(find_head(nn.Sequential(nn.Linear(6, 1)), None)), frozenset({1})
+    start, held = head_weights(find_head(nn.Sequential(nn.Linear(6, 1)), None), trainer()), frozenset({1})
     (x, y), training = blobs([30, 22], 1).tensors, Split(*blobs([50, 20]).tensors, torch.arange(70) % 3 - 1)
     objective, heads = Constrained("worst_group", [RecallAtLeast(0.9, classes=1)]), []
     for _ in range(2):
         cache = Splits(
-            Split(x, y, torch.arange(52) % 2), training.labels.bincount(), None, ("p", "q"), training=training
+            Split(x, y, torch.arange(52) % 2), 2, None, ("p", "q"), training.labels.bincount(), training=training
         )
         problem = Problem.of(objective, cache, start)
-        heads.append(getattr(remedies.Remedies(problem), name)(held).head.state_dict())
+        heads.append(
+            {**remedies.REMEDIES, "selmix": remedy.SELMIX}[name].fit(remedies.Remedies(problem), held).head.state_dict()
+        )
         x = x.where(problem.usable(held)[:, None], -3 * x)
     assert same_weights(*heads)
 
@@ -299,7 +302,7 @@ def test_sites_that_training_never_saw_steer_by_class():
     assert "Only the training data has the groups 0; 1." in str(
         compare(leaning(), data, "worst_group", methods="selmix")
     )
-    with pytest.warns(UserWarning, match="So training goes by class"):
+    with pytest.warns(UserWarning, match="So training balances the classes"):
         fine_tune_head(leaning(), data, "worst_group", steps=5, verbose=False)
 
 

@@ -56,7 +56,7 @@ def test_the_trainer_gives_the_precision_and_the_model_keeps_its_own(precision):
 
 def test_a_cache_that_cannot_fit_is_refused_before_any_sample_loads(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
-    with pytest.raises(ValueError, match=r"The cache .* Use the SelMixFineTune callback"):
+    with pytest.raises(ValueError, match=r"The cache .* the SelMixFineTune callback"):
         fine_tune_head(Net(), Data(dataset := Exposing(None)))
     assert dataset.loads == 0
 
@@ -75,7 +75,6 @@ def interrupted(gain):
         (models.Functional, {}, "is not called"),
         (models.AdjustedInForward, {}, "changed afterwards"),
         (models.Cosine, {}, "cosine head"),
-        (models.HeadDefinedFirst, {}, "runs after it"),
     ],
 )
 def test_a_failure_leaves_the_model_as_it_was(kind, options, message):

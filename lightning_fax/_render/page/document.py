@@ -1,7 +1,9 @@
 """The sections, put together."""
 
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from lightning_fax._render.page import sections
 from lightning_fax._render.page.content import Page
@@ -28,21 +30,25 @@ def render(page: Page) -> str:
     filled = {title: (part.__name__, parts) for title, part in _SECTIONS.items() if (parts := list(part(page)))}
     support = page.scores["support"]
     facts = {"Scored on": f"{page.data}, {sum(support):,} samples in {len(support):,} classes", **page.facts}
+    body = [
+        sections.headline(page),
+        element("nav", (element("a", title, href=f"#{key}") for title, (key, _) in filled.items())),
+        (element("section", element("h2", title), parts, id=key) for title, (key, parts) in filled.items()),
+    ]
+    return frame(page.title, facts, body)
+
+
+def frame(title: str, facts: Mapping[str, str], body: Any, styles: Sequence[str] = ()) -> str:
+    """Return a whole page around ``body``. ``styles`` names further style sheets in this folder."""
+    sheets = (resources.files(__package__).joinpath(sheet).read_text("utf-8") for sheet in ("style.css", *styles))
     head = element(
         "head",
         element("meta", charset="utf-8"),
         element("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         element("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        element("title", page.title),
-        element("style", Markup(resources.files(__package__).joinpath("style.css").read_text("utf-8"))),
+        element("title", title),
+        element("style", map(Markup, sheets)),
     )
-    body = element(
-        "body",
-        element("h1", page.title),
-        element("dl", ([element("dt", key), element("dd", name(value, 200))] for key, value in facts.items())),
-        sections.headline(page),
-        element("nav", (element("a", title, href=f"#{key}") for title, (key, _) in filled.items())),
-        (element("section", element("h2", title), parts, id=key) for title, (key, parts) in filled.items()),
-        element("footer", "Made with lightning-fax."),
-    )
-    return f"<!doctype html>\n{element('html', head, body, lang='en')}\n"
+    listed = element("dl", ([element("dt", key), element("dd", name(value, 200))] for key, value in facts.items()))
+    whole = element("body", element("h1", title), listed, body, element("footer", "Made with lightning-fax."))
+    return f"<!doctype html>\n{element('html', head, whole, lang='en')}\n"

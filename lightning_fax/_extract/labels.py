@@ -49,10 +49,15 @@ def class_names_of(num_classes: int | None, *sources: Any) -> tuple[str, ...] | 
 
 
 def configured_names(model: nn.Module, num_classes: int) -> tuple[str, ...] | None:
-    """Return the names in the ``id2label`` of a Hugging Face classifier, which may be a submodule."""
+    """Return the names in the ``id2label`` of a Hugging Face classifier, which may be a submodule.
+
+    Only a module that holds the classifying layer counts. A bare encoder's names are left over from another task.
+    """
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear) and max(m.out_features, 2) == num_classes]
     for module in model.modules():
-        known = getattr(getattr(module, "config", None), "id2label", None)
-        if isinstance(known, dict) and set(known) == set(range(num_classes)) and known[0] != "LABEL_0":
+        known: Any = getattr(getattr(module, "config", None), "id2label", None)
+        named = isinstance(known, dict) and set(known) == set(range(num_classes)) and known[0] != "LABEL_0"
+        if named and (module is model or any(layer in layers[-1:] for layer in module.modules())):
             return tuple(str(known[k]) for k in range(num_classes))
     return None
 

@@ -1,7 +1,7 @@
 """The one way to run a model over batches outside Lightning's loops.
 
 A LightningModule runs its own ``validation_step``, so whatever that does to inputs and logits counts. Its start hooks
-run before it, and what they change is undone. Its end hooks, which sum up and log, do not run.
+run before it, and what they change is undone. Its end hooks, which sum up and log, run only to swap weights back.
 """
 
 import inspect
@@ -11,11 +11,11 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -30,7 +30,7 @@ from lightning_fax._extract.logit_source import NoLogits
 from lightning_fax._extract.step_logits import StepLogits
 from lightning_fax._lightning import quiet, ranks
 from lightning_fax._lightning.changes import Changes
-from lightning_fax._lightning.trainer import first_of
+from lightning_fax._lightning.trainer import first_of, overrides
 from lightning_fax._lightning.transfer import transferred
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
 
@@ -75,15 +75,16 @@ def running(
     No process is started, and no collective is called. It works inside a running fit too. A wrapper gives its keys,
     unless there is a ``layout``. One without the wrapper's ``drop_keys`` describes batches as the wrapper leaves them.
     """
-    trainer = trainer or quiet.default_trainer(model)
-    bars = verbose and trainer.progress_bar_callback is not None and trainer.is_global_zero
-    module = quiet.lightning_module_of(model)
-    started = module is not None and quiet.is_validating(module)
     with Changes() as changes:
         own = quiet.attach_quietly(model, trainer, data, changes)
         model.eval()
+        bars = (
+            verbose
+            and (trainer is None or trainer.progress_bar_callback is not None)
+            and getattr(rank_zero_only, "rank", 0) == 0
+        )
         hooks = data if layout and not {*layout.drop_keys} >= {*layout_of(data).drop_keys} else unwrapped(data)
-        yield Runner(own, model, hooks, layout or layout_of(data), head, forward, bars, started, changes)
+        yield Runner(own, model, hooks, layout or layout_of(data), head, forward, bars, changes)
 
 
 class Runner:
@@ -96,13 +97,12 @@ class Runner:
         head: Head | None,
         forward: Callable[..., Any] | None,
         bars: bool,
-        started: bool,
         changes: Changes,
     ) -> None:
         self.trainer, self.model, self.data, self.layout, self.head = trainer, model, data, layout, head
-        self._forward, self._bars, self._started, self._changes = forward, bars, started, changes
-        steps = ("validation_step", "test_step") if forward is None else ()
-        self._step = next((name for name in steps if is_overridden(name, trainer.lightning_module)), None)
+        self._forward, self._bars, self._changes = forward, bars, changes
+        stages = ("validation", "test") if forward is None else ()
+        self._stage = next((name for name in stages if overrides(trainer.lightning_module, f"{name}_step")), None)
         self._of_step, self._of_call = StepLogits(model, head, changes), StepLogits(model, head, changes)
         self._num_classes = head.num_classes if head else None
 
@@ -132,25 +132,29 @@ class Runner:
         groups: Iterator[list[str]] | None = None,
         *,
         keep_ignored: bool = False,
+        ready: bool = False,
     ) -> Iterator[Read]:
         """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks.
 
         ``groups`` lists each batch's. By default, they come from the layout or from a loader's data set. Rows whose
         label the loss ignores are left out, unless ``keep_ignored`` is set, so a batch may come back empty.
+        ``ready`` batches have been through the transfer hooks already, and are only moved to the device.
         """
-        step, groups = self._step, groups or by_batch(self.layout, self.data, batches)
+        groups, device = groups or by_batch(self.layout, self.data, batches), self.trainer.strategy.root_device
         seen: set[int] = set()
         ignored: frozenset[int] = frozenset()
         with isolate_rng():
+            stage = self._start(batches)
             for index, batch in enumerate(self.progress(batches, title)):
                 with torch.no_grad():
-                    batch = view(self.transferred(batch)) if view else self.transferred(batch)
+                    batch = move_data_to_device(batch, device) if ready else self.transferred(batch)
+                    batch = view(batch) if view else batch
                     labels = labels_of(self.layout.targets(batch)).cpu()
                     names = of_batch(self.layout, batch, groups)
                     shown, valid = self._with_valid_labels(batch, labels)
                     with self.trainer.precision_plugin.forward_context():
-                        found = self._by_step(step, shown, valid, index) if step else None
-                        step = step if found else None
+                        found = self._by_step(stage, shown, valid, index) if stage else None
+                        stage = stage if found else None
                         logits, features = found or self._by_call(shown, valid)
                 self._num_classes = self._num_classes or logits.shape[1]
                 read = Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
@@ -170,40 +174,37 @@ class Runner:
             return batch, labels
         return fields.replace(batch, {self.layout.target_keys[0]: valid.to(targets).view_as(targets)}), valid
 
-    def _by_step(self, name: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
-        module, stage, shown = self.trainer.lightning_module, name.removesuffix("_step"), self.layout.dropped(batch)
+    def _start(self, batches: Iterable[Any]) -> str | None:
+        """Run the start hooks, and return the stage whose step gives the logits, or None if the model is called."""
+        own = cast(quiet.QuietTrainer, self.trainer)
+        own.batches = batches
         try:
-            if not self._started:
-                self._start(stage)
-            if is_overridden(hook := f"on_{stage}_batch_start", module):
-                _with_indices(getattr(module, hook), shown, index)
+            if self._stage:
+                with torch.no_grad():
+                    own.run_start_hooks(self._stage, self._changes)
+        except Exception as error:
+            _warn_of_unused_step(f"{self._stage}_step", error)
+            return None
+        return self._stage
+
+    def _by_step(self, stage: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
+        module, shown = self.trainer.lightning_module, self.layout.dropped(batch)
+        try:
+            if prepared := overrides(module, f"on_{stage}_batch_start"):
+                _with_indices(getattr(module, f"on_{stage}_batch_start"), [shown], index)
             self._of_step.start(self.layout.targets(batch), labels)
-            return self._of_step.finish(_with_indices(getattr(module, name), shown, index))
+            returned = _with_indices(getattr(module, f"{stage}_step"), [shown], index)
+            found = self._of_step.finish(returned)
+            if prepared:  # the end hook may undo what the start hook did
+                with suppress(Exception):
+                    _with_indices(getattr(module, f"on_{stage}_batch_end"), [returned, shown], index)
+            return found
         except Exception as error:
             self._of_step.stop()
-            if index or (isinstance(error, UsageError | torch.OutOfMemoryError) and not isinstance(error, NoLogits)):
+            if index:
                 raise
-            warnings.warn(
-                f"`{name}` could not be used ({type(error).__name__}: {error}). The model is called on the inputs "
-                f"alone, and nothing checked that your step does the same. {PASS_FORWARD}",
-                stacklevel=4,
-            )
+            _warn_of_unused_step(f"{stage}_step", error)
             return None
-
-    def _start(self, stage: str) -> None:
-        module, self._started = self.trainer.lightning_module, True
-        hooks = [
-            name
-            for hook in ("model_eval", "start", "epoch_start")
-            if is_overridden(name := f"on_{stage}_{hook}", module)
-        ]
-        if not hooks:
-            return
-        changed = self._changes.remember_weights(module)
-        for name in hooks:
-            getattr(module, name)()
-        if changed():  # the hook that swaps them back may have an optimiser or an average to tell
-            self._changes.callback(_attempt, getattr(module, f"on_{stage}_end"))
 
     def _by_call(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.head:
@@ -221,24 +222,45 @@ class Runner:
             raise self.head.not_called() from error
 
 
-def _with_indices(hook: Callable[..., Any], batch: Any, index: int) -> Any:
-    """Pass the batch's index and the loader's, as far as the hook takes them."""
-    parameters = [p for p in inspect.signature(hook).parameters.values() if p.kind is not p.VAR_KEYWORD]
-    return hook(*(batch, index, 0)[: sum(p.default is p.empty or p.name == "batch_idx" for p in parameters)])
+def _with_indices(hook: Callable[..., Any], leading: list[Any], index: int) -> Any:
+    """Pass the batch's index if the hook takes it, as Lightning does, and the loader's if the hook needs it."""
+    signature = inspect.signature(hook)
+    for indices in ((index,), (), (index, 0)):
+        try:
+            signature.bind(*leading, *indices)
+        except TypeError:
+            continue
+        break
+    return hook(*leading, *indices)
 
 
-def _attempt(hook: Callable[[], None]) -> None:
-    with suppress(Exception):  # it may need what the epoch's end would have left
-        hook()
+def _warn_of_unused_step(name: str, error: Exception) -> None:
+    """Raise the errors that a plain call of the model would not get round."""
+    if isinstance(error, UsageError | torch.OutOfMemoryError) and not isinstance(error, NoLogits):
+        raise error
+    warnings.warn(
+        f"`{name}` could not be used ({type(error).__name__}: {error}). The model is called on the inputs alone, and "
+        f"nothing checked that your step does the same. {PASS_FORWARD}",
+        stacklevel=5,
+    )
 
 
 def _call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
-    """Call the model on the input field, and on the batch's other fields that it names, such as a mask."""
-    inputs, signature = layout.inputs(batch), inspect.signature(model.forward)
+    """Call the model on the input field, and on the batch's other fields that it names, such as a mask.
+
+    A model that takes ``**kwargs`` also gets every field with one value for each token, as a tokenizer gives them.
+    """
+    inputs, scripted = layout.inputs(batch), isinstance(model, torch.jit.ScriptModule)
+    signature = inspect.signature(model.__call__ if scripted else model.forward)
     named, taken = list(signature.parameters), (layout.input_key, *layout.target_keys, *layout.drop_keys)
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    if inspect.Parameter.VAR_KEYWORD in kinds and isinstance(batch, Mapping) and isinstance(inputs, Tensor):
+        named += [name for name, value in batch.items() if getattr(value, "shape", None) == inputs.shape[:2]]
     args, kwargs = [inputs], {n: fields.get(batch, n) for n in named[1:] if fields.has(batch, n) and n not in taken}
-    if isinstance(inputs, Mapping) and named and named[0] in inputs:
+    if isinstance(inputs, Mapping) and named and (named[0] in inputs or kinds == [inspect.Parameter.VAR_KEYWORD]):
         args, kwargs = [], dict(inputs)
+    elif kinds == [inspect.Parameter.VAR_KEYWORD]:
+        args, kwargs = [], {str(layout.input_key): inputs, **kwargs}
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

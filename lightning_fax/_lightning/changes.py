@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
+
+from lightning_fax._lightning.trainer import is_lightning_module
 
 _DEPTH = 4
 _LARGEST = 2**24  # elements; a larger table is data, not a count
@@ -36,13 +37,16 @@ class Changes(ExitStack):
     def remember_state(self, model: nn.Module) -> None:
         """Undo what steps will do to buffers, to metrics, and to a LightningModule's attributes and lists."""
         for module in model.modules():
-            if isinstance(module, LightningModule | Metric | MetricCollection):
-                self.callback(_refill, vars(module), dict(vars(module)))
-                own = {name: value for name, value in vars(module).items() if name not in _MODULE_OWN}
-                self._remember_contents([own], _DEPTH)
-                vars(module).update(own)
+            if is_lightning_module(module) or isinstance(module, Metric | MetricCollection):
+                self.remember_attributes(module)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 self.set(module, name, buffer.clone())
+
+    def remember_attributes(self, owner: Any) -> None:
+        self.callback(_refill, vars(owner), dict(vars(owner)))
+        own = {name: value for name, value in vars(owner).items() if name not in _MODULE_OWN}
+        self._remember_contents([own], _DEPTH)
+        vars(owner).update(own)
 
     def _remember_contents(self, values: Iterable[Any], depth: int) -> None:
         for value in values if depth else ():
@@ -65,12 +69,13 @@ class Changes(ExitStack):
             self.callback(setattr, parameter, "data", data)
         return lambda: not all(torch.equal(parameter.detach().cpu(), values) for parameter, _, values in kept)
 
-    def lend_parameters(self, model: nn.Module) -> None:
-        """Give the model new parameter objects on the same memory, so that moving or casting it spares its own."""
-        lent: dict[Tensor, nn.Parameter] = {}
+    def remember_parameters(self, model: nn.Module) -> None:
+        """Undo a move or a cast. The parameters stay the same objects, as an average of weights may refer to them."""
         for module in model.modules():
-            for name, own in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                self.set(module, name, lent.setdefault(own, nn.Parameter(own.detach(), own.requires_grad)))
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                self.set(module, name, parameter)
+                self.set(parameter, "grad", None)
+                self.set(parameter, "data", parameter.data)
 
 
 def _is_meter(value: Any) -> bool:

@@ -4,7 +4,8 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_fax._lightning.trainer import overrides
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -24,6 +25,4 @@ def has_transfer_hooks(trainer: Trainer, data: LightningDataModule | None) -> bo
 
 def _own_hook(name: str, trainer: Trainer, data: LightningDataModule | None) -> Any:
     """A DataModule's hook shadows the module's."""
-    return next(
-        (getattr(owner, name) for owner in (data, trainer.lightning_module) if is_overridden(name, owner)), None
-    )
+    return next((getattr(owner, name) for owner in (data, trainer.lightning_module) if overrides(owner, name)), None)

@@ -27,6 +27,7 @@ class Layout:
     group_keys: tuple[Key, ...] = ()
     groups: Any = dataclasses.field(default=None, compare=False)  # one a sample, or a mapping from split to that
     group_names: tuple[str, ...] | None = None
+    overlapping_groups: bool = False
     keep_together: Any = dataclasses.field(default=None, compare=False)  # a key, or values in the form of `groups`
 
     @property

@@ -2,26 +2,26 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable, Sequence
+from os import PathLike
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from fsspec import url_to_fs
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from jsonargparse import Namespace
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._commands import ckpt_path
-from lightning_fax._commands.diagnosis import diagnose
+from lightning_fax._commands.config_errors import BriefParser, refuse_repeated_keys
 from lightning_fax._commands.errors import exit_on_mistake
-from lightning_fax._commands.settings import Settings
 from lightning_fax._core.checks import UsageError
 from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
-from lightning_fax.focus import BatchFocus, Grayscale, Hide
+from lightning_fax.focus._combined import AnyFocus
 from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
 from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
 
@@ -34,7 +34,7 @@ _METHODS: dict[str, tuple[type, type]] = {
 # Naming the built-in classes lets a config give them by their short names.
 _CONFIG_TYPES: dict[str, Any] = {
     "schedule": Linear | Constant | Step | PiecewiseLinear | Callable[..., Any] | None,
-    "focus": BatchFocus | Grayscale | Hide | Callable[..., Any] | None,
+    "focus": AnyFocus | None,
     "sampling": ScaledSoftmax | Proportional | Softmax | Callable[..., Any] | None,
 }
 
@@ -47,30 +47,28 @@ class FaXCLI(LightningCLI):
     message, and no traceback.
     """
 
-    _settings = Settings((), ())  # stays so where a subclass parses by itself
+    _config_files: Sequence[Path] = ()  # stays so where a subclass parses by itself
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.setdefault("parser_class", _BriefParser)
+        kwargs.setdefault("parser_class", BriefParser)
         if len(args) < 3:
             kwargs.setdefault("save_config_callback", _SaveConfig)
         with exit_on_mistake():
             try:
                 super().__init__(*args, **kwargs)
-            except _Refusal as refusal:
-                print(f"Error: {self._cause_of(refusal)}", file=sys.stderr)
-                raise SystemExit(2) from None
             except Exception as error:
                 if not isinstance(error, UsageError) and (name := getattr(self, "config", {}).get("subcommand")):
                     ckpt_path.explain(error, self.config[name].get("ckpt_path"), name)
                 raise
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        self._settings = Settings(sys.argv[1:] if args is None else args, self.subcommands())
         try:
             super().parse_arguments(parser, args)
         except UnicodeDecodeError as error:
-            unread = ", ".join(str(file) for file, held in self._settings.files.items() if held is None)
-            raise UsageError(f"{unread or 'A config'} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+            raise UsageError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from error
+        self._config_files = _files_behind(self.config)
+        for file in self._config_files:
+            refuse_repeated_keys(file)
 
     def instantiate_classes(self) -> None:
         self.parser.add_instantiator(_instantiate, object)
@@ -97,33 +95,11 @@ class FaXCLI(LightningCLI):
                     callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
         for saver in callbacks_of(trainer):
             if isinstance(saver, _SaveConfig):
-                saver.inputs = [file.resolve() for file in self._settings.files]
+                saver.inputs = [file.resolve() for file in self._config_files]
         self._warn_of_initial_weights(config)
         if self.subcommand == "predict":
             self._warn_of_lost_predictions(trainer)
         return trainer
-
-    def _cause_of(self, refusal: "_Refusal") -> str:
-        if self._settings.missing:
-            return f"There is no config file {self._settings.missing[0]}. A section's file is sought beside its config."
-        if (
-            not self._settings.files
-            and not self.model_class
-            and not any(key.startswith("model") for key, _ in self._settings.given)
-        ):
-            return f"{refusal.message.rstrip('.')}. Give a config with `--config FILE`."
-        for file, held in self._settings.files.items():
-            if held == {}:
-                return f"{file}: the file is empty. Give it a `model` and a `data` section."
-        classes = {"trainer": self.trainer_class, "model": self.model_class, "data": self.datamodule_class}
-        fixed = {name: kind for name, kind in classes.items() if kind is not None} | _SECTIONS
-        switches = {name: section | bool for name, section in _SECTIONS.items()}
-        types = {"model": LightningModule, "data": LightningDataModule} | fixed | switches
-        try:
-            diagnose(self._settings.given, types, fixed)
-        except UsageError as cause:
-            return str(cause)
-        return f"{' '.join(refusal.message.split()).rstrip('.')}. `--help` lists the options."
 
     def _warn_of_lost_predictions(self, trainer: Trainer) -> None:
         if not any(isinstance(callback, BasePredictionWriter) for callback in callbacks_of(trainer)):
@@ -142,23 +118,6 @@ class FaXCLI(LightningCLI):
             rank_zero_warn("`selmix` has no `init_from`, so it fine-tunes the model's initial weights.")
 
 
-class _Refusal(SystemExit):
-    """What the parser would not take. As a ``SystemExit``, it passes the handlers that try a value's other types."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(f"Error: {message}")
-        self.message = message
-
-
-class _BriefParser(LightningArgumentParser):
-    """Leaves out the usage text, which lists every option of the Trainer."""
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if self.exit_on_error:
-            raise _Refusal(message) from ex
-        super().error(message, ex)
-
-
 class _SaveConfig(SaveConfigCallback):
     inputs: Sequence[Path] = ()
 
@@ -175,6 +134,17 @@ class _SaveConfig(SaveConfigCallback):
                 f"{path} is from an earlier run. Give each run its own folder, with `--trainer.default_root_dir`, or "
                 "leave the logger on, which numbers the runs."
             ) from error
+
+
+def _files_behind(config: Namespace) -> list[Path]:
+    """Return the config files that jsonargparse read: those of `--config`, and the sections that are files."""
+    found = []
+    for key, value in config.items():
+        if key.rpartition(".")[2] in ("config", "__path__"):
+            found += [
+                Path(file) for file in (value if isinstance(value, list) else [value]) if isinstance(file, PathLike)
+            ]
+    return [file for file in found if file.is_file()]
 
 
 def _instantiate(kind: type, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,58 +1,86 @@
-"""What `report` and `compare` share: a checkpoint with its held-out data and its objective, and the page at the end."""
+"""What the commands that write a page on a checkpoint share, and the objective of those that score it."""
 
 import argparse
 import dataclasses
-import warnings
-from collections.abc import Callable, Sequence, Sized
-from contextlib import suppress
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser
-from lightning.pytorch.utilities.model_helpers import is_overridden
+import torch
 
-from lightning_fax._commands.configured import ConfiguredCommand
-from lightning_fax._commands.provenance import changed_settings, paths_among
+from lightning_fax._commands.checkpoint_command import CheckpointCommand
+from lightning_fax._commands.provenance import paths_among
 from lightning_fax._commands.requirements import Requirement, constrained
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
+from lightning_fax._core.logits import is_counted, labels_of
 from lightning_fax._core.tables import show
 from lightning_fax._extract.labels import class_names_of, exposed_labels
-from lightning_fax._extract.runner import whole_loader
-from lightning_fax._lightning import checkpoints
-from lightning_fax._lightning.splits import generator_states, setup_keeping_split
-from lightning_fax._lightning.trainer import first_of
+from lightning_fax._extract.reading import MOST_STREAMED, Reader
+from lightning_fax._extract.runner import running
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._render.page import Page, write
-from lightning_fax.data import SelMixDataModule
-from lightning_fax.objectives import Objective
+from lightning_fax.objectives import CoverageAtLeast, MinHeadTailRecall, Objective
 from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.recipes import ImageClassifier
-from lightning_fax.recipes._image_data import ImageData
+from lightning_fax.objectives._floors import Floor
 
 FLOORS_BROKEN = 3  # the exit status; 1 and 2 are errors
-_KEYS = {"input_key": "inputs", "target_key": "labels", "group_key": "groups"}
-_DATA_HOOKS = ("prepare_data", "setup", "train_dataloader", "val_dataloader", "test_dataloader")
-_STAGES = {"val": "fit", "test": "test"}  # many DataModules make their validation set in `fit` alone
 
 
-class Assessment(ConfiguredCommand):
-    """Mistakes in the options show as it is built. ``restore`` then does the slow part."""
+class PageCommand(CheckpointCommand):
+    """Adds `--out` and `--thumbnails`."""
+
+    default_page = "report.html"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if check_output(self.config["out"], self.inputs).suffix.lower() not in (".html", ".htm"):
+            raise UsageError(f"`--out` is a web page, so {self.config['out']} must end in .html.")
+
+    def add_own_arguments(self) -> None:
+        super().add_own_arguments()
+        self.add_own(
+            "--out", default=self.default_page, metavar="FILE", help=f"The page. Default: {self.default_page}."
+        )
+        self.add_own(
+            "--thumbnails",
+            type=bool,
+            default=True,
+            metavar="false",
+            help="Leave every image and text of the data off the page.",
+        )
+
+    def sources(self) -> dict[str, str]:
+        """Return the facts at the top of a page: the files, the model and the data that it describes."""
+        sources = {
+            "Checkpoint": self.config["ckpt_path"],
+            "Config": ", ".join(map(str, self._config_files)),
+            "Model": type(self.model).__name__,
+            "Data": "" if self.datamodule is None else type(unwrapped(self.data)).__name__,
+            **{f"Data's {name}": path for name, path in paths_among(self.settings_of("data")).items()},
+        }
+        return {label: text for label, text in sources.items() if text}
+
+    def save_page(self, page: Page, cautions: Sequence[str]) -> None:
+        facts = {**self.sources(), **page.facts}
+        new = [caution for caution in dict.fromkeys(cautions) if caution not in page.warnings]
+        with atomic_write(self.config["out"], self.inputs) as draft:
+            write(dataclasses.replace(page, facts=facts, warnings=[*page.warnings, *new]), draft)
+        show(f"Saved {self.config['out']}")
+
+
+class Assessment(PageCommand):
+    """Adds the objective and its requirements."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._requirements = [Requirement.parse(str(text)) for text in _listed(self.config["require"])]
         chosen = self.config_init["objective"] or self.selmix_setting("objective") or "mean_recall"
         self._unconstrained = as_objective(chosen)
-        self.inputs = [self.config["ckpt_path"], self.selmix_setting("init_from"), *self.files_read]
-        if check_output(self.config["out"], self.inputs).suffix.lower() not in (".html", ".htm"):
-            raise UsageError(f"`--out` is a web page, so {self.config['out']} must end in .html.")
-        self.data = self._with_keys(self.datamodule or self._modules_own_data())
-        self._stages: set[str] = set()
 
     def add_own_arguments(self) -> None:
+        super().add_own_arguments()
         add = self.add_own
-        add("--ckpt_path", type=str | None, metavar="FILE", help="The trained checkpoint. It is never changed.")
         add(
             "--objective",
             type=Objective | Callable[..., Any] | str | None,
@@ -74,142 +102,47 @@ class Assessment(ConfiguredCommand):
             help="Hold those floors at the low end of this interval, such as 0.95. All must be on recall, precision "
             "or coverage.",
         )
-        add("--out", default="report.html", metavar="FILE", help="The page. Default: report.html.")
-        add(
-            "--thumbnails",
-            type=bool,
-            default=True,
-            metavar="false",
-            help="Leave every image and text of the data off the page.",
-        )
-        for key, held in _KEYS.items():
-            add(f"--{key}", type=int | str | None, metavar="KEY", help=f"The batch field with the {held}.")
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        """As in `test`, the hyperparameters in the checkpoint win over the config's."""
-        super().parse_arguments(parser, args)
-        if self.config["ckpt_path"] is None:
-            raise UsageError("Name the trained checkpoint, with `--ckpt_path FILE`.")
-        self.checkpoint = checkpoints.read(
-            self.config["ckpt_path"],
-            "--ckpt_path",
-            weights_only=self.config["weights_only"] is not False,
-            if_trusted="add `--weights_only false`",
-        )
-        stored = {
-            key: value for key, value in self.checkpoint.get("hyper_parameters", {}).items() if key != "_instantiator"
-        }
-        if "_class_path" in stored:
-            model = {"class_path": stored.pop("_class_path"), "dict_kwargs": stored}
-            self.config = parser.parse_object({"model": model}, self.config)
-
-    def selmix_setting(self, name: str) -> Any:
-        return getattr(self.config_init["selmix"], name, None)
-
-    def restore(self, split: str) -> None:
-        """Call the hooks that `validate` or `test` would, in Lightning's order, and load the checkpoint."""
-        model, data, trainer = self.model, unwrapped(self.data), self.trainer
-        model.trainer, data.trainer, vars(trainer)["datamodule"] = trainer, trainer, data
-        data.prepare_data()
-        if self.datamodule is not None:
-            model.prepare_data()
-        before = generator_states()
-        self._set_up(split)
-        if generator_states() != before and not self._is_seeded and self.datamodule is not None:
-            warnings.warn(
-                "The data's `setup` draws random numbers, and the config has no seed. If it draws the split, these "
-                "samples may have been trained on. Use the config.yaml that the run saved, which has its seed.",
-                stacklevel=1,
-            )
-        if isinstance(model, ImageClassifier) and checkpoints.is_bare(self.checkpoint):
-            model.setup("fit")  # only the data can give it its classes
-        elif self.datamodule is not None:
-            model.setup("test" if split == "test" else "validate")
-        model.configure_model()
-        checkpoints.load_weights(model, self.checkpoint, self.config["ckpt_path"], "--ckpt_path")
-        self._restore_data(data)
-
-    def has(self, split: str) -> bool:
-        return is_overridden(f"{split}_dataloader", unwrapped(self.data))
-
-    def loader(self, split: str) -> Any:
-        """Return the first loader of "val" or "test", or None if it has nothing."""
-        if not self.has(split):
-            return None
-        self._set_up(split)
-        loader = whole_loader(getattr(self.data, f"{split}_dataloader")())
-        is_empty = isinstance(samples := getattr(loader, "dataset", loader), Sized) and len(samples) == 0
-        return None if is_empty else loader
 
     def objective(self, loader: Any) -> Objective:
         names = layout_of(self.data).class_names or class_names_of(None, self.data, getattr(loader, "dataset", None))
         floors = [requirement.constraint(names, self.config["confidence"]) for requirement in self._requirements]
         if self.config["confidence"] is not None and not floors:
             raise UsageError("`--confidence` applies to the floors of `--require`, and there are none.")
-        return constrained(self._unconstrained, floors).bind(self._train_counts())
+        objective = constrained(self._unconstrained, floors)
+        return objective.bind(self._train_counts(len(names or ()))) if _needs_train_counts(objective) else objective
 
-    def save_page(self, page: Page, cautions: Sequence[str]) -> None:
-        facts = {**self._sources(), **page.facts}
-        new = [caution for caution in dict.fromkeys(cautions) if caution not in page.warnings]
-        with atomic_write(self.config["out"], self.inputs) as draft:
-            write(dataclasses.replace(page, facts=facts, warnings=[*page.warnings, *new]), draft)
-        show(f"Saved {self.config['out']}")
-
-    def _restore_data(self, data: LightningDataModule) -> None:
-        if (state := checkpoints.data_state(self.checkpoint, data)) is not None:
-            data.load_state_dict(state)
-        elif isinstance(data, ImageData):
-            warnings.warn(
-                "The checkpoint does not list the images that it was trained on. Those that are drawn for validation "
-                "and testing were held out only if the files and the data's settings are as they were then.",
-                stacklevel=1,
+    def _train_counts(self, num_classes: int) -> list[int]:
+        """Count the training labels, from the batches if the data set does not show them. The model does not run."""
+        held_out = "test" if self._stage == "test" else "val"
+        if (loader := self.loader("train")) is None:
+            raise UsageError(
+                "This objective tells head classes from tail classes by their training counts, and there is no "
+                "training data. Give the config's `data` some, or list the classes as the objective's `tail`."
             )
-        if changes := changed_settings(self.checkpoint, data):
-            warnings.warn(
-                f"The data's settings are not those that the checkpoint was trained with: {'; '.join(changes)}. If "
-                "they decide the split, these samples may have been trained on. Use the run's saved config.yaml.",
-                stacklevel=1,
-            )
+        with running(self.model, self.trainer, self.data) as runner:
+            plan = Reader(runner).plan(loader, "train")
+            labels = exposed_labels(getattr(loader, "dataset", None), runner.layout.target_keys[0])
+            if labels is not None and plan.indices is not None:
+                labels = labels[list(itertools.chain(*plan.indices))]
+            else:
+                batches = runner.progress(itertools.islice(plan.batches, MOST_STREAMED), "Training labels")
+                labels = torch.cat([labels_of(runner.layout.targets(runner.transferred(batch))) for batch in batches])
+            labels = labels[is_counted(labels, runner.ignored_labels)]
+        self._set_up(held_out)
+        return labels.bincount(minlength=num_classes).tolist()
 
-    def _sources(self) -> dict[str, str]:
-        sources = {
-            "Checkpoint": self.config["ckpt_path"],
-            "Config": ", ".join(map(str, self._settings.files)),
-            "Model": type(self.model).__name__,
-            "Data": "" if self.datamodule is None else type(unwrapped(self.data)).__name__,
-            **{f"Data's {name}": path for name, path in paths_among(self.settings_of("data")).items()},
-        }
-        return {label: text for label, text in sources.items() if text}
 
-    @property
-    def _is_seeded(self) -> bool:
-        seeds = [value for key, value in self._settings.given if key == "seed_everything"]
-        return bool(seeds) and not isinstance(seeds[-1], bool)
-
-    def _train_counts(self) -> list[int] | None:
-        """Only objectives on head and tail classes need them, and those say so if they are missing."""
-        with suppress(Exception):
-            dataset = first_of(unwrapped(self.data).train_dataloader()).dataset
-            labels = exposed_labels(dataset, layout_of(self.data).target_keys[0])
-            return None if labels is None else labels.bincount().tolist()
-        return None
-
-    def _set_up(self, split: str) -> None:
-        if split not in self._stages:
-            data = unwrapped(self.data)
-            setup_keeping_split(data, _STAGES[split]) if self._stages else data.setup(_STAGES[split])
-            self._stages.add(split)
-
-    def _modules_own_data(self) -> LightningDataModule:
-        data = LightningDataModule()
-        vars(data).update({hook: getattr(self.model, hook) for hook in _DATA_HOOKS if is_overridden(hook, self.model)})
-        return data
-
-    def _with_keys(self, data: LightningDataModule) -> LightningDataModule:
-        keys = {key: self.config[key] for key in _KEYS if self.config[key] is not None}
-        if keys and isinstance(data, SelMixDataModule):
-            raise UsageError(f"This config's `selmix` section has the keys. Give it as `--selmix.{next(iter(keys))}`.")
-        return SelMixDataModule(data, **keys) if keys else data
+def _needs_train_counts(part: Any) -> bool:
+    """Whether this objective or constraint, or one inside it, tells head from tail by the training counts."""
+    if isinstance(part, MinHeadTailRecall):
+        return part.tail is None
+    if isinstance(part, CoverageAtLeast):
+        return part.head_tail
+    if isinstance(part, Objective) and not part.bind.__module__.startswith("lightning_fax."):
+        return True  # a user's own `bind` may read them
+    if isinstance(part, Objective | Floor):
+        part = list(vars(part).values())
+    return isinstance(part, list | tuple) and any(map(_needs_train_counts, part))
 
 
 class _Append(argparse.Action):

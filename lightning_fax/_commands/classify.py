@@ -27,13 +27,16 @@ from lightning_fax.recipes._listing import existing_folder, images_under, is_ima
 
 _EXAMPLE = "lightning-fax classify tuned.ckpt new_photos --out predictions.csv"
 _TABLES = (".csv", ".tsv", ".txt")  # no other file is replaced
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".parquet", ".html", ".pdf", ".gz", ".zip")
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = command_parser("classify", __doc__, _EXAMPLE)
     trained.add_arguments(parser)
     parser.add_argument("folder", help="The images.")
-    parser.add_argument("--out", default="predictions.csv", help="The table to write (default: %(default)s).")
+    parser.add_argument(
+        "--out", default="predictions.csv", help="The table to write: .csv or .tsv (default: %(default)s)."
+    )
     parser.add_argument("--batch_size", type=int, default=32, help="Images a batch (default: %(default)s).")
     parser.add_argument("--num_workers", type=int, default=0, help="Processes that read images (default: none).")
     parser.add_argument("--accelerator", default="auto", help="As for Lightning's Trainer (default: %(default)s).")
@@ -41,6 +44,8 @@ def main(arguments: Sequence[str]) -> None:
     out = check_output(args.out, [args.checkpoint])
     if is_image_file(out.name):
         raise UsageError(f"{args.out} is an image's name, and the result is a table. End `--out` with .csv.")
+    if out.suffix.lower() in _OTHER_FORMATS:
+        raise UsageError(f"`classify` writes no {out.suffix} files. End `--out` with .csv, which spreadsheets open.")
     if out.exists() and out.suffix.lower() not in _TABLES:
         raise UsageError(f"{args.out} is another kind of file, and would be lost. End `--out` with .csv.")
     try:
@@ -66,7 +71,8 @@ def main(arguments: Sequence[str]) -> None:
         atomic_write(args.out, [args.checkpoint]) as draft,
         draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
-        table, blanks = csv.writer(file), [""] * len(model.class_names)
+        table = csv.writer(file, delimiter="\t" if out.suffix.lower() == ".tsv" else ",")
+        blanks = [""] * len(model.class_names)
         table.writerow(_header(model.class_names))
         for name, fault, scores in tqdm(_scored(model, loader, fabric), total=total, unit=" images", disable=None):
             unreadable += bool(fault)

@@ -32,7 +32,7 @@ class ConfiguredCommand(FaXCLI):
     def files_read(self) -> list[AnyPath]:
         """The configs, and whatever the model's and the data's settings may name, such as a label table."""
         named = [*self.settings_of("model").values(), *self.settings_of("data").values()]
-        return [*self._settings.files, *(value for value in named if isinstance(value, str | os.PathLike))]
+        return [*self._config_files, *(value for value in named if isinstance(value, str | os.PathLike))]
 
     def settings_of(self, section: str) -> dict[str, Any]:
         return {key: value for key, value in self.config.items() if key.startswith(f"{section}.")}

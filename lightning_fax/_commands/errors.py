@@ -1,6 +1,7 @@
 """Ending the command line on a user's mistake, with its cause and without a traceback."""
 
 import argparse
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -8,6 +9,8 @@ from typing import Any, NoReturn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_fax._core.checks import UsageError
+
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @contextmanager
@@ -19,6 +22,8 @@ def exit_on_mistake() -> Iterator[None]:
         while cause is not None:  # jsonargparse wraps what a constructor raises
             if isinstance(cause, UsageError | MisconfigurationException | FileNotFoundError | PermissionError):
                 raise SystemExit(f"Error: {_last_message(cause)}") from error
+            if isinstance(cause, OSError) and cause.errno in _CANNOT_WRITE:  # such as a checkpoint or a log in `fit`
+                raise SystemExit(f"Error: Cannot write {cause.filename or 'a file'}: {cause.strerror}.") from error
             cause = cause.__cause__
         raise
 

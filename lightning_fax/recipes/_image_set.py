@@ -54,6 +54,10 @@ class ImageSet(Dataset):
     def groups(self) -> list[str] | None:
         return [entry.group for entry in self.entries if entry.group is not None] or None
 
+    @property
+    def keep_together(self) -> list[str] | None:
+        return [entry.unit for entry in self.entries if entry.unit is not None] or None
+
     def __len__(self) -> int:
         return len(self.entries)
 

@@ -180,13 +180,16 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ("selmix: {}", "`true` for its defaults"),
         ("selmix: {lr: fast}", "`selmix.lr` must be a number, but is 'fast'"),
         ("selmix: {objective: {class_path: MinRecal}}", "MinRecal'.*MinRecall"),
-        ("fax: {focus: {class_path: Foreground}}", "Foreground needs `mask_key`"),
+        ("fax: {focus: {class_path: Foreground}}", "`fax.focus`.*Foreground.*required: mask_key"),
         ("ckpt_path: none.ckpt", "none.ckpt"),
         ("", "file is empty"),
         ("trainer: {max_epochs: ten}", "`trainer.max_epochs` must be a whole number, but is 'ten'"),
-        ("trainer: {callbacks: [{class_path: EarlyStoping}]}", r"callbacks\[0\].*Try EarlyStopping"),
-        ("data: {batchsize: 8}", "`data` has no setting `batchsize`. Try batch_size"),
-        ("fax: {focus: my.module.blur}", "cannot import 'my.module.blur'"),
+        ("trainer: {callbacks: [{class_path: EarlyStoping}]}", "`trainer.callbacks`.*Try EarlyStopping"),
+        ("data: {batchsize: 8}", "option 'data.batchsize'. Try batch_size"),
+        ("data: none.yaml", "none.yaml"),
+        ("trainer: {precision: 15}", "`trainer.precision` must be .*16-mixed.*but is '15'"),
+        ("fax: {focus: {class_path: Hide, init_args: {colums: 3}}}", "`fax.focus`.*'colums'.*Try columns"),
+        ("fax: {focus: my.module.blur}", "my.module.blur.*No module named 'my'"),
         ("selmx: true", "selmx"),
         ("data: [", "line 2"),
         ("data: {batch_size: 8}\nmodel: {lr: 1}\ndata: {classes: 3}", "run.yaml gives `data` twice, on lines 1 and 3"),
@@ -198,7 +201,7 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         (
             "selmix: {objective: {class_path: Constrained, init_args: {maximize: accuracy, "
             "subject_to: [{class_path: RecallAtLeast, init_args: {floor: 90%}}]}}}",
-            r"subject_to\[0\].floor` must be a number, but is '90%'",
+            r"subject_to.floor` must be a number, but is '90%'",
         ),
     ],
 )
@@ -217,7 +220,10 @@ def test_a_mistake_ends_with_its_message_and_no_traceback(text, message, capsys)
     ("arguments", "message"),
     [
         (["--selmix.objective=MinRecall", "--selmix.objective.sharpness", "x"], "sharpness` must be a number"),
-        (["--selmix.objective=MinRecall", "--selmix.objective.init_args.sharp=1"], "no setting `sharp`. Try sharpness"),
+        (
+            ["--selmix.objective=MinRecall", "--selmix.objective.init_args.sharp=1"],
+            "'sharp' is not accepted. Try sharpness",
+        ),
         (["--data", "part.yaml"], "`data.batch_size` must be a whole number"),
     ],
 )

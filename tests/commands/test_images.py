@@ -152,6 +152,8 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
         ("classify model.ckpt photos --out model.ckpt", None, "also an input"),
         ("classify model.ckpt photos --out photos/синий/0.png", None, "an image's name"),
         ("classify other.ckpt photos --out model.ckpt", None, "would be lost"),
+        ("classify model.ckpt photos --out table.xlsx", None, "writes no .xlsx files"),
+        ("classify model.ckpt photos --out results/", None, "is a folder"),
         ("classify model.ckpt nowhere", None, "no folder 'nowhere'"),
         ("classify photos model.ckpt", None, "is 'photos', but there is no such file"),
         ("classify photos/синий/0.png photos", None, "another kind of file"),
@@ -215,6 +217,12 @@ def test_a_first_release_googlenet_is_not_run_on_a_guess(run, monkeypatch):
     rewrite(as_version_1)
     with pytest.raises(SystemExit, match=r"whether its .* was pretrained"):
         run("classify", "model.ckpt", "photos")
+
+
+def test_a_tsv_table_has_tabs(run):
+    fitted()
+    run("classify", "model.ckpt", "photos", "--out=table.tsv")
+    assert Path("table.tsv").read_text("utf-8-sig").startswith("file\tclass\t'=red()\tgreen, pale\t")
 
 
 def test_no_column_of_the_table_is_named_twice(run):

@@ -1,9 +1,11 @@
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.files import atomic_write, csv_text
+from lightning_fax._core.files import atomic_write, check_output, csv_text
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -46,3 +48,54 @@ def test_no_part_of_a_name_starts_a_formula_or_becomes_a_number(name):
 @pytest.mark.parametrize("name", ["0", "17", "007.png", "2024/1.jpg", "a;b", "mayfly", "marker1", "x-ray", ""])
 def test_an_ordinary_name_stays_as_it_is(name):
     assert csv_text(name) == name
+
+
+def test_a_name_with_a_final_slash_is_a_folder():
+    with pytest.raises(UsageError, match="is a folder"):
+        check_output("results/")
+
+
+def test_a_draft_lies_in_a_folder_with_ordinary_permissions(tmp_path):
+    (tmp_path / "ordinary").mkdir()
+    with atomic_write("out.csv") as draft:
+        assert draft.parent.stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+        draft.touch()
+
+
+def locked(*_):
+    raise PermissionError(13, "The process cannot access the file")  # as Windows answers while Excel has it open
+
+
+def test_a_file_that_is_open_elsewhere_is_refused_before_the_work(monkeypatch):
+    Path("out.csv").write_text("old")
+    monkeypatch.setattr(Path, "open", locked)
+    with pytest.raises(UsageError, match="open in another program"), atomic_write("out.csv"):
+        pytest.fail("The work was started.")
+
+
+def test_a_result_is_kept_if_its_file_was_opened_during_the_work(monkeypatch):
+    Path("out.csv").write_text("old")
+    with pytest.raises(UsageError, match="kept as") as refusal, atomic_write("out.csv") as draft:
+        draft.write_text("new")
+        monkeypatch.setattr(Path, "replace", locked)
+    kept = Path(str(refusal.value).rpartition("kept as ")[2].removesuffix("."))
+    assert (Path("out.csv").read_text(), kept.read_text()) == ("old", "new")
+
+
+@pytest.mark.parametrize("write", [lambda tensor, path: path.write_bytes(tensor.numpy().tobytes()), torch.save])
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, write):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(UsageError, match=r"Cannot write out\.ckpt") as failure, atomic_write("out.ckpt") as draft:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            write(torch.zeros(100_000), draft)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(failure.value, OSError)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_input_that_is_missing_is_not_called_a_failed_write():
+    with pytest.raises(FileNotFoundError), atomic_write("out.csv"):
+        Path("missing.png").read_bytes()

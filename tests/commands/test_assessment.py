@@ -1,0 +1,68 @@
+"""How the commands on a checkpoint set up and read a user's data."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+
+from tests.commands.running import run, write_config
+from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of
+
+
+class Opaque(Dataset):
+    """Shows no labels."""
+
+    def __init__(self, samples):
+        self._samples = samples
+
+    def __len__(self):
+        return len(self._samples)
+
+    def __getitem__(self, index):
+        return self._samples[index]
+
+
+class OneSplitAtATime(Data):
+    """Each `setup` clears the other splits. The sampler draws the rarest class most often."""
+
+    def setup(self, stage):
+        self.train_set = Opaque(blobs(TRAIN_COUNTS)) if stage == "fit" else None
+        self.val_set = Opaque(blobs(VAL_COUNTS, 1)) if stage == "fit" else None
+        self.test_set = Opaque(blobs([40] * 3, 2)) if stage == "test" else None
+
+    def train_dataloader(self):
+        weights = [1000.0 if label == 2 else 1.0 for _, label in self.train_set]
+        return DataLoader(self.train_set, 16, sampler=WeightedRandomSampler(weights, len(weights)))
+
+    def test_dataloader(self):
+        return DataLoader(self.test_set, 64)
+
+
+class NoTest(Data):
+    def test_dataloader(self):
+        return None
+
+
+def command(name, data, *options, **sections):
+    write_config(data=f"{__name__}.{data.__name__}", **sections)
+    torch.save(Net().state_dict(), "net.ckpt")
+    return run(name, "--config=run.yaml", "--ckpt_path=net.ckpt", *options)
+
+
+@pytest.mark.parametrize(("split", "samples"), [("test", blobs([40] * 3, 2)), ("val", blobs(VAL_COUNTS, 1))])
+def test_the_tail_is_found_in_data_that_shows_no_labels(split, samples, capsys):
+    assert command("report", OneSplitAtATime, "--objective=min_head_tail_recall", f"--split={split}") == 0
+    counts = confusion_of(Net(), samples)
+    recall = counts.diagonal() / counts.sum(1)
+    assert f"{min(recall[:2].mean(), recall[2]):.4f}" in capsys.readouterr().out
+
+
+def test_compare_writes_its_page_for_such_data():
+    assert command("compare", OneSplitAtATime, "--objective=min_head_tail_recall", "--methods=offsets") == 0
+    assert "offsets" in Path("report.html").read_text("utf-8")
+
+
+def test_a_test_loader_of_none_leaves_the_validation_data():
+    assert command("report", NoTest) == 0
+    assert "validation data" in Path("report.html").read_text("utf-8")

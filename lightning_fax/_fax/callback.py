@@ -104,7 +104,7 @@ class AlphaScheduler(Callback):
         self._plan = AlphaPlan(self._schedule, duration, before.by_step, before.seed, self._next)
         data.follow_alpha_plan(self._plan)
         if data.focusing.strategy == "mirror":
-            self._mirror = Mirror(pl_module, data.focusing.heads, data.focusing.mirror_scale, self._undo)
+            self._mirror = Mirror(trainer, data.focusing.heads, data.focusing.mirror_scale, self._undo)
         last = min(1.0, (length - 1) / duration)
         self._late_progress = min(_LAST_TENTH, last)
         self._late_alpha = alpha_at(self._schedule, self._late_progress)
@@ -125,7 +125,7 @@ class AlphaScheduler(Callback):
         if self._mirror is not None:
             inputs = wrapper_for(self, trainer, FaXDataModule).take_mirrored_inputs()
             coins = self._plan.generator(trainer.current_epoch, batch_idx, trainer.global_rank, "mirror")
-            self._mirror.arm(inputs, self.alpha, coins)
+            self._mirror.start_batch(batch, inputs, self.alpha, coins)
         early = progress < self._late_progress and self.alpha < self._late_alpha
         if self._early and self._hold_back:
             early_guard.forget_scores(trainer)
@@ -145,7 +145,7 @@ class AlphaScheduler(Callback):
     ) -> None:
         self._next = Position(trainer.current_epoch, batch_idx + 1)
         if self._mirror is not None:
-            self._mirror.disarm()
+            self._mirror.end_batch()
 
     def on_validation_batch_end(
         self,

@@ -24,17 +24,15 @@ from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace,
 from lightning_fax._lightning.trainer import is_dev_run
 from lightning_fax._selmix import (
     best_checkpoint,
-    freezing,
+    checks,
     initial_weights,
     last_passes,
     learning_rate,
-    overwriting,
-    trainer_checks,
 )
 from lightning_fax._selmix.measuring import Measuring
 from lightning_fax._selmix.rounds import Rounds, Settings
 from lightning_fax._selmix.run_state import RunState
-from lightning_fax._selmix.training_steps import StepSettings, TrainingSteps
+from lightning_fax._selmix.training_steps import StepSettings, TrainingSteps, backbone_parameters
 from lightning_fax._selmix.wrapper import SelMixDataModule
 from lightning_fax.objectives import Objective
 
@@ -97,7 +95,7 @@ class SelMixFineTune(Callback):
         self._offsets = offsets
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
         self._best_path = None if best_path is None else os.path.expanduser(best_path)
-        if self._init_from and self._best_path and overwriting.is_same_file(self._init_from, self._best_path):
+        if self._init_from and self._best_path and initial_weights.is_same_file(self._init_from, self._best_path):
             raise UsageError("`best_path` would overwrite `init_from`. Give it another file name.")
         self._run, self._handover, self._handed_path = RunState(Rounds(self._settings)), Handover(), ""
         self._checkpoint: best_checkpoint.BestCheckpoint | None = None
@@ -134,11 +132,11 @@ class SelMixFineTune(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        trainer_checks.check_trainer(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
+        checks.check_trainer(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
         self._latest()
         run = self._run = RunState(Rounds(self._settings), shared_seed(trainer), trainer.current_epoch)
         if self._init_from is not None:
-            overwriting.protect(trainer, self._init_from)
+            initial_weights.protect(trainer, self._init_from)
             initial_weights.prepare(trainer, self._init_from)
         self._checkpoint = best_checkpoint.arrange(trainer, self, run, self._best_path)
         self._changes, self._handed_path = Changes(), ""
@@ -150,11 +148,16 @@ class SelMixFineTune(Callback):
         changes, resumed = self._changes, self.report is not None
         if changes is None:
             raise UsageError("SelMixFineTune missed the Trainer's `setup`. Pass it in `Trainer(callbacks=[...])`.")
-        trainer_checks.check_resume(trainer, resumed)
+        if trainer.ckpt_path is not None and not resumed:
+            raise UsageError(
+                "`ckpt_path` resumes a run, with its epoch count and optimiser, and this checkpoint is not from a "
+                "SelMix run. To fine-tune its weights, pass it as `init_from` instead."
+            )
         if self._init_from is not None and not resumed:
             with ranks.failing_together(trainer):
                 initial_weights.load(trainer, pl_module, self._init_from)
-        head, source = find_head(pl_module, self._head_name), wrapper_for(self, trainer, SelMixDataModule).pair_source
+        data = wrapper_for(self, trainer, SelMixDataModule)
+        head, source = checks.validated_head(trainer, find_head(pl_module, self._head_name), data), data.pair_source
         limits.check_classes(head.num_classes)
         changes.remember_modes(pl_module)
         if trainer.world_size == 1:  # DDP has counted the parameters by now
@@ -198,9 +201,13 @@ class SelMixFineTune(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, source = self._run, wrapper_for(self, trainer, SelMixDataModule).pair_source
         if self.report is None or self._measuring is None or self._changes is None:
-            raise UsageError(f"{trainer_checks.NEEDS_VALIDATION}, but the validation loader gave no batch.")
-        trainer_checks.check_head_trains(trainer, self._measuring.head)
-        trainer_checks.check_pool_size(source.pool(), run.rounds)
+            raise UsageError(f"{checks.NEEDS_VALIDATION}, but the validation loader gave no batch.")
+        now, stored = (0 if part is None else len(part) for part in (source.pool(), run.rounds.pseudo_labels))
+        if now != stored:
+            raise UsageError(
+                f"The checkpoint's run had an unlabeled pool of {stored} samples, and this one has {now}. Resume with "
+                "the same pool, or start afresh with `init_from=`."
+            )
         self._measuring.catch_up()
         source.follow(run.rounds.plan(run.seed), run.next_batch)
         self._steps = TrainingSteps(trainer, self._measuring.head, source, run, self._step_settings, self._changes)
@@ -272,7 +279,8 @@ class SelMixFineTune(Callback):
 
     def _freeze(self, module: LightningModule, changes: Changes) -> None:
         if self._step_settings.freeze_backbone:
-            freezing.freeze_backbone(module, find_head(module, self._head_name).layer, changes)
+            for parameter in backbone_parameters(checks.with_copies(find_head(module, self._head_name))):
+                changes.set(parameter, "requires_grad", False)
 
     def _refuse_untrained(self, trainer: Trainer) -> None:
         """This cannot be done in `setup`, where `trainer.ckpt_path` is not set yet."""

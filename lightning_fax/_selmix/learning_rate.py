@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -22,11 +22,11 @@ def set_cosine_rate(optimizers: Iterable[Optimizer], lr: float, progress: float)
 
 def pause_schedulers(trainer: Trainer, changes: Changes) -> None:
     for config in trainer.lr_scheduler_configs:
-        changes.set(config, "scheduler", _Paused(config.scheduler.optimizer))
+        changes.set(config, "scheduler", _PausedScheduler(config.scheduler.optimizer))
         changes.set(config, "reduce_on_plateau", False)
 
 
-class _Paused(LRScheduler):
+class _PausedScheduler(LRScheduler):
     """Takes the place of the module's scheduler. It changes no rate, and tells code that asks the true one."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -42,37 +42,45 @@ class _Paused(LRScheduler):
         return {}
 
 
-class SlowBackbone:
-    """Scales the rate of every parameter outside the head, also of those that join the optimiser later.
+class LearningRates:
+    """Gives the head the rate ``lr``, and every other parameter ``scale`` times the head's, also one that joins later.
 
-    Groups are split only while the optimiser steps, so schedulers and checkpoints see the user's own groups.
+    A parameter group that holds both is split only while the optimiser steps, so that schedulers and checkpoints see
+    the user's own groups. Without ``lr``, the module's rates stay, and the backbone's are scaled during the step too.
     """
 
-    def __init__(self, optimizer: Optimizer, head: Iterable[Tensor], scale: float, changes: Changes) -> None:
-        if isinstance(optimizer, LBFGS):
-            raise UsageError(
-                "LBFGS has one rate for all parameters. Pass `backbone_lr_scale=1`, or freeze the backbone."
-            )
-        self._optimizer, self._head, self._scale = optimizer, set(head), scale
-        self._saved: list[tuple[dict[str, Any], list[Tensor], Any]] = []
-        changes.enter_context(optimizer.register_step_pre_hook(self._split))
-        changes.enter_context(optimizer.register_step_post_hook(self._join))
-        changes.callback(self._join)
+    def __init__(
+        self, optimizers: list[Optimizer], head: nn.Module, lr: float | None, scale: float, changes: Changes
+    ) -> None:
+        self._optimizers, self._head, self._lr, self._scale = optimizers, set(head.parameters()), lr, scale
+        self._during_step = changes.enter_context(Changes())
+        for optimizer in optimizers if scale != 1 else ():
+            if isinstance(optimizer, LBFGS):
+                raise UsageError(
+                    "LBFGS has one rate for all parameters. Pass `backbone_lr_scale=1`, or freeze the backbone."
+                )
+            changes.enter_context(optimizer.register_step_pre_hook(self._split_groups))
+            changes.enter_context(optimizer.register_step_post_hook(lambda *_: self._during_step.close()))
 
-    def _split(self, *_: Any) -> None:
-        self._join()
-        groups = self._optimizer.param_groups
-        self._saved = [(group, group["params"], group["lr"]) for group in groups]
-        for group, parameters, lr in self._saved:
-            slow = [parameter for parameter in parameters if parameter not in self._head]
-            if slow:
-                if rest := [parameter for parameter in parameters if parameter in self._head]:
-                    groups.append({**group, "params": rest})
-                group.update(params=slow, lr=lr * self._scale)
+    def decay(self, progress: float) -> None:
+        """Set the rates for a step that is ``progress`` of the way through the run, along a cosine."""
+        if self._lr is None:
+            return
+        set_cosine_rate(self._optimizers, self._lr, progress)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                if self._head.isdisjoint(group["params"]):
+                    group["lr"] *= self._scale
 
-    def _join(self, *_: Any) -> None:
-        if self._saved:
-            del self._optimizer.param_groups[len(self._saved) :]
-        for group, parameters, lr in self._saved:
-            group.update(params=parameters, lr=lr)
-        self._saved = []
+    def _split_groups(self, optimizer: Optimizer, *_: Any) -> None:
+        self._during_step.close()
+        for group in list(optimizer.param_groups):
+            head = [parameter for parameter in group["params"] if parameter in self._head]
+            backbone = [parameter for parameter in group["params"] if parameter not in self._head]
+            if not backbone or (not head and self._lr is not None):  # `decay` has scaled such a group already
+                continue
+            if head:
+                optimizer.param_groups.append({**group, "params": head})
+                self._during_step.callback(optimizer.param_groups.pop)
+            self._during_step.callback(group.update, params=group["params"], lr=group["lr"])
+            group.update(params=backbone, lr=group["lr"] * self._scale)

@@ -85,7 +85,7 @@ class Measuring:
         counting, size = self._new_pass(keep_rows), trainer.num_val_batches[0]
         batches = itertools.islice(first_of(trainer.val_dataloaders), None if math.isinf(size) else int(size))
         with ranks.failing_together(trainer), self._running(head=self.head) as runner:
-            for read in runner.read(batches, None, source.swapped, counting.listed_groups):
+            for read in runner.read(batches, None, source.swapped, counting.listed_groups, keep_ignored=True):
                 counting.add(read.labels, read.logits, read.features, read.groups)
         source.swap(False)
         return counting
@@ -129,7 +129,7 @@ class Measuring:
         trainer, labels = self._trainer, torch.zeros(len(self._source.pool()), dtype=torch.long)
         mine = torch.arange(len(labels))[trainer.global_rank :: trainer.world_size]
         with ranks.failing_together(trainer), self._running(head=self.head, forward=self._forward) as runner:
-            reads = runner.read(self._source.pool_batches(mine), "Pseudo-labelling")
+            reads = runner.read(self._source.pool_batches(mine), "Pseudo-labelling", keep_ignored=True)
             labels[mine] = torch.cat([labels[:0], *(predictions(read.logits).cpu() for read in reads)])
         return ranks.summed(trainer, labels)
 

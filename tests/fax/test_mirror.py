@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
+from torchvision.ops import StochasticDepth
 
 from lightning_fax import AlphaScheduler, FaXDataModule, focus, schedules
+from lightning_fax._core.paired_randomness import PairedRandomness
 from tests.support import Data, Interrupt, Net, Seen, blobs, condition, same_weights, trainer, weights
 
 HIDE = focus.Hide(columns=[0, 5])
@@ -268,3 +270,113 @@ def test_paired_dropout_is_the_same_when_compiled_or_checkpointed():
     plain = trained(Dropping(nn.Dropout(0.25)))
     assert same_weights(trained(compiled), plain)
     assert same_weights(trained(recomputed), plain)
+
+
+class Applies(nn.Module):
+    """Shows a sample's eight features to ``layer`` as four tokens."""
+
+    def __init__(self, call, layer=None):
+        super().__init__()
+        self.call, self.layer = call, layer
+
+    def forward(self, features):
+        return self.call(self.layer, features.view(-1, 4, 2).clone()).reshape(-1, 8)
+
+
+def dropping_in_place(_, tokens):
+    F.dropout(tokens, 0.5, inplace=True)
+    return tokens
+
+
+def attending(layer, tokens):
+    padding = (torch.arange(4) == 3).expand(len(tokens), 4)
+    return layer(tokens, tokens, tokens, key_padding_mask=padding)[0]
+
+
+RANDOM_LAYERS = {
+    "stochastic depth": lambda: StochasticDepth(0.5, "row"),
+    "drop path": lambda: Applies(lambda _, x: x * (0.5 + torch.rand(len(x), 1, 1)).floor()),
+    "bernoulli": lambda: Applies(lambda _, x: x * torch.bernoulli(torch.full_like(x, 0.5))),
+    "noise": lambda: Applies(lambda _, x: x + torch.randn_like(x)),
+    "sequence first": lambda: Applies(lambda _, x: F.dropout(x.transpose(0, 1)).transpose(0, 1)),
+    "tokens as rows": lambda: Applies(lambda _, x: F.dropout(x.flatten(0, 1))),
+    "in place": lambda: Applies(dropping_in_place),
+    "fused attention": lambda: Applies(lambda _, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)),
+    "multi-head attention": lambda: Applies(attending, nn.MultiheadAttention(2, 2, 0.5, batch_first=True)),
+}
+
+
+@pytest.mark.parametrize("kind", RANDOM_LAYERS)
+def test_the_two_rows_of_a_pair_share_their_random_draws_and_other_rows_do_not(kind):
+    model, seen = Net(), []
+    model.body = nn.Sequential(model.body[0], RANDOM_LAYERS[kind]())
+    model.head.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()))
+    alike = TensorDataset(torch.tensor([0.0, 1, 2, 3, 4, 0]).repeat(20, 1), torch.arange(20) % 3)
+    fit(model, data=Data(alike, batch_size=20), limit_val_batches=0)
+    full, focused = seen[0].chunk(2)
+    assert torch.equal(full, focused)
+    assert len(full.unique(dim=0)) > 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["stochastic depth", "in place", "multi-head attention"])
+def test_checkpointing_draws_the_same_masks_again(kind, reentrant):
+    def trained(call):
+        torch.manual_seed(0)
+        model = stepping(lambda net, x: net.head(call(net.random, net.body(x))))
+        model.random = RANDOM_LAYERS[kind]()
+        return weights(fit(model, wrapper={"head": "head"}, limit_train_batches=2, limit_val_batches=0))
+
+    recomputed = trained(lambda layer, x: checkpoint(layer, x, use_reentrant=reentrant))
+    torch.testing.assert_close(recomputed, trained(lambda layer, x: layer(x)))
+
+
+def test_paired_attention_keeps_each_rows_own_values_and_masks():
+    layer, tokens = nn.MultiheadAttention(4, 2, 1e-12), torch.randn(3, 6, 4)
+    masks = {"key_padding_mask": torch.randn(6, 3), "attn_mask": torch.randn(12, 3, 3)}
+    with PairedRandomness(6):
+        paired = layer(tokens, tokens, tokens, **masks)
+    torch.testing.assert_close(paired, layer(tokens, tokens, tokens, **masks))
+
+
+def ending_in(last, width):
+    """The last nn.Linear has ``width`` outputs, which ``last`` turns into the logits."""
+    model = stepping(lambda net, x: net.last(net(x)))
+    model.head, model.last = nn.Linear(8, width), last
+    return model
+
+
+def convolution(width):
+    return nn.Sequential(nn.Unflatten(1, (width, 1)), nn.Conv1d(width, 3, 1), nn.Flatten())
+
+
+@pytest.mark.parametrize(
+    ("last", "width"),
+    [(convolution(5), 5), (convolution(3), 3), (lambda x: F.normalize(x) @ torch.eye(5, 3), 5)],
+    ids=["convolution", "convolution of the same width", "fixed cosine head"],
+)
+def test_a_hidden_layer_is_not_taken_for_the_head(last, width):
+    with pytest.raises(ValueError, match="it is a hidden layer"):
+        fit(ending_in(last, width), limit_val_batches=0)
+
+
+@pytest.mark.parametrize("last", [nn.BatchNorm1d(3), nn.LogSoftmax(1), lambda x: x + torch.tensor([9.0, 0, 0])])
+def test_a_norm_layer_or_a_prior_may_follow_the_head(last):
+    model = ending_in(last, 3)
+    before = model.head.weight.clone()
+    assert not torch.equal(fit(model, limit_val_batches=0).head.weight, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_backbone_gives_the_same_run():
+    model = Net()
+    model.body = torch.jit.script(model.body)
+    torch.testing.assert_close(weights(fit(model)), weights(fit(Net())))
+
+
+def test_a_cutmix_before_a_normalisation_is_refused():
+    def step(net, x):
+        return net(torch.cat([x[:, :3], x.roll(1, 0)[:, 3:]], 1) / 4 - 1)
+
+    with pytest.raises(ValueError, match="shuffles or mixes"):
+        fit(stepping(step))

@@ -232,3 +232,36 @@ def test_a_mixup_of_the_users_own_is_refused(model, data):
     with pytest.raises(ValueError, match="shuffles or mixes the rows"):
         tune(model, data)
     assert same_weights(weights(model), weights(Net()))
+
+
+def test_the_optimiser_shows_the_true_rate_of_a_backbone_that_joins_it_later():
+    model = Late(by_hook=False)
+    tune(model, None, BackboneFinetuning(1, train_bn=False), lr=0.3, freeze_backbone=False, backbone_lr_scale=0.2)
+    head, backbone = (group["lr"] for group in model.trainer.optimizers[0].param_groups)
+    assert backbone == pytest.approx(0.2 * head)
+
+
+class Averaged(Net):
+    """Trains a network and keeps a moving average of it, as timm's ModelEmaV3 does. It predicts with one of them."""
+
+    def __init__(self, predicts):
+        super().__init__()
+        self.live = nn.Sequential(self._modules.pop("body"), self._modules.pop("head"))
+        self.average, self.predicts = copy.deepcopy(self.live).eval(), predicts
+
+    def forward(self, x):
+        return getattr(self, "live" if self.training else self.predicts)(x)
+
+    def on_train_batch_end(self, *_):
+        for average, live in zip(self.average.parameters(), self.live.parameters(), strict=True):
+            average.detach().lerp_(live.detach(), 0.5)
+
+
+@pytest.mark.parametrize("head", [None, "live.1", "average.1"])
+@pytest.mark.parametrize("predicts", ["live", "average"])
+def test_a_module_with_its_own_moving_average_is_trained_in_one_copy_and_scored_in_the_one_that_predicts(
+    predicts, head
+):
+    report = tune(model := Averaged(predicts), head=head, lr=0.1, offsets=True).report
+    assert report.values[-1] > report.values[0] + 0.1
+    assert torch.equal(report.best.confusion, confusion_of(getattr(model, predicts), Data().val_set))

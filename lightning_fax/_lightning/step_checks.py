@@ -1,0 +1,117 @@
+"""Measuring what a user's ``training_step`` does with a batch. Mirroring and SelMix both pair a batch's rows."""
+
+import copy
+import inspect
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lightning_fax._core import draws
+from lightning_fax._lightning.changes import Changes
+from lightning_fax._lightning.quiet import attach_quietly
+from lightning_fax._lightning.trainer import datamodule_of
+from lightning_fax._lightning.transfer import transferred
+
+_TRIES = 3
+
+
+def shards_weights(trainer: Trainer) -> bool:
+    """Return whether each process holds only a part of the weights, so that we cannot call the module ourselves."""
+    return isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy)
+
+
+def rows_are_mixed(
+    trainer: Trainer,
+    layer: nn.Module,
+    size: int,
+    reordered: Callable[[list[list[int]]], Sequence[Any]],
+    *,
+    transfer: bool,
+) -> bool:
+    """Return whether the training step shuffles or mixes the rows of a batch before they reach ``layer``.
+
+    Half of the rows change places, and the features of the other half must stay as they were. That leaves every
+    statistic of the batch alone, and needs no gradient, so it works for token ids too. If the check cannot run, the
+    answer is no.
+
+    Args:
+        trainer: The Trainer of the running fit.
+        layer: The layer whose inputs are compared.
+        size: The number of rows in the batch.
+        reordered: Given some orders of the rows, returns the same batch in each order.
+        transfer: Whether those batches have yet to go through the transfer hooks.
+    """
+    generator, unchanged = draws.generator("rows"), torch.arange(size)
+    orders = [unchanged.clone() for _ in range(_TRIES)]
+    for order in orders:
+        places = torch.randperm(size, generator=generator)[: size // 2]
+        order[places] = places.roll(-1)
+
+    def features(batch: Any, rows: Tensor) -> Tensor:
+        with torch.no_grad():
+            return layer_inputs(trainer, layer, batch, transfer=transfer)[rows]  # type: ignore[index]
+
+    with suppress(Exception), isolate_rng(), Changes() as changes:
+        for module in trainer.lightning_module.modules():
+            # A packed sequence's masks follow its order by length, and synchronised norm layers would wait for others.
+            if isinstance(module, nn.Dropout | nn.RNNBase | nn.SyncBatchNorm):
+                changes.set(module, "training", False)
+        batch, *others = reordered([order.tolist() for order in (unchanged, *orders)])
+        for other, order in zip(others, orders, strict=True):
+            still = order == unchanged
+            with isolate_rng():
+                before = features(batch, still)
+            with isolate_rng():
+                changed = _differ(before, features(other, still))
+            if changed and not _differ(before, features(batch, still)):
+                return True
+            torch.rand(1)  # the next try meets other draws, in case a mixup fires only now and then
+    return False
+
+
+class _LayerReached(BaseException):
+    """Ends a step at a layer, before it can log or optimise. A user's `except Exception` lets it pass."""
+
+
+def layer_inputs(trainer: Trainer, layer: nn.Module, batch: Any, *, transfer: bool) -> Tensor | None:
+    """Run the training step as far as ``layer``, leaving no trace. Return its input, or None if it is not called.
+
+    With gradients enabled, a call under ``torch.no_grad`` does not count, such as that of a teacher network.
+    """
+    needs_gradients = torch.is_grad_enabled()
+
+    def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.is_grad_enabled() or not needs_gradients:
+            raise _LayerReached(args[0].detach().float().cpu())
+
+    data, module = datamodule_of(trainer), trainer.lightning_module
+    try:
+        with Changes() as changes:
+            quiet = attach_quietly(module, trainer, data, changes, training=True)
+            changes.enter_context(layer.register_forward_pre_hook(stop, prepend=True))
+            batch = transferred(copy.deepcopy(batch), quiet, data) if transfer else copy.deepcopy(batch)
+            with trainer.precision_plugin.forward_context():
+                module.training_step(*(batch, 0)[: len(inspect.signature(module.training_step).parameters)])
+    except _LayerReached as reached:
+        return reached.args[0]
+    return None
+
+
+def upstream(nodes: Iterable[Any], stops: Container[Any] = ()) -> set[Any]:
+    """Return the nodes of autograd's graph that ``nodes`` depend on, without passing through ``stops``."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found and node not in stops:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def _differ(features: Tensor, others: Tensor) -> bool:
+    return bool((features - others).norm() > 0.03 * (features - features.mean(0)).norm() + 1e-4 * features.norm())

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_fax._core.checks import UsageError, choice, count, format_version, positive
 from lightning_fax._fax import early_guard
 from lightning_fax._fax.mirror import Mirror
-from lightning_fax._fax.monitor import SwappedScore
+from lightning_fax._fax.monitor import SwappedScore, require_whole_weights
 from lightning_fax._fax.plan import AlphaPlan, alpha_at
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._lightning.changes import Changes
@@ -82,6 +82,7 @@ class AlphaScheduler(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         wrapped = isinstance(datamodule_of(trainer), FaXDataModule)
         if self._objective is not None and (stage == "fit" or (stage == "validate" and wrapped)):
+            require_whole_weights(trainer, "`AlphaScheduler(objective=...)`")
             self._swapped = self._swapped_score(trainer, self._objective)
         if stage == "fit":
             self._reset(shared_seed(trainer))

@@ -1,20 +1,17 @@
 """The part of a FaXDataModule that others work with: its settings, and the views that it gives of a batch."""
 
 import itertools
-import random
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_fax._core import draws, fields, rows
 from lightning_fax._core.checks import UsageError
 from lightning_fax._fax import expansion
 from lightning_fax._fax.donors import Donors
+from lightning_fax._lightning.seeding import seeded
 from lightning_fax.focus import FocusContext
 from lightning_fax.focus._combined import without_swapping
 from lightning_fax.focus._functions import as_batch_focus
@@ -85,15 +82,3 @@ def with_batch_index(view: Callable[..., Any], *arguments: Any) -> Callable[[Any
     """Return a function of a batch, which tells ``view`` how many came before it."""
     indices = itertools.count()
     return lambda batch: view(batch, next(indices), *arguments)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed every global generator for one block, since the user's code may draw from any of them."""
-    with isolate_rng(include_cuda=torch.cuda.is_initialized()):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
-        yield

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -15,13 +16,16 @@ from lightning_fax._analysis.reports import Scores
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, choice, fraction
 from lightning_fax._core.logits import predictions
+from lightning_fax._core.rows import count, tensors_in
 from lightning_fax._extract.evaluate import scores_of
+from lightning_fax._extract.row_values import RowValues
 from lightning_fax._extract.runner import Read, Runner, running, whole_loader
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import Request
-from lightning_fax._fax.focusing import Focusing, seeded, with_batch_index
-from lightning_fax._fax.view_scores import VIEWS, ViewScores
+from lightning_fax._fax.focusing import Focusing, with_batch_index
+from lightning_fax._fax.view_scores import VIEWS, Reliance, ViewScores
 from lightning_fax._fax.wrapper import FaXDataModule
+from lightning_fax._lightning.seeding import seeded
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.wrapper import Wrapper
 from lightning_fax.focus._combined import normalization_of
@@ -30,10 +34,15 @@ from lightning_fax.objectives._constrained import as_objective
 
 
 class Scored(NamedTuple):
+    """One view's scores and rows. ``altered`` marks the rows whose inputs differ from the full ones."""
+
     scores: Scores
     labels: Tensor
     predicted: Tensor
     groups: list[str]
+    altered: Tensor
+    units: list[Hashable] | None
+    ignored: int
 
 
 def evaluate_focus(
@@ -59,6 +68,21 @@ def evaluate_focus(
             the score where the shortcut says nothing, even from data in which it holds.
         trainer: As in ``evaluate``.
         forward: As in ``evaluate``. Its batch is without the fields in ``drop_keys``.
+
+    Returns:
+        A dict from each view's name to its ``Scores``. Printed, it is a table with a verdict in words.
+
+    Raises:
+        ValueError: If ``datamodule`` has no such focus or no such split, or a view's name is unknown.
+
+    Example:
+        >>> from lightning_fax import focus
+        >>> inputs = torch.tensor([[1.0, 0.0], [0.0, 1.0]]).repeat(50, 1)
+        >>> samples = torch.utils.data.TensorDataset(inputs, inputs.argmax(1))
+        >>> data = FaXDataModule.from_datasets(test_dataset=samples, batch_size=50, focus=focus.Hide(columns=1))
+        >>> scores = evaluate_focus(nn.Identity(), data, forward=lambda model, batch: 2 * batch[0] - 1)
+        >>> scores["full"].value, scores["focused"].value
+        (1.0, 0.5)
     """
     data, split = fax_wrapper(datamodule), choice("split", split, ("test", "val"))
     names = dict.fromkeys(choice("view", name, VIEWS) for name in ([views] if isinstance(views, str) else views))
@@ -69,45 +93,65 @@ def evaluate_focus(
     with running(model, trainer, datamodule, forward=forward) as runner:
         data.base.prepare_data()
         setup_keeping_split(data.base, "test" if split == "test" else "validate")
-        loader = whole_loader(getattr(data, f"{split}_dataloader")())
-        found = {name: scored(runner, data.focusing, loader, resolved, name) for name in names}
-    changed = {
-        name: float((view.predicted != found["full"].predicted).double().mean())
-        for name, view in found.items()
-        if name != "full" and "full" in found and torch.equal(view.labels, found["full"].labels)
-    }
-    return ViewScores({name: view.scores for name, view in found.items()}, changed)
+        has_split = is_overridden(f"{split}_dataloader", data.base)
+        if not has_split or (loader := whole_loader(getattr(data, f"{split}_dataloader")())) is None:
+            raise UsageError(f"The DataModule gives no `{split}_dataloader`. Add one, or choose another `split`.")
+        found = {name: scored(runner, data.focusing, loader, resolved, name, split) for name in names}
+    full = found.get("full")
+    changed, reliance = {}, {}
+    for name, view in found.items():
+        if full is not None and name != "full" and torch.equal(view.labels, full.labels):
+            changed[name] = float((view.predicted != full.predicted).double().mean())
+            reliance[name] = Reliance.of(full.predicted[view.altered], view.predicted[view.altered])
+    return ViewScores({name: view.scores for name, view in found.items()}, changed, reliance)
 
 
-def scored(runner: Runner, focusing: Focusing, loader: Any, objective: Objective, name: str) -> Scored:
+def scored(
+    runner: Runner, focusing: Focusing, loader: Any, objective: Objective, name: str, split: str | None = None
+) -> Scored:
     """Score one view. Seeded, so that every model and every view meets the same samples in the same order."""
-    labels, predicted, touched = [], [], name == "full"
+    labels, predicted, altered = [], [], []
     groups: list[str] = []
-    view = with_batch_index(focusing.focused_batch)
-    if name == "swapped":
-        view = focusing.swapper(loader, runner.transferred)
+    view = (
+        focusing.swapper(loader, runner.transferred) if name == "swapped" else with_batch_index(focusing.focused_batch)
+    )
+    values = RowValues(runner.layout, runner.data, loader, split)
 
     def watched(batch: Any) -> Any:
-        nonlocal touched
         shown = view(batch)
-        touched = touched or not expansion.same(focusing.layout.inputs(batch), focusing.layout.inputs(shown))
+        altered.append(_rows_that_differ(focusing.layout.inputs(batch), focusing.layout.inputs(shown)))
         return shown
 
     def keep(read: Read) -> None:
+        values(read)
         labels.append(read.labels)
         predicted.append(predictions(read.logits).cpu())
         groups.extend(read.groups or ())
+        if name == "full":
+            altered.append(torch.zeros(len(read.labels), dtype=torch.bool))
+        elif read.kept is not None:
+            altered[-1] = altered[-1][read.kept]
 
     names = runner.layout.class_names
     with seeded(0):
         scores = scores_of(runner, loader, objective, names, None if name == "full" else watched, each=keep)
-    if not touched:
+    if name != "full" and not torch.cat(altered).any():
         warnings.warn(
             f"The {name} view equals the full one for every sample, so its score says nothing of a shortcut. Check "
             "that the focus points at the right field, columns, region or tokens.",
             stacklevel=4,
         )
-    return Scored(scores, torch.cat(labels), torch.cat(predicted), groups)
+    return Scored(
+        scores, torch.cat(labels), torch.cat(predicted), groups, torch.cat(altered), values.units, values.ignored
+    )
+
+
+def _rows_that_differ(inputs: Any, others: Any) -> Tensor:
+    differ = torch.zeros(count(inputs), dtype=torch.bool)
+    for left, right in zip(tensors_in(inputs), tensors_in(others), strict=True):
+        if left.ndim:
+            differ |= ((left != right) & ~(left.isnan() & right.isnan())).reshape(len(differ), -1).any(1).cpu()
+    return differ
 
 
 def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None) -> list[Any]:

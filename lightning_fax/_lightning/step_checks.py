@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -59,8 +60,8 @@ def rows_are_mixed(
 
     with suppress(Exception), isolate_rng(), Changes() as changes:
         for module in trainer.lightning_module.modules():
-            # A packed sequence's masks follow its order by length, and synchronised norm layers would wait for others.
-            if isinstance(module, nn.Dropout | nn.RNNBase | nn.SyncBatchNorm):
+            # Dropout masks may follow a sequence's place by length, and batch statistics follow the noise of all rows.
+            if isinstance(module, nn.Dropout | nn.RNNBase) or hasattr(module, "track_running_stats"):
                 changes.set(module, "training", False)
         batch, *others = reordered([order.tolist() for order in (unchanged, *orders)])
         for other, order in zip(others, orders, strict=True):
@@ -92,7 +93,7 @@ def layer_inputs(trainer: Trainer, layer: nn.Module, batch: Any, *, transfer: bo
 
     data, module = datamodule_of(trainer), trainer.lightning_module
     try:
-        with Changes() as changes:
+        with warnings.catch_warnings(action="ignore"), Changes() as changes:
             quiet = attach_quietly(module, trainer, data, changes, training=True)
             changes.enter_context(layer.register_forward_pre_hook(stop, prepend=True))
             batch = transferred(copy.deepcopy(batch), quiet, data) if transfer else copy.deepcopy(batch)

@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+)
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchvision.transforms import v2
@@ -24,6 +30,7 @@ from lightning_fax import (
     schedules,
 )
 from lightning_fax._fax import donors
+from lightning_fax.objectives import Constrained, MinHeadTailRecall, RecallAtLeast
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
 HIDE, ALL = focus.Hide(columns=[3, 4, 5]), ("full", "focused", "swapped")
@@ -270,3 +277,165 @@ def test_groups_and_names_come_from_a_selmix_wrapper_around_it():
 def test_mistakes_in_a_comparison(options, message):
     with pytest.raises(ValueError, match=message):
         compared(**options)
+
+
+def test_the_verdict_goes_by_the_samples_that_the_focus_alters():
+    x, y = blobs([300] * 3).tensors
+    x[:, 3:] = 0
+    x[::45, 3] = 1
+    data = FaXDataModule(Data(val=TensorDataset(x, y)), focus=HIDE)
+    flipped = int((x[::45, :3].argmax(1) != 0).sum())
+    verdict = str(evaluate_focus(reading(1, 99), data))
+    assert "leans heavily" in verdict
+    assert f"alters 20 samples, and changes {flipped / 20:.0%} of their predictions" in verdict
+
+
+def misleading():
+    """The validation data's last three columns point to the wrong class, so swapping them helps."""
+    data = Leaky()
+    data.val_set.tensors[0][:, 3:] = data.val_set.tensors[0][:, 3:].roll(1, 1)
+    return data
+
+
+def test_no_more_is_promised_than_the_lower_of_the_swapped_and_the_full_score():
+    found = evaluate_focus(reading(1, 1), FaXDataModule(misleading(), focus=HIDE), split="val", views=ALL)
+    assert found["full"].value < found["swapped"].value - 0.1
+    assert f"Expect about {found['full'].value:.3f}" in str(found)
+    comparison = compared(data=misleading(), runs="plain")
+    assert comparison.estimate == comparison.views["full"]["plain"].value < comparison.validation["plain"].value
+
+
+def once(make_model=Net, data=None, *callbacks, options=None, **settings):
+    def make_trainer():
+        return trainer(*callbacks, max_epochs=1, num_sanity_val_steps=0, limit_val_batches=0, **(options or {}))
+
+    return compared(make_model, data, make_trainer, **{"runs": "plain", "folder": "kept", **settings})
+
+
+class Weighted(Net):
+    def __init__(self, weight):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_a_stored_run_is_reused_only_with_the_same_settings_and_training_data():
+    fits, other_samples, other_batches = Fits(), Leaky(), Leaky()
+    other_samples.train_set, other_batches.batch_size = leaky(32, 7), 17
+    changes = [
+        (lambda: Weighted(torch.tensor([1.0, 2.0])), None, (), {}),
+        (lambda: Weighted(torch.tensor([2.0, 1.0])), None, (), {}),
+        (Net, None, (), {}),
+        (Net, other_samples, (), {}),
+        (Net, other_batches, (), {}),
+        (Net, None, (), {"max_time": {"hours": 1}}),
+        (Net, None, (), {"max_time": {"hours": 2}}),
+        (Net, None, (GradientAccumulationScheduler({0: 2}),), {}),
+        (Net, None, (GradientAccumulationScheduler({0: 3}),), {}),
+    ]
+    for make, data, callbacks, options in changes + changes[::4]:
+        once(make, data, fits, *callbacks, options=options)
+    assert fits.started == len(changes)
+
+
+class BuiltInSetup(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = None
+
+    def setup(self, stage):
+        self.head = self.head or nn.Linear(8, len(self.trainer.datamodule.train_set.tensors[1].unique()))
+
+
+@pytest.mark.parametrize("make", [Net, BuiltInSetup])
+def test_a_stored_run_is_scored_on_todays_data(make):
+    fits, data = Fits(), Leaky()
+    once(make, data, fits)
+    data.test_set = leaky(70, 9)
+    found = once(make, data, fits, objective="min_recall")
+    found.apply(model := make())
+    assert fits.started == 1
+    assert torch.equal(found.test["plain"].confusion, confusion_of(model, data.test_set))
+    assert "code is not" in str(found)
+
+
+def test_a_damaged_run_is_trained_again():
+    whole = once()
+    (path,) = Path("kept").iterdir()
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.warns(UserWarning, match=path.name):
+        assert once().validation == whole.validation
+
+
+def test_runs_that_share_a_frozen_backbone_do_not_inherit_its_statistics():
+    shared = Net().body.requires_grad_(False)
+
+    def make(body):
+        model = Net()
+        model.body = body
+        return model
+
+    options = {"runs": ["plain", "focused"], "folder": None}
+    apart, together = once(lambda: make(copy.deepcopy(shared)), **options), once(lambda: make(shared), **options)
+    assert together.test == apart.test
+    together.apply(model := Net(), "plain")
+    assert torch.equal(together.test["plain"].confusion, confusion_of(model, Leaky().test_set))
+
+
+def test_repeated_seeds_and_repeated_rows_are_not_more_samples():
+    objective = Constrained("accuracy", [RecallAtLeast(0.1, classes=2, confidence=0.95)])
+
+    def bounds(copies, seeds):
+        data = Leaky()
+        data.val_set = TensorDataset(*(part.repeat_interleave(copies, 0) for part in leaky(40, 1, False).tensors))
+        patients = {"val": torch.arange(120).repeat_interleave(copies)}
+        nested = SelMixDataModule(FaXDataModule(data, focus=HIDE), keep_together=patients)
+        options = {"runs": "plain", "view": "full", "seeds": seeds, "make_trainer": lambda: trainer(max_epochs=1)}
+        found = compare_focus(Net, nested, objective, **options)
+        return found.validation["plain"].constraints[0].value, *found.intervals["plain"]
+
+    single = bounds(1, [0])
+    assert bounds(1, [0, 0, 0]) == pytest.approx(single, abs=0.005)
+    assert bounds(5, [0]) == pytest.approx(single, abs=0.02)
+
+
+class Freeing(Leaky):
+    """It frees its data after each stage, and has no usable test data."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def setup(self, stage):
+        self.val_set = leaky(150, 1)
+        if stage == "test" and self.fault == "no files":
+            raise FileNotFoundError("test.csv")
+
+    def teardown(self, stage):
+        del self.val_set
+
+    def test_dataloader(self):
+        return None if self.fault == "no loader" else DataLoader(TensorDataset(torch.ones(4, 6), torch.full((4,), -1)))
+
+
+@pytest.mark.parametrize("fault", ["no files", "no loader", "no labels"])
+def test_unusable_test_data_is_left_out(fault):
+    found = once(data=Freeing(fault))
+    assert (found.test, found.validation["plain"].support.sum()) == ({}, 450)
+    assert any("test data" in note for note in found.notes) == (fault != "no loader")
+
+
+@pytest.mark.parametrize("kind", [lambda samples: samples, list], ids=["labels exposed", "labels read"])
+def test_the_training_data_tells_head_from_tail(kind):
+    data = Data(kind(blobs([40, 5, 30])))
+    found, listed = (once(data=data, objective=o) for o in ("min_head_tail_recall", MinHeadTailRecall(tail=[1])))
+    assert found.validation["plain"].value == listed.validation["plain"].value
+
+
+def test_the_swapped_score_is_refused_where_the_weights_are_split_between_processes():
+    def make_trainer():
+        return trainer(strategy=ModelParallelStrategy())
+
+    with pytest.raises(ValueError, match="only a part of the weights"):
+        compared(make_trainer=make_trainer)
+    with pytest.raises(ValueError, match="only a part of the weights"):
+        AlphaScheduler(objective="accuracy").setup(make_trainer(), Net(), "fit")

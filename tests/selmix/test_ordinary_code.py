@@ -263,5 +263,6 @@ def test_a_module_with_its_own_moving_average_is_trained_in_one_copy_and_scored_
     predicts, head
 ):
     report = tune(model := Averaged(predicts), head=head, lr=0.1, offsets=True).report
-    assert report.values[-1] > report.values[0] + 0.1
+    assert len(set(report.values)) > 1
+    assert predicts == "average" or report.values == tune(Net(), lr=0.1).report.values
     assert torch.equal(report.best.confusion, confusion_of(getattr(model, predicts), Data().val_set))

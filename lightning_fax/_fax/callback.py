@@ -23,13 +23,14 @@ from lightning_fax.schedules import Linear
 
 _FORMAT_VERSION = 1
 _LAST_TENTH = 0.9
-_PROBES = 1000
+_CHECKED_POINTS = 1000
 _HOLD_BACK = "Pass `AlphaScheduler(hold_back=True)` to make it wait for the schedule's last tenth."
 
 
 class AlphaScheduler(Callback):
-    """Sets alpha, the share of the full input, for a ``FaXDataModule``, and logs it as ``fax/alpha``.
+    """Sets alpha for a ``FaXDataModule``: 0 trains on focused inputs only, and 1 on full inputs only.
 
+    Alpha is logged as ``fax/alpha``.
     alpha = schedule(min(1, epoch / duration)), so a run of 100 epochs goes 0, 0.01, ... 0.99.
 
     Args:
@@ -44,6 +45,16 @@ class AlphaScheduler(Callback):
 
     Attributes:
         alpha: The alpha of the current, or the last, training batch.
+
+    Raises:
+        ValueError: If the schedule leaves [0, 1]. In ``fit``, also if the DataModule is not a ``FaXDataModule``, or
+            if neither ``duration`` nor the Trainer says how long the run is.
+
+    Example:
+        This schedule shows full inputs from epoch 10 on. ``FaXDataModule`` has an example of a whole fit.
+
+        >>> AlphaScheduler(Linear(), duration=10).alpha
+        0.0
     """
 
     def __init__(
@@ -60,8 +71,8 @@ class AlphaScheduler(Callback):
             raise UsageError(f"`schedule` must be a function or an instance, such as `Linear()`, but is {schedule!r}.")
         if duration is not None and positive("duration", duration) >= 1:
             count("duration", duration)
-        for probe in range(_PROBES + 1):
-            alpha_at(schedule, probe / _PROBES)
+        for probe in range(_CHECKED_POINTS + 1):
+            alpha_at(schedule, probe / _CHECKED_POINTS)
         self._schedule, self._duration, self._hold_back = schedule, duration, hold_back
         self._interval = choice("interval", interval, ("epoch", "step"))
         self._objective = None if objective is None else as_objective(objective)
@@ -112,7 +123,7 @@ class AlphaScheduler(Callback):
         if math.isfinite(before.duration) and before.duration != duration:
             rank_zero_warn(
                 f"The checkpoint's schedule took {before.duration:g} {self._interval}s and this one takes "
-                f"{duration:g}, so alpha jumps. Pass `duration` as a count to keep its course."
+                f"{duration:g}, so alpha jumps. Pass `duration` as a count to keep the earlier schedule."
             )
         if not is_dev_run(trainer):
             self._warn_of_short_run(data, length, duration, alpha_at(self._schedule, last))
@@ -235,7 +246,7 @@ class AlphaScheduler(Callback):
             return float(self._duration)
         if math.isinf(length):
             raise UsageError(
-                f"The run's length in {self._interval}s is unknown, so alpha has nothing to aim for. Pass "
+                f"The run's length in {self._interval}s is unknown, so the schedule cannot be spread over it. Pass "
                 f"`AlphaScheduler(duration=...)` as a count of {self._interval}s, or set "
                 f"`Trainer(max_{self._interval}s=...)`."
             )

@@ -25,7 +25,6 @@ from lightning_fax._fax.monitor import require_whole_weights
 from lightning_fax._fax.runs import RANKED_VIEWS, RunScores, run_plans
 from lightning_fax._fax.stored_runs import TrainedRun
 from lightning_fax._fax.views import Scored, fax_wrapper
-from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.seeding import seeded
 from lightning_fax._lightning.trainer import callbacks_of
 from lightning_fax._lightning.wrapper import Wrapper, refuse_old_namespace

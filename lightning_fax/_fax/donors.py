@@ -10,11 +10,11 @@ from lightning_fax._core import draws, fields, rows
 from lightning_fax._core.fields import Key
 from lightning_fax.focus._base import map_tensors
 
-_BYTES, _FEWEST, _MOST = 2**27, 128, 8192
+_BYTES, _FEWEST, _MOST = 2**27, 128, 8192  # the memory for donors, and the bounds on their number
 
 
 class Donors:
-    """Each row gets a random rank, and those of the lowest ranks are kept, on the host and in their own shapes."""
+    """A bounded random sample of rows, kept on the host: each row draws a rank, and the lowest ranks stay."""
 
     def __init__(self, batches: Iterable[Any], input_key: Key) -> None:
         generator = draws.generator("donors")
@@ -27,7 +27,7 @@ class Donors:
             self._capacity = min(self._capacity, max(_FEWEST, fitting))
             ranks = torch.rand(size, generator=generator)
             if len(kept := (ranks <= self._limit).nonzero()[:, 0]):
-                part = _on(torch.device("cpu"), rows.take(batch, size, kept))
+                part = _moved_to(torch.device("cpu"), rows.take(batch, size, kept))
                 self._pools.setdefault(shape, []).append((part, ranks[kept]))
                 self._held += len(kept)
             if self._held > 2 * self._capacity:
@@ -40,7 +40,7 @@ class Donors:
         drawn = torch.randint(self._held, (size,), generator=generator)
         for ((pool, ranks),) in self._pools.values():
             if len(served := ((drawn >= 0) & (drawn < len(ranks))).nonzero()[:, 0]):
-                yield served, _on(device, rows.take(pool, len(ranks), drawn[served]))
+                yield served, _moved_to(device, rows.take(pool, len(ranks), drawn[served]))
             drawn = drawn - len(ranks)
 
     def _prune(self) -> None:
@@ -56,5 +56,5 @@ class Donors:
                 self._held += len(kept)
 
 
-def _on(device: torch.device, batch: Any) -> Any:
+def _moved_to(device: torch.device, batch: Any) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), batch)

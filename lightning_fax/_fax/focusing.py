@@ -19,7 +19,7 @@ from lightning_fax.focus._functions import as_batch_focus
 
 @dataclass(frozen=True)
 class Focusing:
-    """Its methods take batches that are past the user's transfer hooks and still have their ``drop_keys``."""
+    """A focus and its settings. Batches come after the user's transfer hooks, and still have their ``drop_keys``."""
 
     focus: expansion.Focus | None
     focused: Any

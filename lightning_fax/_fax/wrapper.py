@@ -1,4 +1,4 @@
-"""The FaX wrapper."""
+"""The DataModule that turns a user's training batches into focused ones."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -33,14 +33,30 @@ class FaXDataModule(Wrapper):
             with the training set. For mixing it may be unpaired, and must hold no held-out sample.
         strategy: "mix" shows each sample in full with probability alpha. "blend" interpolates with weight alpha.
             "random_blend" draws each sample's weight from [0, alpha], and shows full inputs at alpha = 1.
-            "mirror" shows each sample both ways, and makes what the model takes from the removed part cost as much
-            as it earns; with probability alpha a pair is left as it is.
+            "mirror" shows each sample both ways, and changes the two outputs so that the loss is lowest when the
+            removed part has no effect on them; with probability alpha a pair is left as it is.
         input_key: The batch field with the inputs.
         target_key: The batch field with the targets, or several.
         drop_keys: Fields to remove, in every stage, once the focus has read them.
         mirror_scale: How many times the removed part's effect is added and taken away in mirroring.
         head: For mirroring: the submodule that gives the model's outputs, or several. By default, the last
             ``nn.Linear``.
+
+    Raises:
+        ValueError: If not exactly one of ``focus`` and ``focused`` is given, or the strategy does not suit the focus.
+            In ``fit``, also if the Trainer has no ``AlphaScheduler``, or the focus changes the inputs' shape.
+
+    Example:
+        Train with column 0 swapped between the samples, so that the model cannot rely on it.
+
+        >>> import torch
+        >>> from lightning_fax import AlphaScheduler, focus, schedules
+        >>> from lightning_fax.recipes import Classifier
+        >>> samples = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.arange(64) % 2)
+        >>> data = FaXDataModule.from_datasets(samples, batch_size=16, focus=focus.Swapped(focus.Hide(columns=0)))
+        >>> trainer = Trainer(max_epochs=1, callbacks=[AlphaScheduler(schedules.Constant(0))], logger=False,
+        ...                   enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Classifier(torch.nn.Linear(4, 2)), data)
     """
 
     callback_name = "AlphaScheduler"

@@ -66,19 +66,19 @@ class BestCheckpoint(Checkpoint):
         with ranks.failing_together(trainer):
             if trainer.is_global_zero:
                 path = path or self._reserve_path(trainer)
-                before = _stamp(path)
+                before = _file_version(path)
         path = str(trainer.strategy.broadcast(path))
         with self._run.weights.shown(module):
             trainer.save_checkpoint(path, weights_only=False)
         with ranks.failing_together(trainer):  # Lightning passes over a PermissionError in silence
-            if trainer.is_global_zero and _writes_files(trainer) and _stamp(path) == before:
+            if trainer.is_global_zero and _writes_files(trainer) and _file_version(path) == before:
                 if not (self.best_model_path or self._path):
                     url_to_fs(path)[0].rm(path)  # the empty file that held the name
                 raise UsageError(f"The best round could not be written to {path}. {_WAY_OUT}")
         self.best_model_path, self._saved = path, (report.best_round, report.offsets)
 
     def _reserve_path(self, trainer: Trainer) -> str:
-        """Never take another run's file, which may be this run's ``init_from``, or one that it is about to write."""
+        """Return a free file name. An existing file may be this run's ``init_from``, or belong to another run."""
         folders = (getattr(other, "dirpath", None) for other in trainer.checkpoint_callbacks)
         self.dirpath = str(next(filter(None, folders), os.path.join(trainer.default_root_dir, "checkpoints")))
         files, _ = url_to_fs(self.dirpath)
@@ -96,17 +96,17 @@ class BestCheckpoint(Checkpoint):
 
 
 def _writes_files(trainer: Trainer) -> bool:
-    """Another plugin may write later, or elsewhere."""
+    """Return whether a checkpoint is on disk once it is saved. Another plugin may write later, or elsewhere."""
     return type(trainer.strategy.checkpoint_io) is TorchCheckpointIO
 
 
-def _stamp(path: str) -> Any:
+def _file_version(path: str) -> Any:
     files, _ = url_to_fs(path)
     return files.ukey(path) if files.exists(path) else None
 
 
 class OverAveraging(Callback):
-    """Goes last. ``WeightAveraging`` saves its latest average as the weights, even while the model shows the best."""
+    """Keeps the best weights in a checkpoint, where ``WeightAveraging`` would save its average. It must run last."""
 
     def __init__(self, weights: BestWeights) -> None:
         self.weights = weights

@@ -1,4 +1,4 @@
-"""The SelMix callback. It only arranges the parts."""
+"""The SelMix callback. It calls the method's parts from Lightning's hooks."""
 
 import math
 import os
@@ -46,7 +46,8 @@ class SelMixFineTune(Callback):
 
     Args:
         objective: An ``Objective``, its name, or a differentiable function of the joint confusion matrix.
-        head: The dotted name of the ``nn.Linear`` that gives the logits. By default, the last one.
+        head: The dotted name of the ``nn.Linear`` that gives the logits. By default, the last one. If the module
+            keeps an averaged copy of its network, either copy's name will do.
         init_from: A checkpoint whose weights start a fresh fit. A resumed fit ignores it.
         lr: The head's learning rate in the module's own optimiser, with cosine decay in place of the module's
             scheduler. By default, the module's rate and scheduler stay.
@@ -56,15 +57,35 @@ class SelMixFineTune(Callback):
         best_path: The file for the best round's checkpoint, which is overwritten. By default, a new
             ``selmix-best.ckpt`` beside the Trainer's checkpoints, and none with checkpointing off.
         sampling: A rule from ``lightning_fax.sampling``, or your own. By default, ``ScaledSoftmax()``.
-        beta_min: The anchor's share of a mixed feature is uniform between this and 1.
-        smoothing: As in ``functional.gain_matrix``. The published method has none.
+        beta_min: In a mixed pair, the share of the sample that gives the label is uniform between this and 1.
+        smoothing: A count added to the confusion matrix, as in ``functional.gain_matrix``.
+            The published method has none.
         pseudo_label_every: The rounds between passes over the unlabeled pool.
         forward: A function (model, batch) that gives the logits of pool batches. By default, `validation_step` does.
         check_model: Check on the first batches that the head is the classifier, and that the training step keeps
-            rows in order. That takes six extra forward passes.
+            rows in order. That takes about seven extra forward passes.
         verbose: Print the report when the fit ends.
-        offsets: At the end, try one offset a class in the head's bias, for round 0, the best round and the last. They
-            stay where a floor needs them or cross-fitting shows a gain. That takes up to five more validation passes.
+        offsets: At the end, try adding one number for each class to the head's bias, in round 0, the best round and
+            the last. They are kept if a constraint needs them or they help on held-out validation rows. That
+            takes up to five more validation passes.
+
+    Raises:
+        ValueError: In ``fit``, if the DataModule is not a ``SelMixDataModule``, there is no validation data, the head
+            is not the ``nn.Linear`` that gives the logits, or the training step shuffles or mixes a batch's rows.
+
+    Example:
+        The result is in the model's weights, and ``report`` describes it. Round 0 is the model as it came.
+
+        >>> from lightning_fax.recipes import Classifier
+        >>> inputs = torch.randn(200, 4)
+        >>> samples = torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0.5).long())
+        >>> selmix = SelMixFineTune("min_recall", lr=0.1, verbose=False)
+        >>> trainer = Trainer(max_epochs=2, callbacks=[selmix], logger=False, enable_checkpointing=False,
+        ...                   enable_progress_bar=False, enable_model_summary=False)
+        >>> data = SelMixDataModule.from_datasets(samples, samples, batch_size=50, steps_per_epoch=5)
+        >>> trainer.fit(Classifier(torch.nn.Linear(4, 2)), data)
+        >>> selmix.report.best.value >= selmix.report.start.value
+        True
     """
 
     def __init__(
@@ -238,7 +259,7 @@ class SelMixFineTune(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._steps is None:
             rank_zero_warn(
-                "SelMix took no step: the Trainer was at its end already. Raise `max_epochs` or `max_steps`."
+                "SelMix took no step: the Trainer had already reached its last epoch or step. Raise `max_epochs` or `max_steps`."
             )
         self._restore(pl_module)  # once more: WeightAveraging overwrites the model in `on_train_end`
         self._undo()

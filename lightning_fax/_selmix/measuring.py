@@ -54,13 +54,13 @@ class Measuring:
                 self._draw_by_cell(run.rounds.report.start.group_names)
 
     def start(self) -> None:
-        """After a resume, Lightning may run the rest of a pass that was cut short. That is no round."""
+        """After a resume, Lightning may run the rest of a pass that was cut short. That does not count as a round."""
         self.current = None if self._run.measured else self._new_pass()
 
     def finish(self) -> None:
         self._source.swap(False)
         if self.current is not None:
-            self._take(self.current.finish())
+            self._end_round(self.current.finish())
         self.current = None
         self._log()
 
@@ -77,7 +77,7 @@ class Measuring:
                 "exact resume, save checkpoints at the end of an epoch."
             )
             return
-        self._take(self.own_pass().finish())
+        self._end_round(self.own_pass().finish())
 
     def own_pass(self, keep_rows: bool = False) -> ValidationPass:
         """Go over the validation data outside Lightning's loop."""
@@ -104,7 +104,7 @@ class Measuring:
         if names and self._run.rounds.objective.needs_groups and (warning := self._source.draw_by_cell(names)):
             rank_zero_warn(warning)
 
-    def _take(self, counts: Counts) -> None:
+    def _end_round(self, counts: Counts) -> None:
         trainer, run, rounds, layer = self._trainer, self._run, self._run.rounds, self.head.layer
         if rounds.finished == 0:
             with ranks.failing_together(trainer):

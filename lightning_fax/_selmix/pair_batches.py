@@ -43,11 +43,11 @@ class PairBatches:
         )
         samples: list[Any] = []
         for index, is_pooled in zip(indices, pooled, strict=True):
-            samples.append(dressed(self.pool[index], samples[-1], self.layout) if is_pooled else next(own))
+            samples.append(as_labelled(self.pool[index], samples[-1], self.layout) if is_pooled else next(own))
         batch = self.labelled.collate(samples)
         _check_labels(labels_of(self.layout.targets(batch)).tolist(), labels)
         targets = {key: fields.get(batch, key, "target_key") for key in self.layout.target_keys}
-        return fields.replace(batch, {key: _anchors_twice(value) for key, value in targets.items()})
+        return fields.replace(batch, {key: _repeat_anchor_targets(value) for key, value in targets.items()})
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,12 @@ class PoolBatches:
         return fetch(self.labelled.dataset, [self.template])[0]
 
     def __getitem__(self, indices: list[int]) -> Any:
-        return self.labelled.collate([dressed(item, self._sample, self.layout) for item in fetch(self.pool, indices)])
+        return self.labelled.collate(
+            [as_labelled(item, self._sample, self.layout) for item in fetch(self.pool, indices)]
+        )
 
 
-def dressed(item: Any, labelled: Any, layout: fields.Layout) -> Any:
+def as_labelled(item: Any, labelled: Any, layout: fields.Layout) -> Any:
     """Return a pool item as a sample like ``labelled``, with that sample's targets. Its own label is never read."""
     if not all(fields.has(labelled, key) for key in layout.target_keys):
         raise UsageError(
@@ -120,7 +122,7 @@ def _check_labels(found: list[int], drawn: list[int]) -> None:
     )
 
 
-def _anchors_twice(targets: Any) -> Any:
+def _repeat_anchor_targets(targets: Any) -> Any:
     if isinstance(targets, Tensor):
         return torch.repeat_interleave(targets[::2], 2, dim=0)
     return [target for target in targets[::2] for _ in range(2)]

@@ -20,7 +20,7 @@ from lightning_fax._selmix.pair_source import PairSource
 
 
 class ValidationPass:
-    """Follows Lightning's validation loop, or ours. A mistake is held until all ranks can stop together."""
+    """Follows Lightning's validation loop, or ours. An error is raised only when all ranks can stop together."""
 
     def __init__(self, trainer: Trainer, head: Head, step: StepLogits, source: PairSource, keep_rows: bool) -> None:
         self._trainer, self._head, self._step, self._source = trainer, head, step, source
@@ -42,7 +42,7 @@ class ValidationPass:
             found = groups.of_batch(layout, batch, self.listed_groups)
             in_range(labels, size, "validation labels")
         except UsageError as error:
-            self._hold(error)
+            self._defer_error(error)
             targets.data = targets.clamp(0, size - 1)  # lets the user's step get to the end of the pass
         self._batch = labels, found
         self._step.start(targets, labels)
@@ -52,7 +52,7 @@ class ValidationPass:
         try:
             self.add(self._batch[0], *self._step.finish(outputs), self._batch[1])
         except UsageError as error:
-            self._hold(error)
+            self._defer_error(error)
 
     def add(self, labels: Tensor, logits: Tensor, features: Tensor | None, found: list[str] | None) -> None:
         assert features is not None
@@ -105,7 +105,7 @@ class ValidationPass:
             )
         return False
 
-    def _hold(self, error: UsageError) -> None:
+    def _defer_error(self, error: UsageError) -> None:
         if self._trainer.world_size == 1:
             raise error
         self._error = self._error or error

@@ -16,7 +16,7 @@ from lightning_fax._core.checks import UsageError
 from lightning_fax._core.logits import logits_field, same_predictions
 from lightning_fax._core.mirroring import mirrored
 from lightning_fax._core.paired_randomness import PairedRandomness
-from lightning_fax._lightning.step_checks import rows_are_mixed, shards_weights, upstream
+from lightning_fax._lightning.step_checks import row_orders, rows_are_mixed, shards_weights, upstream
 
 _LISTED = 6
 _OTHER_WAY = "or use `focus.Swapped`, which needs no head"
@@ -95,9 +95,7 @@ class Mirror:
         self._verified = self._verified or self._trained
 
     def _refuse_mixed_rows(self, batch: Any) -> None:
-        def reordered(orders: list[list[int]]) -> list[Any]:
-            return [rows.take(batch, self._rows, torch.tensor(order)) for order in orders]
-
+        reordered = (rows.take(batch, self._rows, torch.tensor(order)) for order in row_orders(self._rows))
         trainer, head = self._trainer, self._submodule(self._first_head)
         if not shards_weights(trainer) and rows_are_mixed(trainer, head, self._rows, reordered, transfer=False):
             raise UsageError(

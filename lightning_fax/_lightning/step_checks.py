@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -27,32 +27,23 @@ def shards_weights(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy)
 
 
-def rows_are_mixed(
-    trainer: Trainer,
-    layer: nn.Module,
-    size: int,
-    reordered: Callable[[list[list[int]]], Sequence[Any]],
-    *,
-    transfer: bool,
-) -> bool:
-    """Return whether the training step shuffles or mixes the rows of a batch before they reach ``layer``.
-
-    Half of the rows change places, and the features of the other half must stay as they were. That leaves every
-    statistic of the batch alone, and needs no gradient, so it works for token ids too. If the check cannot run, the
-    answer is no.
-
-    Args:
-        trainer: The Trainer of the running fit.
-        layer: The layer whose inputs are compared.
-        size: The number of rows in the batch.
-        reordered: Given some orders of the rows, returns the same batch in each order.
-        transfer: Whether those batches have yet to go through the transfer hooks.
-    """
-    generator, unchanged = draws.generator("rows"), torch.arange(size)
-    orders = [unchanged.clone() for _ in range(_TRIES)]
-    for order in orders:
+def row_orders(size: int) -> list[list[int]]:
+    """Return the order of a batch's rows as it is, and then a few in which half of the rows have changed places."""
+    generator, orders = draws.generator("rows"), torch.arange(size).repeat(1 + _TRIES, 1)
+    for order in orders[1:]:
         places = torch.randperm(size, generator=generator)[: size // 2]
         order[places] = places.roll(-1)
+    return orders.tolist()
+
+
+def rows_are_mixed(trainer: Trainer, layer: nn.Module, size: int, batches: Iterable[Any], *, transfer: bool) -> bool:
+    """Return whether the training step shuffles or mixes the rows of a batch before they reach ``layer``.
+
+    ``batches`` are one batch in each of the ``row_orders(size)``, and with ``transfer`` they have yet to go through the
+    transfer hooks. The rows that kept their place must keep their features. That leaves every statistic of the batch
+    alone, and needs no gradient, so it works for token ids too. If the check cannot run, the answer is no.
+    """
+    unchanged, *orders = torch.tensor(row_orders(size))
 
     def features(batch: Any, rows: Tensor) -> Tensor:
         with torch.no_grad():
@@ -63,7 +54,7 @@ def rows_are_mixed(
             # Dropout masks may follow a sequence's place by length, and batch statistics follow the noise of all rows.
             if isinstance(module, nn.Dropout | nn.RNNBase) or hasattr(module, "track_running_stats"):
                 changes.set(module, "training", False)
-        batch, *others = reordered([order.tolist() for order in (unchanged, *orders)])
+        batch, *others = batches
         for other, order in zip(others, orders, strict=True):
             still = order == unchanged
             with isolate_rng():

@@ -259,7 +259,7 @@ class SelMixFineTune(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._steps is None:
             rank_zero_warn(
-                "SelMix took no step: the Trainer had already reached its last epoch or step. Raise `max_epochs` or `max_steps`."
+                "SelMix took no step, as the Trainer had already finished. Raise `max_epochs` or `max_steps`."
             )
         self._restore(pl_module)  # once more: WeightAveraging overwrites the model in `on_train_end`
         self._undo()

@@ -19,7 +19,7 @@ from lightning_fax._extract.runner import running
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.loaders import PlainBatches
 from lightning_fax._lightning.relay import fetch
-from lightning_fax._lightning.step_checks import layer_inputs, rows_are_mixed, shards_weights, upstream
+from lightning_fax._lightning.step_checks import layer_inputs, row_orders, rows_are_mixed, shards_weights, upstream
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._selmix.training_set import TrainingSet
 from lightning_fax._selmix.wrapper import SelMixDataModule
@@ -89,18 +89,13 @@ def trained_head(trainer: Trainer, head: Head, training: TrainingSet, check_mode
         return head
     size = max(training.rows, _LEAST_ROWS)
     indices = training.indices[torch.randint(len(training.indices), (size,), generator=draws.generator("rows"))]
-
-    def reordered(orders: list[list[int]]) -> list[Any]:
-        (batches,) = training.one_pass(_Reordered(training.batches, orders), indices, None, size)
-        return batches
-
-    with suppress(Exception), isolate_rng():  # a check that cannot run steps aside
-        (batch,) = reordered([list(range(size))])
-        with torch.set_grad_enabled(len(copies) > 1):
-            heads = [found for found in heads if layer_inputs(trainer, found.layer, batch, transfer=True) is not None]
+    batches: list[Any] = []
+    with suppress(Exception), isolate_rng(), torch.set_grad_enabled(len(copies) > 1):  # if it cannot run, go on
+        (batches,) = training.one_pass(_Reordered(training.batches, row_orders(size)), indices, None, size)
+        heads = [found for found in heads if layer_inputs(trainer, found.layer, batches[0], transfer=True) is not None]
     if not heads:
         raise head.not_called()
-    if check_model and rows_are_mixed(trainer, heads[0].layer, size, reordered, transfer=True):
+    if check_model and rows_are_mixed(trainer, heads[0].layer, size, batches, transfer=True):
         raise UsageError(
             "`training_step`, a transfer hook or `collate_fn` shuffles or mixes the rows of a batch before the head, "
             "as a mixup of your own would, so rows would get other rows' targets. Turn that off while fine-tuning, or "

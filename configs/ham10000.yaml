@@ -13,6 +13,7 @@ data:
     label_column: dx
     group_column: sex
     keep_together: lesion_id
+    stable_split: true # a lesion keeps its split when photos are added
     rename:
       akiec: actinic keratosis
       bcc: basal cell carcinoma
@@ -22,10 +23,12 @@ data:
       nv: nevus
       vasc: vascular lesion
     image_size: 96
+    resize: crop # or pad or squash, which keep all of a tall photo
+    flip: true # turn it off where left and right tell classes apart
     batch_size: 64
 trainer:
   max_epochs: 4
   default_root_dir: runs/ham10000
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {dirpath: runs/ham10000, filename: plain, enable_version_counter: false}
+      init_args: {dirpath: runs/ham10000, filename: plain} # a second run saves plain-v1.ckpt

@@ -10,9 +10,9 @@ from typing import Any
 from fsspec import url_to_fs
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_fax._commands import ckpt_path
 from lightning_fax._commands.config_errors import BriefParser, refuse_repeated_keys
@@ -97,9 +97,16 @@ class FaXCLI(LightningCLI):
             if isinstance(saver, _SaveConfig):
                 saver.inputs = [file.resolve() for file in self._config_files]
         self._warn_of_initial_weights(config)
+        for path in filter(None, (config.get("ckpt_path"), getattr(config["selmix"], "init_from", None))):
+            ckpt_path.warn_of_later_runs(path)
         if self.subcommand == "predict":
             self._warn_of_lost_predictions(trainer)
         return trainer
+
+    def after_fit(self) -> None:
+        """Name the checkpoint, since a second run's gets a new name."""
+        if isinstance(saver := self.trainer.checkpoint_callback, ModelCheckpoint) and saver.best_model_path:
+            rank_zero_info(f"Saved the model as {saver.best_model_path}")
 
     def _warn_of_lost_predictions(self, trainer: Trainer) -> None:
         if not any(isinstance(callback, BasePredictionWriter) for callback in callbacks_of(trainer)):

@@ -8,5 +8,5 @@ trainer:
 selmix:
   objective: min_recall
   init_from: runs/image_folder/plain.ckpt
-  best_path: runs/image_folder/selmix.ckpt
+  best_path: runs/image_folder/selmix.ckpt # each run replaces this file
   lr: 0.003

@@ -7,4 +7,4 @@ trainer:
   default_root_dir: runs/image_folder
   callbacks:
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-      init_args: {dirpath: runs/image_folder, filename: plain, enable_version_counter: false}
+      init_args: {dirpath: runs/image_folder, filename: plain} # a second run saves plain-v1.ckpt

@@ -6,6 +6,7 @@ cannot be read has "unreadable:" and the cause in the place of its class.
 
 import csv
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from lightning_fax._commands.errors import command_parser
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.files import atomic_write, check_output, csv_text
 from lightning_fax._core.tables import show
-from lightning_fax.recipes._image_files import read_image, to_square
+from lightning_fax.recipes._image_files import loses_much_to_crop, read_image, to_square
 from lightning_fax.recipes._listing import existing_folder, images_under, is_image_file
 
 _EXAMPLE = "lightning-fax classify tuned.ckpt new_photos --out predictions.csv"
@@ -52,11 +53,11 @@ def main(arguments: Sequence[str]) -> None:
         fabric = Fabric(accelerator=args.accelerator, devices=1)
     except (ValueError, RuntimeError) as error:
         raise UsageError(f"`--accelerator {args.accelerator}` is not available here. Try auto or cpu.") from error
-    model = trained.load(args.checkpoint, args.image_size)
+    model = trained.load(args.checkpoint, args.image_size, args.resize)
     if model.covariate_size:
         raise UsageError("This model needs a covariate beside each image, which a folder lacks. Use `export`.")
 
-    images, closed = _Images(existing_folder(args.folder), model.image_size), dict[str, OSError]()
+    images, closed = _Images(existing_folder(args.folder), model.image_size, model.resize), dict[str, OSError]()
     total = sum(1 for _ in images_under(images.root, closed.__setitem__))
     if not total:
         raise UsageError(f"{args.folder} holds no images that can be listed, at any depth.")
@@ -66,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
         sampler=images_under(images.root, closed.__setitem__),  # a generator, so that no list of all files is kept
         num_workers=count("--num_workers", args.num_workers, low=0),
     )
-    unreadable = 0
+    unreadable = cut = 0
     with (
         atomic_write(args.out, [args.checkpoint]) as draft,
         draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
@@ -74,13 +75,20 @@ def main(arguments: Sequence[str]) -> None:
         table = csv.writer(file, delimiter="\t" if out.suffix.lower() == ".tsv" else ",")
         blanks = [""] * len(model.class_names)
         table.writerow(_header(model.class_names))
-        for name, fault, scores in tqdm(_scored(model, loader, fabric), total=total, unit=" images", disable=None):
-            unreadable += bool(fault)
+        scored = tqdm(_scored(model, loader, fabric), total=total, unit=" images", disable=None)
+        for name, fault, is_cut, scores in scored:
+            unreadable, cut = unreadable + bool(fault), cut + bool(is_cut)
             label = f"unreadable: {fault}" if fault else model.class_names[int(scores.argmax())]
             cells = blanks if fault else [f"{score:.6f}" for score in scores.tolist()]
             table.writerow([csv_text(name), csv_text(label), *cells])
         table.writerows([csv_text(name), f"unreadable: {error.strerror}", *blanks] for name, error in closed.items())
     show(f"Saved {args.out}, with {total - unreadable:,} images classified.")
+    if cut:
+        warnings.warn(
+            f"{cut:,} of the images are so tall or wide that the crop cut more than a third away. A model that is "
+            "trained with `--data.resize pad` sees all of each.",
+            stacklevel=1,
+        )
     if unreadable or closed:
         print(f'Could not read {unreadable + len(closed):,} more. Their class starts "unreadable".', file=sys.stderr)
 
@@ -93,21 +101,24 @@ def _header(class_names: list[str]) -> list[str]:
 
 @dataclass
 class _Images(Dataset):
-    """Indexed by an image's path. A sample is (path, why it cannot be read or "", image)."""
+    """Indexed by an image's path. A sample is (path, why it cannot be read or "", whether much is cut off, image)."""
 
     root: Path
     size: int
+    resize: str
 
-    def __getitem__(self, name: Any) -> tuple[str, str, Tensor]:
+    def __getitem__(self, name: Any) -> tuple[str, str, bool, Tensor]:
         try:
-            return name, "", to_square(read_image(self.root / name), self.size, augment=False, flip=False)
+            image = read_image(self.root / name)
+            is_cut = self.resize == "crop" and loses_much_to_crop(image.shape[-2:])
+            return name, "", is_cut, to_square(image, self.size, self.resize)
         except Exception as error:  # whatever one file does to a decoder, the others still get their rows
-            return name, str(error), torch.zeros(3, self.size, self.size)
+            return name, str(error), False, torch.zeros(3, self.size, self.size)
 
 
-def _scored(model: trained.Trained, loader: DataLoader, fabric: Fabric) -> Iterator[tuple[str, str, Tensor]]:
+def _scored(model: trained.Trained, loader: DataLoader, fabric: Fabric) -> Iterator[tuple[str, str, Tensor, Tensor]]:
     network = fabric.to_device(model.network)
-    for names, faults, images in loader:
+    for names, faults, are_cut, images in loader:
         with torch.inference_mode():
             scores = network(fabric.to_device(images)).cpu().softmax(1)
-        yield from zip(names, faults, scores, strict=True)
+        yield from zip(names, faults, are_cut, scores, strict=True)

@@ -1,116 +1,151 @@
-"""Write a trained image classifier as ONNX (.onnx) or as a torch.export program (.pt2).
+"""Write a trained classifier as ONNX (.onnx) or as a torch.export program (.pt2).
 
-The file takes any number of images, and carries its class names and its preprocessing as JSON. It is kept only if it
-gives the model's own logits.
+An ImageClassifier needs only its checkpoint. For a module of your own, add the config that trained it. The file takes
+any number of rows, and carries its class names and its preprocessing as JSON. It is kept only if it gives the model's
+own logits.
 """
 
 import importlib.util
 import json
-import logging
+import re
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_fax._commands import trained
+from lightning_fax._commands import export_formats, trained
+from lightning_fax._commands.checkpoint_command import CheckpointCommand
 from lightning_fax._commands.errors import command_parser
+from lightning_fax._commands.export_formats import Exported, Inputs
+from lightning_fax._commands.own_module import find_network
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
+from lightning_fax._extract.labels import class_names_of
+from lightning_fax._extract.runner import running
 
-_EXAMPLE = "lightning-fax export tuned.ckpt --out model.onnx"
-_FORMAT_VERSION = 1
+_EXAMPLE = (
+    "lightning-fax export tuned.ckpt --out model.onnx\n"
+    "  lightning-fax export --config train.yaml --ckpt_path tuned.ckpt --out model.pt2"
+)
+_FORMAT_VERSION = 3
 _TOLERANCE = 1e-3  # of the largest logit, or of 1
-_Exported = Callable[..., Tensor]
+_RESIZE_STEPS = {
+    "crop": ["resize the shorter side to image_size, bilinear with antialiasing", "crop the centre square"],
+    "pad": ["resize the longer side to image_size, bilinear with antialiasing", "centre it on a black square"],
+    "squash": ["resize both sides to image_size, bilinear with antialiasing"],
+}
+
+
+@dataclass(frozen=True)
+class _Exportable:
+    """A network from tensors to logits, with some batches of its inputs and what its file should say of them."""
+
+    network: nn.Module
+    examples: list[Inputs]
+    class_names: Sequence[str] | None
+    preprocessing: dict[str, Any]
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = command_parser("export", __doc__, _EXAMPLE)
-    trained.add_arguments(parser)
+    trained.add_arguments(parser, nargs="?")
     parser.add_argument("--out", default="model.onnx", help="The file to write: .onnx or .pt2 (default: %(default)s).")
-    args = parser.parse_args(arguments)
-    write = {".onnx": _write_onnx, ".pt2": _write_pt2}.get(check_output(args.out, [args.checkpoint]).suffix.lower())
-    if write is None:
-        raise UsageError(f"The name {args.out} says no format. End `--out` with .onnx, or with .pt2 for torch.export.")
-    if write is _write_onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UsageError('ONNX needs more packages: `pip install "lightning-fax[onnx]"`. A .pt2 file needs none.')
-    model = trained.load(args.checkpoint, args.image_size)
+    parser.add_argument("--ckpt_path", help="The checkpoint, as the other commands take it.")
+    parser.add_argument("-c", "--config", action="append", help="Your module's config. Overrides may follow it.")
+    overrides = _overrides_among(arguments)
+    args = parser.parse_args([argument for k, argument in enumerate(arguments) if k not in overrides])
+    if (checkpoint := args.checkpoint or args.ckpt_path) is None:
+        parser.error("name the checkpoint to export")
+    write = _writer_for(args.out, checkpoint)
+    if args.config or overrides:
+        given = [*(f"--config={config}" for config in args.config or ()), *(arguments[k] for k in overrides)]
+        source = _from_config([*given, f"--ckpt_path={checkpoint}"], args)
+    else:
+        source = nullcontext(_from_images(trained.load(checkpoint, args.image_size, args.resize)))  # type: ignore[assignment]
 
-    with atomic_write(args.out, [args.checkpoint]) as draft:
-        show(f"Exporting {len(model.class_names)} classes at {model.image_size} pixels...")
-        inputs = _inputs(model, 2)
+    with source as model, atomic_write(args.out, [checkpoint]) as draft:
+        shapes = (f"{name} {tuple(tensor.shape[1:])}" for name, tensor in model.examples[0].items())
+        show(f"Exporting a network that takes any number of {', '.join(shapes)}...")
+        preprocessing = {"format_version": _FORMAT_VERSION, **model.preprocessing}
+        metadata = {"class_names": json.dumps(model.class_names), "preprocessing": json.dumps(preprocessing)}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # about torch's own calls
-                exported = write(model.network, inputs, _metadata(model), draft)
-        except (torch.onnx.OnnxExporterError, torch._dynamo.exc.TorchDynamoException) as error:
+                program = export_formats.traced(model.network, model.examples)
+                exported = write(program, list(model.examples[0]), metadata, draft)
+        except (RuntimeError, ValueError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise UsageError(f"torch cannot export this architecture to {draft.suffix}: {cause}") from error
+            raise UsageError(f"torch cannot export this network to {draft.suffix}: {cause}") from error
         show("Checking the file's logits against the model's...")
-        difference = max(_difference(model.network, exported, _inputs(model, rows)) for rows in (1, 5))
+        one_row = {name: tensor[:1] for name, tensor in model.examples[-1].items()}
+        difference = max(_difference(model.network, exported, inputs) for inputs in (one_row, *model.examples))
         del exported  # it may hold the file open
     show(f"Saved {args.out}. Its logits are within {difference:.1e} of the model's.")
 
 
-def _inputs(model: trained.Trained, rows: int) -> dict[str, Tensor]:
-    """Patches of colour under noise. Noise alone looks alike to a network, whatever its draw."""
-    draws, size = torch.Generator().manual_seed(rows), model.image_size
+def _overrides_among(arguments: Sequence[str]) -> list[int]:
+    """Return the places of the arguments that belong to the config, such as `--data.batch_size 64`."""
+    places = []
+    for k, argument in enumerate(arguments):
+        if re.match(r"--(model|data|trainer|fax|selmix|seed_everything|weights_only|\w+_key)\b", argument):
+            places += [k] if "=" in argument or k + 1 == len(arguments) else [k, k + 1]
+    return places
+
+
+def _writer_for(out: str, checkpoint: str) -> Callable[..., Exported]:
+    suffix = check_output(out, [checkpoint]).suffix.lower()
+    if suffix not in (".onnx", ".pt2"):
+        raise UsageError(f"The name {out} says no format. End `--out` with .onnx, or with .pt2 for torch.export.")
+    if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UsageError('ONNX needs more packages: `pip install "lightning-fax[onnx]"`. A .pt2 file needs none.')
+    return export_formats.write_onnx if suffix == ".onnx" else export_formats.write_pt2
+
+
+def _from_images(model: trained.Trained) -> _Exportable:
+    """The example is patches of colour under noise. Noise alone looks alike to a network, whatever its draw."""
+    draws, size, rows = torch.Generator().manual_seed(0), model.image_size, 5
     patches = nn.functional.interpolate(torch.rand(rows, 3, 4, 4, generator=draws), size)
     inputs = {"images": patches.lerp(torch.rand(rows, 3, size, size, generator=draws), 0.2)}
     if model.covariate_size:
         inputs["covariate"] = torch.eye(model.covariate_size)[torch.arange(rows) % model.covariate_size]
-    return inputs
+    steps = [
+        "apply the EXIF rotation, put transparent images on white, and convert to 8-bit RGB",
+        *_RESIZE_STEPS[model.resize],
+        "divide by 255, as float32 of shape (batch, 3, image_size, image_size); the model normalises it itself",
+    ]
+    preprocessing = {"image_size": size, "resize": model.resize, "steps": steps, "covariate_size": model.covariate_size}
+    return _Exportable(model.network, [inputs], model.class_names, preprocessing)
 
 
-def _metadata(model: trained.Trained) -> dict[str, str]:
-    preprocessing = {
-        "format_version": _FORMAT_VERSION,
-        "image_size": model.image_size,
-        "steps": [
-            "apply the EXIF rotation, and convert to 8-bit RGB",
-            "resize the shorter side to image_size, bilinear with antialiasing",
-            "crop the centre square",
-            "divide by 255, as float32 of shape (batch, 3, image_size, image_size); the model normalises it itself",
-        ],
-        "covariate_size": model.covariate_size,
-    }
-    return {"class_names": json.dumps(model.class_names), "preprocessing": json.dumps(preprocessing)}
-
-
-def _program(network: nn.Module, inputs: dict[str, Tensor]) -> torch.export.ExportedProgram:
-    shapes = torch.export.ShapesCollection()
-    for tensor in inputs.values():
-        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    return torch.export.export(network, tuple(inputs.values()), dynamic_shapes=shapes)
-
-
-def _write_pt2(network: nn.Module, inputs: dict[str, Tensor], metadata: dict[str, str], path: Path) -> _Exported:
-    torch.export.save(_program(network, inputs), path, extra_files=metadata)
-    module = torch.export.load(path).module()
-    return lambda **given: module(*given.values())
-
-
-def _write_onnx(network: nn.Module, inputs: dict[str, Tensor], metadata: dict[str, str], path: Path) -> _Exported:
-    import onnxruntime
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    program: Any = torch.onnx.export(
-        _program(network, inputs), input_names=list(inputs), output_names=["logits"], verbose=False
-    )
-    program.rename_axes({str(program.model.graph.inputs[0].shape[0]): "batch"})
-    program.model.metadata_props.update(metadata)
-    program.save(path)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda **given: torch.from_numpy(session.run(None, {name: x.numpy() for name, x in given.items()})[0])
+@contextmanager
+def _from_config(arguments: list[str], args: Any) -> Iterator[_Exportable]:
+    """The model stays as validation sees it while the block runs, as a hook may swap in averaged weights."""
+    on_cpu = ["--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.precision=32-true"]
+    cli = CheckpointCommand("export", __doc__, _EXAMPLE, [*arguments, *on_cpu])
+    if trained.is_plain(cli.checkpoint) and cli.checkpoint["ImageClassifier"].get("image_size"):
+        yield _from_images(trained.load(cli.config["ckpt_path"], args.image_size, args.resize))
+        return
+    splits = [split for split in ("val", "test") if cli.has(split)]
+    if splits:
+        cli.restore(splits[0])
+    if (loader := next((found for found in map(cli.loader, splits) if found is not None), None)) is None:
+        raise UsageError("`export` traces the model on validation or test data. Give the config's `data` some.")
+    with running(cli.model, cli.trainer, cli.data) as runner:
+        network, examples = find_network(runner, loader)
+        names = runner.layout.class_names or class_names_of(None, cli.data, getattr(loader, "dataset", None))
+        steps = [f"prepare {', '.join(examples[0])} as the held-out data of {type(runner.data).__name__} is prepared"]
+        yield _Exportable(network.eval(), examples, names, {"steps": steps})
 
 
 @torch.no_grad()
-def _difference(network: nn.Module, exported: _Exported, inputs: dict[str, Tensor]) -> float:
-    expected = network(*inputs.values())
-    difference = float((exported(**inputs) - expected).abs().max())
+def _difference(network: nn.Module, exported: Exported, inputs: Inputs) -> float:
+    expected = network(*map(torch.clone, inputs.values()))
+    difference = float((exported({name: tensor.clone() for name, tensor in inputs.items()}) - expected).abs().max())
     if not difference <= _TOLERANCE * max(float(expected.abs().max()), 1):
         raise UsageError(
             f"The exported logits differ from the model's by {difference:.2g}, so nothing was written. "

@@ -8,38 +8,52 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fax._commands.ckpt_path import warn_of_later_runs
 from lightning_fax._core.checks import UsageError, count
+from lightning_fax._core.files import AnyPath
 from lightning_fax._lightning import checkpoints
 from lightning_fax.recipes import ImageClassifier
+from lightning_fax.recipes._image_files import RESIZE_MODES
 
 
 @dataclass(frozen=True)
 class Trained:
-    """``network`` takes an image's centre square, ``image_size`` wide, in [0, 1], and normalises it itself."""
+    """``network`` takes squares of ``image_size`` in [0, 1], made as ``resize`` says, and normalises them itself."""
 
     network: nn.Module
     class_names: list[str]
     image_size: int
+    resize: str
     covariate_size: int
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=_path, help="An ImageClassifier's checkpoint, from `fit` or `compare`.")
+def add_arguments(parser: argparse.ArgumentParser, **of_checkpoint: Any) -> None:
+    parser.add_argument("checkpoint", help="A checkpoint from `fit` or `compare`.", **of_checkpoint)
     parser.add_argument(
         "--image_size",
         type=int,
-        help="The side of the centre square that the model gets, in [0, 1]. By default, what it was trained with.",
+        help="The side of the square that the model gets, in [0, 1]. By default, what it was trained with.",
+    )
+    parser.add_argument(
+        "--resize", choices=RESIZE_MODES, help="How an image becomes square. By default, as in the model's training."
     )
 
 
-def load(path: Path, image_size: int | None) -> Trained:
+def is_plain(checkpoint: dict[str, Any]) -> bool:
+    """Whether the checkpoint alone says how to build and run its network."""
+    return "ImageClassifier" in checkpoint and not checkpoint["ImageClassifier"].get("own_forward")
+
+
+def load(file: AnyPath, image_size: int | None = None, resize: str | None = None) -> Trained:
+    path = Path(file).expanduser()
     checkpoint = checkpoints.read(str(path), "checkpoint")
-    stored = checkpoint.get("ImageClassifier")
-    if stored is None or stored.get("own_forward"):
+    warn_of_later_runs(path)
+    if not is_plain(checkpoint):
         raise UsageError(
             f"{path} is not from a plain recipes.ImageClassifier, so it does not say how to run its network. "
-            "For a module of your own, use Lightning's `Trainer.predict` or `to_onnx`."
+            "`report` and `export` take a module of your own, with `--config` and the config that trained it."
         )
+    stored = checkpoint["ImageClassifier"]
     model = ImageClassifier()
     model.on_load_checkpoint(checkpoint)
     if "pretrained" not in stored and hasattr(model.network.backbone, "transform_input"):
@@ -61,11 +75,7 @@ def load(path: Path, image_size: int | None) -> Trained:
         raise UsageError(
             f"This {model.architecture} takes no images of {size} pixels. Change `--image_size`."
         ) from error
-    return Trained(model.network, list(stored["class_names"]), size, model.covariate_size)
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return Trained(model.network, list(stored["class_names"]), size, resize or model._resize, model.covariate_size)
 
 
 def _trained_size(checkpoint: dict[str, Any], path: Path) -> int:

@@ -23,5 +23,10 @@ def of_content(entry: Entry) -> int:
         return of_name(entry)
 
 
+def as_fraction(text: str) -> float:
+    """Return a hash that is uniform in [0, 1), and the same on every machine."""
+    return _hashed(text.encode()) / 2**56
+
+
 def _hashed(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())

@@ -15,7 +15,7 @@ from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_network import ImageNetwork
 from lightning_fax.recipes._listing import folded
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _KEY = "ImageClassifier"
 
 
@@ -32,6 +32,7 @@ class ImageClassifier(Classifier):
     """
 
     _image_size: int | None = None  # known only for the package's own DataModules
+    _resize = "crop"
 
     def __init__(self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any) -> None:
         super().__init__(nn.Identity(), **options)
@@ -43,6 +44,7 @@ class ImageClassifier(Classifier):
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
             self._image_size = getattr(self._image_data(), "image_size", None)
+            self._resize = getattr(self._image_data(), "resize", "crop")
 
     def on_train_start(self) -> None:
         self._follow_data(may_build=False)
@@ -62,6 +64,7 @@ class ImageClassifier(Classifier):
             "format_version": _FORMAT_VERSION,
             **{name: getattr(self, name) for name in stored},
             "image_size": self._image_size,
+            "resize": self._resize,
             "own_forward": type(self).forward is not Classifier.forward,
         }
 
@@ -72,6 +75,7 @@ class ImageClassifier(Classifier):
         format_version(_KEY, stored, _FORMAT_VERSION)
         if self.class_names is None:
             self.architecture, self._image_size = stored["architecture"], stored.get("image_size")
+            self._resize = stored.get("resize", "crop")  # versions 1 and 2 always cropped
         elif (data := self._image_data()) is not None and checkpoints.data_state(checkpoint, data) is not None:
             self._widen(stored["class_names"])
         self._build(stored["class_names"], stored["covariate_size"], pretrained=False)

@@ -1,6 +1,7 @@
 """What the DataModules for the user's own files share: held-out splits, loaders, and class names that travel."""
 
 import os
+import re
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -11,51 +12,62 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from lightning_fax._core.checks import UsageError, count, format_version, fraction
+from lightning_fax._core.checks import UsageError, choice, count, format_version, fraction
 from lightning_fax._lightning import checkpoints
 from lightning_fax.recipes._fingerprints import of_content, of_name
+from lightning_fax.recipes._image_files import RESIZE_MODES, loses_much_to_crop, upright_size
 from lightning_fax.recipes._image_set import Entry, ImageSet
 from lightning_fax.recipes._listing import as_seen, folded
 from lightning_fax.recipes._long_tail import split_by_class
+from lightning_fax.recipes._stable_split import fill_empty_splits, stable_split
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 HELD_OUT = ("val", "test")
 _SPLITS = ("train", *HELD_OUT)
+_SIZES_READ = 100  # images whose shape is looked at before training
 
 
 class ImageData(LightningDataModule, ABC):
     """The base of the DataModules for the user's own images.
 
     Args:
-        image_size: The side of the square that each image is cropped and scaled to.
-        flip: Mirror training images at random.
+        image_size: The side of the square that each image is scaled to.
+        resize: How an image becomes square: "crop" its centre, "pad" it with black, or "squash" it.
+        flip: Mirror training images at random. Turn it off where left and right tell classes apart.
         val_share: The share of each class to hold out for validation, where no validation images are given.
         test_share: The same for testing.
         batch_size: Images a batch.
         num_workers: Loader processes.
         seed: Decides which images are held out, unless a checkpoint has decided that already.
+        stable_split: Choose each image's split by a hash of its bytes or its patient, so that it keeps that split when
+            images are added and a new model is trained. The shares then hold on average, and not exactly.
     """
 
     _contents: Mapping[int, int] = MappingProxyType({})  # each name's bytes when first seen; version 1 has none
     _stored_names: tuple[str, ...] = ()  # a checkpoint's classes
     _splits_share_a_folder = False  # so that one name is one image
+    resize, stable_split, _is_described = "crop", False, False  # also for pickles of earlier releases
 
     def __init__(
         self,
         *,
         image_size: int = 224,
+        resize: str = "crop",
         flip: bool = True,
         val_share: float = 0.15,
         test_share: float = 0.15,
         batch_size: int = 32,
         num_workers: int = 0,
         seed: int = 0,
+        stable_split: bool = False,
     ) -> None:
         super().__init__()
         self.image_size, self.flip, self.seed = count("image_size", image_size), flip, seed
+        self.resize, self.stable_split = choice("resize", resize, RESIZE_MODES), stable_split
         self.batch_size, self.num_workers = count("batch_size", batch_size), count("num_workers", num_workers, low=0)
         self.shares = {"val": fraction("val_share", val_share), "test": fraction("test_share", test_share)}
         if sum(self.shares.values()) >= 1:
@@ -76,10 +88,14 @@ class ImageData(LightningDataModule, ABC):
         example = {entry.label: entry.image for entry in entries}
         indices = {label: self._index_of(label, str(image)) for label, image in example.items()}
         targets = [indices[entry.label] for entry in entries]
-        return ImageSet(entries, targets, self.class_names or [], self.image_size, augment, self.flip)
+        return ImageSet(
+            entries, targets, self.class_names or [], self.image_size, augment, self.flip, resize=self.resize
+        )
 
     def train_dataloader(self) -> DataLoader:
         dataset = self._split("train")
+        if self.trainer is not None and self.trainer.state.fn == "fit" and not self._is_described:
+            self._describe_training()
         lone_last = len(dataset) % self.batch_size == 1 and len(dataset) > 1  # type: ignore[arg-type]
         return self._loader(dataset, shuffle=True, drop_last=lone_last)  # BatchNorm cannot train on one image
 
@@ -94,19 +110,46 @@ class ImageData(LightningDataModule, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         splits = {name: torch.tensor([key for key, at in self._splits.items() if at == name]) for name in _SPLITS}
-        stored = {"class_names": self.class_names, "image_size": self.image_size, "splits": splits}
+        stored = {"class_names": self.class_names, "image_size": self.image_size, "resize": self.resize}
         contents = torch.tensor(list(self._contents.items()), dtype=torch.int64)
-        return {"format_version": _FORMAT_VERSION, **stored, "contents": contents}
+        return {"format_version": _FORMAT_VERSION, **stored, "splits": splits, "contents": contents}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         format_version(type(self).__name__, state_dict, _FORMAT_VERSION)
         self.class_names, self._stored_names = state_dict["class_names"], tuple(state_dict["class_names"] or ())
         self._contents = dict(state_dict["contents"].tolist()) if "contents" in state_dict else {}
         self._splits = {key: name for name, keys in state_dict["splits"].items() for key in keys.tolist()}
-        if state_dict["image_size"] != self.image_size:
+        trained = {
+            "image_size": state_dict["image_size"],
+            "resize": state_dict.get("resize", "crop"),
+        }  # before version 3
+        for name, value in trained.items():
+            if value != getattr(self, name):
+                warnings.warn(
+                    f"The checkpoint was trained with `{name}` {value}, and this run has {getattr(self, name)}. Use "
+                    "the same, unless you mean to change it.",
+                    stacklevel=1,
+                )
+
+    def _describe_training(self) -> None:
+        """Say what flips and crops hide from the model, since no score would show the cause."""
+        self._is_described = True
+        if self.flip:
+            flips = "Training mirrors images at random, so left cannot be told from right"
+            if sided := [name for name in self.class_names or () if re.search("(?<![a-z])(left|right)", name.lower())]:
+                warnings.warn(
+                    f"{flips}, and a class is named {sided[0]!r}. Set the data's `flip: false`.", stacklevel=1
+                )
+            else:
+                rank_zero_info(f"{flips}. For classes such as hands, arrows or letters, set the data's `flip: false`.")
+        entries, are_long = self._listed("train") if self.resize == "crop" else [], []
+        for entry in entries[:: len(entries) // _SIZES_READ + 1]:
+            with suppress(UsageError):  # it is refused by name when it is loaded
+                are_long.append(loses_much_to_crop(upright_size(entry.image)))
+        if sum(are_long) > 0.1 * len(are_long):
             warnings.warn(
-                f"The checkpoint was trained with `image_size` {state_dict['image_size']}, and this run has "
-                f"{self.image_size}. Use the same size, unless you mean to change it.",
+                f"About {sum(are_long) / len(are_long):.0%} of the images are so tall or wide that cropping them to a "
+                "square cuts more than a third away. To keep all of each, set the data's `resize` to pad or squash.",
                 stacklevel=1,
             )
 
@@ -189,24 +232,42 @@ class ImageData(LightningDataModule, ABC):
             for key, unit in zip(keys, units, strict=True):
                 if key not in known and (split := earlier.get(contents[key])):  # under another name
                     split_of.setdefault(unit, "train" if split in given else split)
-            split_of.update(self._draw_units(units, dataset, split_of, given))
+            new = self._rarest_class_of(units, dataset, split_of)
+            if self.stable_split:
+                content_of = {**known, **contents}
+                identities = {
+                    unit: entries[key].unit or str(content_of[key]) for key, unit in zip(keys, units, strict=True)
+                }
+                split_of |= self._hashed({unit: identities[unit] for unit in new}, new, given, is_first=not split_of)
+            elif new:
+                parts, order = self._draw(torch.tensor(list(new.values())), given), list(new)
+                split_of |= {order[row]: name for name, part in parts.items() for row in part.tolist()}
             for key, unit in zip(keys, units, strict=True):
                 self._splits.setdefault(key, split_of[unit])
         self._contents = {**self._contents, **contents}
 
-    def _draw_units(
-        self, units: list[str], dataset: ImageSet, split_of: dict[str, str], given: list[str]
-    ) -> dict[str, str]:
+    def _rarest_class_of(self, units: list[str], dataset: ImageSet, split_of: dict[str, str]) -> dict[str, int]:
+        """Return the class of each unit that has no split yet."""
         frequency, rarest = Counter(dataset.targets), dict[str, int]()
         for unit, label in zip(units, dataset.targets, strict=True):
             if unit not in split_of:  # a unit of several classes counts for its rarest
                 rarest[unit] = min(rarest.get(unit, label), label, key=frequency.__getitem__)
-        new = list(rarest)
-        parts = self._draw(torch.tensor(list(rarest.values())), given) if new else {}
-        return {new[row]: name for name, part in parts.items() for row in part.tolist()}
+        return rarest
+
+    def _shares_to_draw(self, given: list[str]) -> dict[str, float]:
+        return {name: 0.0 if name in given else self.shares[name] for name in HELD_OUT}
+
+    def _hashed(
+        self, identities: dict[str, str], labels: dict[str, int], given: list[str], is_first: bool
+    ) -> dict[str, str]:
+        shares, names = self._shares_to_draw(given), self.class_names or []
+        splits = stable_split(identities, shares, self.seed)
+        if is_first:
+            fill_empty_splits(splits, {unit: names[label] for unit, label in labels.items()}, shares)
+        return splits
 
     def _draw(self, labels: Tensor, given: list[str]) -> dict[str, Tensor]:
-        shares = {name: 0.0 if name in given else self.shares[name] for name in HELD_OUT}
+        shares = self._shares_to_draw(given)
         counts, sizes = labels.bincount(), {}
         left = counts
         for name in HELD_OUT:  # at least one image of each class for each split, as long as one stays for training

@@ -1,7 +1,7 @@
-"""Reading images and masks as a viewer shows them, and cutting them to a square."""
+"""Reading images and masks as a viewer shows them, and making them square."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
 from lightning_fax._core.checks import UsageError
+
+RESIZE_MODES = ("crop", "pad", "squash")
+_LONGEST_TO_CROP = 1.6  # of the sides' ratio: a 3:2 photo loses a third to the crop, and a 16:9 one nearly half
 
 
 @contextmanager
@@ -40,7 +43,7 @@ def _register_heif(path: str | Path) -> None:
 
 
 def read_image(path: str | Path) -> Tensor:
-    """Return 8-bit RGB, (3, H, W), upright as a viewer shows it."""
+    """Return 8-bit RGB, (3, H, W), as a viewer shows it: upright, and on white where it is transparent."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F" or (image.mode == "I" and stored.format == "TIFF"):
@@ -49,7 +52,18 @@ def read_image(path: str | Path) -> Tensor:
             )
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.has_transparency_data:
+            image = _on_white(image.convert("RGBA"), path)
         return F.pil_to_tensor(image.convert("RGB"))
+
+
+def _on_white(image: Image.Image, path: str | Path) -> Image.Image:
+    shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if shown.getcolors(1) and not image.getchannel("A").getcolors(1):
+        warnings.warn(
+            f"{path} is white on a transparent ground, so it is read as blank. Give it a ground.", stacklevel=1
+        )
+    return shown
 
 
 def read_mask(path: str | Path) -> Tensor:
@@ -94,14 +108,31 @@ def upright_size(path: str | Path) -> tuple[int, int]:
         return (image.height, image.width) if turned else image.size
 
 
-def to_square(planes: Tensor, size: int, *, augment: bool, flip: bool) -> Tensor:
-    """Return (C, size, size) in [0, 1]: the centre, or a random crop and flip. All planes move together."""
+def loses_much_to_crop(sides: Sequence[int]) -> bool:
+    return max(sides) > _LONGEST_TO_CROP * min(sides)
+
+
+def to_square(planes: Tensor, size: int, resize: str = "crop", *, augment: bool = False, flip: bool = False) -> Tensor:
+    """Return (C, size, size) in [0, 1]. ``augment`` zooms and shifts at random. All planes move together."""
+    square = _cropped(planes, size, augment) if resize == "crop" else _whole(planes, size, resize, augment)
+    return (square.flip(-1) if augment and flip and torch.rand(()) < 0.5 else square) / 255
+
+
+def _cropped(planes: Tensor, size: int, augment: bool) -> Tensor:
     if not augment:
         longest = 16 * min(planes.shape[-2:])  # scaled whole, a thin strip could fill the memory
         planes = F.center_crop(planes, [min(extent, longest) for extent in planes.shape[-2:]])
-        return F.center_crop(F.resize(planes, [size]), [size, size]) / 255
+        return F.center_crop(F.resize(planes, [size]), [size, size])
     height, width = planes.shape[-2:]
     side = max(1, round(min(height, width) * float(torch.empty(()).uniform_(0.75, 1))))
     top, left = (int(torch.randint(extent - side + 1, ())) for extent in (height, width))
-    cropped = F.resized_crop(planes, top, left, side, side, [size, size])
-    return (cropped.flip(-1) if flip and torch.rand(()) < 0.5 else cropped) / 255
+    return F.resized_crop(planes, top, left, side, side, [size, size])
+
+
+def _whole(planes: Tensor, size: int, resize: str, augment: bool) -> Tensor:
+    """Scale the whole image onto a black square. Augmentation only shrinks it, so that nothing is ever cut off."""
+    longer = size * (float(torch.empty(()).uniform_(0.85, 1)) if augment else 1)
+    shares = [side / max(planes.shape[-2:]) if resize == "pad" else 1 for side in planes.shape[-2:]]
+    height, width = (max(1, round(longer * share)) for share in shares)
+    top, left = (int(torch.randint(room + 1, ())) if augment else room // 2 for room in (size - height, size - width))
+    return F.pad(F.resize(planes, [height, width]), [left, top, size - width - left, size - height - top])

@@ -28,7 +28,8 @@ class ImageFolders(ImageData):
         train: The training folder. It may be left out when a checkpoint is tested on a `test` folder.
         val: The validation folder, which may lack classes. By default, a share of `train` is held out.
         test: The same for testing.
-        options: `image_size`, `flip`, `val_share`, `test_share`, `batch_size`, `num_workers` and `seed`.
+        options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
+            `num_workers` and `seed`.
     """
 
     def __init__(

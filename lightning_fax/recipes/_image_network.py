@@ -1,6 +1,7 @@
 """A torchvision or timm network with a new head."""
 
 import difflib
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ class ImageNetwork(nn.Module):
 
     mean: Tensor
     std: Tensor
+    _usual_size = 224
 
     def __init__(
         self, architecture: str, num_classes: int, *, pretrained: bool = False, covariate_size: int = 0
@@ -31,11 +33,27 @@ class ImageNetwork(nn.Module):
         library, _, name = architecture.strip().rpartition("/")
         self.backbone, width, statistics = (_timm if library.lower() == "timm" else _torchvision)(name, pretrained)
         self.head = nn.Linear(width + covariate_size, count("num_classes", num_classes))
+        self._usual_size = statistics.get("input_size", [getattr(self.backbone, "image_size", 224)])[-1]
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(statistics[key]).view(3, 1, 1))
 
     def features(self, images: Tensor) -> Tensor:
-        return self.backbone((images - self.mean) / self.std)
+        normalised = (images - self.mean) / self.std
+        try:
+            return self.backbone(normalised)
+        except (AssertionError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or not self._works_at_its_usual_size(normalised):
+                raise
+            raise UsageError(
+                f"This network takes no images of {images.shape[-2]} by {images.shape[-1]} pixels. Set `image_size` to "
+                f"{self._usual_size}, the size that it was made for."
+            ) from error
+
+    def _works_at_its_usual_size(self, images: Tensor) -> bool:
+        with suppress(AssertionError, RuntimeError, ValueError), torch.no_grad():
+            self.backbone(nn.functional.interpolate(images[:2], self._usual_size))
+            return images.shape[-2:] != (self._usual_size, self._usual_size)
+        return False
 
     def forward(self, images: Tensor, *covariates: Tensor) -> Tensor:
         if any(covariate.ndim != 2 for covariate in covariates):

@@ -41,6 +41,7 @@ class ImageSet(Dataset):
     photos: Sequence[Path] = ()
     covariate_size: int = 0
     masks: bool = False
+    resize: str = "crop"
 
     @property
     def names(self) -> list[str]:
@@ -66,7 +67,7 @@ class ImageSet(Dataset):
         planes = read_image(entry.image)
         if entry.mask is not None and (self.masks or self.photos):
             planes = torch.cat([planes, read_mask(entry.mask).to(torch.uint8) * 255])
-        planes = to_square(planes, self.size, augment=self.augment, flip=self.flip)
+        planes = to_square(planes, self.size, self.resize, augment=self.augment, flip=self.flip)
         image, mask = planes[:3], planes[3:] > 0.5
         if self.photos:
             photo = read_image(self.photos[int(torch.randint(len(self.photos), ()))])

@@ -26,7 +26,8 @@ class ImageTable(ImageData):
         split_column: A column of train, val and test. By default "split", if the table has one.
         keep_together: A column such as a patient or a lesion, whose images all go to the same split.
         rename: New names for some labels. Labels that get the same name become one class.
-        options: `image_size`, `flip`, `val_share`, `test_share`, `batch_size`, `num_workers` and `seed`.
+        options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
+            `num_workers` and `seed`.
     """
 
     _splits_share_a_folder = True

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -13,7 +14,7 @@ from torch import nn
 from torchvision import models
 
 from lightning_fax import SelMixDataModule, SelMixFineTune
-from lightning_fax._commands import export, trained
+from lightning_fax._commands import export_formats, trained
 from lightning_fax.recipes import ImageClassifier, ImageFolders, ImageTable, MaskedImages
 from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, masked_folder, noise, save
@@ -131,6 +132,8 @@ def test_an_export_takes_any_batch_and_a_covariate(run, suffix):
         found = {"class_names": "", "preprocessing": ""}
         logits = torch.export.load("model.pt2", extra_files=found).module()(images, ages)
     assert torch.allclose(logits, model(images, ages), atol=1e-5)
+    assert str(ROOT).encode() not in Path(f"model.{suffix}").read_bytes()
+    assert torch.__path__[0].encode() not in Path(f"model.{suffix}").read_bytes()
     assert json.loads(found["class_names"]) == ["flétri", "sain"]
     assert json.loads(found["preprocessing"])["image_size"] == 8
     with pytest.raises(SystemExit, match="needs a covariate"):
@@ -139,8 +142,10 @@ def test_an_export_takes_any_batch_and_a_covariate(run, suffix):
 
 def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
     fitted()
-    program = export._program
-    monkeypatch.setattr(export, "_program", lambda network, inputs: program(nn.Sequential(network, nn.Tanh()), inputs))
+    traced = export_formats.traced
+    monkeypatch.setattr(
+        export_formats, "traced", lambda network, inputs: traced(nn.Sequential(network, nn.Tanh()), inputs)
+    )
     with pytest.raises(SystemExit, match="logits differ"):
         run("export", "model.ckpt", "--out=model.pt2")
     assert sorted(os.listdir()) == ["model.ckpt", "photos"]
@@ -217,6 +222,55 @@ def test_a_first_release_googlenet_is_not_run_on_a_guess(run, monkeypatch):
     rewrite(as_version_1)
     with pytest.raises(SystemExit, match=r"whether its .* was pretrained"):
         run("classify", "model.ckpt", "photos")
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
+@pytest.mark.filterwarnings("ignore")
+def test_training_classify_and_the_manual_prepare_an_image_alike(run, resize):
+    model, drawing = fitted(ImageFolders("photos", image_size=8, resize=resize)), noise(5, (48, 12))
+    save("new/синий/tall.png", np.dstack([drawing, 255 * (drawing[..., 0] > 99)]).astype("uint8"))
+    run("classify", "model.ckpt", "new")
+    run("export", "model.ckpt", "--out=model.pt2")
+    data = ImageFolders("photos", test="new", image_size=8, resize=resize)
+    data.setup("test")
+    ((images, _),), found = data.test_dataloader(), {"preprocessing": ""}
+    assert list(map(float, table()[1][2:])) == pytest.approx(model(images).softmax(1)[0].tolist(), abs=1e-5)
+    torch.export.load("model.pt2", extra_files=found)
+    names = {}
+    exec(re.search(r"```py\n(.*?)\nsession", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL)[1], names)
+    pixels = names["prepare"]("new/синий/tall.png", json.loads(found["preprocessing"]))
+    assert torch.allclose(torch.tensor(pixels), images, atol=0.01)
+
+
+def test_classify_counts_the_images_that_its_crop_cuts(run):
+    fitted()
+    save("photos/tall.png", noise(0, (48, 12)))
+    with pytest.warns(UserWarning, match="1 of the images are so tall or wide"):
+        run("classify", "model.ckpt", "photos")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_in_the_second_week_the_first_model_and_its_split_are_kept(run):
+    def splits(checkpoint):
+        return {name: set(keys.tolist()) for name, keys in torch.load(checkpoint)["ImageFolders"]["splits"].items()}
+
+    fit = ["fit", f"--config={ROOT}/configs/image_folder/train.yaml", "--data.train=many", "--data.image_size=8"]
+    fit += [
+        "--data.num_workers=0",
+        "--trainer.accelerator=cpu",
+        "--trainer.max_epochs=2",
+        "--trainer.limit_val_batches=0",
+    ]
+    first, second = Path("runs/image_folder/plain.ckpt"), Path("runs/image_folder/plain-v1.ckpt")
+    class_folders("many", {"ant": 40, "bee": 40})
+    run(*fit)
+    saved = first.read_bytes()
+    class_folders("many", {"ant": 50, "bee": 45})
+    run(*fit)
+    assert first.read_bytes() == saved
+    assert all(keys and keys <= splits(second)[name] for name, keys in splits(first).items())
+    with pytest.warns(UserWarning, match=r"A later run saved .*plain-v1\.ckpt"):
+        run("classify", first, "many")
 
 
 def test_a_tsv_table_has_tabs(run):

@@ -4,5 +4,6 @@ init_args:
   root: data/plants
   covariate: age
   covariate_size: 62
+  stable_split: true
   batch_size: 32
   num_workers: 4

@@ -1,0 +1,108 @@
+"""`export` of a user's own module, and of networks that name their device."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from lightning_fax._commands import export_formats
+from tests.commands.running import run, write_config
+from tests.support import Data, Net, blobs
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class NoForward(Net):
+    def __init__(self):
+        super().__init__()
+        self.network = nn.Sequential(self.body, self.head)
+
+    def forward(self, x):
+        raise NotImplementedError
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self.network(batch[0]), batch[1]))
+
+
+class Doubling(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self.forward(2 * batch[0]), batch[1]))
+
+
+class Averaging(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy((self(batch[0]) + self(-batch[0])) / 2, batch[1]))
+
+
+class Texts(Data):
+    def val_dataloader(self):
+        rows = [{"ids": torch.arange(k, k + 4), "mask": torch.ones(4), "labels": k % 3} for k in range(5)]
+        return DataLoader(rows, batch_size=4)
+
+
+class TextNet(Net):
+    """Takes its labels too, as Hugging Face's models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(10, 8)
+
+    def forward(self, ids, mask, labels=None):
+        logits = self.head((self.words(ids) * mask.unsqueeze(-1)).mean(1))
+        return {"logits": logits, "loss": None if labels is None else F.cross_entropy(logits, labels)}
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self(**batch)["loss"])
+
+
+def exported(model, *options, **config):
+    """Return the exit status. The saved weights differ from those that the config builds."""
+    nn.init.normal_(model.eval().head.weight)
+    torch.save(model.state_dict(), "net.ckpt")
+    write_config(model=f"{type(model).__module__}.{type(model).__name__}", **config)
+    return run("export", "--config", "run.yaml", *options)
+
+
+@pytest.mark.parametrize("kind", [Net, NoForward])
+def test_an_own_module_is_exported_with_its_weights_and_class_names(kind):
+    model, x, found = kind(), blobs([3] * 3, 7).tensors[0], {"class_names": ""}
+    assert exported(model, "--data.batch_size", "4", "net.ckpt", "--out=net.pt2") == 0
+    program = torch.export.load("net.pt2", extra_files=found)
+    assert torch.allclose(program.module()(x), model.head(model.body(x)), atol=1e-5)
+    assert json.loads(found["class_names"]) == ["ant", "bee", "cat"]
+    assert Data().val_set.tensors[0][0].numpy().tobytes() not in Path("net.pt2").read_bytes()
+
+
+def test_named_inputs_keep_their_names_and_the_labels_are_none_of_them():
+    onnxruntime, model = pytest.importorskip("onnxruntime"), TextNet()
+    keys = ["--input_key=ids", "--target_key=labels"]
+    assert exported(model, "--ckpt_path=net.ckpt", *keys, data=f"{__name__}.Texts") == 0
+    inputs = {"ids": torch.randint(10, (3, 4)), "mask": torch.rand(3, 4)}
+    (logits,) = onnxruntime.InferenceSession("model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    assert torch.allclose(torch.tensor(logits), model(**inputs)["logits"], atol=1e-5)
+
+
+def test_a_step_that_changes_the_inputs_gets_a_warning():
+    with pytest.warns(UserWarning, match="computes `x` before it calls `forward`"):
+        assert exported(Doubling(), "net.ckpt", "--out=net.pt2") == 0
+
+
+def test_a_step_whose_logits_are_not_those_of_forward_is_refused():
+    assert "Put all of that into its `forward`" in exported(Averaging(), "net.ckpt", "--out=net.pt2")
+    assert not Path("net.pt2").exists()
+
+
+def test_a_pt2_file_runs_on_the_device_of_its_inputs(tmp_path):
+    class Positions(nn.Module):
+        def forward(self, x):
+            steps = torch.arange(3, device=x.device).to(x.device, x.dtype) + torch.tensor([0.5], device=x.device)
+            return x.float() + steps + torch.ones(x.shape, device=x.device)
+
+    program = export_formats.traced(Positions(), [{"x": torch.rand(4, 3)}])
+    opened = export_formats.write_pt2(program, ["x"], {}, tmp_path / "net.pt2")
+    assert opened({"x": torch.zeros(1, 3)}).tolist() == [[1.5, 2.5, 3.5]]
+    assert opened({"x": torch.zeros(5, 3, device="meta")}).is_meta

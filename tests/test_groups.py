@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -125,7 +126,7 @@ def test_scores_by_group_name_thin_cells_and_leave_out_empty_ones():
     assert cells["bee", "east"]["interval"] == pytest.approx(stats.binomtest(5, 10).proportion_ci(method="wilson"))
     lines = [" ".join(line.split()) for line in str(scores).splitlines()]
     assert "bee in east 0.500 0.24 to 0.76 10" in lines
-    assert "for 6 of 8 cells (under 50 samples): cat in north (10); ant in east (10)" in lines[-1]
+    assert "for 6 of 8 classes within groups: cat in north (10); ant in east (10)" in lines[-1]
     assert not any("west" in line or "cat in south" in line for line in lines)
 
 
@@ -137,14 +138,14 @@ def test_a_report_says_how_near_it_came_and_what_it_gave_up():
     assert Report.from_dict(json.loads(json.dumps(report.to_dict(), allow_nan=False))) == report
     for text in (
         "with offsets), on the swapped view",
-        "gap in recall of bee is 0.3571, over 0.1000",
-        "gives up 1 cell: cat in east (recall 0.90 -> 0.05)",
+        "gap in recall of bee is 0.3571, against at most 0.1000: missed",
+        "On validation data, recall of cat in east falls from 90% to 5%",
         "A note.",
     ):
         assert text in str(report)
     after[0, 2] = torch.tensor([10, 0, 0])
-    assert "gives up 1 class: cat (recall 0.80 -> 0.03)" in str(Report(start, score(objective, after), 0, (0,), (0,)))
-    assert "gives up" not in str(Report(start, start, 0, (0,), (0,)))
+    assert "recall of cat falls from 80% to 3%" in str(Report(start, score(objective, after), 0, (0,), (0,)))
+    assert "falls from" not in str(Report(start, start, 0, (0,), (0,)))
 
 
 @pytest.mark.parametrize(
@@ -215,3 +216,76 @@ def test_a_gap_on_a_class_without_samples_is_not_met():
     counts = torch.tensor([[[9, 1], [0, 0]], [[8, 2], [0, 0]]])
     assert under(o.GapAtMost(o.Recall(1), 0.1)).violation(counts / 20) > 0
     assert under(o.GapAtMost(o.Recall(0), 0.2)).violation(counts / 20) == 0
+
+
+def test_the_bound_on_a_gap_is_newcombes():
+    counts = torch.tensor([[[90, 10], [140, 560]], [[90, 10], [60, 140]]])
+    (check,) = score(under(o.GapAtMost(o.Recall(1), 0.15, confidence=0.95)), counts).constraints
+    first, second = (stats.binomtest(*rate).proportion_ci(method="wilson") for rate in ((560, 700), (140, 200)))
+    ends = [0.1 - np.hypot(0.8 - first.low, second.high - 0.7), 0.1 + np.hypot(first.high - 0.8, 0.7 - second.low)]
+    assert (check.interval, check.verdict) == (pytest.approx(ends, abs=0.003), "not confirmed")
+
+
+TAGS = ["young", "rural", "unused"]
+FLAGS = np.stack([np.arange(len(TRUE)) % 2 == 0, GROUP == 0, GROUP == 9], 1)
+LISTS = [[tag for tag, flag in zip(TAGS, row, strict=True) if flag] for row in FLAGS]
+
+
+def overlapping(objective, groups=FLAGS, **options):
+    return evaluate_logits(np.eye(3)[PREDICTED], TRUE, objective, groups=groups, overlapping_groups=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("groups", "names"),
+    [
+        (FLAGS, TAGS),
+        (torch.tensor(FLAGS).float(), TAGS),
+        (pd.DataFrame(FLAGS.astype(int), columns=TAGS), None),
+        (LISTS, None),
+        (pd.Series([set(tags) or None for tags in LISTS]), None),
+        ([row.nonzero()[0].tolist() for row in FLAGS], TAGS),
+    ],
+    ids=["array", "tensor", "table", "lists", "sets", "indices"],
+)
+def test_overlapping_groups_each_count_all_their_rows(groups, names):
+    scores = overlapping(o.Constrained("worst_group", [o.GapAtMost("accuracy", 0)]), groups, group_names=names)
+    matrices = [metrics.confusion_matrix(TRUE[rows], PREDICTED[rows]) for rows in FLAGS.T[:2]]
+    assert {name: group.confusion.tolist() for name, group in scores.groups.items()} == {
+        tag: matrix.tolist() for tag, matrix in zip(TAGS, matrices, strict=False)
+    }
+    assert torch.equal(scores.confusion, COUNTS.sum(0))
+    assert scores.value == pytest.approx(min((matrix.diagonal() / matrix.sum(1)).min() for matrix in matrices))
+    assert scores.violation == pytest.approx(np.ptp([matrix.trace() / matrix.sum() for matrix in matrices]))
+    assert Scores.from_dict(json.loads(json.dumps(scores.to_dict(), allow_nan=False))) == scores
+
+
+def test_floors_gains_and_a_users_objective_see_the_overlapping_groups():
+    class First(o.Objective):
+        needs_groups = True
+
+        def __call__(self, confusion):
+            return confusion[0].trace()
+
+    objective = o.Constrained(First(), [o.RecallAtLeast(0.9, classes=0, groups=1, confidence=0.95)])
+    scores = overlapping(objective, group_names=TAGS, keep_together=np.arange(len(TRUE)))
+    assert scores.value == pytest.approx(((TRUE == PREDICTED) & FLAGS[:, 0]).mean())
+    low = stats.binomtest(50, 60).proportion_ci(method="wilson").low
+    assert [(c.subject, c.bound) for c in scores.constraints] == [("recall of class 0 in rural", pytest.approx(low))]
+    worst, counts = o.WorstGroup().bind(group_names=scores._disjoint_names), scores._disjoint_counts
+    given = problem(3 * len(counts))[1], *problem(3)[2:]
+    assert torch.allclose(gain_matrix(worst, counts, *given), gains_by_autograd(worst.surrogate, counts, *given))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: overlapping("accuracy", [";".join(tags) for tags in LISTS]), "Split a text"),
+        (lambda: overlapping("accuracy", FLAGS * 0.7), "only flags"),
+        (lambda: overlapping("accuracy", FLAGS * 0), "no sample is in any group"),
+        (lambda: overlapping("accuracy", group_names=TAGS[:2]), "2 names for 3 columns"),
+        (lambda: evaluate_logits(np.eye(3)[PREDICTED], TRUE, groups=LISTS), "overlapping_groups=True"),
+    ],
+)
+def test_mistakes_with_overlapping_groups(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

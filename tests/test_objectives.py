@@ -11,6 +11,7 @@ from lightning_fax import objectives as o
 from lightning_fax._analysis.reports import score
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import NAMED, as_objective
+from lightning_fax.objectives._variants import with_confidence, with_level
 from tests import test_groups
 from tests.oracle import gains_by_autograd, problem
 
@@ -209,3 +210,62 @@ def test_from_yaml(case, text):
     else:
         scores, expected = score(objective.bind(None, NAMES), COUNTS), CASES[case]
     assert [scores.value, scores.violation] == pytest.approx(expected[1:])
+
+
+def checks(*constraints, counts=COUNTS):
+    return score(under(*constraints), counts).constraints
+
+
+@pytest.mark.parametrize("confidence", [None, 0.9])
+@pytest.mark.parametrize(("floor", "verdict"), [(0.5, "holds"), (0.65, "not confirmed"), (0.71, "missed")])
+def test_the_three_verdicts(floor, verdict, confidence):
+    (check,) = checks(o.RecallAtLeast(floor, classes=1, confidence=confidence))
+    low = stats.binomtest(28, 40).proportion_ci(confidence or 0.95, "wilson").low
+    assert (check.subject, check.verdict) == ("recall of class 1", verdict)
+    assert [check.observed, check.bound, check.value] == pytest.approx([0.7, low, low if confidence else 0.7])
+    assert check.met == (verdict == "holds" if confidence else verdict != "missed")
+
+
+@pytest.mark.parametrize(
+    "constraint", [o.RecallAtLeast(0.65, classes=1), o.AtLeast("macro_f1", 0.5), o.AtMost(o.Recall(2), 0.6)]
+)
+def test_the_rows_needed_are_just_enough(constraint):
+    times = checks(constraint)[0].rows_needed / int(COUNTS.sum())
+    fewer, enough = (checks(constraint, counts=COUNTS * n)[0] for n in (int(0.85 * times), int(times) + 1))
+    assert (fewer.verdict, enough.verdict, enough.rows_needed) == ("not confirmed", "holds", None)
+
+
+@pytest.mark.parametrize("case", ["macro_f1", "specificity", "costs", "at a prior", "gmean_recall"])
+def test_a_bound_on_any_objective_matches_its_spread_over_new_data_sets(case):
+    objective, counts = bound(case), 10 * COUNTS
+    new = np.random.default_rng(0).multinomial(counts.sum(), counts.double().flatten() / counts.sum(), 400)
+    spread = torch.stack(
+        [objective(matrix / matrix.sum()) for matrix in torch.tensor(new).double().view(-1, 4, 4)]
+    ).std()
+    low, high = score(under(o.AtLeast(objective, 0, confidence=0.95)).bind(None, NAMES), counts).constraints[0].interval
+    assert high - low == pytest.approx(3.92 * float(spread), rel=0.12)
+
+
+def test_a_bound_on_a_minimum_heeds_a_thin_class_that_looks_good():
+    (check,) = checks(o.AtLeast("min_recall", 0.7, confidence=0.9), counts=torch.tensor([[800, 200], [0, 4]]))
+    assert check.bound == pytest.approx(stats.binomtest(4, 4).proportion_ci(0.95, "wilson").low)
+
+
+def test_a_function_with_no_gradient_has_no_bound():
+    def in_numpy(confusion):
+        return confusion.numpy().trace()
+
+    assert [(check.bound, check.verdict) for check in checks(o.AtLeast(in_numpy, 0.1))] == [(None, "not confirmed")]
+    with pytest.raises(ValueError, match="needs its gradient"):
+        checks(o.AtLeast(in_numpy, 0.1, confidence=0.95))
+
+
+def test_copies_with_a_confidence_or_another_level_leave_the_original_alone():
+    objective = o.AtPrior(under(o.RecallAtLeast(0.6, classes=1), o.AtMost("accuracy", 0.9, confidence=0.8)), DEPLOYED)
+
+    def asked(objective):
+        return [(check.floor, check.confidence) for check in score(objective, COUNTS).constraints]
+
+    assert asked(with_confidence(objective)) == [(0.6, 0.95), (0.9, 0.8)]
+    assert asked(with_level(objective, 1, 0.7)) == [(0.6, None), (0.7, 0.8)]
+    assert asked(objective) == [(0.6, None), (0.9, 0.8)]

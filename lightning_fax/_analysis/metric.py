@@ -10,31 +10,38 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_fax._analysis.counts import count_into
-from lightning_fax._analysis.reports import Scores, score
+from lightning_fax._analysis.outputs import unit_numbers, unit_values
+from lightning_fax._analysis.reports import Scores, score, score_rows
 from lightning_fax._core import groups as _groups
 from lightning_fax._core import logits as _logits
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.fields import Layout
 from lightning_fax._core.tables import join_truncated
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups
+from lightning_fax.objectives._base import check_groups, with_group_names
 from lightning_fax.objectives._constrained import as_objective
 
 
 class ObjectiveMetric(Metric):
     """An objective's value, for ``self.log`` in any module.
 
-    >>> metric = ObjectiveMetric("min_recall", num_classes=2)
-    >>> metric(torch.tensor([0, 1, 0]), torch.tensor([0, 1, 1]))
-    tensor(0.5000)
+    It keeps only counts, so it takes the samples to be independent. For ``keep_together``, use ``evaluate``.
 
     Args:
         objective: An ``Objective``, its name or a function.
-        num_classes: K, which is 2 for a single logit.
-        class_names: For floors by name, and for the table.
-        train_counts: For objectives on head and tail classes.
+        num_classes: The number of classes, which is 2 for a single logit.
+        class_names: The classes' names, for the table and for constraints that name a class.
+        train_counts: Each class's number of training samples, for objectives on head and tail classes.
         group_names: All the groups, as names or as the numbers that the data has. ``update`` then takes ``groups``.
         options: Passed to ``torchmetrics.Metric``.
+
+    Raises:
+        ValueError: If the objective is about groups and ``group_names`` is not given.
+
+    Examples:
+        >>> metric = ObjectiveMetric("min_recall", num_classes=2)
+        >>> metric(torch.tensor([0, 1, 0]), torch.tensor([0, 1, 1]))
+        tensor(0.5000)
     """
 
     is_differentiable = False
@@ -122,21 +129,37 @@ def evaluate_logits(
     class_names: Sequence[str] | None = None,
     group_names: Sequence[str] | None = None,
     train_counts: Sequence[int] | None = None,
+    keep_together: Any = None,
+    overlapping_groups: bool = False,
 ) -> Scores:
     """Return the scores of saved logits. Tensors, arrays, lists and pandas columns all work.
-
-    >>> evaluate_logits([-2.0, 1.0, -1.0, 3.0], [0, 1, 1, 1], "worst_group", groups=["a", "a", "b", "b"]).value
-    0.5
 
     Args:
         logits: N by K logits or probabilities, or one logit a sample for two classes.
         labels: Each sample's class index, or its entry of ``class_names``.
         objective: An ``Objective``, its name or a function.
         groups: Each sample's group, as an integer or a string. The columns of a table are crossed.
-        class_names: For floors by name, and for the table.
-        group_names: The names of the groups 0, 1, ... By default, a group's value is its name.
-        train_counts: For objectives on head and tail classes.
+        class_names: The classes' names, for the table and for constraints that name a class.
+        group_names: The names of the groups 0, 1 and so on. By default, a group's value is its name.
+        train_counts: Each class's number of training samples, for objectives on head and tail classes.
+        keep_together: Each sample's patient, user or day. Intervals and ``confidence`` then allow for samples with
+            the same value being alike.
+        overlapping_groups: Whether a sample may be in several groups, or in none. ``groups`` is then a table with a
+            column of flags for each group, or a list of group names for each sample.
+
+    Returns:
+        The objective's value, each class's recall and precision with intervals, and a verdict on each constraint.
+
+    Raises:
+        ValueError: If the arguments differ in length, or a label is not one of the classes.
+
+    Examples:
+        >>> evaluate_logits([-2.0, 1.0, -1.0, 3.0], [0, 1, 1, 1], "worst_group", groups=["a", "a", "b", "b"]).value
+        0.5
     """
+    for name, column in {"groups": groups, "keep_together": keep_together}.items():
+        if column is not None and len(column) != len(labels):
+            raise UsageError(f"`{name}` has {len(column)} entries, but there are {len(labels)} labels.")
     values = logits.detach().cpu() if isinstance(logits, Tensor) else np.array(logits)
     if values.ndim not in (1, 2) or len(values) != len(labels) or getattr(values.dtype, "kind", "f") != "f":
         raise UsageError(
@@ -153,17 +176,26 @@ def evaluate_logits(
                 )
             labels = np.array([indices[label] for label in labels])
     size = max(values.shape[1], 2) if values.ndim == 2 else 2
-    known = None
+    bound, numbers = as_objective(objective).bind(train_counts, class_names), None
+    known: tuple[str, ...] = ()
     if groups is not None:
-        layout = Layout(**_groups.grouping("groups", None, group_names))
-        groups = _groups.in_batch(layout, {"groups": groups})
-        known = _groups.in_order(groups, layout)
-        _groups.check_number(len(known), len(groups))
-    metric = ObjectiveMetric(
-        objective, size, class_names=class_names, train_counts=train_counts, group_names=known, sync_on_compute=False
+        layout = Layout(**_groups.grouping(None, None, group_names), overlapping_groups=overlapping_groups)
+        names = _groups.named([groups], layout)
+        known = _groups.in_order(names, layout)
+        _groups.check_number(len(known), len(names))
+        numbers = _groups.numbered(names, known)
+    by_class = _logits.by_class(torch.as_tensor(values), len(labels), size)
+    if _logits.like_probabilities(by_class):
+        warnings.warn(_logits.PROBABILITIES, stacklevel=2)
+    return score_rows(
+        with_group_names(bound, known),
+        _logits.in_range(_logits.labels_of(torch.as_tensor(labels).cpu()), size),
+        _logits.predictions(by_class),
+        size,
+        groups=numbers,
+        num_groups=len(known) or 1,
+        units=None if keep_together is None else unit_numbers(unit_values(keep_together)),
     )
-    metric.update(torch.as_tensor(values), torch.as_tensor(labels).cpu(), groups)
-    return metric._scores()
 
 
 def _listed(values: Any) -> list[Any]:

@@ -3,26 +3,31 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_fax._analysis.design_effects import largest_effects, observed_effects
 from lightning_fax._core import rates as _rates
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
 from lightning_fax._core.tables import join_truncated, plain
 from lightning_fax._render.page import Page, write
 from lightning_fax._render.score_tables import intervals, numbers, printed
-from lightning_fax.objectives._base import NO_SAMPLES, TOLERANCE, FloorCheck, Objective, check_groups
+from lightning_fax.objectives._base import Objective, check_groups
+from lightning_fax.objectives._bounds import ValueBound
+from lightning_fax.objectives._checks import TOLERANCE, FloorCheck
 from lightning_fax.objectives._tally import Tally
+from lightning_fax.objectives._variants import constraints_of
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _CONFIDENCE = 0.95
-_THIN = 50  # samples a class; below this, the interval of a recall can be wider than 27 points
+_THIN = 50  # independent samples of a class; below this, the interval of a recall can be wider than 27 points
 _OPTIMISTIC = "The result was chosen on this validation data, so its scores are optimistic. Score it on test data."
+_LISTED = 4  # unmet constraints in one message
 _GIVEN_UP = 0.1  # a recall below this, and at most half of what it was
 
 
@@ -43,17 +48,26 @@ class Cell(NamedTuple):
 class Scores:
     """A classifier's scores on one data set. It prints as a table.
 
-    A recall with no samples, or a precision with no predictions, is NaN.
+    A recall with no samples, or a precision with no predictions, is NaN. The intervals allow for rows that belong
+    together, where ``keep_together`` was given.
 
     Attributes:
         objective: The objective's name.
-        value: Its true value.
-        violation: How far its constraints are broken, or 0.
-        confusion: K by K counts, rows true.
-        class_names: The names, where the data has them.
-        constraints: For each constrained rate, its ``name``, ``value`` and ``floor``, and whether it is ``met``.
-            With ``at_most``, the floor is a ceiling.
+        value: The objective's value.
+        violation: The sum of the amounts by which its constraints are not met, or 0.
+        confusion: K by K counts, with a row for each true class and a column for each predicted one.
+        class_names: The classes' names, where the data has them.
+        constraints: A check for each constrained value. It has a ``subject``, the ``observed`` value, its confidence
+            ``bound``, the required ``floor`` (a ceiling if ``at_most``), and a ``verdict``: "holds", "not confirmed"
+            or "missed". ``met`` says whether the constraint is satisfied as written, with its ``confidence`` if it
+            has one. ``rows_needed`` says about how much data would confirm it.
         group_names: The groups' names, where the data has groups.
+
+    Examples:
+        >>> from lightning_fax import evaluate_logits
+        >>> scores = evaluate_logits([-2.0, -1.0, -1.0, 3.0], [0, 0, 1, 1])
+        >>> scores.value, scores.accuracy, scores.recall.tolist()
+        (0.75, 0.75, [1.0, 0.5])
     """
 
     objective: str
@@ -65,19 +79,34 @@ class Scores:
     group_names: tuple[str, ...] | None = field(default=None, repr=False, kw_only=True)
     _cells: Tensor | None = field(default=None, repr=False, kw_only=True)
     _group_values: tuple[float, ...] = field(default=(), repr=False, kw_only=True)
+    # How many of the counted predictions are worth one sample: (recall, precision) by (all rows, each group) by K.
+    _design_effects: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _runs: int = field(default=1, repr=False, kw_only=True)  # the number of seeds whose predictions are counted
+    _combinations: tuple[tuple[str, ...], Tensor] | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def counts(self) -> Tensor:
-        """G by K by K counts (group, true, predicted) where the data has groups, and else ``confusion``."""
+        """G by K by K counts (group, true, predicted) where the data has groups, and else ``confusion``.
+
+        Where groups overlap, a row is counted in each of its groups.
+        """
         return self.confusion if self._cells is None else self._cells
 
     @property
     def groups(self) -> dict[str, "Scores"]:
         """The scores within each group that has samples, without constraints. An undefined value is NaN."""
         return {
-            name: Scores(self.objective, value, 0.0, counts, self.class_names)
-            for name, value, counts in zip(self.group_names or (), self._group_values, self.counts, strict=False)
-            if counts.any()
+            name: Scores(
+                self.objective,
+                self._group_values[g],
+                0.0,
+                self.counts[g],
+                self.class_names,
+                _design_effects=None if self._design_effects is None else self._design_effects[:, g + 1, None],
+                _runs=self._runs,
+            )
+            for g, name in enumerate(self.group_names or ())
+            if self.counts[g].any()
         }
 
     @property
@@ -103,22 +132,48 @@ class Scores:
     @property
     def interval(self) -> Tensor:
         """K by 2: the 95% Wilson interval of each recall."""
-        return _rates.wilson(self.recall.nan_to_num(), self.support.double(), _CONFIDENCE)
+        return _rates.wilson(self.recall.nan_to_num(), self._samples, _CONFIDENCE)
 
     @property
     def precision_interval(self) -> Tensor:
         """K by 2: the 95% Wilson interval of each precision."""
-        return _rates.wilson(self.precision.nan_to_num(), self.confusion.sum(0).double(), _CONFIDENCE)
+        return _rates.wilson(self.precision.nan_to_num(), self.confusion.sum(0) / self._effects[1, 0], _CONFIDENCE)
+
+    @property
+    def _effects(self) -> Tensor:
+        shape = (2, 1 + len(self.group_names or ()), len(self.confusion))
+        return (
+            torch.ones((), dtype=torch.float64).expand(shape) if self._design_effects is None else self._design_effects
+        )
+
+    @property
+    def _samples(self) -> Tensor:
+        """How many independent samples each class's rows count as."""
+        return self.support / self._effects[0, 0]
+
+    @property
+    def _disjoint_names(self) -> tuple[str, ...] | None:
+        """The names of the groups that were counted: the combinations, where the user's groups overlap."""
+        return self._combinations[0] if self._combinations else self.group_names
+
+    @property
+    def _disjoint_counts(self) -> Tensor:
+        """The counts that ``score`` was given, in which every row stands once."""
+        return self._combinations[1] if self._combinations else self.counts
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, fit for JSON. NaN becomes None."""
         rates = {name: getattr(self, name).tolist() for name in ("recall", "precision")}
+        derived = ("met", "subject", "bound", "verdict")
+        stored = {key: value.tolist() if isinstance(value, Tensor) else value for key, value in self._stored().items()}
         return {
-            **self._stored(),
+            **stored,
             "value": _or_none(self.value),
-            "confusion": self.confusion.tolist(),
-            "constraints": [{**asdict(check), "met": check.met} for check in self.constraints],
-            "group_counts": None if self._cells is None else self._cells.tolist(),
+            "accuracy": self.accuracy,
+            "constraints": [
+                {**plain_check, **{name: getattr(check, name) for name in derived}}
+                for plain_check, check in zip(stored["constraints"], self.constraints, strict=True)
+            ],
             "groups": {name: scores.to_dict() for name, scores in self.groups.items()},
             "cells": [cell._asdict() for cell in self._cell_recalls()],
             **{name: [_or_none(rate) for rate in values] for name, values in rates.items()},
@@ -127,10 +182,16 @@ class Scores:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Scores":
-        """Open what ``to_dict`` returned, in this release or an earlier one."""
+        """Open what ``to_dict`` returned, in this release or an earlier one.
+
+        Raises:
+            ValueError: If a later release wrote it.
+        """
         format_version("Scores", stored, _FORMAT_VERSION)
         cells = stored.get("group_counts")  # format 1 has no groups
-        checks = ({key: value for key, value in check.items() if key != "met"} for check in stored["constraints"])
+        effects, combinations = stored.get("design_effects"), stored.get("combination_names")  # nor has format 2 these
+        keys = {entry.name for entry in fields(FloorCheck)}
+        checks = ({key: value for key, value in check.items() if key in keys} for check in stored["constraints"])
         return cls(
             stored["objective"],
             _or_nan(stored["value"]),
@@ -141,6 +202,9 @@ class Scores:
             group_names=None if cells is None else tuple(stored["group_names"]),
             _cells=None if cells is None else torch.as_tensor(cells).cpu(),
             _group_values=tuple(map(_or_nan, stored.get("group_values", ()))),
+            _design_effects=None if effects is None else torch.as_tensor(effects, dtype=torch.float64).cpu(),
+            _runs=stored.get("runs", 1),
+            _combinations=combinations and (tuple(combinations), torch.as_tensor(stored["combination_counts"]).cpu()),
         )
 
     def __eq__(self, other: object) -> bool:
@@ -163,11 +227,24 @@ class Scores:
             "violation": self.violation,
             "confusion": self.confusion,
             "class_names": None if self.class_names is None else list(self.class_names),
-            "constraints": [asdict(check) for check in self.constraints],
+            "constraints": [
+                {**asdict(check), "interval": check.interval and list(check.interval)} for check in self.constraints
+            ],
             "group_names": None if self.group_names is None else list(self.group_names),
             "group_counts": self._cells,
             "group_values": [_or_none(value) for value in self._group_values],
+            "design_effects": self._design_effects,
+            "runs": self._runs,
+            "combination_names": self._combinations and list(self._combinations[0]),
+            "combination_counts": self._combinations and self._combinations[1],
         }
+
+    def _as_test_data(self) -> "Scores":
+        """Return these scores with each requirement judged by its observed value. Its margin was for the tuning."""
+        checks = tuple(check._as_test_data() for check in self.constraints)
+        before, after = (sum(max(-check.slack, 0) for check in part) for part in (self.constraints, checks))
+        violation = self.violation - before + after
+        return replace(self, violation=violation if violation >= TOLERANCE else 0.0, constraints=checks)
 
     def _name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
@@ -177,46 +254,53 @@ class Scores:
         if self._cells is None or self.group_names is None:
             return []
         support = self._cells.sum(2)
-        places, hits, sizes = (
-            support.nonzero().tolist(),
-            self._cells.diagonal(0, 1, 2)[support > 0],
-            support[support > 0],
-        )
-        recall = hits.double() / sizes
-        rows = zip(
-            places, recall.tolist(), sizes.tolist(), _rates.wilson(recall, sizes, _CONFIDENCE).tolist(), strict=True
+        present = support > 0
+        recall = self._cells.diagonal(0, 1, 2)[present].double() / support[present]
+        samples = (support / self._effects[0, 1:])[present]
+        columns = (
+            present.nonzero(),
+            recall,
+            support[present] // self._runs,
+            _rates.wilson(recall, samples, _CONFIDENCE),
+            samples < _THIN,
         )
         return [
-            Cell(self.group_names[g], self._name(k), g, k, rate, n, ends, n < _THIN) for (g, k), rate, n, ends in rows
+            Cell(self.group_names[g], self._name(k), g, k, *rest)
+            for (g, k), *rest in zip(*(column.tolist() for column in columns), strict=True)
         ]
 
-    def _thin_support(self) -> str | None:
-        thin, cells, messages = int((self.support < _THIN).sum()), self._cell_recalls(), []
-        if thin:
-            messages.append(
-                f"Support is too thin to trust for {thin} of {len(self.support)} classes (under {_THIN} samples, as "
-                f"few as {int(self.support.min())})."
-            )
+    def _thin_support(self, split: str | None = None) -> str | None:
+        """Name the classes and the cells that have too few samples for their recall to be trusted."""
+        rows, samples, cells, sentences = self.support // self._runs, self._samples, self._cell_recalls(), []
+        if thin := sorted((samples < _THIN).nonzero()[:, 0].tolist(), key=lambda k: float(samples[k])):
+            names = [f"{self._name(k)} ({int(rows[k])})" for k in thin]
+            sentences.append(f"for {len(thin)} of {len(rows)} classes: {join_truncated(names)}")
         if few := sorted((cell for cell in cells if cell.thin), key=lambda cell: cell.support):
-            messages.append(
-                f"Support is too thin to steer by for {len(few)} of {len(cells)} cells (under {_THIN} samples): "
-                f"{join_truncated([f'{cell.name} in {cell.group} ({cell.support})' for cell in few])}."
-            )
-        return " ".join([*messages, "Go by the intervals, or add samples."]) if messages else None
+            names = [f"{cell.name} in {cell.group} ({cell.support})" for cell in few]
+            sentences.append(f"for {len(few)} of {len(cells)} classes within groups: {join_truncated(names)}")
+        if not sentences:
+            return None
+        ends = [*self.interval[thin][rows[thin] > 0].tolist(), *(cell.interval for cell in few)]
+        widest = max((high - low for low, high in ends), default=0)
+        together = " (rows that belong together count for less)" if (self._effects > self._runs).any() else ""
+        return (
+            f"Few {f'{split} ' if split else ''}samples, under {_THIN}{together}, {'. Also '.join(sentences)}. "
+            + f"Their recalls are uncertain by up to {50 * widest:.0f} points either way. " * (widest > 0)
+            + "Go by the intervals, or add samples."
+        )
 
     def _unmet(self) -> str | None:
-        """Say how near each broken constraint came."""
+        """Say how near each constraint came that is not met as it was written."""
         if not self.violation:
             return None
-        broken = sorted((check for check in self.constraints if not check.met), key=lambda check: check.slack)
-        texts = [
-            f"{plain(c.name, 70)} is {c._shown()}"
-            + f", {'over' if c.at_most else 'under'} {c.floor:.4f}" * (not c.name.endswith(NO_SAMPLES))
-            for c in broken
-        ]
-        return join_truncated(texts) or f"a violation of {self.violation:.4g}"
+        unmet = sorted((check for check in self.constraints if not check.met), key=lambda check: check.slack)
+        more = f"; and {len(unmet) - _LISTED} more" if len(unmet) > _LISTED else ""
+        return (
+            "; ".join(check._sentence(4) for check in unmet[:_LISTED]) + more
+            or f"the objective's violation is {self.violation:.4g}"
+        )
 
-    def _given_up(self, before: "Scores") -> str | None:
+    def _given_up(self, before: "Scores", split: str | None = None) -> str | None:
         """Name the classes, or else the cells, that are now hardly ever found and were found twice as often."""
         rows = [(self._name(k), a, b) for k, (a, b) in enumerate(torch.stack([before.recall, self.recall], 1).tolist())]
         earlier = {(cell.group, cell.label): cell.recall for cell in before._cell_recalls()}
@@ -224,13 +308,13 @@ class Scores:
             (f"{cell.name} in {cell.group}", earlier.get((cell.group, cell.label), math.nan), cell.recall)
             for cell in self._cell_recalls()
         ]
-        for one, many, candidates in (("class", "classes", rows), ("cell", "cells", cells)):
+        for candidates in (rows, cells):
             lost = [row for row in candidates if row[2] < _GIVEN_UP and row[2] <= row[1] / 2 and row[1] > 0]
             if lost:
                 lost.sort(key=lambda row: row[2] - row[1])
-                texts = [f"{plain(name, 60)} (recall {then:.2f} -> {now:.2f})" for name, then, now in lost]
+                texts = [f"{plain(name, 60)} falls from {then:.0%} to {now:.0%}" for name, then, now in lost]
                 return (
-                    f"The result gives up {len(lost)} {one if len(lost) == 1 else many}: {join_truncated(texts)}. "
+                    f"{f'On {split} data, recall' if split else 'Recall'} of {join_truncated(texts)}. "
                     "If that is not what you want, add a floor on recall."
                 )
         return None
@@ -249,6 +333,13 @@ class Report:
         offsets: What was added to the head's bias after that round, one number a class, or None.
         notes: What else a reader must know about the result.
         view: The view of the inputs that was scored, such as "swapped", or None for the data as it is.
+
+    Examples:
+        >>> from lightning_fax import evaluate_logits
+        >>> start, best = (evaluate_logits(logits, [0, 1]) for logits in ([-2.0, -1.0], [-1.0, 2.0]))
+        >>> report = Report(start, best, best_round=1, values=(0.5, 1.0), violations=(0.0, 0.0))
+        >>> Report.from_dict(report.to_dict()).best.value
+        1.0
     """
 
     start: Scores
@@ -261,7 +352,11 @@ class Report:
     view: str | None = field(default=None, kw_only=True)
 
     def save(self, path: AnyPath) -> None:
-        """Write a self-contained page to an ``.html`` file, or ``to_dict()`` to a ``.json`` file."""
+        """Write a self-contained page to an ``.html`` file, or ``to_dict()`` to a ``.json`` file.
+
+        Raises:
+            ValueError: If the path has another suffix.
+        """
         if (suffix := Path(path).suffix.lower()) not in (".html", ".json"):
             raise UsageError(f"The suffix gives the format, so {path} must end in .html or .json.")
         with atomic_write(path) as draft:
@@ -320,23 +415,24 @@ class Report:
             f"validation data{f' in its {self.view} view' if self.view else ''}",
             before=self.start.to_dict(),
             warnings=[*self._setbacks(), _OPTIMISTIC],
-            thin=self.best._thin_support(),
+            thin=self.best._thin_support("validation"),
             notes=self.notes,
             rounds=self._stored(),
         )
 
     def _warnings(self) -> list[str]:
         """Return all that the user should be warned of at the end of a run."""
-        return [*filter(None, [self.best._thin_support()]), *self._setbacks()]
+        return [*filter(None, [self.best._thin_support("validation")]), *self._setbacks()]
 
     def _setbacks(self) -> list[str]:
         unmet = self.best._unmet()
         if unmet:
             unmet = (
                 f"No round met the constraints; the closest is round {self.best_round}"
-                f"{' with offsets' if self.offsets else ''}. Still broken: {unmet}. Relax them, or improve the model."
+                f"{' with offsets' if self.offsets else ''}. On validation data, {unmet}. "
+                "Relax the constraints, or improve the model."
             )
-        return [message for message in (unmet, self.best._given_up(self.start)) if message]
+        return [message for message in (unmet, self.best._given_up(self.start, "validation")) if message]
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -353,8 +449,11 @@ class Report:
         }
 
 
-def score(objective: Objective, counts: Tensor) -> Scores:
-    """Return the scores of K by K counts, or of G by K by K counts (group, true, predicted)."""
+def score(objective: Objective, counts: Tensor, *, runs: int = 1) -> Scores:
+    """Return the scores of K by K counts, or of G by K by K counts (group, true, predicted).
+
+    ``runs`` is the number of seeds whose predictions of the same rows are added up in ``counts``.
+    """
     total, names, size = int(counts.sum()), objective._classes.names, counts.shape[-1]
     if total == 0:
         raise UsageError("There is nothing to score: the loader gave no samples.")
@@ -362,17 +461,17 @@ def score(objective: Objective, counts: Tensor) -> Scores:
         raise UsageError(f"There are {len(names)} class names for {size} classes. Give one for each.")
     group_names = _group_names(objective, len(counts)) if counts.ndim == 3 else None
     check_groups(objective, counts.ndim == 3)
-    objective = objective.bind(sample_size=total)
-    whole = Tally.of_counts(counts, objective._reads_matrices)
+    objective = objective.bind(sample_size=max(total // runs, 1))
+    bounds_values = any(isinstance(constraint, ValueBound) for constraint in constraints_of(objective))
+    whole = Tally.of_counts(counts, objective._reads_matrices or bounds_values)
     with torch.no_grad():
         tally = whole if objective.needs_groups else whole.pooled()
         value, violation = (_finite(objective, objective._on_tally(part, tally)) for part in ("__call__", "violation"))
         checks = tuple(objective._floor_checks(tally))
         scores = Scores(objective._title, value, violation if violation >= TOLERANCE else 0.0, counts, names, checks)
-        if group_names is None:
-            return scores
-        values = tuple(_group_value(objective, whole.group(g)) for g in range(len(counts)))
-    return replace(scores, confusion=counts.sum(0), group_names=group_names, _cells=counts, _group_values=values)
+        if group_names is not None:
+            scores = _with_groups(scores, objective, whole, group_names)
+    return scores if runs == 1 else replace(scores, _design_effects=scores._effects * runs, _runs=runs)
 
 
 def score_rows(
@@ -384,17 +483,50 @@ def score_rows(
     groups: Tensor | None = None,
     num_groups: int = 1,
     units: Tensor | None = None,
+    test: bool = False,
 ) -> Scores:
-    """Return the scores of a class for each row, or of runs by rows where several seeds predicted the same rows."""
+    """Return the scores of a class for each row, or of runs by rows where several seeds predicted the same rows.
+
+    A row whose class is -1 does not count. ``units`` gives each row's patient, user or day as an integer. With
+    ``test``, requirements are judged by their observed values, and what the objective knows of other rows is dropped.
+    """
+    runs, shape, overlap = torch.atleast_2d(predicted), (num_groups, num_classes), objective._classes.overlap
+    if not (counted := (runs >= 0).any(0)).all():
+        labels, runs = labels[counted], runs[:, counted]
+        groups, units = (None if column is None else column[counted] for column in (groups, units))
+    if len(labels) and (test or not objective._classes.picked):
+        effects = None if units is None else largest_effects(labels, units, groups, shape, overlap)
+        objective = objective._knowing(design_effects=effects, picked=False)
+    scores = score(objective, count_rows(labels, runs, num_classes, groups, num_groups), runs=len(runs))
+    if units is not None:
+        by_run = [observed_effects(labels, run.clamp_min(0), units, groups, shape, overlap) for run in runs]
+        scores = replace(scores, _design_effects=torch.stack(by_run).sum(0))
+    return scores._as_test_data() if test else scores
+
+
+def count_rows(labels: Tensor, runs: Tensor, num_classes: int, groups: Tensor | None, num_groups: int) -> Tensor:
+    """Return the K by K or G by K by K counts of all runs together, without the predictions of -1."""
     shape = (num_classes, num_classes) if groups is None else (num_groups, num_classes, num_classes)
     cells = labels if groups is None else groups * num_classes + labels
-    return score(
-        objective, (cells * num_classes + predicted).flatten().bincount(minlength=math.prod(shape)).view(shape)
-    )
+    return (cells * num_classes + runs)[runs >= 0].bincount(minlength=math.prod(shape)).view(shape)
 
 
 def accuracy_of(scores: Scores) -> float:
     return scores.accuracy
+
+
+def _with_groups(scores: Scores, objective: Objective, tally: Tally, names: tuple[str, ...]) -> Scores:
+    """Add the scores within each of the user's groups, to scores whose ``confusion`` is still G by K by K."""
+    counts, overlap = scores.confusion, objective._classes.overlap
+    tally = tally.by_group(overlap)
+    return replace(
+        scores,
+        confusion=counts.sum(0),
+        group_names=overlap.names if overlap else names,
+        _cells=overlap.add_up(counts, 0) if overlap else counts,
+        _group_values=tuple(_group_value(objective, tally.group(g)) for g in range(len(tally.support))),
+        _combinations=(names, counts) if overlap else None,
+    )
 
 
 def _group_names(objective: Objective, size: int) -> tuple[str, ...]:

@@ -75,12 +75,11 @@ class Requirement:
             )
         if self._is_plain_floor:
             return _FLOORS[self.rate](self.bound, classes=of, confidence=confidence, groups=self.group)
-        if confidence is not None:
-            raise UsageError("`--confidence` applies only to floors on recall, precision and coverage.")
         objective = _RATES[self.rate](classes=of) if self.rate in _RATES else self.rate
         if self.gap:
-            return objectives.GapAtMost(objective, self.bound)
-        return (objectives.AtMost if self.at_most else objectives.AtLeast)(objective, self.bound, groups=self.group)
+            return objectives.GapAtMost(objective, self.bound, confidence=confidence)
+        kind = objectives.AtMost if self.at_most else objectives.AtLeast
+        return kind(objective, self.bound, groups=self.group, confidence=confidence)
 
     @property
     def _is_plain_floor(self) -> bool:

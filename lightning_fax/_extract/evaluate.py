@@ -3,25 +3,35 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_fax._analysis.counts import Counts
-from lightning_fax._analysis.reports import Scores, score
+from lightning_fax._analysis.outputs import unit_numbers
+from lightning_fax._analysis.reports import Scores, score, score_rows
 from lightning_fax._core import fields, limits
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.groups import grouping, in_order, require
-from lightning_fax._core.logits import PROBABILITIES, like_probabilities
+from lightning_fax._core.groups import grouping, in_order, numbered, require
+from lightning_fax._core.logits import PROBABILITIES, like_probabilities, predictions
+from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract.labels import check_same_classes, class_names_of, configured_names
+from lightning_fax._extract.row_values import RowValues, by_split
 from lightning_fax._extract.runner import Read, Runner, View, running, whole_loader
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._lightning.wrapper import layout_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import check_groups, with_group_names
 from lightning_fax.objectives._constrained import as_objective
+
+_FEWER_CLASSES = (
+    "The data set lists {} classes, and the model has {}. If a class's folder is missing, the later labels have "
+    "shifted and these scores are wrong."
+)
 
 
 def evaluate(
@@ -39,6 +49,8 @@ def evaluate(
     group_key: int | str | Sequence[int | str] | None = None,
     group_names: Sequence[str] | None = None,
     drop_keys: int | str | Sequence[int | str] = (),
+    keep_together: Any = None,
+    overlapping_groups: bool = False,
 ) -> Scores:
     """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
 
@@ -61,12 +73,36 @@ def evaluate(
             groups, or the data set's ``groups``.
         group_names: The names of groups 0, 1 and so on.
         drop_keys: Fields that your step does not expect, such as the group's.
+        keep_together: The batch field with each sample's patient, user or day, or a list with one value for each
+            sample. Intervals and ``confidence`` then allow for samples with the same value being alike. By default,
+            a wrapper's, or the data set's ``keep_together``.
+        overlapping_groups: Whether a sample may be in several groups, or in none. The groups' field then holds a flag
+            for each group, and a data set's ``groups`` may also list each sample's groups by name.
+
+    Returns:
+        The objective's value, each class's recall and precision with intervals, and a verdict on each constraint.
+
+    Raises:
+        ValueError: If the loader is empty, its labels do not fit the model's classes, or a key is not in its batches.
+
+    Examples:
+        >>> from torch.utils.data import TensorDataset
+        >>> labels = torch.arange(200) % 2
+        >>> loader = DataLoader(TensorDataset(torch.eye(2)[labels], labels), batch_size=50)
+        >>> evaluate(nn.Identity(), loader, "min_recall").value
+        1.0
     """
     _check_loader(dataloader)
     resolved, keys, layout = as_objective(objective), (input_key, fields.as_keys(target_key)), layout_of(datamodule)
     if keys not in ((0, (1,)), (layout.input_key, layout.target_keys)):  # they describe what the wrapper leaves
         kept = () if layout.drop_keys else layout.group_keys
+        if layout.drop_keys and layout.unit_key is not None:
+            layout = replace(layout, keep_together=None)
         layout = replace(layout, input_key=keys[0], target_keys=keys[1], drop_keys=(), group_keys=kept)
+    if keep_together is not None:
+        layout = replace(layout, keep_together=by_split(keep_together))
+    if overlapping_groups:
+        layout = replace(layout, overlapping_groups=True)
     if group_key is not None or group_names is not None:
         given = grouping(group_key, None, group_names)
         layout = (
@@ -91,26 +127,62 @@ def scores_of(
 ) -> Scores:
     """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names."""
     counts, squashed = Counts(samples=limits.size_of(loader)), True
+    values, dataset = RowValues(runner.layout, runner.data, loader), getattr(loader, "dataset", None)
+    rows: list[tuple[Tensor, Tensor, list[str]]] = []  # kept only where rows belong together
     for read in runner.read(loader, "Evaluating", view):
         if each:
             each(read)
         check_groups(objective, read.groups is not None)
         counts.add(read.labels, read.logits, groups=read.groups)
         squashed = squashed and like_probabilities(read.logits)
+        if values.units is not None:
+            values(read)
+            rows.append((read.labels, predictions(read.logits).cpu(), read.groups or []))
+    size = counts.confusion.shape[-1]
     if (names := runner.layout.class_names if names is None else names) is None:
-        names = _class_names(counts.confusion.shape[-1], runner.data, getattr(loader, "dataset", None))
-        names = names or configured_names(runner.model, counts.confusion.shape[-1])
+        names = _class_names(size, runner.data, dataset) or configured_names(runner.model, size)
+    else:
+        _check_given_names(names, dataset)
     if runner.layout.group_keys and not counts.group_names:
         warnings.warn(
             f"The batches have no field {list(runner.layout.group_keys)}, so there are no groups.", stacklevel=3
         )
     counts.arrange(in_order(counts.group_names, runner.layout))
-    scores = score(with_group_names(objective.bind(class_names=names), counts.group_names), counts.confusion)
+    bound = with_group_names(objective.bind(class_names=names), counts.group_names)
+    if values.units:
+        labels, predicted, groups = zip(*rows, strict=True)
+        scores = score_rows(
+            bound,
+            torch.cat(labels),
+            torch.cat(predicted),
+            size,
+            groups=numbered([*chain(*groups)], counts.group_names) if counts.group_names else None,
+            num_groups=len(counts.group_names) or 1,
+            units=unit_numbers(values.units),
+        )
+    else:
+        scores = score(bound, counts.confusion)
     if thin := scores._thin_support():
         warnings.warn(thin, stacklevel=3)
     if squashed:
         warnings.warn(PROBABILITIES, stacklevel=3)
     return scores
+
+
+def _check_given_names(names: Sequence[str], dataset: Any) -> None:
+    """Given names may rename the data set's classes. One name with two numbers means that the labels have shifted."""
+    listed = [name.casefold() for name in class_names_of(None, dataset) or ()]
+    given = {str(name).casefold(): index for index, name in enumerate(names)}
+    for index, name in enumerate(listed):
+        if given.get(name, index) != index:
+            lacking = [repr(other) for other in names if str(other).casefold() not in listed]
+            raise UsageError(
+                f"`class_names` makes {names[given[name]]!r} class {given[name]}, but the data set labels it {index}"
+                f"{f', and has no class {join_truncated(lacking)}' if lacking else ''}. The scores would be wrong. "
+                "Number the classes alike in both, as `recipes.ImageFolders` does."
+            )
+    if 0 < len(listed) < len(names) and not given.keys() >= set(listed):
+        warnings.warn(_FEWER_CLASSES.format(len(listed), len(names)), stacklevel=4)
 
 
 def _check_loader(loader: Any) -> None:
@@ -126,9 +198,6 @@ def _class_names(num_classes: int, datamodule: LightningDataModule | None, datas
     known, listed = class_names_of(num_classes, datamodule), class_names_of(None, dataset)
     check_same_classes(known, dataset)
     if known is None and listed and len(listed) < num_classes:
-        warnings.warn(
-            f"The data set lists {len(listed)} classes, and the model has {num_classes}. If a class's folder is "
-            "missing, the later labels have shifted and these scores are wrong. Otherwise, pass `class_names=`.",
-            stacklevel=3,
-        )
+        advice = " If it only lacks the last classes, give all their names as `class_names`."
+        warnings.warn(_FEWER_CLASSES.format(len(listed), num_classes) + advice, stacklevel=3)
     return known or class_names_of(num_classes, dataset)

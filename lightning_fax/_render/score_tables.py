@@ -1,6 +1,7 @@
 """Scores as tables of text: classes, groups, cells and floors."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._core.tables import short_names, table
-from lightning_fax.objectives._base import FloorCheck
+from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE, FloorCheck
 
 if TYPE_CHECKING:
     from lightning_fax._analysis.reports import Scores
@@ -18,7 +19,7 @@ _ROWS = 20
 
 def printed(title: str, scores: "Scores", columns: Mapping[str, Sequence[str]], stages: Mapping[str, "Scores"]) -> str:
     """``stages`` holds the scores that the tables of groups set side by side; the last is ``scores``."""
-    size, support = len(scores.confusion), scores.support.tolist()
+    size, support = len(scores.confusion), (scores.support // scores._runs).tolist()
     shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
     names = short_names([scores._name(k) for k in range(len(support))], 28)
     rows = [[names[k], *(column[k] for column in columns.values()), str(support[k])] for k in shown]
@@ -27,7 +28,7 @@ def printed(title: str, scores: "Scores", columns: Mapping[str, Sequence[str]], 
         lines.append(f"These are the {_ROWS} lowest recalls of {size} classes; `to_dict()` has them all.")
     lines.append(
         f"mean recall {scores.recall.nanmean():.3f}, min recall {scores.recall.nan_to_num(1).min():.3f}, "
-        f"accuracy {scores.confusion.trace() / sum(support):.3f}"
+        f"accuracy {scores.accuracy:.3f}"
     )
     if scores.group_names:
         stages = {stage: part for stage, part in stages.items() if part.group_names == scores.group_names}
@@ -44,7 +45,7 @@ def _group_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
     values = torch.tensor([part._group_values for part in stages.values()], dtype=torch.float64)
     accuracy, present = scores.counts.diagonal(0, 1, 2).sum(1) / sizes, sizes.nonzero()[:, 0]
     shown = present if len(present) <= _ROWS else present[values[-1, present].argsort(stable=True)[:_ROWS]]
-    rows = [[names[g], *numbers(values[:, g]), f"{accuracy[g]:.3f}", str(int(sizes[g]))] for g in shown]
+    rows = [[names[g], *numbers(values[:, g]), f"{accuracy[g]:.3f}", str(int(sizes[g]) // scores._runs)] for g in shown]
     text = table(["group", *(f"objective {stage}".strip() for stage in stages), "accuracy", "support"], rows)
     return text + (f"\nThese are the {_ROWS} lowest of {len(present)} groups." if len(present) > _ROWS else "")
 
@@ -69,14 +70,32 @@ def _cell_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
 
 
 def _constraint_table(checks: Sequence[FloorCheck]) -> str:
-    tightest = sorted(checks, key=lambda check: check.slack)[:_ROWS]
+    order = {"missed": 0, "not confirmed": 1, "holds": 2}
+    tightest = sorted(checks, key=lambda check: (order[check.verdict], check.slack))[:_ROWS]
     rows = [
-        [c.name, c._shown(), f"{'at most ' * c.at_most}{c.floor:.4f}", "met" if c.met else "BROKEN"] for c in tightest
+        [
+            check.subject,
+            f"{'at most' if check.at_most else 'at least'} {check.floor:.4f}",
+            check._shown(),
+            "-" if check.bound is None else f"{check.bound:.4f} ({100 * (check.confidence or DEFAULT_CONFIDENCE):g}%)",
+            check.verdict,
+        ]
+        for check in tightest
     ]
-    text = table(["constraint", "value", "bound" if any(c.at_most for c in checks) else "floor", "state"], rows)
+    lines, verdicts = (
+        [table(["requirement", "level", "observed", "bound", "verdict"], rows)],
+        Counter(c.verdict for c in checks),
+    )
     if len(checks) > _ROWS:
-        text += f"\nThese are the {_ROWS} tightest of {len(checks)}; {sum(not c.met for c in checks)} are broken."
-    return text
+        totals = ", ".join(f"{verdict}: {verdicts[verdict]}" for verdict in order)
+        lines.append(f"These are the {_ROWS} tightest of {len(checks)} requirements ({totals}).")
+    if needed := [check.rows_needed for check in checks if check.verdict == "not confirmed"]:
+        lines.append('"Not confirmed" means that the level is met on this data, but within the noise.')
+        if all(needed):
+            lines.append(
+                f"At the same observed values, about {max(filter(None, needed)):,} rows in all would confirm it."
+            )
+    return "\n".join(lines)
 
 
 def numbers(values: Tensor) -> list[str]:

@@ -6,7 +6,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -14,36 +14,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_fax._core.checks import UsageError
+from lightning_fax.objectives._checks import NO_SAMPLES as NO_SAMPLES
+from lightning_fax.objectives._checks import TOLERANCE as TOLERANCE
+from lightning_fax.objectives._checks import FloorCheck as FloorCheck  # pickles of format versions 1 and 2 look here
 from lightning_fax.objectives._classes import Classes
 from lightning_fax.objectives._tally import Tally
 
-TOLERANCE = 1e-9  # a violation below this is rounding
-
-NO_SAMPLES = " (no samples)"  # ends the name of a floor whose rate cannot be measured
-
 Part = Literal["__call__", "surrogate", "violation"]
-
-
-@dataclass(frozen=True)
-class FloorCheck:
-    """One constrained rate, such as "recall of cat", against its floor. With ``at_most``, that is a ceiling."""
-
-    name: str
-    value: float
-    floor: float
-    at_most: bool = False
-
-    @property
-    def slack(self) -> float:
-        """How far the value is on the right side of its bound."""
-        return self.floor - self.value if self.at_most else self.value - self.floor
-
-    @property
-    def met(self) -> bool:
-        return self.slack > -TOLERANCE
-
-    def _shown(self, digits: int = 4) -> str:
-        return "unknown" if self.name.endswith(NO_SAMPLES) else f"{self.value:.{digits}f}"
 
 
 class Objective(ABC):
@@ -87,19 +64,26 @@ class Objective(ABC):
             sample_size: The number of samples behind the confusion matrix, for floors with a ``confidence``.
             group_names: Each group's name.
         """
-        bound, known = copy.copy(self), self._classes
-        bound._classes = Classes(
-            known.train_counts if train_counts is None else tuple(map(int, train_counts)),
-            known.names if class_names is None else tuple(map(str, class_names)),
-            known.sample_size if sample_size is None else sample_size,
-            known.group_names if group_names is None else tuple(map(str, group_names)),
+        known = self._classes
+        return self._knowing(
+            train_counts=known.train_counts if train_counts is None else tuple(map(int, train_counts)),
+            names=known.names if class_names is None else tuple(map(str, class_names)),
+            sample_size=known.sample_size if sample_size is None else sample_size,
+            group_names=known.group_names if group_names is None else tuple(map(str, group_names)),
         )
+
+    def _knowing(self, **facts: Any) -> Self:
+        """Return a copy with these fields of ``Classes`` changed."""
+        bound = copy.copy(self)
+        bound._classes = replace(self._classes, **facts)
         return bound
 
     def _on_tally(self, part: Part, tally: Tally) -> Tensor:
         """Return what the method ``part`` gives for each classifier of the tally."""
         if part == "violation" and type(self).violation is Objective.violation:
             return tally.hits.new_zeros(tally.hits.shape[:-2])
+        if self.needs_groups and not isinstance(self, VectorizedObjective):  # the built-in ones do this themselves
+            tally = tally.by_group(self._classes.overlap)
         assert tally.matrices is not None, "the caller asks `_reads_matrices`"
         matrices = tally.matrices if self.needs_groups else tally.matrices.sum(-3)
 
@@ -128,6 +112,10 @@ class Objective(ABC):
     def _scores_group(self, group: Tally) -> bool:
         """Whether the value means anything for this group alone."""
         return not self.needs_groups
+
+    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
+        """Where the value is the lowest of several rates, return those, and how many samples each counts as."""
+        return None
 
     def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
         """Return the surrogate without the floors' penalty, and by how much each floor is broken (below 0: met)."""
@@ -203,7 +191,7 @@ def check_groups(objective: Objective, has_groups: bool) -> None:
     if objective.needs_groups and not has_groups:
         raise UsageError(
             f"The objective ({objective._title}) or one of its constraints is about groups, but the data has none. "
-            "Name the batch's field with `group_key=`, or pass `groups=`, one for each sample."
+            "Set `group_key` to the batch field that holds them, or give `groups`, with an entry for each sample."
         )
 
 
@@ -216,11 +204,15 @@ def _tally_for(objective: Objective, joint: Tensor) -> Tally:
 def bind_nested(objective: Objective, known: Classes) -> Objective:
     """Bind an objective that sits inside another. A user's own ``bind`` need not know of groups."""
     groups: dict[str, Any] = {"group_names": known.group_names} if objective.needs_groups else {}
-    return objective.bind(known.train_counts, known.names, sample_size=known.sample_size, **groups)
+    size = known.sample_size and round(known.sample_size)
+    bound = objective.bind(known.train_counts, known.names, sample_size=size, **groups)
+    if known.design_effects is None and not known.picked:
+        return bound
+    return bound._knowing(sample_size=known.sample_size, design_effects=known.design_effects, picked=known.picked)
 
 
 def with_group_names(objective: Objective, names: Sequence[str] | None) -> Objective:
-    """A user's own ``bind`` need not know of groups."""
+    """Tell the objective the groups' names, without going through a user's own ``bind``."""
     return Objective.bind(objective, group_names=names) if names else objective
 
 

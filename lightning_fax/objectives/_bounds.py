@@ -1,24 +1,42 @@
 """Constraints on the value of any objective, for use in ``Constrained``."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_fax._core.checks import UsageError, number
-from lightning_fax.objectives._base import NO_SAMPLES, Objective, bind_nested
+from lightning_fax.objectives._base import Objective, bind_nested
+from lightning_fax.objectives._checks import NO_SAMPLES
 from lightning_fax.objectives._classes import EACH, Classes, as_groups
+from lightning_fax.objectives._confidence import Margins, Measured, gap_margins, objective_margins
 from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.objectives._floors import Floor, Measured
+from lightning_fax.objectives._floors import Floor
 from lightning_fax.objectives._tally import Tally
 
 
-class _Bound(Floor):
+class _Values(NamedTuple):
+    """Values in the last dimension, with their names, whether each lacks samples, and their margins."""
+
+    names: list[str]
+    values: Tensor
+    lacking: list[bool]
+    margins: Margins
+
+
+class ValueBound(Floor):
+    """The base of the constraints on an objective's value."""
+
     _at_most: ClassVar[bool]
 
-    def __init__(self, objective: Any, bound: float, groups: int | str | Sequence[int | str] | None) -> None:
+    def __init__(
+        self, objective: Any, bound: float, groups: int | str | Sequence[int | str] | None, confidence: float | None
+    ) -> None:
         self.objective, self._bound, self.groups = as_objective(objective), bound, as_groups(groups)
+        if confidence is not None:  # stored runs know an objective by its attributes
+            self._set_confidence(confidence)
         if self.objective._has_floors:
             raise UsageError(
                 f"`{type(self).__name__}` bounds a value, but its objective has constraints of its own. List those "
@@ -31,28 +49,55 @@ class _Bound(Floor):
 
     @property
     def _reads_matrices(self) -> bool:
-        return self.objective._reads_matrices
+        return self.objective._reads_matrices or self.confidence is not None
+
+    def _set_level(self, level: float) -> None:
+        self._bound = number("level", level)
 
     def _measure(self, tally: Tally, classes: Classes) -> Measured:
         objective = bind_nested(self.objective, classes)
+        tally = tally if self.groups is None else tally.by_group(classes.overlap)
         parts = {0: tally} if self.groups is None else self._groups(objective, tally, classes)
         values = torch.stack([_held(objective, part) for part in parts.values()], -1)
         lacking = [not objective.needs_groups and not objective._scores_group(part.pooled()) for part in parts.values()]
-        names, values, lacking = self._bounded(objective._title, list(parts), values, lacking, classes)
+
+        @cache
+        def margins_of(g: int) -> Margins:
+            return self._margins(classes if self.groups is None else classes.within(tally, g), parts[g])
+
+        def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
+            below, above = zip(*(margins_of(g)(tail, growth) for g in parts), strict=True)
+            return torch.cat(below, -1), torch.cat(above, -1)
+
+        names = [objective._title + self._within(g, classes) for g in parts]
+        found = _Values(names, values, lacking, margins)
+        names, values, lacking, bounds = self._limited(objective._title, found)
         if self._at_most and any(lacking):  # the 0 of a rate without samples would meet any ceiling
             values = values + values.new_tensor(lacking) * (self._bound + 1)
         return Measured(
             lambda: [name + NO_SAMPLES * none for name, none in zip(names, lacking, strict=True)],
             values,
             values.new_full((len(names),), self._bound),
+            bounds,
+            self.confidence,
             self._at_most,
         )
 
-    def _bounded(
-        self, title: str, groups: list[int], values: Tensor, lacking: list[bool], classes: Classes
-    ) -> tuple[list[str], Tensor, list[bool]]:
-        """Return what the bound applies to, given each group's value and whether it lacks samples."""
-        return [title + self._within(g, classes) for g in groups], values, lacking
+    def _margins(self, classes: Classes, tally: Tally) -> Margins:
+        objective = bind_nested(self.objective, classes)
+        if margins := objective_margins(objective, tally):
+            return margins
+        if self.confidence is not None:
+            raise UsageError(
+                f"A `confidence` on {objective._title} needs its gradient, but it has none. Compute it with "
+                "differentiable torch operations (no .item(), NumPy or rounding), or leave `confidence` out."
+            )
+        unknown = tally.hits.new_full((1,), torch.nan)
+        return lambda tail, growth: (unknown * growth, unknown * growth)
+
+    def _limited(self, title: str, groups: _Values) -> _Values:
+        """Return what the constraint limits, given the objective's value in each group."""
+        return groups
 
     def _groups(self, objective: Objective, tally: Tally, classes: Classes) -> dict[int, Tally]:
         """Return the chosen groups, less those that lack the samples that the objective is about."""
@@ -61,7 +106,7 @@ class _Bound(Floor):
         return scored if scored and self.groups == EACH else parts  # what is named stays in, as for the floors
 
 
-class AtLeast(_Bound):
+class AtLeast(ValueBound):
     """A floor on any objective's value.
 
     Args:
@@ -78,11 +123,12 @@ class AtLeast(_Bound):
         floor: float,
         *,
         groups: int | str | Sequence[int | str] | None = None,
+        confidence: float | None = None,
     ) -> None:
-        super().__init__(objective, number("floor", floor), groups)
+        super().__init__(objective, number("floor", floor), groups, confidence)
 
 
-class AtMost(_Bound):
+class AtMost(ValueBound):
     """A ceiling on any objective's value.
 
     Args:
@@ -99,11 +145,12 @@ class AtMost(_Bound):
         ceiling: float,
         *,
         groups: int | str | Sequence[int | str] | None = None,
+        confidence: float | None = None,
     ) -> None:
-        super().__init__(objective, number("ceiling", ceiling), groups)
+        super().__init__(objective, number("ceiling", ceiling), groups, confidence)
 
 
-class GapAtMost(_Bound):
+class GapAtMost(ValueBound):
     """A ceiling on the highest group's value less the lowest's.
 
     >>> from lightning_fax.objectives import Constrained, Recall
@@ -125,15 +172,15 @@ class GapAtMost(_Bound):
         ceiling: float,
         *,
         groups: int | str | Sequence[int | str] = EACH,
+        confidence: float | None = None,
     ) -> None:
-        super().__init__(objective, number("ceiling", ceiling, 0), EACH if groups is None else groups)
+        super().__init__(objective, number("ceiling", ceiling, 0), EACH if groups is None else groups, confidence)
         if self.groups != EACH and len(set(self.groups or ())) < 2:
             raise UsageError(f"A gap needs two groups or more, but `groups` is {groups!r}.")
 
-    def _bounded(
-        self, title: str, groups: list[int], values: Tensor, lacking: list[bool], classes: Classes
-    ) -> tuple[list[str], Tensor, list[bool]]:
-        return [f"gap in {title}"], values.amax(-1, keepdim=True) - values.amin(-1, keepdim=True), [any(lacking)]
+    def _limited(self, title: str, groups: _Values) -> _Values:
+        gap = groups.values.amax(-1, keepdim=True) - groups.values.amin(-1, keepdim=True)
+        return _Values([f"gap in {title}"], gap, [any(groups.lacking)], gap_margins(groups.values, groups.margins))
 
 
 def _held(objective: Objective, tally: Tally) -> Tensor:

@@ -4,23 +4,100 @@ import difflib
 import operator
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_fax._core import rates
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.groups import Overlap, overlap_of
+from lightning_fax.objectives._tally import Tally
 
 Selection = int | str | Sequence[int | str]
 EACH = "each"
 
 
+class DesignEffects(NamedTuple):
+    """How many rows count as one independent sample, where rows belong together.
+
+    Attributes:
+        by_class: 1 by K, over all groups.
+        by_cell: G by K, within each of the user's groups.
+        across_classes: A further factor for values that span classes, where a patient has rows of several.
+    """
+
+    by_class: Tensor
+    by_cell: Tensor
+    across_classes: float
+
+
 @dataclass(frozen=True)
 class Classes:
+    """What ``Objective.bind`` was told, and how the data was sampled.
+
+    Attributes:
+        group_names: One for each group that is counted, which is a combination where the user's groups overlap.
+        design_effects: None where the rows are independent.
+        picked: Whether methods are tuned on this data and the best is picked, for which ``confidence`` must allow.
+    """
+
     train_counts: tuple[int, ...] | None = None
     names: tuple[str, ...] | None = None
-    sample_size: int | None = None
+    sample_size: float | None = None
     group_names: tuple[str, ...] | None = None
+    design_effects: DesignEffects | None = None
+    picked: bool = False
+
+    @property
+    def overlap(self) -> Overlap | None:
+        return overlap_of(self.group_names)
+
+    @property
+    def user_groups(self) -> tuple[str, ...] | None:
+        return self.overlap.names if self.overlap else self.group_names
+
+    @property
+    def across_classes(self) -> float:
+        return self.design_effects.across_classes if self.design_effects else 1.0
+
+    @property
+    def known_sample_size(self) -> float:
+        if self.sample_size is None:
+            raise UsageError(
+                "A constraint with a `confidence` needs the number of samples. Call `bind(sample_size=...)` on the "
+                "objective first."
+            )
+        return self.sample_size
+
+    def trials(self, tally: Tally) -> Tensor:
+        """Return how many independent samples each cell of the tally counts as."""
+        share = tally.support
+        if tally.squared is not None:  # Kish's effective size of a weighted sample
+            share = rates.ratio(share**2, tally.squared.support)
+        return share * self.known_sample_size / self.rows_per_sample(tally)
+
+    def group_trials(self, tally: Tally) -> Tensor:
+        """Return G by 1: how many independent samples each whole group counts as."""
+        spread = rates.ratio(tally.support**2, self.trials(tally)).sum(-1, keepdim=True) * self.across_classes
+        return rates.ratio(tally.support.sum(-1, keepdim=True) ** 2, spread)
+
+    def rows_per_sample(self, tally: Tally) -> Tensor:
+        """Return the design effect of each cell of the tally."""
+        if self.design_effects is None:
+            return tally.support.new_ones(tally.support.shape[-2:])
+        by_class, by_cell, _ = self.design_effects
+        return (by_cell if by_cell.shape == tally.support.shape[-2:] else by_class).to(tally.support)
+
+    def within(self, tally: Tally, group: int) -> "Classes":
+        """Return what is known of ``tally.group(group)``."""
+        effects = self.rows_per_sample(tally).expand_as(tally.support)[group, None]
+        return replace(
+            self,
+            sample_size=self.known_sample_size * float(tally.support[group].sum()),
+            design_effects=DesignEffects(effects, effects, self.across_classes),
+        )
 
     def name(self, index: int) -> str:
         return self.names[index] if self.names else f"class {index}"
@@ -29,15 +106,15 @@ class Classes:
         return sorted({_index("class", entry, self.names, num_classes) for entry in selection})
 
     def group_name(self, index: int) -> str:
-        return self.group_names[index] if self.group_names else f"group {index}"
+        return self.user_groups[index] if self.user_groups else f"group {index}"
 
     def groups(self, selection: Sequence[int | str], support: Tensor) -> list[int]:
         """Return the chosen groups' indices. Where groups are numbers in the data, a number means that group."""
         if selection == EACH:
             return support.sum(1).nonzero()[:, 0].tolist()
-        numbered = self.group_names and any(name.lstrip("-").isdigit() for name in self.group_names)
+        numbered = self.user_groups and any(name.lstrip("-").isdigit() for name in self.user_groups)
         entries = map(str, selection) if numbered else selection
-        return sorted({_index("group", entry, self.group_names, len(support)) for entry in entries})
+        return sorted({_index("group", entry, self.user_groups, len(support)) for entry in entries})
 
     def head_and_tail(self, tail: Sequence[int | str] | None, support: Tensor) -> Tensor:
         """Return two rows of flags. By default, the tail is the rarest tenth of the classes by training count."""

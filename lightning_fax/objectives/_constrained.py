@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_fax._core.checks import UsageError, choice
 from lightning_fax.objectives import _scores
 from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective, VectorizedObjective, bind_nested
+from lightning_fax.objectives._confidence import Measured, tails
 from lightning_fax.objectives._floors import CoverageAtLeast, Floor
 from lightning_fax.objectives._tally import Tally
 
@@ -38,6 +39,9 @@ class ObjectiveWrapper(VectorizedObjective):
 
     def _scores_group(self, group: Tally) -> bool:
         return self._inner._scores_group(group)
+
+    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
+        return None if self._overrides("__call__") else self._inner._minimum_over(tally)
 
 
 class Constrained(ObjectiveWrapper):
@@ -94,15 +98,17 @@ class Constrained(ObjectiveWrapper):
         surrogate, excess = self._inner._relaxed(tally)
         return surrogate, torch.cat([excess, self._excess(tally)])
 
+    def _measured(self, tally: Tally) -> list[tuple[Measured, float]]:
+        """Return what each constraint measures, with the chance of an error that each of its bounds may have."""
+        measured = [floor._measure(tally, self._classes) for floor in self.subject_to]
+        return list(zip(measured, tails(measured, self._classes), strict=True))
+
     def _excess(self, tally: Tally) -> Tensor:
-        return torch.cat([floor._measure(tally, self._classes).excess for floor in self.subject_to], -1)
+        return torch.cat([part.excess(tail) for part, tail in self._measured(tally)], -1)
 
     def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
-        checks = self._inner._floor_checks(tally)
-        for floor in self.subject_to:
-            names, values, floors, at_most = floor._measure(tally, self._classes)
-            checks += [FloorCheck(*row, at_most) for row in zip(names(), values.tolist(), floors.tolist(), strict=True)]
-        return checks
+        own = (part.checks(tail, self._classes.sample_size) for part, tail in self._measured(tally))
+        return [*self._inner._floor_checks(tally), *(check for checks in own for check in checks)]
 
 
 def as_objective(objective: Any) -> Objective:

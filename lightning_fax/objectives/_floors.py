@@ -1,38 +1,27 @@
 """Floors on per-class rates, for use in ``Constrained``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_fax._core import rates
 from lightning_fax._core.checks import UsageError, fraction
-from lightning_fax.objectives._base import NO_SAMPLES
+from lightning_fax.objectives._checks import NO_SAMPLES
 from lightning_fax.objectives._classes import EACH, Classes, as_groups, as_selection
+from lightning_fax.objectives._confidence import Measured, rate_margins
 from lightning_fax.objectives._tally import Tally
 
 _SHARE_OF_PRIOR = 0.95  # the paper's coverage floor
-
-
-class Measured(NamedTuple):
-    """Constrained values, in the last dimension, and their bounds. Only reports need the names."""
-
-    names: Callable[[], list[str]]
-    values: Tensor
-    floors: Tensor
-    at_most: bool = False
-
-    @property
-    def excess(self) -> Tensor:
-        return self.values - self.floors if self.at_most else self.floors - self.values
 
 
 class Floor(ABC):
     """The base of the constraints."""
 
     groups: Sequence[int | str] | None = None
+    confidence: float | None = None
 
     @abstractmethod
     def _measure(self, tally: Tally, classes: Classes) -> Measured: ...
@@ -44,6 +33,19 @@ class Floor(ABC):
     @property
     def _reads_matrices(self) -> bool:
         return False
+
+    @abstractmethod
+    def _set_level(self, level: float) -> None:
+        """Change the floor or the ceiling."""
+
+    def _set_confidence(self, confidence: float | None) -> None:
+        if confidence is not None and fraction("confidence", confidence) in (0, 1):
+            raise UsageError(f"`confidence` must lie strictly between 0 and 1, such as 0.95, but is {confidence!r}.")
+        self.confidence = confidence
+
+    def _scope(self, tally: Tally, classes: Classes) -> Tally:
+        """Return the tally of all samples as one group, or of each of the user's groups."""
+        return tally.pooled() if self.groups is None else tally.by_group(classes.overlap)
 
     def _within(self, group: int, classes: Classes) -> str:
         return "" if self.groups is None else f" in {classes.group_name(group)}"
@@ -62,13 +64,18 @@ class _RateFloor(Floor):
     ) -> None:
         self.floor = fraction("floor", floor)
         self.classes, self.groups = as_selection("classes", classes), as_groups(groups)
-        if confidence is not None and fraction("confidence", confidence) in (0, 1):
-            raise UsageError(f"`confidence` must lie strictly between 0 and 1, such as 0.95, but is {confidence!r}.")
-        self.confidence = confidence
+        self._set_confidence(confidence)
 
     @abstractmethod
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        """Return each cell's rate, and the share of the samples that it is taken over."""
+    def _rate(self, tally: Tally) -> Tensor:
+        """Return each cell's rate."""
+
+    @abstractmethod
+    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
+        """Return how many independent samples each cell's rate is taken over."""
+
+    def _set_level(self, level: float) -> None:
+        self.floor = fraction("floor", level)
 
     def _floors(self, tally: Tally) -> Tensor:
         return torch.full_like(tally.support, self.floor)
@@ -77,18 +84,21 @@ class _RateFloor(Floor):
         return tally.support == 0
 
     def _measure(self, tally: Tally, classes: Classes) -> Measured:
-        tally = tally.pooled() if self.groups is None else tally
+        tally = self._scope(tally, classes)
         groups, chosen = self._cells(tally, classes).nonzero().T
-        values = self._held(self._rate(tally)[0], tally, classes)
+        values = self._rate(tally)[..., groups, chosen]
+
+        def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
+            return rate_margins(values, self._trials(tally, classes)[..., groups, chosen] * growth, tail)
 
         def names() -> list[str]:
             cells = zip(groups.tolist(), chosen.tolist(), self._unmeasured(tally)[groups, chosen].tolist(), strict=True)
             return [self._name(classes.name(k) + self._within(g, classes)) + NO_SAMPLES * none for g, k, none in cells]
 
-        return Measured(names, values[..., groups, chosen], self._floors(tally)[groups, chosen])
+        return Measured(names, values, self._floors(tally)[groups, chosen], margins, self.confidence)
 
     def _cells(self, tally: Tally, classes: Classes) -> Tensor:
-        """Flag the chosen cells that have samples. What is named and has none stays in, so that it shows as broken."""
+        """Flag the chosen cells that have samples. What is named and has none stays in, so that it shows as missed."""
         wanted = torch.zeros_like(tally.support, dtype=torch.bool)
         columns = slice(None) if self.classes is None else classes.indices(self.classes, tally.size)
         wanted[:, columns] = True
@@ -101,21 +111,8 @@ class _RateFloor(Floor):
             cells |= wanted & ~cells.any(1, keepdim=True)
         return cells
 
-    def _held(self, rate: Tensor, tally: Tally, classes: Classes) -> Tensor:
-        """Return the value that must reach the floor. It keeps the rate's gradient, as the bound has none at 0."""
-        if self.confidence is None:
-            return rate
-        if classes.sample_size is None:
-            raise UsageError("A floor with a `confidence` needs the number of samples: call `bind(sample_size=...)`.")
-        share = self._rate(tally)[1]
-        if tally.squared is not None:  # Kish's effective size of a weighted sample
-            share = rates.ratio(share**2, self._rate(tally.squared)[1])
-        low = rates.wilson(rate.clamp(0, 1), share * classes.sample_size, self.confidence)[..., 0]
-        return rate - (rate - low).detach()
-
     def _name(self, subject: str) -> str:
-        bound = "" if self.confidence is None else f" (low end, {self.confidence * 100:g}%)"
-        return f"{self._rate_name} of {subject}{bound}"
+        return f"{self._rate_name} of {subject}"
 
 
 class RecallAtLeast(_RateFloor):
@@ -131,8 +128,11 @@ class RecallAtLeast(_RateFloor):
 
     _rate_name = "recall"
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        return tally.recall, tally.support
+    def _rate(self, tally: Tally) -> Tensor:
+        return tally.recall
+
+    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
+        return classes.trials(tally)
 
 
 class PrecisionAtLeast(_RateFloor):
@@ -147,8 +147,16 @@ class PrecisionAtLeast(_RateFloor):
 
     _rate_name = "precision"
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        return rates.ratio(tally.hits, tally.predicted), tally.predicted
+    def _rate(self, tally: Tally) -> Tensor:
+        return rates.ratio(tally.hits, tally.predicted)
+
+    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
+        """The hits belong together as the class's own rows do, and the false alarms as the other classes' do."""
+        own, squared = classes.rows_per_sample(tally), tally.squared or tally
+        rows = own * tally.support
+        others = rates.ratio(rows.sum(1, keepdim=True) - rows, tally.support.sum(1, keepdim=True) - tally.support)
+        spread = squared.hits * own + (squared.predicted - squared.hits) * others
+        return rates.ratio(tally.predicted**2, spread * classes.across_classes) * classes.known_sample_size
 
 
 class CoverageAtLeast(_RateFloor):
@@ -178,9 +186,15 @@ class CoverageAtLeast(_RateFloor):
         super().__init__(share, classes=classes, confidence=confidence, groups=groups)
         self._relative, self.head_tail = floor is None, head_tail
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        share = tally.support.sum(1, keepdim=True).detach()
-        return rates.ratio(tally.predicted, share), share
+    def _rate(self, tally: Tally) -> Tensor:
+        return rates.ratio(tally.predicted, tally.support.sum(1, keepdim=True).detach())
+
+    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
+        return classes.group_trials(tally).expand_as(tally.support)
+
+    def _set_level(self, level: float) -> None:
+        super()._set_level(level)
+        self._relative = False
 
     def _unmeasured(self, tally: Tally) -> Tensor:
         return (tally.support.sum(1, keepdim=True) == 0).expand_as(tally.support)
@@ -193,13 +207,20 @@ class CoverageAtLeast(_RateFloor):
     def _measure(self, tally: Tally, classes: Classes) -> Measured:
         if not self.head_tail:
             return super()._measure(tally, classes)
-        tally = tally.pooled() if self.groups is None else tally
+        tally = self._scope(tally, classes)
         groups = classes.groups(self.groups or EACH, tally.support)
         parts = classes.head_and_tail(self.classes, tally.support).to(tally.support).T
-        values = rates.ratio(self._held(self._rate(tally)[0] @ parts, tally, classes), parts.sum(0))
-        floors = rates.ratio(self._floors(tally) @ parts, parts.sum(0))
+        totals, sizes = (self._rate(tally) @ parts)[..., groups, :].flatten(-2), parts.sum(0).repeat(len(groups))
+
+        def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
+            trials = classes.group_trials(tally)[groups].expand(-1, 2).flatten()
+            below, above = rate_margins(totals, trials * growth, tail)
+            return rates.ratio(below, sizes), rates.ratio(above, sizes)
+
         return Measured(
             lambda: [self._name(part + self._within(g, classes)) for g in groups for part in ("the head", "the tail")],
-            values[..., groups, :].flatten(-2),
-            floors[groups].flatten(),
+            rates.ratio(totals, sizes),
+            rates.ratio((self._floors(tally) @ parts)[groups].flatten(), sizes),
+            margins,
+            self.confidence,
         )

@@ -72,6 +72,9 @@ class AtPrior(ObjectiveWrapper):
     def _vectorized_violation(self, tally: Tally) -> Tensor:
         return self._inner._on_tally("violation", self._shifted(tally))
 
+    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
+        return super()._minimum_over(self._shifted(tally))
+
     def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
         return self._inner._relaxed(self._shifted(tally))
 
@@ -80,16 +83,17 @@ class AtPrior(ObjectiveWrapper):
 
     def _shifted(self, tally: Tally) -> Tally:
         """A class with no samples has no rates to weight, so the others make up the whole."""
-        seen = tally.support.detach().sum(0)
+        seen = tally.support.sum(-2)
         wanted = self._shares(seen) * (seen > 0)
-        return tally.weighted(rates.ratio(wanted, seen * wanted.sum()))
+        return tally.weighted(rates.ratio(wanted, seen * wanted.sum(-1, keepdim=True)))
 
     def _shares(self, seen: Tensor) -> Tensor:
+        size = seen.shape[-1]
         if isinstance(self.prior, tuple):
-            if len(self.prior) != len(seen):
-                raise UsageError(f"`prior` has {len(self.prior)} entries for {len(seen)} classes. Give one for each.")
+            if len(self.prior) != size:
+                raise UsageError(f"`prior` has {len(self.prior)} entries for {size} classes. Give one for each.")
             return seen.new_tensor(self.prior)
-        given = torch.tensor([self._classes.indices([entry], len(seen))[0] for entry in self.prior], device=seen.device)
-        others = seen.index_fill(0, given, 0)
-        shares = rates.ratio(others, others.sum()) * max(1 - sum(self.prior.values()), 0)
-        return shares.index_put((given,), seen.new_tensor(list(self.prior.values())))
+        given = torch.tensor([self._classes.indices([entry], size)[0] for entry in self.prior], device=seen.device)
+        others = seen.index_fill(-1, given, 0)
+        shares = rates.ratio(others, others.sum(-1, keepdim=True)) * max(1 - sum(self.prior.values()), 0)
+        return shares + seen.new_zeros(size).index_put((given,), seen.new_tensor(list(self.prior.values())))

@@ -39,7 +39,15 @@ class _Lowest(VectorizedObjective):
         return -torch.logsumexp(-sharpness * values, -1) / sharpness
 
     def _candidates(self, tally: Tally) -> Tensor:
-        return _recalls(tally)
+        return _recalls(tally.by_group(self._classes.overlap) if self.needs_groups else tally)
+
+    def _trials(self, tally: Tally) -> Tensor:
+        """Return how many independent samples each candidate counts as."""
+        return _among(self._classes.trials(tally), tally.present)
+
+    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
+        tally = tally.by_group(self._classes.overlap) if self.needs_groups else tally.pooled()
+        return None if self._overrides("__call__") else (self._candidates(tally), self._trials(tally))
 
 
 class MinRecall(_Lowest):
@@ -79,8 +87,16 @@ class MinHeadTailRecall(_Lowest):
         self.tail = as_selection("tail", tail)
 
     def _candidates(self, tally: Tally) -> Tensor:
-        parts = self._classes.head_and_tail(self.tail, tally.support) & (tally.support > 0)
-        return torch.stack([_among(tally.recall, part[None]).mean(-1) for part in parts if part.any()], -1)
+        return torch.stack([_among(tally.recall, part).mean(-1) for part in self._parts(tally)], -1)
+
+    def _trials(self, tally: Tally) -> Tensor:
+        trials = self._classes.trials(tally) / self._classes.across_classes
+        return torch.stack([part.sum() ** 2 / (1 / _among(trials, part)).sum(-1) for part in self._parts(tally)], -1)
+
+    def _parts(self, tally: Tally) -> list[Tensor]:
+        return [
+            part[None] for part in self._classes.head_and_tail(self.tail, tally.support) & tally.present if part.any()
+        ]
 
 
 class MinCoverage(_Lowest):
@@ -94,7 +110,10 @@ class MinCoverage(_Lowest):
         return self._soft_min(self._candidates(tally) * tally.size) / tally.size
 
     def _candidates(self, tally: Tally) -> Tensor:
-        return _among(tally.predicted, tally.support > 0)
+        return _among(tally.predicted, tally.present)
+
+    def _trials(self, tally: Tally) -> Tensor:
+        return self._classes.group_trials(tally)[..., 0]
 
 
 class HMeanRecall(VectorizedObjective):
@@ -189,7 +208,7 @@ class Specificity(_ClassMean):
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        others = tally.support.sum() - tally.support
+        others = tally.support.sum(-1, keepdim=True) - tally.support
         counted = (others > 0) & ((tally.support + tally.predicted > 0) | (self.classes is not None))
         return 1 - rates.ratio(tally.predicted - tally.hits, others), counted
 
@@ -264,7 +283,7 @@ class CostMatrix(VectorizedObjective):
 
 
 def _recalls(tally: Tally) -> Tensor:
-    return _among(tally.recall, tally.support > 0)
+    return _among(tally.recall, tally.present)
 
 
 def _among(values: Tensor, cells: Tensor) -> Tensor:

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_fax._core import rates
+from lightning_fax._core.groups import Overlap
 
 
 class Tally(NamedTuple):
     """Shares of all samples, G by K, where data without groups is one group.
 
-    Leading dimensions hold several classifiers of the same data, so ``support`` has none. Scoring one takes K
-    numbers a group and not K by K, which is what makes a search over thousands of them cheap.
+    Leading dimensions hold several classifiers of the same data, which share their ``support``, or several
+    reweightings of the data, which have one each. Scoring one takes K numbers a group and not K by K, which is what
+    makes a search over thousands of them cheap.
 
     Attributes:
         hits: The correct predictions.
@@ -20,6 +22,7 @@ class Tally(NamedTuple):
         predicted: The predictions of each class.
         matrices: The whole G by K by K matrices, where the objective reads them.
         squared: Where samples are weighted, the tally under the squared weights, which tells how many they count as.
+        overlapping: Whether the groups overlap, so that they cannot be pooled.
     """
 
     hits: Tensor
@@ -27,6 +30,7 @@ class Tally(NamedTuple):
     predicted: Tensor
     matrices: Tensor | None = None
     squared: "Tally | None" = None
+    overlapping: bool = False
 
     @classmethod
     def of(cls, confusion: Tensor, support: Tensor | None = None) -> "Tally":
@@ -50,9 +54,18 @@ class Tally(NamedTuple):
     def recall(self) -> Tensor:
         return rates.ratio(self.hits, self.support)
 
+    @property
+    def present(self) -> Tensor:
+        """G by K: which cells have samples. Reweighting never empties a cell."""
+        return self.support[(0,) * (self.support.ndim - 2)] > 0
+
     def pooled(self) -> "Tally":
         """Return all groups as one."""
-        return self if len(self.support) == 1 else self._mapped(lambda part, dim: part.sum(dim, keepdim=True))
+        return self if self.support.shape[-2] == 1 else self._mapped(lambda part, dim: part.sum(dim, keepdim=True))
+
+    def by_group(self, overlap: Overlap | None) -> "Tally":
+        """Return the tally of the user's groups, where this one is of their combinations."""
+        return self if overlap is None or self.overlapping else self._mapped(overlap.add_up)._replace(overlapping=True)
 
     def group(self, index: int) -> "Tally":
         """Return one group as a data set of its own."""
@@ -62,10 +75,11 @@ class Tally(NamedTuple):
     def weighted(self, weights: Tensor) -> "Tally":
         """Return the tally in which each sample counts as its class's weight."""
         assert self.matrices is not None, "an objective that weights classes reads the matrices"
-        plain, squared = self.matrices, self.squared or self
+        plain, squared, weights = self.matrices, self.squared or self, weights[..., None, :]
         assert squared.matrices is not None
-        twice = Tally.of(squared.matrices * weights[:, None] ** 2, squared.support * weights**2)
-        return Tally.of(plain * weights[:, None], self.support * weights)._replace(squared=twice)
+        twice = Tally.of(squared.matrices * weights[..., None] ** 2, squared.support * weights**2)
+        weighted = Tally.of(plain * weights[..., None], self.support * weights)
+        return weighted._replace(squared=twice, overlapping=self.overlapping)
 
     def _mapped(self, change: Callable[[Tensor, int], Tensor]) -> "Tally":
         """``change`` gets each part with the dimension of its groups."""
@@ -75,4 +89,5 @@ class Tally(NamedTuple):
             change(self.predicted, -2),
             None if self.matrices is None else change(self.matrices, -3),
             self.squared and self.squared._mapped(change),
+            self.overlapping,
         )

@@ -29,8 +29,8 @@ def test_rates_and_intervals():
 
 def test_the_table_shows_floors_and_thin_support_and_names_stay_text():
     text = str(score(FLOORED, COUNTS))
-    assert r"recall of b\n\x1b[2J  0.7000  0.8000  BROKEN" in text
-    assert "too thin to trust for 2 of 3 classes" in text
+    assert r"recall of b\n\x1b[2J  at least 0.8000    0.7000  0.3968 (95%)   missed" in text
+    assert "Few samples, under 50, for 2 of 3 classes" in text
     assert "\x1b" not in text
 
 
@@ -49,8 +49,18 @@ def test_a_report_survives_json():
     stored = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert Report.from_dict(stored) == report
     assert "chosen on this validation data" in str(report)
-    with pytest.raises(ValueError, match="format version 3"):
-        Scores.from_dict({**stored["best"], "format_version": 3})
+    with pytest.raises(ValueError, match="format version 4"):
+        Scores.from_dict({**stored["best"], "format_version": 4})
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("recall of a", "not confirmed"), ("recall of a (low end, 95%)", "holds")]
+)
+def test_a_check_of_an_earlier_format_gets_the_verdict_that_it_supports(name, verdict):
+    stored = {key: score(FLOORED, COUNTS).to_dict()[key] for key in ("objective", "value", "confusion", "class_names")}
+    stored |= {"format_version": 1, "violation": 0, "constraints": [{"name": name, "value": 0.82, "floor": 0.8}]}
+    (check,) = Scores.from_dict(stored).constraints
+    assert (check.subject, check.observed, check.bound, check.verdict) == (name, 0.82, None, verdict)
 
 
 def test_the_logged_score_follows_the_order_of_rounds():
@@ -82,4 +92,4 @@ def test_the_metric_takes_a_single_logit():
 
 def test_a_class_that_was_never_found_is_not_given_up():
     never = score(objectives.Accuracy(), torch.tensor([[60, 0], [60, 0]]))
-    assert "gives up" not in str(Report(never, never, 0, (0.5,), (0.0,)))
+    assert "falls from" not in str(Report(never, never, 0, (0.5,), (0.0,)))

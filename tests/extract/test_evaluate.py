@@ -3,7 +3,7 @@ import torch
 from sklearn import metrics
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_fax import FaXDataModule, ObjectiveMetric, evaluate, evaluate_focus, focus, objectives
+from lightning_fax import FaXDataModule, ObjectiveMetric, evaluate, evaluate_focus, evaluate_logits, focus, objectives
 from tests.support import Data, Net, blobs, condition, confusion_of
 
 
@@ -22,7 +22,7 @@ def test_names_come_from_the_data_and_thin_support_warns():
     dataset = blobs([60, 60, 8])
     dataset.classes = ["mole", "wart", "melanoma"]
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes="Melanoma")])
-    with pytest.warns(UserWarning, match="too thin to trust for 1 of 3"):
+    with pytest.warns(UserWarning, match=r"Few samples, under 50, for 1 of 3 classes: melanoma \(8\)"):
         scores = evaluate(Net(), DataLoader(Subset(dataset, range(128)), 32), objective)
     (check,) = scores.constraints
     assert (check.name, check.value, check.met) == ("recall of melanoma", pytest.approx(float(scores.recall[2])), False)
@@ -80,3 +80,33 @@ def test_a_held_out_set_that_lacks_a_class_is_noticed():
 def test_what_is_not_a_loader_is_refused(given):
     with pytest.raises(ValueError, match=r"takes (a|one) loader"):
         evaluate(Net(), given)
+
+
+@pytest.mark.parametrize("source", ["field", "list", "data set"])
+def test_rows_that_belong_together_count_as_one(source):
+    (x, y), patients = Data().val_set.tensors, torch.arange(len(Data().val_set)).repeat(3)
+    copied = TensorDataset(x[patients], y[patients], patients)
+    options = {"field": {"keep_together": 2}, "list": {"keep_together": [f"p{n}" for n in patients]}}.get(source, {})
+    if source == "data set":
+        copied.keep_together = patients
+    scores = evaluate(Net(), DataLoader(copied, 64), drop_keys=2, **options)
+    assert torch.allclose(scores.interval, evaluate(Net(), Data().val_dataloader()).interval)
+    assert scores == evaluate_logits(Net().eval()(x[patients]), y[patients], keep_together=patients)
+
+
+def test_a_field_of_flags_gives_overlapping_groups():
+    x, y = Data().val_set.tensors
+    loader, options = DataLoader(TensorDataset(x, y, x[:, 4:] > 0), 7), {"group_key": 2, "drop_keys": 2}
+    scores = evaluate(Net(), loader, group_names=["b", "a"], overlapping_groups=True, **options)
+    assert scores.group_names == ("b", "a")
+    for counts, rows in zip(scores.counts, (x[:, 4:] > 0).T, strict=True):
+        assert torch.equal(counts, confusion_of(Net(), TensorDataset(x[rows], y[rows])))
+
+
+def test_given_names_may_rename_classes_but_do_not_hide_shifted_labels():
+    dataset = blobs([60, 60])
+    dataset.classes = ["ant", "cat"]
+    with pytest.raises(ValueError, match="'cat' class 2, but the data set labels it 1, and has no class 'bee'"):
+        evaluate(Net(), DataLoader(dataset, 64), class_names=["ant", "bee", "cat"])
+    with pytest.warns(UserWarning, match="lists 2 classes, and the model has 3"):
+        assert evaluate(Net(), DataLoader(dataset, 64), class_names=["x", "y", "z"]).class_names == ("x", "y", "z")

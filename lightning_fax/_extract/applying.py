@@ -50,11 +50,6 @@ class Applier:
         self._seen = probe(run, model, head, self._probes)
         self._start = {name: value.detach().cpu().clone() for name, value in self._changeable(model).items()}
 
-    @classmethod
-    def of(cls, model: nn.Module, head: Head | None, heads: Any, run: Any, loader: Iterable[Any]) -> "Applier":
-        with torch.random.fork_rng([]):
-            return cls(model, head, heads, run, itertools.islice(loader, 2))
-
     @torch.no_grad()
     def __call__(self, model: nn.Module, method: str) -> None:
         """Change ``model`` in place, or raise ``NotApplicable`` and leave it unmodified."""
@@ -114,7 +109,7 @@ class Applier:
         else:
             return
         raise NotApplicable(
-            f"The head {head.name!r} {cause}.", "Use the SelMixFineTune callback, or `comparison.rule()`."
+            f"The head {head.name!r} {cause}.", "Use the SelMixFineTune callback, which takes such a head."
         )
 
     def _shift(self, model: nn.Module, offsets: Tensor, method: str) -> None:

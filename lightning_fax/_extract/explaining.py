@@ -112,6 +112,30 @@ def _checked(head: Head, run: Callable[..., Any], batches: list[Any], real: Tens
     assert found.features is not None
     if found.swapped:
         raise head.problem("gets other weights from a validation hook, such as averaged ones")
-    if not explains(head, found.features, real if must_match else found.logits, found.trainer):
+    own = head_weights(head, found.trainer).logits(found.features)
+    if not same_predictions(own, real if must_match else found.logits, half=found.half):
+        raise head.not_linear()
+    if must_match and not _follows(own, real.float(), found.half):
         raise head.not_linear()
     return head
+
+
+def _follows(own: Tensor, real: Tensor, half: bool) -> bool:
+    """Return whether the real output rises with the head's logits across all rows, up to a shift in each row.
+
+    A temperature, a softmax or a sigmoid passes. One member of an ensemble does not, though on easy data it may predict
+    every row as the ensemble does.
+    """
+    live = own.isfinite().all(0)
+    own, real = own[:, live], real[:, live]
+    if (own == own[0]).all():  # as for an adapter that starts at zero
+        return bool((real == real[0]).all())
+    allowed = (0.03 if half else 0.002) * own.abs().max()
+    shifted = [[values - values.mean(1, keepdim=True) for values in (own, form)] for form in (real, real.log())]
+    for ours, theirs in ((own, real), *shifted):
+        known = theirs.isfinite()
+        ours, order = ours[known].sort()
+        ours = ours[theirs[known][order].argsort(stable=True)]
+        if known.float().mean() > 0.5 and (ours.cummax(0).values - ours).max() <= allowed:
+            return True
+    return False

@@ -43,8 +43,8 @@ class Head:
 
     def not_linear(self) -> UsageError:
         return self.problem(
-            "is not the whole classifier: the logits are changed afterwards, in `validation_step` or by a low-rank "
-            "adapter or a cosine head, or its weights also serve elsewhere",
+            "is not the whole classifier: the logits are changed afterwards, in `validation_step` or by another "
+            "layer, a low-rank adapter or a cosine head",
             "The model was not modified. Merge an adapter first, or use the SelMixFineTune callback, which takes any "
             "of these.",
         )

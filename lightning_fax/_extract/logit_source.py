@@ -2,13 +2,13 @@
 
 The classifier is the head, or else the layer behind the loss against our labels, or else the one behind an argmax. Its
 logits are the first of these that exists: what the step returns, what it takes an argmax of, and the output of the
-outermost module around it. A loss's own input counts only where it joins several outputs, since a step may add a margin
-or a prior for the loss alone.
+outermost module around it. A loss's own input counts only where it joins several outputs or no module gives the
+logits, since a step may add a margin or a prior for the loss alone.
 """
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,13 +28,14 @@ class NoLogits(UsageError):
 
 @dataclass(frozen=True)
 class LogitSource:
-    module: nn.Module  # whose first output stands where nothing else does
+    module: nn.Module | None  # whose first output stands where nothing else does
     layers: int  # the classifier's last, as a trace's mask
     width: int
-    returned: bool
-    traced: bool  # whether each batch needs a trace, to find what the step decides by
-    probability: bool
+    returned: bool = False
+    traced: bool = False  # whether each batch needs a trace, to find what the step decides by
+    probability: bool = False
     ignored: frozenset[int] = frozenset()  # the labels that the step's loss leaves out
+    renumbers: bool = False  # whether that loss gets other labels than the batch holds
 
     def decided(self, trace: StepTrace, labels: Tensor) -> list[Seen]:
         """Return the classifier's tensors that the step decides by, or else those that it gives to its loss."""
@@ -58,13 +59,15 @@ def find_source(
     inside = {layer for layer, bit in trace.bits.items() if bit & layers}
     around = [s for s in trace.outputs if s.module and (not layers or not inside.isdisjoint(s.module.modules()))]
     outermost = next((s for s in reversed(around) if _fits(s, layers, size)), classifier if head else None)
-    if outermost is None or outermost.module is None:
+    module = outermost.module if outermost else None
+    source = LogitSource(module, layers, size // rows)
+    uses = source.decided(trace, labels)
+    if module is None and not uses:
         raise NoLogits(f"`validation_step` shows no logits that do not depend on the labels. {RETURN_LOGITS}")
-    first, *again = (seen for seen in trace.outputs if seen.module is outermost.module)
-    uses = LogitSource(outermost.module, layers, size // rows, False, False, False).decided(trace, labels)
+    first, *again = [seen for seen in trace.outputs if seen.module is module] or uses[-1:]
     differs = bool(uses) and not any(_same_classifier(first.values, use.values) for use in uses)
     joined = differs and (bool(again) or uses[-1].origin.upstream != first.origin.upstream)
-    traced = differs and (uses[-1].targets is None or joined)
+    traced = module is None or (differs and (uses[-1].targets is None or joined))
     bare = like_logits(returned, rows) and _fits(Seen(returned, trace.origin(returned)), layers, size)
     final = returned if bare else named if named is not None else None
     if head and check:
@@ -86,7 +89,9 @@ def find_source(
             stacklevel=2,
         )
     given = [seen.targets for seen in trace.losses if seen.targets is not None]
-    if given and not _our_losses(trace, labels) and not any(targets.is_floating_point() for targets in given):
+    ours = _our_losses(trace, labels)
+    if given and not ours and not any(targets.is_floating_point() for targets in given):
+        source = replace(source, renumbers=True)
         warnings.warn(
             "The loss in `validation_step` gets other labels than the batch's field `target_key` holds, and the "
             "scores count against that field. Set `target_key`, or renumber the labels in the data.",
@@ -95,8 +100,8 @@ def find_source(
     origin = trace.origin(final) if final is not None else (uses[-1] if traced else first).origin
     if head and check and origin.upstream and not origin.upstream & trace.bits[head.layer]:
         raise head.problem("has no part in the logits that the model gives")
-    probability, ignored = size == rows and origin.probability, {s.ignore_index for s in _our_losses(trace, labels)}
-    return LogitSource(outermost.module, layers, size // rows, bare, traced, probability, frozenset(ignored))
+    probability, ignored = size == rows and origin.probability, {seen.ignore_index for seen in ours}
+    return replace(source, returned=bare, traced=traced, probability=probability, ignored=frozenset(ignored))
 
 
 def _classifier(trace: StepTrace, model: nn.Module, head: Head | None, labels: Tensor) -> Seen:
@@ -105,7 +110,7 @@ def _classifier(trace: StepTrace, model: nn.Module, head: Head | None, labels: T
         return next(seen for seen in trace.outputs if seen.module is head.layer)
     own = [seen for seen in trace.outputs if seen.module is model]
     decisions = [seen for seen in trace.decisions if seen.origin.upstream and not seen.origin.from_labels]
-    found = _our_losses(trace, labels) or decisions or own or trace.outputs[-1:]
+    found = _our_losses(trace, labels) or decisions or own or trace.outputs[-1:] or trace.decisions
     if not found:
         raise NoLogits(f"`validation_step` calls no module that gives one row of logits a sample. {RETURN_LOGITS}")
     if own and (same := [seen for seen in found if seen.origin.last == own[0].origin.last]):

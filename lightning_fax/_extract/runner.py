@@ -114,7 +114,7 @@ class Runner:
         """
         losses = (module for module in self.model.modules() if isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss))
         held = {loss.ignore_index for loss in losses if not 0 <= loss.ignore_index < (self._num_classes or math.inf)}
-        return self._of_step.ignored | held | {-100}
+        return frozenset({-100, *held, *(self._of_step.source.ignored if self._of_step.source else ())})
 
     def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
         """``tqdm.auto`` calls ``iter`` at once and again later, which would start a loader's workers twice."""
@@ -164,8 +164,12 @@ class Runner:
                     read = read.only(is_counted(labels, ignored))
                     in_range(read.labels, self._num_classes)
                 yield read
-        if seen == {-1, 1} and -1 not in self.ignored_labels:
-            raise UsageError("The labels are -1 and 1, but a negative label marks a row to leave out. Use 0 and 1.")
+        renumbered = self._of_step.source is not None and self._of_step.source.renumbers
+        if -1 in seen - ignored and (seen == {-1, 1} or renumbered):
+            raise UsageError(
+                f"The labels run from -1 to {max(seen)}, and -1 seems to be a class, but a negative label marks a row "
+                "to leave out. Number the classes from 0 in the data."
+            )
 
     def _with_valid_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Tensor]:
         """Give every row some class, so that the step neither fails on an ignored label nor drops its row."""
@@ -188,23 +192,24 @@ class Runner:
         return self._stage
 
     def _by_step(self, stage: str, batch: Any, labels: Tensor, index: int) -> tuple[Tensor, Tensor | None] | None:
-        module, shown = self.trainer.lightning_module, self.layout.dropped(batch)
+        module, shown, returned = self.trainer.lightning_module, self.layout.dropped(batch), None
+        prepares = overrides(module, f"on_{stage}_batch_start")
         try:
-            if prepared := overrides(module, f"on_{stage}_batch_start"):
+            if prepares:
                 _with_indices(getattr(module, f"on_{stage}_batch_start"), [shown], index)
             self._of_step.start(self.layout.targets(batch), labels)
             returned = _with_indices(getattr(module, f"{stage}_step"), [shown], index)
-            found = self._of_step.finish(returned)
-            if prepared:  # the end hook may undo what the start hook did
-                with suppress(Exception):
-                    _with_indices(getattr(module, f"on_{stage}_batch_end"), [returned, shown], index)
-            return found
+            return self._of_step.finish(returned)
         except Exception as error:
             self._of_step.stop()
             if index:
                 raise
             _warn_of_unused_step(f"{stage}_step", error)
             return None
+        finally:
+            if prepares:  # the end hook may undo what the start hook did
+                with suppress(Exception):
+                    _with_indices(getattr(module, f"on_{stage}_batch_end"), [returned, shown], index)
 
     def _by_call(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.head:

@@ -25,7 +25,7 @@ class StepLogits:
 
     def __init__(self, model: nn.Module, head: Head | None, changes: Changes, check: bool = True) -> None:
         self._model, self._head, self._changes, self._check = model, head, changes, check
-        self._source: LogitSource | None = None
+        self.source: LogitSource | None = None
         self._batch = changes.enter_context(Changes())
         self._trace: StepTrace | None = None
         self._labels = torch.zeros(0)
@@ -35,15 +35,10 @@ class StepLogits:
         if head:
             changes.enter_context(head.layer.register_forward_hook(_UNCOMPILED(self._keep_features)))
 
-    @property
-    def ignored(self) -> frozenset[int]:
-        """The labels that the step's loss leaves out, which the first batch shows."""
-        return self._source.ignored if self._source else frozenset()
-
     def start(self, targets: Any, labels: Tensor) -> None:
         self._labels, self._calls, self._outputs, self._trace = labels, [], [], None
         self._batch.set(self, "_running", True)
-        if self._source is None or self._source.traced:
+        if self.source is None or self.source.traced:
             self._trace = StepTrace(self._model, targets, len(labels), self._batch)
 
     def stop(self) -> None:
@@ -58,7 +53,7 @@ class StepLogits:
                 raise head.not_called() if trace is None or trace.outputs else NoLogits("The step calls no layer.")
             for part, _ in () if head.pooled else calls:
                 head.check_features(part, rows)
-        source = self._source or self._find_source(returned)
+        source = self.source or self._find_source(returned)
         logits = returned if source.returned else named_logits(returned)
         if logits is None and source.traced and trace and (decided := source.decided(trace, self._labels)):
             logits = decided[-1].values
@@ -77,9 +72,10 @@ class StepLogits:
     def _find_source(self, returned: Any) -> LogitSource:
         assert self._trace is not None
         head = None if self._head is None or self._head.pooled else self._head
-        source = self._source = find_source(self._trace, self._model, head, self._labels, returned, self._check)
+        source = self.source = find_source(self._trace, self._model, head, self._labels, returned, self._check)
         self._outputs = [seen.values for seen in self._trace.outputs if seen.module is source.module]
-        self._changes.enter_context(source.module.register_forward_hook(_UNCOMPILED(self._keep_output)))
+        if source.module is not None:
+            self._changes.enter_context(source.module.register_forward_hook(_UNCOMPILED(self._keep_output)))
         return source
 
     def _keep_features(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:

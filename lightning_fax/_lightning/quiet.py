@@ -119,8 +119,8 @@ def default_trainer(model: nn.Module) -> Trainer:
             "devices": [device.index if device.type == "cuda" else torch.cuda.current_device()],
         }
     with Changes() as changes:
-        announcer = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-        changes.set(announcer, "disabled", True)
+        for package in ("lightning.pytorch", "pytorch_lightning"):  # the one imported last logs for both
+            changes.set(logging.getLogger(f"{package}.utilities.rank_zero"), "disabled", True)
         return Trainer(**where, logger=False, enable_checkpointing=False, enable_model_summary=False)
 
 

@@ -50,6 +50,15 @@ def test_an_unused_or_hidden_layer_is_no_head(name, message):
         find_explaining_head(model, name, RUN, BATCHES)
 
 
+def test_one_member_of_an_ensemble_is_no_head_even_where_it_predicts_alike():
+    model = Then(torch.clone)
+    model.forward = lambda x: model.head(model.body(x)) + 0.3 * model.unused(model.body(x))
+    labels = torch.arange(60) % 3
+    inputs = X[:60] + 20 * F.one_hot(labels, 6)
+    assert torch.equal(model.eval()(inputs).argmax(1), model.head(model.body(inputs)).argmax(1))
+    assert find_explaining_head(model, None, RUN, [(inputs, labels)])[0] is None
+
+
 def test_only_ties_within_the_precision_may_differ():
     expected, logits = torch.tensor([[1.0, 0.99, -1e9], [0, 2, -torch.inf]]), torch.tensor([[0.0, 1, 0], [0, 1, 0]])
     assert same_predictions(expected, logits, half=True)

@@ -138,7 +138,6 @@ class LowRank(nn.Module):
     def __init__(self, base):
         super().__init__()
         self.base, self.down, self.up = base, nn.Linear(8, 4, bias=False), nn.Linear(4, 3, bias=False)
-        nn.init.zeros_(self.up.weight)
 
     def forward(self, features):
         return self.base(features) + self.up(self.down(features))
@@ -169,7 +168,7 @@ def tied():
 def test_heads_that_are_shared_or_adapted(build):
     model = build()
     before = weights(model)
-    with pytest.raises(ValueError, match=r"not the whole classifier.*adapter"):
+    with pytest.raises(ValueError, match="not the whole classifier"):
         fine_tune_head(model, Data(), "min_recall", steps=100, lr=0.05, offsets=False)
     assert same_weights(weights(model), before)
     report = tune(model, lr=0.05).report

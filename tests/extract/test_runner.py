@@ -64,10 +64,18 @@ def test_the_padding_of_another_loss_takes_no_class_away():
     assert torch.equal(evaluate(model, Data().val_dataloader()).confusion, confusion_of(Net(), Data().val_set))
 
 
-@pytest.mark.parametrize(("labels", "message"), [(2 * (Y == 0) - 1, "labels are -1 and 1"), (Y * 100, "from 0 to 200")])
+@pytest.mark.parametrize(
+    ("labels", "message"), [(2 * (Y == 0) - 1, "-1 seems to be a class"), (Y * 100, "from 0 to 200")]
+)
 def test_labels_that_are_no_class_indices_are_not_dropped_in_silence(labels, message):
     with pytest.raises(ValueError, match=message):
         evaluate(Net().body[0], DataLoader(TensorDataset(X, labels), 64))
+
+
+def test_a_class_of_minus_one_that_the_step_renumbers_is_not_dropped():
+    model = Stepping(lambda model, x, y: F.cross_entropy(model(x), y + 1))
+    with pytest.warns(UserWarning, match="other labels"), pytest.raises(ValueError, match="-1 seems to be a class"):
+        evaluate(model, DataLoader(TensorDataset(X, Y - 1), 64))
 
 
 def test_a_fitted_module_keeps_its_epoch():

@@ -45,7 +45,8 @@ class Applier:
         run: Callable[..., Any],
         probes: Iterable[Any],
     ) -> None:
-        self._name, self._pooled = (head.name, head.pooled) if head else (None, False)
+        self._name = head.name if head else None
+        self._pooled = head is not None and head.pooled
         self._heads, self._run, self._probes = heads, run, list(probes)
         self._seen = probe(run, model, head, self._probes)
         self._start = {name: value.detach().cpu().clone() for name, value in self._changeable(model).items()}

@@ -55,7 +55,8 @@ class QuietTrainer:
     def val_dataloaders(self) -> Any:
         if self.inside_run:
             return self.user_trainer.val_dataloaders
-        return self.datamodule.val_dataloader() if overrides(self.datamodule, "val_dataloader") else self.batches
+        data = self.datamodule
+        return data.val_dataloader() if data is not None and overrides(data, "val_dataloader") else self.batches
 
     @property
     def num_val_batches(self) -> list[float]:
@@ -148,7 +149,7 @@ def attach_quietly(
             setattr(quiet, name, getattr(progress, name))
     changes.remember_modes(model)
     changes.remember_state(model)
-    for module in filter(is_lightning_module, model.modules()):
+    for module in (module for module in model.modules() if is_lightning_module(module)):
         module.trainer = cast(Trainer, quiet)
         vars(module).update(log=lambda *_, **__: None, all_gather=lambda data, *_, **__: data)  # one rank may be alone
     if data is not None:

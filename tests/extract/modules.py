@@ -341,7 +341,9 @@ CASES = {
     "qwen2 in bf16": Case(
         lambda: hugging_face("qwen2", num_key_value_heads=1), NEW_HEAD, data="text", trainer=BF16_MIXED
     ),
-    "llama with one logit": Case(lambda: hugging_face("llama", num_labels=1), NEW_HEAD, data="text", classes=2),
+    "llama with one logit": Case(
+        lambda: hugging_face("llama", num_labels=1), ("balanced", "refit"), data="text", classes=2
+    ),
     "mean of the tokens' logits": Case(lambda: Plain(MeanOfTokens()), OFFSETS, data="text"),
     "plain": Case(Plain, SEARCHED),
     "no bias": Case(lambda: Plain(mlp(nn.Linear(WIDTH, CLASSES, False))), NEW_HEAD),

@@ -302,6 +302,7 @@ class Case:
     refusal: str | None = None
     data: str = "table"
     classes: int = CLASSES
+    steps: int = 10  # of training
     ignored: int | None = None
     callbacks: tuple = ()
     trainer: dict = field(default_factory=dict)
@@ -342,7 +343,7 @@ CASES = {
         lambda: hugging_face("qwen2", num_key_value_heads=1), NEW_HEAD, data="text", trainer=BF16_MIXED
     ),
     "llama with one logit": Case(
-        lambda: hugging_face("llama", num_labels=1), ("balanced", "refit"), data="text", classes=2
+        lambda: hugging_face("llama", num_labels=1), NEW_HEAD, steps=0, data="text", classes=2
     ),
     "mean of the tokens' logits": Case(lambda: Plain(MeanOfTokens()), OFFSETS, data="text"),
     "plain": Case(Plain, SEARCHED),

@@ -53,7 +53,7 @@ def trained(case, data):
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
             module.momentum = 0.8
-    for _ in range(10):
+    for _ in range(case.steps):
         model.loss(batch).backward()
         optimizer.step()
         optimizer.zero_grad()

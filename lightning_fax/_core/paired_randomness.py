@@ -83,7 +83,7 @@ class PairedRandomness(TorchFunctionMode):
         """Fused attention never shows its dropout mask, so run each half of the batch from the same random state."""
         if torch.compiler.is_compiling() or not args:
             return attend(*args, **kwargs)
-        query, given = args[0], {**dict(enumerate(args)), **kwargs}
+        query, given = args[0], dict[Any, Any](enumerate(args)) | kwargs
         if attend is F.scaled_dot_product_attention:
             rate, axis = given.get(4, given.get("dropout_p")), 0
             axes = {key: 0 for key, value in given.items() if getattr(value, "ndim", 0) == query.ndim}

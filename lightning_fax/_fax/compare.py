@@ -165,7 +165,7 @@ class _Makers:
             raise UsageError("Each run brings its own AlphaScheduler. Leave it out of `make_trainer`.")
         self._earlier = parts
         self._reset_shared_buffers(model)
-        return model, trainer  # type: ignore[return-value]
+        return model, trainer
 
     def _reset_shared_buffers(self, model: nn.Module) -> None:
         """Runs may share a frozen backbone. Each gets its buffers, such as BatchNorm statistics, as the first did."""

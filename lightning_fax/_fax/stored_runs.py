@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,8 +90,9 @@ def described(value: Any, objects: bool = False, depth: int = 8) -> Any:
     if value is None or isinstance(value, int | float | str | range | np.generic | Path | timedelta):
         return value
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-        values = (value.dequantize() if value.is_quantized else value).detach().to_dense().cpu()
-        return tuple(value.shape), _digest(values.flatten().contiguous().view(torch.uint8).numpy())
+        values = (value.dequantize() if value.is_quantized else value).detach().to_dense().cpu().flatten()
+        values = values.clone(memory_format=torch.contiguous_format)
+        return tuple(value.shape), _digest(values.view(torch.uint8).numpy())
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.shape, _digest(value.tobytes())
     if not depth:
@@ -103,7 +105,7 @@ def described(value: Any, objects: bool = False, depth: int = 8) -> Any:
     if isinstance(value, partial):
         return inner([value.func, value.args, value.keywords])
     if hasattr(value, "__qualname__"):  # a function is known by its name, and by the numbers that it closes over
-        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or () if cell != CellType()]
         return value.__qualname__, [number for number in cells if isinstance(number, int | float)]
     if isinstance(value, nn.Module):
         return repr(value), inner(value.state_dict())

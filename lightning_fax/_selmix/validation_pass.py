@@ -1,5 +1,6 @@
 """Measuring one round on the first validation loader, over all ranks."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from lightning_fax._extract.step_logits import StepLogits
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._selmix.pair_source import PairSource
+
+_IGNORED = -100  # the label that torch's losses leave out
 
 
 class ValidationPass:
@@ -40,7 +43,7 @@ class ValidationPass:
         labels, found = labels_of(targets).cpu(), None
         try:
             found = groups.of_batch(layout, batch, self.listed_groups)
-            in_range(labels, size, "validation labels")
+            in_range(labels[labels != _IGNORED], size, "validation labels")
         except UsageError as error:
             self._defer_error(error)
             targets.data = targets.clamp(0, size - 1)  # lets the user's step get to the end of the pass
@@ -57,11 +60,13 @@ class ValidationPass:
     def add(self, labels: Tensor, logits: Tensor, features: Tensor | None, found: list[str] | None) -> None:
         assert features is not None
         groups.require(self._source.layout, found)
-        real = int(min(len(labels), self._rows_left))
-        self._rows_left -= real
-        labels, logits, features, found = labels[:real], logits[:real], features[:real], found and found[:real]
+        kept = (torch.arange(len(labels)) < self._rows_left) & (labels != _IGNORED)  # less the sampler's duplicates
+        self._rows_left -= len(labels)
+        if not kept.all():
+            labels, logits, features = labels[kept], logits[kept], features[kept]
+            found = found and list(itertools.compress(found, kept.tolist()))
         self._counts.add(labels, logits, features, found)
-        if self._rows is not None and real:
+        if self._rows is not None and len(labels):
             self._rows.append((logits.cpu(), linear_logits(self._head, features), labels, found))
 
     def finish(self) -> Counts:

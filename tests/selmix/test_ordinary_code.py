@@ -266,3 +266,10 @@ def test_a_module_with_its_own_moving_average_is_trained_in_one_copy_and_scored_
     assert len(set(report.values)) > 1
     assert predicts == "average" or report.values == tune(Net(), lr=0.1).report.values
     assert torch.equal(report.best.confusion, confusion_of(getattr(model, predicts), Data().val_set))
+
+
+def test_validation_rows_that_the_loss_ignores_are_left_out():
+    x, y = Data().val_set.tensors
+    known = torch.arange(len(y)) % 4 > 0
+    marked, removed = TensorDataset(x, y.where(known, -100)), TensorDataset(x[known], y[known])
+    assert tune(Net(), Data(val=marked), offsets=True).report.values == tune(Net(), Data(val=removed)).report.values

@@ -86,7 +86,7 @@ def _rebuild_selmix_callback(callback: SelMixFineTune, state: _State) -> None:
 
 def _rebuild_when_unpickled(kind: Any, rebuild: Callable[[Any, _State], None], *, lacking: str) -> None:
     """Call ``rebuild`` for pickles without the attribute ``lacking``, which the second release added."""
-    set_state = getattr(kind, "__setstate__", lambda instance, state: vars(instance).update(state))
+    set_state: Any = getattr(kind, "__setstate__", lambda instance, state: instance.__dict__.update(state))
 
     def upgrade_and_set_state(instance: Any, state: _State) -> None:
         if lacking not in state:

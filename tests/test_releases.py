@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from torch.utils.data import TensorDataset
 
 from lightning_fax import (
@@ -49,9 +48,11 @@ def read(path):
 
 
 def holds(now, then):
-    """Whether every stored value is still there. Later releases may add keys."""
+    """Whether every stored value is still there. Later releases may add keys, and reword the warnings."""
     if isinstance(then, dict):
-        return all(key == "format_version" or holds(now[key], value) for key, value in then.items())
+        values = {key: value for key, value in then.items() if key not in ("format_version", "warnings")}
+        keeps_warnings = len(now.get("warnings", ())) >= len(then.get("warnings", ()))
+        return keeps_warnings and all(holds(now[key], value) for key, value in values.items())
     if isinstance(then, list):
         return len(now) == len(then) and all(map(holds, now, then))
     return now == (pytest.approx(then, nan_ok=True) if isinstance(then, float) else then)
@@ -147,12 +148,13 @@ def test_results_open_whole_from_json_and_from_pickles(name, kind):
             assert "<table" in Path("page.html").read_text(encoding="utf-8")
 
 
-def test_the_finished_runs_of_compare_focus_are_not_trained_again(monkeypatch):
+def test_a_folder_of_compare_focus_runs_gives_the_same_results_and_is_kept():
+    """These runs are trained again, since their names do not cover the training data."""
     shutil.copytree(SECOND / "compare_focus", "runs")
-    monkeypatch.setattr(Trainer, "fit", lambda *_, **__: pytest.fail("A stored run was trained again."))
     data = FaXDataModule(Data(), focus=focus.Hide(columns=[5]))
     make_trainer = functools.partial(trainer, max_epochs=1)
     found = compare_focus(Net, data, runs=["plain", "swapping"], make_trainer=make_trainer, folder="runs")
+    assert all(Path("runs", run.name).read_bytes() == run.read_bytes() for run in (SECOND / "compare_focus").iterdir())
     then = read(SECOND / "comparison-focus.json")["test"]
     assert {name: scores.confusion.tolist() for name, scores in found.test.items()} == {
         name: scores["confusion"] for name, scores in then.items()

@@ -70,5 +70,5 @@ def _follow_the_inputs_device(program: ExportedProgram) -> None:
                 )
                 moved = graph.call_function(aten.type_as.default, (node, like))
             like.meta["val"], moved.meta["val"] = node.meta["val"].new_empty(0), node.meta["val"]
-            node.replace_all_uses_with(moved, lambda user, moved=moved: user is not moved)  # type: ignore[misc]
+            node.replace_all_uses_with(moved, lambda user, moved=moved: user is not moved)
     program.graph_module.recompile()

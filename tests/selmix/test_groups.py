@@ -194,7 +194,7 @@ def test_bad_groups_stop_before_the_first_step(build, options, message):
 def test_an_attribute_of_ids_is_left_aside():
     dataset = TensorDataset(*VAL[:2])
     dataset.groups = range(221)
-    with pytest.warns(UserWarning, match=r"left aside.*ids"):
+    with pytest.warns(UserWarning, match=r"are not used.*ids"):
         assert evaluate(leaning(), DataLoader(dataset, 64)).groups == {}
 
 

@@ -154,7 +154,7 @@ def _interval(found: Draws) -> tuple[float, float]:
     draws = found.draws
     first, median, last = draws.nanquantile(draws.new_tensor([_TAIL, 0.5, 1 - _TAIL])).tolist()
     # Noise pulls a value such as a user's own minimum to one side. The draws show only about a third of that bias.
-    bias = 3 * (median - found.center)
+    bias = 3 * (float(draws.nanmean()) - found.center)
     low, high = found.value + first - median - max(bias, 0), found.value + last - median - min(bias, 0)
     is_rate = draws.min() > -TOLERANCE and draws.max() < 1 + TOLERANCE
     return (max(low, 0), min(high, 1)) if is_rate else (low, high)

@@ -89,11 +89,11 @@ class Requirement:
         if self.bound > 1:
             return "a rate is at most 1, so write 0.9 or 90%"
         if self.gap and (self.group or not self.at_most):
-            return "a gap is between all groups and has a ceiling, as in gap(recall[cat])<=0.05"
+            return "a gap is taken between all groups and has a ceiling, as in gap(recall[cat])<=0.05"
         if self.of is not None and self.rate not in _RATES:
             return f"{self.rate} is taken over all classes. For one class, use {', '.join(_RATES)}"
         if self.rate == "coverage" and not self._is_plain_floor:
-            return "coverage takes only a floor"
+            return "coverage can only have a floor, as in coverage[cat]>=0.1"
         if self.of is None and self.rate in _RATES and not self._is_plain_floor:
             return f"name the class, as in {self.rate}[cat]"
         return None

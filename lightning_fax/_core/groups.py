@@ -146,7 +146,7 @@ def _combinations(columns: list[Any], layout: fields.Layout) -> list[str]:
     given, headers = columns[0], getattr(columns[0], "columns", None)
     if len(columns) > 1:
         given, headers = zip(*(_as_list(column) for column in columns), strict=True), layout.group_keys
-    rows = [[] if _is_missing(row) else row for row in _as_list(given)]
+    rows: list[Any] = [[] if _is_missing(row) else row for row in _as_list(given)]
     if not all(isinstance(row, _LISTS) for row in rows):
         raise UsageError(
             "With `overlapping_groups=True`, each sample needs a row of flags or a list of its groups, but one has "

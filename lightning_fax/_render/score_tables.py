@@ -1,7 +1,6 @@
 """Scores as tables of text: classes, groups, cells and floors."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -82,12 +81,9 @@ def _constraint_table(checks: Sequence[FloorCheck]) -> str:
         ]
         for check in tightest
     ]
-    lines, verdicts = (
-        [table(["requirement", "level", "observed", "bound", "verdict"], rows)],
-        Counter(c.verdict for c in checks),
-    )
+    lines = [table(["requirement", "level", "observed", "bound", "verdict"], rows)]
     if len(checks) > _ROWS:
-        totals = ", ".join(f"{verdict}: {verdicts[verdict]}" for verdict in order)
+        totals = ", ".join(f"{verdict}: {sum(check.verdict == verdict for check in checks)}" for verdict in order)
         lines.append(f"These are the {_ROWS} tightest of {len(checks)} requirements ({totals}).")
     if needed := [check.rows_needed for check in checks if check.verdict == "not confirmed"]:
         lines.append('"Not confirmed" means that the level is met on this data, but within the noise.')

@@ -1,4 +1,4 @@
-"""What SelMix maximises: scores of the confusion matrix, with or without floors."""
+"""What to maximise: scores of the confusion matrix, with or without constraints."""
 
 from lightning_fax.objectives._base import Objective
 from lightning_fax.objectives._bounds import AtLeast, AtMost, GapAtMost

@@ -24,23 +24,31 @@ Part = Literal["__call__", "surrogate", "violation"]
 
 
 class Objective(ABC):
-    """A score of the joint confusion matrix: K by K, rows true, summing to 1. Higher is better.
+    """A score of the joint confusion matrix, where higher is better.
 
-    A plain function of that matrix works too. Subclass this for a smooth surrogate, a violation or groups.
+    The matrix is K by K, with a row for each true class, and sums to 1. A plain function of it works wherever an
+    objective does. Subclass this to add a smooth ``surrogate``, a ``violation``, or groups.
+
+    Examples:
+        >>> class FewFalseAlarms(Objective):
+        ...     def __call__(self, confusion):
+        ...         return confusion.trace() - 2 * confusion[0, 1]
+        >>> FewFalseAlarms()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.3000)
     """
 
     _classes = Classes()
 
     @abstractmethod
     def __call__(self, confusion: Tensor) -> Tensor:
-        """Return the true value, by which rounds are ranked."""
+        """Return the value of a joint confusion matrix, by which results are ranked."""
 
     def surrogate(self, confusion: Tensor) -> Tensor:
-        """Return the stand-in whose gradient gives the gains. It needs a finite gradient at zero recall."""
+        """Return a smooth stand-in for the value. Its gradient steers the tuning, and must be finite at zero recall."""
         return self(confusion)
 
     def violation(self, confusion: Tensor) -> Tensor:
-        """Return how far constraints are broken. Rounds rank by least violation first."""
+        """Return by how much the constraints are not met. Results are ranked by the least violation first."""
         return confusion.new_zeros(())
 
     @property
@@ -61,8 +69,11 @@ class Objective(ABC):
         Args:
             train_counts: Each class's number of training samples, which tells head from tail.
             class_names: Each class's name.
-            sample_size: The number of samples behind the confusion matrix, for floors with a ``confidence``.
+            sample_size: The number of samples behind the confusion matrix, for a ``confidence``.
             group_names: Each group's name.
+
+        Returns:
+            The copy. What is not given stays as it was.
         """
         known = self._classes
         return self._knowing(
@@ -204,7 +215,7 @@ def _tally_for(objective: Objective, joint: Tensor) -> Tally:
 def bind_nested(objective: Objective, known: Classes) -> Objective:
     """Bind an objective that sits inside another. A user's own ``bind`` need not know of groups."""
     groups: dict[str, Any] = {"group_names": known.group_names} if objective.needs_groups else {}
-    size = known.sample_size and round(known.sample_size)
+    size = None if known.sample_size is None else round(known.sample_size)
     bound = objective.bind(known.train_counts, known.names, sample_size=size, **groups)
     if known.design_effects is None and not known.picked:
         return bound

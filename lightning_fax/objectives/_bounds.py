@@ -107,12 +107,22 @@ class ValueBound(Floor):
 
 
 class AtLeast(ValueBound):
-    """A floor on any objective's value.
+    """A constraint for ``Constrained``: the value of any objective must reach a floor.
 
     Args:
-        objective: An objective, its name or a function.
+        objective: An objective, its name or a function of the confusion matrix.
         floor: The least value.
-        groups: As in :class:`RecallAtLeast`.
+        groups: As in ``RecallAtLeast``.
+        confidence: As in ``RecallAtLeast``. A function must be differentiable for this.
+
+    Raises:
+        ValueError: If ``objective`` has constraints of its own, or ``confidence`` is not strictly between 0 and 1.
+
+    Examples:
+        >>> from lightning_fax.objectives import Constrained
+        >>> objective = Constrained("accuracy", [AtLeast("macro_f1", 0.8)])
+        >>> objective.violation(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.2000)
     """
 
     _at_most = False
@@ -129,12 +139,22 @@ class AtLeast(ValueBound):
 
 
 class AtMost(ValueBound):
-    """A ceiling on any objective's value.
+    """A constraint for ``Constrained``: the value of any objective must stay under a ceiling.
 
     Args:
-        objective: An objective, its name or a function.
+        objective: An objective, its name or a function of the confusion matrix.
         ceiling: The highest value.
-        groups: As in :class:`RecallAtLeast`.
+        groups: As in ``RecallAtLeast``.
+        confidence: As in ``RecallAtLeast``. A function must be differentiable for this.
+
+    Raises:
+        ValueError: If ``objective`` has constraints of its own, or ``confidence`` is not strictly between 0 and 1.
+
+    Examples:
+        >>> from lightning_fax.objectives import Constrained
+        >>> objective = Constrained("accuracy", [AtMost(lambda confusion: confusion[:, 1].sum(), 0.2)])
+        >>> objective.violation(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.1000)
     """
 
     _at_most = True
@@ -151,17 +171,22 @@ class AtMost(ValueBound):
 
 
 class GapAtMost(ValueBound):
-    """A ceiling on the highest group's value less the lowest's.
-
-    >>> from lightning_fax.objectives import Constrained, Recall
-    >>> equal_opportunity = Constrained("accuracy", [GapAtMost(Recall(1), 0.05)])
-    >>> equal_opportunity.violation(torch.tensor([[[10, 0], [1, 9]], [[10, 0], [3, 7]]]) / 40)
-    tensor(0.1500)
+    """A constraint for ``Constrained``: the best group's value may exceed the worst group's by at most a ceiling.
 
     Args:
-        objective: An objective, its name or a function. It scores each group's own K by K matrix.
+        objective: An objective, its name or a function of the confusion matrix. It scores each group's own matrix.
         ceiling: The widest gap.
         groups: The groups to compare. By default, all that have the samples that the objective is about.
+        confidence: As in ``RecallAtLeast``. A function must be differentiable for this.
+
+    Raises:
+        ValueError: If ``groups`` names fewer than two groups, or ``objective`` has constraints of its own.
+
+    Examples:
+        >>> from lightning_fax.objectives import Constrained, Recall
+        >>> objective = Constrained("accuracy", [GapAtMost(Recall(1), 0.05)])
+        >>> objective.violation(torch.tensor([[[10, 0], [1, 9]], [[10, 0], [3, 7]]]) / 40)
+        tensor(0.1500)
     """
 
     _at_most = True

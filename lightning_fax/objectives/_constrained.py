@@ -45,18 +45,23 @@ class ObjectiveWrapper(VectorizedObjective):
 
 
 class Constrained(ObjectiveWrapper):
-    """Maximise one objective while every floor holds.
+    """Maximise one objective while every constraint is met.
 
-    The value is that of ``maximize``, and the violation is the sum of the shortfalls.
-
-    >>> from lightning_fax.objectives import RecallAtLeast
-    >>> objective = Constrained("accuracy", subject_to=[RecallAtLeast(0.9, classes=[1])])
-    >>> objective.violation(torch.tensor([[0.5, 0.0], [0.1, 0.4]]))
-    tensor(0.1000)
+    The value is that of ``maximize``. The violation is the sum of the amounts by which constraints are not met, and
+    results are ranked by the least violation first.
 
     Args:
-        maximize: An objective, its name or a function.
-        subject_to: The floors.
+        maximize: An objective, its name or a function of the confusion matrix.
+        subject_to: The constraints. After ``compare``, those that have a ``confidence`` all hold together with it.
+
+    Raises:
+        ValueError: If ``subject_to`` is empty or holds something else than constraints.
+
+    Examples:
+        >>> from lightning_fax.objectives import RecallAtLeast
+        >>> objective = Constrained("accuracy", [RecallAtLeast(0.9, classes=1)])
+        >>> objective.violation(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.4000)
     """
 
     def __init__(self, maximize: Objective | Callable[..., Any] | str, subject_to: Sequence[Floor]) -> None:

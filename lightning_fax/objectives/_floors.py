@@ -116,14 +116,25 @@ class _RateFloor(Floor):
 
 
 class RecallAtLeast(_RateFloor):
-    """A floor on each chosen class's recall.
+    """A constraint for ``Constrained``: the recall of each chosen class must reach a floor.
 
     Args:
-        floor: The least recall, in [0, 1].
-        classes: Indices or names. By default, every class that has samples.
-        confidence: Hold the floor at the lower end of the two-sided Wilson interval of this level, such as 0.95.
-            A floor that is only just met on validation data is missed on new data about half the time.
-        groups: "each", or some groups' names: the floor then holds within each of them, and not over all samples.
+        floor: The least recall, from 0 to 1.
+        classes: The classes, by index or name. By default, every class that has samples.
+        confidence: How sure you want to be that the floor holds on new data, such as 0.95. The lower end of the
+            recall's confidence interval must then reach it. Without this, a floor that is only just met on validation
+            data is missed on new data about half the time.
+        groups: "each", or the names of some groups. The floor then applies within each of them, and not to all samples
+            together.
+
+    Raises:
+        ValueError: If ``floor`` is outside [0, 1], or ``confidence`` is not strictly between 0 and 1.
+
+    Examples:
+        >>> from lightning_fax.objectives import Constrained
+        >>> objective = Constrained("accuracy", [RecallAtLeast(0.9, classes=1)])
+        >>> objective.violation(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.4000)
     """
 
     _rate_name = "recall"
@@ -136,13 +147,22 @@ class RecallAtLeast(_RateFloor):
 
 
 class PrecisionAtLeast(_RateFloor):
-    """A floor on each chosen class's precision, which is 0 for a class that is never predicted.
+    """A constraint for ``Constrained``: the precision of each chosen class must reach a floor.
 
     Args:
-        floor: The least precision, in [0, 1].
-        classes: As in :class:`RecallAtLeast`.
-        confidence: As in :class:`RecallAtLeast`.
-        groups: As in :class:`RecallAtLeast`.
+        floor: The least precision, from 0 to 1. A class that is never predicted has a precision of 0.
+        classes: As in ``RecallAtLeast``.
+        confidence: As in ``RecallAtLeast``.
+        groups: As in ``RecallAtLeast``.
+
+    Raises:
+        ValueError: If ``floor`` is outside [0, 1], or ``confidence`` is not strictly between 0 and 1.
+
+    Examples:
+        >>> from lightning_fax.objectives import Constrained
+        >>> objective = Constrained("accuracy", [PrecisionAtLeast(0.5)])
+        >>> objective.violation(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.1667)
     """
 
     _rate_name = "precision"
@@ -160,15 +180,24 @@ class PrecisionAtLeast(_RateFloor):
 
 
 class CoverageAtLeast(_RateFloor):
-    """A floor on each chosen class's share of the predictions.
+    """A constraint for ``Constrained``: each chosen class must get at least some share of the predictions.
 
     Args:
         floor: The least share. By default, 0.95 times the class's share of the samples.
-        classes: As in :class:`RecallAtLeast`.
-        confidence: As in :class:`RecallAtLeast`.
-        groups: As in :class:`RecallAtLeast`.
-        head_tail: Put the floor on two means instead: the tail classes' and the other classes'. The tail is
+        classes: As in ``RecallAtLeast``.
+        confidence: As in ``RecallAtLeast``.
+        groups: As in ``RecallAtLeast``.
+        head_tail: Put the floor on two means instead: that of the tail classes and that of the others. The tail is
             ``classes``, or else the rarest tenth by training count.
+
+    Raises:
+        ValueError: If ``floor`` is outside [0, 1], or ``confidence`` is not strictly between 0 and 1.
+
+    Examples:
+        >>> from lightning_fax.objectives import Constrained
+        >>> objective = Constrained("accuracy", [CoverageAtLeast(0.4)])
+        >>> objective.violation(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.1000)
     """
 
     _rate_name = "coverage"

@@ -15,18 +15,22 @@ from lightning_fax.objectives._tally import Tally
 
 
 class AtPrior(ObjectiveWrapper):
-    """An objective, with its floors, scored at the class frequencies of deployment.
+    """An objective, with its constraints, scored at the class frequencies that the model will meet.
 
     Each class keeps its rates of error, and its samples are weighted to make up its share.
 
-    >>> from lightning_fax.objectives import Precision
-    >>> AtPrior(Precision(1), {1: 0.01})(torch.tensor([[0.45, 0.05], [0.05, 0.45]]))
-    tensor(0.0833)
-
     Args:
-        objective: An objective, its name or a function.
-        prior: A frequency or a count for each class. Or the shares of some classes, by index or name; the others
-            then divide the rest as they do in the data.
+        objective: An objective, its name or a function of the confusion matrix.
+        prior: A frequency or a count for each class. Or a mapping with the shares of some classes, by index or name;
+            the others then divide the rest as they do in the data.
+
+    Raises:
+        ValueError: If the frequencies are negative or all 0, or the shares add up to more than 1.
+
+    Examples:
+        >>> from lightning_fax.objectives import Precision
+        >>> AtPrior(Precision(1), {1: 0.01})(torch.tensor([[0.45, 0.05], [0.05, 0.45]]))
+        tensor(0.0833)
     """
 
     def __init__(

@@ -18,7 +18,12 @@ _FEW, _SHARP, _SOFT = 25, 20.0, 10.0
 
 
 class MeanRecall(VectorizedObjective):
-    """The mean of the classes' recalls, or balanced accuracy."""
+    """The mean of the classes' recalls, also called balanced accuracy.
+
+    Examples:
+        >>> MeanRecall()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.6250)
+    """
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
         return _recalls(tally).mean(-1)
@@ -51,19 +56,27 @@ class _Lowest(VectorizedObjective):
 
 
 class MinRecall(_Lowest):
-    """The worst class's recall.
+    """The recall of the worst class.
 
     Args:
-        sharpness: s in the surrogate -logsumexp(-s * recall) / s. A lower one spreads the effort over more classes.
-            By default it is 20 for up to 25 classes, and 10 for more.
+        sharpness: s in the smooth stand-in -logsumexp(-s * recall) / s, whose gradient steers the tuning. A lower one
+            spreads the effort over more classes. By default it is 20 for up to 25 classes, and 10 for more.
+
+    Examples:
+        >>> MinRecall()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.5000)
     """
 
 
 class WorstGroup(_Lowest):
-    """The lowest recall of any class within any group. Empty cells are left out.
+    """The lowest recall of any class within any group. A class that a group lacks is left out.
 
     Args:
-        sharpness: As in :class:`MinRecall`, over the cells.
+        sharpness: As in ``MinRecall``, over all classes within all groups.
+
+    Examples:
+        >>> WorstGroup()(torch.tensor([[[9, 1], [2, 8]], [[10, 0], [6, 4]]]) / 40)
+        tensor(0.4000)
     """
 
     @property
@@ -75,11 +88,15 @@ class WorstGroup(_Lowest):
 
 
 class MinHeadTailRecall(_Lowest):
-    """The lower of the head classes' and the tail classes' mean recall.
+    """The lower of two means: the recall of the common (head) classes, and that of the rare (tail) classes.
 
     Args:
         tail: The tail classes, by index or name. By default, the rarest tenth by training count.
-        sharpness: As in :class:`MinRecall`.
+        sharpness: As in ``MinRecall``.
+
+    Examples:
+        >>> MinHeadTailRecall(tail=[1])(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.5000)
     """
 
     def __init__(self, *, tail: int | str | Sequence[int | str] | None = None, sharpness: float | None = None) -> None:
@@ -100,10 +117,14 @@ class MinHeadTailRecall(_Lowest):
 
 
 class MinCoverage(_Lowest):
-    """The smallest share of the predictions that any class gets. It is at most 1 / K.
+    """The smallest share of the predictions that any class gets. With K classes, it is at most 1 / K.
 
     Args:
-        sharpness: As in :class:`MinRecall`, for coverage in units of 1 / K.
+        sharpness: As in ``MinRecall``, for coverage in units of 1 / K.
+
+    Examples:
+        >>> MinCoverage()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.3000)
     """
 
     def _vectorized_surrogate(self, tally: Tally) -> Tensor:
@@ -117,7 +138,12 @@ class MinCoverage(_Lowest):
 
 
 class HMeanRecall(VectorizedObjective):
-    """The harmonic mean of the classes' recalls."""
+    """The harmonic mean of the classes' recalls, which weighs the weak classes most.
+
+    Examples:
+        >>> HMeanRecall()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.6000)
+    """
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
         return 1 / (1 / _recalls(tally)).mean(-1)
@@ -127,7 +153,12 @@ class HMeanRecall(VectorizedObjective):
 
 
 class GMeanRecall(VectorizedObjective):
-    """The geometric mean of the classes' recalls."""
+    """The geometric mean of the classes' recalls, which lies between their harmonic and their plain mean.
+
+    Examples:
+        >>> GMeanRecall()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.6124)
+    """
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
         return _recalls(tally).log().mean(-1).exp()
@@ -137,7 +168,12 @@ class GMeanRecall(VectorizedObjective):
 
 
 class Accuracy(VectorizedObjective):
-    """The share of correct predictions, at the validation set's class frequencies."""
+    """The share of correct predictions, at the class frequencies of the data that is scored.
+
+    Examples:
+        >>> Accuracy()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.7000)
+    """
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
         return tally.hits.sum((-2, -1))
@@ -179,10 +215,14 @@ class _ClassMean(VectorizedObjective):
 
 
 class Recall(_ClassMean):
-    """The mean recall, or sensitivity, of those chosen classes that have samples.
+    """The mean recall, or sensitivity, of the chosen classes. Those that have no samples are left out.
 
     Args:
-        classes: Indices or names. By default, all.
+        classes: The classes, by index or name. By default, all.
+
+    Examples:
+        >>> Recall(0)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.7500)
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -190,10 +230,14 @@ class Recall(_ClassMean):
 
 
 class Precision(_ClassMean):
-    """The mean precision of those chosen classes that occur or are predicted. One that is never predicted has 0.
+    """The mean precision of the chosen classes. A class that occurs but is never predicted has 0.
 
     Args:
-        classes: Indices or names. By default, all.
+        classes: The classes, by index or name. By default, all that occur or are predicted.
+
+    Examples:
+        >>> Precision(1)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.3333)
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -201,10 +245,15 @@ class Precision(_ClassMean):
 
 
 class Specificity(_ClassMean):
-    """For each chosen class, the share of the other classes' samples that are not taken for it; and the mean of that.
+    """The mean specificity of the chosen classes: the share of the other samples that are not taken for the class.
 
     Args:
-        classes: Indices or names. By default, all that occur or are predicted. With two classes, name the positive one.
+        classes: The classes, by index or name. By default, all that occur or are predicted. With two classes, name the
+            positive one.
+
+    Examples:
+        >>> Specificity(1)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.7500)
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -217,11 +266,15 @@ class Specificity(_ClassMean):
 
 
 class FBeta(_ClassMean):
-    """The mean F-beta score of those chosen classes that occur or are predicted.
+    """The mean F-beta score of the chosen classes.
 
     Args:
         beta: How many times as much recall counts as precision.
-        classes: Indices or names. By default, all.
+        classes: The classes, by index or name. By default, all that occur or are predicted.
+
+    Examples:
+        >>> FBeta(classes=1)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.4000)
     """
 
     def __init__(self, beta: float = 1.0, classes: int | str | Sequence[int | str] | None = None) -> None:
@@ -238,10 +291,14 @@ class FBeta(_ClassMean):
 
 
 class MacroFBeta(FBeta):
-    """The mean F-beta score of the classes that occur or are predicted.
+    """The mean F-beta score of all classes that occur or are predicted.
 
     Args:
         beta: How many times as much recall counts as precision.
+
+    Examples:
+        >>> MacroFBeta()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(0.6000)
     """
 
     def __init__(self, beta: float = 1.0) -> None:
@@ -249,10 +306,17 @@ class MacroFBeta(FBeta):
 
 
 class CostMatrix(VectorizedObjective):
-    """Minus the expected cost of a prediction.
+    """Minus the expected cost of a prediction, so that higher is better.
 
     Args:
         costs: K by K. ``costs[i][j]`` is the cost of predicting class j for a sample of class i.
+
+    Raises:
+        ValueError: If ``costs`` is not a square table of finite numbers.
+
+    Examples:
+        >>> CostMatrix([[0, 1], [5, 0]])(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
+        tensor(-0.7000)
     """
 
     def __init__(self, costs: Sequence[Sequence[float]] | Tensor) -> None:

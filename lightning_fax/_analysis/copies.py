@@ -15,6 +15,7 @@ from lightning_fax._core import draws
 
 _NEAR, _FAR = 12, 36  # the ranks of the neighbours that show the ordinary spacing
 _CHANCE = 1e-3  # that an ordinary neighbour lies as close as a copy must
+_LEAST_DIMENSION = 2.5  # below this, a copy would have to be closer than float32 can tell
 _SAMPLED, _MOST_ROWS = 400, 20_000
 _NOTABLE = 0.05  # the share of validation rows with a copy, from which a note is due
 _CHUNK = 256
@@ -62,7 +63,7 @@ def _radius(distances: Tensor) -> Tensor:
     nearest = distances.topk(_FAR, largest=False).values
     near, far = nearest[:, _NEAR - 1], nearest[:, _FAR - 1]
     growth = float((far / near).log().nanmedian()) / math.log(_FAR / _NEAR)  # one over the local dimension
-    return near * min(0.5, (_CHANCE / _NEAR) ** growth)
+    return near * min(0.5, (_CHANCE / _NEAR) ** growth) if growth < 1 / _LEAST_DIMENSION else 0 * near
 
 
 def _linked(features: Tensor) -> Tensor:

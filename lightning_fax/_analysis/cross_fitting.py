@@ -3,21 +3,25 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_fax._analysis import estimates
-from lightning_fax._analysis.comparison import Comparison, Fit
+from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.folds import FOLDS
+from lightning_fax._analysis.head_weights import HeadWeights
+from lightning_fax._analysis.outcome import Fit, Outcome
 from lightning_fax._analysis.problem import NONE_HELD, Problem
 from lightning_fax._analysis.ranking import Trial, build_comparison
+from lightning_fax._analysis.referral import decided, least_margin, offsets_for_referral
 from lightning_fax._analysis.remedies import METHODS, NO_GROUPS, ON_LOGITS, Remedies, Remedy
 from lightning_fax._analysis.reports import score_rows
 from lightning_fax._analysis.splits import NOT_SCORED, Splits
 from lightning_fax._core import limits
-from lightning_fax._core.checks import UsageError, choice
-from lightning_fax._core.logits import predictions
+from lightning_fax._core.checks import UsageError, choice, number
 from lightning_fax._core.tables import join_truncated, plain
 from lightning_fax.objectives._base import with_group_names
 
@@ -32,12 +36,19 @@ class Results:
     trials: dict[str, Trial]
     fits: dict[str, Fit]
     left_out: dict[str, str]
+    refer: float
 
 
 def asked_methods(methods: str | Sequence[str] | None) -> list[str] | None:
     if methods is None:
         return None
     return [choice("method", name, METHODS) for name in ([methods] if isinstance(methods, str) else methods)]
+
+
+def referred_share(refer: float) -> float:
+    if number("refer", refer, 0) >= 1:
+        raise UsageError(f"`refer` is the share of cases that may go to a person, such as 0.05, but is {refer!r}.")
+    return float(refer)
 
 
 def obstacles(problem: Problem, remedies: Mapping[str, Remedy], asked: Sequence[str] | None) -> dict[str, str]:
@@ -64,15 +75,16 @@ def try_remedies(
     problem: Problem,
     remedies: Mapping[str, Remedy],
     asked: Sequence[str] | None,
+    refer: float,
     progress: Callable[[Iterable[str]], Iterable[str]] = iter,
 ) -> Results:
     """Cross-fit every remedy that can run. One that fails on a fold is left out, unless the user asked for it."""
-    results, shared = Results({}, {}, obstacles(problem, remedies, asked)), Remedies(problem)
+    results, shared = Results({}, {}, obstacles(problem, remedies, asked), refer), Remedies(problem)
     reference = ["as_is"] if problem.splits.validation.logits is not None else []
     names = [name for name in METHODS if name in (*reference, *(asked or METHODS)) and name not in results.left_out]
     for name in progress(names):
         try:
-            results.trials[name], results.fits[name] = _cross_fitted(shared, remedies[name])
+            results.trials[name], results.fits[name] = _cross_fitted(shared, remedies[name], refer, name != "as_is")
         except UsageError as error:
             if asked or name == names[0]:
                 raise
@@ -96,38 +108,93 @@ def compare_results(problem: Problem, results: Results) -> Comparison:
     start = problem.start.to("cpu")
     offsets = {name: fit.head.offsets_from(start) for name, fit in results.fits.items() if name in ON_LOGITS[1:]}
     notes = [*_left_out(results.left_out), *_on_data(problem), *splits.notes]
-    comparison = replace(comparison, _fits=results.fits, _splits=splits)
-    if comparison.best in comparison.test:
-        assert splits.test is not None
-        objective = with_group_names(problem.objective, splits.test_group_names)
-        predicted, rows = results.fits[comparison.best].head.classes_of(splits.test), _rows_of(splits, "test")
-        interval = estimates.interval_of(objective, splits.test.labels, predicted, splits.num_classes, **rows)
-        comparison = replace(comparison, _test_interval=interval)
-        notes += _on_fall(comparison, interval)
-    return replace(comparison, notes=tuple(notes), offsets={name: tuple(o.tolist()) for name, o in offsets.items()})
+    outcome = Outcome(problem, results.fits, comparison.best, results.refer)
+    interval = _on_test(problem, results.fits[comparison.best], estimates.interval_of)
+    fall = _on_fall(comparison, interval) if interval else []
+    scored = {"validation": comparison.validation, "test": comparison.test}
+    referred = {
+        name: 1 - int(scores[comparison.best].support.sum()) / len(getattr(splits, name).labels)
+        for name, scores in scored.items()
+        if scores
+    }
+    return replace(
+        comparison,
+        notes=(*fall, *notes),
+        offsets={name: tuple(values.tolist()) for name, values in offsets.items()},
+        refer=results.refer,
+        _outcome=outcome,
+        _details={"test_interval": interval and list(interval), "falls_on_test": bool(fall), "referred": referred},
+    )
 
 
-def _cross_fitted(shared: Remedies, remedy: Remedy) -> tuple[Trial, Fit]:
+def _cross_fitted(shared: Remedies, remedy: Remedy, refer: float, may_move: bool) -> tuple[Trial, Fit]:
     """Predict each fold with a head that never used it, and then fit the head that uses all rows."""
     began, problem, splits = time.perf_counter(), shared.problem, shared.problem.splits
-    logits = splits.validation.features.new_empty(len(problem.folds), splits.num_classes)
-    on_full = torch.empty_like(problem.folds)
-    for fold in range(FOLDS):
-        head, rows = remedy.fit(shared, frozenset({fold})).head, problem.folds == fold
-        logits[rows] = head.logits_of(splits.validation[rows]).to(logits)
+    unseen, fitted = _OutOfFold(problem), [remedy.fit(shared, frozenset({fold})).head for fold in range(FOLDS)]
+    for fold, head in enumerate(fitted):
+        unseen.add(fold, head)
+
+    def finished(head: HeadWeights, rows: Tensor) -> Fit:
+        """Choose which cases to refer, on the out-of-fold scores of ``rows``."""
+        scores = unseen.like(head)
+        if refer and may_move and problem.objective._has_floors and head.bias is not None:
+            offsets = offsets_for_referral(problem, scores, rows, refer)
+            head, scores = head.shifted(offsets), scores + offsets
+        return Fit(head, scores, least_margin(scores[rows], refer))
+
+    predicted, on_full = torch.empty(2, len(problem.folds), dtype=torch.long)
+    for fold, head in enumerate(fitted):
+        rows, margin = problem.folds == fold, 0.0
+        if refer:
+            head, _, margin = finished(head, ~rows)
+        predicted[rows] = decided(head.logits_of(splits.validation[rows]), margin)
         if splits.full is not None:
-            on_full[rows] = head.classes_of(splits.full[rows])
+            on_full[rows] = decided(head.logits_of(splits.full[rows]), margin)
     head, unmet = remedy.fit(shared, NONE_HELD)
-    test = None
-    if splits.test is not None and (splits.test_group_names or not problem.objective.needs_groups):
-        objective, predicted = (
-            with_group_names(problem.objective, splits.test_group_names),
-            head.classes_of(splits.test),
-        )
-        test = score_rows(objective, splits.test.labels, predicted, splits.num_classes, **_rows_of(splits, "test"))
+    fit = finished(head, problem.usable(NONE_HELD))
+    final = problem.scores(decided(fit.out_of_fold, fit.least_margin)) if refer else unmet or problem.scores_of(head)
     views = {} if splits.full is None else {"full": problem.scores(on_full)}
-    trial = Trial(predictions(logits), time.perf_counter() - began, test, unmet or problem.scores_of(head), views)
-    return trial, Fit(head.to("cpu"), logits)
+    trial = Trial(
+        predicted, time.perf_counter() - began, _on_test(problem, fit, partial(score_rows, test=True)), final, views
+    )
+    return trial, fit._replace(head=fit.head.to("cpu"))
+
+
+class _OutOfFold:
+    """Each validation row's scores from the head of its fold.
+
+    The folds' heads differ in their offsets and their scale, and so does the final one. The scores are kept without
+    either, so that they can stand for what any of those heads would give on new rows.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._scores = problem.splits.validation.features.new_empty(len(problem.folds), problem.splits.num_classes)
+
+    def add(self, fold: int, head: HeadWeights) -> None:
+        scores, rows = self._problem.logits(head), self._problem.folds == fold
+        centre, spread = self._moments(scores)
+        self._scores[rows] = ((scores[rows] - centre) / spread).to(self._scores)
+
+    def like(self, head: HeadWeights) -> Tensor:
+        centre, spread = self._moments(self._problem.logits(head))
+        return (self._scores * spread + centre).to(self._scores)
+
+    @staticmethod
+    def _moments(scores: Tensor) -> tuple[Tensor, float]:
+        finite = scores.nan_to_num(0, 0, 0)
+        centre = finite.mean(0)
+        return centre, float((finite - centre).var(1).mean().sqrt()) or 1.0
+
+
+def _on_test(problem: Problem, fit: Fit, measure: Callable[..., Any]) -> Any:
+    """Return ``score_rows`` or ``interval_of`` for the test data, or None where that cannot be scored."""
+    splits = problem.splits
+    if splits.test is None or (problem.objective.needs_groups and not splits.test_group_names):
+        return None
+    objective = with_group_names(problem.objective, splits.test_group_names)
+    predicted = decided(fit.head.logits_of(splits.test), fit.least_margin)
+    return measure(objective, splits.test.labels, predicted, splits.num_classes, **_rows_of(splits, "test"))
 
 
 def _rows_of(splits: Splits, name: str) -> dict[str, Any]:

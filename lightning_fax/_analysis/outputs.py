@@ -27,6 +27,8 @@ class Outputs:
         logits: N by K logits or probabilities, or one logit a row for two classes.
         features: N by D embeddings, such as the input of the model's last layer.
         groups: Each row's site, device or sex, as an integer or a string. The columns of a table are crossed.
+        overlapping_groups: Whether a row may be in several groups. ``groups`` is then a table of flags, or a list of
+            groups for each row.
         keep_together: Each row's patient, user or day. Rows with the same value are not treated as independent.
 
     Raises:
@@ -34,7 +36,14 @@ class Outputs:
     """
 
     def __init__(
-        self, labels: Any, *, logits: Any = None, features: Any = None, groups: Any = None, keep_together: Any = None
+        self,
+        labels: Any,
+        *,
+        logits: Any = None,
+        features: Any = None,
+        groups: Any = None,
+        overlapping_groups: bool = False,
+        keep_together: Any = None,
     ) -> None:
         given = {"logits": logits, "features": features, "groups": groups, "keep_together": keep_together}
         for name, values in given.items():
@@ -43,7 +52,7 @@ class Outputs:
         self.labels = _labels(labels)
         self.logits = None if logits is None else as_logits(logits)
         self.features = None if features is None else as_features(features)
-        self.groups = None if groups is None else named([groups], Layout())
+        self.groups = None if groups is None else named([groups], Layout(overlapping_groups=overlapping_groups))
         self.keep_together = None if keep_together is None else unit_values(keep_together)
         self._logit_names = [str(name) for name in getattr(logits, "columns", ())]
         self._index: Tensor | None = None  # each row's place in its data set, where the rows were read from one

@@ -68,6 +68,8 @@ def build_comparison(
         {key: {name: trial.views[key] for name, trial in trials.items() if key in trial.views} for key in views},
         tuple(notes),
         estimate=found.estimate,
+        verdicts={name: _verdict(validation[name], final[name]) for name in trials} if has_floors else {},
+        _final=final[best] if has_floors else None,
         _apply=apply,
     )
 
@@ -83,6 +85,15 @@ def _eligible(validation: Mapping[str, Scores], final: Mapping[str, Scores]) -> 
     if "as_is" in eligible and not validation["as_is"].violation:
         return [name for name in eligible if not validation[name].violation]
     return eligible
+
+
+def _verdict(unseen: Scores, final: Scores) -> str:
+    """Judge the final model. Its scores may flatter, so "holds" needs the agreement of rows that it had not seen."""
+    verdicts = {check.verdict for check in final.constraints}
+    if "missed" in verdicts or (final.violation and verdicts <= {"holds"}):
+        return "missed"
+    agrees = all(c.verdict != "missed" if c.confidence else c.verdict == "holds" for c in unseen.constraints)
+    return "holds" if verdicts == {"holds"} and agrees else "not confirmed"
 
 
 def interval_of(objective: Objective, scores: Scores) -> tuple[float, float]:

@@ -2,27 +2,31 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.ranking import interval_of
+from lightning_fax._analysis.rule import CHECKPOINT_KEY, Rule
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
-from lightning_fax._extract.runner import running
+from lightning_fax._extract.applying import NotApplicable
 from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.wrapper import unwrapped
+from lightning_fax._render import comparison as render
 from lightning_fax._render.page import Page
-from lightning_fax._workflows.compare import compare
-from lightning_fax.objectives import Objective
+from lightning_fax._render.summary import shown_split
+from lightning_fax._workflows.compare import compare_source
+from lightning_fax._workflows.sources import Source
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._listing import is_image_file
 
-_SUFFIXES = (".ckpt", ".pt", ".pth")
+_CHECKPOINTS = (".ckpt", ".pt", ".pth")
+_OTHER_KINDS = (".onnx", ".pt2", ".safetensors", ".html", ".csv", ".yaml")
 _EXAMPLE = (
     "lightning-fax compare --config train.yaml --ckpt_path trained.ckpt --objective accuracy \\\n"
     '      --require "recall[melanoma]>=0.9" --out report.html --save tuned.ckpt'
@@ -32,7 +36,20 @@ _EXAMPLE = (
 class _Compare(Assessment):
     def add_own_arguments(self) -> None:
         super().add_own_arguments()
-        self.add_own("--save", type=str | None, metavar="FILE", help="Where to save the best, as a checkpoint.")
+        self.add_own(
+            "--save",
+            type=str | None,
+            metavar="FILE",
+            help="Where to save the best: FILE.ckpt is the changed model with its decision rule, and FILE.json is "
+            "the rule alone, for the model as it is.",
+        )
+        self.add_own(
+            "--refer",
+            type=float,
+            default=0.0,
+            metavar="SHARE",
+            help="The share of cases that may go to a person, such as 0.05. All scores then describe the rest.",
+        )
         self.add_own("--methods", metavar="A,B", help="Try only these remedies, such as offsets,refit.")
         self.add_own("--head", type=str | None, metavar="NAME", help="The last layer's name, if it cannot be found.")
 
@@ -48,44 +65,61 @@ def main(arguments: Sequence[str]) -> None:
     with noting_warnings() as cautions:
         cli.restore("val")
         objective, head = cli.objective(cli.loader("val")), config["head"] or cli.selmix_setting("head")
-        comparison = compare(model, cli.data, objective, methods=methods, head=head, trainer=cli.trainer)
+        source = Source(model, cli.data, cli.trainer, None)
+        comparison = compare_source(source, objective, methods, config["refer"], head)
         show(comparison)
-        comparison.apply(model)
+        page = _page_of(comparison, source, cli)
+    try:
         if save is not None:
-            if isinstance(model, ImageClassifier):
-                model.setup("fit")  # its head now suits this data's image size
-            with atomic_write(save, cli.inputs) as draft:
-                torch.save(checkpoints.updated(cli.checkpoint, model, unwrapped(cli.data)), draft)
-            show(f"Saved {save}")
-        page = _page_of(comparison, objective, cli)
-    if save is not None:
-        page = dataclasses.replace(page, facts={"Saved as": save, **page.facts})
-    cli.save_page(page, cautions)
+            _save(comparison, save, cli)
+            page = dataclasses.replace(page, facts={"Saved as": save, **page.facts})
+    finally:  # the page is still true of a model that could not be changed or saved
+        cli.save_page(page, cautions)
     if not comparison.floors_met.get(comparison.best, True):
         raise SystemExit(FLOORS_BROKEN)
 
 
-def _page_of(comparison: Comparison, objective: Objective, cli: Assessment) -> Page:
-    """Add the samples, which a ``Comparison`` does not hold. The model has the best head by now."""
-    loader, focusing = cli.loader("test" if comparison.test else "val"), focusing_of(cli.data)
-    is_swapped = comparison.view == "swapped" and not comparison.test  # test data is scored as it is
-    show_data = cli.config["thumbnails"]
-    with running(cli.model, cli.trainer, cli.data) as runner:
-        mistakes = WorstMistakes(loader, runner.layout, show_data)
-        view = focusing.swapper(loader, runner.transferred) if focusing and is_swapped else None
-        for read in runner.read(loader, "Finding mistakes", view):
-            mistakes(read)
-        pictures = examples(runner, focusing, cli.loader("val")) if focusing and show_data else {}
-    page = dataclasses.replace(comparison._as_page(), mistakes=mistakes.found(), examples=pictures)
-    if comparison.test:
-        page = dataclasses.replace(page, interval=interval_of(objective, comparison.test[comparison.best]))
-    return page
+def _save(comparison: Comparison, save: str, cli: Assessment) -> None:
+    if Path(save).suffix.lower() == ".json":
+        comparison.rule().save(save)
+    else:
+        try:
+            rule = comparison.apply(cli.model)
+        except NotApplicable as error:
+            raise UsageError(
+                f"{save} was not written. {error.cause} Save the decision rule alone, with `--save rule.json`."
+            ) from error
+        assert rule is not None
+        if isinstance(cli.model, ImageClassifier):
+            cli.model.setup("fit")  # its head now suits this data's image size
+        changed = checkpoints.updated(cli.checkpoint, cli.model, unwrapped(cli.data))
+        with atomic_write(save, cli.inputs) as draft:
+            torch.save({**changed, CHECKPOINT_KEY: rule._stored()}, draft)
+    show(f"Saved {save}")
+
+
+def _page_of(comparison: Comparison, source: Source, cli: Assessment) -> Page:
+    """Add the samples, which a ``Comparison`` does not hold. They are loaded again, but the model does not run."""
+    assert comparison._outcome is not None
+    name, _ = shown_split(comparison)
+    split, show_data = {"validation": "val", "test": "test"}[name], cli.config["thumbnails"]
+    mistakes = WorstMistakes(source.loaders[split], source.layout, show_data)
+    for read in source.replayed(split, comparison._outcome.best_scores(name)):
+        mistakes(read)
+    pictures = {}
+    if (focusing := focusing_of(cli.data)) and show_data:
+        with source.run(cli.model) as runner:
+            pictures = examples(runner, focusing, source.loaders["val"])
+    return dataclasses.replace(render.page(comparison), mistakes=mistakes.found(), examples=pictures)
 
 
 def _check_save(save: str, cli: Assessment) -> None:
-    """The data may read any file, so only a checkpoint is ever replaced."""
+    """The data may read any file, so only a checkpoint or a rule is ever replaced."""
     target = check_output(save, cli.inputs)
     if target == check_output(cli.config["out"]):
         raise UsageError("`--save` and `--out` name the same file. Give each its own.")
-    if is_image_file(target.name) or (target.exists() and target.suffix.lower() not in _SUFFIXES):
-        raise UsageError(f"`--save` writes a checkpoint, and {save} names another kind of file. End it with .ckpt.")
+    suffix = target.suffix.lower()
+    if suffix == ".json" and target.exists():
+        Rule.load(target)
+    elif is_image_file(target.name) or suffix in _OTHER_KINDS or (target.exists() and suffix not in _CHECKPOINTS):
+        raise UsageError(f"`--save` writes a .ckpt or a .json file, and {save} names another kind of file.")

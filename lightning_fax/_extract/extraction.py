@@ -87,7 +87,7 @@ class Extraction:
     def find_head(self, name: str | None, pool_size: int = 0, with_training: bool = True) -> None:
         """Find the head from the first batches, and refuse at once if its features would not fit in memory."""
         with seeded(0):
-            batches = list(itertools.islice(self.loaders["val"] or (), _FIRST_BATCHES))
+            batches = list(() if self.loaders["val"] is None else itertools.islice(self.loaders["val"], _FIRST_BATCHES))
         if not batches:
             raise UsageError("The choice is made on validation data, but the validation loader gave no batch.")
         self.head, self.no_head = find_explaining_head(self.model, name, self.run, batches)
@@ -182,6 +182,17 @@ class Extraction:
                 nearest = split.index[torch.cat([lead.argsort()[:_NEAREST_ROWS] for lead in leads])].unique()
                 probes += batches_at(plan.loader, (rows.tolist() for rows in nearest.split(len(plan.indices[0]))))
         return Applier(self.model, self.head, heads, self.run, probes)
+
+    def replayed(self, split: str, logits: Tensor) -> Iterator[Read]:
+        """Load a split's batches again, and give each its rows of ``logits``. The model does not run."""
+        with self.run(self.model) as runner, seeded(0):
+            loader, done = self.passes[split].loader, 0
+            swap = self._focusing.swapper(loader, runner.transferred) if self._focusing and split == "val" else None
+            for batch in map(runner.transferred, Reader(runner).plan(loader, split).batches):
+                labels = labels_of(self.layout.targets(batch)).cpu()
+                kept = is_counted(labels, self._ignored_labels)
+                rows = slice(done, done := done + int(kept.sum()))
+                yield Read(labels[kept], logits[rows], None, swap(batch) if swap else batch, kept=kept)
 
     def progress(self, items: Iterable[Any], title: str, total: int | None = None) -> Any:
         with self.run(self.model) as runner:

@@ -191,8 +191,8 @@ class _Rows(NamedTuple):
         return _Rows(*(values.clone() if isinstance(values, Tensor) else values for values in cut))
 
     def outputs(self) -> Outputs:
-        outputs = Outputs(self.labels, logits=self.logits, features=self.features, groups=self.groups)
-        outputs.keep_together, outputs._index = self.units, self.places
+        outputs = Outputs(self.labels, logits=self.logits, features=self.features)
+        outputs.groups, outputs.keep_together, outputs._index = self.groups, self.units, self.places
         return outputs
 
 

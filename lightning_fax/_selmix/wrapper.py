@@ -39,6 +39,7 @@ class SelMixDataModule(Wrapper):
         groups: In place of ``group_key``: each sample's group, as ``{"train": ..., "val": ..., "test": ...}`` or one
             split's list alone. By default, a data set's own ``groups``.
         group_names: The names of groups 0, 1 and so on.
+        overlapping_groups: Whether a sample may be in several groups. Its groups are then a row of flags or a list.
         keep_together: The patient, user or day that each sample is from: a batch field, or values in the form of
             ``groups``. Folds, intervals and ``confidence`` then treat the rows of one patient as dependent. By
             default, a data set's own ``keep_together``.
@@ -61,6 +62,7 @@ class SelMixDataModule(Wrapper):
         group_key: int | str | Sequence[int | str] | None = None,
         groups: Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
         group_names: Sequence[str] | None = None,
+        overlapping_groups: bool = False,
         keep_together: int | str | Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
         drop_keys: int | str | Sequence[int | str] = (),
     ) -> None:
@@ -73,6 +75,7 @@ class SelMixDataModule(Wrapper):
             inner if layout == Layout() else layout,
             drop_keys=tuple(dict.fromkeys((*inner.drop_keys, *as_keys(drop_keys)))),
             class_names=names,
+            overlapping_groups=overlapping_groups,
             keep_together=by_split(keep_together),
             **grouping(group_key, groups, group_names),
         )

@@ -11,7 +11,13 @@ from torch import nn
 
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.copies import with_copies_checked
-from lightning_fax._analysis.cross_fitting import asked_methods, compare_results, obstacles, try_remedies
+from lightning_fax._analysis.cross_fitting import (
+    asked_methods,
+    compare_results,
+    obstacles,
+    referred_share,
+    try_remedies,
+)
 from lightning_fax._analysis.outputs import Outputs
 from lightning_fax._analysis.problem import Problem
 from lightning_fax._analysis.remedies import METHODS, ON_LOGITS, ONLY_LOGITS, REMEDIES
@@ -30,6 +36,7 @@ def compare(
     objective: Objective | Callable[..., Any] | str = "mean_recall",
     *,
     methods: str | Sequence[str] | None = None,
+    refer: float = 0.0,
     head: str | None = None,
     trainer: Trainer | None = None,
     forward: Callable[..., Any] | None = None,
@@ -57,6 +64,8 @@ def compare(
         objective: An ``Objective``, its name or a function.
         methods: Some of "logit_adjustment", "offsets", "balanced", "reweighted", "refit", "dfr" and "selmix". By
             default, all that can run. The untouched model, "as_is", is always scored.
+        refer: The share of cases that may go to a person, such as 0.05. Those nearest the decision boundary are
+            referred, and the objective and its requirements are scored on the rest.
         head: The name of the layer that gives the logits. By default, it is found from the first batches.
         trainer: Gives the device, the precision and the progress bar. By default, one device. If its processes are
             running, all must call this, and they share the pass over the data.
@@ -68,14 +77,16 @@ def compare(
     Raises:
         ValueError: If there is too little validation data, or a method in ``methods`` cannot run.
     """
-    return compare_source(Source(model, datamodule, trainer, forward), objective, methods, head)
+    return compare_source(Source(model, datamodule, trainer, forward), objective, methods, refer, head)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def compare_source(source: Source, objective: Any, methods: str | Sequence[str] | None, head: str | None) -> Comparison:
+def compare_source(
+    source: Source, objective: Any, methods: str | Sequence[str] | None, refer: float, head: str | None
+) -> Comparison:
     """Do what ``compare`` does. The caller keeps the source, and with it the way back to single samples."""
-    resolved, asked = as_objective(objective), asked_methods(methods)
+    resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
     needs_features = not set(asked or METHODS) <= set(ON_LOGITS)
     splits = source.read_validation(head, needs_features)
     remedies = {name: remedy.explaining(ONLY_LOGITS, source.no_head) for name, remedy in _REMEDIES.items()}
@@ -83,7 +94,7 @@ def compare_source(source: Source, objective: Any, methods: str | Sequence[str] 
     splits = source.with_test(source.read_training(splits, resolved.needs_groups, needs_features))
 
     problem = Problem.of(resolved, with_copies_checked(splits), source.weights())
-    results = try_remedies(problem, remedies, asked, partial(source.progress, title="Remedies"))
+    results = try_remedies(problem, remedies, asked, refer, partial(source.progress, title="Remedies"))
     if source.shared:
         results = source.trainer.strategy.broadcast(results)
     heads = {name: fit.head for name, fit in results.fits.items()} | {"as_is": problem.start.to("cpu")}
@@ -100,6 +111,7 @@ def compare_outputs(
     test: Outputs | None = None,
     methods: str | Sequence[str] | None = None,
     class_names: Sequence[str] | None = None,
+    refer: float = 0.0,
 ) -> Comparison:
     """Try every cheap remedy on saved logits or embeddings, from any framework, and return how each did.
 
@@ -119,6 +131,7 @@ def compare_outputs(
         methods: As in ``compare``.
         class_names: The name of each column of the logits. Where the labels are names, the default is the columns of
             a table of logits, or else the sorted labels.
+        refer: As in ``compare``.
 
     Returns:
         The scores of each remedy, which print as a table.
@@ -126,7 +139,7 @@ def compare_outputs(
     Raises:
         ValueError: If the splits do not fit together, or a method in ``methods`` cannot run.
     """
-    resolved, asked = as_objective(objective), asked_methods(methods)
+    resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
     splits = splits_of(validation, train, test, class_names, resolved.needs_groups)
     problem = Problem.of(resolved, with_copies_checked(splits))
-    return compare_results(problem, try_remedies(problem, _REMEDIES, asked))
+    return compare_results(problem, try_remedies(problem, _REMEDIES, asked, refer))

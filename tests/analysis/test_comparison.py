@@ -9,7 +9,8 @@ from sklearn.metrics import balanced_accuracy_score
 
 from lightning_fax import Comparison, objectives
 from lightning_fax._analysis.ranking import Trial, build_comparison
-from lightning_fax._analysis.reports import score
+from lightning_fax._analysis.reports import score, score_rows
+from lightning_fax._render.summary import summary
 
 LABELS = torch.arange(1000) % 2
 ROWS = torch.arange(1000)
@@ -36,7 +37,7 @@ def test_the_bootstrap_is_paired():
     found = comparison(nested=wrong_at(ROWS < 215), apart=wrong_at(ROWS >= 785), ours=wrong_at(ROWS < 200))
     assert (found.best, found.tied) == ("ours", ("apart",))
     assert "cannot tell apart from ours" in str(found)
-    assert "accuracy 0.785 -> 0.800" in str(found)
+    assert "it raises mean recall from 0.785 to 0.800" in str(found)
 
 
 def test_of_equal_values_the_most_accurate_is_best_and_then_the_first():
@@ -63,10 +64,10 @@ def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
     )
     assert found.best == "just_missed"
     assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
-    assert "recall of b is 0.890 (floor 0.900, BROKEN)" in str(found)
+    assert "recall of b is 0.890, against at least 0.900: missed" in str(found)
     nearest = comparison(objective, far=wrong_at((ROWS < 300) & (LABELS == 1)), near=wrong_at(ROWS < 200))
     assert nearest.best == "near"
-    assert "No method meets the floors" in str(nearest)
+    assert "no method meets the requirements" in summary(nearest)
 
 
 def test_files_hold_it_all_and_names_stay_text(tmp_path):
@@ -79,7 +80,7 @@ def test_files_hold_it_all_and_names_stay_text(tmp_path):
     assert [(row["method"], row["worst_class"]) for row in rows] == [("'@x", "<b>é"), ("<i>", "'=1+1")]
     assert float(rows[0]["validation_accuracy"]) == 0.999
     assert "<i>" not in found._repr_html_()
-    assert "<td>&lt;i&gt;</td>" in found._repr_html_()
+    assert ">&lt;i&gt;</th>" in found._repr_html_()
     with pytest.raises(ValueError, match=r"\.json, \.csv"):
         found.save(tmp_path / "c.xlsx")
     with pytest.raises(ValueError, match="no weights"):
@@ -92,21 +93,34 @@ def test_a_class_that_is_always_found_still_has_an_interval():
     assert found.intervals["perfect"][0] < 0.8
 
 
-@pytest.mark.parametrize(("hits", "test_hits"), [(6, 10), (10, 7), (10, 10)])
-def test_a_floor_that_is_broken_on_unseen_rows_is_never_just_called_met(hits, test_hits):
-    def scores(found):
-        return score(objective, torch.tensor([[10, 0], [10 - found, found]]))
+@pytest.mark.parametrize(
+    ("final", "unseen", "test", "verdict", "advice"),
+    [
+        (990, 990, 905, "holds", "It can be shipped"),
+        (990, 990, 899, "holds", "missed on the test data"),
+        (905, 905, 990, "not confirmed", "if the requirements are strict"),
+        (990, 880, 990, "not confirmed", "if the requirements are strict"),
+        (890, 890, 990, "missed", "no method meets the requirements"),
+    ],
+)
+def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test, verdict, advice):
+    labels = torch.arange(2000) // 1000
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
 
-    objective, labels = (
-        objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)]),
-        torch.arange(20) // 10,
-    )
-    trial = Trial((torch.arange(20) >= 20 - hits).long(), 0, scores(test_hits), final=scores(10))
+    def predicted(hits):
+        return (torch.arange(2000) >= 2000 - hits).long()
+
+    on_test = score_rows(objective, labels, predicted(test), 2, test=True)
+    trial = Trial(predicted(unseen), 0, on_test, final=score_rows(objective, labels, predicted(final), 2))
     found = build_comparison(objective, {"offsets": trial}, labels, 2)
-    assert found.floors_met == {"offsets": True}
-    assert ("only as tuned" in found._table()[1][0]) == (hits < 9)
-    for where, n in {"unseen validation rows": hits, "the test data": test_hits}.items():
-        assert f"On {where}, recall of class 1 is {n / 10:.3f} (floor 0.900, {'BROKEN' if n < 9 else 'met'})" in str(
-            found
-        )
-        assert (f"on {where}, recall of class 1" in str(found._as_page().warnings)) == (n < 9)
+    assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": verdict != "missed"})
+    assert advice in summary(found)
+    assert f"On validation rows that it had not seen, recall of class 1 is {unseen / 1000:.3f}" in str(found)
+    assert f"On the test data, recall of class 1 is {test / 1000:.3f}" in str(found)
+
+
+def test_a_remedy_that_misses_on_unseen_rows_cannot_beat_an_untouched_model_that_does_not():
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
+    met = score(objective, torch.tensor([[5, 5], [1, 9]]))
+    tuned = Trial(wrong_at((ROWS < 120) & (LABELS == 1)), 0, final=met)
+    assert comparison(objective, as_is=wrong_at((ROWS < 600) & (LABELS == 0)), offsets=tuned).best == "as_is"

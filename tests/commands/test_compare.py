@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
+from lightning_fax._analysis.rule import CHECKPOINT_KEY, Rule
 from lightning_fax.recipes import ImageFolders
 from tests.commands.running import run, write_config
 from tests.commands.test_report import NAMES, recalls
@@ -31,7 +32,7 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     tuned, page = Net.load_from_checkpoint("out/tuned.ckpt"), Read("report.html")
     assert page.column("classes", "Recall") == recalls(tuned, Data().val_set)
     assert page.column("classes", "Before") == recalls(Net.load_from_checkpoint("net.ckpt"), Data().val_set)
-    assert [state == "broken" for state in page.column("remedies", "Floors").values()] == [True, False, False]
+    assert [state == "missed" for state in page.column("remedies", "Requirements").values()] == [True, False, False]
     counts, mistakes = confusion_of(tuned, Data().val_set), page.rows["mistakes"][1:]
     assert counts[2, 2] >= 0.95 * 50
     assert mistakes and all(counts[NAMES.index(true), NAMES.index(taken)] for _, true, taken, _ in mistakes)
@@ -43,8 +44,38 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
 
 def test_floors_that_nothing_meets_give_status_3_and_both_files():
     assert compare("--require", "recall>=0.999", "--save", "tuned.ckpt") == 3
-    assert "No method meets the floors" in Read("report.html").text[""]
+    assert "no method meets the requirements" in Read("report.html").text[""]
     assert torch.load("tuned.ckpt")["state_dict"].keys() == Net().state_dict().keys()
+
+
+def test_the_checkpoint_and_the_json_file_carry_the_rule():
+    assert compare("--refer", 0.2, "--save", "tuned.ckpt") == 0
+    inputs = Data().val_set.tensors[0]
+    stored = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(
+        Net.load_from_checkpoint("tuned.ckpt").eval()(inputs)
+    )
+    assert f"It refers {stored.referred.double().mean():.1%} of the test cases" in Read("report.html").text[""]
+    assert 0.1 < stored.referred.double().mean() < 0.3
+    assert run("compare", *GIVEN, "--methods", "offsets", "--save", "rule.json") == 0
+    classes = Rule.load("rule.json")(Net.load_from_checkpoint("net.ckpt").eval()(inputs)).classes
+    accuracy = (classes == Data().val_set.tensors[1]).double().mean()
+    assert f"Accuracy{accuracy:.3f}" in Read("report.html").text[""]
+
+
+class NoBias(Net):
+    def __init__(self):
+        super().__init__(bias=False)
+
+    def forward(self, x):
+        return 5 * torch.nn.functional.normalize(self.body(x)) @ self.head.weight.T
+
+
+def test_a_model_that_cannot_be_changed_still_gets_its_page():
+    write_config({"class_path": "tests.commands.test_compare.NoBias"})
+    torch.save(NoBias().state_dict(), "net.ckpt")
+    assert run("compare", *GIVEN) == 0 and "Use " in Read("report.html").text[""]
+    assert "--save rule.json" in run("compare", *GIVEN, "--save", "tuned.ckpt", "--out", "second.html")
+    assert Path("second.html").exists() and not Path("tuned.ckpt").exists()
 
 
 def test_a_focus_ranks_by_the_swapped_view():

@@ -34,7 +34,7 @@ def test_the_page_holds_the_numbers_worked_by_hand():
     assert page.column("classes", "Precision")["bee"] == "0.833"
     assert page.column("groups", "Accuracy") == {"south": "0.750", "north": "0.850"}
     assert ["bee in south", "too few 10", "0.100", "0.600", "0.31 to 0.83", ""] in page.rows["groups"]
-    assert page.rows["floors"][1] == ["recall of bee", "at least 0.8", "0.300", "0.7500", "broken"]
+    assert page.rows["floors"][1] == ["recall of bee", "at least 0.8", "0.300", "0.7500", "0.53 to 0.89", "missed"]
     assert page.rows["confusion"][1:] == [["bee taken for ant", "5", "25%"], ["ant taken for bee", "3", "15%"]]
     assert "No round met" in page.text[""] and "optimistic" in page.text[""]
 
@@ -81,7 +81,7 @@ def test_a_floor_that_holds_on_validation_data_alone_is_warned_of():
     labels, objective = torch.arange(200) % 2, Constrained("accuracy", [RecallAtLeast(0.9, classes=1)])
     trial = Trial(labels, 1, test=score(objective, torch.tensor([[9, 1], [3, 7]])))
     build_comparison(objective, {"as_is": trial}, labels, 2).save("page.html")
-    assert "on the test data, recall of class 1 is 0.7000" in Read("page.html").text[""]
+    assert "On the test data, recall of class 1 is 0.700" in Read("page.html").text[""]
 
 
 def test_a_report_of_the_first_release_is_saved():

@@ -1,12 +1,13 @@
 """The page's drawings, as inline SVG, which stays sharp in print."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from lightning_fax._core.tables import short_names
+from lightning_fax._core.tables import plain, short_names
 from lightning_fax._render.page.markup import Markup, element
 
 _RIGHT, _WRONG = "#0072b2", "#d55e00"
+_COLOURS = (_RIGHT, _WRONG, "#8a94a0")
 _WITH_COUNTS = 24  # classes up to which a cell of the matrix has room for its count
 _MATRIX_WIDTH = 920
 
@@ -98,3 +99,44 @@ def curve(values: Sequence[float], broken: Sequence[bool], best: int) -> Markup:
         role="img",
         aria_label="The objective in each round",
     )
+
+
+def lines(
+    series: Mapping[str, Sequence[Sequence[float]]],
+    x_title: str,
+    y_title: str,
+    marked: float | None = None,
+    diagonal: bool = False,
+) -> Markup:
+    """Curves through points (x, y), the first one in blue. ``marked`` is an x to draw a dashed line at."""
+    points = [(0, 0), (1, 1)] if diagonal else [point for curve in series.values() for point in curve]
+    (left, right), (low, high) = ((min(values), max(values)) for values in zip(*points, strict=True))
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        return 70 + 370 * (x - left) / ((right - left) or 1), 235 - 220 * (y - low) / ((high - low) or 1)
+
+    parts = [element("path", d="M70 235L440 15", class_="marker")] if diagonal else []
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        x, y = left + share * (right - left), low + share * (high - low)
+        across, up = 70 + 370 * share, 235 - 220 * share
+        parts += [
+            element("path", d=f"M65 {up}H445M{across} 10V240", class_="grid"),
+            element("text", f"{y:.{2 if diagonal else 3}f}", x=60, y=up, text_anchor="end"),
+            element("text", f"{x:.2f}", x=across, y=251, text_anchor="middle"),
+        ]
+    if marked is not None:
+        parts.append(element("path", d=f"M{at(marked, low)[0]:.1f} 10V240", class_="marker"))
+    for number, ((title, curve), colour) in reversed(list(enumerate(zip(series.items(), _COLOURS, strict=False)))):
+        placed = [at(*point) for point in curve]
+        path = "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in placed)
+        parts += [element("path", d=path, fill="none", stroke=colour, stroke_width=2)] if placed else []
+        parts += [element("circle", cx=x, cy=y, r=3, fill=colour) for x, y in placed]
+        if len(series) > 1:
+            key = element("circle", cx=82, cy=26 + 17 * number, r=4, fill=colour)
+            parts += [key, element("text", title, x=92, y=26 + 17 * number)]
+    parts += [
+        element("text", plain(x_title, 60), x=255, y=271, text_anchor="middle"),
+        element("text", plain(y_title, 36), x=-125, y=10, transform="rotate(-90)", text_anchor="middle"),
+    ]
+    label = f"{y_title} against {x_title}"
+    return element("svg", parts, viewBox="0 0 460 282", class_="lines", role="img", aria_label=label)

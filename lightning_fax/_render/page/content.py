@@ -36,6 +36,7 @@ class Page:
         title: The heading.
         scores: The ``Scores`` of the classifier that the page is about.
         data: What they were measured on, such as "test data".
+        summary: The paragraph that the page opens with.
         before: The ``Scores`` to set them against, on the same data.
         interval: The 95% interval of the objective.
         facts: Where it all came from, such as the checkpoint.
@@ -53,6 +54,7 @@ class Page:
     title: str
     scores: Stored
     data: str
+    summary: str | None = None
     before: Stored | None = None
     interval: Sequence[float] | None = None
     facts: Mapping[str, str] = field(default_factory=dict)

@@ -5,17 +5,20 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from lightning_fax._render.page import sections
+from lightning_fax._render.page import decisions, sections
 from lightning_fax._render.page.content import Page
 from lightning_fax._render.page.markup import Markup, element, name
 
 _SECTIONS = {
-    "Floors": sections.floors,
+    "Requirements": sections.floors,
+    "Other levels": decisions.levels,
     "Remedies": sections.remedies,
     "Rounds": sections.rounds,
     "Focus views": sections.views,
     "Classes": sections.classes,
     "Groups": sections.groups,
+    "Probabilities": decisions.probabilities,
+    "Cases for a person": decisions.referral,
     "Confusion matrix": sections.confusion,
     "Worst mistakes": sections.mistakes,
 }

@@ -10,6 +10,7 @@ from lightning_fax._core import rates
 from lightning_fax._render.page import charts
 from lightning_fax._render.page.content import Page, Stored
 from lightning_fax._render.page.markup import Markup, aside, element, lead, name, number, row, span, table
+from lightning_fax._render.summary import METHODS
 from lightning_fax.objectives._base import NO_SAMPLES
 
 Parts = Iterator[Markup]
@@ -18,16 +19,7 @@ _ROWS = 200
 _CELLS = 60
 _MATRIX = 120
 _CONFUSIONS = 10
-_METHODS = {
-    "as_is": "the model as it was trained",
-    "logit_adjustment": "less the classes' log frequencies",
-    "offsets": "one tuned number added to each class",
-    "balanced": "last layer retrained on balanced classes",
-    "reweighted": "last layer retrained with more weight on the weak cells",
-    "refit": "last layer fitted anew, regularised",
-    "dfr": "last layer fitted to balanced cells of the validation data",
-    "selmix": "last layer fine-tuned by SelMix",
-}
+_VERDICTS = ["missed", "not confirmed", "holds"]
 _VIEWS = {
     "full": "the inputs as they are",
     "focused": "with what the focus removes taken out",
@@ -61,6 +53,8 @@ def headline(page: Page) -> Parts:
         tiles.append(tile("Mean recall", _mean_recall(scores), None, _mean_recall(before) if before else None))
     lowest = scores["recall"][worst], scores["interval"][worst], before["recall"][worst] if before else None
     tiles.append(tile(["Lowest recall: ", name(page.names[worst], 40)], *lowest))
+    if page.summary:
+        yield element("p", page.summary, class_="summary")
     yield element("div", tiles, class_="tiles")
     yield from (element("p", warning, class_="warning") for warning in page.warnings)
     yield from map(lead, page.notes)
@@ -69,23 +63,25 @@ def headline(page: Page) -> Parts:
 def floors(page: Page) -> Parts:
     if not (checks := page.scores["constraints"]):
         return
-    broken = sum(not check["met"] for check in checks)
-    tightest = sorted(checks, key=lambda check: abs(check["value"] - check["floor"]) * (1 if check["met"] else -1))
-    before = {check["name"]: check["value"] for check in page.before["constraints"]} if page.before else {}
+    checks = sorted(checks, key=lambda check: (_VERDICTS.index(check["verdict"]), abs(check["value"] - check["floor"])))
+    before = {check["subject"]: check["observed"] for check in page.before["constraints"]} if page.before else {}
     yield lead(
-        f"{len(checks) - broken} of {len(checks)} met on the {page.data}.", _cut(len(checks), _CELLS, "tightest")
+        f"On the {page.data}. A requirement holds, is not confirmed (met, but within the noise) or is missed.",
+        " Test data is judged by its own value." if page.data.startswith("test") else "",
+        _cut(len(checks), _CELLS, "tightest"),
     )
     rows = (
         row(
-            name(check["name"], 120),
+            name(check["subject"], 120),
             f"at {'most' if check['at_most'] else 'least'} {check['floor']:.4g}",
-            *([number(before.get(check["name"]))] if before else []),
-            "unknown" if check["name"].endswith(NO_SAMPLES) else f"{check['value']:.4f}",
-            _state("met" if check["met"] else "BROKEN"),
+            *([aside(number(before.get(check["subject"])))] if before else []),
+            "unknown" if check["name"].endswith(NO_SAMPLES) else f"{check['observed']:.4f}",
+            check["interval"] and span(check["interval"]),
+            [_state(check["verdict"]), check["rows_needed"] and aside(f" needs about {check['rows_needed']:,} rows")],
         )
-        for check in tightest[:_CELLS]
+        for check in checks[:_CELLS]
     )
-    yield table(["Rate", "Required", *(["Before"] if before else []), "Value", "State"], rows, "narrow")
+    yield table(["Rate", "Required", *(["Before"] if before else []), "Value", "Interval", "Verdict"], rows, "narrow")
 
 
 def remedies(page: Page) -> Parts:
@@ -99,7 +95,7 @@ def remedies(page: Page) -> Parts:
     yield lead(f"Each method is scored on validation data that it did not learn from{view}.", unused)
     rows = (
         row(
-            [name(method), " ", _state(verdict), element("div", _METHODS.get(method), class_="aside")],
+            [name(method), " ", _state(verdict), element("div", METHODS.get(method), class_="aside")],
             value,
             aside(interval),
             charts.interval(stored["validation"][method]["value"], stored["intervals"][method], scale=scale),
@@ -258,8 +254,8 @@ def _summaries(kind: str, entries: Sequence[tuple[Any, Stored]], names: Sequence
 
 
 def _state(text: str) -> Markup | str:
-    tones = {"met": "good", "best": "good", "tied": "", "BROKEN": "bad", "only as tuned": "bad"}
-    return element("span", text.lower(), class_=f"state {tones[text]}") if text in tones else text
+    tones = {"best": "good", "tied": "", "holds": "good", "not confirmed": "doubt", "missed": "bad"}
+    return element("span", text, class_=f"state {tones[text]}") if text in tones else text
 
 
 def _cut(total: int, most: int, which: str) -> str:

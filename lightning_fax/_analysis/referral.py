@@ -1,0 +1,53 @@
+"""Sending the cases nearest the decision boundary to a person, and meeting the requirements on the rest."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_fax._analysis.problem import NONE_HELD, Problem
+from lightning_fax._analysis.rule import margins
+from lightning_fax._core.logits import predictions
+from lightning_fax.objectives import Objective
+
+REFERRED = -1  # in place of a predicted class
+_ROUNDS = 3
+_STEPS = sorted({*torch.linspace(0, 1, 11).tolist(), 0.01, 0.02, 0.05, 1.5})
+
+
+def least_margin(scores: Tensor, share: float) -> float:
+    """Return the margin below which at most ``share`` of these rows lie."""
+    return float(margins(scores).sort().values[int(share * len(scores))]) if share else 0.0
+
+
+def decided(scores: Tensor, margin: float) -> Tensor:
+    """Return each row's class, or ``REFERRED``."""
+    return predictions(scores).masked_fill(margins(scores) < margin, REFERRED) if margin else predictions(scores)
+
+
+def on_scores(problem: Problem, scores: Tensor, rows: Tensor, objective: Objective | None = None) -> Problem:
+    """Return the problem of finding offsets for these scores of the validation rows, on some of the rows."""
+    split = replace(problem.splits.validation, features=scores[:, :0], logits=scores)[rows]
+    return Problem.of(objective or problem.objective, replace(problem.splits, validation=split, training=None))
+
+
+def offsets_for_referral(problem: Problem, scores: Tensor, rows: Tensor, share: float) -> Tensor:
+    """Return offsets under which the requirements hold, and only just, on the rows that are not referred.
+
+    Moving the boundary changes which rows are referred. So the offsets that suit the rows now kept give only a
+    direction, and each step along it is scored with its own referrals.
+    """
+    whole, offsets = on_scores(problem, scores, rows), scores.new_zeros(scores.shape[1])
+
+    def merit(candidate: Tensor) -> tuple[float, float]:
+        moved = scores[rows] + candidate
+        return whole.rank_key(decided(moved, least_margin(moved, share)), NONE_HELD)
+
+    for _ in range(_ROUNDS):
+        moved = scores + offsets
+        kept = rows & (margins(moved) >= least_margin(moved[rows], share))
+        direction = on_scores(problem, moved, kept).offsets(moved[kept], NONE_HELD)
+        if not (step := max(_STEPS, key=lambda step: merit(offsets + step * direction))):
+            break
+        offsets = offsets + step * direction
+    return offsets

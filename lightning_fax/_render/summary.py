@@ -1,0 +1,164 @@
+"""The sentences on a comparison, which the console, a notebook and the page share. Each names its split."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lightning_fax._core.tables import plain
+from lightning_fax.objectives._checks import FloorCheck
+
+if TYPE_CHECKING:
+    from lightning_fax._analysis.comparison import Comparison
+    from lightning_fax._analysis.reports import Scores
+
+METHODS = {
+    "as_is": "the model as it was trained",
+    "logit_adjustment": "the logits, less the classes' log frequencies",
+    "offsets": "one tuned number added to each class's logit",
+    "balanced": "the last layer, retrained on balanced classes",
+    "reweighted": "the last layer, retrained with more weight on the weak groups",
+    "refit": "the last layer, refitted to the training and validation data",
+    "dfr": "the last layer, refitted to the validation data alone",
+    "selmix": "the last layer, fine-tuned by SelMix",
+}
+_VISIBLE = 0.0005  # a smaller change does not show in three digits
+_MISCALIBRATED = 0.02  # calibration error above that of the rule, from which users are warned
+
+
+def summary(comparison: "Comparison") -> str:
+    """Return one paragraph: what to use, what it gains, what it costs, and whether it can be shipped."""
+    best, reference = comparison.best, next(iter(comparison.validation))
+    split, scores = shown_split(comparison)
+    sentences = [f"Use {plain(best, 48)}" + (f" ({METHODS[best]})." if best in METHODS else ".")]
+    if comparison.refer:
+        sentences.append(_referral(comparison, split))
+    if best == reference and len(comparison.validation) > 1:
+        sentences.append("No other method did better on the validation data.")
+    elif best != reference and reference in scores:
+        gains, costs = _changes(scores[reference], scores[best])
+        against = f"On the {split} data, against {plain(reference, 48)},"
+        sentences.append(f"{against} it {f'raises {_listed(gains)}' if gains else 'gains nothing'}.")
+        sentences.append(f"The cost is that it lowers {_listed(costs)}." if costs else "No class loses recall there.")
+    if comparison.estimate is not None:
+        objective = plain(comparison.validation[best].objective, 60)
+        sentences.append(f"On new data from the same source, expect {objective} of about {comparison.estimate:.3f}.")
+    return " ".join([*sentences, _shipping(comparison)])
+
+
+def remarks(comparison: "Comparison") -> list[str]:
+    """Return the detail behind the summary."""
+    lines, best = [], comparison.best
+    if comparison.tied:
+        names = ", ".join(plain(name, 48) for name in comparison.tied)
+        lines.append(f"The validation data cannot tell {names} from {plain(best, 48)}, at 95% confidence.")
+    splits = {
+        "On the validation data that it was tuned on": comparison._final,
+        "On validation rows that it had not seen": comparison.validation[best],
+        "On the test data": comparison.test.get(best),
+    }
+    if comparison._final == comparison.validation[best]:
+        del splits["On the validation data that it was tuned on"]
+    for where, scores in splits.items():
+        if scores is not None and scores.constraints:
+            lines.append(f"{where}, {plain(tightest(scores)._sentence(), 300)}.")
+    return [*lines, *_cost_of_confidence(comparison), *_calibration(comparison), *comparison.notes]
+
+
+def warnings(comparison: "Comparison") -> list[str]:
+    """Return the classes that the best method gives up, on the test data or else on the validation data."""
+    best, reference = comparison.best, next(iter(comparison.validation))
+    for split, scores in {"test": comparison.test, "validation": comparison.validation}.items():
+        if {best, reference} <= scores.keys() and (text := scores[best]._given_up(scores[reference])):
+            return [f"On the {split} data, {text[0].lower()}{text[1:]}"]
+    return []
+
+
+def shown_split(comparison: "Comparison") -> tuple[str, dict[str, "Scores"]]:
+    return ("test", comparison.test) if comparison.best in comparison.test else ("validation", comparison.validation)
+
+
+def tightest(scores: "Scores") -> FloorCheck:
+    return min(scores.constraints, key=lambda check: check.slack)
+
+
+def figures(scores: "Scores") -> dict[str, float]:
+    cells = [cell.recall for cell in scores._cell_recalls()]
+    return {
+        "accuracy": scores.accuracy,
+        "mean_recall": float(scores.recall.nanmean()),
+        "min_recall": float(scores.recall.nan_to_num(1).min()),
+        **({"min_cell_recall": min(cells)} if cells else {}),
+    }
+
+
+def _changes(before: "Scores", after: "Scores") -> tuple[list[str], list[str]]:
+    """Return the figures that rise, and those that fall."""
+    pairs = {}
+    if before.constraints and not tightest(before).at_most:
+        old = tightest(before)
+        pairs = {new.subject: (old.observed, new.observed) for new in after.constraints if new.subject == old.subject}
+    pairs |= {after.objective: (before.value, after.value), "accuracy": (before.accuracy, after.accuracy)}
+    falls = (before.recall - after.recall).nan_to_num()
+    if falls.max() > _VISIBLE:
+        k = int(falls.argmax())
+        name = after._name(k) if after.class_names else f"class {k}"
+        pairs.setdefault(f"recall of {name}", (float(before.recall[k]), float(after.recall[k])))
+    texts = {f"{plain(name, 80)} from {old:.3f} to {new:.3f}": new - old for name, (old, new) in pairs.items()}
+    return [t for t, rise in texts.items() if rise > _VISIBLE], [t for t, rise in texts.items() if rise < -_VISIBLE]
+
+
+def _referral(comparison: "Comparison", split: str) -> str:
+    share = comparison._detail("referred")[split]
+    return f"It refers {share:.1%} of the {split} cases to a person, and all scores describe the rest."
+
+
+def _shipping(comparison: "Comparison") -> str:
+    best, reference = comparison.best, next(iter(comparison.validation))
+    verdict, test = comparison.verdicts.get(best), comparison.test.get(best)
+    if verdict == "missed":
+        return "Do not ship it: no method meets the requirements on the validation data. This one comes nearest."
+    if test is not None and test.violation:
+        return "Do not ship it yet: a requirement is missed on the test data."
+    if comparison._detail("falls_on_test"):
+        return "Do not ship it yet: it scores far lower on the test data than on the validation data."
+    if verdict == "not confirmed":
+        return (
+            "Do not ship it yet if the requirements are strict: they are not confirmed, which means that they are met "
+            "on the validation data, but within its noise."
+        )
+    if warnings(comparison):
+        return "Ship it only if you can do without the classes that it gives up, which are named below."
+    if verdict == "holds":
+        levels = [check.confidence or 0.95 for check in comparison.validation[best].constraints]
+        agreement = ", and the test data meets it too" if test is not None else ""
+        return (
+            f"It can be shipped: each requirement holds on the validation data with {min(levels, default=0.95):.0%} "
+            f"confidence{agreement}."
+        )
+    if reference in comparison.tied:
+        return f"It can be shipped, but its gain over {plain(reference, 48)} is within the validation data's noise."
+    return "It can be shipped if those scores suit you, as no requirement was set."
+
+
+def _cost_of_confidence(comparison: "Comparison") -> Iterator[str]:
+    if comparison.verdicts.get(comparison.best) != "not confirmed" or not (cost := comparison._detail("confidence")):
+        return
+    asking = "Asking for a confidence of 0.95 on each requirement"
+    if not cost["reachable"]:
+        yield f"{asking} would fail: there are too few validation rows to confirm them at any threshold."
+    else:
+        objective = plain(comparison.validation[comparison.best].objective, 60)
+        yield f"{asking} would confirm them, and lower {objective} by about {cost['loss']:.3f} on the validation data."
+
+
+def _calibration(comparison: "Comparison") -> Iterator[str]:
+    found = comparison._detail("calibration")
+    if found and found["errors"]["uncalibrated"] > found["errors"]["rule"] + _MISCALIBRATED:
+        yield (
+            f"Take probabilities from the rule, not from the softmax of {plain(comparison.best, 48)}. On the "
+            f"{found['split']} data, their calibration errors are {found['errors']['rule']:.3f} and "
+            f"{found['errors']['uncalibrated']:.3f}."
+        )
+
+
+def _listed(parts: list[str]) -> str:
+    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])}, and {parts[-1]}"

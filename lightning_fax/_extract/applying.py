@@ -24,6 +24,7 @@ class NotApplicable(UsageError):
 
     def __init__(self, cause: str, way_out: str | None = None) -> None:
         super().__init__(cause if way_out is None else f"{cause} The model was not modified. {way_out}")
+        self.cause = cause
 
 
 class Applier:

@@ -81,7 +81,8 @@ def test_a_floor_that_holds_on_validation_data_alone_is_warned_of():
     labels, objective = torch.arange(200) % 2, Constrained("accuracy", [RecallAtLeast(0.9, classes=1)])
     trial = Trial(labels, 1, test=score(objective, torch.tensor([[9, 1], [3, 7]])))
     build_comparison(objective, {"as_is": trial}, labels, 2).save("page.html")
-    assert "On the test data, recall of class 1 is 0.700" in Read("page.html").text[""]
+    assert "a requirement is missed on the test data" in Read("page.html").text[""]
+    assert "On the test data, recall of class 1 is 0.700" in Read("page.html").text["remedies"]
 
 
 def test_a_report_of_the_first_release_is_saved():

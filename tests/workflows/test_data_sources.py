@@ -58,9 +58,8 @@ def test_a_stream_serves_selmix_and_the_class_counts():
     data = data_of(LOADERS["stream"])
     report = fine_tune_head(Net(), data, "min_recall", steps=50, verbose=False)
     assert report.best.value > report.start.value
-    offsets = torch.tensor(compare(Net(), data, methods="logit_adjustment").offsets["logit_adjustment"])
-    ratios = offsets.diff() / -torch.tensor(TRAIN_COUNTS).log().diff()
-    assert ratios[0] == pytest.approx(ratios[1], rel=1e-3) and ratios[0] > 0
+    streamed, indexed = (compare(Net(), given, methods="logit_adjustment") for given in (data, Data()))
+    assert streamed.offsets == indexed.offsets and any(indexed.offsets["logit_adjustment"])
 
 
 def test_an_endless_training_stream_is_cut_off(monkeypatch):

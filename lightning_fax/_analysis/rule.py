@@ -168,6 +168,11 @@ class Rule:
         )
 
 
+def rule_in(checkpoint: Mapping[str, Any]) -> Rule | None:
+    """Return the rule that `compare --save` kept in a checkpoint, if it has one."""
+    return Rule._opened(checkpoint[CHECKPOINT_KEY]) if CHECKPOINT_KEY in checkpoint else None
+
+
 def margins(scores: Tensor) -> Tensor:
     """Return how far each row's best score lies above its second best."""
     best = scores.topk(2).values

@@ -2,21 +2,19 @@
 
 import argparse
 import dataclasses
-import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import torch
 
 from lightning_fax._commands.checkpoint_command import CheckpointCommand
 from lightning_fax._commands.provenance import paths_among
 from lightning_fax._commands.requirements import Requirement, constrained
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
-from lightning_fax._core.logits import is_counted, labels_of
+from lightning_fax._core.logits import is_counted
 from lightning_fax._core.tables import show
-from lightning_fax._extract.labels import class_names_of, exposed_labels
-from lightning_fax._extract.reading import MOST_STREAMED, Reader
+from lightning_fax._extract.labels import class_names_of
+from lightning_fax._extract.reading import training_labels
 from lightning_fax._extract.runner import running
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._render.page import Page, write
@@ -54,7 +52,7 @@ class PageCommand(CheckpointCommand):
         """Return the facts at the top of a page: the files, the model and the data that it describes."""
         sources = {
             "Checkpoint": self.config["ckpt_path"],
-            "Config": ", ".join(map(str, self._config_files)),
+            "Config": ", ".join(map(os.path.relpath, self._config_files)),
             "Model": type(self.model).__name__,
             "Data": "" if self.datamodule is None else type(unwrapped(self.data)).__name__,
             **{f"Data's {name}": path for name, path in paths_among(self.settings_of("data")).items()},
@@ -93,21 +91,21 @@ class Assessment(PageCommand):
             metavar="FLOOR",
             help='Such as "recall[melanoma]>=0.9", "recall>=0.8" (every class), "recall[cat]@each>=0.8" (every group), '
             f'"accuracy>=0.7" or "gap(recall[cat])<=0.05". Repeat it for several. '
-            f"If one is broken, the exit status is {FLOORS_BROKEN}.",
+            f"If one is not met, the exit status is {FLOORS_BROKEN}.",
         )
         add(
             "--confidence",
             type=float | None,
             metavar="LEVEL",
-            help="Hold those floors at the low end of this interval, such as 0.95. All must be on recall, precision "
-            "or coverage.",
+            help="How sure you must be that the requirements hold on new data, such as 0.95. Without it, one that is "
+            "just met is missed about half the time.",
         )
 
     def objective(self, loader: Any) -> Objective:
         names = layout_of(self.data).class_names or class_names_of(None, self.data, getattr(loader, "dataset", None))
         floors = [requirement.constraint(names, self.config["confidence"]) for requirement in self._requirements]
         if self.config["confidence"] is not None and not floors:
-            raise UsageError("`--confidence` applies to the floors of `--require`, and there are none.")
+            raise UsageError("`--confidence` applies to the requirements of `--require`, and there are none.")
         objective = constrained(self._unconstrained, floors)
         return objective.bind(self._train_counts(len(names or ()))) if _needs_train_counts(objective) else objective
 
@@ -120,13 +118,7 @@ class Assessment(PageCommand):
                 "training data. Give the config's `data` some, or list the classes as the objective's `tail`."
             )
         with running(self.model, self.trainer, self.data) as runner:
-            plan = Reader(runner).plan(loader, "train")
-            labels = exposed_labels(getattr(loader, "dataset", None), runner.layout.target_keys[0])
-            if labels is not None and plan.indices is not None:
-                labels = labels[list(itertools.chain(*plan.indices))]
-            else:
-                batches = runner.progress(itertools.islice(plan.batches, MOST_STREAMED), "Training labels")
-                labels = torch.cat([labels_of(runner.layout.targets(runner.transferred(batch))) for batch in batches])
+            labels = training_labels(runner, loader)
             labels = labels[is_counted(labels, runner.ignored_labels)]
         self._set_up(held_out)
         return labels.bincount(minlength=num_classes).tolist()

@@ -1,7 +1,8 @@
 """Label every image in a folder, at any depth, with a trained image classifier.
 
 The table has a row for each image: its path in the folder, its class, and each class's probability. An image that
-cannot be read has "unreadable:" and the cause in the place of its class.
+cannot be read has "unreadable:" and the cause in the place of its class. A checkpoint from `compare --save` adds each
+class's calibrated probability, which is the one to rely on, and a column that says which images need review.
 """
 
 import csv
@@ -73,13 +74,13 @@ def main(arguments: Sequence[str]) -> None:
         draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file, delimiter="\t" if out.suffix.lower() == ".tsv" else ",")
-        blanks = [""] * len(model.class_names)
-        table.writerow(_header(model.class_names))
+        table.writerow(header := _header(model))
+        blanks = [""] * (len(header) - 2)
         scored = tqdm(_scored(model, loader, fabric), total=total, unit=" images", disable=None)
-        for name, fault, is_cut, scores in scored:
+        for name, fault, is_cut, label, cells in scored:
             unreadable, cut = unreadable + bool(fault), cut + bool(is_cut)
-            label = f"unreadable: {fault}" if fault else model.class_names[int(scores.argmax())]
-            cells = blanks if fault else [f"{score:.6f}" for score in scores.tolist()]
+            if fault:
+                label, cells = f"unreadable: {fault}", blanks
             table.writerow([csv_text(name), csv_text(label), *cells])
         table.writerows([csv_text(name), f"unreadable: {error.strerror}", *blanks] for name, error in closed.items())
     show(f"Saved {args.out}, with {total - unreadable:,} images classified.")
@@ -93,10 +94,12 @@ def main(arguments: Sequence[str]) -> None:
         print(f'Could not read {unreadable + len(closed):,} more. Their class starts "unreadable".', file=sys.stderr)
 
 
-def _header(class_names: list[str]) -> list[str]:
-    """A class may be named as one of the first two columns is."""
-    first = ["file", "class"]
-    return [*first, *(f"{name} (score)" if name.casefold() in first else csv_text(name) for name in class_names)]
+def _header(model: trained.Trained) -> list[str]:
+    """A class may be named as one of the other columns is."""
+    first, last = ["file", "class"], ["needs review"] if model.rule else []
+    scores = (f"{name} (score)" if name.casefold() in first + last else name for name in model.class_names)
+    calibrated = (f"{name} (calibrated)" for name in model.class_names if model.rule)
+    return [*first, *map(csv_text, (*scores, *calibrated)), *last]
 
 
 @dataclass
@@ -116,9 +119,18 @@ class _Images(Dataset):
             return name, str(error), False, torch.zeros(3, self.size, self.size)
 
 
-def _scored(model: trained.Trained, loader: DataLoader, fabric: Fabric) -> Iterator[tuple[str, str, Tensor, Tensor]]:
+def _scored(model: trained.Trained, loader: DataLoader, fabric: Fabric) -> Iterator[tuple[Any, ...]]:
+    """Yield each image's path, its fault, whether much is cut off, its class, and the cells that follow the class."""
     network = fabric.to_device(model.network)
     for names, faults, are_cut, images in loader:
         with torch.inference_mode():
-            scores = network(fabric.to_device(images)).cpu().softmax(1)
-        yield from zip(names, faults, are_cut, scores, strict=True)
+            logits = network(fabric.to_device(images)).cpu()
+        numbers, review = logits.softmax(1), [list[str]()] * len(logits)
+        if model.rule:
+            _, calibrated, referred = model.rule._decide(logits)
+            numbers, review = torch.cat([numbers, calibrated], 1), [["yes" if flag else "no"] for flag in referred]
+        cells = (
+            [*(f"{value:.6f}" for value in row), *last] for row, last in zip(numbers.tolist(), review, strict=True)
+        )
+        classes = (model.class_names[k] for k in logits.argmax(1).tolist())
+        yield from zip(names, faults, are_cut, classes, cells, strict=True)

@@ -2,7 +2,7 @@
 
 An ImageClassifier needs only its checkpoint. For a module of your own, add the config that trained it. The file takes
 any number of rows, and carries its class names and its preprocessing as JSON. It is kept only if it gives the model's
-own logits.
+own logits. With a checkpoint from `compare --save`, it can also give calibrated probabilities and the cases to refer.
 """
 
 import importlib.util
@@ -15,8 +15,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_fax._analysis.head_weights import Shift
+from lightning_fax._analysis.outputs import as_logits
+from lightning_fax._analysis.rule import Rule, rule_in
 from lightning_fax._commands import export_formats, trained
 from lightning_fax._commands.checkpoint_command import CheckpointCommand
 from lightning_fax._commands.errors import command_parser
@@ -49,6 +52,23 @@ class _Exportable:
     examples: list[Inputs]
     class_names: Sequence[str] | None
     preprocessing: dict[str, Any]
+    rule: Rule | None
+
+
+class _Deciding(nn.Module):
+    """Gives a network's logits, and a rule's calibrated probabilities and referrals for them."""
+
+    def __init__(self, network: nn.Module, rule: Rule, example: Inputs) -> None:
+        super().__init__()
+        self.network, self._rule = network, rule
+        logits = as_logits(network(*map(torch.clone, example.values())))
+        self._gives_probabilities = not torch.equal(Shift.zero(logits).logits(logits), logits)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.network(*inputs)
+        scores = logits.log() if self._gives_probabilities else logits.reshape(logits.shape[0], -1)
+        _, probabilities, referred = self._rule._decide(nn.functional.pad(scores, (int(scores.shape[1] == 1), 0)))
+        return logits, probabilities, referred
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -57,6 +77,12 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", default="model.onnx", help="The file to write: .onnx or .pt2 (default: %(default)s).")
     parser.add_argument("--ckpt_path", help="The checkpoint, as the other commands take it.")
     parser.add_argument("-c", "--config", action="append", help="Your module's config. Overrides may follow it.")
+    parser.add_argument(
+        "--decisions",
+        choices=["true", "false"],
+        help="Add the outputs `probabilities` and `referred`. By default, an ONNX file has them if the checkpoint has "
+        "a rule, and a .pt2 file returns the logits alone.",
+    )
     overrides = _overrides_among(arguments)
     args = parser.parse_args([argument for k, argument in enumerate(arguments) if k not in overrides])
     if (checkpoint := args.checkpoint or args.ckpt_path) is None:
@@ -73,19 +99,28 @@ def main(arguments: Sequence[str]) -> None:
         show(f"Exporting a network that takes any number of {', '.join(shapes)}...")
         preprocessing = {"format_version": _FORMAT_VERSION, **model.preprocessing}
         metadata = {"class_names": json.dumps(model.class_names), "preprocessing": json.dumps(preprocessing)}
+        network = model.network
+        if args.decisions == "true" and model.rule is None:
+            raise UsageError(f"{checkpoint} has no decision rule. Make one with `lightning-fax compare --save`.")
+        if model.rule and (args.decisions == "true" if args.decisions else draft.suffix.lower() == ".onnx"):
+            network = _Deciding(network, model.rule, model.examples[0]).eval()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # about torch's own calls
-                program = export_formats.traced(model.network, model.examples)
+                program = export_formats.traced(network, model.examples)
                 exported = write(program, list(model.examples[0]), metadata, draft)
         except (RuntimeError, ValueError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UsageError(f"torch cannot export this network to {draft.suffix}: {cause}") from error
         show("Checking the file's logits against the model's...")
         one_row = {name: tensor[:1] for name, tensor in model.examples[-1].items()}
-        difference = max(_difference(model.network, exported, inputs) for inputs in (one_row, *model.examples))
+        difference = max(_difference(network, exported, inputs) for inputs in (one_row, *model.examples))
         del exported  # it may hold the file open
     show(f"Saved {args.out}. Its logits are within {difference:.1e} of the model's.")
+    if isinstance(network, _Deciding):
+        show(f"Its outputs are {', '.join(export_formats.OUTPUTS)}. The class is that of the highest logit.")
+    elif model.rule and not args.decisions:
+        show("It returns the logits alone. `--decisions true` adds calibrated probabilities and the cases to refer.")
 
 
 def _overrides_among(arguments: Sequence[str]) -> list[int]:
@@ -119,7 +154,7 @@ def _from_images(model: trained.Trained) -> _Exportable:
         "divide by 255, as float32 of shape (batch, 3, image_size, image_size); the model normalises it itself",
     ]
     preprocessing = {"image_size": size, "resize": model.resize, "steps": steps, "covariate_size": model.covariate_size}
-    return _Exportable(model.network, [inputs], model.class_names, preprocessing)
+    return _Exportable(model.network, [inputs], model.class_names, preprocessing, model.rule)
 
 
 @contextmanager
@@ -139,13 +174,18 @@ def _from_config(arguments: list[str], args: Any) -> Iterator[_Exportable]:
         network, examples = find_network(runner, loader)
         names = runner.layout.class_names or class_names_of(None, cli.data, getattr(loader, "dataset", None))
         steps = [f"prepare {', '.join(examples[0])} as the held-out data of {type(runner.data).__name__} is prepared"]
-        yield _Exportable(network.eval(), examples, names, {"steps": steps})
+        yield _Exportable(network.eval(), examples, names, {"steps": steps}, rule_in(cli.checkpoint))
 
 
 @torch.no_grad()
 def _difference(network: nn.Module, exported: Exported, inputs: Inputs) -> float:
-    expected = network(*map(torch.clone, inputs.values()))
-    difference = float((exported({name: tensor.clone() for name, tensor in inputs.items()}) - expected).abs().max())
+    """The flags of referral are left out, as rounding may flip one."""
+    outputs = network(*map(torch.clone, inputs.values())), exported({n: tensor.clone() for n, tensor in inputs.items()})
+    expected, found = (
+        torch.cat([part.flatten() for part in ([output] if isinstance(output, Tensor) else output[:2])])
+        for output in outputs
+    )
+    difference = float((found - expected).abs().max())
     if not difference <= _TOLERANCE * max(float(expected.abs().max()), 1):
         raise UsageError(
             f"The exported logits differ from the model's by {difference:.2g}, so nothing was written. "

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 Inputs = dict[str, Tensor]
-Exported = Callable[[Inputs], Tensor]
+Exported = Callable[[Inputs], Any]  # gives the logits, or a sequence of all OUTPUTS
+OUTPUTS = ["logits", "probabilities", "referred"]
 
 
 def traced(network: nn.Module, examples: list[Inputs]) -> ExportedProgram:
@@ -44,13 +45,14 @@ def write_onnx(program: ExportedProgram, names: list[str], metadata: dict[str, s
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    converted: Any = torch.onnx.export(program, input_names=names, output_names=["logits"], verbose=False)
+    outputs = OUTPUTS[: len(program.graph_signature.user_outputs)]
+    converted: Any = torch.onnx.export(program, input_names=names, output_names=outputs, verbose=False)
     converted.rename_axes({str(given.shape[0]): "batch" for given in converted.model.graph.inputs})
     ClearMetadataAndDocStringPass()(converted.model)  # each node holds the stack trace of its source
     converted.model.metadata_props.update(metadata)
     converted.save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda inputs: torch.from_numpy(session.run(None, {name: inputs[name].numpy() for name in names})[0])
+    return lambda inputs: list(map(torch.from_numpy, session.run(None, {n: inputs[n].numpy() for n in names})))
 
 
 def _follow_the_inputs_device(program: ExportedProgram) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fax._analysis.rule import Rule, rule_in
 from lightning_fax._commands.ckpt_path import warn_of_later_runs
 from lightning_fax._core.checks import UsageError, count
 from lightning_fax._core.files import AnyPath
@@ -25,6 +26,7 @@ class Trained:
     image_size: int
     resize: str
     covariate_size: int
+    rule: Rule | None
 
 
 def add_arguments(parser: argparse.ArgumentParser, **of_checkpoint: Any) -> None:
@@ -75,7 +77,8 @@ def load(file: AnyPath, image_size: int | None = None, resize: str | None = None
         raise UsageError(
             f"This {model.architecture} takes no images of {size} pixels. Change `--image_size`."
         ) from error
-    return Trained(model.network, list(stored["class_names"]), size, resize or model._resize, model.covariate_size)
+    names, resize = list(stored["class_names"]), resize or model._resize
+    return Trained(model.network, names, size, resize, model.covariate_size, rule_in(checkpoint))
 
 
 def _trained_size(checkpoint: dict[str, Any], path: Path) -> int:

@@ -22,14 +22,13 @@ from lightning_fax._core.logits import is_counted, labels_of
 from lightning_fax._extract.applying import Applier
 from lightning_fax._extract.explaining import explains, find_explaining_head, head_weights
 from lightning_fax._extract.head import Head
-from lightning_fax._extract.labels import check_same_classes, class_names_of, configured_names, exposed_labels
-from lightning_fax._extract.reading import MOST_STREAMED, Focusing, Pass, Reader
+from lightning_fax._extract.labels import check_same_classes, class_names_of, configured_names
+from lightning_fax._extract.reading import MOST_STREAMED, Focusing, Pass, Reader, training_labels
 from lightning_fax._extract.runner import Read, Runner, running
 from lightning_fax._lightning.loaders import batches_at
 from lightning_fax._lightning.seeding import seeded
 from lightning_fax._lightning.splits import setup_keeping_split
 from lightning_fax._lightning.trainer import first_of
-from lightning_fax._lightning.transfer import has_transfer_hooks
 from lightning_fax._lightning.wrapper import layout_of, refuse_old_namespace, unwrapped
 
 Watcher = Callable[[Read], None]
@@ -134,15 +133,8 @@ class Extraction:
 
     def with_training_labels(self, splits: Splits, given: Any = None) -> Splits:
         """Add the training data's class counts. The model does not run, and no sample loads if the labels are known."""
-        loader, key = self.loaders["train"], self.layout.target_keys[0]
-        with self.run(self.model) as runner, seeded(0):
-            plan = Reader(runner).plan(loader, "train")
-            known = labels_of(given) if given is not None else exposed_labels(getattr(loader, "dataset", None), key)
-            if known is not None and plan.indices is not None and not has_transfer_hooks(runner.trainer, runner.data):
-                labels = known.cpu()[list(itertools.chain(*plan.indices))]
-            else:
-                batches = runner.progress(plan.batches, "Training labels")
-                labels = _first_labels(self.layout.targets(runner.transferred(batch)) for batch in batches)
+        with self.run(self.model) as runner:
+            labels = training_labels(runner, self.loaders["train"], given)
         return splits.with_training(Outputs(labels.where(is_counted(labels, self._ignored_labels), -1)), False)
 
     def with_pool(self, splits: Splits, size: int, batches_of: Callable[[Tensor], Iterable[Any]]) -> Splits:
@@ -239,13 +231,3 @@ def _restoring(data: LightningDataModule) -> Iterator[None]:
 
 def _noting_ignored(splits: Splits, reader: Reader, split: str) -> Splits:
     return splits.noting(ignored_note(reader.ignored[split], _NAMES[split])) if reader.ignored[split] else splits
-
-
-def _first_labels(targets: Iterable[Any]) -> Tensor:
-    """Join the batches' labels, up to the limit for a stream that may have no end."""
-    found, rows = [], 0
-    for batch in targets:
-        found.append(labels_of(batch).cpu())
-        if (rows := rows + len(found[-1])) >= 10 * MOST_STREAMED:
-            break
-    return torch.cat(found)

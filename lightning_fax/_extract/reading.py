@@ -13,13 +13,16 @@ from torch import Tensor
 
 from lightning_fax._analysis.outputs import Outputs
 from lightning_fax._core import limits, rows
+from lightning_fax._core.logits import labels_of
 from lightning_fax._core.mirroring import mirrored
 from lightning_fax._extract import group_lists
+from lightning_fax._extract.labels import exposed_labels
 from lightning_fax._extract.row_values import RowValues
 from lightning_fax._extract.runner import Read, Runner, View
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.loaders import batches_at, is_indexed, reachable_indices
 from lightning_fax._lightning.seeding import seeded
+from lightning_fax._lightning.transfer import has_transfer_hooks
 from lightning_fax._lightning.wrapper import unwrapped
 
 MOST_STREAMED = 200_000  # rows of a training stream, which may have no end
@@ -175,6 +178,21 @@ class Reader:
             for at in range(0, size, step)
         ]
         return _Rows(*map(_joined, zip(*parts, strict=True))) if parts else mine
+
+
+def training_labels(runner: Runner, loader: Any, given: Any = None) -> Tensor:
+    """Return the labels of the training rows. The model does not run, and no sample loads if the labels are known."""
+    plan, key = Reader(runner).plan(loader, "train"), runner.layout.target_keys[0]
+    known = exposed_labels(getattr(loader, "dataset", None), key) if given is None else labels_of(given)
+    if known is not None and plan.indices is not None and not has_transfer_hooks(runner.trainer, runner.data):
+        return known.cpu()[list(itertools.chain(*plan.indices))]
+    found, most = [], MOST_STREAMED if plan.indices is None else math.inf
+    with seeded(0):
+        for batch in runner.progress(plan.batches, "Training labels"):
+            found.append(labels_of(runner.layout.targets(runner.transferred(batch))).cpu())
+            if (most := most - len(found[-1])) <= 0:
+                break
+    return torch.cat(found)
 
 
 class _Rows(NamedTuple):

@@ -1,11 +1,13 @@
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
 from lightning_fax._analysis.rule import CHECKPOINT_KEY, Rule
-from lightning_fax.recipes import ImageFolders
+from lightning_fax.recipes import ImageClassifier, ImageFolders
+from lightning_fax.recipes._image_files import read_image, to_square
 from tests.commands.running import run, write_config
 from tests.commands.test_report import NAMES, recalls
 from tests.recipes.files import class_folders
@@ -157,3 +159,36 @@ def test_an_image_classifiers_bare_state_dict_gives_the_same_page_with_a_caution
     assert bare.rows["classes"] == whole.rows["classes"] and bare.text["mistakes"] == whole.text["mistakes"]
     assert "does not list the images" in bare.text[""] and "does not list the images" not in whole.text[""]
     assert "Configrun.yaml" in whole.text[""] and "Data's trainphotos" in whole.text[""]
+
+
+def test_classify_and_export_decide_by_the_saved_rule():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    class_folders("photos", {"ant": 40, "bee": 40})
+    model = {"class_path": "ImageClassifier", "init_args": {"architecture": "timm/test_resnet", "pretrained": False}}
+    write_config(model, {"class_path": "ImageFolders", "init_args": {"train": "photos", "image_size": 8}})
+    assert run("fit", "--config", "run.yaml") == 0
+    next(Path().rglob("*.ckpt")).rename("net.ckpt")
+    assert run("compare", *GIVEN, "--methods", "offsets", "--refer", 0.3, "--save", "tuned.ckpt") == 0
+    assert run("classify", "tuned.ckpt", "photos") == 0
+    table = pd.read_csv("predictions.csv")
+    assert list(table) == ["file", "class", "ant", "bee", "ant (calibrated)", "bee (calibrated)", "needs review"]
+
+    images = torch.stack([to_square(read_image(Path("photos", name)), 8, "crop") for name in table.file])
+    logits = ImageClassifier.load_from_checkpoint("tuned.ckpt").eval()(images).detach()
+    expected = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(logits)
+    assert table["bee (calibrated)"].tolist() == pytest.approx(expected.probabilities[:, 1].tolist(), abs=1e-3)
+    assert ((table["needs review"] == "yes") != expected.referred.numpy()).sum() <= 1 < expected.referred.sum() < 79
+
+    assert run("export", "tuned.ckpt") == run("export", "tuned.ckpt", "--out", "plain.pt2") == 0
+    assert run("export", "tuned.ckpt", "--out", "deciding.pt2", "--decisions", "true") == 0
+    assert torch.allclose(torch.export.load("plain.pt2").module()(images), logits, atol=1e-4)
+    by_onnx = onnxruntime.InferenceSession("model.onnx").run(
+        ["logits", "probabilities", "referred"], {"images": images.numpy()}
+    )
+    for outputs in (map(torch.from_numpy, by_onnx), torch.export.load("deciding.pt2").module()(images)):
+        found, probabilities, referred = outputs
+        assert torch.allclose(found, logits, atol=1e-4) and torch.allclose(
+            probabilities, expected.probabilities, atol=1e-3
+        )
+        assert (referred != expected.referred).sum() <= 1
+    assert "has no decision rule" in run("export", "net.ckpt", "--decisions", "true")

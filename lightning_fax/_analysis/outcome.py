@@ -125,7 +125,7 @@ class Outcome:
         if not 0 < floor < 1:  # not a rate, or one with no room to one side
             best, worst = (floor + side * (abs(floor) or 1) / 2 for side in ((-1, 1) if at_most else (1, -1)))
         steps = [*((worst - floor) * share for share in _EASIER), 0, *((best - floor) * share for share in _HARDER)]
-        levels = sorted({floor + round(step, 3) for step in steps})
+        levels = sorted({floor + round(step, 2 if abs(step) > 0.04 else 3) for step in steps})
         points = []
         for level in levels:
             with suppress(UsageError):  # the level is out of the requirement's range

@@ -120,13 +120,14 @@ def _shipping(comparison: "Comparison") -> str:
         return "Do not ship it yet: a requirement is missed on the test data."
     if comparison._detail("falls_on_test"):
         return "Do not ship it yet: it scores far lower on the test data than on the validation data."
+    if warnings(comparison):
+        doubt = " Its requirements are also not confirmed." if verdict == "not confirmed" else ""
+        return f"Do not ship it unless you can do without the classes that it gives up, which are named below.{doubt}"
     if verdict == "not confirmed":
         return (
             "Do not ship it yet if the requirements are strict: they are not confirmed, which means that they are met "
             "on the validation data, but within its noise."
         )
-    if warnings(comparison):
-        return "Ship it only if you can do without the classes that it gives up, which are named below."
     if verdict == "holds":
         levels = [check.confidence or 0.95 for check in comparison.validation[best].constraints]
         agreement = ", and the test data meets it too" if test is not None else ""

@@ -16,7 +16,8 @@ def levels(page: Page) -> Iterator[Markup]:
     objective = page.scores["objective"]
     yield lead(
         "What other levels of this requirement would give, on the validation data, if the best method's thresholds "
-        "were tuned for them. The dashed line is the level that you asked for."
+        "were tuned for them. These values are a little optimistic, so go by their differences. The dashed line is the "
+        "level that you asked for."
     )
     chart = charts.lines({objective: found["points"]}, f"required {found['subject']}", objective, found["floor"])
     rows = (row(f"{level:.3g}", number(value)) for level, value in found["points"])

@@ -20,6 +20,7 @@ from lightning_fax._lightning.loaders import PlainBatches, raising, reachable_in
 from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
 from lightning_fax._selmix.pairs import ClassIndex, by_cell
 
+IGNORED = -100  # the label that torch's losses leave out
 _DEFAULT_ROWS = 64
 _LEAST_PASS_ROWS = 32
 
@@ -89,8 +90,9 @@ class TrainingSet:
             if class_of_label:
                 labels, where = classes.unique(return_inverse=True)
                 classes = torch.tensor([class_of_label.get(label, label) for label in labels.tolist()])[where]
-            in_range(classes, num_classes, "training labels")
+            in_range(classes[classes != IGNORED], num_classes, "training labels")
             numbers = torch.zeros_like(classes) if cells is None else groups.numbered(self.groups or (), cells)
+            numbers = numbers.masked_fill(classes == IGNORED, -1)  # so that these rows are never drawn
             self._by_class[cells] = by_cell(classes, numbers, num_classes, len(cells) if cells else 1, self.indices)
         return self._by_class[cells]
 

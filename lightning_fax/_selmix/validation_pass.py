@@ -7,19 +7,19 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_fax._analysis.counts import Counts
 from lightning_fax._core import groups, limits
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.logits import in_range, labels_of, ranks_alike
+from lightning_fax._core.logits import by_class, in_range, labels_of, ranks_alike
 from lightning_fax._extract.head import Head
-from lightning_fax._extract.replace_head import linear_logits
 from lightning_fax._extract.step_logits import StepLogits
 from lightning_fax._lightning import ranks
 from lightning_fax._lightning.trainer import first_of
 from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax._selmix.training_set import IGNORED
 
-_IGNORED = -100  # the label that torch's losses leave out
 
 
 class ValidationPass:
@@ -43,7 +43,7 @@ class ValidationPass:
         labels, found = labels_of(targets).cpu(), None
         try:
             found = groups.of_batch(layout, batch, self.listed_groups)
-            in_range(labels[labels != _IGNORED], size, "validation labels")
+            in_range(labels[labels != IGNORED], size, "validation labels")
         except UsageError as error:
             self._defer_error(error)
             targets.data = targets.clamp(0, size - 1)  # lets the user's step get to the end of the pass
@@ -60,14 +60,14 @@ class ValidationPass:
     def add(self, labels: Tensor, logits: Tensor, features: Tensor | None, found: list[str] | None) -> None:
         assert features is not None
         groups.require(self._source.layout, found)
-        kept = (torch.arange(len(labels)) < self._rows_left) & (labels != _IGNORED)  # less the sampler's duplicates
+        kept = (torch.arange(len(labels)) < self._rows_left) & (labels != IGNORED)  # less the sampler's duplicates
         self._rows_left -= len(labels)
         if not kept.all():
             labels, logits, features = labels[kept], logits[kept], features[kept]
             found = found and list(itertools.compress(found, kept.tolist()))
         self._counts.add(labels, logits, features, found)
         if self._rows is not None and len(labels):
-            self._rows.append((logits.cpu(), linear_logits(self._head, features), labels, found))
+            self._rows.append((logits.cpu(), _linear_logits(self._head, features), labels, found))
 
     def finish(self) -> Counts:
         """Return the counts of all ranks, each sample once."""
@@ -114,3 +114,10 @@ class ValidationPass:
         if self._trainer.world_size == 1:
             raise error
         self._error = self._error or error
+
+
+def _linear_logits(head: Head, features: Tensor) -> Tensor:
+    """Return f W^T + b on the host."""
+    own = (head.layer.weight, head.layer.bias)
+    weight, *bias = (values.detach().to(features.device).float() for values in own if values is not None)
+    return by_class(F.linear(features.float(), weight, *bias), len(features)).cpu()

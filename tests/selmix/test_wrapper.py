@@ -185,3 +185,10 @@ def test_limits():
         SelMixDataModule(Data(), unlabeled=range(limits.MAX_POOL + 1))
     with pytest.raises(ValueError, match="the limit is 25,000"):
         tune(Net(classes=limits.MAX_CLASSES + 1))
+
+
+def test_training_rows_that_the_loss_ignores_are_never_drawn():
+    x, y = blobs([40, 40, 40]).tensors
+    x[::2, 5], y[::2] = 99, -100
+    tune(Net(), Data(d.TensorDataset(x, y)), seen := Seen())
+    assert len(seen.inputs()) and not (seen.inputs()[:, 5] == 99).any()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
+from torch.nn import functional as F
 
 from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.logistic import Rows, Solver
@@ -19,3 +20,17 @@ def test_it_finds_scikit_learns_solution_at_any_scale(outputs, bias, scale):
     oracle = LogisticRegression(C=1 / (2.0 * variance), fit_intercept=bias, tol=1e-8, max_iter=5000)
     expected = oracle.fit(x.double(), y, weights.numpy()).predict_proba(x.double())
     assert (found - torch.tensor(expected)).abs().max() < 0.02
+
+
+@pytest.mark.parametrize(("column", "scale", "shift"), [(5, 3e4, 5e4), (0, 3e4, 0), (0, 1e-5, 0)])
+def test_one_column_on_another_scale_spoils_nothing(column, scale, shift):
+    """Column 0 tells the first class from the others, and column 5 is noise."""
+    x, y = blobs([200, 200, 200]).tensors
+    like = HeadWeights(torch.zeros(3, 6), torch.zeros(3), torch.float32)
+
+    def loss():
+        return F.cross_entropy(Solver(like, x).fit([Rows(x, y, torch.ones(600))], penalty=0.1).logits(x), y).item()
+
+    expected = loss()
+    x[:, column] = x[:, column] * scale + shift
+    assert loss() == pytest.approx(expected, abs=0.01)

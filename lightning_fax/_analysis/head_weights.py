@@ -15,9 +15,10 @@ CHUNK = 2048  # rows at a time, which bounds the temporaries
 
 @dataclass(frozen=True)
 class HeadWeights:
-    """Shaped as the model's layer, so one row stands for two classes. It computes in float32 or more.
+    """The weight and bias of a linear head, shaped as in the model, where a single row stands for two classes.
 
-    Its values are those that ``dtype``, the layer's own, can hold, so it predicts as the model will.
+    It computes in float32 or more, but holds only values that the layer's own ``dtype`` can hold. So it predicts as
+    the model will.
     """
 
     takes: ClassVar[str] = "features"
@@ -50,12 +51,12 @@ class HeadWeights:
         return replace(self, bias=(self.bias + offsets.to(self.bias)).to(self.dtype).to(self.bias))
 
     def offsets_from(self, start: "HeadWeights") -> Tensor:
-        """Return what was added to each class's bias."""
+        """Return what was added to each class's bias, which is 0 for a bias of minus infinity."""
         assert self.bias is not None and start.bias is not None
-        return F.pad(self.bias - start.bias, (self.num_classes - len(self.bias), 0))
+        return F.pad((self.bias - start.bias).nan_to_num(), (self.num_classes - len(self.bias), 0))
 
     def logits(self, features: Tensor) -> Tensor:
-        """N by K, on the host."""
+        """Return N by K logits, on the host."""
         return torch.cat([self._logits(rows).cpu() for rows in features.split(CHUNK)])
 
     def logits_of(self, split: Split) -> Tensor:

@@ -1,7 +1,7 @@
 """What every remedy works on: the splits, an objective, the model's head, and folds of the validation rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor
 from lightning_fax._analysis.estimates import with_sample_size
 from lightning_fax._analysis.folds import FOLDS, dealing_order
 from lightning_fax._analysis.head_weights import HeadWeights, Shift
-from lightning_fax._analysis.offsets import search_offsets
+from lightning_fax._analysis.offsets import useful_offsets
 from lightning_fax._analysis.ordering import WORST, rank_key
 from lightning_fax._analysis.reports import Scores, score_rows
 from lightning_fax._analysis.splits import Split, Splits
 from lightning_fax._core.checks import UsageError
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import TOLERANCE, check_groups, with_group_names
+from lightning_fax.objectives._base import check_groups, with_group_names
 
 _PUSHES = 8
 Held = frozenset[int]  # the folds that a head must not use, for training or for any choice
@@ -76,7 +76,7 @@ class Problem:
 
     @property
     def needs_fresh_head(self) -> bool:
-        """SelMix's steps are too small to unlearn a shortcut, and soon memorise the few samples that go against it."""
+        """Whether SelMix should start from a refitted head, as its own steps are too small to unlearn a shortcut."""
         return self.splits.view is not None or self.splits.has_training_groups or not self.linear.weight.any()
 
     def usable(self, held: Held) -> Tensor:
@@ -84,7 +84,7 @@ class Problem:
         return ~torch.isin(self.folds, torch.tensor(list(held), dtype=torch.long))
 
     def cells(self, split: Split) -> Tensor:
-        """The training groups that the validation data lacks count as one more."""
+        """Return each row's cell. The training groups that the validation data lacks count as one more group."""
         if split.groups is None:
             return split.labels
         return split.groups.where(split.groups >= 0, self.splits.num_groups) * self.start.num_classes + split.labels
@@ -120,32 +120,25 @@ class Problem:
         except UsageError:
             return WORST
 
-    def correct_rounding(self, head: HeadWeights, held: Held) -> HeadWeights:
-        """Half precision may round away offsets that just meet a floor. Push on until they hold."""
-        if head.half is None or head.bias is None or self.rank_key(self.logits(head).argmax(1), held)[0] == 0:
+    def offsets(self, logits: Tensor, held: Held, only_floors: bool = False) -> Tensor:
+        """Return ``useful_offsets`` for the usable rows, given logits for every validation row."""
+        split, rows, size = self.splits.validation, self.usable(held), self.splits.num_classes
+        labels, before = split.labels[rows], (logits if split.logits is None else split.logits)[rows].argmax(1)
+        recall = labels[before == labels].bincount(minlength=size) / labels.bincount(minlength=size)
+        usable = replace(split, features=split.features[:, :0], logits=logits)[rows]
+        return useful_offsets(self.objective, usable, recall, only_floors=only_floors).offsets
+
+    def with_offsets(self, head: HeadWeights, held: Held, only_floors: bool = False) -> HeadWeights:
+        """Return the head with useful offsets in its bias, or as it is if it has no bias."""
+        if head.bias is None:
             return head
-        nudge = self.offsets(self.logits(head), held)
+        return self.correct_rounding(head.shifted(self.offsets(self.logits(head), held, only_floors)), held)
+
+    def correct_rounding(self, head: HeadWeights, held: Held) -> HeadWeights:
+        """Half precision may round away offsets that just meet a constraint. Push further until it holds."""
+        if head.half is None or not (nudge := self.offsets(self.logits(head), held, only_floors=True)).any():
+            return head
         return self.best([head, *(head.shifted(2**power * nudge) for power in range(_PUSHES))], held)
-
-    def offsets(self, logits: Tensor, held: Held) -> Tensor:
-        return self._search(logits, self.usable(held))
-
-    def offsets_pay(self, logits: Tensor, held: Held) -> bool:
-        """Whether offsets from each half of the usable rows gain on the other half.
-
-        ``useful_offsets`` takes five searches, which is too many inside every fold of every remedy.
-        """
-        usable, plain = self.usable(held), logits.argmax(1)
-        first, predicted = self._turns // FOLDS % 2 == 0, plain.clone()
-        for half in (first, ~first):
-            if (usable & ~half).any():
-                predicted[half] = (logits[half] + self._search(logits, usable & ~half)).argmax(1)
-        return self.rank_key(predicted, held)[1] > self.rank_key(plain, held)[1] + TOLERANCE
-
-    def _search(self, logits: Tensor, rows: Tensor) -> Tensor:
-        split = self.splits.validation
-        groups = None if split.groups is None else split.groups[rows]
-        return search_offsets(self.objective, logits[rows], split.labels[rows], groups)
 
 
 def _head_of_zeros(splits: Splits) -> HeadWeights:

@@ -1,6 +1,6 @@
 """The remedies that ``compare`` tries. Each turns the validation rows that it may use into a head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,18 +16,20 @@ ONLY_LOGITS = "Only logits are at hand."
 NO_GROUPS = "It needs groups: name them with `SelMixDataModule(..., group_key=)`."
 
 _STRENGTHS = sorted((tenths / 10 for tenths in range(21)), key=lambda strength: abs(strength - 1))
-_PRIOR_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 class Fitted(NamedTuple):
-    """``unmet`` holds out-of-fold scores that break a floor, where the head has learned from the validation rows."""
+    """A remedy's head.
+
+    If it has learned from the validation rows and breaks a constraint out of fold, ``unmet`` holds those scores.
+    """
 
     head: HeadWeights
     unmet: Scores | None = None
 
 
 class Remedies:
-    """The public methods are named as in ``METHODS``."""
+    """The remedies for one problem, which share their fits. The public methods are named as in ``METHODS``."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.retraining = problem, Retraining(problem)
@@ -42,19 +44,18 @@ class Remedies:
         problem = self.problem
         assert problem.splits.train_counts is not None
         logits, log_prior = problem.logits(problem.start), problem.splits.train_counts.clamp_min(1).log()
-        offsets = self._best_multiple(logits, log_prior.mean() - log_prior, _STRENGTHS, held)
-        return Fitted(
-            self.enforce_constraints(problem.start.shifted(offsets), held, always=problem.objective._has_floors)
-        )
+        candidates = (strength * (log_prior.mean() - log_prior) for strength in _STRENGTHS)
+        offsets = max(candidates, key=lambda offsets: problem.rank_key((logits + offsets).argmax(1), held)[1])
+        return Fitted(problem.with_offsets(problem.start.shifted(offsets), held, only_floors=True))
 
     def offsets(self, held: Held) -> Fitted:
-        return Fitted(self.enforce_constraints(self.problem.start, held, always=True))
+        return Fitted(self.problem.with_offsets(self.problem.start, held))
 
     def balanced(self, held: Held) -> Fitted:
-        return self._finished(self.retraining.balanced(held), None, held)
+        return Fitted(self.problem.with_offsets(self.retraining.balanced(held), held))
 
     def reweighted(self, held: Held) -> Fitted:
-        return self._finished(self.retraining.reweighted(held), None, held)
+        return Fitted(self.problem.with_offsets(self.retraining.reweighted(held), held))
 
     def refit(self, held: Held) -> Fitted:
         return self._finished(*self.retraining.refit(held), held)
@@ -62,44 +63,15 @@ class Remedies:
     def dfr(self, held: Held) -> Fitted:
         return self._finished(*self.retraining.dfr(held), held)
 
-    def _finished(self, head: HeadWeights, out_of_fold: Callable[[], Tensor] | None, held: Held) -> Fitted:
-        """Move a head for balanced classes towards the validation data's frequencies, and then add offsets."""
+    def _finished(self, head: HeadWeights, logits: Tensor, held: Held) -> Fitted:
+        """Add offsets to a head that has learned from the validation rows, by its out-of-fold ``logits``."""
         problem = self.problem
-        if head.bias is None and not problem.objective._has_floors:
-            return Fitted(head)
-        logits = out_of_fold() if out_of_fold else problem.logits(head)
         if head.bias is not None:
-            offsets = self._towards_prior(logits, held)
-            moved = logits + offsets
-            if problem.rank_key(moved.argmax(1), held)[0] < 0 or problem.offsets_pay(moved, held):
-                offsets = offsets + problem.offsets(moved, held)
+            offsets = problem.offsets(logits, held)
             head, logits = head.shifted(offsets), logits + offsets
-        if (
-            out_of_fold
-            and problem.objective._has_floors
-            and (scores := problem.scores(logits.argmax(1), held)).violation
-        ):
+        if problem.objective._has_floors and (scores := problem.scores(logits.argmax(1), held)).violation:
             return Fitted(head, scores)
-        return Fitted(
-            self.enforce_constraints(head, held, always=False)
-        )  # the user will check the floors with this very head
-
-    def enforce_constraints(self, head: HeadWeights, held: Held, always: bool) -> HeadWeights:
-        problem = self.problem
-        if head.bias is None or not (always or problem.rank_key(problem.logits(head).argmax(1), held)[0] < 0):
-            return head
-        return problem.correct_rounding(head.shifted(problem.offsets(problem.logits(head), held)), held)
-
-    def _towards_prior(self, logits: Tensor, held: Held) -> Tensor:
-        labels = self.problem.splits.validation.labels[self.problem.usable(held)]
-        log_prior = labels.bincount(minlength=logits.shape[1]).clamp_min(1).log()
-        return self._best_multiple(logits, log_prior - log_prior.mean(), _PRIOR_STRENGTHS, held)
-
-    def _best_multiple(self, logits: Tensor, offsets: Tensor, strengths: Sequence[float], held: Held) -> Tensor:
-        def merit(strength: float) -> tuple[float, float]:
-            return self.problem.rank_key((logits + strength * offsets).argmax(1), held)
-
-        return max(strengths, key=merit) * offsets
+        return Fitted(problem.with_offsets(head, held, only_floors=True))  # users will check this very head too
 
 
 class Remedy(NamedTuple):
@@ -150,10 +122,9 @@ def _without_training_groups(problem: Problem) -> str | None:
 
 def _without_all_classes(problem: Problem) -> str | None:
     splits = problem.splits
-    if splits.group_names is None and (splits.training is not None or not splits.has_features):
-        return NO_GROUPS
     absent = splits.validation.labels.bincount(minlength=splits.num_classes) == 0
-    if splits.train_counts is not None and (absent & (splits.train_counts > 0)).any():
+    known = splits.validation.logits is not None if splits.train_counts is None else splits.train_counts > 0
+    if splits.has_features and (absent & known).any():
         return "It would never predict the classes that the validation data lacks."
     return _without_features(problem)
 

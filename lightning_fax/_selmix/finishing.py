@@ -1,4 +1,4 @@
-"""Offsets finish the job: sampling turns the boundary, and one number a class then lands it."""
+"""The offsets that end a SelMix run. Sampling turns the decision boundary, and one number a class then places it."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -6,31 +6,37 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_fax._analysis.counts import Counts
 from lightning_fax._analysis.offsets import useful_offsets
-from lightning_fax._analysis.reports import Report, Scores, score
+from lightning_fax._analysis.ordering import rank_key, rank_key_of
+from lightning_fax._analysis.reports import Report, score_rows
+from lightning_fax._analysis.splits import Split
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import TOLERANCE
 
 NO_BIAS = "No offsets were tried, as the head has no bias to add them to."
 
 
 def with_offsets(
-    objective: Objective, report: Report, candidates: Iterable[tuple[int, Tensor, Tensor, Tensor | None]]
+    objective: Objective, report: Report, candidates: Iterable[tuple[int, Split]], only_floors: bool = False
 ) -> Report:
-    """Return the report with the best candidate as its result, if one beats the best round with useful offsets.
+    """Return the report with the best candidate as its result, if that beats the best round without offsets.
+
+    A candidate's value counts as it is on rows that the search for its offsets did not see.
 
     Args:
         objective: The bound objective.
         report: The rounds, without offsets.
-        candidates: A round's number, and its validation logits, labels and groups.
+        candidates: A round's number, and the validation rows with its logits.
+        only_floors: As in ``useful_offsets``.
     """
-    for number, logits, labels, groups in candidates:
-        offsets = useful_offsets(objective, logits, labels, groups)
+    to_beat, num_groups = rank_key(report.best), len(report.best._disjoint_names or ()) or 1
+    picked = objective._knowing(picked=True)  # so that several bounds with a confidence hold together
+    for number, split in candidates:
+        offsets, optimism = useful_offsets(picked, split, report.start.recall, only_floors=only_floors)
         if offsets.any():
-            counts = Counts(report.best.group_names)
-            counts.add(labels, logits + offsets, groups=groups)
-            if is_better(scores := score(objective, counts.confusion), report.best):
+            predicted, rows = (split.logits + offsets).argmax(1), {"groups": split.groups, "units": split.units}
+            scores = score_rows(objective, split.labels, predicted, len(offsets), num_groups=num_groups, **rows)
+            if (reached := rank_key_of(scores.violation, scores.value - optimism)) > to_beat:
+                to_beat = reached
                 report = dataclasses.replace(report, best=scores, best_round=number, offsets=tuple(offsets.tolist()))
     return report
 
@@ -39,9 +45,3 @@ def add_offsets(bias: Tensor, offsets: Sequence[float]) -> Tensor:
     """Return the head's new bias. A single logit gets the difference of its two classes' offsets."""
     added = torch.tensor(offsets, dtype=torch.float64)
     return (bias.detach().cpu().double() + (added.diff() if len(bias) == 1 else added)).to(bias.dtype).to(bias.device)
-
-
-def is_better(scores: Scores, other: Scores) -> bool:
-    """Least violation first, then highest value."""
-    closer = other.violation - scores.violation
-    return closer > TOLERANCE or (closer > -TOLERANCE and scores.value > other.value)

@@ -7,7 +7,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_fax._analysis.ordering import rank_key
 from lightning_fax._analysis.reports import Report, score
+from lightning_fax._analysis.splits import Split
 from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.trainer import averages_weights
 from lightning_fax._selmix import finishing
@@ -31,10 +33,10 @@ def finish(trainer: Trainer, measuring: Measuring, run: RunState, restore_best: 
     known = {0: run.weights.start, len(report.values) - 1: last, report.best_round: run.weights.best}
     weights = {number: found for number, found in sorted(known.items()) if found is not None}
 
-    def candidates() -> Iterator[tuple[int, Tensor, Tensor, Tensor | None]]:
+    def candidates() -> Iterator[tuple[int, Split]]:
         for number, own in weights.items():
             model.load_state_dict(own, strict=False)
-            yield number, *measuring.own_pass(keep_rows=True).rows()
+            yield number, _split_of(*measuring.own_pass(keep_rows=True).rows())
 
     with Changes() as changes:
         changes.callback(model.load_state_dict, live, strict=False)
@@ -57,13 +59,17 @@ def _enforce_constraints(
         layer.bias.detach().copy_(finishing.add_offsets(bias, offsets))
         measured = measuring.own_pass(keep_rows=True)
         scores = score(objective, measured.finish().confusion)
-        if finishing.is_better(scores, landed[0].best):
+        if rank_key(scores) > rank_key(landed[0].best):
             landed = dataclasses.replace(result, best=scores, offsets=offsets), snapshot(measuring.head.model)
         if scores.violation <= result.best.violation:
             break
-        now = dataclasses.replace(plain, best=scores)
-        more = trainer.strategy.broadcast(finishing.with_offsets(objective, now, [(0, *measured.rows(own=False))]))
+        now, rows = dataclasses.replace(plain, best=scores), _split_of(*measured.rows(own=False))
+        more = trainer.strategy.broadcast(finishing.with_offsets(objective, now, [(0, rows)], only_floors=True))
         if more.offsets is None:
             break
         offsets = tuple(first + second for first, second in zip(offsets, more.offsets, strict=True))
     return landed
+
+
+def _split_of(logits: Tensor, labels: Tensor, groups: Tensor | None, units: Tensor | None = None) -> Split:
+    return Split(logits[:, :0], labels, groups, logits, units)

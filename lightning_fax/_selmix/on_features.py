@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -108,7 +108,7 @@ class _Steering:
     """Measures each round on the usable validation rows, and keeps the best head."""
 
     def __init__(self, problem: Problem, held: Held, settings: Settings, drawn: Tensor) -> None:
-        self.rounds, self.best = Rounds(settings), problem.linear
+        self.rounds, self.best = Rounds(replace(settings, objective=problem.objective)), problem.linear
         assert problem.splits.train_counts is not None
         self.rounds.bind(problem.splits.train_counts, problem.splits.class_names)
         self._cache, self._drawn, self._rows = problem.splits, drawn, problem.usable(held)

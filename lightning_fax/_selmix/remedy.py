@@ -12,19 +12,18 @@ _RATE = 1.5  # over the features' mean squared norm
 
 
 def _fit(remedies: Remedies, held: Held) -> Fitted:
-    """The rate follows the features' scale, and the batch size is not the user's, which suits a whole network."""
+    """Run a short SelMix. Its learning rate follows the features' scale, so that it needs no tuning."""
     problem, training = remedies.problem, remedies.problem.splits.training
     assert training is not None
     squares = sum(float(rows.square().sum()) for rows in training.features.split(CHUNK))
     lr = _RATE / (squares / len(training.labels) + (problem.linear.bias is not None) or 1)
     fresh = remedies.retraining.balanced(held) if problem.needs_fresh_head else None
     run = run_selmix(problem, held, _settings(problem), Schedule(_STEPS, _STEPS_A_ROUND, _ROWS, lr, seed=0), fresh)
-    if not problem.objective._has_floors:
-        best = run.heads[run.report.best_round]
-        pays = best.bias is not None and problem.offsets_pay(problem.logits(best), held)
-        return Fitted(remedies.enforce_constraints(best, held, pays))
-    heads = (run.heads[number] for number in sorted({run.report.best_round, max(run.heads)}))
-    return Fitted(problem.best((remedies.enforce_constraints(head, held, always=True) for head in heads), held))
+    best = run.heads[run.report.best_round]
+    if problem.objective._has_floors:  # the round that comes nearest to them need not be the best once they are met
+        heads = (best, run.heads[max(run.heads)])
+        best = problem.best((problem.with_offsets(head, held, only_floors=True) for head in heads), held)
+    return Fitted(problem.with_offsets(best, held))
 
 
 def _obstacle(problem: Problem) -> str | None:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from lightning_fax import sampling as rules
 from lightning_fax._analysis.counts import Counts
+from lightning_fax._analysis.ordering import rank_key
 from lightning_fax._analysis.reports import Report, Scores, score
 from lightning_fax._core import limits
 from lightning_fax._core.checks import UsageError, count, fraction, number
 from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract.head import by_class_weights
-from lightning_fax._selmix.finishing import is_better
 from lightning_fax._selmix.pairs import PairPlan
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives import Objective
@@ -75,7 +75,7 @@ class Rounds:
         """Tell the objective about the data, and refuse to go on with another objective than a stored run's."""
         self.objective = self.settings.objective.bind(train_counts.tolist(), class_names)
         for stored in (self.report.start, self.report.best) if self.report else ():
-            now = score(with_group_names(self.objective, stored.group_names), stored.counts)
+            now = score(with_group_names(self.objective, stored._disjoint_names), stored._disjoint_counts)
             if not all(math.isclose(getattr(now, n), getattr(stored, n), abs_tol=1e-7) for n in ("value", "violation")):
                 raise UsageError(
                     f"The checkpoint was fine-tuned for another objective ({stored.objective}), so its rounds do not "
@@ -89,7 +89,11 @@ class Rounds:
         """
         settings, names, grouped = self.settings, counts.group_names or None, self.objective.needs_groups
         check_groups(self.objective, names is not None)
-        if self.report and len(train_counts) > counts.confusion.shape[-1] and names != self.report.start.group_names:
+        if (
+            self.report
+            and len(train_counts) > counts.confusion.shape[-1]
+            and names != self.report.start._disjoint_names
+        ):
             raise UsageError("The validation data's groups have changed during the run. Validate on all of it.")
         self.objective = with_group_names(self.objective, names)
         scores = score(self.objective, counts.confusion)
@@ -128,9 +132,9 @@ class Rounds:
             for split, classes in missing.items()
             if classes
         ]
-        if len(by_cell) > 1 and scores.group_names:
-            untrained = ((by_cell == 0) & (scores.counts.sum(-1) > 0)).nonzero().tolist()
-            if cells := [f"{scores._name(k)} in {scores.group_names[g]}" for g, k in untrained]:
+        if len(by_cell) > 1 and (names := scores._disjoint_names):
+            untrained = ((by_cell == 0) & (scores._disjoint_counts.sum(-1) > 0)).nonzero().tolist()
+            if cells := [f"{scores._name(k)} in {names[g]}" for g, k in untrained]:
                 messages.append(
                     f"Only the validation data has samples of {join_truncated(cells)}. They steer, but are not drawn."
                 )
@@ -172,7 +176,7 @@ def rank_score(value: float, violation: float) -> float:
 def _extended(report: Report | None, scores: Scores) -> Report:
     if report is None:
         return Report(scores, scores, 0, (scores.value,), (scores.violation,))
-    if is_better(scores, report.best):
+    if rank_key(scores) > rank_key(report.best):
         report = dataclasses.replace(report, best=scores, best_round=len(report.values))
     return dataclasses.replace(
         report, values=(*report.values, scores.value), violations=(*report.violations, scores.violation)

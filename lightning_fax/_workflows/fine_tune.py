@@ -1,4 +1,4 @@
-"""SelMix on cached features."""
+"""``fine_tune_head``: SelMix for the head alone, on features that are computed once."""
 
 import warnings
 from collections.abc import Callable
@@ -44,26 +44,44 @@ def fine_tune_head(
 ) -> Report:
     """Fine-tune the head of ``model`` in place, on features that are computed once, and keep the best round.
 
-    The loss is cross-entropy and the optimiser SGD with momentum 0.9. Each sample is augmented once only. The model
-    changes at the very end, so an error or Ctrl-C leaves it as it was.
+    This is much faster than the ``SelMixFineTune`` callback, as the backbone sees each sample only once. So each
+    sample is also augmented only once. The loss is cross-entropy, and the optimiser is SGD with momentum 0.9. The model
+    is changed at the very end, so an error or Ctrl-C leaves it unmodified.
+
+    >>> from torch.utils.data import TensorDataset
+    >>> labels = torch.arange(200) % 2
+    >>> rows = TensorDataset(3 * torch.eye(2)[labels], labels)
+    >>> model, data = nn.Linear(2, 2), SelMixDataModule.from_datasets(rows, rows, batch_size=50)
+    >>> fine_tune_head(model, data, "min_recall", steps=100, lr=0.1, verbose=False).best.value
+    1.0
 
     Args:
-        model: Any module that ends in an ``nn.Linear``.
-        datamodule: Your DataModule. Wrap it in a ``SelMixDataModule`` to set a pool, keys, class names, the batch
-            size or the steps a round. Given a ``FaXDataModule``, the head trains on mirrored features and is steered by
-            the swapped view, which repairs a model that has learned the shortcut.
-        objective: An ``Objective``, its name or a function.
-        steps: Optimiser steps in all.
-        head: As in ``SelMixFineTune``.
-        lr: The learning rate, which decays along a cosine.
+        model: Any module whose logits come from an ``nn.Linear``.
+        datamodule: Your DataModule, with training and validation data. Wrap it in a ``SelMixDataModule`` to set an
+            unlabeled pool, keys, class names, groups, ``keep_together``, the batch size or the steps of a round. Given
+            a ``FaXDataModule``, the head trains on mirrored features and is steered by the swapped view, which repairs
+            a model that has learned the shortcut.
+        objective: An ``Objective``, its name, or a function of the confusion matrix.
+        steps: The number of optimiser steps, over all rounds.
+        head: The name of the layer that gives the logits. By default, it is found from the first batches.
+        lr: The first learning rate. It decays along a cosine.
         trainer: Gives the device, the precision and the progress bar. By default, one device.
         forward: A function (model, batch) that gives the logits, as in ``evaluate``.
-        sampling: As in ``SelMixFineTune``.
-        beta_min: As in ``SelMixFineTune``.
-        smoothing: As in ``SelMixFineTune``.
-        pseudo_label_every: As in ``SelMixFineTune``.
-        offsets: Finish with one number a class, added to the bias, where a floor needs them or they gain.
-        verbose: Show progress.
+        sampling: The rule that turns gains into a distribution over pairs of classes, as in ``SelMixFineTune``.
+        beta_min: The least share of the anchor in a mixed pair, as in ``SelMixFineTune``.
+        smoothing: Keeps a gradient for classes with zero recall, as in ``SelMixFineTune``.
+        pseudo_label_every: The number of rounds after which the unlabeled pool is labelled again.
+        offsets: Whether to end by adding one number a class to the bias. That is done only if a constraint needs it,
+            or if it gains on validation rows that the search for those numbers did not see.
+        verbose: Whether to show progress bars.
+
+    Returns:
+        The validation scores before and after, which print as a table. They flatter a little, since the same data
+        chose the round.
+
+    Raises:
+        ValueError: If there is no training or validation data, no ``nn.Linear`` gives the logits, the features do not
+            fit in memory, or the objective has no gradient.
     """
     settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
     steps, lr = count("steps", steps), positive("lr", lr)
@@ -79,6 +97,7 @@ def fine_tune_head(
     splits = source.read_training(splits, settings.objective.needs_groups, needs_features=True)
 
     problem = Problem.of(settings.objective, splits, source.weights())
+    problem = replace(problem, objective=problem.objective._knowing(picked=False))  # as `evaluate` scores
     fresh = Retraining(problem).balanced(NONE_HELD) if problem.needs_fresh_head else None
     rows = data.pair_source.batch_rows(source.loaders["train"])
     schedule = Schedule(steps, data.pair_source.steps, rows, lr, torch.initial_seed() % 2**63)
@@ -92,21 +111,23 @@ def fine_tune_head(
 
 
 def _result(problem: Problem, run: Run, offsets: bool) -> tuple[HeadWeights, Report]:
+    """Return the head to install, and the report that describes it."""
     report = replace(run.report, view=problem.splits.view)
     best = run.heads[report.best_round]
     if run.restarted:
-        report = replace(report, notes=("Round 1 is the head fitted afresh, which did better than the model's own.",))
+        report = replace(
+            report, notes=("Round 1 is a head that was fitted afresh, as it did better than the model's.",)
+        )
     if not offsets or best.bias is None:
         return best, replace(report, notes=(*report.notes, NO_BIAS)) if offsets else report
     split = problem.splits.validation
-    candidates = ((number, problem.logits(head), split.labels, split.groups) for number, head in run.heads.items())
+    candidates = ((number, replace(split, logits=problem.logits(head))) for number, head in run.heads.items())
     report = with_offsets(problem.objective, report, candidates)
     if report.offsets is None:
         return best, report
     plain = run.heads[report.best_round]
-    best = problem.correct_rounding(
-        shifted := plain.shifted(torch.tensor(report.offsets, dtype=torch.float64)), NONE_HELD
-    )
+    shifted = plain.shifted(torch.tensor(report.offsets, dtype=torch.float64))
+    best = problem.correct_rounding(shifted, NONE_HELD)
     if best is not shifted:
         report = replace(report, offsets=tuple(best.offsets_from(plain).tolist()))
     return best, replace(report, best=problem.scores_of(best))  # as the model will round them

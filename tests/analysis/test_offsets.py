@@ -2,10 +2,12 @@ import itertools
 
 import pytest
 import torch
+from sklearn.metrics import recall_score
 
 from lightning_fax import objectives as o
 from lightning_fax._analysis.offsets import moves, search_offsets, useful_offsets
 from lightning_fax._analysis.reports import score
+from lightning_fax._analysis.splits import Split
 from lightning_fax.objectives._constrained import as_objective
 
 
@@ -90,12 +92,58 @@ def test_floors_on_forty_classes_are_met_where_the_true_offsets_meet_them():
         assert found(objective, logits.clone(), labels.clone(), groups) >= standing(objective, fair, labels, groups, 40)
 
 
+def useful(objective, logits, labels, groups=None, units=None, before=None, **options):
+    before = recalls(logits, labels) if before is None else before
+    return useful_offsets(objective, Split(logits[:, :0], labels, groups, logits, units), before, **options).offsets
+
+
+def recalls(logits, labels):
+    return torch.tensor(recall_score(labels, logits.argmax(1), average=None))
+
+
 def test_offsets_are_kept_for_a_gain_or_a_floor_and_not_for_noise():
-    assert useful_offsets(o.MeanRecall(), *rows(10, 600)).any()
+    assert useful(o.MeanRecall(), *rows(10, 600)).any()
     already_best = rows(20, 400, skew=0)
     assert search_offsets(o.MeanRecall(), *already_best).any()
-    assert not useful_offsets(o.MeanRecall(), *already_best).any()
-    assert found(OBJECTIVES["recall floor"], *already_best, useful_offsets)[0] == 0
+    assert not useful(o.MeanRecall(), *already_best).any()
+    assert found(OBJECTIVES["recall floor"], *already_best, useful)[0] == 0
+
+
+def test_shrunk_offsets_beat_free_ones_on_new_rows():
+    (logits, labels, _), (new_logits, new_labels, _) = rows(30, 450, signal=2.5), rows(30, 30_000, 1, signal=2.5)
+    none, shrunk, free = (
+        recalls(new_logits + offsets, new_labels).mean()
+        for offsets in (0, useful(o.MeanRecall(), logits, labels), search_offsets(o.MeanRecall(), logits, labels))
+    )
+    assert shrunk > max(none, free) + 0.005
+
+
+def test_copies_of_a_row_do_not_vouch_for_each_other():
+    logits, labels, _ = (part.repeat_interleave(8, 0) for part in rows(20, 200, skew=0))
+    assert useful(o.MeanRecall(), logits, labels).any()
+    assert not useful(o.MeanRecall(), logits, labels, units=torch.arange(1600) // 8).any()
+
+
+def test_a_floor_moves_only_its_own_class_and_no_further_than_it_must():
+    logits, labels, _ = rows(6, 600, signal=3, skew=0)
+    objective = o.Constrained("accuracy", [o.RecallAtLeast(0.95, classes=1)])
+    offsets = useful(objective, logits, labels, only_floors=True)
+    assert offsets.nonzero().tolist() == [[1]]
+    assert 0.95 <= recalls(logits + offsets, labels)[1] < 0.95 + 1 / (labels == 1).sum()
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [(40, True), (4000, False)])
+def test_a_floor_gives_up_another_class_only_for_a_real_gain(size, is_kept):
+    """Class 2 looks much like class 1, which has the floor. The logits are the true log posteriors."""
+    labels = torch.arange(3).repeat_interleave(torch.tensor([10, 4, 3]) * size)
+    means = torch.tensor([[0.0, 0], [1.5, 0], [1.7, 0.8]])
+    points = means[labels] + torch.randn(len(labels), 2, generator=torch.Generator().manual_seed(0))
+    logits = labels.bincount().log() - torch.cdist(points, means) ** 2 / 2
+    objective = o.Constrained("accuracy", [o.RecallAtLeast(0.88, classes=1)])
+    free, kept = (recalls(logits + f(objective, logits, labels), labels) for f in (search_offsets, useful))
+    assert min(free[1], kept[1]) >= 0.88
+    assert free[2] < 0.1 < 0.3 < recalls(logits, labels)[2]
+    assert (kept[2] > 0.1) == is_kept
 
 
 def test_masked_classes_low_precision_and_a_class_with_no_rows():

@@ -8,9 +8,11 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.metrics import precision_recall_curve
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
 
-from lightning_fax import SelMixDataModule, SelMixFineTune
+from lightning_fax import SelMixDataModule, SelMixFineTune, fine_tune_head
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, Recall, RecallAtLeast
+from lightning_fax.recipes import Classifier
 from tests import support
 from tests.support import Data, Net, blobs, condition, confusion_of, same_weights, trainer, weights
 
@@ -99,3 +101,30 @@ def test_a_finished_run_goes_on_from_its_weights_without_offsets():
     for (report, found), (expected, wanted) in ((again, short), (fit(4, "after-2.ckpt"), whole)):
         assert (report, report.offsets is not None) == (expected, True)
         assert same_weights(found, wanted)
+
+
+@pytest.mark.parametrize("run", ["callback", "fine_tune_head"])
+def test_offsets_do_no_harm_at_a_hundred_classes_with_fifty_rows_each(run):
+    """The model starts as the best possible classifier, so that all that offsets can fit is noise."""
+    rng = torch.Generator().manual_seed(0)
+    means = 0.6 * torch.randn(100, 16, generator=rng)
+    train, validation, test = (
+        TensorDataset(
+            means.repeat(rows, 1) + torch.randn(100 * rows, 16, generator=rng), torch.arange(100).repeat(rows)
+        )
+        for rows in (20, 50, 200)
+    )
+
+    def recalls(offsets):
+        model = Classifier(head := torch.nn.Linear(16, 100))
+        data = SelMixDataModule.from_datasets(train, validation, batch_size=1000, steps_per_epoch=2)
+        head.load_state_dict({"weight": means, "bias": -means.square().sum(1) / 2})
+        if run == "callback":
+            trainer(SelMixFineTune(lr=3e-3, offsets=offsets, verbose=False), max_epochs=1).fit(model, data)
+        else:
+            fine_tune_head(model, data, steps=2, offsets=offsets, verbose=False)
+        return confusion_of(model, test, 100).diag() / 200
+
+    with_offsets, without = recalls(True), recalls(False)
+    assert with_offsets.mean() >= without.mean()
+    assert with_offsets.min() > 0

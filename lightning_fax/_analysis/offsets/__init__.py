@@ -1,18 +1,32 @@
 """Offsets: one number a class, added to the logits, and chosen for an objective."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from lightning_fax._analysis.offsets.descent import descend
+from lightning_fax._analysis.folds import dealing_order
+from lightning_fax._analysis.offsets.descent import calibrate, descend
+from lightning_fax._analysis.offsets.floors import keep_classes, meet_floors
 from lightning_fax._analysis.offsets.moves import Moves
 from lightning_fax._analysis.offsets.rows import Rows
-from lightning_fax.objectives._base import TOLERANCE, Objective
+from lightning_fax._analysis.splits import Split
+from lightning_fax.objectives._base import Objective
 
-_FOLDS = 4
+_PLENTY = 200  # rows a class, as a harmonic mean, from which offsets need no shrinking
 
 
+class Tuned(NamedTuple):
+    """Offsets, and how much higher their value is on the rows that chose them than on unseen rows."""
+
+    offsets: Tensor
+    optimism: float = 0.0
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
 def search_offsets(objective: Objective, logits: Tensor, labels: Tensor, groups: Tensor | None = None) -> Tensor:
-    """Return the K offsets with the least violation on these rows, and then the highest value.
+    """Return the K offsets with the least violation on these rows, and then the highest value. Nothing is shrunk.
 
     They are zeros unless they do better than zeros. With two classes, every threshold is tried, and the first offset
     is 0. With more, a gradient search is followed by moves of one offset at a time. A class with no rows is not moved.
@@ -23,52 +37,76 @@ def search_offsets(objective: Objective, logits: Tensor, labels: Tensor, groups:
         labels: N class indices.
         groups: N group indices, or None.
     """
-    with torch.inference_mode(False), torch.no_grad():
-        return _search(Rows.of(objective, logits, labels, groups))
+    return _search(Rows.of(objective, logits, labels, groups))
 
 
-def useful_offsets(objective: Objective, logits: Tensor, labels: Tensor, groups: Tensor | None = None) -> Tensor:
-    """The same, but zeros unless a floor needs the offsets, or they gain on rows that their search did not see."""
-    with torch.inference_mode(False), torch.no_grad():
-        rows = Rows.of(objective, logits, labels, groups)
-        offsets = _search(rows)
-        if not offsets.any():
-            return offsets
-        violation, value = rows.rank_key(rows.predict(0 * offsets))
-        if rows.rank_key(rows.predict(offsets))[0] < violation - TOLERANCE:
-            return offsets
-        # The cross-fitted violation is left aside: for a floor that is just met, it is chance.
-        predicted, folds = torch.empty_like(rows.cells), _folds(rows.cells)
-        for held_out in (folds == fold for fold in range(min(_FOLDS, len(folds)))):
-            predicted[held_out] = rows.some(held_out).predict(_search(rows.some(~held_out)))
-        return offsets if rows.rank_key(predicted)[1] > value + TOLERANCE else torch.zeros_like(offsets)
+@torch.inference_mode(False)
+@torch.no_grad()
+def useful_offsets(objective: Objective, split: Split, recall_before: Tensor, *, only_floors: bool = False) -> Tuned:
+    """Return the offsets that can be trusted on new data.
+
+    These are the smallest that meet the constraints, which may be zeros, unless offsets that are tuned for the
+    objective do better on rows that their search did not see. No class is given up for a gain within the noise.
+
+    Args:
+        objective: A bound objective.
+        split: The logits, labels, groups and units of the rows.
+        recall_before: Each class's recall under the untouched model.
+        only_floors: Do not try tuned offsets.
+    """
+    assert split.logits is not None
+    rows = Rows.of(objective, split.logits, split.labels, split.groups)
+    if len(rows.present_classes) < 2:
+        return Tuned(rows.zeros)
+    if rows.size == 2 and not rows.meets_floors(rows.zeros):
+        return Tuned(_search(rows))
+    tuned = None if only_floors else _tuned_on_halves(rows, dealing_order(rows.cells, split.units) % 2)
+    offsets = tuned[0] if tuned else meet_floors(rows, rows.zeros)
+    if not rows.meets_floors(offsets):
+        offsets = max(offsets, _search(rows), key=rows.rank_key)
+    if rows.size > 2 and offsets.any():
+        independent_samples = len(rows.cells if split.units is None else split.units.unique())
+        offsets = keep_classes(rows, offsets, recall_before, independent_samples)
+    return Tuned(offsets, max(0.0, rows.rank_key(offsets)[1] - tuned[1]) if tuned else 0.0)
+
+
+def _tuned_on_halves(rows: Rows, halves: Tensor) -> tuple[Tensor, float] | None:
+    """Tune offsets on each half of the rows, and try them on the other. If they gain, return their mean and value."""
+    plenty = bool(1 / (1 / rows.labels.bincount()[rows.present_classes]).mean() >= _PLENTY)
+    parts = [rows.some(halves == half) for half in range(2)]
+    if any(len(part.present_classes) < 2 for part in parts):
+        return None
+    found = [_shrunk(part, plenty) for part in parts]
+    # Constraints are met on the rows that score, with and without tuning, or else the one that breaks them would win.
+    crossed = torch.stack([meet_floors(part, offsets) for part, offsets in zip(parts, found[::-1], strict=True)])
+    unseen = rows.shifted(crossed[halves])
+    landing = meet_floors(unseen, rows.zeros)
+    # The surrogate of a minimum over many classes is far less noisy than the minimum.
+    if unseen.rank_key(landing, "surrogate") <= rows.rank_key(meet_floors(rows, rows.zeros), "surrogate"):
+        return None
+    offsets = meet_floors(rows, (found[0] + found[1]) / 2)
+    return Moves(rows, offsets).run(rows.movable_classes) if plenty else offsets, unseen.rank_key(landing)[1]
+
+
+def _shrunk(rows: Rows, plenty: bool) -> Tensor:
+    """Start from calibrated offsets. Go halfway to the best for the objective, or all the way with plenty of rows."""
+    start = calibrate(rows)
+    step = rows.zeros if rows.size == 2 else descend(rows.shifted(start), rough=True)[0]
+    if not step.any():
+        step = Moves(rows, start).run(rows.movable_classes) - start
+    offsets = start + (step if plenty or (rows.size == 2 and rows.objective._has_floors) else step / 2)
+    return offsets - offsets[0] if rows.size == 2 else offsets
 
 
 def _search(rows: Rows) -> Tensor:
-    zeros = best = torch.zeros(rows.size, dtype=rows.logits.dtype)
-    if rows.support().sum(0).count_nonzero() < 2:
-        return zeros
-    rank_key = rows.rank_key(rows.predict(zeros))
-    starts = [(zeros, [1])] if rows.size == 2 else _starts(rows)
-    for start, order in starts:
-        found = Moves(rows, start).run(order).to(zeros)
-        violation, value = reached = rows.rank_key(rows.predict(found))
-        if violation < rank_key[0] - TOLERANCE or (violation < rank_key[0] + TOLERANCE and value > rank_key[1] + 1e-12):
-            best, rank_key = found, reached
-        if best is not zeros and rank_key[0] < TOLERANCE:
+    if len(rows.present_classes) < 2:
+        return rows.zeros
+    best, starts, order = rows.zeros, [rows.zeros], rows.movable_classes
+    if rows.size > 2:
+        start, urgency = descend(rows)
+        starts, order = [start, *starts] if start.any() else starts, sorted(order, key=lambda k: -urgency[k])
+    for start in starts:
+        best = max(best, Moves(rows, start).run(order), key=rows.rank_key)
+        if best.any() and rows.meets_floors(best):
             break
     return best
-
-
-def _starts(rows: Rows) -> list[tuple[Tensor, list[int]]]:
-    """Return where to start moving offsets, each with the classes to move, the most promising first."""
-    present = rows.support().sum(0) > 0
-    start, urgency = descend(rows, present)
-    order = [k for k in urgency.argsort(descending=True, stable=True).tolist() if present[k]]
-    return [(start, order), (0 * start, order)] if start.any() else [(start, order)]
-
-
-def _folds(cells: Tensor) -> Tensor:
-    """Deal each cell's rows out in turn, in an order that is random but always the same."""
-    shuffled = torch.randperm(len(cells), generator=torch.Generator().manual_seed(0))
-    return shuffled[cells[shuffled].argsort(stable=True)].argsort() % _FOLDS

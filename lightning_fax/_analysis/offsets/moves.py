@@ -16,9 +16,13 @@ _LEAST_CUTS = 24
 
 
 class Moves:
-    """Moves of one offset at a time, on the true objective. NumPy's sorts and counts are several times as fast."""
+    """Moves of one offset at a time, on the true objective. NumPy's sorts and counts are several times as fast.
 
-    def __init__(self, rows: Rows, offsets: Tensor) -> None:
+    With ``smallest``, a move only lowers the violation, and stays as near to the first offsets as it can.
+    """
+
+    def __init__(self, rows: Rows, offsets: Tensor, smallest: bool = False) -> None:
+        self.anchor = offsets.tolist() if smallest else None
         self.rows, self.support, self.offsets = rows, rows.support(), offsets.double().numpy().copy()
         self.logits, self.cells = rows.logits.numpy(), rows.cells.numpy()
         self.labels = self.cells % rows.size
@@ -30,12 +34,12 @@ class Moves:
     def run(self, order: list[int]) -> Tensor:
         """Go round the classes until none has a better place."""
         affordable = WORK // (self.most_cuts * self.rows.tally_size + 4 * len(self.cells))
-        settled = 0
+        settled, tries_all = 0, self.most_cuts > len(self.cells)
         for turn in range(min(_PASSES * len(order), affordable + (self.rows.size == 2))):
-            settled = 1 if self._move(order[turn % len(order)]) else settled + 1
+            settled = tries_all if self._move(order[turn % len(order)]) else settled + 1
             if settled == len(order):
                 break
-        return torch.from_numpy(self.offsets)
+        return torch.tensor(self.offsets, dtype=self.rows.logits.dtype)
 
     def _rank(self, chosen: np.ndarray) -> None:
         """Find these rows' two highest classes."""
@@ -49,14 +53,16 @@ class Moves:
         """Put class k's offset in its best gap between two rows. Return whether a prediction changed."""
         leading, own = self.leaders[0] == k, self.logits[:, k].astype(np.float64)
         rivals, to_beat = (np.where(leading, second, first) for first, second in (self.leaders, self.leads))
-        edges = np.where(to_beat > -1e300, to_beat, -np.inf) - own  # k wins a row when its offset is above this
+        edges = np.full_like(own, np.inf)  # k wins a row when its offset is above this
+        np.subtract(np.where(to_beat > -1e300, to_beat, -np.inf), own, out=edges, where=own > -np.inf)
         order = edges.argsort()
         # Cut c gives the first c rows of the order to k. Rows that rounding could swap count as tied.
         rounding = (np.finfo(self.logits.dtype).eps * np.nan_to_num(abs(own) + abs(edges), posinf=0))[order]
         below, above = np.append(-np.inf, edges[order]), np.append(edges[order], np.inf)
         (cuts,) = (below + np.append(0, rounding) < above - np.append(rounding, 0)).nonzero()
         now = int(leading.sum())
-        cut = self._best(k, order, rivals[order], _spread(cuts, now, self.most_cuts), now)
+        preferred = now if self.anchor is None else int((edges < self.anchor[k]).sum())
+        cut = self._best(k, order, rivals[order], _spread(cuts, now, self.most_cuts), preferred)
         low, high = below[cut], above[cut]
         if np.isfinite(low) and np.isfinite(high):
             self.offsets[k] = (low + high) / 2
@@ -66,8 +72,8 @@ class Moves:
             self._rank(((self.leaders == k).any(0) | (own + self.offsets[k] >= self.leads[1])).nonzero()[0])
         return cut != now
 
-    def _best(self, k: int, order: np.ndarray, rivals: np.ndarray, cuts: np.ndarray, now: int) -> int:
-        """Rank by violation and value. Ties go to the surrogate, then to accuracy, and then to the nearest cut."""
+    def _best(self, k: int, order: np.ndarray, rivals: np.ndarray, cuts: np.ndarray, preferred: int) -> int:
+        """Rank by violation and value. Ties go to the surrogate, then to accuracy, and then to the preferred cut."""
         cells, labels, rows = self.cells[order], self.labels[order], self.rows
         merits: list[Callable[[Tally], Tensor]] = [lambda tally: rows.merit("__call__", tally)]
         if rows.objective._has_floors:
@@ -75,10 +81,11 @@ class Moves:
         if not rows.objective._reads_matrices:
             merits.append(lambda tally: rows.merit("surrogate", tally))
         merits.append(lambda tally: tally.hits.sum((1, 2)))
+        merits = merits if self.anchor is None else merits[:1]
 
         def best(among: np.ndarray) -> int:
             tied = among[_winners(self._tallies(k, cells, labels, rivals, among), merits)]
-            return int(tied[abs(tied - now).argmin()])
+            return int(tied[abs(tied - preferred).argmin()])
 
         parts = np.array_split(cuts, min(len(cuts), 1 + len(cuts) * rows.tally_size // CHUNK))
         return best(np.array([best(part) for part in parts]) if len(parts) > 1 else cuts)
@@ -91,6 +98,7 @@ class Moves:
         def table(before: np.ndarray, after: np.ndarray, *weights: np.ndarray) -> Tensor:
             lost, won = weights or (None, None)
             steps = np.bincount(first_cut + after[:end], None if won is None else won[:end], len(cuts) * width)
+            steps = steps.astype(float)  # with no rows, NumPy counts in integers even where there are weights
             steps -= np.bincount(first_cut + before[:end], None if lost is None else lost[:end], len(cuts) * width)
             steps[:width] += np.bincount(before, lost, width)
             return torch.from_numpy(steps.reshape(len(cuts), self.rows.groups, -1).cumsum(0) / len(cells))

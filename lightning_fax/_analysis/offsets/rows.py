@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_fax._analysis.ordering import rank_key_of
 from lightning_fax._core.checks import UsageError
-from lightning_fax.objectives._base import Objective, Part, check_groups
+from lightning_fax.objectives._base import TOLERANCE, Objective, Part, check_groups
 from lightning_fax.objectives._gradient import Entries
 from lightning_fax.objectives._tally import Tally
 
@@ -45,16 +46,35 @@ class Rows:
         return self.logits.shape[1]
 
     @property
+    def labels(self) -> Tensor:
+        return self.cells % self.size
+
+    @property
+    def zeros(self) -> Tensor:
+        return self.logits.new_zeros(self.size)
+
+    @property
+    def present_classes(self) -> list[int]:
+        return self.labels.unique().tolist()
+
+    @property
+    def movable_classes(self) -> list[int]:
+        """With two classes, one offset is enough."""
+        return [1] if self.size == 2 else self.present_classes
+
+    @property
     def tally_size(self) -> int:
         return self.groups * self.size ** (2 if self.objective._reads_matrices else 1)
 
     def support(self) -> Tensor:
-        return self.cells.bincount(minlength=self.groups * self.size).view(self.groups, -1).double() / max(
-            len(self.cells), 1
-        )
+        """Return each cell's share of the rows, G by K."""
+        return self.cells.bincount(minlength=self.groups * self.size).view(self.groups, -1).double() / len(self.cells)
 
     def some(self, chosen: Tensor) -> "Rows":
         return replace(self, logits=self.logits[chosen], cells=self.cells[chosen], whole=False)
+
+    def shifted(self, offsets: Tensor) -> "Rows":
+        return replace(self, logits=self.logits + offsets)
 
     def chunks(self) -> list[slice]:
         step = max(1, CHUNK // self.size)
@@ -63,11 +83,18 @@ class Rows:
     def predict(self, offsets: Tensor) -> Tensor:
         return torch.cat([(self.logits[chunk] + offsets).max(1).indices for chunk in self.chunks()])
 
-    def rank_key(self, predicted: Tensor) -> tuple[float, float]:
-        """Return the violation and the value of these predictions."""
-        shares = torch.full(predicted.shape, 1 / len(predicted), dtype=torch.float64)
-        tally = Entries(self.cells, predicted, self.groups, self.size).tally(shares, self.objective._reads_matrices)
-        return -float(self.merit("violation", tally)), float(self.merit("__call__", tally))
+    def tally(self, offsets: Tensor) -> Tally:
+        shares = torch.full(self.cells.shape, 1 / len(self.cells), dtype=torch.float64)
+        entries = Entries(self.cells, self.predict(offsets), self.groups, self.size)
+        return entries.tally(shares, self.objective._reads_matrices)
+
+    def rank_key(self, offsets: Tensor, part: Part = "__call__") -> tuple[float, float]:
+        """Return a key that is higher for better offsets, from the violation and the value or its surrogate."""
+        tally = self.tally(offsets)
+        return rank_key_of(-float(self.merit("violation", tally)), float(self.merit(part, tally)))
+
+    def meets_floors(self, offsets: Tensor) -> bool:
+        return not self.objective._has_floors or bool(self.merit("violation", self.tally(offsets)) > -TOLERANCE)
 
     def merit(self, part: Part, tally: Tally) -> Tensor:
         """Higher is better, and NaN, as of a user's precision with no predictions, is worst."""
@@ -76,5 +103,6 @@ class Rows:
 
 
 def typical(margins: np.ndarray) -> float:
+    """Return the median size of the margins that are finite and not zero."""
     sizes = np.abs(margins[np.isfinite(margins) & (margins != 0)])
     return float(np.median(sizes)) if len(sizes) else 1.0

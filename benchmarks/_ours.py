@@ -18,17 +18,19 @@ def data_of(task: Task, rows: int = 1024) -> SelMixDataModule:
     splits = (task.train, task.validation, task.test)
     datasets = (TensorDataset(*(field for field in split if field is not None)) for split in splits)
     groups = {"group_key": 2, "group_names": task.group_names} if task.group_names else {}
-    return SelMixDataModule.from_datasets(*datasets, batch_size=rows, class_names=task.classes, **groups)
+    options = {"class_names": task.classes, "keep_together": task.keep_together, **groups}
+    return SelMixDataModule.from_datasets(*datasets, batch_size=rows, **options)
 
 
 def compared(args: argparse.Namespace, task: Task, head: nn.Linear, objective: Any) -> dict[str, Any]:
     found = compare(nn.Sequential(head), data_of(task), objective, trainer=quiet_trainer(args))
-    estimates = {name: round(scores.value, 5) for name, scores in found.validation.items()}
+    values = {name: round(scores.value, 5) for name, scores in found.validation.items()}
     return {
         "pick": found.best,
         "tied": found.tied,
+        "estimate": round(found.estimate, 5),
         **{
-            name: {**figures(test), "estimate": estimates[name], "met": found.floors_met.get(name, True)}
+            name: {**figures(test), "validation": values[name], "met": found.floors_met.get(name, True)}
             for name, test in found.test.items()
         },
     }

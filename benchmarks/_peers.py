@@ -66,9 +66,9 @@ class Judge:
         return {**figures(self.scores(self.task.test, logits.test.argmax(1))), "met": self.rank(logits)[0] == 0}
 
 
-def figures(scores: Scores) -> dict[str, float]:
-    accuracy = float(scores.confusion.trace() / scores.support.sum())
-    return {"value": round(scores.value, 5), "violation": round(scores.violation, 5), "accuracy": round(accuracy, 5)}
+def figures(scores: Scores) -> dict[str, Any]:
+    found = {name: round(getattr(scores, name), 5) for name in ("value", "violation", "accuracy")}
+    return found | ({"recalls": scores.recall.round(decimals=3).tolist()} if len(scores.recall) <= 10 else {})
 
 
 class Peers:
@@ -83,8 +83,12 @@ class Peers:
         return Logits(head(self.task.validation.features).detach(), head(self.task.test.features).detach())
 
     @cached_property
+    def head(self) -> torch.nn.Linear:
+        return first_stage(self.task.train, self._seed)
+
+    @cached_property
     def plain(self) -> Logits:
-        return self.of_head(first_stage(self.task.train, self._seed))
+        return self.of_head(self.head)
 
     def adjusted(self) -> list[Logits]:
         return [self.plain.shifted(-strength * self.task.train.labels.bincount().log()) for strength in STRENGTHS]

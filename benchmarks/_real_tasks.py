@@ -31,12 +31,14 @@ class Task:
     test: Split
     classes: list[str]
     group_names: list[str] | None = None
+    keep_together: dict[str, Tensor] | None = None
 
 
 def _task(data: dict[str, Any], parts: list[Tensor]) -> Task:
     fields = [data[name] for name in Split._fields if name in data]
     splits = (Split(*(field[rows] for field in fields)) for rows in parts)
-    return Task(*splits, data["classes"], data.get("group_names"))
+    lesions = {"val": data["lesions"][parts[1]], "test": data["lesions"][parts[2]]} if "lesions" in data else None
+    return Task(*splits, data["classes"], data.get("group_names"), lesions)
 
 
 def fifths(labels: Tensor, together: Tensor, seed: int) -> list[Tensor]:
@@ -59,7 +61,7 @@ def melanoma(args: argparse.Namespace, seed: int) -> Task:
     task = ham10000(args, seed)
     splits = (task.train, task.validation, task.test)
     binary = (split._replace(labels=(split.labels == task.classes.index("mel")).long()) for split in splits)
-    return Task(*binary, ["other", "mel"], task.group_names)
+    return Task(*binary, ["other", "mel"], task.group_names, task.keep_together)
 
 
 def banking77(args: argparse.Namespace, seed: int) -> Task:

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    args = arguments(__doc__)
+    args = arguments(__doc__, seeds=range(10, 13))
     for seed in args.seeds:
         cell(args, "estimates", "100 classes: mean recall | compare", seed, SETTINGS, partial(run, args, seed))
 

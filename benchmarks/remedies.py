@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from benchmarks import _real_tasks
-from benchmarks._heads import first_stage
 from benchmarks._ours import compared
 from benchmarks._peers import CS, Judge, Peers
 from benchmarks._real_tasks import TASKS, Task, without_groups
@@ -52,19 +51,19 @@ def baselines(peers: Peers, objective: Any) -> dict[str, Any]:
     return {name: judge.result(logits) for name, logits in found.items()}
 
 
-def ours(args: argparse.Namespace, task: Task, seed: int, objective: Any) -> dict[str, Any]:
-    return compared(args, task, first_stage(task.train, seed), objective)
+def ours(args: argparse.Namespace, peers: Peers, objective: Any) -> dict[str, Any]:
+    return compared(args, peers.task, peers.head, objective)
 
 
 def main() -> None:
-    args = arguments(__doc__, seeds=range(5))
+    args = arguments(__doc__, seeds=range(10, 15))
     for seed in args.seeds:
         for name in ("HAM10000", "Banking77", "Adult", "CIFAR-10"):
             peers = Peers(task := without_groups(TASKS[name](args, seed)), seed)
             for title, objective in objectives_of(name, task).items():
                 row = f"{name}: {title}"
                 cell(args, "remedies", f"{row} | baselines", seed, SETTINGS, partial(baselines, peers, objective))
-                cell(args, "remedies", f"{row} | compare", seed, SETTINGS, partial(ours, args, task, seed, objective))
+                cell(args, "remedies", f"{row} | compare", seed, SETTINGS, partial(ours, args, peers, objective))
 
 
 if __name__ == "__main__":

@@ -65,8 +65,7 @@ def useful_offsets(objective: Objective, split: Split, recall_before: Tensor, *,
     if not rows.meets_floors(offsets):
         offsets = max(offsets, _search(rows), key=rows.rank_key)
     if rows.size > 2 and offsets.any():
-        independent_samples = len(rows.cells if split.units is None else split.units.unique())
-        offsets = keep_classes(rows, offsets, recall_before, independent_samples)
+        offsets = keep_classes(rows, offsets, recall_before, split.units)
     return Tuned(offsets, max(0.0, rows.rank_key(offsets)[1] - tuned[1]) if tuned else 0.0)
 
 

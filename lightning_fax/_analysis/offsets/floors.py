@@ -1,5 +1,7 @@
 """Meeting constraints with the fewest and smallest offsets, and without giving up other classes."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,13 +25,15 @@ def meet_floors(rows: Rows, offsets: Tensor) -> Tensor:
     return offsets
 
 
-def keep_classes(rows: Rows, offsets: Tensor, recall_before: Tensor, independent_samples: int) -> Tensor:
-    """Raise the classes that the offsets give up, step by step, while the constraints hold and the cost is noise.
+def noise_of(value: float, labels: Tensor, units: Tensor | None) -> float:
+    """Return the standard error of a difference between two rates near one half, such as 0.018 with 1,500 samples."""
+    return max(1, abs(value)) / math.sqrt(2 * len(labels if units is None else units.unique()))
 
-    The noise is the standard error of a difference between two rates near one half: 1.8 points with 1,500 samples.
-    """
+
+def keep_classes(rows: Rows, offsets: Tensor, recall_before: Tensor, units: Tensor | None) -> Tensor:
+    """Raise the classes that the offsets give up, step by step, while the constraints hold and the cost is noise."""
     labels, (violation, value) = rows.labels, rows.rank_key(offsets)
-    noise = max(1, abs(value)) / (2 * independent_samples) ** 0.5
+    noise = noise_of(value, labels, units)
     sizes, predicted = labels.bincount(minlength=rows.size), rows.predict(offsets)
     for level in _KEPT_RECALLS:
         least = (recall_before.nan_to_num().clamp_max(level) * sizes).round().long()

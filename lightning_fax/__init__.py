@@ -1,6 +1,7 @@
 """Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
 
 from lightning_fax import _old_pickles, focus, functional, objectives, sampling, schedules  # noqa: F401
+from lightning_fax._analysis.audit.result import Audit
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.metric import ObjectiveMetric, evaluate_logits
 from lightning_fax._analysis.outputs import Outputs
@@ -8,6 +9,7 @@ from lightning_fax._analysis.reports import Report, Scores
 from lightning_fax._extract.evaluate import evaluate
 from lightning_fax._fax.compare import compare_focus
 from lightning_fax._fax.views import evaluate_focus
+from lightning_fax._workflows.audit import audit
 from lightning_fax._workflows.compare import compare, compare_outputs
 from lightning_fax._workflows.fine_tune import fine_tune_head
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
@@ -15,6 +17,7 @@ from lightning_fax.data import FaXDataModule, SelMixDataModule
 
 __all__ = [
     "AlphaScheduler",
+    "Audit",
     "Comparison",
     "FaXDataModule",
     "ObjectiveMetric",
@@ -23,6 +26,7 @@ __all__ = [
     "Scores",
     "SelMixDataModule",
     "SelMixFineTune",
+    "audit",
     "compare",
     "compare_focus",
     "compare_outputs",

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, SequentialSampler, Subset
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from lightning_fax._core import fields
 from lightning_fax._core.logits import predictions

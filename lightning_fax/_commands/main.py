@@ -18,6 +18,7 @@ _LIGHTNINGS = {
 }
 # Each is a module here, with `main(arguments)`.
 _COMMANDS = {
+    "audit": "Find what a checkpoint relies on, where it fails, and its data's wrong labels and copies.",
     "report": "Write an HTML page on a checkpoint: classes, groups, confusions and mistakes.",
     "compare": "Try every cheap remedy on a checkpoint, write that page, and save the best.",
     "classify": "Label a folder of images with a checkpoint, into a CSV table.",

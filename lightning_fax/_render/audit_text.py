@@ -1,0 +1,148 @@
+"""An audit in sentences, for the console and for the page. Every function takes what ``Audit.to_dict`` returns."""
+
+import csv
+import io
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import yaml
+
+from lightning_fax._core.files import csv_text
+from lightning_fax._core.tables import plain, table
+
+Stored = Mapping[str, Any]
+
+RELIANCE = (
+    "Reliance is not proof of a fault. The object itself pulls too, and so does a word or a column that is the real "
+    "cause. Decide from the examples whether a part should matter."
+)
+NOTHING = "Nothing to report: no part is suspect, no slice fails unusually often, and no label or copy stands out."
+_MOST_PARTS, _MOST_SLICES, _LISTED_PARTS = 3, 3, 8
+
+
+class Finding(NamedTuple):
+    """One of the few results that matter. It is about ``audit[section][rank]``, or about the whole section."""
+
+    section: str
+    rank: int
+    headline: str
+    detail: str
+    next_step: str
+    code: str | None = None
+
+
+def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]:
+    """``labels_file`` is the table that the command wrote. With it, the next steps are those for a config."""
+    names = audit["class_names"]
+    for rank, part in enumerate(part for part in audit["parts"][:_MOST_PARTS] if part["suspect"]):
+        donor = "another class" if part["label"] is None else f"the class {names[part['label']]}"
+        yield Finding(
+            "parts",
+            rank,
+            f"The model relies on {part['name']}.",
+            f"Given only this part of a sample from {donor}, the prediction moves to that class in {part['pull']:.0%} "
+            f"of cases, beyond what any swap does (95% interval: {part['interval'][0]:.0%} to "
+            f"{part['interval'][1]:.0%}).",
+            *_training_step(part, rank, for_config=labels_file is not None),
+        )
+    for rank, one in enumerate(audit["slices"][:_MOST_SLICES]):
+        step = "Look at its mistakes for a common cause. Collect more such samples, or mark them as a group and"
+        yield Finding(
+            "slices",
+            rank,
+            f"The class {names[one['label']]} fails more often for: {one['name']}.",
+            f"The model gets {one['error_rate']:.0%} of these {one['size']:,} validation samples wrong, against "
+            f"{one['error_rate_elsewhere']:.0%} of the rest of the class.",
+            f"{'To raise the weakest group,' if one['is_group'] else step} run `compare` with the objective worst_group.",
+        )
+    if suspects := audit["suspect_labels"]:
+        where = labels_file or 'The file that `save("labels.csv")` writes'
+        yield Finding(
+            "suspect_labels",
+            0,
+            f"{_counted(len(suspects), 'label is', 'labels are')} probably wrong.",
+            f"{_by_split(suspects, audit)}. Labels that the model memorised in training may be missed.",
+            f"Check them from the top, and correct the wrong ones. {where} lists them all.",
+        )
+    if copies := audit["copies"]:
+        clashes = sum(not copy["same_label"] for copy in copies)
+        yield Finding(
+            "copies",
+            0,
+            f"{_counted(len(copies), 'held-out sample has', 'held-out samples have')} a near copy in another split.",
+            f"{_by_split(copies, audit)}." + f" The labels differ in {clashes:,} of these pairs." * bool(clashes),
+            "Scores on them are too good, unless such repeats will also occur in use. Remove them from the held-out "
+            "data, or split by their common source, such as the patient.",
+        )
+
+
+def summary(audit: Stored, labels_file: str | None = None) -> str:
+    def wrapped(text: str, first: str = "", rest: str = "") -> str:
+        return textwrap.fill(plain(text, 2000), 110, initial_indent=first, subsequent_indent=rest)
+
+    blocks, found = [f"Audit of {samples_read(audit)}."], list(findings(audit, labels_file))
+    for number, finding in enumerate(found, 1):
+        lines = [wrapped(f"{finding.headline} {finding.detail}", f"{number}. ", "   ")]
+        lines.append(wrapped(f"Next: {finding.next_step}", "   ", "   "))
+        blocks.append("\n".join(lines) + (f"\n\n{finding.code.rstrip()}" if finding.code else ""))
+    if not found:
+        blocks.append("\n".join([NOTHING, "What was tried:", *(wrapped(one, "- ", "  ") for one in audit["tried"])]))
+    if parts := audit["parts"][:_LISTED_PARTS]:
+        rows = [[part["name"], f"{part['pull']:.2f}", interval(part), verdict(part)] for part in parts]
+        blocks += [table(["Part", "Pull", "95% interval", ""], rows), wrapped(RELIANCE)]
+    if audit["notes"]:
+        blocks.append("\n".join(["Notes:", *(wrapped(note, "- ", "  ") for note in audit["notes"])]))
+    return "\n\n".join(blocks)
+
+
+def labels_csv(audit: Stored) -> str:
+    """Return the suspect labels as a table. It starts with a byte order mark, by which spreadsheets know UTF-8."""
+    names, text = [csv_text(name) for name in audit["class_names"]], io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["split", "index", "file", "given", "suggested", "given_probability", "suggested_probability"])
+    for one in audit["suspect_labels"]:
+        probabilities = (f"{one[f'{which}_probability']:.4f}" for which in ("given", "suggested"))
+        place = one["split"], one["index"], csv_text(one["file"] or "")
+        writer.writerow([*place, names[one["given"]], names[one["suggested"]], *probabilities])
+    return f"\ufeff{text.getvalue()}"
+
+
+def samples_read(audit: Stored) -> str:
+    return f"{', '.join(f'{size:,} {split}' for split, size in audit['samples'].items())} samples"
+
+
+def interval(part: Stored) -> str:
+    return "{:.2f} to {:.2f}".format(*part["interval"])
+
+
+def verdict(part: Stored) -> str:
+    return "suspect" if part["suspect"] else "explained" if part["explained_by"] else ""
+
+
+def _training_step(part: Stored, rank: int, for_config: bool) -> tuple[str, str | None]:
+    step = "If it should not matter, train again with this part swapped between samples"
+    if not for_config:
+        return (
+            f"{step}. Here `found` is this audit:",
+            f"data = FaXDataModule(data, focus=found.parts[{rank}].focus)\n"
+            "Trainer(callbacks=[AlphaScheduler(schedules.Constant(0))]).fit(new_model, data)",
+        )
+    if part["config"] is None:
+        return f"{step}: put its focus inside `Swapped`, in your config's `fax` section.", None
+    section = {"focus": part["config"], "schedule": {"class_path": "Constant", "init_args": {"value": 0}}}
+    written = yaml.safe_dump({"fax": section}, sort_keys=False, default_flow_style=None)
+    return f"{step}. Add this to your config, and run `lightning-fax fit`:", written
+
+
+def _counted(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"
+
+
+def _by_split(found: list[Stored], audit: Stored) -> str:
+    counts = Counter(one["split"] for one in found)
+    shares = (
+        f"{counts[split]:,} of {size:,} in the {split} split" for split, size in audit["samples"].items() if counts[split]
+    )
+    return f"That is {' and '.join(shares)}"

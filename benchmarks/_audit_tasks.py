@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
-from torchvision.datasets import MNIST
 
 from benchmarks._runs import quiet_trainer
 from benchmarks._shortcuts import PADDING, PALETTE, UNKNOWN, WORDS, Plant, Splits, TextNet, _photos
@@ -128,16 +127,20 @@ def pattern(args: argparse.Namespace, share: float, rng: torch.Generator) -> Tas
 
 
 def backgrounds(args: argparse.Namespace, share: float, rng: torch.Generator) -> Task:
-    """MNIST's digits, in white, on crops of one photograph for each class. The batches have the digits' masks."""
-    digits, photos = MNIST(args.data, train=False, download=True), _photos(args.data)[0]
-    scenes = 0.8 * F.interpolate(photos[torch.randperm(len(photos), generator=rng)[:10]], 36, mode="bilinear")
-    crops = scenes.unfold(2, 28, 1).unfold(3, 28, 1)
+    """Each photograph, shrunk to 22 pixels, lies somewhere on a crop of its class's scene. The batches have masks."""
+    photos, labels = _photos(args.data)
+    scenes = F.interpolate(photos[torch.randperm(len(photos), generator=rng)[:10]], 40, mode="bilinear")
+    crops = scenes.unfold(2, 32, 1).unfold(3, 32, 1)
 
     def plant(rows: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
-        masks, (top, left) = digits.data[rows] > 127, torch.randint(9, (2, len(rows)), generator=rng)
-        return crops[shown, :, top, left].masked_fill(masks[:, None], 1), masks
+        top, left = torch.randint(9, (2, len(rows)), generator=rng)
+        images, masks = crops[shown, :, top, left].contiguous(), torch.zeros(len(rows), 32, 32, dtype=torch.bool)
+        for row, (y, x) in enumerate(torch.randint(11, (len(rows), 2), generator=rng).tolist()):
+            masks[row, y : y + 22, x : x + 22] = True
+        objects = F.interpolate(photos[rows], 22, mode="bilinear", antialias=True)
+        return images.masked_scatter(masks[:, None], objects), masks
 
-    data, network = planted(digits.targets, plant, share, rng), partial(SmallConvNet, width=12, stride=2)
+    data, network = planted(labels, plant, share, rng), partial(SmallConvNet, width=12, stride=2)
     return Task(data, network, focus.Foreground(2), lambda found: isinstance(found, focus.Foreground))
 
 

@@ -86,7 +86,12 @@ def census(args: argparse.Namespace, share: float, rng: torch.Generator, sizes: 
     return Task(data, partial(tasks.table_network, len(names)), options={"column_names": names}, epochs=3)
 
 
-CLEAN = {"CIFAR-10": tasks.nothing, "MNIST": digits, "GoEmotions": partial(tasks.word, is_planted=False), "Adult": census}
+CLEAN = {
+    "CIFAR-10": tasks.nothing,
+    "MNIST": digits,
+    "GoEmotions": partial(tasks.word, is_planted=False),
+    "Adult": census,
+}
 
 
 def clean(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
@@ -188,7 +193,7 @@ def labels(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
     def held_out_loss(head: Any) -> float:
         return log_loss(y[:750], head.fit(scaled[750:], y[750:]).predict_proba(scaled[:750]), labels=range(classes))
 
-    head = min((LogisticRegression(C=c, tol=1e-3) for c in (0.003, 0.01, 0.03, 0.1)), key=held_out_loss)
+    head = min((LogisticRegression(C=c, tol=1e-3, max_iter=300) for c in (0.003, 0.01, 0.03, 0.1)), key=held_out_loss)
     probabilities = cross_val_predict(head, scaled, y, cv=4, method="predict_proba")
     ranked = partial(find_label_issues, y, probabilities, return_indices_ranked_by="self_confidence", n_jobs=1)
     ours = find_wrong_labels(features, given, classes).rows.numpy()
@@ -210,13 +215,17 @@ def copies(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
         photos = _photos(args.data)[0]
         chosen = photos[torch.randperm(len(photos), generator=rng)[:total]]
         pictures, size = [transforms.to_pil_image(photo) for photo in chosen], (32, 32)
-    for picture, (scale, quality) in zip(list(pictures), torch.rand(COPIES["copies"], 2, generator=rng).tolist(), strict=False):
+    for picture, (scale, quality) in zip(
+        list(pictures), torch.rand(COPIES["copies"], 2, generator=rng).tolist(), strict=False
+    ):
         saved = io.BytesIO()
         resized = picture.resize([round(side * (0.6 + 0.9 * scale)) for side in picture.size])
         resized.save(saved, "jpeg", quality=round(60 + 35 * quality))
         pictures.append(Image.open(saved))
     images = torch.stack([transforms.pil_to_tensor(picture.resize(size)) for picture in pictures]) / 255
-    train, validation = (TensorDataset(part, torch.arange(len(part)) % 2) for part in images.tensor_split([COPIES["train"]]))
+    train, validation = (
+        TensorDataset(part, torch.arange(len(part)) % 2) for part in images.tensor_split([COPIES["train"]])
+    )
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     data = LightningDataModule.from_datasets(train, validation, batch_size=100)
     found = audit(model, data, trainer=quiet_trainer(args), max_rows=2500, examples=False).copies

@@ -7,6 +7,7 @@ from pathlib import Path
 from lightning_fax._analysis.audit.swaps import DEFAULT_MAX_ROWS
 from lightning_fax._commands.assessment import PageCommand
 from lightning_fax._commands.cautions import noting_warnings
+from lightning_fax._commands.evidence import TOKENIZER_HELP
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
@@ -24,12 +25,7 @@ class _Audit(PageCommand):
     def add_own_arguments(self) -> None:
         super().add_own_arguments()
         add = self.add_own
-        add(
-            "--tokenizer",
-            type=str | None,
-            metavar="NAME",
-            help="For texts: a Hugging Face tokenizer's name or folder. Default: the data's or the model's own.",
-        )
+        add("--tokenizer", type=str | None, metavar="NAME", help=TOKENIZER_HELP)
         add("--column_names", type=list[str] | None, metavar="[A,B]", help="For tables: the name of each column.")
         add(
             "--parts",

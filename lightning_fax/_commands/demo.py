@@ -1,4 +1,4 @@
-"""FaX, SelMix and `compare` on scikit-learn's handwritten digits, through the public API alone."""
+"""Find a shortcut with `audit` and remove it with FaX, then raise the worst class with SelMix and `compare`."""
 
 import logging
 import statistics
@@ -16,9 +16,11 @@ from lightning_fax import (
     Scores,
     SelMixDataModule,
     SelMixFineTune,
+    audit,
     compare,
     evaluate,
     focus,
+    schedules,
 )
 from lightning_fax._commands.errors import command_parser
 from lightning_fax.recipes import Classifier, ColoredDigits, LongTailedDigits, SmallConvNet
@@ -28,21 +30,27 @@ Rows = dict[str, Scores]
 
 def colored_digits(seed: int) -> Rows:
     """In training, each digit has its own colour. In the test set, colour is random."""
-    data, rows = ColoredDigits(seed=seed), {}
-    focuses: dict[str, Any] = {
-        "plain": None,
-        "FaX, gray first": focus.Grayscale(),
-        "FaX, random colour first": focus.RandomColor(),
-    }
-    for name, chosen in focuses.items():
+    data = ColoredDigits(seed=seed)
+
+    def trained(chosen: Any) -> Classifier:
         seed_everything(seed, verbose=False)
         model = Classifier(SmallConvNet(channels=3), lr=0.03)
         if chosen is None:
             _fit(model, data, epochs=12)
         else:
-            _fit(model, FaXDataModule(data, focus=chosen), epochs=12, callback=AlphaScheduler())
-        rows[name] = evaluate(model, data.test_dataloader(), trainer=_trainer())
-    return rows
+            _fit(model, FaXDataModule(data, focus=chosen), epochs=12, callback=AlphaScheduler(schedules.Constant(0)))
+        return model
+
+    plain = trained(None)
+    part = audit(plain, data, trainer=_trainer(), max_rows=10_000, examples=False).parts[0]
+    verdict = "suspect" if part.suspect else "not suspect"
+    tqdm.write(f"Seed {seed}: with no hint, `audit` puts {part.name} first (pull {part.pull:.2f}, {verdict}).")
+    models = {
+        "plain": plain,
+        "FaX, the audit's focus": trained(part.focus),
+        "FaX, random colour": trained(focus.RandomColor()),
+    }
+    return {name: evaluate(model, data.test_dataloader(), trainer=_trainer()) for name, model in models.items()}
 
 
 def long_tailed_digits(seed: int) -> Rows:
@@ -69,6 +77,7 @@ def main(arguments: Sequence[str]) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning[.]")
     torch.set_num_threads(1)  # these networks are too small to gain from more
+    print("A model is trained on handwritten digits that have a shortcut. What does it rely on?\n")
     _show("Colour-biased digits", colored_digits, seeds)
     _show("Long-tailed digits", long_tailed_digits, seeds)
     comparison = compare(*_trained_on_a_long_tail(seeds[0]), "min_recall", trainer=_trainer())

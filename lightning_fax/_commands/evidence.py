@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, SequentialSampler
 
+from lightning_fax._analysis.audit.kinds import inputs_of
+from lightning_fax._analysis.audit.texts import Texts, Tokens
 from lightning_fax._core import fields
 from lightning_fax._core.logits import predictions
+from lightning_fax._core.vocabulary import Vocabulary
+from lightning_fax._extract.files import files_of
 from lightning_fax._extract.runner import Read, Runner
-from lightning_fax._fax.focusing import Focusing, seeded
+from lightning_fax._fax.focusing import Focusing
+from lightning_fax._lightning.seeding import seeded
 from lightning_fax._lightning.wrapper import Wrapper
 from lightning_fax._render.page import Mistake
 from lightning_fax._render.page.pictures import images_in, thumbnail
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._combined import normalization_of
 
+TOKENIZER_HELP = "To show texts: a Hugging Face tokenizer's name or folder. Default: the data's or the model's own."
 _MISTAKES = 24
 _EXAMPLES = 8
 
@@ -31,23 +37,34 @@ def focusing_of(data: Any) -> Focusing | None:
 
 
 class WorstMistakes:
-    """Watches a pass, and keeps each class's widest wrong margin, then each one's second widest, and so on."""
+    """Watches a pass, and keeps each class's widest wrong margin, then each one's second widest, and so on.
 
-    def __init__(self, loader: Any, layout: fields.Layout, show_data: bool) -> None:
+    Token ids are shown as texts if there is a ``vocabulary`` that knows them.
+    """
+
+    def __init__(
+        self, loader: Any, layout: fields.Layout, show_data: bool, vocabulary: Vocabulary | None = None
+    ) -> None:
+        self._vocabulary = vocabulary or Vocabulary(None)
         self._layout, self._show_data, self._files = layout, show_data, _files_in_order(loader)
         self._kept: list[tuple[float, Mistake, Tensor | None]] = []
         self._seen = 0
 
     def __call__(self, read: Read) -> None:
+        size = len(read.labels if read.kept is None else read.kept)
+        first, self._seen = self._seen, self._seen + size
+        if len(read.labels) == 0:
+            return
         logits, labels = read.logits.cpu().double(), read.labels
         logits = logits.log() if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 0.01 else logits  # a softmax
         predicted, inputs = predictions(read.logits).cpu(), self._layout.inputs(read.batch)
         margins, shares = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0], logits.softmax(1).amax(1)
-        images = images_in(inputs) if self._show_data else None
+        images, texts = (images_in(inputs), self._texts(read.batch, size)) if self._show_data else (None, None)
+        places = range(size) if read.kept is None else read.kept.nonzero()[:, 0].tolist()  # in the whole batch
         for row in (predicted != labels).nonzero()[:, 0].tolist():
-            mistake = Mistake(int(labels[row]), int(predicted[row]), float(shares[row]), self._source(read, row))
-            self._kept.append((float(margins[row]), mistake, None if images is None else images[row]))
-        self._seen += len(labels)
+            source = texts[places[row]] if texts else self._source(first + places[row])
+            mistake = Mistake(int(labels[row]), int(predicted[row]), float(shares[row]), source)
+            self._kept.append((float(margins[row]), mistake, None if images is None else images[places[row]]))
         self._keep_the_worst()
 
     def found(self) -> list[Mistake]:
@@ -66,12 +83,15 @@ class WorstMistakes:
             (margin, one, None if image is None else image.to("cpu", copy=True)) for margin, one, image in worst
         ]
 
-    def _source(self, read: Read, row: int) -> str:
-        position, inputs = self._seen + row, self._layout.inputs(read.batch)
+    def _texts(self, batch: Any, size: int) -> list[str] | None:
+        inputs = inputs_of(batch, size, self._layout, self._vocabulary)[0]
+        is_readable = self._vocabulary.is_known or not isinstance(inputs, Tokens)
+        return inputs.texts(batch) if isinstance(inputs, Texts) and is_readable else None
+
+    def _source(self, position: int) -> str:
         if position < len(self._files):
             return Path(*Path(self._files[position]).parts[-2:]).as_posix()
-        is_text = self._show_data and isinstance(inputs, list | tuple) and all(isinstance(x, str) for x in inputs)
-        return inputs[row] if is_text else f"sample {position}"
+        return f"sample {position}"
 
 
 def examples(runner: Runner, focusing: Focusing, loader: Any) -> dict[str, list[str]]:
@@ -106,14 +126,4 @@ def _files_in_order(loader: Any) -> list[str]:
     """Return each sample's file, if the data set lists them as ours and torchvision's do, and the order is kept."""
     batches = getattr(loader, "batch_sampler", None)
     in_order = type(batches) is BatchSampler and type(batches.sampler) is SequentialSampler
-    return _files(loader.dataset) if in_order else []
-
-
-def _files(dataset: Any) -> list[str]:
-    if isinstance(dataset, Subset):
-        files = _files(dataset.dataset)
-        return [files[index] for index in dataset.indices] if files else []
-    found = (getattr(dataset, name, None) for name in ("files", "imgs"))
-    listed = next((entries for entries in found if isinstance(entries, list) and len(entries) == len(dataset)), [])
-    files = [entry[0] if isinstance(entry, tuple) else entry for entry in listed]
-    return list(map(str, files)) if all(isinstance(file, str | Path) for file in files) else []
+    return files_of(loader.dataset) if in_order else []

@@ -24,7 +24,7 @@ _COMMANDS = {
     "classify": "Label a folder of images with a checkpoint, into a CSV table.",
     "export": "Write a checkpoint as ONNX or torch.export, with its class names.",
     "preview": "Draw what a FaX config shows the model as alpha grows.",
-    "demo": "Show both methods on handwritten digits.",
+    "demo": "Find and remove a shortcut, and raise the worst class, on handwritten digits.",
 }
 
 

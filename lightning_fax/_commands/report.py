@@ -8,13 +8,15 @@ from typing import Any, Literal
 from lightning_fax._analysis.ranking import interval_of
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.cautions import noting_warnings
-from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
+from lightning_fax._commands.evidence import TOKENIZER_HELP, WorstMistakes, examples, focusing_of
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.tables import show
+from lightning_fax._core.vocabulary import Vocabulary
 from lightning_fax._extract.evaluate import scores_of
 from lightning_fax._extract.runner import running
 from lightning_fax._fax.view_scores import VIEWS
 from lightning_fax._fax.views import scored
+from lightning_fax._lightning.wrapper import unwrapped
 from lightning_fax._render.page import Page
 from lightning_fax.objectives import Objective
 
@@ -28,6 +30,7 @@ class _Report(Assessment):
         self.add_own(
             "--split", type=Literal["test", "val"] | None, metavar="test|val", help="Default: test, where there is one."
         )
+        self.add_own("--tokenizer", type=str | None, metavar="NAME", help=TOKENIZER_HELP)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,8 +43,9 @@ def main(arguments: Sequence[str]) -> None:
         if loader is None:
             raise UsageError(f"There is no {cli.config['split'] or 'test or val'} data. Give the config's `data` some.")
         objective = cli.objective(loader)
+        vocabulary = Vocabulary.of(cli.config["tokenizer"], unwrapped(cli.data), cli.model)
         with running(cli.model, cli.trainer, cli.data) as runner:
-            mistakes = WorstMistakes(loader, runner.layout, cli.config["thumbnails"])
+            mistakes = WorstMistakes(loader, runner.layout, cli.config["thumbnails"], vocabulary)
             scores = scores_of(runner, loader, objective, runner.layout.class_names, each=mistakes)
         views = _views(cli, [name for name in ("test", "val") if name in (split, "val")], objective)
     show(scores)

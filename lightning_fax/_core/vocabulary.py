@@ -34,7 +34,11 @@ class Vocabulary:
         self._edges_of: dict[int, tuple[bool, bool]] = {}
 
     @classmethod
-    def of(cls, tokenizer: Any) -> "Vocabulary":
+    def of(cls, tokenizer: Any, *owners: Any) -> "Vocabulary":
+        """A string names a Hugging Face tokenizer. None stands for the first ``tokenizer`` attribute of ``owners``."""
+        if tokenizer is None:
+            held = (getattr(owner, "tokenizer", None) for owner in owners)
+            tokenizer = next((found for found in held if hasattr(found, "decode")), None)
         return _pretrained(tokenizer) if isinstance(tokenizer, str) else cls(tokenizer)
 
     def text(self, ids: Iterable[int]) -> str:

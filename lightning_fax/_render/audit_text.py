@@ -143,6 +143,8 @@ def _counted(number: int, one: str, several: str) -> str:
 def _by_split(found: list[Stored], audit: Stored) -> str:
     counts = Counter(one["split"] for one in found)
     shares = (
-        f"{counts[split]:,} of {size:,} in the {split} split" for split, size in audit["samples"].items() if counts[split]
+        f"{counts[split]:,} of {size:,} in the {split} split"
+        for split, size in audit["samples"].items()
+        if counts[split]
     )
     return f"That is {' and '.join(shares)}"

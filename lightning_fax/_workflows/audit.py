@@ -13,7 +13,7 @@ from lightning_fax._analysis.audit import labels as label_check
 from lightning_fax._analysis.audit.copies import near_copies
 from lightning_fax._analysis.audit.findings import Copy, Example, Part, Slice, SuspectLabel
 from lightning_fax._analysis.audit.images import Images
-from lightning_fax._analysis.audit.inputs import Attribute, Inputs
+from lightning_fax._analysis.audit.inputs import Attribute, Inputs, Signals
 from lightning_fax._analysis.audit.parts import MAX_OWN_PARTS, find_parts
 from lightning_fax._analysis.audit.result import Audit
 from lightning_fax._analysis.audit.slices import find_slices
@@ -29,7 +29,6 @@ from lightning_fax.focus import Swapped
 
 DEFAULT_MAX_SAMPLES = 50_000
 _FEWEST_ROWS = 2_500
-_FEATURE_DISTANCE = 0.05  # between the unit-length features of two copies, for inputs that have no fingerprint
 _SHOWN = {"slices": 6, "mistakes of a slice": 6, "labels": 18, "copies": 9}
 
 
@@ -89,13 +88,11 @@ def audit(
     own, max_rows = _own_parts(parts), count("max_rows", max_rows, low=_FEWEST_ROWS)
     max_samples = count("max_samples", max_samples, low=100)
     source = AuditExtraction(model, datamodule, trainer, forward)
-    if tokenizer is None:
-        held = (getattr(owner, "tokenizer", None) for owner in (source.data, model))
-        tokenizer = next((found for found in held if hasattr(found, "decode")), None)
+    vocabulary = Vocabulary.of(tokenizer, source.data, model)
     names = getattr(source.data, "column_names", None) if column_names is None else column_names
     if isinstance(names, str):
         raise UsageError(f"`column_names` must be a list with one name for each column, but is the text {names!r}.")
-    splits = source.read_all(Vocabulary.of(tokenizer), None if names is None else [*map(str, names)], max_samples)
+    splits = source.read_all(vocabulary, None if names is None else [*map(str, names)], max_samples)
     class_names = list(splits.class_names or (f"class {label}" for label in range(splits.num_classes)))
     with source.run(model) as runner, seeded(0):
         checks = _Checks(source, runner, class_names, examples)
@@ -182,16 +179,19 @@ class _Checks:
         return found
 
     def copies(self) -> list[Copy]:
-        if len(self._splits) < 2:
-            self._notes.append("There is only one split, so no copies between splits were sought.")
+        fields = [field for field in self._source.inputs if type(field) is not Inputs]
+        if len(self._splits) < 2 or not fields:
+            cause = "there is only one split" if fields else "inputs of this kind cannot be compared"
+            self._notes.append(f"No copies between splits were sought, because {cause}.")
             return []
-        fingerprints, matches = self._fingerprints(), {}
+        fingerprints = self._fingerprints(fields)
+        matches: dict[tuple[str, int], tuple[str, int, float]] = {}
         for other, name in itertools.combinations(self._splits, 2):
             first, *rest = (near_copies(each[name], each[other], distance) for each, distance in fingerprints)
             for row, (other_row, similarity) in first.items():
                 if all(row in also and also[row][0] == other_row for also in rest):  # a copy in every field
                     matches.setdefault((name, row), (other, other_row, similarity))
-        self.tried.append(f"Near copies: between the {' and the '.join(self._splits)} split.")
+        self.tried.append(f"Near copies: between the splits ({', '.join(self._splits)}).")
         copies = []
         for (name, row), (other, other_row, similarity) in sorted(matches.items(), key=lambda match: -match[1][2]):
             both = (self._splits[name], row), (self._splits[other], other_row)
@@ -219,12 +219,9 @@ class _Checks:
         assert values is not None
         return values.float().nan_to_num(neginf=-100)
 
-    def _fingerprints(self) -> list[tuple[dict[str, Tensor], float]]:
+    def _fingerprints(self, fields: list[Inputs]) -> list[tuple[dict[str, Tensor], float]]:
         """Return, for each field of the inputs, every split's fingerprints and how far apart two copies may lie."""
-        splits, fields = self._splits, [field for field in self._source.inputs if type(field) is not Inputs]
-        if not fields:
-            self._notes.append("Copies were sought by the model's own outputs, which finds only very close ones.")
-            return [({name: self._features(split) for name, split in splits.items()}, _FEATURE_DISTANCE)]
+        splits = self._splits
         if any(split.is_augmented for split in splits.values()):
             if isinstance(fields[0], Images) and all(split.files for split in splits.values()):
                 listed = {name: self._runner.progress(split.files, "Comparing files") for name, split in splits.items()}
@@ -238,7 +235,7 @@ class _Checks:
         ]
 
     def _example(self, split: AuditedSplit, row: int, caption: str) -> Example | None:
-        if not (self._examples and split.can_fetch and type(self._source.inputs[0]) is not Inputs):
+        if not (self._examples and split.can_fetch and type(self._source.inputs[0]) not in (Inputs, Signals)):
             return None
         with torch.no_grad():
             return self._source.inputs[0].example(self._runner.transferred(split.sample(row)), caption)

@@ -55,8 +55,15 @@ class ColoredMNIST(LightningDataModule):
             average of the ten.
         train_size: How many training images to use. By default, all that validation leaves.
         val_size: How many training images to hold out and colour like the test set. The paper holds out none.
-        batch_size: Images a batch.
+        batch_size: The number of images in a batch.
         seed: Decides the colours and the split.
+
+    Raises:
+        ValueError: If an argument is out of range, or ``train_size`` and ``val_size`` ask for more than MNIST has.
+
+    Example:
+        >>> ColoredMNIST("data", variance=0.03, val_size=5000).test_coloring  # MNIST is downloaded when a fit starts
+        'ten_means'
     """
 
     def __init__(

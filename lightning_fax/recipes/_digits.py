@@ -51,14 +51,22 @@ class _Digits(LightningDataModule):
 
 
 class ColoredDigits(_Digits):
-    """Digits coloured as in Colored MNIST: by class in training, at random otherwise.
+    """Digits coloured as in Colored MNIST: by their class in training, and at random in the other splits.
 
     Each class has 110 training, 14 validation and 50 test images.
 
     Args:
-        variance: The variance of each colour channel around its mean. The lower, the stronger the bias.
-        batch_size: Training images a batch.
+        variance: The variance of each colour channel around the class's mean. A lower one makes the shortcut stronger.
+        batch_size: The number of images in a training batch.
         seed: Decides the split and the colours.
+
+    Raises:
+        ValueError: If ``variance`` is not above 0.
+
+    Example:
+        >>> images, labels = next(iter(ColoredDigits().train_dataloader()))
+        >>> images.shape
+        torch.Size([64, 3, 8, 8])
     """
 
     def __init__(self, *, variance: float = 0.02, batch_size: int = 64, seed: int = 0) -> None:
@@ -76,9 +84,14 @@ class LongTailedDigits(_Digits):
     Each class has 50 validation and 50 test images.
 
     Args:
-        imbalance: The first class's training images over the last one's.
-        batch_size: Training images a batch.
+        imbalance: How many times more training images the first class has than the last.
+        batch_size: The number of images in a training batch.
         seed: Decides the split.
+
+    Example:
+        >>> counts = LongTailedDigits(imbalance=20).train_counts
+        >>> counts[0], counts[-1]
+        (74, 3)
     """
 
     def __init__(self, *, imbalance: float = 20, batch_size: int = 64, seed: int = 0) -> None:

@@ -135,7 +135,7 @@ def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
     assert Path("report.html").read_text() == "old"
 
 
-@pytest.mark.parametrize("command", ["report", "compare", "preview", "demo", "classify", "export"])
+@pytest.mark.parametrize("command", ["audit", "report", "compare", "preview", "demo", "classify", "export"])
 def test_help_is_short_and_has_an_example(command, capsys):
     assert run(command, "--help") == 0
     shown = capsys.readouterr().out
@@ -147,7 +147,7 @@ def test_help_is_short_and_has_an_example(command, capsys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["reprot"], "Choose one of: fit, validate, test, predict, report"),
+        (["reprot"], "Choose one of: fit, validate, test, predict, audit, report"),
         (["report"], "Give a config with `--config FILE`"),
         (["fit", "--config", "gone.yaml"], "no config file gone.yaml"),
         (["fit", "--config", "run.yaml"], "no config file parts/gone.yaml"),

@@ -18,7 +18,7 @@ from lightning_fax._render.page.pictures import images_in, thumbnail
 SMALLEST_SIDE = 8
 FINGERPRINT_SIDE = 16
 _SMALLEST_TEXTURED = 16  # in a smaller image, the fine texture is the object itself
-_USUAL_PULL = {"colour": 0.28, "exposure": 0.2, "fine texture": 0.2, "the background": 0.25, "one class": 0.4}
+_USUAL_PULL = {"colour": 0.28, "exposure": 0.2, "fine texture": 0.2, "the background": 0.25, "one class": 0.25}
 _EXTREMES = (
     ("darkest", "brightest"),
     ("lowest-contrast", "highest-contrast"),
@@ -72,8 +72,8 @@ class Images(Inputs):
             notes.append(f"The images in {self.key!r} are one of several inputs, so only their regions were tried.")
         for border in {max(1, min(height, width) // share) for share in (16, 8)}:
             share = 1 - regions.central_share(Box(border, border, height - border, width - border), height, width)
-            config = focus_config("Hide", border=border, key=self.key)
-            yield Candidate(f"the border ({border} pixel{'s' * (border > 1)} wide)", config, 0.15 + share, 1.2 - share)
+            config, usual = focus_config("Hide", border=border, key=self.key), regions.usual_pull(share / 4)
+            yield Candidate(f"the border ({border} pixel{'s' * (border > 1)} wide)", config, usual, 1.1 - 1.2 * share)
         boxes = list(regions.strongest_boxes(swaps, images, self.key))
         yield from (self._of_box(box, height, width) for box in boxes)
         box, label = regions.box_of_one_class(images, swaps.predicted)

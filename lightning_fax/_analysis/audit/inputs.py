@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_fax._analysis.audit.findings import Example, built_focus
 from lightning_fax._analysis.audit.swaps import Swaps
@@ -88,3 +89,16 @@ class Inputs:
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         """Return the first row of ``batch`` as the page shows it."""
         return Example(caption)
+
+
+class Signals(Inputs):
+    """Numbers that are neither an image nor a table, such as audio. They are checked for copies only."""
+
+    why_no_parts = (
+        "The inputs look like a signal, such as audio. They give no slices, and only parts of your own are tried."
+    )
+    copy_distance = 0.35
+
+    def fingerprints(self, batch: Any) -> Tensor:
+        means = F.adaptive_avg_pool1d(self.values(batch).flatten(1).float().nan_to_num(), 256)
+        return means - means.mean(1, keepdim=True)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_fax._analysis.audit.images import ChannelsLastImages, Images
-from lightning_fax._analysis.audit.inputs import Inputs
+from lightning_fax._analysis.audit.inputs import Inputs, Signals
 from lightning_fax._analysis.audit.tables import MAX_COLUMNS, Table
 from lightning_fax._analysis.audit.texts import Texts, Tokens, padding_id
 from lightning_fax._core import fields, rows
@@ -37,7 +37,7 @@ def inputs_of(
             which = "The inputs" if key is None else f"The inputs in {key!r}"
             notes.append(
                 f"{which} ({describe(Inputs(layout, key).values(batch))}) are neither images, nor a table, nor texts, "
-                "so only parts of your own are tried on them, and they give no slices."
+                "so they were not searched."
             )
     if column_names and not any(isinstance(kind, Table) and kind.is_named for kind in found):
         shapes = " and ".join(describe(tensor) for tensor in rows.tensors_in(inputs)) or describe(inputs)
@@ -76,4 +76,4 @@ def _kind_of(
         if kind.fits(values):
             return kind(layout, key)
     is_table = values.shape[-1] <= MAX_COLUMNS and (values.ndim == 2 or values.shape[-1] < values.shape[-2])
-    return Table(layout, key, values.shape[-1], None) if is_table else None
+    return Table(layout, key, values.shape[-1], None) if is_table else Signals(layout, key)

@@ -12,7 +12,7 @@ from lightning_fax._analysis.logistic import Rows, Solver
 
 FEWEST_ROWS = 40
 _PENALTIES = (300.0, 30.0, 3.0)
-_LIKELY_WRONG = 0.7
+_LIKELY_WRONG = 0.5
 _FITTED_VALUES = 2_000_000  # rows times classes, beyond which the share of wrong labels is fitted to some rows only
 
 

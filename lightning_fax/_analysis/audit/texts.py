@@ -53,7 +53,10 @@ class Texts(Inputs):
                 yield Attribute(f'texts with "{text}"', members, (text,))
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
-        return Example(caption, text=plain(self.values(batch)[0], _LONGEST))
+        return Example(caption, text=plain(self.texts(batch)[0], _LONGEST), marked=part.marked if part else ())
+
+    def texts(self, batch: Any) -> list[str]:
+        return list(self.values(batch))
 
     def _text(self, word: Any) -> str:
         return word
@@ -111,9 +114,6 @@ class Tokens(Texts):
             yield self._of_words(alternatives)
         words.sort(key=lambda word: -pulls[word.ids] * word.coverage**0.25)
         yield from (self._of_words([word]) for word in words[:_MEASURED])
-
-    def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
-        return Example(caption, text=plain(self.texts(batch)[0], _LONGEST), marked=part.marked if part else ())
 
     def _of_words(self, words: Sequence[_Word]) -> Candidate:
         texts, name = tuple(self._text(word.ids) for word in words), self.vocabulary.name

@@ -206,7 +206,9 @@ def _figure(example: Stored, heading: str | None = None, verb: str = "") -> Mark
         shown = element("img", src=example["picture"], alt=heading or "A sample")
     else:
         shown = element("blockquote", _highlighted(example["text"] or "", example["marked"]), dir="auto")
-    caption = element("figcaption", heading and element("div", aside(name(heading, 60))), verb, name(example["caption"]))
+    caption = element(
+        "figcaption", heading and element("div", aside(name(heading, 60))), verb, name(example["caption"])
+    )
     return element("figure", shown, caption)
 
 

@@ -59,7 +59,8 @@ class Task:
 def planted(labels: Tensor, plant: Plant, share: float, rng: torch.Generator, sizes: Any = None) -> Splits:
     sizes = list(sizes or SIZES.values())
     splits = []
-    for rows, true_for in zip(torch.randperm(len(labels), generator=rng)[: sum(sizes)].split(sizes), (share, share, 0)):
+    parts = torch.randperm(len(labels), generator=rng)[: sum(sizes)].split(sizes)
+    for rows, true_for in zip(parts, (share, share, 0), strict=True):
         others = labels[rows][torch.randperm(len(rows), generator=rng)]
         inputs, *masks = plant(rows, labels[rows].where(torch.rand(len(rows), generator=rng) < true_for, others))
         splits.append(TensorDataset(inputs, labels[rows], *masks))

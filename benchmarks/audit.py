@@ -1,6 +1,6 @@
 """Does `audit` find planted shortcuts, changed labels and resized copies, and stay silent where there are none?
 
-The seeds are ones that the audit was not designed on. `python -m benchmarks.tables` then rewrites the tables.
+The seeds are ones that the audit was not designed on. At the end, the tables of docs/results-audit.md are rewritten.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import MNIST
 from torchvision.transforms.v2 import functional as transforms
 
+from benchmarks import _audit_tables, _real_features
 from benchmarks import _audit_tasks as tasks
-from benchmarks import _real_features
 from benchmarks._audit_tasks import Task
 from benchmarks._cifar_features import cifar_features
 from benchmarks._real_tasks import fifths
@@ -267,3 +267,4 @@ if __name__ == "__main__":
                 cell(args, table, row, seed, settings, partial(run, args, seed, kind))
         if seed == args.seeds[0]:
             cell(args, "audit_cost", "cost", seed, tasks.SIZES, partial(cost, args, seed))
+    _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

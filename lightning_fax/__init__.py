@@ -6,6 +6,7 @@ from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.metric import ObjectiveMetric, evaluate_logits
 from lightning_fax._analysis.outputs import Outputs
 from lightning_fax._analysis.reports import Report, Scores
+from lightning_fax._analysis.rule import Rule
 from lightning_fax._extract.evaluate import evaluate
 from lightning_fax._fax.compare import compare_focus
 from lightning_fax._fax.views import evaluate_focus
@@ -23,6 +24,7 @@ __all__ = [
     "ObjectiveMetric",
     "Outputs",
     "Report",
+    "Rule",
     "Scores",
     "SelMixDataModule",
     "SelMixFineTune",

@@ -27,7 +27,6 @@ from lightning_fax._lightning.seeding import seeded
 
 SPLIT_NAMES = {"train": "train", "val": "validation", "test": "test"}
 _FEWEST_IN_POOL = 16
-_LEAST_AGREEMENT = 0.9
 
 
 @dataclass
@@ -82,10 +81,13 @@ class AuditExtraction(Extraction):
         notes: What was left out, and why.
     """
 
-    def read_all(self, vocabulary: Vocabulary, column_names: Sequence[str] | None, max_samples: int) -> Splits:
+    def read_all(
+        self, vocabulary: Vocabulary, column_names: Sequence[str] | None, max_samples: int, has_own_parts: bool
+    ) -> Splits:
         self.inputs: list[Inputs] = []
         self.notes: list[str] = []
         self.shared, self._max_samples, self._pool = False, max_samples, Pool()
+        self._has_own_parts = has_own_parts
         self._find_inputs = partial(inputs_of, vocabulary=vocabulary, column_names=column_names, notes=self.notes)
         self._splits = {split: AuditedSplit() for split in SPLIT_NAMES}
         self.find_head(None, with_training=False)
@@ -115,8 +117,6 @@ class AuditExtraction(Extraction):
             problem = f"only {len(predicted)} samples have the same shape"
         elif len(predicted.unique()) < 2:
             problem = "the model predicts the same class for every sample"
-        elif swaps.agreement() < _LEAST_AGREEMENT:
-            problem = "the model's prediction for a sample changes from one batch to another"
         else:
             if share < 1:
                 self.notes.append(f"The samples differ in shape. Parts were tried on the commonest one ({share:.0%}).")
@@ -140,7 +140,7 @@ class AuditExtraction(Extraction):
                 if split == "val":
                     found.descriptions.setdefault(inputs, []).extend(inputs.descriptions(batch))
         found.size += size
-        if split != "test":
+        if split != "test" and (self._has_own_parts or any(inputs.tried for inputs in self.inputs)):
             self._pool.add(batch, predicted_classes(read.logits))
 
     @contextmanager
@@ -164,11 +164,14 @@ class _SamplingReader(Reader):
             reachable, size = known, loader.batch_size or 1
         else:
             return plan._replace(batches=self._start_of(plan))
-        if len(reachable) <= self._most:
+        size = min(size, loader.batch_size or size)  # samples that differ in shape come one at a time
+        if len(reachable) > self._most:
+            self._note(split, f"a random {self._most:,} of the {len(reachable):,}")
+            order = torch.randperm(len(reachable), generator=draws.generator("audit", split))
+            reachable = reachable[order[: self._most]].sort().values
+        elif split != "train":
             return plan
-        chosen = reachable[torch.randperm(len(reachable), generator=draws.generator("audit", split))[: self._most]]
-        indices = [batch.tolist() for batch in chosen.sort().values.split(size)]
-        self._note(split, f"a random {self._most:,} of the {len(reachable):,}")
+        indices = [batch.tolist() for batch in reachable.split(size)]
         return Pass(loader, split, batches_at(loader, indices), plan.indices and indices)
 
     def outputs(self, plan: Pass, **options: Any) -> list[Outputs]:

@@ -35,35 +35,37 @@ class Finding(NamedTuple):
 
 def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]:
     """``labels_file`` is the table that the command wrote. With it, the next steps are those for a config."""
-    names = audit["class_names"]
-    for rank, part in enumerate(part for part in audit["parts"][:_MOST_PARTS] if part["suspect"]):
-        donor = "another class" if part["label"] is None else f"the class {names[part['label']]}"
+    names, parts = audit["class_names"], [part for part in audit["parts"][:_MOST_PARTS] if part["suspect"]]
+    for rank, part in enumerate(parts):
+        donor = "another class" if part["label"] is None else f'"{names[part["label"]]}"'
+        pull, low, high = (f"{round(value, 2):.0%}" for value in (part["pull"], *part["interval"]))
         yield Finding(
             "parts",
             rank,
             f"The model relies on {part['name']}.",
-            f"Given only this part of a sample from {donor}, the prediction moves to that class in {part['pull']:.0%} "
-            f"of cases, beyond what any swap does (95% interval: {part['interval'][0]:.0%} to "
-            f"{part['interval'][1]:.0%}).",
-            *_training_step(part, rank, for_config=labels_file is not None),
+            f"When a sample is given only this part of a sample from {donor}, the prediction follows the part in "
+            f"{pull} of cases (95% interval: {low} to {high}). The effect of the swap itself is already subtracted.",
+            *_training_step(part, rank, audit["batch_keys"], for_config=labels_file is not None),
         )
     for rank, one in enumerate(audit["slices"][:_MOST_SLICES]):
-        step = "Look at its mistakes for a common cause. Collect more such samples, or mark them as a group and"
+        step = "Look at the mistakes for a common cause. Collect more such samples, or mark them as a group and"
+        step = "To raise the weakest group," if one["is_group"] else step
         yield Finding(
             "slices",
             rank,
-            f"The class {names[one['label']]} fails more often for: {one['name']}.",
-            f"The model gets {one['error_rate']:.0%} of these {one['size']:,} validation samples wrong, against "
+            f'The model misses "{names[one["label"]]}" more often in this slice: {one["name"]}.',
+            f"It gets {one['error_rate']:.0%} of these {one['size']:,} validation samples wrong, against "
             f"{one['error_rate_elsewhere']:.0%} of the rest of the class.",
-            f"{'To raise the weakest group,' if one['is_group'] else step} run `compare` with the objective worst_group.",
+            f"{step} run `compare` with the objective `worst_group`.",
         )
     if suspects := audit["suspect_labels"]:
-        where = labels_file or 'The file that `save("labels.csv")` writes'
+        where = labels_file or 'The table that `found.save("labels.csv")` writes'
         yield Finding(
             "suspect_labels",
             0,
-            f"{_counted(len(suspects), 'label is', 'labels are')} probably wrong.",
-            f"{_by_split(suspects, audit)}. Labels that the model memorised in training may be missed.",
+            f"The label is probably wrong for {_counted(len(suspects), 'sample')}.",
+            f"{_by_split(suspects, audit)}. Labels that the model memorised in training may be missed."
+            + " A model with a shortcut also doubts the right labels of samples that go against it." * bool(parts),
             f"Check them from the top, and correct the wrong ones. {where} lists them all.",
         )
     if copies := audit["copies"]:
@@ -71,7 +73,7 @@ def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]
         yield Finding(
             "copies",
             0,
-            f"{_counted(len(copies), 'held-out sample has', 'held-out samples have')} a near copy in another split.",
+            f"Another split holds a near copy of {_counted(len(copies), 'held-out sample')}.",
             f"{_by_split(copies, audit)}." + f" The labels differ in {clashes:,} of these pairs." * bool(clashes),
             "Scores on them are too good, unless such repeats will also occur in use. Remove them from the held-out "
             "data, or split by their common source, such as the patient.",
@@ -90,7 +92,7 @@ def summary(audit: Stored, labels_file: str | None = None) -> str:
     if not found:
         blocks.append("\n".join([NOTHING, "What was tried:", *(wrapped(one, "- ", "  ") for one in audit["tried"])]))
     if parts := audit["parts"][:_LISTED_PARTS]:
-        rows = [[part["name"], f"{part['pull']:.2f}", interval(part), verdict(part)] for part in parts]
+        rows = [[part["name"], f"{part['pull']:z.2f}", interval(part), verdict(part)] for part in parts]
         blocks += [table(["Part", "Pull", "95% interval", ""], rows), wrapped(RELIANCE)]
     if audit["notes"]:
         blocks.append("\n".join(["Notes:", *(wrapped(note, "- ", "  ") for note in audit["notes"])]))
@@ -110,34 +112,36 @@ def labels_csv(audit: Stored) -> str:
 
 
 def samples_read(audit: Stored) -> str:
-    return f"{', '.join(f'{size:,} {split}' for split, size in audit['samples'].items())} samples"
+    sizes = ", ".join(f"{size:,} {split}" for split, size in audit["samples"].items())
+    return f"{sum(audit['samples'].values()):,} samples ({sizes})"
 
 
 def interval(part: Stored) -> str:
-    return "{:.2f} to {:.2f}".format(*part["interval"])
+    return "{:z.2f} to {:z.2f}".format(*part["interval"])
 
 
 def verdict(part: Stored) -> str:
     return "suspect" if part["suspect"] else "explained" if part["explained_by"] else ""
 
 
-def _training_step(part: Stored, rank: int, for_config: bool) -> tuple[str, str | None]:
+def _training_step(part: Stored, rank: int, keys: Stored, for_config: bool) -> tuple[str, str | None]:
     step = "If it should not matter, train again with this part swapped between samples"
     if not for_config:
+        arguments = "".join(f", {name}={key!r}" for name, key in keys.items())
         return (
             f"{step}. Here `found` is this audit:",
-            f"data = FaXDataModule(data, focus=found.parts[{rank}].focus)\n"
+            f"data = FaXDataModule(data, focus=found.parts[{rank}].focus{arguments})\n"
             "Trainer(callbacks=[AlphaScheduler(schedules.Constant(0))]).fit(new_model, data)",
         )
     if part["config"] is None:
         return f"{step}: put its focus inside `Swapped`, in your config's `fax` section.", None
     section = {"focus": part["config"], "schedule": {"class_path": "Constant", "init_args": {"value": 0}}}
-    written = yaml.safe_dump({"fax": section}, sort_keys=False, default_flow_style=None)
+    written = yaml.safe_dump({"fax": {**section, **keys}}, sort_keys=False, default_flow_style=None)
     return f"{step}. Add this to your config, and run `lightning-fax fit`:", written
 
 
-def _counted(number: int, one: str, several: str) -> str:
-    return f"{number:,} {one if number == 1 else several}"
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _by_split(found: list[Stored], audit: Stored) -> str:

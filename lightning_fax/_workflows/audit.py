@@ -92,13 +92,16 @@ def audit(
     names = getattr(source.data, "column_names", None) if column_names is None else column_names
     if isinstance(names, str):
         raise UsageError(f"`column_names` must be a list with one name for each column, but is the text {names!r}.")
-    splits = source.read_all(vocabulary, None if names is None else [*map(str, names)], max_samples)
+    splits = source.read_all(vocabulary, None if names is None else [*map(str, names)], max_samples, bool(own))
     class_names = list(splits.class_names or (f"class {label}" for label in range(splits.num_classes)))
     with source.run(model) as runner, seeded(0):
         checks = _Checks(source, runner, class_names, examples)
         found = checks.parts(own, max_rows), checks.slices(), checks.labels(), checks.copies()
     samples = {name: split.size for name, split in source.read.items()}
-    return Audit(*found, class_names, samples, checks.tried, list(dict.fromkeys(source.notes)), checks.altered_rows)
+    keys = {"input_key": source.layout.input_key, "target_key": source.layout.target_keys[0]}
+    keys = {name: key for (name, key), default in zip(keys.items(), (0, 1), strict=True) if key != default}
+    notes = list(dict.fromkeys(source.notes))
+    return Audit(*found, class_names, samples, checks.tried, notes, checks.altered_rows, keys)
 
 
 def _own_parts(parts: Any) -> dict[str, Swapped]:

@@ -102,7 +102,7 @@ def test_each_kind_of_image_shortcut_comes_first(name, pattern, strength, scale)
 
 
 def test_an_object_in_the_middle_pulls_but_is_not_suspect():
-    images, labels, _ = photos(channels=1)
+    images = photos(channels=1)[0]
     blob = F.interpolate(F.pad(torch.tensor([[[[1.0, -1], [-1, 1]]]]), [1] * 4), 24, mode="bilinear")
     model = Reads(lambda x: (x * blob).mean((1, 2, 3)))
     found = audited(model, splits(images, (model(images)[:, 1] > 0).long()))
@@ -120,7 +120,8 @@ def test_masks_give_the_background_and_a_watermark_of_one_class_is_found():
 
     def logits(model, batch):
         scores = batch[0][:, 0, 4:20:2, 4:20].mean(2)
-        return scores + 9 * (batch[0][:, 0, -2:, :4].mean((1, 2)) > 0.9)[:, None] * (torch.arange(8) == 5)
+        scores[:, 5] = 9 * (batch[0][:, 0, -2:, :4].mean((1, 2)) > 0.9)
+        return scores
 
     labels = torch.arange(400) % 8
     images[labels == 5, :, -2:, :4] = 1
@@ -321,6 +322,21 @@ def test_a_model_whose_predictions_depend_on_the_batch_gets_no_parts():
     rows = torch.randn(200, 3)
     found = audited(Reads(lambda x: torch.arange(len(x)) % 2 - 0.5), splits(rows, torch.arange(200) % 2))
     assert found.parts == [] and any("changes from one batch to another" in note for note in found.notes)
+
+
+def test_a_model_that_fails_on_altered_samples_still_gets_the_other_checks():
+    def needs_equal_columns(rows):
+        return rows[:, 0] * torch.ones(1)[(rows[:, 0] != rows[:, 1]).long()]
+
+    rows = torch.randn(200, 1).repeat(1, 2)
+    found = audited(Reads(needs_equal_columns), splits(rows, (rows[:, 0] > 0).long()))
+    assert any("raised IndexError" in note for note in found.notes) and len(found.tried) == 4
+
+
+def test_the_next_step_names_the_batchs_keys():
+    samples = [{"x": row, "y": int(row[2] > 0)} for row in torch.randn(200, 4)]
+    data = SelMixDataModule(Data(samples[:100], samples[100:]), input_key="x", target_key="y")
+    assert "focus, input_key='x', target_key='y')" in str(audited(Reads(lambda x: x[:, 2]), data, max_rows=2500))
 
 
 def test_an_audit_is_stored_whole_and_builds_only_its_own_focuses():

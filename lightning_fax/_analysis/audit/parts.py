@@ -11,11 +11,13 @@ from lightning_fax._analysis.audit.findings import Example, Part, focus_config
 from lightning_fax._analysis.audit.inputs import Candidate, Inputs
 from lightning_fax._analysis.audit.swaps import OutOfRows, Pull, Swaps
 from lightning_fax._core import rows
+from lightning_fax._core.tables import plain
 from lightning_fax.focus import Swapped
 from lightning_fax.focus._combined import without_swapping
 
 MAX_OWN_PARTS = 50
 _PAIRS, _PAIRS_OF_ALL_OWN_PARTS, _PAIRS_OF_ONE_CLASS, _PAIRS_TO_EXPLAIN = 400, 2000, 200, 150
+_LEAST_AGREEMENT = 0.9
 _USUAL_PULL_OF_OWN = 0.25
 _UNEXPLAINED_SHARE = 0.5  # of its pull, which a part must keep beside the narrower suspects to stay a suspect
 _ILLUSTRATED, _EXAMPLES = 5, 4
@@ -42,6 +44,9 @@ def find_parts(
     """
     measured: list[_Measured] = []
     try:
+        if swaps.agreement() < _LEAST_AGREEMENT:
+            notes.append("No parts were tried, because a sample's prediction changes from one batch to another.")
+            return []
         measured.extend(_own_parts(swaps, inputs[0], own, notes))
         for field in inputs:
             for candidate in field.candidates(swaps, notes):
@@ -56,6 +61,8 @@ def find_parts(
         notes.append(
             f"The search for parts stopped at its limit of {swaps.max_rows:,} rows. Raise `max_rows` for more."
         )
+    except (IndexError, RuntimeError) as error:  # a model may need fields to agree that a swap has changed
+        notes.append(f"The search for parts stopped, as a batch of altered samples raised {plain(repr(error), 300)}.")
     measured.sort(key=lambda one: (not one.suspect, -one.pull.value * one.candidate.preference))
     with suppress(OutOfRows):  # the remaining suspects stay suspect
         _explain(swaps, [one for one in measured if one.suspect])

@@ -35,6 +35,7 @@ class Audit:
         tried: What was checked, in sentences.
         notes: Which checks were left out or limited, and why.
         altered_rows: On how many altered samples the model was run.
+        batch_keys: The ``input_key`` and ``target_key`` that ``FaXDataModule`` needs, where they are not its defaults.
 
     Example:
         >>> stored = Audit([], [], [], [], class_names=["cat", "dog"], samples={"validation": 80}).to_dict()
@@ -51,6 +52,7 @@ class Audit:
     tried: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     altered_rows: int = 0
+    batch_keys: dict[str, int | str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return audit_text.summary(self.to_dict())

@@ -1,6 +1,7 @@
 """The audit of tables: inputs whose last dimension holds the columns."""
 
-import os
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ class Table(Inputs):
         names = [self.names[k] for k in group]
         if len(group) == 1:
             return f"the column {names[0]}" if self.is_named else names[0]
-        stem = os.path.commonprefix(names).rstrip(" _-=:.") if self.is_named else ""
+        stem = re.sub(r"[ _=:.-][^ _=:.-]*$", "", _common_start(names)) if self.is_named else ""
         return f"the one-hot columns of {stem}" if stem else f"the one-hot columns from {names[0]} to {names[-1]}"
 
 
@@ -111,6 +112,11 @@ def one_hot_groups(table: Tensor) -> list[list[int]]:
         for group in groups
         for part in ([group] if is_set[:, group].any(1).float().mean() > 0.25 else [[k] for k in group])
     ]
+
+
+def _common_start(names: Sequence[str]) -> str:
+    letters = itertools.takewhile(lambda each: len(set(each)) == 1, zip(*names, strict=False))
+    return "".join(each[0] for each in letters)
 
 
 def _variance_between_classes(table: Tensor, predicted: Tensor) -> Tensor:

@@ -48,6 +48,9 @@ def _findings(audit: Stored, found: Sequence[Finding]) -> Parts:
     if not found:
         yield element("p", audit_text.NOTHING, class_="finding")
         yield lead("That does not prove that the model has no shortcut. The end of this page lists what was tried.")
+    if len(found) > 1:
+        links = (element("a", name(one.headline, 300), href=f"#finding-{k}") for k, one in enumerate(found, 1))
+        yield element("ol", (element("li", link) for link in links))
     for number, finding in enumerate(found, 1):
         section = audit[finding.section]
         if finding.section == "parts":
@@ -66,6 +69,7 @@ def _findings(audit: Stored, found: Sequence[Finding]) -> Parts:
             element("p", element("b", "Next: "), _with_code(finding.next_step)),
             finding.code and element("pre", ([line, Markup("\n")] for line in finding.code.splitlines())),
             class_="finding",
+            id=f"finding-{number}",
         )
 
 
@@ -82,7 +86,7 @@ def _parts(audit: Stored, already_shown: int) -> Parts:
                 verdict and element("span", verdict, class_=f"state {'bad' * part['suspect']}"),
                 part["explained_by"] and element("div", aside("by ", name(part["explained_by"], 200))),
             ],
-            f"{part['pull']:.2f}",
+            f"{part['pull']:z.2f}",
             aside(audit_text.interval(part)),
             charts.interval(max(part["pull"], 0), ends),
         )

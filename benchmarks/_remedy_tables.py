@@ -74,16 +74,44 @@ def remedies() -> Table:
     return ["", *(method.capitalize() for method in ("plain", *REMEDIES)), PICK, "Lead over the best", "Seeds"], rows
 
 
+def _picks(seeds: Seeds) -> str:
+    return ", ".join(f"{name} {times}" for name, times in Counter(seed["pick"] for seed in seeds).most_common())
+
+
 def estimates() -> Table:
-    return ["", "Picks", "Estimate", "Test", "Estimate less test"], [
+    return ["", "Picks", "The pick's validation score", "Estimate", "Test", "Estimate less test"], [
         [
             row,
-            ", ".join(f"{name} {times}" for name, times in Counter(seed["pick"] for seed in seeds).most_common()),
-            *(f"{_mean(seeds, PICK, key):.1f}" for key in ("estimate", "value")),
-            _spread([seed[PICK]["estimate"] - seed[PICK]["value"] for seed in seeds], "+.1f"),
+            _picks(seeds),
+            f"{_mean(seeds, PICK, 'validation'):.1f}",
+            f"{100 * statistics.mean(seed['estimate'] for seed in seeds):.1f}",
+            f"{_mean(seeds, PICK):.1f}",
+            _spread([seed["estimate"] - seed[PICK]["value"] for seed in seeds], "+.1f"),
         ]
         for row, seeds in (tasks("estimates") | tasks("remedies")).items()
     ]
+
+
+def kept_classes() -> Table:
+    """Each class's recall under the floor on melanoma."""
+    seeds = tasks("remedies")["HAM10000: accuracy, melanoma recall 0.9"]
+
+    def row(method: str) -> list[str]:
+        by_class = zip(*(seed[method]["recalls"] for seed in seeds), strict=True)
+        return [f"{_mean(seeds, method):.1f}", *(f"{100 * statistics.mean(recalls):.0f}" for recalls in by_class)]
+
+    methods = {"Plain": "plain", "Free offsets": "tuned offsets", "Class weights, all rows": "class weights, all rows"}
+    header = ["", "Accuracy", "akiec", "bcc", "bkl", "df", "mel", "nv", "vasc"]
+    return header, [[title, *row(method)] for title, method in {**methods, "`offsets`": "offsets", PICK: PICK}.items()]
+
+
+def new_source() -> Table:
+    peers, rows = ("new rows alone", "all rows"), []
+    for row, seeds in tasks("new_source").items():
+        scores = (f"{_mean(seeds, method):.1f}" for method in ("as_is", *peers, "dfr", "refit", PICK))
+        lead = _lead(seeds, max(peers, key=lambda peer: _mean(seeds, peer)))
+        rows.append([row, *scores, _spread(lead, "+.1f"), str(len(seeds))])
+    return ["", "Plain", "New rows alone", "All rows", "`dfr`", "`refit`", PICK, "Lead over the better", "Seeds"], rows
 
 
 def groups() -> Table:

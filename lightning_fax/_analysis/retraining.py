@@ -115,13 +115,10 @@ class Retraining:
         split, usable = self._validation, self._problem.usable(held)
         rows = Rows(split.features, split.labels, self._balanced_weights(self._problem.cells(split), usable.float()))
         if len(held) < 2:
-            start, iterations = _mean_head(partial(self._on_validation, first_level, level), held), _NEAREST
-        else:
-            start, iterations = (
-                self._on_validation(first_level, level + 1, held) if level < first_level else None,
-                _NEAR,
-            )
-        return self._solver().fit([rows], _STEP**level, start, iterations)
+            mean = _mean_head(partial(self._on_validation, first_level, level), held)
+            return self._solver().fit([rows], _STEP**level, mean, _NEAREST)
+        start = self._on_validation(first_level, level + 1, held) if level < first_level else None
+        return self._solver().fit([rows], _STEP**level, start, _NEAR)
 
     def _out_of_fold(self, fit: Fit, held: Held) -> Tensor:
         """Return logits for the usable rows, each from a head that saw neither its fold nor the held ones."""

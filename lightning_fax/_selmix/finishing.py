@@ -33,8 +33,17 @@ def with_offsets(
     for number, split in candidates:
         offsets, optimism = useful_offsets(picked, split, report.start.recall, only_floors=only_floors)
         if offsets.any():
-            predicted, rows = (split.logits + offsets).argmax(1), {"groups": split.groups, "units": split.units}
-            scores = score_rows(objective, split.labels, predicted, len(offsets), num_groups=num_groups, **rows)
+            assert split.logits is not None
+            predicted = (split.logits + offsets).argmax(1)
+            scores = score_rows(
+                objective,
+                split.labels,
+                predicted,
+                len(offsets),
+                groups=split.groups,
+                num_groups=num_groups,
+                units=split.units,
+            )
             if (reached := rank_key_of(scores.violation, scores.value - optimism)) > to_beat:
                 to_beat = reached
                 report = dataclasses.replace(report, best=scores, best_round=number, offsets=tuple(offsets.tolist()))

@@ -116,7 +116,7 @@ def cast(args: argparse.Namespace, share: float, rng: torch.Generator) -> Task:
     hues = torch.randperm(10, generator=rng)[:, None] / 10 + torch.arange(3) / 3
     lights = 1 + 0.4 * torch.cos(2 * torch.pi * hues)
     lights = 0.65 * lights / (lights @ torch.tensor([0.299, 0.587, 0.114]))[:, None]
-    truth = focus.Grayscale(), lambda found: isinstance(found, focus.Grayscale)
+    truth = focus.Grayscale(), lambda found: isinstance(found, focus.Grayscale) or vars(found).get("per_channel", False)
     return _on_photos(args, share, rng, lambda images, shown: images * lights[shown, :, None, None], *truth)
 
 

@@ -252,10 +252,6 @@ def cost(args: argparse.Namespace, seed: int) -> dict[str, Any]:
 if __name__ == "__main__":
     args = arguments(__doc__, seeds=range(5))
     for seed in args.seeds:
-        for kind in tasks.PLANTED:
-            for share in SHARES:
-                row = f"{kind}, {share:.0%}"
-                cell(args, "audit_planted", row, seed, tasks.SIZES, partial(planted, args, seed, kind, share))
         for table, run, kinds, settings in (
             ("audit_clean", clean, CLEAN, tasks.SIZES),
             ("audit_labels", labels, ("CIFAR-10", "HAM10000", "Banking77"), {"rows": LABELLED_ROWS}),
@@ -265,6 +261,10 @@ if __name__ == "__main__":
             for kind in kinds:
                 row = f"{table.removeprefix('audit_')}: {kind}"
                 cell(args, table, row, seed, settings, partial(run, args, seed, kind))
+        for kind in tasks.PLANTED:
+            for share in SHARES:
+                row = f"{kind}, {share:.0%}"
+                cell(args, "audit_planted", row, seed, tasks.SIZES, partial(planted, args, seed, kind, share))
         if seed == args.seeds[0]:
             cell(args, "audit_cost", "cost", seed, tasks.SIZES, partial(cost, args, seed))
     _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

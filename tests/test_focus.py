@@ -362,6 +362,9 @@ def test_exposure_is_fixed_or_taken_from_the_donor():
     assert (fixed.mean().item(), fixed.std(correction=0).item()) == pytest.approx((0.4, 0.1))
     exchanged = focus.Swapped(focus.FixedExposure())((torch.stack([dark, bright]),), context())[0]
     torch.testing.assert_close(exchanged, torch.stack([bright, dark]))
+    tinted = pattern * torch.tensor([[1.0, 0.2, 0.1], [0.1, 0.3, 0.6]])[..., None, None]
+    exchanged = focus.Swapped(focus.FixedExposure(per_channel=True))((tinted,), context())[0]
+    torch.testing.assert_close(exchanged, tinted.flip(0))
 
 
 def test_positions_count_from_either_end_of_each_text():

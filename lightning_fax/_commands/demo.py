@@ -42,7 +42,7 @@ def colored_digits(seed: int) -> Rows:
         return model
 
     plain = trained(None)
-    part = audit(plain, data, trainer=_trainer(), max_rows=10_000, examples=False).parts[0]
+    part = audit(plain, data, trainer=_trainer(), examples=False).parts[0]
     verdict = "suspect" if part.suspect else "not suspect"
     tqdm.write(f"Seed {seed}: with no hint, `audit` puts {part.name} first (pull {part.pull:.2f}, {verdict}).")
     models = {

@@ -82,7 +82,9 @@ def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]
 
 def summary(audit: Stored, labels_file: str | None = None) -> str:
     def wrapped(text: str, first: str = "", rest: str = "") -> str:
-        return textwrap.fill(plain(text, 2000), 110, initial_indent=first, subsequent_indent=rest)
+        return textwrap.fill(
+            plain(text, 2000), 110, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+        )
 
     blocks, found = [f"Audit of {samples_read(audit)}."], list(findings(audit, labels_file))
     for number, finding in enumerate(found, 1):

@@ -227,8 +227,10 @@ class _Checks:
         splits = self._splits
         if any(split.is_augmented for split in splits.values()):
             if isinstance(fields[0], Images) and all(split.files for split in splits.values()):
-                listed = {name: self._runner.progress(split.files, "Comparing files") for name, split in splits.items()}
-                found = {name: read for name, files in listed.items() if (read := file_fingerprints(files)) is not None}
+                listed = (
+                    (name, self._runner.progress(split.files, "Comparing files")) for name, split in splits.items()
+                )
+                found = {name: read for name, files in listed if (read := file_fingerprints(files)) is not None}
                 if len(found) == len(splits):
                     return [(found, fields[0].copy_distance)]
             self._notes.append("Samples are augmented at random as they load, which can hide their copies.")

@@ -77,11 +77,12 @@ class Blur(_Photometric):
 class FixedExposure(_Photometric):
     """Remove differences in exposure: give every image the same brightness and contrast.
 
-    Inside ``Swapped``, each image gets the brightness and contrast of another image, and the arguments are not used.
+    Inside ``Swapped``, each image gets the brightness and contrast of another image in place of fixed ones.
 
     Args:
         brightness: The mean that each image gets, over its pixels and channels, in the inputs' own units.
         contrast: The standard deviation that each image gets, in the same units.
+        per_channel: Whether to set them for each channel separately, which also removes the image's overall tint.
 
     Raises:
         ValueError: If ``contrast`` is not above 0, or when the inputs are not images.
@@ -92,22 +93,22 @@ class FixedExposure(_Photometric):
         tensor([0.2500, 0.7500])
     """
 
-    def __init__(self, *, brightness: float = 0.5, contrast: float = 0.2) -> None:
+    def __init__(self, *, brightness: float = 0.5, contrast: float = 0.2, per_channel: bool = False) -> None:
         super().__init__()
         self.brightness, self.contrast = number("brightness", brightness), positive("contrast", contrast)
+        self.per_channel = per_channel
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self._as_inputs(_exposed(self._as_float(inputs), self.contrast, self.brightness), inputs)
+        return self._as_inputs(self._exposed(self._as_float(inputs), self.contrast, self.brightness), inputs)
 
     def _combined(self, own: Tensor, other: Tensor) -> Tensor:
-        return _exposed(own, *_exposure(other))
+        return self._exposed(own, *self._exposure(other))
 
+    def _exposure(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each image's contrast and brightness."""
+        first = 2 if self.per_channel and images.ndim > 3 else 1
+        return torch.std_mean(images, tuple(range(first, images.ndim)), correction=0, keepdim=True)
 
-def _exposure(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each image's contrast and brightness."""
-    return torch.std_mean(images, tuple(range(1, images.ndim)), correction=0, keepdim=True)
-
-
-def _exposed(images: Tensor, contrast: Tensor | float, brightness: Tensor | float) -> Tensor:
-    own_contrast, own_brightness = _exposure(images)
-    return (images - own_brightness) / own_contrast.clamp_min(1e-6) * contrast + brightness
+    def _exposed(self, images: Tensor, contrast: Tensor | float, brightness: Tensor | float) -> Tensor:
+        own_contrast, own_brightness = self._exposure(images)
+        return (images - own_brightness) / own_contrast.clamp_min(1e-6) * contrast + brightness

@@ -18,7 +18,7 @@ from lightning_fax._render.page.pictures import images_in, thumbnail
 SMALLEST_SIDE = 8
 FINGERPRINT_SIDE = 16
 _SMALLEST_TEXTURED = 16  # in a smaller image, the fine texture is the object itself
-_USUAL_PULL = {"colour": 0.28, "exposure": 0.2, "fine texture": 0.2, "the background": 0.25, "one class": 0.25}
+_USUAL_PULL = {"colour": 0.25, "exposure": 0.2, "fine texture": 0.2, "the background": 0.25, "one class": 0.25}
 _EXTREMES = (
     ("darkest", "brightest"),
     ("lowest-contrast", "highest-contrast"),
@@ -93,9 +93,12 @@ class Images(Inputs):
     def _of_whole_image(self, pool: Any, notes: list[str]) -> Iterator[Candidate]:
         images = self.values(pool)
         contrast, brightness = (round(float(x.mean()), 3) for x in torch.std_mean(images[:256].flatten(1).float(), 1))
-        configs = {"exposure": focus_config("FixedExposure", brightness=brightness, contrast=contrast or 1.0)}
+        exposure = {"brightness": brightness, "contrast": contrast or 1.0}
+        configs = {"exposure": focus_config("FixedExposure", **exposure)}
         if images.ndim == 4 and images.shape[1] == 3 and not _are_gray(images[:256]):
             configs["colour"] = focus_config("Grayscale")
+            config = focus_config("FixedExposure", **exposure, per_channel=True)
+            yield Candidate("colour and exposure together", config, _USUAL_PULL["colour"], preference=0.8)
         else:
             notes.append("The images are not in RGB colour, so colour was not tried.")
         if min(images.shape[-2:]) >= _SMALLEST_TEXTURED:

@@ -40,7 +40,7 @@ class Box(NamedTuple):
         column = ("left", "", "right")[3 * (self.left + self.right) // (2 * width)]
         place = f"{row} {column}".strip()
         shape = f"the {'strip' if across != down else 'box'} {f'at the {place}' if place else 'in the middle'}"
-        return f"{shape} (rows {self.top} to {self.bottom - 1}, columns {self.left} to {self.right - 1})"
+        return f"{shape} (rows {self.top}-{self.bottom - 1}, columns {self.left}-{self.right - 1})"
 
 
 def central_share(box: Box, height: int, width: int) -> float:

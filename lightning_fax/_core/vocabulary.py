@@ -59,8 +59,8 @@ class Vocabulary:
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """Return the ids of ``word`` in each letter case, at the start of a text and after a space."""
         forms = {word, word.lower(), word.upper(), word.capitalize()}
-        if hasattr(self._tokenizer, "all_special_ids"):
-            encode, unknown = self._tokenizer.encode, self._tokenizer.unk_token_id  # type: ignore[attr-defined]
+        if self._tokenizer is not None and hasattr(self._tokenizer, "all_special_ids"):
+            encode, unknown = self._tokenizer.encode, self._tokenizer.unk_token_id
             found = [encode(space + form, add_special_tokens=False) for form in forms for space in ("", " ")]
         elif self._words:
             ids, unknown = {known: index for index, known in self._words.items()}, None

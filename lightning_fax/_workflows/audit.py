@@ -107,7 +107,7 @@ def audit(
 def _own_parts(parts: Any) -> dict[str, Swapped]:
     if parts is not None and not isinstance(parts, Mapping):
         raise UsageError('`parts` must be a dict from a name to a focus, such as {"the logo": focus.Hide(region=...)}.')
-    if len(parts or ()) > MAX_OWN_PARTS:
+    if parts is not None and len(parts) > MAX_OWN_PARTS:
         raise UsageError(f"`parts` has {len(parts)} entries, and the limit is {MAX_OWN_PARTS}. Join some with Compose.")
     return {str(name): Swapped(focus) for name, focus in (parts or {}).items()}
 
@@ -195,7 +195,7 @@ class _Checks:
                 if all(row in also and also[row][0] == other_row for also in rest):  # a copy in every field
                     matches.setdefault((name, row), (other, other_row, similarity))
         self.tried.append(f"Near copies: between the splits ({', '.join(self._splits)}).")
-        copies = []
+        copies: list[Copy] = []
         for (name, row), (other, other_row, similarity) in sorted(matches.items(), key=lambda match: -match[1][2]):
             both = (self._splits[name], row), (self._splits[other], other_row)
             index, other_index = (split.index[at] for split, at in both)

@@ -29,7 +29,7 @@ def inputs_of(
 ) -> list[Inputs]:
     """Return the fields of the inputs that have checks of their own, or else one ``Inputs`` that has none."""
     inputs, found, notes = layout.inputs(batch), [], [] if notes is None else notes
-    keys: Sequence[Key | None] = fields.keys_of(inputs) if rows.is_container(inputs) else [None]  # type: ignore[list-item]
+    keys: Sequence[Key | None] = fields.keys_of(inputs) if rows.is_container(inputs) else [None]
     for key in (key for key in keys if key not in _BESIDE_TOKENS):
         if kind := _kind_of(batch, size, layout, key, vocabulary, column_names):
             found.append(kind)

@@ -31,7 +31,8 @@ def find_wrong_labels(features: Tensor, labels: Tensor, num_classes: int, units:
         features.new_zeros(num_classes, features.shape[1]), features.new_zeros(num_classes), features.dtype
     )
     solver, folds = Solver(like, features), dealing_order(labels, units) % FOLDS
-    weights, heads, logits = torch.ones(len(labels)), {}, features.new_zeros(len(labels), num_classes)
+    heads: dict[int, HeadWeights] = {}
+    weights, logits = torch.ones(len(labels)), features.new_zeros(len(labels), num_classes)
 
     def fitted(fold: int, penalty: float, start: HeadWeights | None) -> HeadWeights:
         rows = folds != fold

@@ -117,7 +117,7 @@ def _refined(box: Box, excess: Callable[[Box], float], swaps: Swaps, height: int
 
 def _ties(images: Tensor, predicted: Tensor) -> Tensor:
     """Return a map for each class: the share of each pixel's variance that lies between that class and the mean."""
-    size = [min(side, _MAP_SIDE) for side in images.shape[-2:]]
+    size = min(images.shape[-2], _MAP_SIDE), min(images.shape[-1], _MAP_SIDE)
     planes = F.adaptive_avg_pool2d(images.reshape(len(images), -1, *images.shape[-2:]).float(), size)
     variance, mean = torch.var_mean(planes, 0)
     counts = predicted.bincount().view(-1, 1, 1, 1)

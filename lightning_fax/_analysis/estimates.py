@@ -124,7 +124,8 @@ def summarize(methods: Mapping[str, Draws], best: str, eligible: Sequence[str]) 
     noise, leader = (draws - draws.nanmean(0)).nan_to_num(0, 0, 0), list(eligible).index(best)
     tied = tuple(name for name, close in zip(eligible, _tied(values, noise, leader), strict=True) if close)
     intervals = {name: _interval(found) for name, found in methods.items()}
-    return Estimates(intervals, tuple(name for name in tied if name != best), _expected(values, noise))
+    expected = max(_expected(values, noise), intervals[best][0])
+    return Estimates(intervals, tuple(name for name in tied if name != best), expected)
 
 
 def _tied(values: Tensor, noise: Tensor, leader: int) -> list[bool]:

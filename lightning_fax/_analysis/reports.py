@@ -511,10 +511,6 @@ def count_rows(labels: Tensor, runs: Tensor, num_classes: int, groups: Tensor | 
     return (cells * num_classes + runs)[runs >= 0].bincount(minlength=math.prod(shape)).view(shape)
 
 
-def accuracy_of(scores: Scores) -> float:
-    return scores.accuracy
-
-
 def _with_groups(scores: Scores, objective: Objective, tally: Tally, names: tuple[str, ...]) -> Scores:
     """Add the scores within each of the user's groups, to scores whose ``confusion`` is still G by K by K."""
     counts, overlap = scores.confusion, objective._classes.overlap

@@ -21,7 +21,6 @@ from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.training_set import IGNORED
 
 
-
 class ValidationPass:
     """Follows Lightning's validation loop, or ours. An error is raised only when all ranks can stop together."""
 

@@ -113,8 +113,14 @@ def evaluate(
         if isinstance(dataloader, DataLoader):
             whole_loader(dataloader)
         names = layout_of(datamodule).class_names if class_names is None else class_names
-        each = None if group_key is None else lambda read: require(layout, read.groups)
-        return scores_of(runner, dataloader, resolved.bind(train_counts), names, each=each)
+
+        def check_given_keys(read: Read) -> None:
+            if group_key is not None:
+                require(layout, read.groups)
+            if isinstance(keep_together, int | str) and not layout.has_extra(read.batch, keep_together):
+                raise UsageError(f"`keep_together` is {keep_together!r}, but the batches have no such extra field.")
+
+        return scores_of(runner, dataloader, resolved.bind(train_counts), names, each=check_given_keys)
 
 
 def scores_of(
@@ -127,7 +133,8 @@ def scores_of(
 ) -> Scores:
     """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names."""
     counts, squashed = Counts(samples=limits.size_of(loader)), True
-    values, dataset = RowValues(runner.layout, runner.data, loader), getattr(loader, "dataset", None)
+    key, dataset = runner.layout.unit_key, getattr(loader, "dataset", None)
+    values = RowValues(runner.layout, runner.data, loader, None if key is None else "test")  # which may lack the field
     rows: list[tuple[Tensor, Tensor, list[str]]] = []  # kept only where rows belong together
     for read in runner.read(loader, "Evaluating", view):
         if each:
@@ -147,6 +154,8 @@ def scores_of(
         warnings.warn(
             f"The batches have no field {list(runner.layout.group_keys)}, so there are no groups.", stacklevel=3
         )
+    if key is not None and values.units is None:
+        warnings.warn(f"The batches have no field {key!r}, so the intervals take each row alone.", stacklevel=3)
     counts.arrange(in_order(counts.group_names, runner.layout))
     bound = with_group_names(objective.bind(class_names=names), counts.group_names)
     if values.units:

@@ -3,7 +3,16 @@ import torch
 from sklearn import metrics
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_fax import FaXDataModule, ObjectiveMetric, evaluate, evaluate_focus, evaluate_logits, focus, objectives
+from lightning_fax import (
+    FaXDataModule,
+    ObjectiveMetric,
+    SelMixDataModule,
+    evaluate,
+    evaluate_focus,
+    evaluate_logits,
+    focus,
+    objectives,
+)
 from tests.support import Data, Net, blobs, condition, confusion_of
 
 
@@ -92,6 +101,13 @@ def test_rows_that_belong_together_count_as_one(source):
     scores = evaluate(Net(), DataLoader(copied, 64), drop_keys=2, **options)
     assert torch.allclose(scores.interval, evaluate(Net(), Data().val_dataloader()).interval)
     assert scores == evaluate_logits(Net().eval()(x[patients]), y[patients], keep_together=patients)
+
+
+def test_only_a_wrappers_field_for_keep_together_may_be_absent():
+    with pytest.warns(UserWarning, match="no field 2, so the intervals take each row alone"):
+        evaluate(Net(), Data().test_dataloader(), datamodule=SelMixDataModule(Data(), keep_together=2))
+    with pytest.raises(ValueError, match="`keep_together` is 2"):
+        evaluate(Net(), Data().test_dataloader(), keep_together=2)
 
 
 def test_a_field_of_flags_gives_overlapping_groups():

@@ -9,7 +9,10 @@ from pathlib import Path
 from benchmarks import _fax_tables, _remedy_tables
 from benchmarks._runs import read
 
-PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("results.md", "speed.md")]
+PAGES = [
+    Path(__file__).parent.parent / "docs" / f"{name}.md"
+    for name in ("results-compare", "results-decisions", "results-fax", "results-selmix", "speed")
+]
 _SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Runs = list[dict[str, float]]

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from lightning_fax._analysis import estimates
 from lightning_fax._analysis.comparison import Comparison
+from lightning_fax._analysis.offsets.floors import noise_of
 from lightning_fax._analysis.ordering import rank_key, rank_key_of
-from lightning_fax._analysis.reports import Scores, score_rows
+from lightning_fax._analysis.reports import _GIVEN_UP, Scores, score_rows
 from lightning_fax.objectives._base import Objective, with_group_names
 
 
@@ -52,7 +53,7 @@ def build_comparison(
     validation = {name: score_rows(objective, labels, runs, num_classes, **rows) for name, runs in predictions.items()}
     final = {name: trial.final or validation[name] for name, trial in trials.items()}
     eligible = _eligible(validation, final)
-    best = max(eligible, key=lambda name: (rank_key_of(0, validation[name].value), validation[name].accuracy))
+    best = _best({name: validation[name] for name in eligible}, validation.get("as_is"), labels, units)
     found = estimates.estimate(objective, labels, predictions, num_classes, best=best, eligible=eligible, **rows)
     has_floors = any(scores.constraints or scores.violation for scores in final.values())
     views = dict.fromkeys(key for trial in trials.values() for key in trial.views)
@@ -67,11 +68,26 @@ def build_comparison(
         view,
         {key: {name: trial.views[key] for name, trial in trials.items() if key in trial.views} for key in views},
         tuple(notes),
-        estimate=found.estimate,
+        estimate=min(found.estimate, validation[best].value),
         verdicts={name: _verdict(validation[name], final[name]) for name in trials} if has_floors else {},
         _final=final[best] if has_floors else None,
         _apply=apply,
     )
+
+
+def _best(candidates: Mapping[str, Scores], untouched: Scores | None, labels: Tensor, units: Tensor | None) -> str:
+    """Return the highest value. Under a requirement, a lead within the noise is no reason to give up a class."""
+
+    def merit(name: str) -> tuple[Any, ...]:
+        return rank_key_of(0, candidates[name].value), candidates[name].accuracy
+
+    best = max(candidates, key=merit)
+    if untouched is None or not untouched.constraints or not candidates[best]._given_up(untouched):
+        return best
+    least = candidates[best].value - noise_of(candidates[best].value, labels, units)
+    close = [name for name, scores in candidates.items() if scores.value >= least]
+    lost = {name: int((candidates[name].recall < (untouched.recall / 2).clamp_max(_GIVEN_UP)).sum()) for name in close}
+    return max(close, key=lambda name: (-lost[name], merit(name)))
 
 
 def _eligible(validation: Mapping[str, Scores], final: Mapping[str, Scores]) -> list[str]:

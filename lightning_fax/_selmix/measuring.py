@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_fax._analysis.counts import Counts
 from lightning_fax._core.logits import predictions
+from lightning_fax._extract.group_lists import exposed_by
 from lightning_fax._extract.head import Head
 from lightning_fax._extract.labels import configured_names
 from lightning_fax._extract.runner import Runner, running
@@ -25,6 +26,7 @@ from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import RunState
 from lightning_fax._selmix.validation_pass import ValidationPass
+from lightning_fax.objectives._variants import constraints_of
 
 
 class Measuring:
@@ -50,6 +52,7 @@ class Measuring:
                 source.keep_donors(runner)
             names = source.class_names(head.num_classes) or configured_names(head.model, head.num_classes)
             run.rounds.bind(self._train_counts(), names)
+            self._warn_of_dependent_rows()
             if run.rounds.report is not None:
                 self._draw_by_cell(run.rounds.report.start.group_names)
 
@@ -89,6 +92,17 @@ class Measuring:
                 counting.add(read.labels, read.logits, read.features, read.groups)
         source.swap(False)
         return counting
+
+    def _warn_of_dependent_rows(self) -> None:
+        if not any(constraint.confidence for constraint in constraints_of(self._run.rounds.objective)):
+            return
+        dataset = getattr(first_of(self._source.base.val_dataloader()), "dataset", None)
+        exposed = exposed_by(dataset, "keep_together") if isinstance(dataset, Sized) else None
+        if self._source.layout.keep_together is not None or exposed is not None:
+            rank_zero_warn(
+                "SelMixFineTune counts each validation row as an independent sample, so `confidence` does not allow "
+                "for `keep_together` here, and its margin is too small. Run `compare` on the tuned model, which does."
+            )
 
     def _new_pass(self, keep_rows: bool = False) -> ValidationPass:
         self._source.swap(True)

@@ -124,3 +124,17 @@ def test_a_remedy_that_misses_on_unseen_rows_cannot_beat_an_untouched_model_that
     met = score(objective, torch.tensor([[5, 5], [1, 9]]))
     tuned = Trial(wrong_at((ROWS < 120) & (LABELS == 1)), 0, final=met)
     assert comparison(objective, as_is=wrong_at((ROWS < 600) & (LABELS == 0)), offsets=tuned).best == "as_is"
+
+
+@pytest.mark.parametrize(("extra", "best"), [(5, "keeping"), (60, "wiping")])
+def test_only_a_lead_beyond_the_noise_may_cost_a_class(extra, best):
+    """Both meet the floor on class 2. One finds 20 of the 40 samples of class 1, and the other none."""
+    labels = torch.arange(3).repeat_interleave(torch.tensor([860, 40, 100]))
+
+    def trial(*hits):
+        found = [torch.arange(size) < n for size, n in zip((860, 40, 100), hits, strict=True)]
+        return Trial(labels.where(torch.cat(found), (labels + 1) % 3), 0)
+
+    trials = {"as_is": trial(850, 30, 20), "keeping": trial(600, 20, 95), "wiping": trial(620 + extra, 0, 95)}
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=2)])
+    assert build_comparison(objective, trials, labels, 3).best == best

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils import data as d
 
-from lightning_fax import SelMixDataModule, fine_tune_head
+from lightning_fax import SelMixDataModule, fine_tune_head, objectives
 from lightning_fax._core import limits
 from lightning_fax._extract.labels import exposed_labels
 from tests.support import TRAIN_COUNTS, Data, Net, Seen, blobs, same_weights, tune, weights
@@ -192,3 +192,9 @@ def test_training_rows_that_the_loss_ignores_are_never_drawn():
     x[::2, 5], y[::2] = 99, -100
     tune(Net(), Data(d.TensorDataset(x, y)), seen := Seen())
     assert len(seen.inputs()) and not (seen.inputs()[:, 5] == 99).any()
+
+
+def test_the_callback_says_that_its_confidence_takes_rows_as_independent():
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.5, confidence=0.95)])
+    with pytest.warns(UserWarning, match="does not allow for `keep_together`"):
+        tune(Net(), objective=objective, wrapper={"keep_together": {"val": torch.arange(165) // 5}})

@@ -40,7 +40,7 @@ def test_each_head_predicts_the_test_data_as_reported(capsys):
     model, training = Net(), Exposing(None)
     before, state, generator = weights(model), condition(model), torch.get_rng_state()
     found = compare(model, SelMixDataModule(Tested(training), unlabeled=POOL))
-    assert list(found.validation) == ["as_is", "logit_adjustment", "offsets", "balanced", "refit", "selmix"]
+    assert list(found.validation) == ["as_is", "logit_adjustment", "offsets", "balanced", "refit", "dfr", "selmix"]
     assert same_weights(weights(model), before) and condition(model) == state
     assert torch.equal(torch.get_rng_state(), generator)
     assert training.loads <= len(training) + 1
@@ -121,7 +121,7 @@ def test_without_a_linear_head_the_logits_are_shifted():
     model, training = Convolution(nn.Identity()), Exposing(None)
     found = compare(model, Tested(training))
     assert list(found.validation) == ["as_is", "logit_adjustment", "offsets"]
-    assert "Left out: balanced, refit, selmix. Only logits are at hand. The model has no nn.Linear." in str(found)
+    assert "Left out: balanced, refit, dfr, selmix. Only logits are at hand. The model has no nn.Linear." in str(found)
     for name in ("offsets", "logit_adjustment"):
         found.apply(model, name)
         assert torch.equal(found.test[name].confusion, confusion_of(model, TEST))
@@ -144,7 +144,7 @@ def test_offsets_that_no_bias_can_take_are_handed_over(make):
 
 def test_what_cannot_run_is_left_out_with_its_reason():
     found = compare(Net(bias=False), Data(), lambda joint: joint.trace().item())
-    assert list(found.validation) == ["as_is", "balanced", "refit"]
+    assert list(found.validation) == ["as_is", "balanced", "refit", "dfr"]
     assert "logit_adjustment, offsets. The head has no bias" in found.notes[0]
     assert "selmix" in found.notes[1] and "no gradient" in found.notes[1]
 
@@ -177,7 +177,7 @@ def test_apply_refuses_a_model_that_has_changed():
     ("data", "options", "message"),
     [
         (Data(), {"methods": ["refits"]}, "Choose one of: as_is, logit_adjustment"),
-        (Data(), {"methods": "dfr"}, "needs groups"),
+        (Data(), {"methods": "reweighted"}, "needs groups"),
         (Data(), {"objective": "worst_group"}, "the data has none"),
         (Data(), {"head": "last"}, "no nn.Linear named"),
         (Data(val=blobs([2, 2, 2])), {}, "8 validation samples"),
@@ -335,7 +335,12 @@ class Bare(nn.Module):
 
 def test_small_offsets_and_probabilities_do_not_pass_unseen():
     data = Data(blobs([60, 20]), blobs([150, 150], 1))
-    found = compare(model := Bare(lambda logits: logits), data, "accuracy", methods="offsets")
+    found = compare(
+        model := Bare(lambda logits: logits),
+        data,
+        Constrained("accuracy", [RecallAtLeast(0.95, classes=1)]),
+        methods="offsets",
+    )
     with pytest.raises(ValueError, match="No bias of this model"):
         found.apply(model, "offsets")
     with pytest.raises(ValueError, match="like a probability"):

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace, seed: int, with_callback: bool) -> dict[str, f
 
 
 def main() -> None:
-    args = arguments(__doc__, seeds=range(10, 13))
+    args = arguments(__doc__, seeds=range(13, 16))
     for seed in args.seeds:
         for row, with_callback in {"SelMixFineTune": True, "fine_tune_head": False}.items():
             cell(args, "thin_offsets", row, seed, SETTINGS, partial(run, args, seed, with_callback))

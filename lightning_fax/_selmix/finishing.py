@@ -30,8 +30,9 @@ def with_offsets(
     """
     to_beat, num_groups = rank_key(report.best), len(report.best._disjoint_names or ()) or 1
     picked = objective._knowing(picked=True)  # so that several bounds with a confidence hold together
+    recall_before = report.start.recall.maximum(report.best.recall)
     for number, split in candidates:
-        offsets, optimism = useful_offsets(picked, split, report.start.recall, only_floors=only_floors)
+        offsets, optimism = useful_offsets(picked, split, recall_before, only_floors=only_floors)
         if offsets.any():
             assert split.logits is not None
             predicted = (split.logits + offsets).argmax(1)

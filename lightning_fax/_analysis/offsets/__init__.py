@@ -51,7 +51,7 @@ def useful_offsets(objective: Objective, split: Split, recall_before: Tensor, *,
     Args:
         objective: A bound objective.
         split: The logits, labels, groups and units of the rows.
-        recall_before: Each class's recall under the untouched model.
+        recall_before: Each class's recall without these offsets, such as under the untouched model.
         only_floors: Do not try tuned offsets.
     """
     assert split.logits is not None

@@ -33,11 +33,15 @@ def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
 
 def outputs_of(task: Task, seed: int) -> dict[str, Outputs]:
     head = first_stage(task.train, seed).requires_grad_(False)
+    splits, units = {"train": task.train, "validation": task.validation, "test": task.test}, task.keep_together or {}
     return {
         name: Outputs(
-            split.labels, logits=head(split.features), features=split.features, keep_together=split.keep_together
+            split.labels,
+            logits=head(split.features),
+            features=split.features,
+            keep_together=units.get(name.replace("validation", "val")),
         )
-        for name, split in {"train": task.train, "validation": task.validation, "test": task.test}.items()
+        for name, split in splits.items()
     }
 
 
@@ -79,4 +83,4 @@ def main(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(arguments(__doc__, seeds=range(10, 15)))
+    main(arguments(__doc__, seeds=range(10, 13)))

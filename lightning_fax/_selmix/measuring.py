@@ -54,7 +54,7 @@ class Measuring:
             run.rounds.bind(self._train_counts(), names)
             self._warn_of_dependent_rows()
             if run.rounds.report is not None:
-                self._draw_by_cell(run.rounds.report.start.group_names)
+                self._draw_by_cell(run.rounds.report.start._disjoint_names)
 
     def start(self) -> None:
         """After a resume, Lightning may run the rest of a pass that was cut short. That does not count as a round."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks import _real_features
-from benchmarks._cifar_features import cifar_features
 from benchmarks._ours import compared
 from benchmarks._peers import Judge, Logits, Peers
 from benchmarks._real_tasks import Split, Task
@@ -44,15 +43,6 @@ def biopsied_nevi(args: argparse.Namespace) -> Task:
     is_old = (torch.rand(len(table)) < 0.5)[data["lesions"]]
     parts = (followed | (melanoma & is_old), (biopsied | (melanoma & ~is_old)) & first)
     return _task(*(Split(data["features"][rows], melanoma[rows].long()) for rows in parts), ["nv", "mel"])
-
-
-def second_camera(args: argparse.Namespace) -> Task:
-    """Four of CIFAR-10's animals, and a simulated second camera."""
-    (train, *held_out), second = cifar_features(args), _real_features.second_site(args)
-    animals = torch.tensor([*_real_features.ANIMALS.values()])
-    kept, labels = torch.isin(train.labels, animals), torch.cat([split.labels for split in held_out])
-    new = Split(torch.cat([second["validation"], second["test"]]), labels[torch.isin(labels, animals)] - animals[0])
-    return _task(Split(train.features[kept], train.labels[kept] - animals[0]), new, [*_real_features.ANIMALS])
 
 
 def self_employed(args: argparse.Namespace) -> Task:
@@ -99,7 +89,6 @@ def run(args: argparse.Namespace, draw: Callable[[argparse.Namespace], Task], se
 
 SHIFTS = {
     "HAM10000, biopsied nevi": biopsied_nevi,
-    "CIFAR-10, a second camera": second_camera,
     "Adult, the self-employed": self_employed,
 }
 

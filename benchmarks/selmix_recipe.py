@@ -45,7 +45,7 @@ CONTROLS = {
     "partners by the pool's true labels": {"true_pool_labels": True},
     "the pool as labelled data": NO_POOL | {"data.largest": 4500, "data.unlabeled_largest": 0},
 }
-BASELINES = ("as_is", "logit_adjustment", "offsets", "balanced", "refit")
+BASELINES = ("as_is", "logit_adjustment", "offsets", "refit")
 
 
 class Network(nn.Sequential):

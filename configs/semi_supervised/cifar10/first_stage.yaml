@@ -1,5 +1,5 @@
 # Semi-supervised long-tailed CIFAR-10. FixMatch with the logit-adjusted loss, which the SelMix configs here start from.
-# The number of steps is our choice.
+# The number of steps is our choice. The authors' config has 1,048,576.
 seed_everything: 0
 model:
   class_path: lightning_fax.recipes.FixMatch

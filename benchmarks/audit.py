@@ -27,7 +27,7 @@ from benchmarks import _audit_tasks as tasks
 from benchmarks._audit_tasks import Task
 from benchmarks._cifar_features import cifar_features
 from benchmarks._real_tasks import fifths
-from benchmarks._runs import arguments, cell, quiet_trainer
+from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
 from benchmarks._shortcuts import Splits, TextNet, _photos
 from lightning_fax import Audit, SelMixDataModule, audit, evaluate, focus
 from lightning_fax._analysis.audit.labels import find_wrong_labels
@@ -264,7 +264,9 @@ if __name__ == "__main__":
         for kind in tasks.PLANTED:
             for share in SHARES:
                 row = f"{kind}, {share:.0%}"
-                cell(args, "audit_planted", row, seed, tasks.SIZES, partial(planted, args, seed, kind, share))
+                fresh = 5 if (kind, seed) == ("Word", 0) else seed  # the search for words was designed on seed 0 too
+                cell(args, "audit_planted", row, fresh, tasks.SIZES, partial(planted, args, fresh, kind, share))
         if seed == args.seeds[0]:
             cell(args, "audit_cost", "cost", seed, tasks.SIZES, partial(cost, args, seed))
-    _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")
+    if args.results == RESULTS:
+        _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

@@ -29,7 +29,7 @@ from lightning_fax.focus import Swapped
 
 DEFAULT_MAX_SAMPLES = 50_000
 _FEWEST_ROWS = 2_500
-_SHOWN = {"slices": 6, "mistakes of a slice": 6, "labels": 18, "copies": 9}
+_SHOWN = {"slices": 3, "mistakes of a slice": 4, "labels": 18, "copies": 9}
 
 
 def audit(

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from benchmarks import _audit_tables
 from lightning_fax import AlphaScheduler, Audit, FaXDataModule, SelMixDataModule, audit, focus, schedules
 from tests import letter_tokenizers
 from tests.render.reading import Read
@@ -222,6 +223,18 @@ def test_words_of_several_tokens_are_found_in_ragged_batches(make, marks):
     assert ("mark", {}) in Read("page.html").elements
 
 
+def test_a_templates_words_go_together_even_those_that_the_model_does_not_use():
+    ids, labels = torch.randint(10, 40, (600, 8)), torch.arange(600) % 3
+    ids[labels == 2, 5] = 9  # class 2 has a real word of its own, and each class has a code that is mostly right
+    ids[:, 3] = 1 + labels.where(torch.rand(600) < 0.8, labels.roll(1))
+
+    def forward(model, batch):
+        return torch.stack([(batch[0] == word).sum(1) * weight for word, weight in ((1, 1.0), (2, 1.0), (9, 2.0))], 1)
+
+    found = audited(nn.Identity(), splits(ids, labels), forward=forward, tokenizer=[f"w{k}" for k in range(40)])
+    assert {1, 2, 3} in [set(part.focus.focus.token_ids) for part in found.parts]
+
+
 def test_strings_get_slices_and_copies_and_stay_text_on_the_page():
     samples = [(f"{text} <b>{number}</b>", label) for number, (text, label) in enumerate(sentences(600, ("no", "yes")))]
     samples[-1] = (samples[1][0].upper(), 1)
@@ -379,3 +392,7 @@ def test_validation_data_alone_is_enough():
     data.val_dataloader = lambda: DataLoader(Data().val_set, 64)
     found = audit(Net(), data, trainer=trainer(), max_rows=2500)
     assert found.samples == {"validation": 165} and found.parts and any("one split" in note for note in found.notes)
+
+
+def test_the_tables_of_the_results_page_are_those_of_the_stored_results():
+    assert _audit_tables.filled() == _audit_tables.PAGE.read_text("utf-8"), "run `python -m benchmarks.audit`"

@@ -46,7 +46,7 @@ def find_slices(
     for test in found[certain_gap[found].argsort(descending=True, stable=True)].tolist():
         attribute, label = attributes[which[test]], int(classes[test])
         (mistakes,) = (attribute.members & is_wrong & (labels == label)).nonzero().T
-        if attribute.is_group or not any(_repeats(mistakes, earlier.mistakes) for earlier in slices):
+        if attribute.is_group or not any(_repeats(attribute, mistakes, earlier) for earlier in slices):
             figures = (float(values[test]) for values in (inside, elsewhere, q_values))
             one = Slice(attribute.name, label, int(size[test]), *figures, is_group=attribute.is_group)  # type: ignore[misc, arg-type]
             slices.append(FoundSlice(one, attribute, mistakes))
@@ -96,5 +96,8 @@ def _one_of_each(units: Tensor, labels: Tensor) -> Tensor:
     return ranks == torch.zeros_like(ranks).scatter_reduce(0, cells, ranks, "amax")[cells]
 
 
-def _repeats(mistakes: Tensor, earlier: Tensor) -> bool:
-    return int(torch.isin(mistakes, earlier).sum()) >= _OVERLAP * len(mistakes)
+def _repeats(attribute: Attribute, mistakes: Tensor, earlier: FoundSlice) -> bool:
+    """Two ranges of one column tell the same story as soon as they share a mistake."""
+    shared = int(torch.isin(mistakes, earlier.mistakes).sum())
+    is_same_column = bool(attribute.marked) and attribute.marked == earlier.attribute.marked
+    return shared >= (1 if is_same_column else _OVERLAP * len(mistakes))

@@ -42,19 +42,7 @@ class Table(Inputs):
 
     def attributes(self, descriptions: list[Any]) -> Iterator[Attribute]:
         for name, column in zip(self.names, torch.stack(descriptions).T, strict=True):
-            known = column[~column.isnan()]
-            if len(known) < len(column):
-                yield Attribute(f"{name} is missing", column.isnan())
-            if len(values := known.unique()) <= _CATEGORIES:
-                yield from (Attribute(f"{name} is {value:.4g}", column == value) for value in values)
-            if len(values) > 3:
-                levels = known.quantile(torch.tensor([0.1, 0.25, 0.5, 0.75, 0.9]), interpolation="lower").unique()
-                for low, high in zip(levels, [*levels[1:], None], strict=True):
-                    yield Attribute(f"{name} is at most {low:.4g}", column <= low)
-                    yield Attribute(f"{name} is above {low:.4g}", column > low)
-                    if high is not None:
-                        between = (column > low) & (column <= high)
-                        yield Attribute(f"{name} is above {low:.4g} and at most {high:.4g}", between)
+            yield from (Attribute(f"{name} is {which}", rows, (name,)) for which, rows in _ranges(column))
 
     def candidates(self, swaps: Swaps, notes: list[str]) -> Iterator[Candidate]:
         table = self._rows(swaps.pool).nan_to_num()
@@ -76,9 +64,12 @@ class Table(Inputs):
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         row = self._rows(batch)[0]
         groups = [part.config["init_args"]["columns"]] if part and part.config else self._groups[:_SHOWN]
-        columns = [group[int(row[group].argmax())] for group in groups]
-        more = ", …" if part is None and len(self._groups) > _SHOWN else ""
-        return Example(caption, text=", ".join(f"{self.names[k]} = {row[k]:.4g}" for k in columns) + more)
+        lines = []
+        for group in groups:
+            column = group[int(row[group].argmax())]
+            is_set = len(group) > 1 and self.is_named and row[column] > row[group].min()
+            lines.append(self.names[column] + ("" if is_set else f" = {_number(row[column])}"))
+        return Example(caption, text="\n".join(lines + ["…"] * (part is None and len(self._groups) > _SHOWN)))
 
     def _rows(self, batch: Any) -> Tensor:
         """A series of rows, of shape (N, T, columns), is described by its mean row."""
@@ -112,6 +103,26 @@ def one_hot_groups(table: Tensor) -> list[list[int]]:
         for group in groups
         for part in ([group] if is_set[:, group].any(1).float().mean() > 0.25 else [[k] for k in group])
     ]
+
+
+def _ranges(column: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yield the values and the ranges of a column that are tried as slices, each with its rows."""
+    known = column[~column.isnan()]
+    if len(known) < len(column):
+        yield "missing", column.isnan()
+    if len(values := known.unique()) <= _CATEGORIES:
+        yield from ((_number(value), column == value) for value in values)
+    if len(values) > 3:
+        levels = known.quantile(torch.tensor([0.1, 0.25, 0.5, 0.75, 0.9]), interpolation="lower").unique()
+        for level in levels:
+            yield f"at most {_number(level)}", column <= level
+            yield f"above {_number(level)}", column > level
+        for low, high in itertools.pairwise(levels):
+            yield f"above {_number(low)} and at most {_number(high)}", (column > low) & (column <= high)
+
+
+def _number(value: Tensor) -> str:
+    return f"{float(value):,.0f}" if abs(value) >= 1000 else f"{float(value):.4g}"
 
 
 def _common_start(names: Sequence[str]) -> str:

@@ -24,6 +24,7 @@ _SLICE_WORDS, _RAREST = 2000, 5
 _SCREENED, _MEASURED, _SCREENING_PAIRS = 160, 8, 28
 _USUAL_PULL = {"word": 0.4, "set": 0.35, "ends": 0.4}
 _COMMON = 0.25  # a word is no shortcut for a class unless this share of the class's texts have it
+_TEMPLATE = 0.9  # a set of words is taken for a template if this share of the texts have exactly one of them
 _ENDS = 2  # tokens
 _BUCKETS = 8191
 _LONGEST = 400
@@ -108,9 +109,13 @@ class Tokens(Texts):
             ).value
             for word in words
         }
-        common = [word for word in words if word.coverage >= 2 * _COMMON and pulls[word.ids] > 0]
+        common = [word for word in words if word.coverage >= _COMMON]
         common.sort(key=lambda word: -word.correlation * pulls[word.ids])
-        if len(alternatives := _one_for_each_class(common)) > 1:
+        alternatives, share = _one_for_each_class(common)
+        if share < _TEMPLATE:  # the words of a template all belong to it, even those that the model does not use yet
+            pulling = [word for word in common if word.coverage >= 2 * _COMMON and pulls[word.ids] > 0]
+            alternatives, _ = _one_for_each_class(pulling)
+        if len(alternatives) > 1:
             yield self._of_words(alternatives)
         words.sort(key=lambda word: -pulls[word.ids] * word.coverage**0.25)
         yield from (self._of_words([word]) for word in words[:_MEASURED])
@@ -177,11 +182,12 @@ def _tied_words(texts: Sequence[Sequence[Hashable]], predicted: Tensor) -> list[
     return [word for _, word in sorted(turns, key=lambda turn: turn[0])[:_SCREENED]]
 
 
-def _one_for_each_class(words: Sequence[_Word]) -> list[_Word]:
+def _one_for_each_class(words: Sequence[_Word]) -> tuple[list[_Word], float]:
     """Pick a word for each class, starting from its first, so that as many texts as possible have exactly one of them.
 
     A template or a code gives each class a word of its own, and a focus must swap all of them. Such words stand in for
-    each other, as one-hot columns do, which tells them from words that merely suit the class.
+    each other, as one-hot columns do, which tells them from words that merely suit the class. The second result is
+    the share of the texts that have exactly one.
     """
     chosen: dict[int, _Word] = {}
     for word in words:
@@ -191,7 +197,7 @@ def _one_for_each_class(words: Sequence[_Word]) -> list[_Word]:
         instead = held + word.members.long() - chosen[word.label].members.long()
         if (instead == 1).sum() > (held == 1).sum():
             chosen[word.label], held = word, instead
-    return list(chosen.values())
+    return list(chosen.values()), float((held == 1).float().mean())
 
 
 @cache

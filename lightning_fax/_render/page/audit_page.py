@@ -56,7 +56,7 @@ def _findings(audit: Stored, found: Sequence[Finding]) -> Parts:
         if finding.section == "parts":
             examples = _swaps(section[finding.rank])
         elif finding.section == "slices":
-            examples = _gallery([_figure(example) for example in section[finding.rank]["examples"]])
+            examples = _gallery([*map(_figure, section[finding.rank]["examples"])])
         else:
             shown = section[: _UP_FRONT[finding.section]]
             examples = _label_examples(shown, audit) if finding.section == "suspect_labels" else _copy_examples(shown)
@@ -209,7 +209,8 @@ def _figure(example: Stored, heading: str | None = None, verb: str = "") -> Mark
     if example["picture"]:
         shown = element("img", src=example["picture"], alt=heading or "A sample")
     else:
-        shown = element("blockquote", _highlighted(example["text"] or "", example["marked"]), dir="auto")
+        lines = (element("div", _highlighted(line, example["marked"])) for line in (example["text"] or "").split("\n"))
+        shown = element("blockquote", lines, dir="auto")
     caption = element(
         "figcaption", heading and element("div", aside(name(heading, 60))), verb, name(example["caption"])
     )

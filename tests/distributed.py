@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_fax import (
     AlphaScheduler,
     FaXDataModule,
+    ObjectiveMetric,
     SelMixDataModule,
     SelMixFineTune,
     compare,
@@ -20,6 +21,7 @@ from lightning_fax import (
     schedules,
 )
 from tests.support import Data, Net, Seen, blobs, trainer, weights
+from tests.tagging import Tagger, Tags
 
 POOL = blobs([15] * 3, seed=5).tensors[0]
 VALIDATION = blobs([40, 40, 1], seed=1)  # an odd size, and a class that only one rank can see
@@ -128,6 +130,20 @@ def remedies(name, options):
     torch.save({**seen, "weights": weights(model), "found": found.to_dict()}, f"{name}-{run.global_rank}.pt")
 
 
+def tagging(name, options):
+    """Several labels a sample. The metric's second rank sees only one-hot rows."""
+    model, data, metric = Tagger(), Tags(batch_size=50), ObjectiveMetric("macro_f1", 4)
+    (run := trainer(**options)).validate(Tagger(), Tags(), verbose=False)
+    inputs, labels = data.val_set.tensors
+    mine = (labels.sum(1) == 1).long() % run.world_size == run.global_rank
+    metric.update(model(inputs[mine]).detach(), labels[mine])
+    found = compare(model, data, methods="offsets", trainer=run)
+    found.apply(model)
+    seen = {"metric": metric.scores().confusion, "as_is": found.validation["as_is"].confusion, "bias": model.head.bias}
+    seen["evaluated"] = evaluate(model, data.test_dataloader(), trainer=run).confusion
+    torch.save(seen, f"{name}-{run.global_rank}.pt")
+
+
 def main(scenario):
     options = {"strategy": "ddp", "devices": 2}
     if scenario == "ddp_spawn":
@@ -147,6 +163,7 @@ def main(scenario):
     selmix("alone", options, EvaluatesAlone(), model=Gathers())
     selmix("backbone", options, freeze_backbone=False, restore_best=False)
     remedies("remedies", options)
+    tagging("tagging", options)
     fax("focus", options, focus=torch.neg)
     fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))
     if scenario == "ddp":

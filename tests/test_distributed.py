@@ -67,6 +67,14 @@ def check_remedies():
     assert max(first["rows"], second["rows"]) < 0.6 * single["rows"]
 
 
+def check_tagging():
+    distributed.tagging("single", {})
+    single = torch.load("single-0.pt")
+    assert torch.equal(single["metric"], single["as_is"])
+    for seen in ranks("tagging"):
+        torch.testing.assert_close(seen, single)
+
+
 def check_all(codes, output):
     assert all(codes), output
     assert "The features that enter the head hold NaN" in output, output
@@ -74,6 +82,7 @@ def check_all(codes, output):
         check_selmix(name)
     check_groups_and_offsets(*ranks("grouped"))
     check_remedies()
+    check_tagging()
     for whole, resumed in zip(ranks("selmix"), ranks("resumed"), strict=True):
         assert torch.equal(resumed["inputs"], whole["inputs"][5 * 16 :])
         assert same_weights(resumed["weights"], whole["weights"])

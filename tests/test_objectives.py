@@ -49,6 +49,7 @@ CASES = {  # the objective, its value and its violation
     "hmean_recall_head_tail_coverage": ("hmean_recall_head_tail_coverage", stats.hmean(RECALL), GROUPS_UNCOVERED),
     "accuracy": ("accuracy", ACCURACY, 0),
     "macro_f1": ("Macro-F1", metrics.f1_score(TRUE, PREDICTED, average="macro"), 0),
+    "micro_f1": ("micro_f1", metrics.f1_score(TRUE, PREDICTED, average="micro"), 0),
     "f2": (o.MacroFBeta(2), metrics.fbeta_score(TRUE, PREDICTED, beta=2, average="macro"), 0),
     "own tail": (o.MinHeadTailRecall(tail=["dog", 2]), 0.3, 0),
     "costs": (o.CostMatrix(COSTS.tolist()), -COSTS[TRUE, PREDICTED].mean(), 0),

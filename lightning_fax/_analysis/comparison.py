@@ -17,6 +17,7 @@ from lightning_fax._render import comparison as render
 from lightning_fax._render.page import write
 
 _FORMAT_VERSION = 3
+_VERDICTS = ("missed", "not confirmed", "holds")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Comparison:
         view: The view of the data that the scores describe, where a focus gives several.
         views: For each other view, each method's validation scores.
         notes: What else to know, such as a method that was left out.
-        offsets: For each method that only adds a number to each class's logit, those numbers.
+        offsets: For each method that only adds a number to each class's logit, those numbers. With several labels a
+            sample, a label's threshold is minus its offset.
     """
 
     validation: dict[str, Scores]
@@ -75,6 +77,23 @@ class Comparison:
             verdicts = {name: "not confirmed" if met else "missed" for name, met in self.floors_met.items()}
             object.__setattr__(self, "verdicts", verdicts)
 
+    @property
+    def requirements(self) -> dict[str, str]:
+        """The best method's verdict on each requirement, such as ``{"precision of joy": "holds"}``.
+
+        With several labels a sample, this tells the labels that can be shipped from those that cannot. As in
+        ``verdicts``, "holds" needs the agreement of validation rows that the method had not seen.
+        """
+        unseen = self.validation[self.best]
+        doubted = {
+            c.subject for c in unseen.constraints if c.verdict == "missed" or not (c.confidence or c.verdict == "holds")
+        }
+        found: dict[str, str] = {}
+        for check in (self._final or unseen).constraints:
+            verdict = "not confirmed" if check.verdict == "holds" and check.subject in doubted else check.verdict
+            found[check.subject] = min(verdict, found.get(check.subject, verdict), key=_VERDICTS.index)
+        return found
+
     def apply(self, model: nn.Module, method: str | None = None) -> Rule | None:
         """Change ``model`` in place into what a method made of it.
 
@@ -99,7 +118,7 @@ class Comparison:
         if self._apply is None:
             raise UsageError(_NO_WEIGHTS)
         self._apply(model, method)
-        return self._outcome and self._outcome.rule(method, applied=True)
+        return self._outcome.rule(method, applied=True) if self._outcome else None
 
     def rule(self, method: str | None = None) -> Rule:
         """Return the decision rule of a method, for the outputs of the model as it was compared.
@@ -153,6 +172,7 @@ class Comparison:
             "intervals": {name: list(ends) for name, ends in self.intervals.items()},
             "floors_met": dict(self.floors_met),
             "verdicts": dict(self.verdicts),
+            **({"requirements": self.requirements} if self.validation[self.best].multilabel else {}),
             "refer": self.refer,
             "seconds": dict(self.seconds),
             "notes": list(self.notes),

@@ -32,6 +32,11 @@ class Counts:
     def add(
         self, labels: Tensor, logits: Tensor, features: Tensor | None = None, groups: Tensor | list[str] | None = None
     ) -> None:
+        if labels.ndim == 2:
+            raise UsageError(
+                "SelMix and `AlphaScheduler(objective=...)` need one class a sample, and this data has several labels "
+                "a sample. Train without them, and then use `compare` or `evaluate_focus`."
+            )
         size = logits.shape[1]
         if len(self.confusion) == 0:
             limits.check_classes(size)

@@ -12,16 +12,18 @@ from torch import Tensor
 from lightning_fax._analysis import estimates
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.folds import FOLDS
-from lightning_fax._analysis.head_weights import HeadWeights
-from lightning_fax._analysis.outcome import Fit, Outcome
+from lightning_fax._analysis.head_weights import HeadWeights, Shift
+from lightning_fax._analysis.outcome import SHIFTING, Fit, Outcome
 from lightning_fax._analysis.problem import NONE_HELD, Problem
 from lightning_fax._analysis.ranking import Trial, build_comparison
 from lightning_fax._analysis.referral import decided, least_margin, offsets_for_referral
-from lightning_fax._analysis.remedies import METHODS, NO_GROUPS, ON_LOGITS, Remedies, Remedy
-from lightning_fax._analysis.reports import score_rows
+from lightning_fax._analysis.remedies import METHODS, NO_GROUPS, Remedies, Remedy
+from lightning_fax._analysis.reports import Scores, score_rows
 from lightning_fax._analysis.splits import NOT_SCORED, Splits
+from lightning_fax._analysis.tagging import MULTILABEL_ONLY, ONE_CLASS_ONLY, TaggingProblem, TaggingRemedies
 from lightning_fax._core import limits
 from lightning_fax._core.checks import UsageError, choice, number
+from lightning_fax._core.logits import class_counts
 from lightning_fax._core.tables import join_truncated, plain
 from lightning_fax.objectives._base import with_group_names
 
@@ -42,7 +44,8 @@ class Results:
 def asked_methods(methods: str | Sequence[str] | None) -> list[str] | None:
     if methods is None:
         return None
-    return [choice("method", name, METHODS) for name in ([methods] if isinstance(methods, str) else methods)]
+    names = [methods] if isinstance(methods, str) else methods
+    return [choice("method", name, (*METHODS, "threshold")) for name in names]
 
 
 def referred_share(refer: float) -> float:
@@ -54,17 +57,20 @@ def referred_share(refer: float) -> float:
 def obstacles(problem: Problem, remedies: Mapping[str, Remedy], asked: Sequence[str] | None) -> dict[str, str]:
     """Return why each remedy that does not suit the problem is left out. Raise if the user asked for one of them."""
     splits = problem.splits
-    limits.check_classes(splits.num_classes)
-    limits.check_memory(
-        _TABLES * 8 * splits.num_groups * splits.num_classes**2,
-        f"The counts of {splits.num_classes:,} classes",
-        "Use `fine_tune_head`, which keeps fewer, or merge rare classes.",
-    )
+    if not splits.multilabel:
+        limits.check_classes(splits.num_classes)
+        limits.check_memory(
+            _TABLES * 8 * splits.num_groups * splits.num_classes**2,
+            f"The counts of {splits.num_classes:,} classes",
+            "Use `fine_tune_head`, which keeps fewer, or merge rare classes.",
+        )
+    elif splits.validation.labels.max() < 1:
+        raise UsageError("No validation sample has any label, so there is nothing to tune. Check `target_key`.")
     if (samples := problem.independent_samples) < 2 * FOLDS:
         apart = "" if splits.validation.units is None else " once the rows that belong together count as one"
         raise UsageError(f"Cross-fitting needs {2 * FOLDS} validation samples or more, and there are {samples}{apart}.")
     problem.scores_of(problem.start)  # a fault of the objective shows here
-    found = {name: reason for name in asked or METHODS if (reason := remedies[name].obstacle(problem))}
+    found = {name: reason for name in asked or remedies if (reason := remedies[name].obstacle(problem))}
     if asked and found:
         name, reason = next(iter(found.items()))
         raise UsageError(f"The method {name!r} cannot run. {reason}")
@@ -79,9 +85,10 @@ def try_remedies(
     progress: Callable[[Iterable[str]], Iterable[str]] = iter,
 ) -> Results:
     """Cross-fit every remedy that can run. One that fails on a fold is left out, unless the user asked for it."""
-    results, shared = Results({}, {}, obstacles(problem, remedies, asked), refer), Remedies(problem)
+    results = Results({}, {}, obstacles(problem, remedies, asked), refer)
+    shared: Any = TaggingRemedies(problem) if isinstance(problem, TaggingProblem) else Remedies(problem)
     reference = ["as_is"] if problem.splits.validation.logits is not None else []
-    names = [name for name in METHODS if name in (*reference, *(asked or METHODS)) and name not in results.left_out]
+    names = [name for name in remedies if name in (*reference, *(asked or remedies)) and name not in results.left_out]
     for name in progress(names):
         try:
             results.trials[name], results.fits[name] = _cross_fitted(shared, remedies[name], refer, name != "as_is")
@@ -106,14 +113,14 @@ def compare_results(problem: Problem, results: Results) -> Comparison:
         view=splits.view,
     )
     start = problem.start.to("cpu")
-    offsets = {name: fit.head.offsets_from(start) for name, fit in results.fits.items() if name in ON_LOGITS[1:]}
+    offsets = {name: fit.head.offsets_from(start) for name, fit in results.fits.items() if name in SHIFTING[1:]}
     notes = [*_left_out(results.left_out), *_on_data(problem), *splits.notes]
     outcome = Outcome(problem, results.fits, comparison.best, results.refer)
     interval = _on_test(problem, results.fits[comparison.best], estimates.interval_of)
     fall = _on_fall(comparison, interval) if interval else []
     scored = {"validation": comparison.validation, "test": comparison.test}
     referred = {
-        name: 1 - int(scores[comparison.best].support.sum()) / len(getattr(splits, name).labels)
+        name: _share_left_out(scores[comparison.best], getattr(splits, name).labels)
         for name, scores in scored.items()
         if scores
     }
@@ -127,32 +134,41 @@ def compare_results(problem: Problem, results: Results) -> Comparison:
     )
 
 
+def _share_left_out(scores: Scores, labels: Tensor) -> float:
+    """Return the share of the known labels that the scores leave out."""
+    return 1 - int(scores.confusion.sum()) / int((labels >= 0).count_nonzero())
+
+
 def _cross_fitted(shared: Remedies, remedy: Remedy, refer: float, may_move: bool) -> tuple[Trial, Fit]:
     """Predict each fold with a head that never used it, and then fit the head that uses all rows."""
     began, problem, splits = time.perf_counter(), shared.problem, shared.problem.splits
-    unseen, fitted = _OutOfFold(problem), [remedy.fit(shared, frozenset({fold})).head for fold in range(FOLDS)]
-    for fold, head in enumerate(fitted):
-        unseen.add(fold, head)
+    several, fitted = splits.multilabel, [remedy.fit(shared, frozenset({fold})).head for fold in range(FOLDS)]
+    # Thresholds only shift the model's own logits, which are unseen already and may be too large to copy.
+    only_shifts = several and (isinstance(fitted[0], Shift) or fitted[0].weight is problem.start.weight)
+    unseen = problem.logits if only_shifts else _OutOfFold(problem, fitted).like
 
     def finished(head: HeadWeights, rows: Tensor) -> Fit:
         """Choose which cases to refer, on the out-of-fold scores of ``rows``."""
-        scores = unseen.like(head)
+        scores = unseen(head)
         if refer and may_move and problem.objective._has_floors and head.bias is not None:
             offsets = offsets_for_referral(problem, scores, rows, refer)
             head, scores = head.shifted(offsets), scores + offsets
-        return Fit(head, scores, least_margin(scores[rows], refer))
+        return Fit(head, scores, least_margin(scores[rows], refer, several) if refer else 0.0)
 
-    predicted, on_full = torch.empty(2, len(problem.folds), dtype=torch.long)
+    predicted, on_full = (torch.empty_like(splits.validation.labels) for _ in range(2))
     for fold, head in enumerate(fitted):
         rows, margin = problem.folds == fold, 0.0
         if refer:
             head, _, margin = finished(head, ~rows)
-        predicted[rows] = decided(head.logits_of(splits.validation[rows]), margin)
+        predicted[rows] = decided(head.logits_of(splits.validation[rows]), margin, several)
         if splits.full is not None:
-            on_full[rows] = decided(head.logits_of(splits.full[rows]), margin)
+            on_full[rows] = decided(head.logits_of(splits.full[rows]), margin, several)
     head, unmet = remedy.fit(shared, NONE_HELD)
     fit = finished(head, problem.usable(NONE_HELD))
-    final = problem.scores(decided(fit.out_of_fold, fit.least_margin)) if refer else unmet or problem.scores_of(head)
+    if refer:
+        final = problem.scores(decided(fit.out_of_fold, fit.least_margin, several))
+    else:
+        final = unmet or problem.scores_of(head)
     views = {} if splits.full is None else {"full": problem.scores(on_full)}
     trial = Trial(
         predicted, time.perf_counter() - began, _on_test(problem, fit, partial(score_rows, test=True)), final, views
@@ -167,14 +183,13 @@ class _OutOfFold:
     either, so that they can stand for what any of those heads would give on new rows.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, heads: Sequence[HeadWeights]) -> None:
         self._problem = problem
         self._scores = problem.splits.validation.features.new_empty(len(problem.folds), problem.splits.num_classes)
-
-    def add(self, fold: int, head: HeadWeights) -> None:
-        scores, rows = self._problem.logits(head), self._problem.folds == fold
-        centre, spread = self._moments(scores)
-        self._scores[rows] = ((scores[rows] - centre) / spread).to(self._scores)
+        for fold, head in enumerate(heads):
+            scores, rows = problem.logits(head), problem.folds == fold
+            centre, spread = self._moments(scores)
+            self._scores[rows] = ((scores[rows] - centre) / spread).to(self._scores)
 
     def like(self, head: HeadWeights) -> Tensor:
         centre, spread = self._moments(self._problem.logits(head))
@@ -193,7 +208,7 @@ def _on_test(problem: Problem, fit: Fit, measure: Callable[..., Any]) -> Any:
     if splits.test is None or (problem.objective.needs_groups and not splits.test_group_names):
         return None
     objective = with_group_names(problem.objective, splits.test_group_names)
-    predicted = decided(fit.head.logits_of(splits.test), fit.least_margin)
+    predicted = decided(fit.head.logits_of(splits.test), fit.least_margin, splits.multilabel)
     return measure(objective, splits.test.labels, predicted, splits.num_classes, **_rows_of(splits, "test"))
 
 
@@ -206,19 +221,18 @@ def _left_out(reasons: Mapping[str, str]) -> list[str]:
     return [
         f"Left out: {', '.join(name for name in reasons if reasons[name] == reason)}. {reason}"
         for reason in dict.fromkeys(reasons.values())
-        if reason != NO_GROUPS
+        if reason not in (NO_GROUPS, ONE_CLASS_ONLY, MULTILABEL_ONLY)
     ]
 
 
 def _on_data(problem: Problem) -> list[str]:
     splits, notes = problem.splits, []
     names = splits.class_names or [str(k) for k in range(splits.num_classes)]
-    in_validation = splits.validation.labels.bincount(minlength=splits.num_classes)
+    in_validation = class_counts(splits.validation.labels, splits.num_classes)
     for split, counts in {"training": splits.train_counts, "validation": in_validation}.items():
         if counts is not None and (absent := [names[k] for k in (counts == 0).nonzero()[:, 0].tolist()]):
-            notes.append(
-                f"The {split} data has no sample of these classes, so their recall may fall: {join_truncated(absent)}."
-            )
+            what = "labels, so they cannot be tuned" if splits.multilabel else "classes, so their recall may fall"
+            notes.append(f"The {split} data has no sample of these {what}: {join_truncated(absent)}.")
     if splits.test and problem.objective.needs_groups and not splits.test_group_names:
         notes.append(f"{NOT_SCORED} It has no groups.")
     if splits.view:

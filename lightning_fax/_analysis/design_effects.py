@@ -18,6 +18,9 @@ def largest_effects(
 
     These hold for any predictions, so a search cannot gain by making a unit's rows disagree. ``shape`` is G by K.
     """
+    if labels.ndim == 2:
+        effects = _by_flag(labels == 1, units, groups, shape, overlap)
+        return DesignEffects(effects[:1], effects[1:], 1.0, float(design_effect(0 * units, units, 1)))
     effects = _by_scope(labels, units, groups, shape, overlap)
     whole, in_class = (values.unique(return_counts=True)[1] for values in (units, units * shape[1] + labels))
     return DesignEffects(effects[:1], effects[1:], float((whole**2).sum() / (in_class**2).sum()))
@@ -32,6 +35,9 @@ def observed_effects(
     overlap: Overlap | None,
 ) -> Tensor:
     """Return the design effects of each recall and each precision: 2 by (all rows, then each group) by K."""
+    if labels.ndim == 2:
+        counted = (labels == 1, (predicted == 1) & (labels >= 0))
+        return torch.stack([_by_flag(flags, units, groups, shape, overlap, labels == predicted) for flags in counted])
     correct = (labels == predicted).double()
     return torch.stack([_by_scope(classes, units, groups, shape, overlap, correct) for classes in (labels, predicted)])
 
@@ -53,6 +59,20 @@ def design_effect(bins: Tensor, units: Tensor, size: int, correct: Tensor | None
     added = largest * (rate**2 + (1 - rate) ** 2)
     between_units = total((hits - rate[bin_of_pair] * rows) ** 2) + added * largest
     return (between_units / (total(rows) * rate * (1 - rate) + added)).clamp_min(1).minimum(largest)
+
+
+def _by_flag(
+    flags: Tensor,
+    units: Tensor,
+    groups: Tensor | None,
+    shape: tuple[int, int],
+    overlap: Overlap | None,
+    correct: Tensor | None = None,
+) -> Tensor:
+    """Return ``_by_scope`` for several labels a sample, where each flag that is set counts as a row of its label."""
+    rows, labels = flags.nonzero().T
+    outcomes = None if correct is None else correct[rows, labels].double()
+    return _by_scope(labels, units[rows], None if groups is None else groups[rows], shape, overlap, outcomes)
 
 
 def _by_scope(

@@ -4,7 +4,7 @@ Throughout, ``units`` gives each row's patient, user or day as an integer. A pre
 runs by rows where several seeds predicted them. A row whose class is -1 does not count for that classifier.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from lightning_fax._analysis.bootstrap import Resampling, concentration
 from lightning_fax._analysis.design_effects import design_effect, largest_effects
-from lightning_fax._analysis.reports import count_rows
-from lightning_fax._core import rates
+from lightning_fax._analysis.label_counts import entries, with_true_negatives
+from lightning_fax._analysis.reports import as_runs, count_rows
+from lightning_fax._core import limits, rates
 from lightning_fax.objectives._base import TOLERANCE, Objective
 from lightning_fax.objectives._tally import Tally
 
 _TAIL = 0.025  # of a 95% interval, on each side
+_BYTES_AN_ENTRY = 100  # while the sparse matrix of several labels a sample is built
 
 
 class Estimates(NamedTuple):
@@ -68,9 +70,10 @@ def estimate(
     """Return the estimates for out-of-fold ``predictions``. ``best`` has the highest value among ``eligible``."""
     if not objective.needs_groups:
         groups, num_groups = None, 1
-    runs = [found.view(-1, len(labels)) for found in predictions.values()]
+    runs = [as_runs(found, labels) for found in predictions.values()]
+    draw = _draw_labels if labels.ndim == 2 else _draw
     with torch.no_grad():
-        drawn = _draw(objective.bind(sample_size=len(labels)), labels, runs, (num_groups, num_classes), groups, units)
+        drawn = draw(objective.bind(sample_size=len(labels)), labels, runs, (num_groups, num_classes), groups, units)
     return summarize(dict(zip(predictions, drawn, strict=True)), best, eligible)
 
 
@@ -182,18 +185,69 @@ def _draw(
         rows = [torch.cat([run, prior_predictions.where(counted, -1)]) for run in runs]
         counters.append([_counter(resampling, all_cells, run, amounts, shape, matrices) for run in rows])
 
-    rng, parts = np.random.default_rng(0), [[] for _ in predictions]  # type: ignore[var-annotated]
+    tallies = [Tally.of_counts(count_rows(labels, runs, size, groups, num_groups), matrices) for runs in predictions]
+    return _reweighted(objective, resampling, counters, tallies, lambda table: _tally(table, shape, matrices))
+
+
+def _draw_labels(
+    objective: Objective,
+    labels: Tensor,
+    predictions: Sequence[Tensor],
+    shape: tuple[int, int],
+    groups: Tensor | None,
+    units: Tensor | None,
+) -> list[Draws]:
+    """Do what ``_draw`` does, for several labels a sample. All labels of a sample share its weight."""
+    (num_groups, size), rows = shape, torch.arange(len(labels))
+    counts = [count_rows(labels, runs, size, groups, num_groups) for runs in predictions]
+    needed = sum(
+        len(runs) * labels.numel() - int(part[..., 0, 0].sum()) for runs, part in zip(predictions, counts, strict=True)
+    )
+    limits.check_memory(_BYTES_AN_ENTRY * needed, "The bootstrap of these labels", "Use fewer validation rows.")
+    # Each label gets half a hit and half a miss, as in `_draw`. They are true negatives for the other labels.
+    cells = counts[0][..., 1, :].sum(-1).flatten().nonzero()[:, 0]
+    made_up, halves = torch.cat([4 * cells + 2, 4 * cells + 3]), torch.full((2 * len(cells),), 0.5).double()
+    sizes = torch.full((len(labels),), float(len(labels))).double()
+    resampling = Resampling.of([rows], units, sizes).with_rows(halves)
+    width, all_rows = 4 * num_groups * size, torch.arange(len(labels) + len(made_up))
+    group_places = width + torch.cat([0 * rows if groups is None else groups, made_up // (4 * size)])
+    amounts = torch.cat([torch.ones_like(sizes), halves])
+
+    def counter(run: Tensor) -> Tensor:
+        found, places = entries(labels, run, groups)
+        found, places = (
+            torch.cat([found, all_rows[len(labels) :], all_rows]),
+            torch.cat([places, made_up, group_places]),
+        )
+        return resampling.summing(found, places, amounts[found], width + num_groups)
+
+    def tally(table: Tensor) -> Tally:
+        table = table / table[:, width:].sum(1, keepdim=True)
+        return Tally.of_labels(with_true_negatives(table[:, :width].view(-1, *shape, 4), table[:, width:]))
+
+    counters = [[counter(run) for run in runs] for runs in predictions]
+    return _reweighted(objective, resampling, counters, [Tally.of_counts(part, False, True) for part in counts], tally)
+
+
+def _reweighted(
+    objective: Objective,
+    resampling: Resampling,
+    counters: Sequence[Sequence[Tensor]],
+    observed: Sequence[Tally],
+    tally_of: Callable[[Tensor], Tally],
+) -> list[Draws]:
+    """Return each classifier's draws. ``counters`` turn weights into a table for each of its runs."""
+    rng, parts = np.random.default_rng(0), [[] for _ in counters]  # type: ignore[var-annotated]
     for weights in resampling.weights(counters[0][0].shape[0]):
         for part, by_run in zip(parts, counters, strict=True):
             shares = torch.from_numpy(rng.dirichlet([1] * len(by_run), weights.shape[1])).T
             shares = shares if part else torch.full_like(shares, 1 / len(by_run))
             table = sum(share * (counter @ weights) for share, counter in zip(shares, by_run, strict=True))
-            part.append(_measure(objective, _tally(torch.as_tensor(table).T.contiguous(), shape, matrices)))
+            part.append(_measure(objective, tally_of(torch.as_tensor(table).T.contiguous())))
 
     results = []
-    for part, runs in zip(parts, predictions, strict=True):
-        counts = count_rows(labels, runs, size, groups, num_groups)
-        value, lowest_of = _measure(objective, Tally.of_counts(counts, matrices))
+    for part, tally in zip(parts, observed, strict=True):
+        value, lowest_of = _measure(objective, tally)
         (center, *draws), (_, *rate_draws) = zip(*part, strict=True)
         drawn_rates = None if lowest_of is None else torch.cat(rate_draws)
         results.append(Draws(float(value), float(center), torch.cat(draws), lowest_of, drawn_rates))

@@ -152,11 +152,17 @@ def _cross_entropy(data: Sequence[Rows], weight: Tensor, bias: Tensor) -> tuple[
         for chunk in zip(*(part.split(CHUNK) for part in rows), strict=True):
             features, labels, weights = chunk[0].to(weight), chunk[1][None], chunk[2]
             logits = torch.addmm(bias[:, None], weight, features.T)  # classes by rows: quicker with few classes
-            logits = F.pad(logits, (0, 0, 1, 0)) if len(weight) == 1 else logits
-            own = logits.sub_(logits.amax(0)).gather(0, labels)[0]
-            sums = logits.clamp_min_(-30).exp_().sum(0)  # smaller numbers would be denormal, and slow
-            value += (sums.log() - own) @ weights
-            errors = logits.mul_(weights / sums).scatter_add_(0, labels, -weights[None])[-len(weight) :]
+            if labels.ndim == 3:  # several labels a sample, each given as its weight, with a minus for a negative
+                signed = labels[0].T * weights
+                against = logits.mul_(-signed.sign()).clamp_min_(-30)
+                value += (F.softplus(against) * signed.abs()).sum()
+                errors = against.sigmoid_().mul_(-signed)
+            else:
+                logits = F.pad(logits, (0, 0, 1, 0)) if len(weight) == 1 else logits
+                own = logits.sub_(logits.amax(0)).gather(0, labels)[0]
+                sums = logits.clamp_min_(-30).exp_().sum(0)  # smaller numbers would be denormal, and slow
+                value += (sums.log() - own) @ weights
+                errors = logits.mul_(weights / sums).scatter_add_(0, labels, -weights[None])[-len(weight) :]
             by_weight.addmm_(errors, features)
             by_bias += errors.sum(1)
     return value, by_weight, by_bias

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._analysis.calibration import calibration_error, fit_calibration, reliability
+from lightning_fax._analysis.calibration import MOST_ENTRIES, calibration_error, fit_calibration, reliability
 from lightning_fax._analysis.head_weights import HeadWeights, Shift
 from lightning_fax._analysis.problem import NONE_HELD, Problem
 from lightning_fax._analysis.referral import decided, least_margin, on_scores
 from lightning_fax._analysis.remedies import ON_LOGITS
 from lightning_fax._analysis.reports import Scores
-from lightning_fax._analysis.rule import Rule
+from lightning_fax._analysis.rule import Rule, as_probabilities, margins
 from lightning_fax._core.checks import UsageError
 from lightning_fax.objectives import AtPrior, Objective
 from lightning_fax.objectives._constrained import ObjectiveWrapper
 from lightning_fax.objectives._variants import constraints_of, with_confidence, with_level
 
+SHIFTING = (*ON_LOGITS, "threshold")  # the methods that only add a number to each logit
 _SHARES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)  # of the cases, for the chart of what referring gains
 _EASIER, _HARDER = (0.33, 0.22, 0.11, 0.055), (0.25, 0.5, 0.75)  # of the way from a required level to either end
 
@@ -58,7 +59,7 @@ class Outcome:
         head, factor = fit.head, self._logit_factor
         if isinstance(head, Shift):
             factor = 1.0
-        if factor is not None and (applied or method in ON_LOGITS):
+        if factor is not None and (applied or method in SHIFTING):
             bias = torch.zeros(splits.num_classes)
             if not applied and method != "as_is":
                 bias = head.offsets_from(problem.start.to("cpu"))
@@ -81,9 +82,9 @@ class Outcome:
             "version": metadata.version("lightning-fax"),
         }
         calibration = calibration + self._towards_prior
-        return Rule(
-            takes, splits.class_names, about, weight.float(), bias.float(), scale, calibration, fit.least_margin
-        )
+        numbers = weight.float(), bias.float(), scale, calibration, fit.least_margin
+        squashed = splits.from_probabilities and takes == "logits"
+        return Rule(takes, splits.class_names, about, *numbers, splits.multilabel, squashed)
 
     def best_scores(self, split: str) -> Tensor:
         """Return the best method's scores on "test", or its out-of-fold scores on "validation"."""
@@ -94,22 +95,25 @@ class Outcome:
         """Return the reliability of the best method's probabilities, with and without the rule, on unseen rows."""
         name = "validation" if self.problem.splits.test is None else "test"
         scores, rule = self.best_scores(name), self.rule(self.best)
-        split = getattr(self.problem.splits, name)
+        rows = slice(None, None, 1 + scores.numel() // MOST_ENTRIES if rule.multilabel else 1)
+        split, scores = getattr(self.problem.splits, name)[rows], scores[rows]
         found = {
-            "rule": (rule._calibration_scale * scores + rule._calibration_bias - self._towards_prior).softmax(1),
-            "uncalibrated": scores.softmax(1),
+            "rule": rule._calibration_scale * scores + rule._calibration_bias - self._towards_prior,
+            "uncalibrated": scores,
         }
         if "as_is" in self.fits:
-            found["as_is"] = self.fits["as_is"].head.logits_of(split).softmax(1)
-        bins = {key: reliability(probabilities, split.labels) for key, probabilities in found.items()}
+            found["as_is"] = self.fits["as_is"].head.logits_of(split)
+        bins = {key: reliability(as_probabilities(part, rule.multilabel), split.labels) for key, part in found.items()}
         return {"split": name, "bins": bins, "errors": {key: calibration_error(rows) for key, rows in bins.items()}}
 
     def referral_curve(self) -> list[list[float]]:
         """Return the best method's objective on the validation cases that are kept, for each share that is referred."""
         scores, curve = self.fits[self.best].out_of_fold, []
+        several = self.problem.splits.multilabel
         for share in sorted({*_SHARES, self.refer}):
             try:
-                curve.append([share, self.problem.scores(decided(scores, least_margin(scores, share))).value])
+                predicted = decided(scores, least_margin(scores, share, several), several)
+                curve.append([share, self.problem.scores(predicted).value])
             except UsageError:  # a user's function is undefined on the rows that are left
                 break
         return curve
@@ -121,7 +125,7 @@ class Outcome:
             return None
         checks = self._retuned(objective).constraints
         floor, at_most = checks[0].floor, checks[0].at_most
-        best, worst = (0, 1) if at_most else (1, 0)
+        best, worst = (0.0, 1.0) if at_most else (1.0, 0.0)
         if not 0 < floor < 1:  # not a rate, or one with no room to one side
             best, worst = (floor + side * (abs(floor) or 1) / 2 for side in ((-1, 1) if at_most else (1, -1)))
         steps = [*((worst - floor) * share for share in _EASIER), 0, *((best - floor) * share for share in _HARDER)]
@@ -147,10 +151,10 @@ class Outcome:
 
     def _retuned(self, objective: Objective) -> Scores:
         """Return the best method's validation scores, with its offsets tuned for another objective."""
-        fit = self.fits[self.best]
-        kept = decided(fit.out_of_fold, fit.least_margin) >= 0
+        fit, several = self.fits[self.best], self.problem.splits.multilabel
+        kept = ~(margins(fit.out_of_fold, several) < fit.least_margin)
         problem, scores = on_scores(self.problem, fit.out_of_fold, kept, objective), fit.out_of_fold[kept]
-        return problem.scores((scores + problem.offsets(scores, NONE_HELD)).argmax(1))
+        return problem.scores(decided(scores + problem.offsets(scores, NONE_HELD), 0, several))
 
     @cached_property
     def _logit_factor(self) -> float | None:
@@ -160,7 +164,9 @@ class Outcome:
             return None
         own, real = start.logits_of(split), Shift.zero(split.logits).logits_of(split)
         live = own.isfinite().all(0) & real.isfinite().all(0)
-        own, real = (values[:, live] - values[:, live].mean(1, keepdim=True) for values in (own, real))
+        own, real = own[:, live], real[:, live]
+        if not self.problem.splits.multilabel:  # what all classes of a row share does not count
+            own, real = (values - values.mean(1, keepdim=True) for values in (own, real))
         factor = float(((own * real).sum() / real.square().sum()).nan_to_num(1))
         factor = 1.0 if abs(factor - 1) < 0.005 else factor
         return factor if (own - factor * real).norm() <= 0.02 * own.norm() else None

@@ -11,6 +11,7 @@ from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
 from lightning_fax._core.groups import named
 from lightning_fax._core.logits import PROBABILITIES, by_class, labels_of, like_probabilities
+from lightning_fax._core.multilabel import as_flags
 
 
 class Outputs:
@@ -23,13 +24,16 @@ class Outputs:
     3
 
     Args:
-        labels: The true classes, as indices, names or one-hot rows. Rows with a negative index are left out.
+        labels: The true classes, as indices, names or one-hot rows. Rows with a negative index are left out. With
+            several labels a sample, an N by K table of 0 and 1, with NaN or -1 where a label is unknown.
         logits: N by K logits or probabilities, or one logit a row for two classes.
         features: N by D embeddings, such as the input of the model's last layer.
         groups: Each row's site, device or sex, as an integer or a string. The columns of a table are crossed.
         overlapping_groups: Whether a row may be in several groups. ``groups`` is then a table of flags, or a list of
             groups for each row.
         keep_together: Each row's patient, user or day. Rows with the same value are not treated as independent.
+        multilabel: Whether a sample has several labels. By default, it has if the labels are rows of 0 and 1 that do
+            not each sum to 1.
 
     Raises:
         ValueError: If the arguments differ in length, or the logits or features are not finite numbers.
@@ -44,18 +48,27 @@ class Outputs:
         groups: Any = None,
         overlapping_groups: bool = False,
         keep_together: Any = None,
+        multilabel: bool | None = None,
     ) -> None:
+        self.labels = _labels(labels, multilabel)
         given = {"logits": logits, "features": features, "groups": groups, "keep_together": keep_together}
         for name, values in given.items():
-            if values is not None and len(values) != len(labels):
-                raise UsageError(f"`{name}` has {len(values)} rows, but there are {len(labels)} labels.")
-        self.labels = _labels(labels)
+            if values is not None and (rows := values.shape[0] if hasattr(values, "shape") else len(values)) != len(
+                self
+            ):
+                raise UsageError(f"`{name}` has {rows} rows, but there are {len(self)} labels.")
         self.logits = None if logits is None else as_logits(logits)
         self.features = None if features is None else as_features(features)
         self.groups = None if groups is None else named([groups], Layout(overlapping_groups=overlapping_groups))
         self.keep_together = None if keep_together is None else unit_values(keep_together)
         self._logit_names = [str(name) for name in getattr(logits, "columns", ())]
+        self._label_names = label_names(labels, logits) if self.multilabel else None
         self._index: Tensor | None = None  # each row's place in its data set, where the rows were read from one
+
+    @property
+    def multilabel(self) -> bool:
+        """Whether a sample has several labels."""
+        return isinstance(self.labels, Tensor) and self.labels.ndim == 2
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -92,6 +105,14 @@ def check_not_probability(logits: Tensor) -> None:
         raise UsageError(PROBABILITIES)
 
 
+def label_names(labels: Any, logits: Any) -> list[str] | None:
+    """Return the column names of a table of labels, or else of logits. If both have the same, the order must agree."""
+    own, of_logits = ([str(name) for name in getattr(table, "columns", ())] for table in (labels, logits))
+    if own != of_logits and sorted(own) == sorted(of_logits):
+        raise UsageError("The labels and the logits have the same columns in different orders. Put them in one order.")
+    return own or of_logits or None
+
+
 def unit_values(values: Any) -> list[Hashable]:
     """Return the values of ``keep_together`` as a list. A row whose value is missing stands alone."""
     listed = np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=object)
@@ -110,10 +131,18 @@ def unit_numbers(values: list[Hashable] | None) -> Tensor | None:
     return torch.tensor([numbers.setdefault(value, len(numbers)) for value in values], dtype=torch.long)
 
 
-def _labels(labels: Any) -> Tensor | list[str]:
+def _labels(labels: Any, multilabel: bool | None) -> Tensor | list[str]:
     if isinstance(labels, Tensor):
-        return labels_of(labels.detach().cpu())
-    array = np.asarray(labels)
+        return labels_of(labels.detach().cpu(), multilabel)
+    if multilabel or as_flags(labels) is not None:
+        return labels_of(labels, multilabel)
+    try:
+        array = np.asarray(labels)
+    except ValueError as error:
+        raise UsageError(
+            "The rows of `labels` differ in length. Give several labels a sample as a table with a column of 0 and 1 "
+            "for each label, as scikit-learn's MultiLabelBinarizer makes it."
+        ) from error
     if array.dtype.kind not in "OUS":
         return labels_of(array.copy())
     values = array.reshape(-1).tolist()

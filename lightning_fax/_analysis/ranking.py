@@ -11,7 +11,7 @@ from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.offsets.floors import noise_of
 from lightning_fax._analysis.ordering import rank_key, rank_key_of
 from lightning_fax._analysis.reports import _GIVEN_UP, Scores, score_rows
-from lightning_fax.objectives._base import Objective, with_group_names
+from lightning_fax.objectives._base import Objective
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,12 @@ def _best(candidates: Mapping[str, Scores], untouched: Scores | None, labels: Te
         return rank_key_of(0, candidates[name].value), candidates[name].accuracy
 
     best = max(candidates, key=merit)
-    if untouched is None or not untouched.constraints or not candidates[best]._given_up(untouched):
+    if (
+        untouched is None
+        or untouched.multilabel
+        or not untouched.constraints
+        or not candidates[best]._given_up(untouched)
+    ):
         return best
     least = candidates[best].value - noise_of(candidates[best].value, labels, units)
     close = [name for name, scores in candidates.items() if scores.value >= least]
@@ -96,11 +101,18 @@ def _eligible(validation: Mapping[str, Scores], final: Mapping[str, Scores]) -> 
     A requirement that is just met is missed on unseen rows about half the time, so that does not count against a
     method, unless the untouched model meets it there.
     """
-    nearest = max(rank_key(scores)[0] for scores in final.values())
-    eligible = [name for name, scores in final.items() if rank_key(scores)[0] == nearest]
+    nearest = max(map(_nearness, final.values()))
+    eligible = [name for name, scores in final.items() if _nearness(scores) == nearest]
     if "as_is" in eligible and not validation["as_is"].violation:
         return [name for name in eligible if not validation[name].violation]
     return eligible
+
+
+def _nearness(scores: Scores) -> tuple[float, ...]:
+    """With several labels a sample, count the requirements, so that one that no method meets does not decide."""
+    met = sum(check.met for check in scores.constraints) if scores.multilabel else 0
+    not_missed = sum(check.verdict != "missed" for check in scores.constraints) if scores.multilabel else 0
+    return met, not_missed, 0 if met else rank_key(scores)[0]
 
 
 def _verdict(unseen: Scores, final: Scores) -> str:
@@ -110,14 +122,3 @@ def _verdict(unseen: Scores, final: Scores) -> str:
         return "missed"
     agrees = all(c.verdict != "missed" if c.confidence else c.verdict == "holds" for c in unseen.constraints)
     return "holds" if verdicts == {"holds"} and agrees else "not confirmed"
-
-
-def interval_of(objective: Objective, scores: Scores) -> tuple[float, float]:
-    """Return the 95% interval of one classifier's value, from its counts."""
-    places = scores.counts.nonzero()
-    *groups, labels, predicted = places.repeat_interleave(scores.counts[tuple(places.T)], 0).T.contiguous()
-    bound, options = objective.bind(class_names=scores.class_names), dict[str, Any]()
-    if scores.group_names:
-        bound = with_group_names(bound, scores.group_names)
-        options = {"groups": groups[0], "num_groups": len(scores.group_names)}
-    return estimates.interval_of(bound, labels, predicted, len(scores.confusion), **options)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._analysis.design_effects import largest_effects, observed_effects
+from lightning_fax._analysis.label_counts import count_labels
 from lightning_fax._core import rates as _rates
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
@@ -20,6 +21,7 @@ from lightning_fax._render.score_tables import intervals, numbers, printed
 from lightning_fax.objectives._base import Objective, check_groups
 from lightning_fax.objectives._bounds import ValueBound
 from lightning_fax.objectives._checks import TOLERANCE, FloorCheck
+from lightning_fax.objectives._multilabel import check_multilabel
 from lightning_fax.objectives._tally import Tally
 from lightning_fax.objectives._variants import constraints_of
 
@@ -55,7 +57,8 @@ class Scores:
         objective: The objective's name.
         value: The objective's value.
         violation: The sum of the amounts by which its constraints are not met, or 0.
-        confusion: K by K counts, with a row for each true class and a column for each predicted one.
+        confusion: K by K counts, with a row for each true class and a column for each predicted one. With several
+            labels a sample, it is K by 2 by 2: such a table for each label, whose second class is "has the label".
         class_names: The classes' names, where the data has them.
         constraints: A check for each constrained value. It has a ``subject``, the ``observed`` value, its confidence
             ``bound``, the required ``floor`` (a ceiling if ``at_most``), and a ``verdict``: "holds", "not confirmed"
@@ -110,24 +113,36 @@ class Scores:
         }
 
     @property
+    def multilabel(self) -> bool:
+        """Whether a sample has several labels. Each label then stands in the place of a class."""
+        return self.confusion.ndim == 3
+
+    @property
     def support(self) -> Tensor:
         """Each class's number of samples."""
-        return self.confusion.sum(1)
+        return self._whole.support[0]
 
     @property
     def accuracy(self) -> float:
-        """The share of the samples that were predicted correctly."""
+        """The share of the samples that were predicted correctly, or with several labels a sample, of the labels."""
+        if self.multilabel:
+            return int(self.confusion.diagonal(0, 1, 2).sum()) / int(self.confusion.sum())
         return int(self.confusion.trace()) / int(self.confusion.sum())
 
     @property
     def recall(self) -> Tensor:
         """Each class's recall."""
-        return self.confusion.diagonal().double() / self.support
+        return self._whole.hits[0].double() / self.support
 
     @property
     def precision(self) -> Tensor:
         """Each class's precision."""
-        return self.confusion.diagonal().double() / self.confusion.sum(0)
+        return self._whole.hits[0].double() / self._whole.predicted[0]
+
+    @property
+    def f1(self) -> Tensor:
+        """Each class's F1 score. It is NaN for a class that neither occurs nor is predicted."""
+        return 2 * self._whole.hits[0].double() / (self.support + self._whole.predicted[0])
 
     @property
     def interval(self) -> Tensor:
@@ -137,7 +152,23 @@ class Scores:
     @property
     def precision_interval(self) -> Tensor:
         """K by 2: the 95% Wilson interval of each precision."""
-        return _rates.wilson(self.precision.nan_to_num(), self.confusion.sum(0) / self._effects[1, 0], _CONFIDENCE)
+        return _rates.wilson(self.precision.nan_to_num(), self._whole.predicted[0] / self._effects[1, 0], _CONFIDENCE)
+
+    @property
+    def _whole(self) -> Tally:
+        """The counts of all samples, as one group."""
+        return Tally.of_labels(self.confusion) if self.multilabel else Tally.of(self.confusion)
+
+    @property
+    def _by_group(self) -> Tally:
+        return Tally.of_labels(self.counts) if self.multilabel else Tally.of(self.counts)
+
+    @property
+    def _label_means(self) -> dict[str, float]:
+        """The figures that sum up several labels a sample, where accuracy says little."""
+        whole = self._whole
+        micro = 2 * int(whole.hits.sum()) / max(int((whole.support + whole.predicted).sum()), 1)
+        return {"macro_f1": float(self.f1.nanmean().nan_to_num()), "micro_f1": micro}
 
     @property
     def _effects(self) -> Tensor:
@@ -163,13 +194,14 @@ class Scores:
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, fit for JSON. NaN becomes None."""
-        rates = {name: getattr(self, name).tolist() for name in ("recall", "precision")}
+        rates = {name: getattr(self, name).tolist() for name in ("recall", "precision", "f1")[: 2 + self.multilabel]}
         derived = ("met", "subject", "bound", "verdict")
         stored = {key: value.tolist() if isinstance(value, Tensor) else value for key, value in self._stored().items()}
         return {
             **stored,
             "value": _or_none(self.value),
             "accuracy": self.accuracy,
+            **({"multilabel": True, **self._label_means} if self.multilabel else {}),
             "constraints": [
                 {**plain_check, **{name: getattr(check, name) for name in derived}}
                 for plain_check, check in zip(stored["constraints"], self.constraints, strict=True)
@@ -216,6 +248,7 @@ class Scores:
             "95% interval": intervals(self.interval),
             "precision": numbers(self.precision),
             "95% interval ": intervals(self.precision_interval),
+            **({"F1": numbers(self.f1)} if self.multilabel else {}),
         }
         return printed(f"{plain(self.objective, 60)}: {self.value:.4f}", self, columns, {"": self})
 
@@ -253,9 +286,9 @@ class Scores:
         """Return the cells that have samples, group by group."""
         if self._cells is None or self.group_names is None:
             return []
-        support = self._cells.sum(2)
+        hits, support, *_ = self._by_group
         present = support > 0
-        recall = self._cells.diagonal(0, 1, 2)[present].double() / support[present]
+        recall = hits[present].double() / support[present]
         samples = (support / self._effects[0, 1:])[present]
         columns = (
             present.nonzero(),
@@ -272,12 +305,13 @@ class Scores:
     def _thin_support(self, split: str | None = None) -> str | None:
         """Name the classes and the cells that have too few samples for their recall to be trusted."""
         rows, samples, cells, sentences = self.support // self._runs, self._samples, self._cell_recalls(), []
+        kind = "labels" if self.multilabel else "classes"
         if thin := sorted((samples < _THIN).nonzero()[:, 0].tolist(), key=lambda k: float(samples[k])):
             names = [f"{self._name(k)} ({int(rows[k])})" for k in thin]
-            sentences.append(f"for {len(thin)} of {len(rows)} classes: {join_truncated(names)}")
+            sentences.append(f"for {len(thin)} of {len(rows)} {kind}: {join_truncated(names)}")
         if few := sorted((cell for cell in cells if cell.thin), key=lambda cell: cell.support):
             names = [f"{cell.name} in {cell.group} ({cell.support})" for cell in few]
-            sentences.append(f"for {len(few)} of {len(cells)} classes within groups: {join_truncated(names)}")
+            sentences.append(f"for {len(few)} of {len(cells)} {kind} within groups: {join_truncated(names)}")
         if not sentences:
             return None
         ends = [*self.interval[thin][rows[thin] > 0].tolist(), *(cell.interval for cell in few)]
@@ -449,21 +483,27 @@ class Report:
         }
 
 
-def score(objective: Objective, counts: Tensor, *, runs: int = 1) -> Scores:
+def score(objective: Objective, counts: Tensor, *, runs: int = 1, multilabel: bool = False) -> Scores:
     """Return the scores of K by K counts, or of G by K by K counts (group, true, predicted).
 
-    ``runs`` is the number of seeds whose predictions of the same rows are added up in ``counts``.
+    ``runs`` is the number of seeds whose predictions of the same rows are added up in ``counts``. With
+    ``multilabel``, K by 2 by 2 stands in the place of K by K.
     """
-    total, names, size = int(counts.sum()), objective._classes.names, counts.shape[-1]
+    counted, has_groups = Tally.of_labels(counts) if multilabel else Tally.of(counts), counts.ndim == 3 + multilabel
+    total, names, size = int(counted.pooled().sizes), objective._classes.names, counted.size
     if total == 0:
         raise UsageError("There is nothing to score: the loader gave no samples.")
     if names is not None and len(names) != size:
         raise UsageError(f"There are {len(names)} class names for {size} classes. Give one for each.")
-    group_names = _group_names(objective, len(counts)) if counts.ndim == 3 else None
-    check_groups(objective, counts.ndim == 3)
+    group_names = _group_names(objective, len(counts)) if has_groups else None
+    check_groups(objective, has_groups)
+    if multilabel:
+        check_multilabel(objective)
+        if not counts[..., 0, :].any():
+            raise UsageError("No label is ever 0. Write 0 where a sample lacks a label, since -1 and NaN mean unknown.")
     objective = objective.bind(sample_size=max(total // runs, 1))
     bounds_values = any(isinstance(constraint, ValueBound) for constraint in constraints_of(objective))
-    whole = Tally.of_counts(counts, objective._reads_matrices or bounds_values)
+    whole = Tally.of_counts(counts, objective._reads_matrices or bounds_values, multilabel)
     with torch.no_grad():
         tally = whole if objective.needs_groups else whole.pooled()
         value, violation = (_finite(objective, objective._on_tally(part, tally)) for part in ("__call__", "violation"))
@@ -490,22 +530,30 @@ def score_rows(
     A row whose class is -1 does not count. ``units`` gives each row's patient, user or day as an integer. With
     ``test``, requirements are judged by their observed values, and what the objective knows of other rows is dropped.
     """
-    runs, shape, overlap = torch.atleast_2d(predicted), (num_groups, num_classes), objective._classes.overlap
-    if not (counted := (runs >= 0).any(0)).all():
+    runs, shape, overlap = as_runs(predicted, labels), (num_groups, num_classes), objective._classes.overlap
+    if not (counted := ((runs[..., 0] if labels.ndim == 2 else runs) >= 0).any(0)).all():
         labels, runs = labels[counted], runs[:, counted]
         groups, units = (None if column is None else column[counted] for column in (groups, units))
     if len(labels) and (test or not objective._classes.picked):
         effects = None if units is None else largest_effects(labels, units, groups, shape, overlap)
         objective = objective._knowing(design_effects=effects, picked=False)
-    scores = score(objective, count_rows(labels, runs, num_classes, groups, num_groups), runs=len(runs))
+    counts = count_rows(labels, runs, num_classes, groups, num_groups)
+    scores = score(objective, counts, runs=len(runs), multilabel=labels.ndim == 2)
     if units is not None:
         by_run = [observed_effects(labels, run.clamp_min(0), units, groups, shape, overlap) for run in runs]
         scores = replace(scores, _design_effects=torch.stack(by_run).sum(0))
     return scores._as_test_data() if test else scores
 
 
+def as_runs(predicted: Tensor, labels: Tensor) -> Tensor:
+    """Return the predictions with a first dimension for the runs, also where there is only one."""
+    return predicted if predicted.ndim > labels.ndim else predicted[None]
+
+
 def count_rows(labels: Tensor, runs: Tensor, num_classes: int, groups: Tensor | None, num_groups: int) -> Tensor:
     """Return the K by K or G by K by K counts of all runs together, without the predictions of -1."""
+    if labels.ndim == 2:
+        return torch.stack([count_labels(labels, run, groups, num_groups) for run in runs]).sum(0)
     shape = (num_classes, num_classes) if groups is None else (num_groups, num_classes, num_classes)
     cells = labels if groups is None else groups * num_classes + labels
     return (cells * num_classes + runs)[runs >= 0].bincount(minlength=math.prod(shape)).view(shape)

@@ -14,6 +14,7 @@ from lightning_fax._analysis.head_weights import Shift
 from lightning_fax._analysis.outputs import Outputs, as_features, as_logits
 from lightning_fax._core.checks import UsageError, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
+from lightning_fax._core.multilabel import from_probabilities
 from lightning_fax._core.tables import plain
 
 _FORMAT_VERSION = 3
@@ -25,6 +26,7 @@ class Decisions(NamedTuple):
 
     Attributes:
         classes: The N decided classes. One need not be the likeliest, since the objective sets what a mistake costs.
+            With several labels a sample, N by K flags, true where the sample gets the label.
         probabilities: N by K calibrated probabilities.
         referred: N flags, true for the cases that should go to a person.
     """
@@ -48,6 +50,7 @@ class Rule:
         takes: "logits" or "features", whichever the rule must be called with.
         class_names: The name of each class, where the data had names.
         about: The objective, the method, the share to refer, the sizes of the data and the version that made it.
+        multilabel: Whether a sample may get several labels. A case is then referred if any label is near its threshold.
     """
 
     takes: str
@@ -58,6 +61,8 @@ class Rule:
     _calibration_scale: float
     _calibration_bias: Tensor
     _least_margin: float  # a case whose two best scores lie closer than this is referred
+    multilabel: bool = False
+    _takes_probabilities: bool = False  # with several labels a sample, where the model ends in a sigmoid
 
     def __call__(self, outputs: Any) -> Decisions:
         """Decide each row.
@@ -81,7 +86,10 @@ class Rule:
                 f"This rule takes {width} {self.takes} for each sample, but got {values.shape[1]}. Call it on the "
                 f"{self.takes} of the model that it was made for."
             )
-        return self._decide(Shift.zero(values).logits(values) if self.takes == "logits" else values)
+        if self._takes_probabilities:
+            return self._decide(from_probabilities(values))
+        may_be_softmax = self.takes == "logits" and not self.multilabel
+        return self._decide(Shift.zero(values).logits(values) if may_be_softmax else values)
 
     def save(self, path: AnyPath) -> None:
         """Write the rule to a JSON file.
@@ -123,14 +131,17 @@ class Rule:
     def __repr__(self) -> str:
         referral = f", refers {self.about['refer']:.0%}" if self.about["refer"] else ""
         purpose = f"{self.about['method']} for {plain(self.about['objective'], 60)}"
-        return f"Rule({purpose}, {len(self._bias)} classes, takes {self.takes}{referral})"
+        kind = "labels" if self.multilabel else "classes"
+        return f"Rule({purpose}, {len(self._bias)} {kind}, takes {self.takes}{referral})"
 
     def _decide(self, values: Tensor) -> Decisions:
         """No branch depends on the values, so that this can be exported with a model."""
         weight, bias = self._weight.to(values), self._bias.to(values)
         scores = values * weight + bias if self.takes == "logits" else F.linear(values, weight, bias)
         calibrated = self._calibration_scale * scores + self._calibration_bias.to(values)
-        return Decisions(scores.argmax(1), calibrated.softmax(1), margins(scores) < self._least_margin)
+        classes = scores > 0 if self.multilabel else scores.argmax(1)
+        referred = margins(scores, self.multilabel) < self._least_margin
+        return Decisions(classes, as_probabilities(calibrated, self.multilabel), referred)
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -139,6 +150,7 @@ class Rule:
             **self.about,
             "takes": self.takes,
             "class_names": None if self.class_names is None else list(self.class_names),
+            **({"multilabel": True, "takes_probabilities": self._takes_probabilities} if self.multilabel else {}),
             "least_margin": self._least_margin,
             "calibration": {"scale": self._calibration_scale, "bias": self._calibration_bias.tolist()},
             "bias": self._bias.float().nan_to_num().tolist(),
@@ -165,6 +177,8 @@ class Rule:
             float(stored["calibration"]["scale"]),
             calibration_bias,
             float(stored["least_margin"]),
+            bool(stored.get("multilabel")),
+            bool(stored.get("takes_probabilities")),
         )
 
 
@@ -173,7 +187,13 @@ def rule_in(checkpoint: Mapping[str, Any]) -> Rule | None:
     return Rule._opened(checkpoint[CHECKPOINT_KEY]) if CHECKPOINT_KEY in checkpoint else None
 
 
-def margins(scores: Tensor) -> Tensor:
-    """Return how far each row's best score lies above its second best."""
+def as_probabilities(scores: Tensor, multilabel: bool) -> Tensor:
+    return scores.sigmoid() if multilabel else scores.softmax(1)
+
+
+def margins(scores: Tensor, multilabel: bool = False) -> Tensor:
+    """Return how far each row's best score lies above its second best, or its closest label from its threshold."""
+    if multilabel:
+        return scores.abs().amin(1)
     best = scores.topk(2).values
     return best[:, 0] - best[:, 1]

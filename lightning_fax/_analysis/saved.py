@@ -1,6 +1,8 @@
 """Checking that a user's saved ``Outputs`` fit together, and finding their classes."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from lightning_fax._analysis.outputs import Outputs, check_not_probability
 from lightning_fax._analysis.splits import Splits
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.multilabel import are_probabilities, from_probabilities
 from lightning_fax._core.tables import join_truncated
 
 
@@ -25,6 +28,8 @@ def splits_of(
     if validation.logits is None and validation.features is None:
         raise UsageError("The validation outputs have neither `logits` nor `features`. Give one or both.")
     _check_widths(given)
+    if any(outputs.multilabel for outputs in given.values()):
+        return _multilabel_splits(given, class_names)
     if validation.logits is not None:
         check_not_probability(validation.logits)
     labels = [outputs.labels for outputs in given.values()]
@@ -45,6 +50,25 @@ def splits_of(
 
 
 _PASS_NAMES = "Pass `class_names`, in the order of the logits' columns."
+
+
+def _multilabel_splits(given: dict[str, Outputs], class_names: Sequence[str] | None) -> Splits:
+    if single := [name for name, outputs in given.items() if not outputs.multilabel]:
+        raise UsageError(
+            f"Each row of the {single[0]} outputs has one class, and another split has several labels a sample. Give "
+            "each a table of labels, with `multilabel=True`."
+        )
+    if len(names := {tuple(o._label_names) for o in given.values() if o._label_names}) > 1:
+        raise UsageError("The splits differ in the names or the order of their label columns. Make them alike.")
+    logits = given["validation"].logits
+    if are_squashed := logits is not None and are_probabilities(logits):
+        given = {name: copy.copy(outputs) for name, outputs in given.items()}
+        for outputs in given.values():
+            outputs.logits = None if outputs.logits is None else from_probabilities(outputs.logits)
+    size = (torch.as_tensor(given["validation"].labels) if logits is None else logits).shape[1]
+    splits = Splits.of(given["validation"], size, next(iter(names), None) if class_names is None else class_names)
+    splits = splits.with_training(given["train"], False) if "train" in given else splits
+    return replace(splits.with_test(given["test"]) if "test" in given else splits, from_probabilities=are_squashed)
 
 
 def _check_widths(given: dict[str, Outputs]) -> None:

@@ -10,7 +10,7 @@ from lightning_fax._analysis.outputs import Outputs, unit_numbers
 from lightning_fax._core import groups
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.fields import Layout
-from lightning_fax._core.logits import in_range
+from lightning_fax._core.logits import class_counts, in_range, is_counted
 from lightning_fax._core.tables import join_truncated
 
 NOT_SCORED = "The test data is not scored."
@@ -22,7 +22,7 @@ class Split:
 
     Attributes:
         features: What enters the head. It has no columns where only logits are at hand.
-        labels: Each row's class.
+        labels: Each row's class, or its flags where a sample has several labels.
         groups: Each row's group. A training group that the validation data lacks is -1.
         logits: The model's own output.
         units: Each row's ``keep_together`` value, numbered from 0.
@@ -46,6 +46,7 @@ class Splits:
 
     With a focus, the training rows are mirrored, the validation rows are swapped, and ``full`` has the latter as they
     are. The test rows are always as they are. ``train_counts`` is None where there is no training data.
+    ``from_probabilities`` says that a model with several labels a sample gave probabilities, which are now logits.
     """
 
     validation: Split
@@ -59,6 +60,7 @@ class Splits:
     test: Split | None = None
     test_group_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
+    from_probabilities: bool = False
 
     @classmethod
     def of(
@@ -77,6 +79,10 @@ class Splits:
     @property
     def view(self) -> str | None:
         return None if self.full is None else "swapped"
+
+    @property
+    def multilabel(self) -> bool:
+        return self.validation.labels.ndim == 2
 
     @property
     def num_groups(self) -> int:
@@ -98,9 +104,11 @@ class Splits:
 
     def with_training(self, training: Outputs, use_groups: bool) -> "Splits":
         """Add the training labels, and the features if there are any. Groups count if most rows are of known ones."""
-        split, notes = self._numbered(training, "training", self.group_names if use_groups else None)
+        split, notes = self._numbered(
+            training, "training", self.group_names if use_groups and not self.multilabel else None
+        )
         is_mirrored = self.full is not None and training.features is not None
-        counts = split.labels.bincount(minlength=self.num_classes) // (2 if is_mirrored else 1)
+        counts = class_counts(split.labels, self.num_classes) // (2 if is_mirrored else 1)
         if split.groups is not None:
             split, note = self._with_shared_groups(split, set(training.groups or ()))
             notes += (note,) if note else ()
@@ -109,7 +117,7 @@ class Splits:
 
     def with_stand_in_training(self) -> "Splits":
         """Let the validation rows stand in for the training data, so that mistakes show before that is read."""
-        counts = self.validation.labels.bincount(minlength=self.num_classes)
+        counts = class_counts(self.validation.labels, self.num_classes)
         return replace(self, training=self.validation if self.has_features else None, train_counts=counts)
 
     def with_test(self, test: Outputs, layout: Layout | None = None) -> "Splits":
@@ -132,8 +140,8 @@ class Splits:
             unit_numbers(outputs.keep_together),
             outputs._index,
         )
-        if ignored := int((labels < 0).sum()):
-            split = split[labels >= 0]
+        if ignored := int((~is_counted(labels)).sum()):
+            split = split[is_counted(labels)]
             if split.units is not None:
                 split = replace(split, units=split.units.unique(return_inverse=True)[1])
         in_range(split.labels, self.num_classes, f"{name} labels")

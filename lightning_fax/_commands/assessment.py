@@ -3,24 +3,27 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lightning_fax._commands.checkpoint_command import CheckpointCommand
 from lightning_fax._commands.provenance import paths_among
 from lightning_fax._commands.requirements import Requirement, constrained
+from lightning_fax._core import multilabel
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
-from lightning_fax._core.logits import is_counted
+from lightning_fax._core.logits import class_counts, is_counted
 from lightning_fax._core.tables import show
 from lightning_fax._extract.labels import class_names_of
 from lightning_fax._extract.reading import training_labels
 from lightning_fax._extract.runner import running
+from lightning_fax._lightning.seeding import seeded
 from lightning_fax._lightning.wrapper import layout_of, unwrapped
 from lightning_fax._render.page import Page, write
 from lightning_fax.objectives import CoverageAtLeast, MinHeadTailRecall, Objective
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor
+from lightning_fax.objectives._multilabel import DEFAULT_FOR_MULTILABEL, DEFAULT_OBJECTIVE
 
 FLOORS_BROKEN = 3  # the exit status; 1 and 2 are errors
 
@@ -73,8 +76,8 @@ class Assessment(PageCommand):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._requirements = [Requirement.parse(str(text)) for text in _listed(self.config["require"])]
-        chosen = self.config_init["objective"] or self.selmix_setting("objective") or "mean_recall"
-        self._unconstrained = as_objective(chosen)
+        chosen = self.config_init["objective"] or self.selmix_setting("objective")
+        self._unconstrained = as_objective(chosen) if chosen else None
 
     def add_own_arguments(self) -> None:
         super().add_own_arguments()
@@ -83,7 +86,8 @@ class Assessment(PageCommand):
             "--objective",
             type=Objective | Callable[..., Any] | str | None,
             metavar="NAME",
-            help="Such as accuracy, min_recall or worst_group. Default: the `selmix` section's, or mean_recall.",
+            help="Such as accuracy, min_recall or worst_group. Default: the `selmix` section's, or mean_recall. With "
+            "several labels a sample, it is macro_f1.",
         )
         add(
             "--require",
@@ -106,8 +110,15 @@ class Assessment(PageCommand):
         floors = [requirement.constraint(names, self.config["confidence"]) for requirement in self._requirements]
         if self.config["confidence"] is not None and not floors:
             raise UsageError("`--confidence` applies to the requirements of `--require`, and there are none.")
-        objective = constrained(self._unconstrained, floors)
+        objective = constrained(self._unconstrained or self._default_objective(loader), floors)
         return objective.bind(self._train_counts(len(names or ()))) if _needs_train_counts(objective) else objective
+
+    def _default_objective(self, loader: Any) -> str:
+        several = multilabel.declared(layout_of(self.data), unwrapped(self.data))
+        if several is None and loader is not None and not isinstance(loader, Iterator):
+            with seeded(0):
+                several = multilabel.look_ahead(layout_of(self.data), loader)[0]
+        return DEFAULT_FOR_MULTILABEL if several else DEFAULT_OBJECTIVE
 
     def _train_counts(self, num_classes: int) -> list[int]:
         """Count the training labels, from the batches if the data set does not show them. The model does not run."""
@@ -121,7 +132,7 @@ class Assessment(PageCommand):
             labels = training_labels(runner, loader)
             labels = labels[is_counted(labels, runner.ignored_labels)]
         self._set_up(held_out)
-        return labels.bincount(minlength=num_classes).tolist()
+        return class_counts(labels, num_classes).tolist()
 
 
 def _needs_train_counts(part: Any) -> bool:

@@ -15,7 +15,7 @@ def noting_warnings() -> Iterator[list[str]]:
     cautions: list[str] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("default", category=UserWarning, module="lightning_fax")
-        warnings.filterwarnings("ignore", "Support is too thin")  # the tables say so
+        warnings.filterwarnings("ignore", "Few (validation )?samples, under")  # the tables say so
         shown, ours = warnings.showwarning, Path(lightning_fax.__file__).parent
 
         def noted(message: Any, category: Any, filename: str, *rest: Any, **named: Any) -> None:

@@ -49,6 +49,12 @@ class CheckpointCommand(ConfiguredCommand):
         self.add_own("--ckpt_path", type=str | None, metavar="FILE", help="The trained checkpoint. It is not changed.")
         for key, held in _KEYS.items():
             self.add_own(f"--{key}", type=int | str | None, metavar="KEY", help=f"The batch field with {held}.")
+        self.add_own(
+            "--multilabel",
+            type=bool | None,
+            metavar="true",
+            help="Whether a sample has several labels. By default, the targets show that.",
+        )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """As in `test`, the hyperparameters in the checkpoint win over the config's."""
@@ -144,7 +150,7 @@ class CheckpointCommand(ConfiguredCommand):
         return data
 
     def _with_keys(self, data: LightningDataModule) -> LightningDataModule:
-        keys = {key: self.config[key] for key in _KEYS if self.config[key] is not None}
+        keys = {key: self.config[key] for key in (*_KEYS, "multilabel") if self.config[key] is not None}
         if keys and isinstance(data, SelMixDataModule):
             raise UsageError(f"This config's `selmix` section has the keys. Give it as `--selmix.{next(iter(keys))}`.")
         return SelMixDataModule(data, **keys) if keys else data

@@ -3,9 +3,11 @@
 The table has a row for each image: its path in the folder, its class, and each class's probability. An image that
 cannot be read has "unreadable:" and the cause in the place of its class. A checkpoint from `compare --save` adds each
 class's calibrated probability, which is the one to rely on, and a column that says which images need review.
+Where an image may have several labels, the second column lists them, with a semicolon between two.
 """
 
 import csv
+import itertools
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,9 +18,11 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
+from lightning_fax._analysis.rule import as_probabilities
 from lightning_fax._commands import trained
 from lightning_fax._commands.errors import command_parser
 from lightning_fax._core.checks import UsageError, count
@@ -96,7 +100,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _header(model: trained.Trained) -> list[str]:
     """A class may be named as one of the other columns is."""
-    first, last = ["file", "class"], ["needs review"] if model.rule else []
+    first, last = ["file", "labels" if model.multilabel else "class"], ["needs review"] if model.rule else []
     scores = (f"{name} (score)" if name.casefold() in first + last else name for name in model.class_names)
     calibrated = (f"{name} (calibrated)" for name in model.class_names if model.rule)
     return [*first, *map(csv_text, (*scores, *calibrated)), *last]
@@ -125,12 +129,13 @@ def _scored(model: trained.Trained, loader: DataLoader, fabric: Fabric) -> Itera
     for names, faults, are_cut, images in loader:
         with torch.inference_mode():
             logits = network(fabric.to_device(images)).cpu()
-        numbers, review = logits.softmax(1), [list[str]()] * len(logits)
+        numbers, review = as_probabilities(logits, model.multilabel), [list[str]()] * len(logits)
         if model.rule:
             _, calibrated, referred = model.rule._decide(logits)
             numbers, review = torch.cat([numbers, calibrated], 1), [["yes" if flag else "no"] for flag in referred]
         cells = (
             [*(f"{value:.6f}" for value in row), *last] for row, last in zip(numbers.tolist(), review, strict=True)
         )
-        classes = (model.class_names[k] for k in logits.argmax(1).tolist())
+        given = logits > 0 if model.multilabel else F.one_hot(logits.argmax(1), logits.shape[1])
+        classes = (";".join(itertools.compress(model.class_names, row)) for row in given.tolist())
         yield from zip(names, faults, are_cut, classes, cells, strict=True)

@@ -12,7 +12,6 @@ from torch.utils.data import BatchSampler, SequentialSampler
 from lightning_fax._analysis.audit.kinds import inputs_of
 from lightning_fax._analysis.audit.texts import Texts, Tokens
 from lightning_fax._core import fields
-from lightning_fax._core.logits import predictions
 from lightning_fax._core.vocabulary import Vocabulary
 from lightning_fax._extract.files import files_of
 from lightning_fax._extract.runner import Read, Runner
@@ -55,13 +54,10 @@ class WorstMistakes:
         first, self._seen = self._seen, self._seen + size
         if len(read.labels) == 0:
             return
-        logits, labels = read.logits.cpu().double(), read.labels
-        logits = logits.log() if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 0.01 else logits  # a softmax
-        predicted, inputs = predictions(read.logits).cpu(), self._layout.inputs(read.batch)
-        margins, shares = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0], logits.softmax(1).amax(1)
+        (wrong, labels, predicted, margins, shares), inputs = _mistakes_in(read), self._layout.inputs(read.batch)
         images, texts = (images_in(inputs), self._texts(read.batch, size)) if self._show_data else (None, None)
         places = range(size) if read.kept is None else read.kept.nonzero()[:, 0].tolist()  # in the whole batch
-        for row in (predicted != labels).nonzero()[:, 0].tolist():
+        for row in wrong.nonzero()[:, 0].tolist():
             source = texts[places[row]] if texts else self._source(first + places[row])
             mistake = Mistake(int(labels[row]), int(predicted[row]), float(shares[row]), source)
             self._kept.append((float(margins[row]), mistake, None if images is None else images[places[row]]))
@@ -92,6 +88,20 @@ class WorstMistakes:
         if position < len(self._files):
             return Path(*Path(self._files[position]).parts[-2:]).as_posix()
         return f"sample {position}"
+
+
+def _mistakes_in(read: Read) -> tuple[Tensor, ...]:
+    """Return whether each row is wrong, its label, its prediction, the margin of the mistake, and the confidence.
+
+    Of several labels a sample, the one that is most wrong stands for the row.
+    """
+    logits, labels, predicted = read.logits.cpu().double(), read.labels, read.predicted
+    if labels.ndim == 2:
+        margins, worst = logits.abs().where(predicted + labels == 1, -1).max(1)
+        return margins >= 0, worst, predicted.gather(1, worst[:, None])[:, 0], margins, margins.sigmoid()
+    logits = logits.log() if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 0.01 else logits  # a softmax
+    margins = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0]
+    return predicted != labels, labels, predicted, margins, logits.softmax(1).amax(1)
 
 
 def examples(runner: Runner, focusing: Focusing, loader: Any) -> dict[str, list[str]]:

@@ -53,6 +53,7 @@ class _Exportable:
     class_names: Sequence[str] | None
     preprocessing: dict[str, Any]
     rule: Rule | None
+    multilabel: bool
 
 
 class _Deciding(nn.Module):
@@ -67,6 +68,8 @@ class _Deciding(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.network(*inputs)
         scores = logits.log() if self._gives_probabilities else logits.reshape(logits.shape[0], -1)
+        if self._rule._takes_probabilities:
+            scores = logits.clamp(1e-7, 1 - 1e-7).logit()
         _, probabilities, referred = self._rule._decide(nn.functional.pad(scores, (int(scores.shape[1] == 1), 0)))
         return logits, probabilities, referred
 
@@ -80,8 +83,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--decisions",
         choices=["true", "false"],
-        help="Add the outputs `probabilities` and `referred`. By default, an ONNX file has them if the checkpoint has "
-        "a rule, and a .pt2 file returns the logits alone.",
+        help="Add the outputs `probabilities` and `referred`. By default, only if the checkpoint's rule refers cases.",
     )
     overrides = _overrides_among(arguments)
     args = parser.parse_args([argument for k, argument in enumerate(arguments) if k not in overrides])
@@ -99,10 +101,11 @@ def main(arguments: Sequence[str]) -> None:
         show(f"Exporting a network that takes any number of {', '.join(shapes)}...")
         preprocessing = {"format_version": _FORMAT_VERSION, **model.preprocessing}
         metadata = {"class_names": json.dumps(model.class_names), "preprocessing": json.dumps(preprocessing)}
+        metadata |= {"multilabel": "true"} if model.multilabel else {}
         network = model.network
         if args.decisions == "true" and model.rule is None:
             raise UsageError(f"{checkpoint} has no decision rule. Make one with `lightning-fax compare --save`.")
-        if model.rule and (args.decisions == "true" if args.decisions else draft.suffix.lower() == ".onnx"):
+        if model.rule and (args.decisions == "true" if args.decisions else model.rule.about["refer"] > 0):
             network = _Deciding(network, model.rule, model.examples[0]).eval()
         try:
             with warnings.catch_warnings():
@@ -117,8 +120,11 @@ def main(arguments: Sequence[str]) -> None:
         difference = max(_difference(network, exported, inputs) for inputs in (one_row, *model.examples))
         del exported  # it may hold the file open
     show(f"Saved {args.out}. Its logits are within {difference:.1e} of the model's.")
+    if model.multilabel:
+        show("A sample gets each label whose logit is above 0, or above 0.5 if the model ends in a sigmoid.")
     if isinstance(network, _Deciding):
-        show(f"Its outputs are {', '.join(export_formats.OUTPUTS)}. The class is that of the highest logit.")
+        decision = "" if model.multilabel else " The class is that of the highest logit."
+        show(f"Its outputs are {', '.join(export_formats.OUTPUTS)}.{decision}")
     elif model.rule and not args.decisions:
         show("It returns the logits alone. `--decisions true` adds calibrated probabilities and the cases to refer.")
 
@@ -127,7 +133,7 @@ def _overrides_among(arguments: Sequence[str]) -> list[int]:
     """Return the places of the arguments that belong to the config, such as `--data.batch_size 64`."""
     places = []
     for k, argument in enumerate(arguments):
-        if re.match(r"--(model|data|trainer|fax|selmix|seed_everything|weights_only|\w+_key)\b", argument):
+        if re.match(r"--(model|data|trainer|fax|selmix|seed_everything|weights_only|multilabel|\w+_key)\b", argument):
             places += [k] if "=" in argument or k + 1 == len(arguments) else [k, k + 1]
     return places
 
@@ -154,7 +160,7 @@ def _from_images(model: trained.Trained) -> _Exportable:
         "divide by 255, as float32 of shape (batch, 3, image_size, image_size); the model normalises it itself",
     ]
     preprocessing = {"image_size": size, "resize": model.resize, "steps": steps, "covariate_size": model.covariate_size}
-    return _Exportable(model.network, [inputs], model.class_names, preprocessing, model.rule)
+    return _Exportable(model.network, [inputs], model.class_names, preprocessing, model.rule, model.multilabel)
 
 
 @contextmanager
@@ -174,7 +180,9 @@ def _from_config(arguments: list[str], args: Any) -> Iterator[_Exportable]:
         network, examples = find_network(runner, loader)
         names = runner.layout.class_names or class_names_of(None, cli.data, getattr(loader, "dataset", None))
         steps = [f"prepare {', '.join(examples[0])} as the held-out data of {type(runner.data).__name__} is prepared"]
-        yield _Exportable(network.eval(), examples, names, {"steps": steps}, rule_in(cli.checkpoint))
+        yield _Exportable(
+            network.eval(), examples, names, {"steps": steps}, rule_in(cli.checkpoint), bool(runner.multilabel)
+        )
 
 
 @torch.no_grad()

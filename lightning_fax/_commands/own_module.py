@@ -93,7 +93,8 @@ def _call_behind(read: Read, calls: list[_Call], runner: Runner) -> tuple[_Call,
         inputs: dict[str, Tensor] = {}
         _replaced({**call.args, **call.kwargs}, inputs.setdefault)
         inputs = {name: x for name, x in inputs.items() if not (x.shape == labels.shape and _are_equal(x, labels))}
-        if not inputs or not any(_are_equal(call.output, logits) for logits in (read.logits, read.logits[:, 1:])):
+        forms = (read.logits, read.logits.sigmoid() if runner.gives_probabilities else read.logits[:, 1:])
+        if not inputs or not any(_are_equal(call.output, logits) for logits in forms):
             continue
         changed = [name for name, x in inputs.items() if not any(_are_equal(x, field) for field in in_batch)]
         if changed and call.module is runner.model:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_fax._analysis.ranking import interval_of
+from lightning_fax._analysis.estimates import interval_of
+from lightning_fax._analysis.reports import Scores, score_rows
+from lightning_fax._analysis.rule import rule_in
 from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import TOKENIZER_HELP, WorstMistakes, examples, focusing_of
@@ -21,6 +23,7 @@ from lightning_fax._render.page import Page
 from lightning_fax.objectives import Objective
 
 _EXAMPLE = "lightning-fax report --config train.yaml --ckpt_path trained.ckpt --out report.html"
+_OPTIMISTIC = "If this checkpoint was chosen or tuned on the validation data, these scores are optimistic."
 _DATA = {"test": "test data", "val": "validation data"}
 
 
@@ -44,21 +47,33 @@ def main(arguments: Sequence[str]) -> None:
             raise UsageError(f"There is no {cli.config['split'] or 'test or val'} data. Give the config's `data` some.")
         objective = cli.objective(loader)
         vocabulary = Vocabulary.of(cli.config["tokenizer"], unwrapped(cli.data), cli.model)
+        intervals = []
+
+        def scoring(*rows: Any, **options: Any) -> Scores:
+            found = score_rows(*rows, **options, test=split == "test")
+            intervals.append(interval_of(*rows, **options))
+            return found
+
         with running(cli.model, cli.trainer, cli.data) as runner:
             mistakes = WorstMistakes(loader, runner.layout, cli.config["thumbnails"], vocabulary)
-            scores = scores_of(runner, loader, objective, runner.layout.class_names, each=mistakes)
+            scores = scores_of(runner, loader, objective, runner.layout.class_names, each=mistakes, scoring=scoring)
         views = _views(cli, [name for name in ("test", "val") if name in (split, "val")], objective)
     show(scores)
-    data = _DATA[split]
+    data, notes = _DATA[split], [_OPTIMISTIC] * (split == "val")
+    if (rule := rule_in(cli.checkpoint)) and rule.about["refer"]:
+        notes.append(
+            f"This checkpoint's rule refers about {100 * rule.about['refer']:g}% of the cases to a person. These "
+            "scores count all cases, also those, so they differ from what `compare` showed for the rest."
+        )
+        show(notes[-1])
     page = Page(
         f"Report on {Path(cli.config['ckpt_path']).name}",
         scores.to_dict(),
         data,
-        interval=interval_of(objective, scores),
+        interval=intervals[0],
         warnings=[f"Not met: {unmet}."] if (unmet := scores._unmet()) else [],
         thin=scores._thin_support(),
-        notes=["If this checkpoint was chosen or tuned on the validation data, these scores are optimistic."]
-        * (split == "val"),
+        notes=notes,
         mistakes=mistakes.found(),
         **views,
     )

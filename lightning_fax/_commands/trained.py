@@ -27,6 +27,7 @@ class Trained:
     resize: str
     covariate_size: int
     rule: Rule | None
+    multilabel: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser, **of_checkpoint: Any) -> None:
@@ -78,7 +79,7 @@ def load(file: AnyPath, image_size: int | None = None, resize: str | None = None
             f"This {model.architecture} takes no images of {size} pixels. Change `--image_size`."
         ) from error
     names, resize = list(stored["class_names"]), resize or model._resize
-    return Trained(model.network, names, size, resize, model.covariate_size, rule_in(checkpoint))
+    return Trained(model.network, names, size, resize, model.covariate_size, rule_in(checkpoint), model.multilabel)
 
 
 def _trained_size(checkpoint: dict[str, Any], path: Path) -> int:

@@ -29,6 +29,7 @@ class Layout:
     group_names: tuple[str, ...] | None = None
     overlapping_groups: bool = False
     keep_together: Any = dataclasses.field(default=None, compare=False)  # a key, or values in the form of `groups`
+    multilabel: bool | None = None  # whether a sample has several labels; None leaves it to the targets
 
     @property
     def unit_key(self) -> Key | None:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.logits import same_predictions
 from lightning_fax._extract.explaining import Probe, probe
 from lightning_fax._extract.head import Head, linear_layers
 from lightning_fax._lightning.changes import Changes
@@ -106,7 +105,7 @@ class Applier:
             cause = "gets other weights from a validation hook, which would replace the new ones"
         elif not _near(_outputs(after), features):
             cause = "is not the whole classifier: its weights also serve elsewhere, so new ones change the features"
-        elif not same_predictions(found.logits(features), after.logits, half=after.half):
+        elif not after.agrees(found.logits(features), after.logits):
             cause = "is not the whole classifier: its logits are changed afterwards, so other classes are predicted"
         else:
             return
@@ -123,8 +122,8 @@ class Applier:
                 with Changes() as changes:
                     changes.overwrite(bias, self._start[name] + step)
                     after = self._probe(model)
-                    gain, error = _response(offsets, before, after.logits.float(), after.half)
-                    if error <= 1 and same_predictions(before + offsets, after.logits, half=after.half):
+                    gain, error = _response(offsets, before, after)
+                    if error <= 1 and after.agrees(before + offsets, after.logits):
                         changes.pop_all()
                         return
                 if abs(gain) < 1e-3:
@@ -150,14 +149,17 @@ def _near(found: Tensor, seen: Tensor) -> bool:
     return found.shape == seen.shape and bool((found - seen).norm() <= allowed)
 
 
-def _response(offsets: Tensor, before: Tensor, after: Tensor, half: bool) -> tuple[float, float]:
+def _response(offsets: Tensor, before: Tensor, after: Probe) -> tuple[float, float]:
     """Return by what multiple of ``offsets`` the logits moved, and how far from ``offsets``, where 1 is the limit.
 
-    What all classes of a row share does not count, and neither do classes that are switched off with minus infinity.
+    Classes that are switched off with minus infinity do not count. With one class a sample, neither does what all
+    classes of a row share.
     """
     live = before.isfinite().all(0)
-    moved, wanted = (v - v.mean(-1, keepdim=True) for v in ((after - before)[:, live], offsets[live]))
+    moved, wanted = (after.logits.float() - before)[:, live], offsets[live]
+    if not after.multilabel:
+        moved, wanted = (values - values.mean(-1, keepdim=True) for values in (moved, wanted))
     wanted = wanted.expand_as(moved)
-    allowed = 0.02 * wanted.norm() + (2**-7 if half else 1e-5) * (before[:, live].norm() + wanted.norm())
+    allowed = 0.02 * wanted.norm() + (2**-7 if after.half else 1e-5) * (before[:, live].norm() + wanted.norm())
     gain = (moved * wanted).sum() / wanted.square().sum()
     return float(gain.nan_to_num(0, 0, 0)), float((moved - wanted).norm() / allowed)

@@ -106,7 +106,7 @@ class AuditExtraction(Extraction):
         def predict(batches: Iterable[Any]) -> Tensor:
             found = []
             for read in runner.read(batches, keep_ignored=True, ready=True):
-                found.append(predicted_classes(read.logits))
+                found.append(predicted_classes(read.logits, read.labels.ndim == 2))
                 progress(len(read.logits))
             return torch.cat(found)
 
@@ -141,7 +141,7 @@ class AuditExtraction(Extraction):
                     found.descriptions.setdefault(inputs, []).extend(inputs.descriptions(batch))
         found.size += size
         if split != "test" and (self._has_own_parts or any(inputs.tried for inputs in self.inputs)):
-            self._pool.add(batch, predicted_classes(read.logits))
+            self._pool.add(batch, predicted_classes(read.logits, read.labels.ndim == 2))
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[Runner, Reader]]:

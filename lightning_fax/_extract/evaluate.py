@@ -16,8 +16,8 @@ from lightning_fax._analysis.outputs import unit_numbers
 from lightning_fax._analysis.reports import Scores, score, score_rows
 from lightning_fax._core import fields, limits
 from lightning_fax._core.checks import UsageError
-from lightning_fax._core.groups import grouping, in_order, numbered, require
-from lightning_fax._core.logits import PROBABILITIES, like_probabilities, predictions
+from lightning_fax._core.groups import check_number, grouping, in_order, numbered, require
+from lightning_fax._core.logits import PROBABILITIES, like_probabilities
 from lightning_fax._core.tables import join_truncated
 from lightning_fax._extract.labels import check_same_classes, class_names_of, configured_names
 from lightning_fax._extract.row_values import RowValues, by_split
@@ -27,6 +27,7 @@ from lightning_fax._lightning.wrapper import layout_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import check_groups, with_group_names
 from lightning_fax.objectives._constrained import as_objective
+from lightning_fax.objectives._multilabel import check_multilabel
 
 _FEWER_CLASSES = (
     "The data set lists {} classes, and the model has {}. If a class's folder is missing, the later labels have "
@@ -51,6 +52,7 @@ def evaluate(
     drop_keys: int | str | Sequence[int | str] = (),
     keep_together: Any = None,
     overlapping_groups: bool = False,
+    multilabel: bool | None = None,
 ) -> Scores:
     """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
 
@@ -78,6 +80,8 @@ def evaluate(
             a wrapper's, or the data set's ``keep_together``.
         overlapping_groups: Whether a sample may be in several groups, or in none. The groups' field then holds a flag
             for each group, and a data set's ``groups`` may also list each sample's groups by name.
+        multilabel: Whether a sample has several labels. By default, it has if the targets are rows of 0 and 1 that do
+            not each sum to 1. A label counts as given where its logit is above 0, and NaN or -1 marks an unknown one.
 
     Returns:
         The objective's value, each class's recall and precision with intervals, and a verdict on each constraint.
@@ -103,6 +107,8 @@ def evaluate(
         layout = replace(layout, keep_together=by_split(keep_together))
     if overlapping_groups:
         layout = replace(layout, overlapping_groups=True)
+    if multilabel is not None:
+        layout = replace(layout, multilabel=multilabel)
     if group_key is not None or group_names is not None:
         given = grouping(group_key, None, group_names)
         layout = (
@@ -130,22 +136,33 @@ def scores_of(
     names: Sequence[str] | None,
     view: View | None = None,
     each: Callable[[Read], None] | None = None,
+    scoring: Callable[..., Scores] | None = None,
 ) -> Scores:
-    """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names."""
-    counts, squashed = Counts(samples=limits.size_of(loader)), True
+    """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names.
+
+    ``scoring`` takes the place of ``score_rows``, for a caller that needs the rows too.
+    """
+    counts, squashed, several = Counts(samples=limits.size_of(loader)), True, False
     key, dataset = runner.layout.unit_key, getattr(loader, "dataset", None)
     values = RowValues(runner.layout, runner.data, loader, None if key is None else "test")  # which may lack the field
-    rows: list[tuple[Tensor, Tensor, list[str]]] = []  # kept only where rows belong together
+    rows: list[tuple[Tensor, Tensor, list[str]]] = []  # kept only where the counts do not suffice
     for read in runner.read(loader, "Evaluating", view):
         if each:
             each(read)
         check_groups(objective, read.groups is not None)
-        counts.add(read.labels, read.logits, groups=read.groups)
-        squashed = squashed and like_probabilities(read.logits)
+        if several := read.labels.ndim == 2:
+            check_multilabel(objective)
+        else:
+            counts.add(read.labels, read.logits, groups=read.groups)
+        squashed = squashed and not several and like_probabilities(read.logits)
         if values.units is not None:
             values(read)
-            rows.append((read.labels, predictions(read.logits).cpu(), read.groups or []))
-    size = counts.confusion.shape[-1]
+        if several or scoring or values.units is not None:
+            rows.append((read.labels, read.predicted, read.groups or []))
+    size = rows[0][0].shape[1] if several else counts.confusion.shape[-1]
+    if several:
+        counts.group_names = tuple({group for *_, groups in rows for group in groups})
+        check_number(len(counts.group_names), limits.size_of(loader))
     if (names := runner.layout.class_names if names is None else names) is None:
         names = _class_names(size, runner.data, dataset) or configured_names(runner.model, size)
     else:
@@ -156,17 +173,17 @@ def scores_of(
         )
     if key is not None and values.units is None:
         warnings.warn(f"The batches have no field {key!r}, so the intervals take each row alone.", stacklevel=3)
-    counts.arrange(in_order(counts.group_names, runner.layout))
-    bound = with_group_names(objective.bind(class_names=names), counts.group_names)
-    if values.units:
+    counts.arrange(group_names := in_order(counts.group_names, runner.layout))
+    bound = with_group_names(objective.bind(class_names=names), group_names)
+    if rows and (several or scoring or values.units):
         labels, predicted, groups = zip(*rows, strict=True)
-        scores = score_rows(
+        scores = (scoring or score_rows)(
             bound,
             torch.cat(labels),
             torch.cat(predicted),
             size,
-            groups=numbered([*chain(*groups)], counts.group_names) if counts.group_names else None,
-            num_groups=len(counts.group_names) or 1,
+            groups=numbered([*chain(*groups)], group_names) if group_names else None,
+            num_groups=len(group_names) or 1,
             units=unit_numbers(values.units),
         )
     else:

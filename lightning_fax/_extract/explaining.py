@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_fax._analysis.head_weights import HeadWeights
+from lightning_fax._analysis.outputs import Outputs
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.logits import same_predictions
 from lightning_fax._extract.head import Head, HeadProblem, find_head, linear_layers
@@ -29,6 +30,11 @@ class Probe(NamedTuple):
     trainer: Trainer
     half: bool  # whether the model computes in 16 bits
     swapped: bool  # whether a validation hook gave the head other weights than it has outside validation
+    multilabel: bool
+
+    def agrees(self, expected: Tensor, logits: Tensor) -> bool:
+        """Return whether this model would predict the same from both sets of logits, apart from near ties."""
+        return same_predictions(expected, logits, half=self.half, multilabel=self.multilabel)
 
 
 def probe(run: Callable[..., Any], model: nn.Module, head: Head | None, batches: list[Any]) -> Probe:
@@ -41,7 +47,8 @@ def probe(run: Callable[..., Any], model: nn.Module, head: Head | None, batches:
         swapped = any(not torch.equal(value, outside[name].to(value)) for name, value in inside.items())
         half = bool(half_precision(runner.trainer)) or any(p.element_size() == 2 for p in model.parameters())
     features = torch.cat([read.features.cpu() for read in reads]) if head else None
-    return Probe(torch.cat([read.logits.cpu() for read in reads]), features, runner.trainer, half, swapped)
+    logits = torch.cat([read.logits.cpu() for read in reads])
+    return Probe(logits, features, runner.trainer, half, swapped, reads[0].labels.ndim == 2)
 
 
 def head_weights(head: Head, trainer: Trainer) -> HeadWeights:
@@ -54,10 +61,12 @@ def head_weights(head: Head, trainer: Trainer) -> HeadWeights:
     return HeadWeights(wide, None, weight.dtype, half).holding(weight, head.layer.bias)
 
 
-def explains(head: Head, features: Tensor, logits: Tensor, trainer: Trainer) -> bool:
-    """Return whether the head predicts from ``features`` the classes that ``logits`` do, apart from near ties."""
+def explains(head: Head, outputs: Outputs, trainer: Trainer) -> bool:
+    """Return whether the head predicts from the features the classes that the logits do, apart from near ties."""
+    assert outputs.features is not None and outputs.logits is not None
     weights = head_weights(head, trainer)
-    return same_predictions(weights.logits(features), logits, half=weights.half is not None)
+    own = weights.logits(outputs.features)
+    return same_predictions(own, outputs.logits, half=weights.half is not None, multilabel=outputs.multilabel)
 
 
 def find_explaining_head(
@@ -113,7 +122,7 @@ def _checked(head: Head, run: Callable[..., Any], batches: list[Any], real: Tens
     if found.swapped:
         raise head.problem("gets other weights from a validation hook, such as averaged ones")
     own = head_weights(head, found.trainer).logits(found.features)
-    if not same_predictions(own, real if must_match else found.logits, half=found.half):
+    if not found.agrees(own, real if must_match else found.logits):
         raise head.not_linear()
     if must_match and not _follows(own, real.float(), found.half):
         raise head.not_linear()

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from lightning_fax._analysis.head_weights import HeadWeights
 from lightning_fax._analysis.outputs import Outputs, check_not_probability
+from lightning_fax._analysis.rule import margins
 from lightning_fax._analysis.splits import NOT_SCORED, Splits, ignored_note
-from lightning_fax._core import groups, limits
+from lightning_fax._core import groups, limits, multilabel
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.logits import is_counted, labels_of
 from lightning_fax._extract.applying import Applier
@@ -85,8 +86,12 @@ class Extraction:
 
     def find_head(self, name: str | None, pool_size: int = 0, with_training: bool = True) -> None:
         """Find the head from the first batches, and refuse at once if its features would not fit in memory."""
+        several, loader = multilabel.declared(self.layout, self.data), self.loaders["val"]
         with seeded(0):
-            batches = list(() if self.loaders["val"] is None else itertools.islice(self.loaders["val"], _FIRST_BATCHES))
+            found, rest = multilabel.look_ahead(self.layout, () if loader is None else loader)
+            batches = list(itertools.islice(rest, _FIRST_BATCHES))
+        if several is None and found:
+            self._settle_multilabel(True)
         if not batches:
             raise UsageError("The choice is made on validation data, but the validation loader gave no batch.")
         self.head, self.no_head = find_explaining_head(self.model, name, self.run, batches)
@@ -102,7 +107,7 @@ class Extraction:
 
     def weights(self) -> HeadWeights | None:
         """Return the head's weights, on the Trainer's device and rounding as its precision does."""
-        return self.head and head_weights(self.head, self.trainer)
+        return head_weights(self.head, self.trainer) if self.head else None
 
     def validation(self, each: Watcher | None = None) -> Splits:
         """With a focus, the rows are swapped, and those as they are become ``full``."""
@@ -113,11 +118,14 @@ class Extraction:
         full = views[0]
         if full.logits is None:
             raise UsageError("The choice is made on validation data, but it has no labelled rows.")
-        check_not_probability(full.logits)
+        self._settle_multilabel(full.multilabel)
+        if not full.multilabel:
+            check_not_probability(full.logits)
         self._check_head(views)
         groups.require(self.layout, full.groups)
         size = full.logits.shape[1]
         splits = Splits.of(views[-1], size, self._class_names(size), self.layout)
+        splits = replace(splits, from_probabilities=bool(runner.gives_probabilities))
         return _noting_ignored(splits.with_full(full) if swap else splits, reader, "val")
 
     def with_training(self, splits: Splits, use_groups: bool, each: Watcher | None = None) -> Splits:
@@ -135,7 +143,9 @@ class Extraction:
         """Add the training data's class counts. The model does not run, and no sample loads if the labels are known."""
         with self.run(self.model) as runner:
             labels = training_labels(runner, self.loaders["train"], given)
-        return splits.with_training(Outputs(labels.where(is_counted(labels, self._ignored_labels), -1)), False)
+        if not splits.multilabel:
+            labels = labels.where(is_counted(labels, self._ignored_labels), -1)
+        return splits.with_training(Outputs(labels, multilabel=splits.multilabel), False)
 
     def with_pool(self, splits: Splits, size: int, batches_of: Callable[[Tensor], Iterable[Any]]) -> Splits:
         """Add the features of an unlabeled pool, whose batches have stand-in labels."""
@@ -170,7 +180,7 @@ class Extraction:
         with seeded(0):
             probes = list(itertools.islice(plan.loader, _FIRST_BATCHES))
             if plan.indices is not None and split.index is not None:
-                leads = (head.logits_of(split).topk(2).values.diff().abs()[:, 0] for head in heads.values())
+                leads = (margins(head.logits_of(split), splits.multilabel) for head in heads.values())
                 nearest = split.index[torch.cat([lead.argsort()[:_NEAREST_ROWS] for lead in leads])].unique()
                 probes += batches_at(plan.loader, (rows.tolist() for rows in nearest.split(len(plan.indices[0]))))
         return Applier(self.model, self.head, heads, self.run, probes)
@@ -181,7 +191,7 @@ class Extraction:
             loader, done = self.passes[split].loader, 0
             swap = self._focusing.swapper(loader, runner.transferred) if self._focusing and split == "val" else None
             for batch in map(runner.transferred, Reader(runner).plan(loader, split).batches):
-                labels = labels_of(self.layout.targets(batch)).cpu()
+                labels = labels_of(self.layout.targets(batch), self.layout.multilabel).cpu()
                 kept = is_counted(labels, self._ignored_labels)
                 rows = slice(done, done := done + int(kept.sum()))
                 yield Read(labels[kept], logits[rows], None, swap(batch) if swap else batch, kept=kept)
@@ -196,6 +206,11 @@ class Extraction:
             yield runner, Reader(runner, self.shared)
             self._ignored_labels |= runner.ignored_labels
 
+    def _settle_multilabel(self, several: bool) -> None:
+        """Make every later pass read the targets as the validation data's were read."""
+        self.layout = replace(self.layout, multilabel=several)
+        self.run = partial(self.run, layout=self.layout)
+
     def _loader(self, split: str) -> Any:
         loaders = getattr(self.data, f"{split}_dataloader")() if self.has(split) else None
         return None if loaders is None else first_of(loaders)
@@ -203,7 +218,7 @@ class Extraction:
     def _check_head(self, views: list[Outputs]) -> None:
         """A head must explain the output on every validation row. Otherwise only the logits are kept."""
         head = self.head
-        if head is None or all(explains(head, view.features, view.logits, self.trainer) for view in views):
+        if head is None or all(explains(head, view, self.trainer) for view in views):
             return
         if self._is_named:
             raise head.not_linear()

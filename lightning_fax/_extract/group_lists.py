@@ -70,8 +70,10 @@ def collates_in_order(layout: fields.Layout, loader: Any) -> bool:
             drawn = torch.randint(len(loader.dataset), (_PROBED,), generator=draws.generator("order"))
             samples = fetch(loader.dataset, drawn.tolist())
             together, *alone = (
-                labels_of(layout.targets(loader.collate_fn(part))) for part in (list(samples), *([s] for s in samples))
+                layout.targets(loader.collate_fn(part)) for part in (list(samples), *([s] for s in samples))
             )
+            several = labels_of(together, None).ndim == 2
+            together, *alone = (labels_of(targets, several) for targets in (together, *alone))
             return torch.equal(together, torch.cat(alone))
     return True
 

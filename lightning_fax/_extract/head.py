@@ -41,7 +41,7 @@ class Head:
         )
         return self.problem("is not called on this batch", way_out)
 
-    def not_linear(self) -> UsageError:
+    def not_linear(self) -> HeadProblem:
         return self.problem(
             "is not the whole classifier: the logits are changed afterwards, in `validation_step` or by another "
             "layer, a low-rank adapter or a cosine head",
@@ -67,7 +67,7 @@ class Head:
                 "It needs one feature row for each sample, so pool before the head, and call it once a view.",
             )
 
-    def problem(self, cause: str, way_out: str = "") -> UsageError:
+    def problem(self, cause: str, way_out: str = "") -> HeadProblem:
         error = HeadProblem(f"The head {self.name!r} {cause}. {way_out}{' ' if way_out else ''}{_choose(self.model)}")
         error.name, error.cause = self.name, cause
         return error

@@ -12,20 +12,21 @@ from lightning_fax._core.fields import Key
 from lightning_fax._core.logits import labels_of
 
 
-def exposed_labels(dataset: Any, key: Key) -> Tensor | None:
+def exposed_labels(dataset: Any, key: Key, multilabel: bool | None = False) -> Tensor | None:
     """Return every sample's label, or None where the data set does not show them."""
     if is_plain(dataset, Subset):
-        labels = exposed_labels(dataset.dataset, key)
+        labels = exposed_labels(dataset.dataset, key, multilabel)
         return None if labels is None else labels[torch.as_tensor(dataset.indices, dtype=torch.long)]
     if is_plain(dataset, ConcatDataset):
-        parts = [exposed_labels(part, key) for part in dataset.datasets]
+        parts = [exposed_labels(part, key, multilabel) for part in dataset.datasets]
         return None if any(part is None for part in parts) else torch.cat([p for p in parts if p is not None])
     if is_plain(dataset, TensorDataset):
-        return labels_of(dataset.tensors[key]) if key in range(-len(dataset.tensors), len(dataset.tensors)) else None
+        has_key = key in range(-len(dataset.tensors), len(dataset.tensors))
+        return labels_of(dataset.tensors[key], multilabel) if has_key else None
     if isinstance(key, int) and key not in (1, -1):  # `targets` would be some other field
         return None
     try:
-        return _from_attribute(dataset)
+        return _from_attribute(dataset, multilabel)
     except UsageError:  # such as names, which the data set turns into indices as it loads
         return None
 
@@ -78,12 +79,14 @@ def _parts(dataset: Any) -> list[Any]:
     return dataset.datasets if is_plain(dataset, ConcatDataset) else []
 
 
-def _from_attribute(dataset: Any) -> Tensor | None:
+def _from_attribute(dataset: Any, multilabel: bool | None) -> Tensor | None:
     for attribute in ("targets", "labels"):
         values = getattr(dataset, attribute, None)
         if values is not None and hasattr(values, "__len__") and len(values) == len(dataset):
-            labels = labels_of(values)
+            labels = labels_of(values, multilabel)
             if (transform := getattr(dataset, "target_transform", None)) is not None:
+                if labels.ndim == 2:
+                    return None
                 distinct, positions = labels.unique(return_inverse=True)
                 labels = labels_of(torch.stack([torch.as_tensor(transform(k)) for k in distinct.tolist()]))[positions]
             return labels

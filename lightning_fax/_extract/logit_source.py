@@ -129,9 +129,15 @@ def _our_losses(trace: StepTrace, labels: Tensor) -> list[Seen]:
     found = []
     for seen in trace.losses:
         with suppress(UsageError):
-            if seen.targets is not None and torch.equal(labels_of(torch.atleast_1d(seen.targets)).cpu(), labels):
+            given = None if seen.targets is None else labels_of(torch.atleast_1d(seen.targets), labels.ndim == 2).cpu()
+            if given is not None and given.shape == labels.shape and _agree(given, labels):
                 found.append(seen)
     return found
+
+
+def _agree(given: Tensor, labels: Tensor) -> bool:
+    """A step may fill in the unknown ones among several labels a sample, before it masks their loss."""
+    return bool(((given == labels) | ((labels < 0) & (labels.ndim == 2))).all())
 
 
 def _check_head(trace: StepTrace, head: Head, labels: Tensor) -> None:

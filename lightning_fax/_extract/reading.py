@@ -125,9 +125,8 @@ class Reader:
         if full.features is None or focused.features is None:
             return full
         features = mirrored(full.features, focused.features, focusing.mirror_scale)
-        return Outputs(
-            torch.as_tensor(full.labels).repeat(2), features=features, groups=full.groups and full.groups * 2
-        )
+        labels = torch.cat([torch.as_tensor(full.labels)] * 2)
+        return Outputs(labels, features=features, groups=full.groups and full.groups * 2, multilabel=full.multilabel)
 
     def mine(self, items: Tensor) -> Tensor:
         """Return this rank's share."""
@@ -183,13 +182,14 @@ class Reader:
 def training_labels(runner: Runner, loader: Any, given: Any = None) -> Tensor:
     """Return the labels of the training rows. The model does not run, and no sample loads if the labels are known."""
     plan, key = Reader(runner).plan(loader, "train"), runner.layout.target_keys[0]
-    known = exposed_labels(getattr(loader, "dataset", None), key) if given is None else labels_of(given)
+    several, dataset = bool(runner.multilabel), getattr(loader, "dataset", None)
+    known = exposed_labels(dataset, key, several) if given is None else labels_of(given, several)
     if known is not None and plan.indices is not None and not has_transfer_hooks(runner.trainer, runner.data):
         return known.cpu()[list(itertools.chain(*plan.indices))]
     found, most = [], MOST_STREAMED if plan.indices is None else math.inf
     with seeded(0):
         for batch in runner.progress(plan.batches, "Training labels"):
-            found.append(labels_of(runner.layout.targets(runner.transferred(batch))).cpu())
+            found.append(labels_of(runner.layout.targets(runner.transferred(batch)), several).cpu())
             if (most := most - len(found[-1])) <= 0:
                 break
     return torch.cat(found)
@@ -206,10 +206,10 @@ class _Rows(NamedTuple):
     def part(self, start: int, size: int) -> "_Rows":
         """A view of a tensor would be pickled with all of its storage, so this copies."""
         cut: list[Any] = [None if values is None else values[start : start + size] for values in self]
-        return _Rows(*(values.clone() if isinstance(values, Tensor) else values for values in cut))
+        return _Rows._make(values.clone() if isinstance(values, Tensor) else values for values in cut)
 
     def outputs(self) -> Outputs:
-        outputs = Outputs(self.labels, logits=self.logits, features=self.features)
+        outputs = Outputs(self.labels, logits=self.logits, features=self.features, multilabel=self.labels.ndim == 2)
         outputs.groups, outputs.keep_together, outputs._index = self.groups, self.units, self.places
         return outputs
 

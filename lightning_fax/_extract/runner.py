@@ -20,10 +20,18 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_fax._core import fields
+from lightning_fax._core import fields, multilabel
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.groups import of_batch
-from lightning_fax._core.logits import PASS_FORWARD, by_class, in_range, is_counted, labels_of, logits_field
+from lightning_fax._core.logits import (
+    PASS_FORWARD,
+    by_class,
+    in_range,
+    is_counted,
+    labels_of,
+    logits_field,
+    predictions,
+)
 from lightning_fax._extract.group_lists import by_batch
 from lightning_fax._extract.head import Head
 from lightning_fax._extract.logit_source import NoLogits
@@ -50,6 +58,11 @@ class Read(NamedTuple):
     batch: Any
     groups: list[str] | None = None
     kept: Tensor | None = None
+
+    @property
+    def predicted(self) -> Tensor:
+        """Each row's predicted class, or its flags where a sample has several labels, on the host."""
+        return predictions(self.logits, self.labels.ndim == 2).cpu()
 
     def only(self, kept: Tensor) -> "Read":
         if kept.all():
@@ -105,6 +118,9 @@ class Runner:
         self._stage = next((name for name in stages if overrides(trainer.lightning_module, f"{name}_step")), None)
         self._of_step, self._of_call = StepLogits(model, head, changes), StepLogits(model, head, changes)
         self._num_classes = head.num_classes if head else None
+        # Where these are None, the first batches settle them. The second is only for several labels a sample.
+        self.multilabel = multilabel.declared(layout, unwrapped(data))
+        self.gives_probabilities: bool | None = None
 
     @property
     def ignored_labels(self) -> frozenset[int]:
@@ -145,11 +161,16 @@ class Runner:
         ignored: frozenset[int] = frozenset()
         with isolate_rng():
             stage = self._start(batches)
-            for index, batch in enumerate(self.progress(batches, title)):
+            shown_batches = self.progress(batches, title)
+            if self.multilabel is None:
+                several, shown_batches = multilabel.look_ahead(self.layout, shown_batches)
+                self.multilabel = several or None
+            for index, batch in enumerate(shown_batches):
                 with torch.no_grad():
                     batch = move_data_to_device(batch, device) if ready else self.transferred(batch)
                     batch = view(batch) if view else batch
-                    labels = labels_of(self.layout.targets(batch)).cpu()
+                    labels = labels_of(self.layout.targets(batch), self.multilabel).cpu()
+                    self.multilabel = bool(self.multilabel) or labels.ndim == 2
                     names = of_batch(self.layout, batch, groups)
                     shown, valid = self._with_valid_labels(batch, labels)
                     with self.trainer.precision_plugin.forward_context():
@@ -157,10 +178,11 @@ class Runner:
                         stage = stage if found else None
                         logits, features = found or self._by_call(shown, valid)
                 self._num_classes = self._num_classes or logits.shape[1]
-                read = Read(labels, by_class(logits, len(labels), self._num_classes), features, batch, names)
+                logits = by_class(logits, len(labels), self._num_classes)
+                read = Read(labels, self._label_logits(logits) if labels.ndim == 2 else logits, features, batch, names)
                 if not keep_ignored:
                     ignored = self.ignored_labels if index == 0 else ignored
-                    seen.update(labels.tolist())
+                    seen.update(labels.tolist() if labels.ndim == 1 else ())
                     read = read.only(is_counted(labels, ignored))
                     in_range(read.labels, self._num_classes)
                 yield read
@@ -171,10 +193,21 @@ class Runner:
                 "to leave out. Number the classes from 0 in the data."
             )
 
+    def _label_logits(self, outputs: Tensor) -> Tensor:
+        """Undo the sigmoid of a model with several labels a sample, if it ends in one."""
+        if self.gives_probabilities is None:
+            self.gives_probabilities = multilabel.are_probabilities(outputs)
+        return multilabel.from_probabilities(outputs) if self.gives_probabilities else outputs
+
     def _with_valid_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Tensor]:
         """Give every row some class, so that the step neither fails on an ignored label nor drops its row."""
         valid, targets = labels.clamp(0, self._num_classes and self._num_classes - 1), self.layout.targets(batch)
-        if torch.equal(valid, labels) or not isinstance(targets, Tensor) or targets.numel() != len(labels):
+        if (
+            labels.ndim == 2
+            or torch.equal(valid, labels)
+            or not isinstance(targets, Tensor)
+            or targets.numel() != len(labels)
+        ):
             return batch, labels
         return fields.replace(batch, {self.layout.target_keys[0]: valid.to(targets).view_as(targets)}), valid
 

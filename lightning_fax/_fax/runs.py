@@ -157,7 +157,7 @@ class RunPlan:
             return described(settings)
         samples, labels = None, None
         with suppress(Exception):  # a data set may be indexed by other keys than numbers, or need a worker's set-up
-            labels = exposed_labels(loader.dataset, self.scoring.batch_layout.target_keys[0])
+            labels = exposed_labels(loader.dataset, self.scoring.batch_layout.target_keys[0], None)
             samples = fetch(loader.dataset, torch.linspace(0, size - 1, _COMPARED_SAMPLES).long().tolist())
         sampler = type(loader.sampler), getattr(loader.sampler, "weights", None), reachable_indices(loader)
         return described([settings, size, sampler, labels, samples])

@@ -28,6 +28,10 @@ class Reliance(NamedTuple):
     def of(cls, before: Tensor, after: Tensor) -> "Reliance":
         if len(before) == 0:
             return cls(0, 0.0, 0.0)
+        if before.ndim == 2:  # several labels a sample: the shares are of the labels that either view gives
+            old, new = before.double().mean(0), after.double().mean(0)
+            given, changed = float((old + new).sum()) or 1.0, float((before != after).sum()) / len(before)
+            return cls(len(before), changed / given, float((old + new - 2 * old * new).sum()) / given)
         size = int(max(before.max(), after.max())) + 1
         old, new = (found.bincount(minlength=size).double() / len(found) for found in (before, after))
         return cls(len(before), float((before != after).double().mean()), 1 - float(old @ new))
@@ -56,7 +60,8 @@ class ViewScores(dict[str, Scores]):
             ]
             for name, scores in self.items()
         ]
-        return "\n".join([table(["inputs", title, "worst class", "predictions changed"], rows), *self._verdict()])
+        worst = "worst label" if next(iter(self.values())).multilabel else "worst class"
+        return "\n".join([table(["inputs", title, worst, "predictions changed"], rows), *self._verdict()])
 
     def _verdict(self) -> list[str]:
         lines, view = [], "swapped" if "swapped" in self else "focused"

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from lightning_fax._analysis.reports import Scores
 from lightning_fax._core import draws
 from lightning_fax._core.checks import UsageError, choice, fraction
-from lightning_fax._core.logits import predictions
 from lightning_fax._core.rows import count, tensors_in
 from lightning_fax._extract.evaluate import scores_of
 from lightning_fax._extract.row_values import RowValues
@@ -101,7 +100,7 @@ def evaluate_focus(
     changed, reliance = {}, {}
     for name, view in found.items():
         if full is not None and name != "full" and torch.equal(view.labels, full.labels):
-            changed[name] = float((view.predicted != full.predicted).double().mean())
+            changed[name] = Reliance.of(full.predicted, view.predicted).changed
             reliance[name] = Reliance.of(full.predicted[view.altered], view.predicted[view.altered])
     return ViewScores({name: view.scores for name, view in found.items()}, changed, reliance)
 
@@ -125,7 +124,7 @@ def scored(
     def keep(read: Read) -> None:
         values(read)
         labels.append(read.labels)
-        predicted.append(predictions(read.logits).cpu())
+        predicted.append(read.predicted)
         groups.extend(read.groups or ())
         if name == "full":
             altered.append(torch.zeros(len(read.labels), dtype=torch.bool))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _WIDTH = 110
 _COLUMNS = {"accuracy": "accuracy", "min_recall": "worst class", "min_cell_recall": "worst cell"}
+_LABEL_COLUMNS = {"micro_f1": "micro F1", "mean_precision": "precision", "mean_recall": "recall"}
 
 
 def text(comparison: "Comparison") -> str:
@@ -35,12 +36,13 @@ def table(comparison: "Comparison") -> tuple[list[str], list[list[str]]]:
     """Return the header and a row for each method. The last column says which is best, and which are tied."""
     rows = []
     for name, scores in comparison.validation.items():
+        columns = _LABEL_COLUMNS if scores.multilabel else _COLUMNS
         cells = {
             "method": plain(name, 48),
             comparison.view or "objective": f"{scores.value:.3f}",
             "95% interval": "{:.3f} to {:.3f}".format(*comparison.intervals[name]),
             **{view: f"{found[name].value:.3f}" if name in found else "-" for view, found in comparison.views.items()},
-            **{_COLUMNS[key]: f"{value:.3f}" for key, value in summary.figures(scores).items() if key in _COLUMNS},
+            **{columns[key]: f"{value:.3f}" for key, value in summary.figures(scores).items() if key in columns},
         }
         if comparison.verdicts:
             cells["requirements"] = comparison.verdicts[name]
@@ -68,7 +70,7 @@ def page(comparison: "Comparison") -> Page:
         interval=comparison.intervals[best] if split == "validation" else comparison._detail("test_interval"),
         facts={"Before": reference} if before else {},
         warnings=summary.warnings(comparison),
-        thin=found[best]._thin_support(),
+        thin=found[best]._thin_support(split),
         remedies=Remedies(comparison.to_dict(), *table(comparison), summary.remarks(comparison)),
         views={name: scores[best].to_dict() for name, scores in views.items()},
     )

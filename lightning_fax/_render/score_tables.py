@@ -22,12 +22,13 @@ def printed(title: str, scores: "Scores", columns: Mapping[str, Sequence[str]], 
     shown = range(size) if size <= _ROWS else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
     names = short_names([scores._name(k) for k in range(len(support))], 28)
     rows = [[names[k], *(column[k] for column in columns.values()), str(support[k])] for k in shown]
-    lines = [title, table(["class", *columns, "support"], rows)]
+    one, many = ("label", "labels") if scores.multilabel else ("class", "classes")
+    lines = [title, table([one, *columns, "support"], rows)]
     if size > _ROWS:
-        lines.append(f"These are the {_ROWS} lowest recalls of {size} classes; `to_dict()` has them all.")
+        lines.append(f"These are the {_ROWS} lowest recalls of {size} {many}; `to_dict()` has them all.")
     lines.append(
         f"mean recall {scores.recall.nanmean():.3f}, min recall {scores.recall.nan_to_num(1).min():.3f}, "
-        f"accuracy {scores.accuracy:.3f}"
+        + ", ".join(f"{name} {value:.3f}" for name, value in overall(scores).items())
     )
     if scores.group_names:
         stages = {stage: part for stage, part in stages.items() if part.group_names == scores.group_names}
@@ -39,10 +40,17 @@ def printed(title: str, scores: "Scores", columns: Mapping[str, Sequence[str]], 
     return "\n".join(lines)
 
 
+def overall(scores: "Scores") -> dict[str, float]:
+    """Return the figures that sum up all classes or labels, by the names that they are shown under."""
+    if scores.multilabel:
+        return {name.replace("_f1", " F1"): value for name, value in scores._label_means.items()}
+    return {"accuracy": scores.accuracy}
+
+
 def _group_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
-    names, sizes = short_names(scores.group_names or (), 28), scores.counts.sum((1, 2))
+    names, sizes = short_names(scores.group_names or (), 28), scores._by_group.sizes
     values = torch.tensor([part._group_values for part in stages.values()], dtype=torch.float64)
-    accuracy, present = scores.counts.diagonal(0, 1, 2).sum(1) / sizes, sizes.nonzero()[:, 0]
+    accuracy, present = scores._by_group.accuracy, sizes.nonzero()[:, 0]
     shown = present if len(present) <= _ROWS else present[values[-1, present].argsort(stable=True)[:_ROWS]]
     rows = [[names[g], *numbers(values[:, g]), f"{accuracy[g]:.3f}", str(int(sizes[g]) // scores._runs)] for g in shown]
     text = table(["group", *(f"objective {stage}".strip() for stage in stages), "accuracy", "support"], rows)
@@ -54,7 +62,7 @@ def _cell_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
     names = short_names([scores._name(k) for k in range(len(scores.confusion))], 22)
     by_class = sorted(cells, key=lambda cell: cell.label)
     shown = by_class if len(cells) <= _ROWS else sorted(cells, key=lambda cell: cell.recall)[:_ROWS]
-    recalls = torch.stack([part.counts.diagonal(0, 1, 2).double() / part.counts.sum(2) for part in stages.values()])
+    recalls = torch.stack([part._by_group.hits.double() / part._by_group.support for part in stages.values()])
     rows = [
         [
             f"{names[cell.label]} in {groups[cell.group_index]}",

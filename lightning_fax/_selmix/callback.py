@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_fax._analysis.reports import Report
-from lightning_fax._core import limits
+from lightning_fax._core import limits, multilabel
 from lightning_fax._core.checks import UsageError, number, positive
 from lightning_fax._core.tables import show
 from lightning_fax._extract.head import find_head
@@ -22,6 +22,7 @@ from lightning_fax._lightning.changes import Changes
 from lightning_fax._lightning.handover import Handover
 from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace, wrapper_for
 from lightning_fax._lightning.trainer import is_dev_run
+from lightning_fax._lightning.wrapper import unwrapped
 from lightning_fax._selmix import (
     best_checkpoint,
     checks,
@@ -153,7 +154,9 @@ class SelMixFineTune(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        checks.check_trainer(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
+        checks.check_trainer(trainer, pl_module, data := wrapper_for(self, trainer, SelMixDataModule))
+        if multilabel.declared(data.batch_layout, unwrapped(data)):
+            raise UsageError(multilabel.NO_SELMIX)
         self._latest()
         run = self._run = RunState(Rounds(self._settings), shared_seed(trainer), trainer.current_epoch)
         if self._init_from is not None:

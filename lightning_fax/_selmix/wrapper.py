@@ -44,6 +44,9 @@ class SelMixDataModule(Wrapper):
             ``groups``. Folds, intervals and ``confidence`` then treat the rows of one patient as dependent. By
             default, a data set's own ``keep_together``.
         drop_keys: Fields that your steps do not expect, such as the group's.
+        multilabel: Whether a sample has several labels, for ``compare`` and the other functions that score a model.
+            By default, it has if the targets are rows of 0 and 1 that do not each sum to 1. SelMix itself needs one
+            class a sample.
     """
 
     callback_name, may_nest = "SelMixFineTune", True
@@ -65,6 +68,7 @@ class SelMixDataModule(Wrapper):
         overlapping_groups: bool = False,
         keep_together: int | str | Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
         drop_keys: int | str | Sequence[int | str] = (),
+        multilabel: bool | None = None,
     ) -> None:
         rows = None if batch_size is None else count("batch_size", batch_size, low=2)
         if rows is not None and rows % 2:
@@ -77,6 +81,7 @@ class SelMixDataModule(Wrapper):
             class_names=names,
             overlapping_groups=overlapping_groups,
             keep_together=by_split(keep_together),
+            multilabel=multilabel,
             **grouping(group_key, groups, group_names),
         )
         focusing = vars(base).get("focusing") if isinstance(base, Wrapper) else None

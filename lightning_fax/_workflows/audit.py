@@ -17,9 +17,10 @@ from lightning_fax._analysis.audit.inputs import Attribute, Inputs, Signals
 from lightning_fax._analysis.audit.parts import MAX_OWN_PARTS, find_parts
 from lightning_fax._analysis.audit.result import Audit
 from lightning_fax._analysis.audit.slices import find_slices
-from lightning_fax._analysis.audit.swaps import DEFAULT_MAX_ROWS, predicted_classes
+from lightning_fax._analysis.audit.swaps import DEFAULT_MAX_ROWS, multilabel_classes
 from lightning_fax._analysis.outputs import unit_numbers
 from lightning_fax._core.checks import UsageError, count
+from lightning_fax._core.logits import predictions
 from lightning_fax._core.vocabulary import Vocabulary
 from lightning_fax._extract.auditing import AuditedSplit, AuditExtraction
 from lightning_fax._extract.image_files import aspect_ratios, file_fingerprints
@@ -94,6 +95,7 @@ def audit(
         raise UsageError(f"`column_names` must be a list with one name for each column, but is the text {names!r}.")
     splits = source.read_all(vocabulary, None if names is None else [*map(str, names)], max_samples, bool(own))
     class_names = list(splits.class_names or (f"class {label}" for label in range(splits.num_classes)))
+    class_names = multilabel_classes(class_names) if splits.multilabel else class_names
     with source.run(model) as runner, seeded(0):
         checks = _Checks(source, runner, class_names, examples)
         found = checks.parts(own, max_rows), checks.slices(), checks.labels(), checks.copies()
@@ -143,14 +145,15 @@ class _Checks:
     def slices(self) -> list[Slice]:
         split = self._splits["validation"]
         assert split.outputs.logits is not None
-        predicted, units = predicted_classes(split.outputs.logits), unit_numbers(split.outputs.keep_together)
-        found, tested = find_slices([*self._attributes(split)], split.labels, predicted != split.labels, units)
-        mistakes = int((predicted != split.labels).sum())
+        predicted = predictions(split.outputs.logits, split.outputs.multilabel)
+        is_wrong, units = (predicted != split.labels) & (split.labels >= 0), unit_numbers(split.outputs.keep_together)
+        found, tested = find_slices([*self._attributes(split)], split.labels, is_wrong, units)
+        mistakes = int(is_wrong.sum())
         self.tried.append(f"Slices: {tested:,} subsets of a class, on the validation data's {mistakes:,} mistakes.")
         slices = [one.slice for one in found]
         for rank, (one, attribute, rows) in enumerate(found[: _SHOWN["slices"]]):
             shown = rows[: _SHOWN["mistakes of a slice"]].tolist()
-            examples = (self._example(split, row, f"taken for {self._names[predicted[row]]}") for row in shown)
+            examples = (self._example(split, row, f"taken for {self._name_of(predicted[row])}") for row in shown)
             slices[rank] = replace(one, examples=tuple(replace(e, marked=attribute.marked) for e in examples if e))
         return slices
 
@@ -169,7 +172,11 @@ class _Checks:
             for unit in split.outputs.keep_together or range(split.size)
         ]
         features = torch.cat([self._features(split) for split in splits])
-        doubts = label_check.find_wrong_labels(features, labels, len(self._names), unit_numbers([*units]))
+        if labels.ndim == 2:
+            doubts, labels = label_check.find_wrong_flags(features, labels, unit_numbers([*units]))
+        else:
+            doubts = label_check.find_wrong_labels(features, labels, len(self._names), unit_numbers([*units]))
+            labels = labels[doubts.rows]
         self.tried.append(f"Labels: {len(places):,} samples, each judged by a last layer that was fitted without it.")
         found = []
         for rank, (place, suggested, *probabilities) in enumerate(
@@ -177,7 +184,7 @@ class _Checks:
         ):
             (name, row), split = places[place], self._splits[places[place][0]]
             example = self._example(split, row, "") if rank < _SHOWN["labels"] else None
-            given, file = int(labels[place]), split.files[row] if split.files else None
+            given, file = int(labels[rank]), split.files[row] if split.files else None
             found.append(SuspectLabel(name, split.index[row], given, suggested, *probabilities, file, example))  # type: ignore[call-arg]
         return found
 
@@ -200,12 +207,18 @@ class _Checks:
             both = (self._splits[name], row), (self._splits[other], other_row)
             index, other_index = (split.index[at] for split, at in both)
             file, other_file = (split.files[at] if split.files else None for split, at in both)
-            label, other_label = (self._names[split.labels[at]] for split, at in both)
+            label, other_label = (self._name_of(split.labels[at]) for split, at in both)
             shown = zip(both, (label, other_label), strict=True) if len(copies) < _SHOWN["copies"] else ()
             examples = tuple(filter(None, (self._example(*place, caption) for place, caption in shown)))
-            same = bool(both[0][0].labels[row] == both[1][0].labels[other_row])
+            same = torch.equal(both[0][0].labels[row], both[1][0].labels[other_row])
             copies.append(Copy(name, index, other, other_index, similarity, same, file, other_file, examples))
         return copies
+
+    def _name_of(self, label: Tensor) -> str:
+        """Return the name of one sample's class, or the names of its labels."""
+        if label.ndim == 0:
+            return self._names[label]
+        return ", ".join(itertools.compress(self._names, (label == 1).tolist())) or self._names[-1]
 
     def _attributes(self, split: AuditedSplit) -> Iterator[Attribute]:
         groups = split.outputs.groups or ()

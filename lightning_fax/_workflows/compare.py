@@ -18,22 +18,25 @@ from lightning_fax._analysis.cross_fitting import (
     referred_share,
     try_remedies,
 )
+from lightning_fax._analysis.outcome import SHIFTING
 from lightning_fax._analysis.outputs import Outputs
-from lightning_fax._analysis.problem import Problem
-from lightning_fax._analysis.remedies import METHODS, ON_LOGITS, ONLY_LOGITS, REMEDIES
+from lightning_fax._analysis.remedies import METHODS, ONLY_LOGITS, REMEDIES, Remedy
 from lightning_fax._analysis.saved import splits_of
+from lightning_fax._analysis.splits import Splits
+from lightning_fax._analysis.tagging import MULTILABEL_ONLY, TAGGING_REMEDIES, problem_of, refusing
 from lightning_fax._selmix.remedy import SELMIX
 from lightning_fax._workflows.sources import Source
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
+from lightning_fax.objectives._multilabel import DEFAULT_FOR_MULTILABEL, DEFAULT_OBJECTIVE
 
-_REMEDIES = {**REMEDIES, "selmix": SELMIX}
+_REMEDIES = {**REMEDIES, "selmix": SELMIX, "threshold": refusing(MULTILABEL_ONLY)}
 
 
 def compare(
     model: nn.Module,
     datamodule: LightningDataModule,
-    objective: Objective | Callable[..., Any] | str = "mean_recall",
+    objective: Objective | Callable[..., Any] | str = DEFAULT_OBJECTIVE,
     *,
     methods: str | Sequence[str] | None = None,
     refer: float = 0.0,
@@ -61,9 +64,10 @@ def compare(
         datamodule: Your DataModule, which needs validation data. Wrap it in a ``SelMixDataModule`` to set keys, class
             names, groups, ``keep_together`` or a pool. Given a ``FaXDataModule``, heads train on mirrored features
             and are ranked by the swapped view.
-        objective: An ``Objective``, its name or a function.
+        objective: An ``Objective``, its name or a function. With several labels a sample, the default is "macro_f1".
         methods: Some of "logit_adjustment", "offsets", "balanced", "reweighted", "refit", "dfr" and "selmix". By
-            default, all that can run. The untouched model, "as_is", is always scored.
+            default, all that can run. The untouched model, "as_is", is always scored. With several labels a sample,
+            the methods are "threshold" (one for all labels), "offsets" (a threshold for each) and "refit".
         refer: The share of cases that may go to a person, such as 0.05. Those nearest the decision boundary are
             referred, and the objective and its requirements are scored on the rest.
         head: The name of the layer that gives the logits. By default, it is found from the first batches.
@@ -87,13 +91,14 @@ def compare_source(
 ) -> Comparison:
     """Do what ``compare`` does. The caller keeps the source, and with it the way back to single samples."""
     resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
-    needs_features = not set(asked or METHODS) <= set(ON_LOGITS)
-    splits = source.read_validation(head, needs_features)
-    remedies = {name: remedy.explaining(ONLY_LOGITS, source.no_head) for name, remedy in _REMEDIES.items()}
-    obstacles(Problem.of(resolved, source.before_training(splits), source.weights()), remedies, asked)
+    needs_features = not set(asked or METHODS) <= set(SHIFTING)
+    splits = source.read_validation(head, needs_features, for_selmix=False)
+    resolved, remedies = _suited(splits, objective, resolved)
+    remedies = {name: remedy.explaining(ONLY_LOGITS, source.no_head) for name, remedy in remedies.items()}
+    obstacles(problem_of(resolved, source.before_training(splits), source.weights()), remedies, asked)
     splits = source.with_test(source.read_training(splits, resolved.needs_groups, needs_features))
 
-    problem = Problem.of(resolved, with_copies_checked(splits), source.weights())
+    problem = problem_of(resolved, with_copies_checked(splits), source.weights())
     results = try_remedies(problem, remedies, asked, refer, partial(source.progress, title="Remedies"))
     if source.shared:
         results = source.trainer.strategy.broadcast(results)
@@ -105,7 +110,7 @@ def compare_source(
 @torch.no_grad()
 def compare_outputs(
     validation: Outputs,
-    objective: Objective | Callable[..., Any] | str = "mean_recall",
+    objective: Objective | Callable[..., Any] | str = DEFAULT_OBJECTIVE,
     *,
     train: Outputs | None = None,
     test: Outputs | None = None,
@@ -125,7 +130,7 @@ def compare_outputs(
 
     Args:
         validation: The outputs on validation data, which the model was not trained on.
-        objective: An ``Objective``, its name or a function.
+        objective: An ``Objective``, its name or a function. With several labels a sample, the default is "macro_f1".
         train: The outputs on training data. Its labels alone are enough for logit adjustment.
         test: The outputs on test data, which is scored and never influences the choice.
         methods: As in ``compare``.
@@ -141,5 +146,13 @@ def compare_outputs(
     """
     resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
     splits = splits_of(validation, train, test, class_names, resolved.needs_groups)
-    problem = Problem.of(resolved, with_copies_checked(splits))
-    return compare_results(problem, try_remedies(problem, _REMEDIES, asked, refer))
+    resolved, remedies = _suited(splits, objective, resolved)
+    problem = problem_of(resolved, with_copies_checked(splits))
+    return compare_results(problem, try_remedies(problem, remedies, asked, refer))
+
+
+def _suited(splits: Splits, given: Any, objective: Objective) -> tuple[Objective, dict[str, Remedy]]:
+    """Return the objective and the remedies for this kind of labels."""
+    if not splits.multilabel:
+        return objective, _REMEDIES
+    return as_objective(DEFAULT_FOR_MULTILABEL) if given is DEFAULT_OBJECTIVE else objective, TAGGING_REMEDIES

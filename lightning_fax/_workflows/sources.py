@@ -7,6 +7,8 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 
 from lightning_fax._analysis.splits import Splits
+from lightning_fax._core.checks import UsageError
+from lightning_fax._core.multilabel import NO_SELMIX
 from lightning_fax._extract.extraction import Extraction
 from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._selmix.wrapper import SelMixDataModule
@@ -28,9 +30,12 @@ class Source(Extraction):
         if self.pairs:
             self.pairs.reset()
 
-    def read_validation(self, head: str | None, with_training: bool) -> Splits:
+    def read_validation(self, head: str | None, with_training: bool, for_selmix: bool = True) -> Splits:
         self.find_head(head, self._pool_size, with_training)
-        return self.validation()
+        splits = self.validation()
+        if for_selmix and splits.multilabel:
+            raise UsageError(NO_SELMIX)
+        return splits
 
     def before_training(self, splits: Splits) -> Splits:
         """Return splits on which a mistake shows as it would after the long pass over the training data."""
@@ -42,7 +47,7 @@ class Source(Extraction):
         if self.head is None or not needs_features:
             return self.with_training_labels(splits, self.pairs and self.pairs.given_labels)
         splits = self.with_training(splits, use_groups)
-        if self.pairs and self._pool_size:
+        if self.pairs and self._pool_size and not splits.multilabel:
             return self.with_pool(splits, self._pool_size, self.pairs.pool_batches)
         return splits
 

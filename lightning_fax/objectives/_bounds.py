@@ -14,6 +14,7 @@ from lightning_fax.objectives._classes import EACH, Classes, as_groups
 from lightning_fax.objectives._confidence import Margins, Measured, gap_margins, objective_margins
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor
+from lightning_fax.objectives._scores import _ClassMean
 from lightning_fax.objectives._tally import Tally
 
 
@@ -74,6 +75,7 @@ class ValueBound(Floor):
         names, values, lacking, bounds = self._limited(objective._title, found)
         if self._at_most and any(lacking):  # the 0 of a rate without samples would meet any ceiling
             values = values + values.new_tensor(lacking) * (self._bound + 1)
+        chosen = torch.arange(tally.size)[objective._chosen(tally)] if isinstance(objective, _ClassMean) else None
         return Measured(
             lambda: [name + NO_SAMPLES * none for name, none in zip(names, lacking, strict=True)],
             values,
@@ -81,6 +83,7 @@ class ValueBound(Floor):
             bounds,
             self.confidence,
             self._at_most,
+            chosen.expand(len(names)) if chosen is not None and len(chosen) == 1 else None,
         )
 
     def _margins(self, classes: Classes, tally: Tally) -> Margins:

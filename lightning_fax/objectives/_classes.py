@@ -26,11 +26,13 @@ class DesignEffects(NamedTuple):
         by_class: 1 by K, over all groups.
         by_cell: G by K, within each of the user's groups.
         across_classes: A further factor for values that span classes, where a patient has rows of several.
+        negatives: With several labels a sample, the effect among the rows that lack a label.
     """
 
     by_class: Tensor
     by_cell: Tensor
     across_classes: float
+    negatives: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,10 @@ class Classes:
         return self.design_effects.across_classes if self.design_effects else 1.0
 
     @property
+    def negatives(self) -> float:
+        return self.design_effects.negatives if self.design_effects else 1.0
+
+    @property
     def known_sample_size(self) -> float:
         if self.sample_size is None:
             raise UsageError(
@@ -87,7 +93,7 @@ class Classes:
         """Return the design effect of each cell of the tally."""
         if self.design_effects is None:
             return tally.support.new_ones(tally.support.shape[-2:])
-        by_class, by_cell, _ = self.design_effects
+        by_class, by_cell, *_ = self.design_effects
         return (by_cell if by_cell.shape == tally.support.shape[-2:] else by_class).to(tally.support)
 
     def within(self, tally: Tally, group: int) -> "Classes":
@@ -95,8 +101,8 @@ class Classes:
         effects = self.rows_per_sample(tally).expand_as(tally.support)[group, None]
         return replace(
             self,
-            sample_size=self.known_sample_size * float(tally.support[group].sum()),
-            design_effects=DesignEffects(effects, effects, self.across_classes),
+            sample_size=self.known_sample_size * float(tally.sizes[group]),
+            design_effects=DesignEffects(effects, effects, self.across_classes, self.negatives),
         )
 
     def name(self, index: int) -> str:

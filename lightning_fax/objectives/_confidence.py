@@ -30,6 +30,7 @@ class Measured(NamedTuple):
     margins: Margins
     confidence: float | None
     at_most: bool = False
+    labels: Tensor | None = None  # the class or label of each value, where each is about a single one
 
     def excess(self, tail: float, growth: Tensor | float = 1.0, *, bounded: bool = False) -> Tensor:
         """Return by how much each value, or its bound, is on the wrong side. It has the gradient of the value."""
@@ -87,7 +88,7 @@ def objective_margins(objective: Objective, tally: Tally) -> Margins | None:
             return value - low[..., None], high[..., None] - value
 
         return of_minimum
-    if (cumulants := _cumulants(objective, tally)) is None:
+    if (cumulants := (_cumulants if tally.known is None else _label_cumulants)(objective, tally)) is None:
         return None
     variance, third = cumulants
 
@@ -142,4 +143,24 @@ def _cumulants(objective: Objective, tally: Tally) -> tuple[Tensor, Tensor] | No
         return None
     sample = sample * classes.across_classes * (1 + rates.ratio(torch.tensor(2), trials))  # few samples vary too little
     variance, third = ((smoothed * sample ** (n - 1) * gradient**n).sum((-3, -2, -1))[..., None] for n in (2, 3))
+    return variance, third
+
+
+def _label_cumulants(objective: Objective, tally: Tally) -> tuple[Tensor, Tensor] | None:
+    """Return what ``_cumulants`` does, for several labels a sample.
+
+    The counts do not show how the labels' errors go together. Where the value spans labels, each error is taken to
+    come with one other, as when one label is given in place of another.
+    """
+    classes, axes = objective._classes, (-4, -3, -2, -1)
+    sample = (classes.rows_per_sample(tally).clamp_min(classes.negatives) / classes.known_sample_size)[..., None, None]
+    smoothed = tally.label_tables + sample / 2 * tally.present[..., None, None]
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = smoothed.detach().clone().requires_grad_()
+        shares = Tally.of_labels(leaf)._replace(overlapping=tally.overlapping)
+        gradient = gradient_of(lambda: objective._on_tally("__call__", shares).sum(), leaf)
+    if gradient is None:
+        return None
+    sample = sample * (2 if gradient.movedim(-3, 0).flatten(1).any(1).sum() > 1 else 1)
+    variance, third = ((smoothed * sample ** (n - 1) * gradient**n).sum(axes)[..., None] for n in (2, 3))
     return variance, third

@@ -158,5 +158,6 @@ NAMED: dict[str, Callable[[], Objective]] = {
     "hmean_recall_head_tail_coverage": lambda: Constrained("hmean_recall", [CoverageAtLeast(head_tail=True)]),
     "accuracy": _scores.Accuracy,
     "macro_f1": _scores.MacroFBeta,
+    "micro_f1": _scores.MicroF1,
     "worst_group": _scores.WorstGroup,
 }

@@ -95,7 +95,7 @@ class _RateFloor(Floor):
             cells = zip(groups.tolist(), chosen.tolist(), self._unmeasured(tally)[groups, chosen].tolist(), strict=True)
             return [self._name(classes.name(k) + self._within(g, classes)) + NO_SAMPLES * none for g, k, none in cells]
 
-        return Measured(names, values, self._floors(tally)[groups, chosen], margins, self.confidence)
+        return Measured(names, values, self._floors(tally)[groups, chosen], margins, self.confidence, labels=chosen)
 
     def _cells(self, tally: Tally, classes: Classes) -> Tensor:
         """Flag the chosen cells that have samples. What is named and has none stays in, so that it shows as missed."""
@@ -175,6 +175,7 @@ class PrecisionAtLeast(_RateFloor):
         own, squared = classes.rows_per_sample(tally), tally.squared or tally
         rows = own * tally.support
         others = rates.ratio(rows.sum(1, keepdim=True) - rows, tally.support.sum(1, keepdim=True) - tally.support)
+        others = others if tally.known is None else torch.full_like(others, classes.negatives)
         spread = squared.hits * own + (squared.predicted - squared.hits) * others
         return rates.ratio(tally.predicted**2, spread * classes.across_classes) * classes.known_sample_size
 

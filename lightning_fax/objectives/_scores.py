@@ -170,13 +170,29 @@ class GMeanRecall(VectorizedObjective):
 class Accuracy(VectorizedObjective):
     """The share of correct predictions, at the class frequencies of the data that is scored.
 
+    With several labels a sample, each label of a sample is one prediction, so this is 1 less the Hamming loss.
+
     Examples:
         >>> Accuracy()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.7000)
     """
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
-        return tally.hits.sum((-2, -1))
+        return tally.hits.sum((-2, -1)) if tally.known is None else tally.accuracy[..., 0]
+
+
+class MicroF1(VectorizedObjective):
+    """The F1 score of all labels' decisions together, so that common labels count most. Its name is "micro_f1".
+
+    With one class a sample, it equals the accuracy.
+    """
+
+    def _vectorized_value(self, tally: Tally) -> Tensor:
+        return rates.ratio(2 * tally.hits.sum((-2, -1)), (tally.support + tally.predicted).sum((-2, -1)))
+
+    @property
+    def _title(self) -> str:
+        return "micro F1"
 
 
 class _ClassMean(VectorizedObjective):
@@ -257,12 +273,12 @@ class Specificity(_ClassMean):
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        others = tally.support.sum(-1, keepdim=True) - tally.support
+        others = tally.totals - tally.support
         counted = (others > 0) & ((tally.support + tally.predicted > 0) | (self.classes is not None))
         return 1 - rates.ratio(tally.predicted - tally.hits, others), counted
 
     def _scores_group(self, group: Tally) -> bool:
-        return bool((group.support.sum() > group.support[0, self._chosen(group)]).any())
+        return bool((group.totals > group.support)[0, self._chosen(group)].any())
 
 
 class FBeta(_ClassMean):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_fax._core import rates
@@ -23,6 +24,7 @@ class Tally(NamedTuple):
         matrices: The whole G by K by K matrices, where the objective reads them.
         squared: Where samples are weighted, the tally under the squared weights, which tells how many they count as.
         overlapping: Whether the groups overlap, so that they cannot be pooled.
+        known: With several labels a sample, the samples for which each label is known. Otherwise None.
     """
 
     hits: Tensor
@@ -31,6 +33,7 @@ class Tally(NamedTuple):
     matrices: Tensor | None = None
     squared: "Tally | None" = None
     overlapping: bool = False
+    known: Tensor | None = None
 
     @classmethod
     def of(cls, confusion: Tensor, support: Tensor | None = None) -> "Tally":
@@ -39,11 +42,41 @@ class Tally(NamedTuple):
         return cls(cells.diagonal(0, -2, -1), cells.sum(-1) if support is None else support, cells.sum(-2), cells)
 
     @classmethod
-    def of_counts(cls, counts: Tensor, matrices: bool) -> "Tally":
-        """Take K by K or G by K by K counts. The shares of the whole matrices are computed only on request."""
-        whole = cls.of(counts) if matrices else cls.of(counts)._replace(matrices=None)
-        total = int(whole.support.sum())
-        return whole._mapped(lambda part, _: part.double() / total)
+    def of_labels(cls, tables: Tensor) -> "Tally":
+        """Take each label's 2 by 2 table (true, predicted): L of them, G by L, or several G by L."""
+        tables = tables[None] if tables.ndim == 3 else tables
+        return cls(tables[..., 1, 1], tables[..., 1, :].sum(-1), tables[..., 1].sum(-1), known=tables.sum((-2, -1)))
+
+    @classmethod
+    def of_counts(cls, counts: Tensor, matrices: bool, multilabel: bool = False) -> "Tally":
+        """Take the counts that ``of`` or ``of_labels`` does. Whole matrices are kept only on request."""
+        whole = cls.of_labels(counts) if multilabel else cls.of(counts)
+        total = int(whole.pooled().sizes)
+        return (whole if matrices else whole._replace(matrices=None))._mapped(lambda part, _: part.double() / total)
+
+    @property
+    def sizes(self) -> Tensor:
+        """Each group's samples. With several labels a sample, those of the label that is known most often."""
+        return self.support.sum(-1) if self.known is None else self.known.amax(-1)
+
+    @property
+    def totals(self) -> Tensor:
+        """The samples among which each class is sought."""
+        return self.support.sum(-1, keepdim=True) if self.known is None else self.known
+
+    @property
+    def label_tables(self) -> Tensor:
+        """What ``of_labels`` takes."""
+        false_alarms, misses = self.predicted - self.hits, self.support - self.hits
+        negatives = self.totals - self.support - false_alarms
+        return torch.stack([negatives, false_alarms, misses, self.hits], -1).unflatten(-1, (2, 2))
+
+    @property
+    def accuracy(self) -> Tensor:
+        """Each group's share of right decisions, of which there is one for each known label of a sample."""
+        if self.known is None:
+            return self.hits.sum(-1) / self.support.sum(-1)
+        return 1 - (self.support + self.predicted - 2 * self.hits).sum(-1) / self.known.sum(-1)
 
     @property
     def size(self) -> int:
@@ -69,7 +102,7 @@ class Tally(NamedTuple):
 
     def group(self, index: int) -> "Tally":
         """Return one group as a data set of its own."""
-        share = self.support[index].sum()
+        share = self.sizes[index]
         return self._mapped(lambda part, dim: rates.ratio(part.narrow(dim, index, 1), share))
 
     def weighted(self, weights: Tensor) -> "Tally":
@@ -90,4 +123,5 @@ class Tally(NamedTuple):
             None if self.matrices is None else change(self.matrices, -3),
             self.squared and self.squared._mapped(change),
             self.overlapping,
+            None if self.known is None else change(self.known, -2),
         )

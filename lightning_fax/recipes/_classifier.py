@@ -27,7 +27,11 @@ class Classifier(LightningModule):
         weight_decay: The L2 penalty.
         milestones: The epochs at which the rate is divided by 10.
         warmup_epochs: The epochs over which the rate rises to ``lr``.
+        multilabel: Whether a sample has several labels. Its target is then a row of 0 and 1, with NaN or -1 where a
+            label is unknown, and the loss is the binary cross-entropy of the known labels.
     """
+
+    multilabel = False  # for pickles of earlier releases
 
     def __init__(
         self,
@@ -39,9 +43,10 @@ class Classifier(LightningModule):
         weight_decay: float = 5e-4,
         milestones: Sequence[int] = (),
         warmup_epochs: int = 0,
+        multilabel: bool = False,
     ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.multilabel = network, multilabel
         self.optimizer = choice("optimizer", optimizer, ("sgd", "adam"))
         self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
         self.milestones, self.warmup_epochs = tuple(milestones), warmup_epochs
@@ -58,7 +63,7 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets, *covariates = batch
-        loss = F.cross_entropy(self(inputs, *covariates), targets)
+        loss = self._loss(self(inputs, *covariates), targets)
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
@@ -68,7 +73,7 @@ class Classifier(LightningModule):
     def test_step(self, batch: Any, batch_idx: int) -> None:
         logits, targets = self._score(batch, batch_idx, "test")
         if self._test_counts is None:
-            self._test_counts = ObjectiveMetric("macro_f1", logits.shape[1]).to(self.device)
+            self._test_counts = ObjectiveMetric("macro_f1", logits.shape[1], multilabel=self.multilabel).to(self.device)
         if len(targets):
             self._test_counts.update(logits, targets)
 
@@ -87,7 +92,7 @@ class Classifier(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, _, *covariates = batch
-        return self(inputs, *covariates).argmax(1)
+        return self._decided(self(inputs, *covariates))
 
     def configure_optimizers(self) -> Any:
         optimizer: torch.optim.Optimizer
@@ -96,6 +101,16 @@ class Classifier(LightningModule):
         else:
             optimizer = torch.optim.SGD(self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay)
         return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: self._rate_factor(epoch))]
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not self.multilabel:
+            return F.cross_entropy(logits, targets)
+        known = (targets >= 0).to(logits)  # a sum over the labels, so that the rates that suit classes still do
+        losses = F.binary_cross_entropy_with_logits(logits, (targets == 1).to(logits), known, reduction="none")
+        return losses.sum(1).mean()
+
+    def _decided(self, logits: Tensor) -> Tensor:
+        return (logits > 0).long() if self.multilabel else logits.argmax(1)
 
     def _rate_factor(self, epoch: int) -> float:
         if epoch < self.warmup_epochs:
@@ -111,9 +126,10 @@ class Classifier(LightningModule):
             loader = self.trainer.test_dataloaders if split == "test" else self.trainer.val_dataloaders
             if _ends_in_padding(first_of(loader), batch_idx):
                 logits, targets = logits[:-1], targets[:-1]
+        decisions = (targets >= 0).sum().clamp_min(1) if self.multilabel else max(len(targets), 1)
         scores = {
-            f"{split}_loss": F.cross_entropy(logits, targets) if len(targets) else logits.sum(),
-            f"{split}_accuracy": (logits.argmax(1) == targets).sum() / max(len(targets), 1),
+            f"{split}_loss": self._loss(logits, targets) if len(targets) else logits.sum(),
+            f"{split}_accuracy": (self._decided(logits) == targets).sum() / decisions,
         }
         self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(targets) * ranks)
         return logits, targets

@@ -22,6 +22,8 @@ _KEY = "ImageClassifier"
 class ImageClassifier(Classifier):
     """A torchvision or timm network, sized by the DataModule's `class_names`, which its checkpoints then carry.
 
+    It also follows the DataModule's `multilabel`, which an `ImageTable` with several labels an image sets.
+
     Args:
         architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
         pretrained: Start from the architecture's default weights, which are downloaded.
@@ -59,7 +61,7 @@ class ImageClassifier(Classifier):
         self._follow_data(may_build=False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = ("architecture", "pretrained", "class_names", "covariate_size")
+        stored = ("architecture", "pretrained", "class_names", "covariate_size", "multilabel")
         checkpoint[_KEY] = {
             "format_version": _FORMAT_VERSION,
             **{name: getattr(self, name) for name in stored},
@@ -78,7 +80,7 @@ class ImageClassifier(Classifier):
             self._resize = stored.get("resize", "crop")  # versions 1 and 2 always cropped
         elif (data := self._image_data()) is not None and checkpoints.data_state(checkpoint, data) is not None:
             self._widen(stored["class_names"])
-        self._build(stored["class_names"], stored["covariate_size"], pretrained=False)
+        self._build(stored["class_names"], stored["covariate_size"], stored.get("multilabel", False), pretrained=False)
         self.pretrained = stored.get("pretrained", self.pretrained)  # version 1 lacks it
         if hasattr(self.network.backbone, "transform_input"):  # GoogLeNet and Inception rescale for their weights
             self.network.backbone.transform_input = self.pretrained
@@ -108,16 +110,22 @@ class ImageClassifier(Classifier):
         if self.class_names is None and not may_build:
             raise UsageError("This ImageClassifier is not trained. Pass a checkpoint as `ckpt_path`.")
         if names is not None:
-            self._build(list(names), getattr(data, "covariate_size", 0), self.pretrained)
+            multilabel = getattr(data, "multilabel", self.multilabel)
+            self._build(list(names), getattr(data, "covariate_size", 0), multilabel, self.pretrained)
         elif self.class_names is None:
             raise UsageError("ImageClassifier needs a DataModule with `class_names`, such as ImageFolders.")
 
-    def _build(self, names: list[str], covariate_size: int, pretrained: bool) -> None:
+    def _build(self, names: list[str], covariate_size: int, multilabel: bool, pretrained: bool) -> None:
         if self.class_names is None:
             self.network = ImageNetwork(
                 self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size
             )
-            self.class_names, self.covariate_size = names, covariate_size
+            self.class_names, self.covariate_size, self.multilabel = names, covariate_size, multilabel
+        elif multilabel != self.multilabel:
+            raise UsageError(
+                "Of the data and the trained weights, one has several labels an image and the other one class. Set "
+                "the data's `label_separator` or `label_columns` as in training."
+            )
         elif list(map(folded, names)) != list(map(folded, self.class_names)):
             raise UsageError(
                 f"The data and the trained weights differ in their classes: {self.class_names} and {names}. "

@@ -179,7 +179,7 @@ def test_classify_and_export_decide_by_the_saved_rule():
     assert table["bee (calibrated)"].tolist() == pytest.approx(expected.probabilities[:, 1].tolist(), abs=1e-3)
     assert ((table["needs review"] == "yes") != expected.referred.numpy()).sum() <= 1 < expected.referred.sum() < 79
 
-    assert run("export", "tuned.ckpt") == run("export", "tuned.ckpt", "--out", "plain.pt2") == 0
+    assert run("export", "tuned.ckpt") == run("export", "tuned.ckpt", "--out", "plain.pt2", "--decisions", "false") == 0
     assert run("export", "tuned.ckpt", "--out", "deciding.pt2", "--decisions", "true") == 0
     assert torch.allclose(torch.export.load("plain.pt2").module()(images), logits, atol=1e-4)
     by_onnx = onnxruntime.InferenceSession("model.onnx").run(

@@ -62,10 +62,10 @@ def test_the_page_describes_the_checkpoint_and_its_surest_mistakes():
     assert {file.name for file in Path().iterdir()} == {"run.yaml", "net.ckpt", "report.html"}
 
 
-@pytest.mark.parametrize(("floor", "status", "state"), [(0.01, 0, "met"), (0.99, 3, "broken")])
+@pytest.mark.parametrize(("floor", "status", "state"), [(0.01, 0, "holds"), (0.99, 3, "missed")])
 def test_the_status_tells_whether_the_floors_are_met(floor, status, state):
     assert report("--require", "recall[ant]>=0.5", "--require", f"recall[cat]>={floor}") == status
-    assert Read("report.html").column("floors", "State") == {"recall of ant": "met", "recall of cat": state}
+    assert Read("report.html").column("floors", "Verdict") == {"recall of ant": "holds", "recall of cat": state}
 
 
 def test_a_module_with_its_own_loaders_and_named_fields():
@@ -241,7 +241,7 @@ def test_the_page_says_where_the_datas_settings_are_not_the_runs(seed):
 @pytest.mark.parametrize("more", [[], ["--require", "recall[bee]>=0.01"]])
 def test_a_config_may_give_one_floor_without_a_list(more):
     assert report(*more, require="recall[cat]>=0.99") == 3
-    assert set(Read("report.html").column("floors", "State")) == {"recall of cat", *["recall of bee"] * bool(more)}
+    assert set(Read("report.html").column("floors", "Verdict")) == {"recall of cat", *["recall of bee"] * bool(more)}
 
 
 class NoBees(Data):
@@ -254,7 +254,7 @@ def test_a_floor_without_samples_is_broken_and_shows_no_figure(rate, sign, capsy
     assert report("--require", f"{rate}[1]{sign}0.5", data="tests.commands.test_report.NoBees") == 3
     page = Read("report.html")
     assert page.column("floors", "Value") == {f"{rate} of class 1 (no samples)": "unknown"}
-    assert f"Not met: {rate} of class 1 (no samples) is unknown." in page.text[""]
+    assert f"Not met: {rate} of class 1 (no samples) is unknown, against" in page.text[""]
     assert "0.0000" not in capsys.readouterr().out
 
 

@@ -56,6 +56,36 @@ def find_wrong_labels(features: Tensor, labels: Tensor, num_classes: int, units:
     return Doubts(rows, suggested[rows], given[rows], best[rows])
 
 
+def find_wrong_flags(features: Tensor, flags: Tensor, units: Tensor | None = None) -> tuple[Doubts, Tensor]:
+    """Do the same for several labels a sample, each as two classes. Also return the class that each row was given.
+
+    Of L labels, having label k is class k, and lacking it is class L + k.
+    """
+    size, signed = flags.shape[1], (flags == 1).float() - (flags == 0).float()
+    like = HeadWeights(features.new_zeros(size, features.shape[1]), features.new_zeros(size), features.dtype)
+    solver, folds = Solver(like, features), dealing_order((flags == 1).sum(1), units) % FOLDS
+    heads: dict[int, HeadWeights] = {}
+    tried = []
+    for penalty in _PENALTIES:
+        logits = features.new_zeros(flags.shape)
+        for fold in folds.unique().tolist():
+            heads[fold] = solver.fit([Rows(features, signed, (folds != fold).float())], penalty, heads.get(fold))
+            logits[folds == fold] = heads[fold].logits(features[folds == fold])
+        tried.append(logits)
+    logits, found = min(tried, key=lambda each: float(F.softplus(-signed * each).sum())), []
+    for label in (flags >= 0).any(0).nonzero()[:, 0].tolist():
+        (known,) = (flags[:, label] >= 0).nonzero().T
+        given = flags[known, label].long()
+        probabilities, chance_wrong = _with_noise_model(F.pad(logits[known, label, None].float(), (1, 0)), given)
+        believed = probabilities.gather(1, given[:, None])[:, 0]
+        columns = known, label + size * given, believed, chance_wrong
+        found.append([column[(chance_wrong > _LIKELY_WRONG) & (believed < 0.5)] for column in columns])
+    rows, suggested, believed, chance_wrong = map(torch.cat, zip(*found, strict=True))
+    order = chance_wrong.argsort(descending=True)
+    doubts = Doubts(rows[order], suggested[order], believed[order], 1 - believed[order])
+    return doubts, (doubts.suggested + size) % (2 * size)
+
+
 def _with_noise_model(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's probabilities of its true class, and the probability that its label is wrong.
 

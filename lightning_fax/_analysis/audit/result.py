@@ -30,7 +30,8 @@ class Audit:
             ``given``, ``suggested`` and ``file``.
         copies: Held-out samples with a near copy in another split, closest first. Each has ``split``, ``index``,
             ``other_split``, ``other_index`` and ``similarity``.
-        class_names: The name of each class. The findings give classes by their index into this list.
+        class_names: The name of each class. The findings give classes by their index into this list. With several
+            labels a sample, it has the labels, then "not" and each label, and last "no label".
         samples: How many samples of each split were read.
         tried: What was checked, in sentences.
         notes: Which checks were left out or limited, and why.

@@ -31,22 +31,30 @@ def find_slices(
 
     Each attribute is tested within each class by Fisher's exact test, with Benjamini and Hochberg's correction. Rows
     of one patient or user are not independent, so with ``units`` the test counts one row of each unit and class.
+    With several labels a sample, ``is_wrong`` has a column for each, and the classes are having and lacking each.
     """
     if not attributes:
         return [], 0
-    members, everything = torch.stack([attribute.members for attribute in attributes]), torch.ones_like(is_wrong)
-    tested = _counts(members, labels, is_wrong, everything if units is None else _one_of_each(units, labels))
+    members = torch.stack([attribute.members for attribute in attributes])
+    if labels.ndim == 2:
+        by_class, is_wrong = torch.cat([labels.T == 1, labels.T == 0]), is_wrong.T.repeat(2, 1)
+        counted = by_class if units is None else torch.stack([_one_of_each(units, row.long()) for row in by_class])
+    else:
+        by_class = labels == torch.arange(int(labels.max()) + 1)[:, None]
+        counted, is_wrong = by_class if units is None else _one_of_each(units, labels), is_wrong.expand_as(by_class)
+    tested = _counts(members, by_class & counted, is_wrong)
     which, classes = ((tested[0] >= _FEWEST) & (tested[2] - tested[0] >= _FEWEST)).nonzero().T
     q_values = adjusted(fisher(*tested[:, which, classes]))
-    size, wrong, total, all_wrong = _counts(members, labels, is_wrong, everything)[:, which, classes]
+    size, wrong, total, all_wrong = _counts(members, by_class, is_wrong)[:, which, classes]
     inside, elsewhere = wrong / size, (all_wrong - wrong) / (total - size)
     certain_gap = rates.wilson(inside, size, 0.95)[:, 0] - rates.wilson(elsewhere, total - size, 0.95)[:, 1]
     (found,) = ((q_values <= FALSE_DISCOVERY_RATE) & (inside - elsewhere >= _LEAST_GAP)).nonzero().T
     slices: list[FoundSlice] = []
     for test in found[certain_gap[found].argsort(descending=True, stable=True)].tolist():
         attribute, label = attributes[which[test]], int(classes[test])
-        (mistakes,) = (attribute.members & is_wrong & (labels == label)).nonzero().T
-        if attribute.is_group or not any(_repeats(attribute, mistakes, earlier) for earlier in slices):
+        (mistakes,) = (attribute.members & is_wrong[label] & by_class[label]).nonzero().T
+        of_class = (earlier for earlier in slices if earlier.slice.label == label)
+        if attribute.is_group or not any(_repeats(attribute, mistakes, earlier) for earlier in of_class):
             figures = (float(values[test]) for values in (inside, elsewhere, q_values))
             one = Slice(attribute.name, label, int(size[test]), *figures, is_group=attribute.is_group)  # type: ignore[misc, arg-type]
             slices.append(FoundSlice(one, attribute, mistakes))
@@ -80,13 +88,11 @@ def adjusted(p_values: Tensor) -> Tensor:
     return scaled.flip(0).cummin(0).values.flip(0).clamp_max(1)[order.argsort()]
 
 
-def _counts(members: Tensor, labels: Tensor, is_wrong: Tensor, counted: Tensor) -> Tensor:
+def _counts(members: Tensor, by_class: Tensor, is_wrong: Tensor) -> Tensor:
     """Return, by attribute and class: the rows that have it, their mistakes, all rows, and all mistakes."""
-    by_class = [counted & (labels == label) for label in range(int(labels.max()) + 1)]
-    size, wrong = (
-        torch.stack([members[:, rows & chosen].count_nonzero(1) for rows in by_class], 1) for chosen in (True, is_wrong)
-    )
-    total, all_wrong = (torch.stack([(rows & chosen).sum() for rows in by_class]) for chosen in (True, is_wrong))
+    tables = by_class, by_class & is_wrong
+    size, wrong = (torch.stack([members[:, rows].count_nonzero(1) for rows in table], 1) for table in tables)
+    total, all_wrong = (table.count_nonzero(1) for table in tables)
     return torch.stack(torch.broadcast_tensors(size, wrong, total, all_wrong)).double()
 
 

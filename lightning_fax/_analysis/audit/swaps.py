@@ -20,9 +20,18 @@ _FEWEST_PAIRS = 8
 _SMALL_CLASS = 10  # a class with fewer samples in the pool is drawn less often, so that they are not used over and over
 
 
-def predicted_classes(logits: Tensor) -> Tensor:
-    """Return, on the host, the class that each row counts as predicted for. Every check of an audit goes by this."""
-    return predictions(logits).cpu()
+def predicted_classes(logits: Tensor, multilabel: bool = False) -> Tensor:
+    """Return, on the host, the class that each row counts as predicted for.
+
+    With several labels a sample, that is its strongest label, or the last of ``multilabel_classes`` if it gets none.
+    """
+    classes = predictions(logits)
+    return (classes.where(logits.amax(1) > 0, 2 * logits.shape[1]) if multilabel else classes).cpu()
+
+
+def multilabel_classes(labels: Sequence[str]) -> list[str]:
+    """Return the classes that findings name where a sample has several labels: having each, lacking each, and none."""
+    return [*labels, *(f"not {label}" for label in labels), "no label"]
 
 
 class OutOfRows(Exception):

@@ -9,7 +9,10 @@ Stored = Mapping[str, Any]  # what a `to_dict` returns
 
 @dataclass(frozen=True)
 class Mistake:
-    """A wrong prediction. ``source`` tells the reader where to find the sample, and ``picture`` is a data URL."""
+    """A wrong prediction. ``source`` tells the reader where to find the sample, and ``picture`` is a data URL.
+
+    With several labels a sample, ``label`` is the one that is wrong, and ``predicted`` says whether it was given.
+    """
 
     label: int
     predicted: int
@@ -67,6 +70,10 @@ class Page:
     views: Mapping[str, Stored] = field(default_factory=dict)
     views_data: str = "validation data"
     examples: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def multilabel(self) -> bool:
+        return bool(self.scores.get("multilabel"))
 
     @property
     def names(self) -> Sequence[str]:

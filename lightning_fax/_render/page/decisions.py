@@ -28,13 +28,16 @@ def probabilities(page: Page) -> Iterator[Markup]:
     if not (found := _detail(page, "calibration")):
         return
     subject = [" of ", name(page.names[1])] if len(page.names) == 2 else " of the likeliest class"
+    caveat, function = "The decided class need not be the likeliest", "softmax"
+    if page.multilabel:
+        subject, caveat, function = " of each label", "A label may be given at a probability below 0.5", "sigmoid"
     yield lead(
         f"On the {found['split']} data, the probability",
         subject,
-        " against how often it comes true. Points on the diagonal are calibrated. The decided class need not be the "
-        "likeliest, because the objective sets what each mistake costs.",
+        f" against how often it comes true. Points on the diagonal are calibrated. {caveat}, because the objective "
+        "sets what each mistake costs.",
     )
-    shown = {key: title for key, title in _CURVES.items() if key in found["bins"]}
+    shown = {key: title.replace("softmax", function) for key, title in _CURVES.items() if key in found["bins"]}
     series = {title: [point[:2] for point in found["bins"][key] if point[2] >= 5] for key, title in shown.items()}
     rows = (row(title.capitalize(), number(found["errors"][key])) for key, title in shown.items())
     chart = charts.lines(series, "stated probability", "observed frequency", diagonal=True)

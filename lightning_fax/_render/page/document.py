@@ -16,6 +16,7 @@ _SECTIONS = {
     "Rounds": sections.rounds,
     "Focus views": sections.views,
     "Classes": sections.classes,
+    "Labels": sections.labels,
     "Groups": sections.groups,
     "Probabilities": decisions.probabilities,
     "Cases for a person": decisions.referral,
@@ -31,8 +32,8 @@ def write(page: Page, path: Path) -> None:
 
 def render(page: Page) -> str:
     filled = {title: (part.__name__, parts) for title, part in _SECTIONS.items() if (parts := list(part(page)))}
-    support = page.scores["support"]
-    facts = {"Scored on": f"{page.data}, {sum(support):,} samples in {len(support):,} classes", **page.facts}
+    kinds = f"with {len(page.names):,} labels" if page.multilabel else f"in {len(page.names):,} classes"
+    facts = {"Scored on": f"{page.data}, {sections.samples(page.scores)} samples {kinds}", **page.facts}
     body = [
         sections.headline(page),
         element("nav", (element("a", title, href=f"#{key}") for title, (key, _) in filled.items())),

@@ -8,18 +8,19 @@ import torch
 
 from lightning_fax._core import rates
 from lightning_fax._render.page import charts
-from lightning_fax._render.page.content import Page, Stored
+from lightning_fax._render.page.content import Mistake, Page, Stored
 from lightning_fax._render.page.markup import Markup, aside, element, lead, name, number, row, span, table
-from lightning_fax._render.summary import METHODS
+from lightning_fax._render.summary import described
 from lightning_fax.objectives._base import NO_SAMPLES
 
 Parts = Iterator[Markup]
 
-_ROWS = 200
+_ROWS, _LABEL_ROWS = 200, 2000
 _CELLS = 60
 _MATRIX = 120
 _CONFUSIONS = 10
 _VERDICTS = ["missed", "not confirmed", "holds"]
+_LABEL_MEANS = {"macro_f1": "Macro F1", "micro_f1": "Micro F1"}
 _VIEWS = {
     "full": "the inputs as they are",
     "focused": "with what the focus removes taken out",
@@ -38,7 +39,6 @@ def headline(page: Page) -> Parts:
         )
 
     scores, before, worst = page.scores, page.before, _by_recall(page.scores)[0]
-    accuracy, ends = _accuracy(scores)
     tiles = [
         tile(
             ["Objective: ", name(scores["objective"])],
@@ -47,8 +47,11 @@ def headline(page: Page) -> Parts:
             before["value"] if before else None,
         )
     ]
-    if scores["objective"] != "accuracy":
-        tiles.append(tile("Accuracy", accuracy, ends, _accuracy(before)[0] if before else None))
+    if page.multilabel:
+        means = {key: title for key, title in _LABEL_MEANS.items() if title.lower() != scores["objective"].lower()}
+        tiles += [tile(title, scores[key], None, before[key] if before else None) for key, title in means.items()]
+    elif scores["objective"] != "accuracy":
+        tiles.append(tile("Accuracy", *_accuracy(scores), _accuracy(before)[0] if before else None))
     if scores["objective"] != "mean recall":
         tiles.append(tile("Mean recall", _mean_recall(scores), None, _mean_recall(before) if before else None))
     lowest = scores["recall"][worst], scores["interval"][worst], before["recall"][worst] if before else None
@@ -64,6 +67,7 @@ def floors(page: Page) -> Parts:
     if not (checks := page.scores["constraints"]):
         return
     checks = sorted(checks, key=lambda check: (_VERDICTS.index(check["verdict"]), abs(check["value"] - check["floor"])))
+    promised = page.remedies.stored.get("requirements") if page.remedies else None
     before = {check["subject"]: check["observed"] for check in page.before["constraints"]} if page.before else {}
     yield lead(
         f"On the {page.data}. A requirement holds, is not confirmed (met, but within the noise) or is missed.",
@@ -78,10 +82,12 @@ def floors(page: Page) -> Parts:
             "unknown" if check["name"].endswith(NO_SAMPLES) else f"{check['observed']:.4f}",
             check["interval"] and span(check["interval"]),
             [_state(check["verdict"]), check["rows_needed"] and aside(f" needs about {check['rows_needed']:,} rows")],
+            *([_state(promised.get(check["subject"], ""))] if promised else []),
         )
         for check in checks[:_CELLS]
     )
-    yield table(["Rate", "Required", *(["Before"] if before else []), "Value", "Interval", "Verdict"], rows, "narrow")
+    header = ["Rate", "Required", *(["Before"] if before else []), "Value", "Interval", "Verdict"]
+    yield table([*header, "As tuned on validation data"] if promised else header, rows, None if promised else "narrow")
 
 
 def remedies(page: Page) -> Parts:
@@ -95,7 +101,7 @@ def remedies(page: Page) -> Parts:
     yield lead(f"Each method is scored on validation data that it did not learn from{view}.", unused)
     rows = (
         row(
-            [name(method), " ", _state(verdict), element("div", METHODS.get(method), class_="aside")],
+            [name(method), " ", _state(verdict), element("div", described(method, page.multilabel), class_="aside")],
             value,
             aside(interval),
             charts.interval(stored["validation"][method]["value"], stored["intervals"][method], scale=scale),
@@ -104,7 +110,7 @@ def remedies(page: Page) -> Parts:
         )
         for method, (_, value, interval, *rest, verdict) in zip(stored["validation"], given.rows, strict=True)
     )
-    header = [title.capitalize() for title in given.header[:-1]]
+    header = [title[0].upper() + title[1:] for title in given.header[:-1]]
     yield table([*header[:3], charts.axis(scale), *header[3:]], rows, "remedies")
     yield from map(lead, given.remarks)
 
@@ -122,7 +128,16 @@ def rounds(page: Page) -> Parts:
 
 
 def classes(page: Page) -> Parts:
+    return iter(()) if page.multilabel else _rates(page, "class")
+
+
+def labels(page: Page) -> Parts:
+    return _rates(page, "label") if page.multilabel else iter(())
+
+
+def _rates(page: Page, kind: str) -> Parts:
     scores, before, names = page.scores, page.before, page.names
+    most = _LABEL_ROWS if page.multilabel else _ROWS
 
     def line(k: int) -> Markup:
         recall, precision = scores["recall"][k], scores["precision"][k]
@@ -135,17 +150,18 @@ def classes(page: Page) -> Parts:
             charts.interval(recall, scores["interval"][k], before["recall"][k] if before else None),
             number(precision),
             None if precision is None else span(scores["precision_interval"][k]),
+            *([number(scores["f1"][k])] if page.multilabel else []),
         )
 
     yield lead(
-        "Lowest recall first. Recall is the share of a class that the model finds, and precision is the share of its "
-        "calls for that class that are right. Intervals are 95% Wilson intervals.",
+        f"Lowest recall first. Recall is the share of a {kind} that the model finds, and precision is the share of its "
+        f"calls for that {kind} that are right. Intervals are 95% Wilson intervals.",
         " A ring marks the recall before." * bool(before),
-        _cut(len(names), _ROWS, "lowest"),
+        _cut(len(names), most, "lowest"),
     )
     recall = [*(["Before"] if before else []), "Recall", "Interval", charts.axis()]
-    header = ["Class", "Samples", *recall, "Precision", "Interval"]
-    yield table(header, map(line, _by_recall(scores)[:_ROWS]))
+    header = [kind.title(), "Samples", *recall, "Precision", "Interval", *["F1"] * page.multilabel]
+    yield table(header, map(line, _by_recall(scores)[:most]))
     if page.thin:
         yield element("p", page.thin, class_="warning")
 
@@ -172,16 +188,20 @@ def groups(page: Page) -> Parts:
         )
         for cell in sorted(cells, key=order)[:_CELLS]
     )
-    yield element("h3", "Each class within each group")
+    kind = "label" if page.multilabel else "class"
+    yield element("h3", f"Each {kind} within each group")
     yield lead(
         "Where two intervals overlap widely, the data cannot tell them apart.", _cut(len(cells), _CELLS, "lowest")
     )
     yield table(
-        ["Class and group", "Samples", *(["Before"] if before else []), "Recall", "Interval", charts.axis()], rows
+        [f"{kind.title()} and group", "Samples", *(["Before"] if before else []), "Recall", "Interval", charts.axis()],
+        rows,
     )
 
 
 def confusion(page: Page) -> Parts:
+    if page.multilabel:
+        return
     counts, support, names = page.scores["confusion"], page.scores["support"], page.names
     wrong = ((n, i, j) for i, line in enumerate(counts) for j, n in enumerate(line) if n and i != j)
     commonest, shown = heapq.nlargest(_MATRIX // 4, wrong), list(range(len(names)))
@@ -203,14 +223,24 @@ def mistakes(page: Page) -> Parts:
     if not page.mistakes:
         return
     names = page.names
-    yield lead("The mistakes that the model was surest of, taken from each class in turn. Some may be wrong labels.")
+    kind = "label" if page.multilabel else "class"
+    yield lead(f"The mistakes that the model was surest of, taken from each {kind} in turn. Some may be wrong labels.")
+
+    def predicted(one: Mistake, width: int) -> Any:
+        if page.multilabel:
+            return "wrongly given" if one.predicted else "missed"
+        return name(names[one.predicted], width)
+
     if not all(mistake.picture for mistake in page.mistakes):
         rows = (
-            row(name(one.source, 120), name(names[one.label]), name(names[one.predicted]), f"{one.confidence:.0%}")
+            row(name(one.source, 120), name(names[one.label]), predicted(one, 80), f"{one.confidence:.0%}")
             for one in page.mistakes
         )
-        yield table(["Sample", "True", "Predicted", "Confidence"], rows)
+        yield table(
+            ["Sample", *(["Label", "Mistake"] if page.multilabel else ["True", "Predicted"]), "Confidence"], rows
+        )
         return
+    taken_for = None if page.multilabel else aside("taken for ")
     figures = (
         element(
             "figure",
@@ -218,7 +248,7 @@ def mistakes(page: Page) -> Parts:
             element(
                 "figcaption",
                 element("b", name(names[one.label], 40)),
-                element("div", aside("taken for "), name(names[one.predicted], 40), aside(f" ({one.confidence:.0%})")),
+                element("div", taken_for, predicted(one, 40), aside(f" ({one.confidence:.0%})")),
                 aside(name(one.source, 44)),
             ),
         )
@@ -242,14 +272,28 @@ def views(page: Page) -> Parts:
         yield element("div", element("span", view), images, class_="strip")
 
 
+def samples(scores: Stored) -> str:
+    """Return the number of samples. Where some of several labels are unknown, the counts give only a lower bound."""
+    if not scores.get("multilabel"):
+        return f"{sum(scores['support']):,}"
+    known = {sum(map(sum, counts)) for counts in scores["confusion"]}
+    return f"{'at least ' * (len(known) > 1)}{max(known):,}"
+
+
 def _summaries(kind: str, entries: Sequence[tuple[Any, Stored]], names: Sequence[str]) -> Markup:
     def line(label: Any, scores: Stored) -> Markup:
-        (accuracy, ends), worst = _accuracy(scores), _by_recall(scores)[0]
-        figures = [f"{sum(scores['support']):,}", number(scores["value"]), number(accuracy), span(ends)]
+        if multilabel:
+            figures: list[Any] = [number(scores[key]) for key in _LABEL_MEANS]
+        else:
+            accuracy, ends = _accuracy(scores)
+            figures = [number(accuracy), span(ends), charts.interval(accuracy, ends)]
+        worst = _by_recall(scores)[0]
         lowest = [name(names[worst], 32), " ", aside(f"({number(scores['recall'][worst])})")]
-        return row(label, *figures, charts.interval(accuracy, ends), lowest)
+        return row(label, samples(scores), number(scores["value"]), *figures, lowest)
 
-    header = [kind, "Samples", "Objective", "Accuracy", "Interval", charts.axis(), "Lowest recall"]
+    multilabel = entries[0][1].get("multilabel")
+    titles = _LABEL_MEANS.values() if multilabel else ["Accuracy", "Interval", charts.axis()]
+    header = [kind, "Samples", "Objective", *titles, "Lowest recall"]
     return table(header, (line(*entry) for entry in entries), "summaries")
 
 
@@ -274,4 +318,4 @@ def _accuracy(scores: Stored) -> tuple[float, list[float]]:
 
 def _mean_recall(scores: Stored) -> float:
     recalls = [recall for recall in scores["recall"] if recall is not None]
-    return sum(recalls) / len(recalls)
+    return sum(recalls) / max(len(recalls), 1)

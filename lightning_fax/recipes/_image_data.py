@@ -21,6 +21,7 @@ from lightning_fax._lightning import checkpoints
 from lightning_fax.recipes._fingerprints import of_content, of_name
 from lightning_fax.recipes._image_files import RESIZE_MODES, loses_much_to_crop, upright_size
 from lightning_fax.recipes._image_set import Entry, ImageSet
+from lightning_fax.recipes._label_cells import SEVERAL_LABELS
 from lightning_fax.recipes._listing import as_seen, folded
 from lightning_fax.recipes._long_tail import split_by_class
 from lightning_fax.recipes._stable_split import fill_empty_splits, stable_split
@@ -50,6 +51,7 @@ class ImageData(LightningDataModule, ABC):
     _contents: Mapping[int, int] = MappingProxyType({})  # each name's bytes when first seen; version 1 has none
     _stored_names: tuple[str, ...] = ()  # a checkpoint's classes
     _splits_share_a_folder = False  # so that one name is one image
+    multilabel = False  # whether an image may have several labels
     resize, stable_split, _is_described = "crop", False, False  # also for pickles of earlier releases
 
     def __init__(
@@ -85,12 +87,13 @@ class ImageData(LightningDataModule, ABC):
 
     def _images(self, split: str, augment: bool) -> ImageSet:
         entries = self._listed(split)
+        names, targets = self.class_names or [], self._targets(entries)
+        return ImageSet(entries, targets, names, self.image_size, augment, self.flip, resize=self.resize)
+
+    def _targets(self, entries: list[Entry]) -> Any:
         example = {entry.label: entry.image for entry in entries}
         indices = {label: self._index_of(label, str(image)) for label, image in example.items()}
-        targets = [indices[entry.label] for entry in entries]
-        return ImageSet(
-            entries, targets, self.class_names or [], self.image_size, augment, self.flip, resize=self.resize
-        )
+        return [indices[entry.label] for entry in entries]
 
     def train_dataloader(self) -> DataLoader:
         dataset = self._split("train")
@@ -226,7 +229,8 @@ class ImageData(LightningDataModule, ABC):
             )
         known = {**self._contents, **{key: content for key, content in contents.items() if key in self._splits}}
         if unknown:
-            units = _units(dataset)
+            units, content_of = _units(dataset), {**known, **contents}
+            _warn_of_several_classes(dataset.entries, [content_of[key] for key in keys])
             split_of.update({unit: self._splits[key] for key, unit in zip(keys, units, strict=True) if key in known})
             earlier = {known[key]: self._splits[key] for key in sorted(known, key=lambda k: self._splits[k] == "train")}
             for key, unit in zip(keys, units, strict=True):
@@ -234,7 +238,6 @@ class ImageData(LightningDataModule, ABC):
                     split_of.setdefault(unit, "train" if split in given else split)
             new = self._rarest_class_of(units, dataset, split_of)
             if self.stable_split:
-                content_of = {**known, **contents}
                 identities = {
                     unit: entries[key].unit or str(content_of[key]) for key, unit in zip(keys, units, strict=True)
                 }
@@ -248,8 +251,8 @@ class ImageData(LightningDataModule, ABC):
 
     def _rarest_class_of(self, units: list[str], dataset: ImageSet, split_of: dict[str, str]) -> dict[str, int]:
         """Return the class of each unit that has no split yet."""
-        frequency, rarest = Counter(dataset.targets), dict[str, int]()
-        for unit, label in zip(units, dataset.targets, strict=True):
+        frequency, rarest = Counter(strata := dataset.strata), dict[str, int]()
+        for unit, label in zip(units, strata, strict=True):
             if unit not in split_of:  # a unit of several classes counts for its rarest
                 rarest[unit] = min(rarest.get(unit, label), label, key=frequency.__getitem__)
         return rarest
@@ -260,7 +263,7 @@ class ImageData(LightningDataModule, ABC):
     def _hashed(
         self, identities: dict[str, str], labels: dict[str, int], given: list[str], is_first: bool
     ) -> dict[str, str]:
-        shares, names = self._shares_to_draw(given), self.class_names or []
+        shares, names = self._shares_to_draw(given), [*(self.class_names or ()), "no label"]
         splits = stable_split(identities, shares, self.seed)
         if is_first:
             fill_empty_splits(splits, {unit: names[label] for unit, label in labels.items()}, shares)
@@ -297,14 +300,17 @@ class ImageData(LightningDataModule, ABC):
 
 def _units(dataset: ImageSet) -> list[str]:
     """Return what keeps each image in one split with others: its patient, or else the file that its links lead to."""
-    files = [os.path.realpath(entry.image) for entry in dataset.entries]
-    first: dict[str, int] = {}
-    for row, file in enumerate(files):
-        if dataset.targets[other := first.setdefault(file, row)] != dataset.targets[row]:
+    return [os.path.realpath(entry.image) if entry.unit is None else entry.unit for entry in dataset.entries]
+
+
+def _warn_of_several_classes(entries: list[Entry], contents: list[int]) -> None:
+    """Warn of one image in several classes, whether it was linked or copied."""
+    first: dict[int, Entry] = {}
+    for entry, content in zip(entries, contents, strict=True):
+        if folded((other := first.setdefault(content, entry)).label) != folded(entry.label):
             warnings.warn(
-                f"{dataset.entries[other].name} and {dataset.entries[row].name} are one file in two classes. "
-                "Remove the link, unless you mean it.",
+                f"{other.name} and {entry.name} are one file in two classes, so each counts as a mistake for the "
+                f"other. Remove one, or if an image may have several labels, {SEVERAL_LABELS}.",
                 stacklevel=1,
             )
-            break
-    return [file if entry.unit is None else entry.unit for file, entry in zip(files, dataset.entries, strict=True)]
+            return

@@ -1,7 +1,7 @@
 """The data set behind every DataModule for the user's own images."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,19 @@ class Entry:
     covariate: int | None = None
     group: str | None = None
     unit: str | None = None  # images of one unit share a split
+    flags: Mapping[str, int] | None = field(default=None, compare=False)  # with several labels, in place of `label`
 
 
 @dataclass(eq=False, repr=False)
 class ImageSet(Dataset):
     """Samples are (image, label), then the one-hot covariate and the mask if there are any.
 
-    Where ``masks`` is on and an entry has none, its mask has no planes, so that the fields keep their places.
+    Where ``masks`` is on and an entry has none, its mask has no planes, so that the fields keep their places. With
+    several labels an image, ``targets`` is a table of 0, 1, and -1 where a label is unknown.
     """
 
     entries: list[Entry]
-    targets: list[int]
+    targets: Any
     classes: list[str]
     size: int
     augment: bool
@@ -58,6 +60,15 @@ class ImageSet(Dataset):
     @property
     def keep_together(self) -> list[str] | None:
         return [entry.unit for entry in self.entries if entry.unit is not None] or None
+
+    @property
+    def strata(self) -> list[int]:
+        """The class by which each image is split: with several labels, its rarest, or one more for having none."""
+        if not isinstance(self.targets, torch.Tensor):
+            return self.targets
+        given = self.targets == 1
+        sizes, rarest = given.sum(0).where(given, len(given) + 1).min(1)
+        return rarest.where(sizes <= len(given), given.shape[1]).tolist()
 
     def __len__(self) -> int:
         return len(self.entries)

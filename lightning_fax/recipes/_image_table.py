@@ -1,15 +1,19 @@
 """One folder of images, and a table of their labels."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.multilabel import UNKNOWN
 from lightning_fax.recipes._finder import Finder
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_set import Entry
+from lightning_fax.recipes._label_cells import empty_cell_flag, flag_of, listed_labels, warn_of_joined_labels
 from lightning_fax.recipes._label_table import is_missing, read_table, whole_number
 from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder, folded, warn_of_look_alikes
 
@@ -25,7 +29,12 @@ class ImageTable(ImageData):
         group_column: A column such as a site or a sex. Reports then score each group. The model never sees it.
         split_column: A column of train, val and test. By default "split", if the table has one.
         keep_together: A column such as a patient or a lesion, whose images all go to the same split.
-        rename: New names for some labels. Labels that get the same name become one class.
+        rename: New names for some labels. Labels that get the same name become one class. With several labels
+            an image, the new name "" drops a label, such as "No Finding".
+        label_separator: For several labels an image: what stands between them in `label_column`, such as ";". An empty
+            cell means no label.
+        label_columns: For several labels an image: a column for each, in place of `label_column`. A cell is 1, 0, or
+            -1 where the label is unknown. An empty one is unknown too, unless no cell says 0.
         options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
             `num_workers` and `seed`.
     """
@@ -38,6 +47,8 @@ class ImageTable(ImageData):
     split_column: str | None = None
     keep_together: str | None = None
     rename: dict[Any, str] | None = None
+    label_separator: str | None = None
+    label_columns: Sequence[str] = ()
 
     def __init__(
         self,
@@ -50,23 +61,34 @@ class ImageTable(ImageData):
         split_column: str | None = None,
         keep_together: str | None = None,
         rename: dict[Any, str] | None = None,
+        label_separator: str | None = None,
+        label_columns: list[str] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.images, self.table, self.rename = images, table, rename
         self.file_column, self.label_column, self.group_column = file_column, label_column, group_column
         self.split_column, self.keep_together = split_column, keep_together
+        if label_separator is not None and label_columns is not None:
+            raise UsageError("`label_separator` and `label_columns` both say where the labels are. Keep one.")
+        if label_separator == "" or isinstance(label_columns, str) or label_columns == []:
+            raise UsageError('Give a `label_separator` such as ";", or a list of `label_columns` such as [cat, dog].')
+        self.label_separator, self.label_columns = label_separator, tuple(map(str, label_columns or ()))
+        self.multilabel = bool(label_separator or label_columns)
         self._entries: list[Entry] = []
 
     def setup(self, stage: str) -> None:
         if not self._entries:
             self._entries = self._read_entries()
         if stage == "fit" or self.class_names is None:
-            labels = [entry.label for entry in self._entries if entry.split == "train"]
+            training = [entry for entry in self._entries if entry.split == "train"]
+            labels = [name for entry in training for name in ([entry.label] if entry.flags is None else entry.flags)]
             spellings = _spellings(labels)
             found = [spellings[key] for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))]
             warn_of_look_alikes(found, "`rename` one")
             _warn_of_merged_letters(labels, spellings)
+            if not self.multilabel:
+                warn_of_joined_labels(found)
             self.class_names = self._stored_or(found)
         if stage == "fit" and len(self.class_names) < 2:
             raise UsageError(
@@ -82,6 +104,18 @@ class ImageTable(ImageData):
             raise UsageError(f"The label table {self._paths()[1]} has no row whose split is {split}.")
         return [entry for entry in self._entries if entry.split == split]
 
+    def _targets(self, entries: list[Entry]) -> Any:
+        if not self.multilabel:
+            return super()._targets(entries)
+        example = {name: entry.image for entry in entries for name in entry.flags or ()}
+        indices = {name: self._index_of(name, str(image)) for name, image in example.items()}
+        unlisted = UNKNOWN if self.label_columns else 0
+        rows = [[unlisted] * len(self.class_names or ()) for _ in entries]
+        for row, entry in zip(rows, entries, strict=True):
+            for name, flag in (entry.flags or {}).items():
+                row[indices[name]] = flag
+        return torch.tensor(rows, dtype=torch.float32)
+
     def _paths(self) -> tuple[Path, Path]:
         return existing_folder(self.images), Path(self.table).expanduser()
 
@@ -92,21 +126,25 @@ class ImageTable(ImageData):
         """Return each row's entry, its cells and its place. ``columns`` are required too."""
         folder, table = self._paths()
         images, split_column = Finder(folder), self.split_column or "split"
-        named = (self.file_column, self.label_column, self.group_column, self.split_column, self.keep_together)
-        rows = read_table(table, [name for name in (*named, *columns) if name], [split_column], [self.group_column])
-        names = self._new_names(row[self.label_column] for row in rows.values())
+        label_columns = self.label_columns or [self.label_column]
+        named = (self.file_column, *label_columns, self.group_column, self.split_column, self.keep_together)
+        may_be_empty = [self.group_column, *(label_columns if self.multilabel else ())]
+        rows = read_table(table, [name for name in (*named, *columns) if name], [split_column], may_be_empty)
+        names = self._new_names(label for row in rows.values() for label in self._labels_in(row))
+        empty = empty_cell_flag(rows.values(), self.label_columns, str(table))
         found: dict[Path, tuple[Entry, dict[str, str], str]] = {}
         first_of_unit: dict[str, tuple[str, int]] = {}
         for line, row in rows.items():
             where = f"{table}, line {line}"
             name, image = images.find(row[self.file_column], where)
             if image in found:
-                raise UsageError(f"{where}: {row[self.file_column]} is listed twice. Keep one row for each image.")
+                raise UsageError(
+                    f"{where}: {row[self.file_column]} is listed twice. Keep one row for each image. If it has several "
+                    "labels, list them in one cell, and set `label_separator`."
+                )
             if (split := SPLIT_NAMES.get(folded(row.get(split_column, "train")))) is None:
                 raise UsageError(f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or test.")
-            label = _value(row[self.label_column])
-            if is_missing(label) and folded(label) not in names:
-                raise UsageError(f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it.")
+            flags = self._flags_in(row, names, empty, where)
             group = _group(row[self.group_column]) or "unknown" if self.group_column else None
             if self.keep_together and is_missing(cell := row[self.keep_together]):
                 raise UsageError(
@@ -119,11 +157,28 @@ class ImageTable(ImageData):
                     f"{where}: `{self.keep_together}` {row[self.keep_together or '']} is in {split} here, and in "
                     f"{first[0]} on line {first[1]}. Give all its rows one split."
                 )
-            entry = Entry(name, image, None, names.get(folded(label), label), split, group=group, unit=unit)
+            label, several = ("", flags) if self.multilabel else (next(iter(flags)), None)
+            entry = Entry(name, image, None, label, split, group=group, unit=unit, flags=several)
             found[image] = entry, row, where
         ordered = sorted(found.values(), key=lambda item: item[0].name.split("/"))  # whatever the order of the rows
         groups = _spellings(entry.group for entry, _, _ in ordered if entry.group)
         return [(replace(e, group=e.group and groups[folded(e.group)]), row, where) for e, row, where in ordered]
+
+    def _labels_in(self, row: dict[str, str]) -> Sequence[str]:
+        if self.label_separator:
+            return listed_labels(row[self.label_column], self.label_separator)
+        return self.label_columns or [row[self.label_column]]
+
+    def _flags_in(self, row: dict[str, str], names: dict[str, str], empty: int, where: str) -> dict[str, int]:
+        """Return what a row says of each label that it names. Of labels that get one name, "yes" wins, then unknown."""
+        flags: dict[str, int] = {}
+        for given in self._labels_in(row):
+            if is_missing(label := _value(given)) and folded(label) not in names and not self.label_columns:
+                raise UsageError(f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it.")
+            flag = flag_of(row[given], where) if self.label_columns else 1
+            if (name := names.get(folded(label), label)) or not self.multilabel:
+                flags[name] = max(empty if flag is None else flag, flags.get(name, 0), key=[0, UNKNOWN, 1].index)
+        return flags
 
     def _new_names(self, labels: Iterable[str]) -> dict[str, str]:
         names = {folded(_value(str(old))): as_seen(new) for old, new in (self.rename or {}).items()}

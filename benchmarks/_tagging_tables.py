@@ -1,0 +1,90 @@
+"""The tables of docs/results-tagging.md."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks import tables
+from benchmarks._runs import read
+
+Runs = list[dict[str, Any]]
+_METHODS = {
+    "as_is": "Threshold 0.5",
+    "one_threshold": "One tuned threshold",
+    "sweep": "A sweep for each label",
+    "class_weights": "Class weights",
+    "class_weights_tuned": "Class weights and one tuned threshold",
+    "offsets": "Our `offsets`",
+    "refit": "Our `refit`",
+    "best": "**Our pick**",
+}
+
+
+def _runs(kind: str) -> dict[str, Runs]:
+    found: dict[str, Runs] = {}
+    for line in read("tagging"):
+        if line["row"].startswith(kind):
+            name = line["row"].partition(": ")[2].replace("goemotions", "GoEmotions").replace("bibtex", "Bibtex")
+            found.setdefault(name, []).append(line["scores"])
+    return found
+
+
+def _points(values: list[float], sign: str = "") -> str:
+    return f"{100 * statistics.mean(values):{sign}.1f} ± {100 * statistics.stdev(values):.1f}"
+
+
+def macro_f1() -> str:
+    tasks = _runs("F1")
+    rows = [
+        [title, *(_points([run[key] for run in runs]) for runs in tasks.values())] for key, title in _METHODS.items()
+    ]
+    leads = (_points([run["best"] - run["sweep"] for run in runs], "+") for runs in tasks.values())
+    return tables.markdown(["", *tasks], [*rows, ["Our pick, less the sweep", *leads]])
+
+
+def estimate() -> str:
+    rows = []
+    for name, runs in _runs("F1").items():
+        errors, claims = (
+            [run["estimate"] - run["best"] for run in runs],
+            [run["sweep_claims"] - run["sweep"] for run in runs],
+        )
+        close = f"{sum(abs(error) <= 0.02 for error in errors)} of {len(runs)}"
+        rows.append([name, _points(errors, "+"), close, _points(claims, "+")])
+    return tables.markdown(
+        [
+            "",
+            "Our estimate, less the test score",
+            "Seeds within 2 points",
+            "The sweep's own score, less its test score",
+        ],
+        rows,
+    )
+
+
+def precision() -> str:
+    def kept(runs: Runs, floor: float) -> str:
+        if f"said_{floor}" not in runs[0]:
+            return "not run"
+        return f"{sum(run[f'kept_{floor}'] for run in runs)} of {sum(run[f'said_{floor}'] for run in runs)}"
+
+    tasks, floors = (
+        _runs("precision") | {f"{name}, with `refit`": runs for name, runs in _runs("refit").items()},
+        (0.5, 0.7, 0.9),
+    )
+    rows = [[name, *(kept(runs, floor) for floor in floors)] for name, runs in tasks.items()]
+    return tables.markdown(["", *(f"Precision of {floor}" for floor in floors)], rows)
+
+
+def cost() -> str:
+    header = ["`compare_outputs`, CPU s", "1,000 precision-recall curves, CPU s", "Peak memory, GB"]
+    return tables.markdown(header, [[f"{value:.1f}" for value in run.values()] for run in _runs("cost")[""]])
+
+
+TABLES = {"tagging_f1": macro_f1, "tagging_estimate": estimate, "tagging_precision": precision, "tagging_cost": cost}
+
+
+def rewrite_page() -> None:
+    page = Path(__file__).parent.parent / "docs" / "results-tagging.md"
+    tables.TABLES.update(TABLES)
+    page.write_text(tables.filled(page.read_text("utf-8")), "utf-8")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import _fax_tables, _remedy_tables
+from benchmarks import _decision_tables, _fax_tables, _remedy_tables
 from benchmarks._runs import read
 
 PAGES = [
@@ -106,6 +106,12 @@ TABLES: dict[str, Callable[[], str]] = {
     "remedies": lambda: markdown(*_remedy_tables.remedies()),
     "estimates": lambda: markdown(*_remedy_tables.estimates()),
     "groups": lambda: markdown(*_remedy_tables.groups()),
+    "kept_classes": lambda: markdown(*_remedy_tables.kept_classes()),
+    "new_source": lambda: markdown(*_remedy_tables.new_source()),
+    "coverage": lambda: markdown(*_decision_tables.coverage()),
+    "confidence": lambda: markdown(*_decision_tables.confidence()),
+    "calibration": lambda: markdown(*_decision_tables.calibration()),
+    "overlapping_groups": lambda: markdown(*_decision_tables.overlapping_groups()),
     "sharpness": sharpness,
     "sampling_rules": partial(
         listed,
@@ -134,6 +140,33 @@ TABLES: dict[str, Callable[[], str]] = {
     **{
         table: partial(listed, table, columns)
         for table, columns in {
+            "thin_offsets": {
+                "Mean recall": percent("mean_recall_with"),
+                "Without offsets": percent("mean_recall_without"),
+                "Min recall": percent("min_recall_with"),
+                "Min recall without": percent("min_recall_without"),
+                **SEEDS,
+            },
+            "remedies_cost": {
+                "`compare`, CPU s": mean("seconds", ".0f"),
+                "`LogisticRegressionCV`, CPU s": mean("reference_seconds", ".0f"),
+                "Ratio": mean("ratio", ".2f"),
+                "Mean recall": percent("mean_recall"),
+                "Its mean recall": percent("reference_mean_recall"),
+            },
+            "ties": {
+                "All tied": percent("all_tied"),
+                "The best value flatters by": mean("best_flatters", "+.1f", 100),
+                "The estimate, by": mean("estimate_flatters", "+.1f", 100),
+            },
+            "referral": {
+                "Referred": lambda runs: ", ".join(f"{100 * run['referred']:.1f}" for run in runs),
+                "Objective on all cases": percent("value_without"),
+                "On the cases kept": percent("value"),
+                "Required recall, on those": lambda runs: (
+                    ", ".join(f"{100 * run['required']:.1f}" for run in runs if run["required"]) or "-"
+                ),
+            },
             "random_color": {**COLORINGS, **SEEDS},
             "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
             "semi_supervised": {**RECALLS, "Tail precision in the pool": percent("tail_precision_in_pool"), **SEEDS},

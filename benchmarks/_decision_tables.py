@@ -1,0 +1,62 @@
+"""The tables on intervals, requirements, calibration and overlapping groups, each as a header and rows."""
+
+from statistics import mean, stdev
+from typing import Any
+
+from benchmarks._runs import read
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def _by_row(table: str) -> dict[str, list[dict[str, Any]]]:
+    found: dict[str, list[dict[str, Any]]] = {}
+    for line in read(table):
+        found.setdefault(line["row"], []).append(line["scores"])
+    return found
+
+
+def coverage() -> Table:
+    runs = {row: scores for row, (scores,) in _by_row("coverage").items()}
+    rows = []
+    for name in dict.fromkeys(row.partition(" | ")[0] for row in runs):
+        alone, together = runs[f"{name} | independent rows"], runs[f"{name} | five rows a patient"]
+        cells = (f"{100 * run['coverage']:.1f} ({100 * run['width']:.0f})" for run in (alone, together))
+        rows.append([name, *cells, f"{100 * together['undeclared_coverage']:.1f}"])
+    return ["", "Independent rows", "Five rows a patient", "The same, without `keep_together`"], rows
+
+
+def confidence() -> Table:
+    def shown(result: dict[str, Any] | None) -> str:
+        return "-" if result is None or result["value"] is None else f"{100 * result['value']:.1f}"
+
+    peers = {"Offsets alone": "offsets", "MAPIE, default": "mapie", "MAPIE, fixed sequence": "mapie_fixed_sequence"}
+    rows = [
+        [row, str(run["pick"]["claimed"]), str(run["pick"]["false_claims"]), shown(run["pick"])]
+        + [shown(run.get(key)) for key in peers.values()]
+        for row, (run,) in _by_row("confidence").items()
+    ]
+    return ["Requirement", "Said to hold", "Of those, false", "The pick's objective", *peers], rows
+
+
+def calibration() -> Table:
+    rows = []
+    for row, runs in _by_row("calibration").items():
+        figures = [mean(run[key] for run in runs) for key in ("untouched", "temperature", "pick_softmax")]
+        figures.append(mean(run["rules"][run["pick"]] for run in runs))
+        excess = {method: [run["rules"][method] - run["temperature"] for run in runs] for method in runs[0]["rules"]}
+        worst = max(excess, key=lambda method: mean(excess[method]))
+        largest = max(max(values) for values in excess.values())
+        rows.append([row, *(f"{x:.3f}" for x in figures), f"{mean(excess[worst]):+.3f}, `{worst}`", f"{largest:+.3f}"])
+    header = ["", "Untouched", "Temperature scaling", "The pick's softmax", "The pick's rule"]
+    return [*header, "Worst remedy, over temperature scaling", "Worst single run"], rows
+
+
+def overlapping_groups() -> Table:
+    def shown(runs: list[dict[str, Any]], model: str) -> list[str]:
+        columns = ([100 * run[model][key] for run in runs] for key in ("worst", "mean", "accuracy"))
+        return [f"{mean(values):.1f} ± {stdev(values):.1f}" for values in columns]
+
+    found = _by_row("overlapping_groups")
+    rows = [["untouched", *shown(found["ignored"], "as_is")]]
+    rows += [[f"groups {row}", *shown(runs, "picked")] for row, runs in found.items()]
+    return ["", "Worst recall", "Mean over the cells", "Accuracy"], rows

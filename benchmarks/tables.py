@@ -5,13 +5,21 @@ import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks import _decision_tables, _fax_tables, _remedy_tables
+from benchmarks import _decision_tables, _fax_tables, _remedy_tables, _selmix_recipe_tables
 from benchmarks._runs import read
 
 PAGES = [
     Path(__file__).parent.parent / "docs" / f"{name}.md"
-    for name in ("results-compare", "results-decisions", "results-fax", "results-selmix", "speed")
+    for name in (
+        "results-compare",
+        "results-decisions",
+        "results-fax",
+        "results-selmix",
+        "results-selmix-recipe",
+        "speed",
+    )
 ]
 _SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -73,6 +81,10 @@ def objectives() -> str:
     )
 
 
+def recipe(names: Any) -> str:
+    return markdown(*_selmix_recipe_tables.table(names, runs_by_row("selmix_recipe"), percent))
+
+
 def sharpness() -> str:
     tasks: dict[str, dict[str, Runs]] = {}
     for row, runs in runs_by_row("sharpness").items():
@@ -112,6 +124,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "confidence": lambda: markdown(*_decision_tables.confidence()),
     "calibration": lambda: markdown(*_decision_tables.calibration()),
     "overlapping_groups": lambda: markdown(*_decision_tables.overlapping_groups()),
+    "selmix_recipe": partial(recipe, _selmix_recipe_tables.METHODS),
+    "selmix_recipe_controls": partial(recipe, _selmix_recipe_tables.CONTROLS),
     "sharpness": sharpness,
     "sampling_rules": partial(
         listed,

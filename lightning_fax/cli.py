@@ -45,6 +45,19 @@ class FaXCLI(LightningCLI):
     Each holds, flat, the arguments of its callback and its wrapper. The DataModule is wrapped after it is built, so
     existing configs and linked arguments stay as they are. A mistake in the settings ends the program with its
     message, and no traceback.
+
+    >>> from lightning_fax.recipes import Classifier, LongTailedDigits
+    >>> args = ["--model.network=SmallConvNet", "--model.network.channels=1", "--selmix.objective=min_recall"]
+    >>> cli = FaXCLI(Classifier, LongTailedDigits, args=args, run=False, seed_everything_default=False)
+    >>> type(cli.datamodule).__name__
+    'SelMixDataModule'
+
+    Args:
+        *args: Those of `LightningCLI`.
+        **kwargs: Those of `LightningCLI`.
+
+    Raises:
+        SystemExit: On a mistake in the settings, with its message.
     """
 
     _config_files: Sequence[Path] = ()  # stays so where a subclass parses by itself

@@ -16,7 +16,7 @@ from lightning_fax.cli import FaXCLI
 from lightning_fax.recipes import Classifier
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODULES = ["", ".focus", ".schedules", ".objectives", ".sampling", ".functional", ".cli", ".plots", ".recipes"]
 
 
@@ -88,13 +88,13 @@ def test_tables_are_those_of_the_stored_results(page):
 
 
 @pytest.mark.parametrize("suffix", MODULES)
-def test_the_reference_has_every_public_name_with_its_signature(suffix):
-    module, reference = importlib.import_module(f"lightning_fax{suffix}"), (ROOT / "docs/api.md").read_text("utf-8")
+def test_every_public_name_is_in_the_reference_with_its_arguments_and_an_example(suffix):
+    module, listed = importlib.import_module(f"lightning_fax{suffix}"), (ROOT / "docs/api.md").read_text("utf-8")
+    built = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
     for name in module.__all__:
-        written = re.search(rf"`{name}(\(.*?\))?`", reference.partition(f"`lightning_fax{suffix}`")[2] or reference)
-        assert written, name
-        if written[1]:
-            signature = inspect.signature(getattr(module, name))
-            bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-            real = str(inspect.Signature(bare)).replace("'", '"').replace("Linear(start=0.0, end=1.0)", "Linear()")
-            assert written[1] == real
+        if inspect.ismodule(found := getattr(module, name)):
+            continue
+        assert f"| `{name}` |" in listed and f"::: {module.__name__}.{name}\n" in built, name
+        assert ">>>" in found.__doc__ and (inspect.isclass(found) or "Returns:" in found.__doc__), name
+        arguments = [argument for argument in inspect.signature(found).parameters if not argument.startswith("_")]
+        assert [argument for argument in arguments if f"{argument}:" not in found.__doc__] == [], name

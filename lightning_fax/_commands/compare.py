@@ -14,6 +14,7 @@ from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_o
 from lightning_fax._core.checks import UsageError
 from lightning_fax._core.files import atomic_write, check_output
 from lightning_fax._core.tables import show
+from lightning_fax._core.vocabulary import Vocabulary
 from lightning_fax._extract.applying import NotApplicable
 from lightning_fax._lightning import checkpoints
 from lightning_fax._lightning.wrapper import unwrapped
@@ -103,7 +104,8 @@ def _page_of(comparison: Comparison, source: Source, cli: Assessment) -> Page:
     assert comparison._outcome is not None
     name, _ = shown_split(comparison)
     split, show_data = {"validation": "val", "test": "test"}[name], cli.config["thumbnails"]
-    mistakes = WorstMistakes(source.loaders[split], source.layout, show_data)
+    vocabulary = Vocabulary.of(None, source.data, cli.model)
+    mistakes = WorstMistakes(source.loaders[split], source.layout, show_data, vocabulary)
     for read in source.replayed(split, comparison._outcome.best_scores(name)):
         mistakes(read)
     pictures = {}

@@ -164,7 +164,6 @@ class _SamplingReader(Reader):
             reachable, size = known, loader.batch_size or 1
         else:
             return plan._replace(batches=self._start_of(plan))
-        size = min(size, loader.batch_size or size)  # samples that differ in shape come one at a time
         if len(reachable) > self._most:
             self._note(split, f"a random {self._most:,} of the {len(reachable):,}")
             order = torch.randperm(len(reachable), generator=draws.generator("audit", split))

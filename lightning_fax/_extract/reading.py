@@ -27,7 +27,6 @@ from lightning_fax._lightning.wrapper import unwrapped
 
 MOST_STREAMED = 200_000  # rows of a training stream, which may have no end
 _TITLES = {"train": "Training data", "val": "Validation data", "test": "Test data", "pool": "Unlabeled pool"}
-_LEAST_ROWS = 32
 _SENT = 2**24  # elements in one message between ranks
 
 
@@ -82,7 +81,9 @@ class Reader:
                 with seeded(0):
                     drawn = itertools.chain.from_iterable(loader.batch_sampler)
                     reachable = torch.tensor(list(itertools.islice(drawn, 2 * len(loader.dataset)))).long().unique()
-            size = max(size or 0, _LEAST_ROWS) if split == "train" else size or _LEAST_ROWS
+            if size is None:  # a batch sampler of the user's own
+                with seeded(0):
+                    size = len(next(iter(loader.batch_sampler), [0]))
             indices = [batch.tolist() for batch in reachable.split(size) if len(batch)]
         if is_share := self._ranks > 1 and self._same_on_all_ranks(loader, indices):
             indices = [indices[number] for number in self.mine(torch.arange(len(indices)))]

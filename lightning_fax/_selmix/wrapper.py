@@ -20,6 +20,13 @@ class SelMixDataModule(Wrapper):
     """Gives training batches of pairs, drawn by class as ``SelMixFineTune`` decides. One epoch is one round.
 
     Rows alternate anchor, partner, and each partner carries its anchor's target. Other loaders are left as they are.
+    It is also how you give keys, class names, groups and ``keep_together`` to ``compare`` and ``audit``.
+
+    >>> import torch
+    >>> rows = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+    >>> data = SelMixDataModule.from_datasets(rows, rows, batch_size=8, class_names=["cat", "dog"])
+    >>> len(data.val_dataloader())
+    5
 
     Args:
         base: Your DataModule. Its first validation loader steers the run. In a ``FaXDataModule`` whose focus hides a
@@ -47,6 +54,10 @@ class SelMixDataModule(Wrapper):
         multilabel: Whether a sample has several labels, for ``compare`` and the other functions that score a model.
             By default, it has if the targets are rows of 0 and 1 that do not each sum to 1. SelMix itself needs one
             class a sample.
+
+    Raises:
+        ValueError: If `base` is no LightningDataModule, `batch_size` is odd, or both `group_key` and `groups` are
+            given.
     """
 
     callback_name, may_nest = "SelMixFineTune", True

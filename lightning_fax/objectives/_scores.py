@@ -65,6 +65,9 @@ class MinRecall(_Lowest):
     Examples:
         >>> MinRecall()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.5000)
+
+    Raises:
+        ValueError: If `sharpness` is not above 0.
     """
 
 
@@ -77,6 +80,9 @@ class WorstGroup(_Lowest):
     Examples:
         >>> WorstGroup()(torch.tensor([[[9, 1], [2, 8]], [[10, 0], [6, 4]]]) / 40)
         tensor(0.4000)
+
+    Raises:
+        ValueError: When it is scored, if the data has no groups.
     """
 
     @property
@@ -97,6 +103,9 @@ class MinHeadTailRecall(_Lowest):
     Examples:
         >>> MinHeadTailRecall(tail=[1])(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.5000)
+
+    Raises:
+        ValueError: When it is scored, if a chosen class is unknown.
     """
 
     def __init__(self, *, tail: int | str | Sequence[int | str] | None = None, sharpness: float | None = None) -> None:
@@ -125,6 +134,9 @@ class MinCoverage(_Lowest):
     Examples:
         >>> MinCoverage()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.3000)
+
+    Raises:
+        ValueError: If `sharpness` is not above 0.
     """
 
     def _vectorized_surrogate(self, tally: Tally) -> Tensor:
@@ -239,6 +251,9 @@ class Recall(_ClassMean):
     Examples:
         >>> Recall(0)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.7500)
+
+    Raises:
+        ValueError: When it is scored, if a chosen class is unknown.
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -254,6 +269,9 @@ class Precision(_ClassMean):
     Examples:
         >>> Precision(1)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.3333)
+
+    Raises:
+        ValueError: When it is scored, if a chosen class is unknown.
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -270,6 +288,9 @@ class Specificity(_ClassMean):
     Examples:
         >>> Specificity(1)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.7500)
+
+    Raises:
+        ValueError: When it is scored, if a chosen class is unknown.
     """
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
@@ -291,6 +312,9 @@ class FBeta(_ClassMean):
     Examples:
         >>> FBeta(classes=1)(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.4000)
+
+    Raises:
+        ValueError: When it is scored, if a chosen class is unknown.
     """
 
     def __init__(self, beta: float = 1.0, classes: int | str | Sequence[int | str] | None = None) -> None:
@@ -315,6 +339,9 @@ class MacroFBeta(FBeta):
     Examples:
         >>> MacroFBeta()(torch.tensor([[0.6, 0.2], [0.1, 0.1]]))
         tensor(0.6000)
+
+    Raises:
+        ValueError: If `beta` is not above 0.
     """
 
     def __init__(self, beta: float = 1.0) -> None:

@@ -19,6 +19,10 @@ class Classifier(LightningModule):
 
     A batch is ``(inputs, targets, *covariates)``, and the network is called with the inputs and the covariates.
 
+    >>> model = Classifier(nn.Linear(4, 3), optimizer="adam", lr=1e-3)
+    >>> model(torch.zeros(2, 4)).shape
+    torch.Size([2, 3])
+
     Args:
         network: Maps inputs to logits.
         optimizer: "sgd" or "adam".
@@ -29,6 +33,9 @@ class Classifier(LightningModule):
         warmup_epochs: The epochs over which the rate rises to ``lr``.
         multilabel: Whether a sample has several labels. Its target is then a row of 0 and 1, with NaN or -1 where a
             label is unknown, and the loss is the binary cross-entropy of the known labels.
+
+    Raises:
+        ValueError: If the optimizer is unknown, or a number is out of its range.
     """
 
     multilabel = False  # for pickles of earlier releases

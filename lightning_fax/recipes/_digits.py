@@ -92,6 +92,9 @@ class LongTailedDigits(_Digits):
         >>> counts = LongTailedDigits(imbalance=20).train_counts
         >>> counts[0], counts[-1]
         (74, 3)
+
+    Raises:
+        ValueError: If the imbalance is below 1, or leaves the last class no image.
     """
 
     def __init__(self, *, imbalance: float = 20, batch_size: int = 64, seed: int = 0) -> None:

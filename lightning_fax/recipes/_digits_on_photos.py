@@ -30,12 +30,22 @@ class DigitsOnPhotos(MaskedImages):
     the Flickr users danielbuechele and vultilion). Held-out digits get a random region. The table's `age` column is
     random, and only exercises the covariate.
 
+    >>> import tempfile
+    >>> data = DigitsOnPhotos(tempfile.mkdtemp(), per_class=8)
+    >>> data.prepare_data()
+    >>> data.setup("fit")
+    >>> len(data.train_dataloader().dataset)
+    80
+
     Args:
         root: Where the files are written, unless its `labels.csv` exists.
         paste: Paste training digits on random regions, as the typing recipe does.
         per_class: Training images of each class. Validation gets an eighth as many, and testing 5 in 11.
         image_size: As in :class:`MaskedImages`.
         options: The other arguments of :class:`MaskedImages`.
+
+    Raises:
+        ValueError: If `per_class` is below 8.
     """
 
     def __init__(

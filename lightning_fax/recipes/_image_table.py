@@ -21,6 +21,15 @@ from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder
 class ImageTable(ImageData):
     """Images in one folder, at any depth, and a CSV table with a row for each. Samples are (image, label).
 
+    >>> import tempfile
+    >>> from lightning_fax.recipes import DigitsOnPhotos
+    >>> root = tempfile.mkdtemp()
+    >>> DigitsOnPhotos(root, per_class=8).prepare_data()  # writes labels.csv, images/ and masks/
+    >>> data = ImageTable(f"{root}/images", f"{root}/labels.csv", image_size=16)
+    >>> data.setup("fit")
+    >>> len(data.class_names)
+    10
+
     Args:
         images: The folder.
         table: The table's file.
@@ -37,6 +46,9 @@ class ImageTable(ImageData):
             -1 where the label is unknown. An empty one is unknown too, unless no cell says 0.
         options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
             `num_workers` and `seed`.
+
+    Raises:
+        ValueError: In `setup`, if a column or a file is missing, or a label is empty. The message names the line.
     """
 
     _splits_share_a_folder = True

@@ -24,12 +24,22 @@ def long_tailed(
 ) -> Subset:
     """Keep floor(largest * imbalance ** (-k / (K - 1))) random samples of class k.
 
+    >>> balanced = torch.utils.data.TensorDataset(torch.zeros(300, 1), torch.arange(300) % 3)
+    >>> len(long_tailed(balanced, imbalance=100))  # 100, 10 and 1
+    111
+
     Args:
         dataset: Any map-style data set of (input, label) samples.
         imbalance: The first class's size over the last one's.
         largest: The first class's size. By default, all that it has.
         labels: Each sample's label. By default they are read from the data set.
         seed: Decides which samples stay.
+
+    Returns:
+        The samples that are kept, as a `Subset`.
+
+    Raises:
+        ValueError: If a class has too few samples, or the imbalance leaves the last class none.
     """
     samples: Any = dataset
     found = exposed_labels(dataset, 1) if labels is None else labels_of(labels)

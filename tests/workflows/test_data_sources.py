@@ -188,3 +188,14 @@ def test_close_neighbours_in_few_dimensions_are_no_copies(width):
     splits = [TensorDataset(torch.randn(size, width), torch.arange(size) % 2) for size in (2000, 500)]
     found = compare(nn.Linear(width, 2), SelMixDataModule.from_datasets(*splits, batch_size=500), methods="balanced")
     assert "copy" not in str(found)
+
+
+class Pooling(Net):
+    def forward(self, x):
+        return super().forward(x.mean(1))
+
+
+def test_samples_that_differ_in_shape_are_read_one_at_a_time():
+    rows = [(x.repeat(1 + k % 3, 1), y) for k, (x, y) in enumerate(blobs([12] * 3))]
+    found = compare(Pooling(), SelMixDataModule.from_datasets(rows, rows, batch_size=1), methods="balanced")
+    assert found.rule().about["samples"]["training"] == 36

@@ -60,3 +60,18 @@ def overlapping_groups() -> Table:
     rows = [["untouched", *shown(found["ignored"], "as_is")]]
     rows += [[f"groups {row}", *shown(runs, "picked")] for row, runs in found.items()]
     return ["", "Worst recall", "Mean over the cells", "Accuracy"], rows
+
+
+def ham10000() -> Table:
+    lines = sorted(read("ham10000_commands"), key=lambda line: line["seed"])
+    runs = [line["scores"]["classes"] for line in lines]
+
+    def accuracy(run: dict[str, Any], key: str) -> float:
+        return sum(c["samples"] * c[key] for c in run.values()) / sum(c["samples"] for c in run.values())
+
+    rows = [["The pick", *(f"`{line['scores']['remedy']}`" for line in lines)]]
+    for name in sorted(runs[0], key=lambda name: (name != "melanoma", name)):
+        found = [run[name] for run in runs]
+        rows.append([name, *(f"{100 * c['before']:.0f} → {100 * c['after']:.0f} ({c['samples']:,})" for c in found)])
+    rows.append(["Accuracy", *(f"{100 * accuracy(r, 'before'):.0f} → {100 * accuracy(r, 'after'):.0f}" for r in runs)])
+    return ["Test recall, before → after (images)", *(f"Seed {line['seed']}" for line in lines)], rows

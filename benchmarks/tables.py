@@ -120,6 +120,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "groups": lambda: markdown(*_remedy_tables.groups()),
     "kept_classes": lambda: markdown(*_remedy_tables.kept_classes()),
     "new_source": lambda: markdown(*_remedy_tables.new_source()),
+    "ham10000_commands": lambda: markdown(*_decision_tables.ham10000()),
     "coverage": lambda: markdown(*_decision_tables.coverage()),
     "confidence": lambda: markdown(*_decision_tables.confidence()),
     "calibration": lambda: markdown(*_decision_tables.calibration()),
@@ -197,14 +198,6 @@ TABLES: dict[str, Callable[[], str]] = {
                 "200,000 samples, s": mean("seconds", ".2f"),
                 "20,000 samples, s": mean("reference_seconds", ".2f"),
                 "Ratio": mean("ratio", ".1f"),
-            },
-            "ham10000_commands": {
-                "Remedy": lambda runs: f"`{runs[0]['remedy']}`",
-                "Melanoma recall": percent("recall"),
-                "95% interval": lambda runs: f"{100 * runs[0]['recall_low']:.0f} to {100 * runs[0]['recall_high']:.0f}",
-                "Melanoma precision": percent("precision"),
-                "Accuracy": percent("accuracy"),
-                "Mean recall": percent("mean_recall"),
             },
             "classify_memory": {
                 "Rows written": mean("rows", ",.0f"),

@@ -107,12 +107,17 @@ def confusion(scores: Report | Scores) -> Figure:
     Returns:
         A matplotlib figure.
 
+    Raises:
+        ValueError: If a sample has several labels.
+
     Example:
         >>> from torch import nn
         >>> from lightning_fax import evaluate
         >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
         >>> figure = confusion(scores)
     """
+    if isinstance(scores, Scores) and scores.multilabel:
+        raise UsageError("With several labels a sample there is no confusion matrix. Use `plots.recall`.")
     scores = scores.best if isinstance(scores, Report) else scores
     counts = scores.confusion
     figure = _style.figure(_side(len(counts)) + 1, _side(len(counts)))

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_fax import SelMixDataModule, compare
+from lightning_fax.objectives import Constrained, RecallAtLeast
 from tests.extract.modules import CASES, COLUMNS, SIDE, TOKENS, WORDS
 from tests.support import condition, same_weights, trainer, weights
 
@@ -87,7 +88,9 @@ def test_the_table_describes_the_module_before_and_after_apply(case):
     before, modes, methods = state(model), condition(model), case.methods
     wrapped = SelMixDataModule(data, input_key="inputs", target_key="labels")
 
-    comparison = compare(model, wrapped, methods=methods, trainer=trainer_for(case, model))
+    # Offsets that gain nothing are left out. A floor forces some, so that there is something to refuse.
+    objective = Constrained("mean_recall", [RecallAtLeast(0.8, classes=2)]) if case.refusal else "mean_recall"
+    comparison = compare(model, wrapped, objective, methods=methods, trainer=trainer_for(case, model))
     assert same_weights(state(model), before)
     assert condition(model) == modes
     assert comparison.validation["as_is"].confusion.tolist() == counted(case, model, "validate", data.val_dataloader())

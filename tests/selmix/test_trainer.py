@@ -12,6 +12,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune
+from lightning_fax.objectives import Constrained, RecallAtLeast
 from tests.support import Data, Net, Seen, blobs, condition, confusion_of, same_weights, trainer, tune, weights
 
 POOL = blobs([20] * 3, seed=5).tensors[0]
@@ -90,7 +91,8 @@ def test_early_stopping_ends_with_the_best_round():
 @pytest.mark.parametrize("offsets", [False, True])
 def test_weight_averaging(ours_first, offsets):
     torch.save(Net().state_dict(), "trained.ckpt")
-    model, selmix = Net(), SelMixFineTune("min_recall", init_from="trained.ckpt", lr=0.5, offsets=offsets)
+    objective = Constrained("min_recall", [RecallAtLeast(0.98, classes=2)]) if offsets else "min_recall"
+    model, selmix = Net(), SelMixFineTune(objective, init_from="trained.ckpt", lr=0.5, offsets=offsets)
     torch.nn.init.zeros_(model.head.weight)
     callbacks = [selmix, EMAWeightAveraging(decay=0.7)][:: 1 if ours_first else -1]
     trainer(*callbacks, max_epochs=8, enable_checkpointing=True).fit(model, SelMixDataModule(Data(), steps_per_epoch=5))
@@ -205,6 +207,7 @@ def test_a_resume_that_would_not_go_on_with_the_same_run_is_refused():
 KILLED = """
 import itertools, os, signal
 from fsspec.implementations.local import LocalFileOpener
+from lightning_fax.objectives import Constrained, RecallAtLeast
 from tests.support import Net, tune
 
 def write(self, content, writes=itertools.count()):

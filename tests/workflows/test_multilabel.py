@@ -25,7 +25,12 @@ from lightning_fax import (
 from tests.support import trainer
 from tests.tagging import NAMES, Tagger, Tags, biased_logits, tagged
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Few (validation )?samples", "ignore:.*workers")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "ignore:Few (validation )?samples",
+    "ignore:.*workers",
+    "ignore:`pytorch_lightning` is imported",
+)
 
 
 class Squashing(Tagger):

@@ -4,14 +4,12 @@ It is called with the run's progress, from 0 to 1, and returns alpha: 0 for focu
 only. Give one to ``AlphaScheduler``. Any function from progress to alpha works too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from lightning_fax._core.checks import UsageError, fraction
 
 __all__ = ["Constant", "Linear", "PiecewiseLinear", "Step"]
-
-_Schedule = Callable[[float], float]
 
 
 class Linear:

@@ -171,7 +171,7 @@ def test_binding_returns_a_copy():
         (lambda: under(o.RecallAtLeast(0.9, classes=4)), "no class 4"),
         (lambda: under(o.RecallAtLeast(0.9, classes=[])), "one or more class"),
         (lambda: under(o.RecallAtLeast(0.9, confidence=1)), "strictly between"),
-        (lambda: under("min_recall"), "one or more floors"),
+        (lambda: under("min_recall"), "one or more requirements"),
         (lambda: o.CostMatrix([[0, 1], [1, 0]]), "2 by 2, but the model has 4"),
         (lambda: under(o.AtLeast("mean_recall_coverage", 0.5)), "constraints of its own"),
         (lambda: under(o.AtMost("accuracy", "0.5")), "`ceiling` must be a finite number"),

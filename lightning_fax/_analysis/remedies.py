@@ -12,8 +12,10 @@ from lightning_fax._analysis.retraining import Retraining
 
 ON_LOGITS = ("as_is", "logit_adjustment", "offsets")
 METHODS = (*ON_LOGITS, "balanced", "reweighted", "refit", "dfr", "selmix")  # ties go to the earlier, simpler one
-ONLY_LOGITS = "Only logits are at hand."
-NO_GROUPS = "It needs groups: name them with `SelMixDataModule(..., group_key=)`."
+ONLY_LOGITS = "The last layer cannot be retrained, because only logits are available."
+NO_GROUPS = (
+    "It needs groups: name their batch field with `--group_key`, or in Python with `SelMixDataModule(..., group_key=)`."
+)
 
 _STRENGTHS = sorted((tenths / 10 for tenths in range(21)), key=lambda strength: abs(strength - 1))
 

@@ -348,8 +348,8 @@ class Scores:
                 lost.sort(key=lambda row: row[2] - row[1])
                 texts = [f"{plain(name, 60)} falls from {then:.0%} to {now:.0%}" for name, then, now in lost]
                 return (
-                    f"{f'On {split} data, recall' if split else 'Recall'} of {join_truncated(texts)}. "
-                    "If that is not what you want, add a floor on recall."
+                    f"{f'On {split} data, recall' if split else 'Recall'} of {join_truncated(texts)}. If that is not "
+                    "what you want, add a requirement on recall."
                 )
         return None
 

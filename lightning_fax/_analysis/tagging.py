@@ -146,7 +146,7 @@ def refusing(reason: str) -> Remedy:
 ONE_CLASS_ONLY = (
     "It needs one class a sample. With several labels a sample, the methods are threshold, offsets and refit."
 )
-MULTILABEL_ONLY = "It is for several labels a sample."
+MULTILABEL_ONLY = "It is for several labels a sample, and this data has one class a sample."
 TAGGING_REMEDIES = {
     "as_is": REMEDIES["as_is"],
     "threshold": _remedy(TaggingRemedies.threshold, REMEDIES["offsets"].obstacle),

@@ -25,7 +25,7 @@ from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor
 from lightning_fax.objectives._multilabel import DEFAULT_FOR_MULTILABEL, DEFAULT_OBJECTIVE
 
-FLOORS_BROKEN = 3  # the exit status; 1 and 2 are errors
+REQUIREMENT_MISSED = 3  # the exit status; 1 and 2 are errors
 
 
 class PageCommand(CheckpointCommand):
@@ -41,14 +41,17 @@ class PageCommand(CheckpointCommand):
     def add_own_arguments(self) -> None:
         super().add_own_arguments()
         self.add_own(
-            "--out", default=self.default_page, metavar="FILE", help=f"The page. Default: {self.default_page}."
+            "--out",
+            default=self.default_page,
+            metavar="FILE",
+            help=f"The HTML page to write. Default: {self.default_page}.",
         )
         self.add_own(
             "--thumbnails",
             type=bool,
             default=True,
             metavar="false",
-            help="Leave every image and text of the data off the page.",
+            help="Set it to false to leave every image and text of the data off the page.",
         )
 
     def sources(self) -> dict[str, str]:
@@ -86,16 +89,17 @@ class Assessment(PageCommand):
             "--objective",
             type=Objective | Callable[..., Any] | str | None,
             metavar="NAME",
-            help="Such as accuracy, min_recall or worst_group. Default: the `selmix` section's, or mean_recall. With "
-            "several labels a sample, it is macro_f1.",
+            help="The score to maximise, such as accuracy, min_recall or worst_group. Default: the `selmix` "
+            "section's objective, or else mean_recall (macro_f1 with several labels a sample).",
         )
         add(
             "--require",
             action=_Append,
-            metavar="FLOOR",
-            help='Such as "recall[melanoma]>=0.9", "recall>=0.8" (every class), "recall[cat]@each>=0.8" (every group), '
-            f'"accuracy>=0.7" or "gap(recall[cat])<=0.05". Repeat it for several. '
-            f"If one is not met, the exit status is {FLOORS_BROKEN}.",
+            metavar="REQUIREMENT",
+            help='A level that the model must meet, such as "recall[melanoma]>=0.9", "recall>=0.8" (every class), '
+            '"recall[cat]@each>=0.8" (every group), "accuracy>=0.7" or "gap(recall[cat])<=0.05". '
+            "Repeat it for several. "
+            f"If one is missed, the exit status is {REQUIREMENT_MISSED}.",
         )
         add(
             "--confidence",
@@ -126,7 +130,7 @@ class Assessment(PageCommand):
         if (loader := self.loader("train")) is None:
             raise UsageError(
                 "This objective tells head classes from tail classes by their training counts, and there is no "
-                "training data. Give the config's `data` some, or list the classes as the objective's `tail`."
+                "training data. Add it to the config's `data` section, or list the classes as the objective's `tail`."
             )
         with running(self.model, self.trainer, self.data) as runner:
             labels = training_labels(runner, loader)

@@ -57,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     for path in (labels_file, json_file):
         check_output(path, cli.inputs)
     if not cli.has("val"):
-        raise UsageError("An audit needs validation data. Give the config's `data` some.")
+        raise UsageError("An audit needs validation data. Add it to the config's `data` section.")
     with noting_warnings() as cautions:
         cli.restore("val")
         options = {name: cli.config[name] for name in ("tokenizer", "column_names", "max_rows", "max_samples")}

@@ -152,5 +152,8 @@ class CheckpointCommand(ConfiguredCommand):
     def _with_keys(self, data: LightningDataModule) -> LightningDataModule:
         keys = {key: self.config[key] for key in (*_KEYS, "multilabel") if self.config[key] is not None}
         if keys and isinstance(data, SelMixDataModule):
-            raise UsageError(f"This config's `selmix` section has the keys. Give it as `--selmix.{next(iter(keys))}`.")
+            raise UsageError(
+                f"This config's `selmix` section sets the batch fields, so `--{next(iter(keys))}` does not apply. "
+                f"Give it as `--selmix.{next(iter(keys))}`."
+            )
         return SelMixDataModule(data, **keys) if keys else data

@@ -43,9 +43,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--out", default="predictions.csv", help="The table to write: .csv or .tsv (default: %(default)s)."
     )
-    parser.add_argument("--batch_size", type=int, default=32, help="Images a batch (default: %(default)s).")
-    parser.add_argument("--num_workers", type=int, default=0, help="Processes that read images (default: none).")
-    parser.add_argument("--accelerator", default="auto", help="As for Lightning's Trainer (default: %(default)s).")
+    parser.add_argument(
+        "--batch_size", type=int, default=32, help="The number of images in a batch (default: %(default)s)."
+    )
+    parser.add_argument(
+        "--num_workers", type=int, default=0, help="The number of extra processes that read images (default: none)."
+    )
+    parser.add_argument(
+        "--accelerator", default="auto", help="The device to run on, as for Lightning's Trainer (default: %(default)s)."
+    )
     args = parser.parse_args(arguments)
     out = check_output(args.out, [args.checkpoint])
     if is_image_file(out.name):

@@ -8,7 +8,7 @@ import torch
 
 from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.rule import CHECKPOINT_KEY, Rule
-from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
+from lightning_fax._commands.assessment import REQUIREMENT_MISSED, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
 from lightning_fax._core.checks import UsageError
@@ -77,7 +77,7 @@ def main(arguments: Sequence[str]) -> None:
     finally:  # the page is still true of a model that could not be changed or saved
         cli.save_page(page, cautions)
     if not comparison.floors_met.get(comparison.best, True):
-        raise SystemExit(FLOORS_BROKEN)
+        raise SystemExit(REQUIREMENT_MISSED)
 
 
 def _save(comparison: Comparison, save: str, cli: Assessment) -> None:

@@ -23,7 +23,10 @@ from lightning_fax._render.page.pictures import images_in, thumbnail
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._combined import normalization_of
 
-TOKENIZER_HELP = "To show texts: a Hugging Face tokenizer's name or folder. Default: the data's or the model's own."
+TOKENIZER_HELP = (
+    "The name or folder of a Hugging Face tokenizer, which turns token ids into text. Default: the data's or the "
+    "model's own."
+)
 _MISTAKES = 24
 _EXAMPLES = 8
 

@@ -78,7 +78,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = command_parser("export", __doc__, _EXAMPLE)
     trained.add_arguments(parser, nargs="?")
     parser.add_argument("--out", default="model.onnx", help="The file to write: .onnx or .pt2 (default: %(default)s).")
-    parser.add_argument("--ckpt_path", help="The checkpoint, as the other commands take it.")
+    parser.add_argument("--ckpt_path", help="Another way to name the checkpoint, as in the other commands.")
     parser.add_argument("-c", "--config", action="append", help="Your module's config. Overrides may follow it.")
     parser.add_argument(
         "--decisions",
@@ -141,7 +141,9 @@ def _overrides_among(arguments: Sequence[str]) -> list[int]:
 def _writer_for(out: str, checkpoint: str) -> Callable[..., Exported]:
     suffix = check_output(out, [checkpoint]).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
-        raise UsageError(f"The name {out} says no format. End `--out` with .onnx, or with .pt2 for torch.export.")
+        raise UsageError(
+            f"The name {out} has no known file ending. End `--out` with .onnx, or with .pt2 for torch.export."
+        )
     if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError('ONNX needs more packages: `pip install "lightning-fax[onnx]"`. A .pt2 file needs none.')
     return export_formats.write_onnx if suffix == ".onnx" else export_formats.write_pt2
@@ -175,7 +177,9 @@ def _from_config(arguments: list[str], args: Any) -> Iterator[_Exportable]:
     if splits:
         cli.restore(splits[0])
     if (loader := next((found for found in map(cli.loader, splits) if found is not None), None)) is None:
-        raise UsageError("`export` traces the model on validation or test data. Give the config's `data` some.")
+        raise UsageError(
+            "`export` traces the model on validation or test data. Add one of them to the config's `data` section."
+        )
     with running(cli.model, cli.trainer, cli.data) as runner:
         network, examples = find_network(runner, loader)
         names = runner.layout.class_names or class_names_of(None, cli.data, getattr(loader, "dataset", None))

@@ -10,7 +10,9 @@ from lightning_fax._core.tables import show
 
 class _Preview(ConfiguredCommand):
     def add_own_arguments(self) -> None:
-        self.add_own("--out", metavar="FILE", default="fax-preview.png", help="The figure. Default: fax-preview.png.")
+        self.add_own(
+            "--out", metavar="FILE", default="fax-preview.png", help="The figure to write. Default: fax-preview.png."
+        )
         self.parser.add_argument("--ckpt_path", type=str | None)  # so that a config for `test` works here
 
 

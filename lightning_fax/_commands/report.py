@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lightning_fax._analysis.estimates import interval_of
 from lightning_fax._analysis.reports import Scores, score_rows
 from lightning_fax._analysis.rule import rule_in
-from lightning_fax._commands.assessment import FLOORS_BROKEN, Assessment
+from lightning_fax._commands.assessment import REQUIREMENT_MISSED, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import TOKENIZER_HELP, WorstMistakes, examples, focusing_of
 from lightning_fax._core.checks import UsageError
@@ -31,7 +31,10 @@ class _Report(Assessment):
     def add_own_arguments(self) -> None:
         super().add_own_arguments()
         self.add_own(
-            "--split", type=Literal["test", "val"] | None, metavar="test|val", help="Default: test, where there is one."
+            "--split",
+            type=Literal["test", "val"] | None,
+            metavar="test|val",
+            help="The split to score. Default: test, or val if there is no test data.",
         )
         self.add_own("--tokenizer", type=str | None, metavar="NAME", help=TOKENIZER_HELP)
 
@@ -44,7 +47,9 @@ def main(arguments: Sequence[str]) -> None:
             cli.restore(splits[0])
         split, loader = next(((name, found) for name in splits if (found := cli.loader(name)) is not None), ("", None))
         if loader is None:
-            raise UsageError(f"There is no {cli.config['split'] or 'test or val'} data. Give the config's `data` some.")
+            raise UsageError(
+                f"There is no {cli.config['split'] or 'test or val'} data. Add it to the config's `data` section."
+            )
         objective = cli.objective(loader)
         vocabulary = Vocabulary.of(cli.config["tokenizer"], unwrapped(cli.data), cli.model)
         intervals = []
@@ -79,8 +84,8 @@ def main(arguments: Sequence[str]) -> None:
     )
     cli.save_page(page, cautions)
     if scores.violation:
-        show(f"The floors are not met on the {data}.")
-        raise SystemExit(FLOORS_BROKEN)
+        show(f"At least one requirement is missed on the {data}.")
+        raise SystemExit(REQUIREMENT_MISSED)
 
 
 def _views(cli: Assessment, splits: Sequence[str], objective: Objective) -> dict[str, Any]:

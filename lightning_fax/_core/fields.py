@@ -43,7 +43,10 @@ class Layout:
         return get(batch, self.target_keys[0], "target_key")
 
     def has_extra(self, batch: Any, key: Key) -> bool:
-        """In a batch that lacks its last field, the key -1 would pick the targets."""
+        """Return whether ``key`` picks a field other than the inputs and the targets.
+
+        In a batch that lacks its last field, the key -1 would pick the targets.
+        """
         main = [locate(batch, other) for other in (self.input_key, *self.target_keys) if has(batch, other)]
         return has(batch, key) and locate(batch, key) not in main
 
@@ -62,7 +65,7 @@ def has_fields(batch: Any) -> bool:
 
 
 def keys_of(batch: Any) -> list[Key]:
-    """A batch with no fields, such as a bare tensor, is its own field 0."""
+    """Return the keys of a batch's fields. A batch with no fields, such as a bare tensor, is its own field 0."""
     if isinstance(batch, Mapping):
         return list(batch)
     if not _has_attributes(batch):

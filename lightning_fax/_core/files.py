@@ -84,7 +84,7 @@ def _move_into_place(folder: Path, target: Path, inputs: list[AnyPath | None]) -
 
 
 def _cause_of_failed_write(error: Exception, folder: Path) -> str | None:
-    """Return None for an error of the work in the block, such as an input that cannot be read."""
+    """Return why a write in ``folder`` failed, or None if the error is another one, such as an unreadable input."""
     if isinstance(error, OSError):
         is_ours = error.filename is None or Path(str(error.filename)).is_relative_to(folder)
         return error.strerror if is_ours else None

@@ -83,8 +83,8 @@ def labels_of(targets: Any, multilabel: bool | None = False) -> Tensor:
         )
     raise UsageError(
         f"Each sample needs one class, as an index or a one-hot row, but the targets ({values.dtype}, shape "
-        f"{tuple(values.shape)}) hold something else. Check `target_key`. Only classifiers are scored: not regression, "
-        "nor several labels a sample other than as a row of 0 and 1, so no tokens or pixels."
+        f"{tuple(values.shape)}) hold something else. Check `target_key`. Only classifiers are scored: not "
+        "regression, and not a class for each token or pixel. Give several labels a sample as a row of 0 and 1."
     )
 
 

@@ -118,7 +118,10 @@ class PairedRandomness(TorchFunctionMode):
 
 
 def _call_on_half(function: Function, arguments: Mapping[Any, Any], axes: Mapping[Any, int], half: int) -> Any:
-    """``arguments`` are keyed by position or by name. One that is broadcast along its axis is passed whole."""
+    """Call ``function`` on one half of the batch.
+
+    ``arguments`` are keyed by position or by name. One that is broadcast along its axis is passed whole.
+    """
     halved = dict(arguments)
     for key, axis in axes.items():
         if arguments[key] is not None:

@@ -22,7 +22,7 @@ def precision(confusion: Tensor) -> Tensor:
 
 
 def present(confusion: Tensor) -> Tensor:
-    """Which classes have samples."""
+    """Return a mask of the classes that have samples."""
     return confusion.sum(1) > 0
 
 

@@ -86,5 +86,8 @@ def _has_rows(value: Any, size: int) -> bool:
 
 
 def _lists_samples(value: Any, size: int) -> bool:
-    """File names or boxes come as a list with an item a sample. A collated tuple is a list of whole columns."""
+    """Return whether ``value`` is a list with one item for each sample, such as file names or boxes.
+
+    A collated tuple is not: its items are whole columns.
+    """
     return type(value) in (list, tuple) and len(value) == size and not all(_has_rows(item, size) for item in value)

@@ -188,7 +188,7 @@ class _SamplingReader(Reader):
     def _note(self, split: str, which: str) -> None:
         self._notes.append(
             f"Only {which} samples of the {SPLIT_NAMES[split]} split were read, so wrong labels and copies among the "
-            "others are missed. Raise `max_samples` to read more."
+            "others are missed. Raise `max_samples` (`--max_samples` in the command) to read more."
         )
 
 

@@ -55,7 +55,10 @@ def head_weights(head: Head, trainer: Trainer) -> HeadWeights:
     """Return a copy of the head's weights, on the Trainer's device, that rounds as the Trainer's precision does."""
     weight = head.layer.weight
     if not isinstance(weight, nn.Parameter):
-        raise head.problem("computes its weight from other parameters", "Use the SelMixFineTune callback.")
+        raise head.problem(
+            "computes its weight from other parameters",
+            "Use the SelMixFineTune callback (`fit` with a `selmix` section).",
+        )
     wide = weight.detach().to(trainer.strategy.root_device, torch.promote_types(weight.dtype, torch.float32))
     half = half_precision(trainer) or (weight.dtype if weight.element_size() == 2 else None)
     return HeadWeights(wide, None, weight.dtype, half).holding(weight, head.layer.bias)

@@ -91,7 +91,9 @@ def given_for(dataset: Any, option: str, given: Any, datamodule: Any, split: str
         sizes = {name: len(found) for name, found in datasets.items()}
     if not isinstance(given, Mapping):
         if len(given) not in sizes.values():
-            raise UsageError(f"`{option}` has {len(given)} entries, but the data sets have {sizes}.")
+            raise UsageError(
+                f"`{option}` has {len(given)} entries, but the data sets have {sizes}. Give one entry for each sample."
+            )
         given = {next(name for name, size in sizes.items() if size == len(given)): given}
     if split is None:
         same = [name for name, found in datasets.items() if found is dataset]
@@ -105,7 +107,10 @@ def given_for(dataset: Any, option: str, given: Any, datamodule: Any, split: str
     if split not in given:
         return None
     if len(given[split]) != len(dataset):
-        raise UsageError(f"`{option}` has {len(given[split])} entries, but the {split} set has {len(dataset)} samples.")
+        raise UsageError(
+            f"`{option}` has {len(given[split])} entries, but the {split} set has {len(dataset)} samples. Give one "
+            "entry for each sample."
+        )
     return given[split]
 
 

@@ -45,8 +45,8 @@ class Head:
         return self.problem(
             "is not the whole classifier: the logits are changed afterwards, in `validation_step` or by another "
             "layer, a low-rank adapter or a cosine head",
-            "The model was not modified. Merge an adapter first, or use the SelMixFineTune callback, which takes any "
-            "of these.",
+            "The model was not modified. Merge an adapter first, or use the SelMixFineTune callback (`fit` with a "
+            "`selmix` section), which takes any of these.",
         )
 
     def pool(self, features: Tensor, outputs: Tensor, logits: Tensor) -> Tensor:
@@ -104,4 +104,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
 def _choose(model: nn.Module) -> str:
     layers = [f"{name!r} ({m.in_features} -> {m.out_features})" for name, m in linear_layers(model).items()]
     shown = layers if len(layers) <= _LISTED else [*layers[:2], "...", *layers[2 - _LISTED :]]
-    return f"`head=` names the layer that gives the logits; the candidates are {', '.join(shown)}."
+    return (
+        "`head=` names the layer that gives the logits (`--head` for the `compare` command, or `selmix.head` in a "
+        f"config); the candidates are {', '.join(shown)}."
+    )

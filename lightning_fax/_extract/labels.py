@@ -68,8 +68,9 @@ def check_same_classes(known: Sequence[str] | None, held_out: Any) -> None:
     for index, (ours, theirs) in enumerate(zip(known or (), class_names_of(None, held_out) or (), strict=False)):
         if ours.casefold() != theirs.casefold():
             raise UsageError(
-                f"Class {index} is {ours!r} in training, but {theirs!r} in the held-out data. Number the classes alike "
-                "in both, as `recipes.ImageFolders` does. If only the names differ, pass `class_names=`."
+                f"Class {index} is {ours!r} in training, but {theirs!r} in the held-out data. Number the classes "
+                "alike in both, as `recipes.ImageFolders` does. If only the names differ, pass `class_names=` "
+                "(`selmix.class_names` in a config)."
             )
 
 

@@ -116,7 +116,9 @@ def _classifier(trace: StepTrace, model: nn.Module, head: Head | None, labels: T
     if own and (same := [seen for seen in found if seen.origin.last == own[0].origin.last]):
         return same[0]
     if any(not seen.origin.upstream & found[0].origin.last for seen in found[1:]):
-        warnings.warn(f"`validation_step` scores several classifiers; ours is its first. {RETURN_LOGITS}", stacklevel=3)
+        warnings.warn(
+            f"`validation_step` scores several classifiers; the first of them is used. {RETURN_LOGITS}", stacklevel=3
+        )
     return found[0]
 
 

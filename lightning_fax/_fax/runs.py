@@ -73,7 +73,9 @@ class RunPlan:
             base.setup("fit")
             loader = whole_loader(base.val_dataloader()) if is_overridden("val_dataloader", base) else None
             if loader is None or (batch := next(iter(loader), None)) is None:
-                raise UsageError("`compare_focus` ranks the runs on validation data. Give the DataModule some.")
+                raise UsageError(
+                    "`compare_focus` ranks the runs on validation data. Give the DataModule a `val_dataloader`."
+                )
             batch = runner.transferred(batch)
             focused = expansion.focus_all(batch, own.focus, own.context(0.0, draws.generator()))  # type: ignore[arg-type]
             batches = described([batch, focused, scoring.focused_batch(batch)])

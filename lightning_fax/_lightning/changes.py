@@ -20,7 +20,10 @@ _MODULE_OWN = frozenset(vars(nn.Module()))
 
 
 class Changes(ExitStack):
-    """Closing it undoes them, the latest first. A hook's handle goes in by ``enter_context``."""
+    """A record of temporary changes to a model. Closing it undoes them, the latest first.
+
+    To have a hook removed too, pass its handle to ``enter_context``.
+    """
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self.callback(setattr, owner, name, getattr(owner, name))
@@ -79,7 +82,7 @@ class Changes(ExitStack):
 
 
 def _is_meter(value: Any) -> bool:
-    """An object of plain values, as a running average is."""
+    """Return whether ``value`` is an object that holds only plain values, such as a running average."""
     plain = int | float | str | Tensor | np.ndarray | np.number | _CONTAINERS | None
     simple = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor | _CONTAINERS)
     return simple and all(isinstance(part, plain) for part in vars(value).values())

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 
 
 class Handover:
-    """A file that rank 0 writes, if the process that made this object started it, and that the latter then takes."""
+    """Passes state from a spawned rank 0 back to the process that started it, through a temporary file."""
 
     def __init__(self) -> None:
         self._maker, self._path = os.getpid(), Path(tempfile.gettempdir(), f"lightning-fax-{uuid.uuid4().hex}.pt")

@@ -34,7 +34,7 @@ def shared_seed(trainer: Trainer) -> int:
 
 
 def warn_of_old_namespace(callback: Callback) -> None:
-    """A ``pytorch_lightning`` Trainer rejects our callbacks before any of our code can explain why."""
+    """Warn if ``pytorch_lightning`` is imported: its Trainer rejects our callbacks before we can explain why."""
     if "pytorch_lightning" in sys.modules:
         rank_zero_warn(
             f"`pytorch_lightning` is imported, but {type(callback).__name__} works only with a `lightning.pytorch` "

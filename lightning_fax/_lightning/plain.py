@@ -24,7 +24,7 @@ class FromLoaders(LightningDataModule):
 
 
 class FromDatasets(FromLoaders):
-    """The same for data sets."""
+    """A DataModule of data sets, in the order train, validation, test, predict. It can be pickled."""
 
     def __init__(self, sources: Iterable[Any], batch_size: int, num_workers: int = 0) -> None:
         super().__init__(sources)

@@ -104,7 +104,10 @@ class QuietTrainer:
 
 
 def _swap_back(end_hooks: list[Callable[[], None]], changed: Callable[[], bool]) -> None:
-    """End hooks mostly sum up and log, so they run only while weights are swapped: an optimiser may need to know."""
+    """Run the end hooks until they have put back the weights that the start hooks swapped.
+
+    An optimiser may need to know of the swap. Later hooks are skipped, since they mostly sum up and log.
+    """
     for hook in itertools.takewhile(lambda _: changed(), end_hooks):
         with suppress(Exception):  # it may need a whole epoch's results; the weights are restored in any case
             hook()
@@ -126,7 +129,7 @@ def default_trainer(model: nn.Module) -> Trainer:
 
 
 def lightning_module_of(model: nn.Module) -> LightningModule | None:
-    """``torch.compile`` returns a wrapper that hands out the attributes of its one child."""
+    """Return the LightningModule that ``model`` is, or that ``torch.compile`` has wrapped in it, or else None."""
     inner = next(model.children(), None) if hasattr(model, "dynamo_ctx") else model
     return inner if is_lightning_module(inner) else None
 

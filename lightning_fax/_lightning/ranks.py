@@ -53,7 +53,7 @@ def raise_together(trainer: Trainer, error: UsageError | None) -> None:
 
 @contextmanager
 def failing_together(trainer: Trainer) -> Iterator[None]:
-    """The block must hold no collective of its own."""
+    """Raise on every rank a ``UsageError`` from any rank's block. The block must hold no collective operation."""
     failure = None
     try:
         yield

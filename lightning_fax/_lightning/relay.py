@@ -86,7 +86,7 @@ class _Requests:
 
 
 class _Guarded:
-    """Hands a user's mistake back as a value, which spares its message the worker's traceback."""
+    """Returns a ``UsageError`` instead of raising it, so that the worker's traceback is not added to its message."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder

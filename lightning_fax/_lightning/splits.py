@@ -15,9 +15,10 @@ _MOST_PARTS = 100  # a longer list holds samples, not splits
 
 
 def setup_keeping_split(data: LightningDataModule, stage: str) -> None:
-    """An unseeded ``random_split`` in ``setup`` would move samples that were trained on into the held-out sets.
+    """Call ``data.setup``, but keep the earlier data sets if it draws a new, unseeded split.
 
-    Where ``setup`` replaces data sets, it runs once more. One that has its own seed then repeats itself.
+    An unseeded ``random_split`` in ``setup`` would move samples that were trained on into the held-out sets. Where
+    ``setup`` replaces data sets, it runs once more. One that has its own seed then repeats itself.
     """
     earlier, start = dict(vars(data)), generator_states()
     held = {name: _datasets(value) for name, value in earlier.items()}
@@ -53,7 +54,10 @@ def _datasets(value: Any) -> list[Dataset]:
 
 
 def _differ(old: list[Dataset], new: list[Dataset], drew: bool) -> bool:
-    """Subsets show their samples. Of other data sets, we know only whether random numbers went into them."""
+    """Return whether ``setup`` has replaced the data sets by ones with other samples.
+
+    Subsets are compared by their indices. Other data sets count as different if random numbers were drawn.
+    """
     return any(
         not np.array_equal(a.indices, b.indices) if isinstance(a, Subset) and isinstance(b, Subset) else drew
         for a, b in zip(old, new, strict=False)

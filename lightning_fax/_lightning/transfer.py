@@ -24,5 +24,5 @@ def has_transfer_hooks(trainer: Trainer, data: LightningDataModule | None) -> bo
 
 
 def _own_hook(name: str, trainer: Trainer, data: LightningDataModule | None) -> Any:
-    """A DataModule's hook shadows the module's."""
+    """Return the user's hook of this name, or None. The DataModule's takes precedence over the module's."""
     return next((getattr(owner, name) for owner in (data, trainer.lightning_module) if overrides(owner, name)), None)

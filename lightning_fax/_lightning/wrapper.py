@@ -21,9 +21,10 @@ def _forwarded(name: str) -> Any:
 
 
 class Wrapper(LightningDataModule):
-    """Subclasses set their own attributes first and call ``__init__`` last. Later attributes go to the base.
+    """The base class of the DataModules that wrap a user's DataModule.
 
-    The package reads ``batch_layout`` and one named part of each subclass, so few of the base's names are hidden.
+    Subclasses set their own attributes first and call ``__init__`` last. Later attributes go to the base. The package
+    reads ``batch_layout`` and one named part of each subclass, so few of the base's names are hidden.
     """
 
     base: LightningDataModule
@@ -144,7 +145,7 @@ class Wrapper(LightningDataModule):
 
 
 class _BaseState(Callback):
-    """Lightning files a DataModule's state under its class name. File the base's under the base's name."""
+    """Stores a wrapped DataModule's state under its own class name, where Lightning would use the wrapper's."""
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = datamodule_of(trainer)
@@ -175,7 +176,7 @@ def refuse_old_namespace(value: Any) -> None:
 
 
 def _repair_hparams(base: LightningDataModule) -> None:
-    """A stock LightningCLI gives a nested DataModule the wrapper's hyperparameters. Its own are inside them."""
+    """Restore a nested DataModule's hyperparameters, which a stock LightningCLI replaces by the wrapper's."""
     given = base.hparams.get("base")
     if isinstance(given, dict) and "class_path" in given and "_class_path" in base.hparams:
         base.hparams.clear()

@@ -136,7 +136,8 @@ class Rounds:
             untrained = ((by_cell == 0) & (scores._disjoint_counts.sum(-1) > 0)).nonzero().tolist()
             if cells := [f"{scores._name(k)} in {names[g]}" for g, k in untrained]:
                 messages.append(
-                    f"Only the validation data has samples of {join_truncated(cells)}. They steer, but are not drawn."
+                    f"Only the validation data has samples of {join_truncated(cells)}. They count towards the "
+                    "objective, but SelMix cannot train on them."
                 )
         return messages
 
@@ -202,7 +203,8 @@ def _check_cells(confusion: Tensor) -> None:
     cells, samples = confusion.shape[:2].numel(), int(confusion.sum())
     if cells > samples:
         raise UsageError(
-            f"{len(confusion)} groups and {confusion.shape[1]} classes make {cells:,} cells, more than the {samples:,} "
-            "validation samples, so there is nothing to steer by. Merge groups, or cross fewer fields."
+            f"{len(confusion)} groups and {confusion.shape[1]} classes make {cells:,} cells, more than the "
+            f"{samples:,} validation samples, so their recalls cannot be measured. Merge groups, or cross fewer "
+            "fields."
         )
     limits.check_classes(cells, "cells (classes times groups)")

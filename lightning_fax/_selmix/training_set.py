@@ -53,7 +53,10 @@ class TrainingSet:
         """The label of each of ``indices``, as the samples hold it."""
         dataset: Any = self.loader.dataset
         if self._given is not None and len(self._given) != len(dataset):
-            raise UsageError(f"`labels` has {len(self._given)} entries, but the training data set has {len(dataset)}.")
+            raise UsageError(
+                f"`labels` has {len(self._given)} entries, but the training data set has {len(dataset)}. Give one "
+                "label for each sample."
+            )
         known = exposed_labels(dataset, self._layout.target_keys[0]) if self._given is None else labels_of(self._given)
         if known is not None:
             return known.cpu()[self.indices]

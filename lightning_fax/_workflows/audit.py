@@ -110,7 +110,9 @@ def _own_parts(parts: Any) -> dict[str, Swapped]:
     if parts is not None and not isinstance(parts, Mapping):
         raise UsageError('`parts` must be a dict from a name to a focus, such as {"the logo": focus.Hide(region=...)}.')
     if parts is not None and len(parts) > MAX_OWN_PARTS:
-        raise UsageError(f"`parts` has {len(parts)} entries, and the limit is {MAX_OWN_PARTS}. Join some with Compose.")
+        raise UsageError(
+            f"`parts` has {len(parts)} entries, and the limit is {MAX_OWN_PARTS}. Join some with `focus.Compose`."
+        )
     return {str(name): Swapped(focus) for name, focus in (parts or {}).items()}
 
 

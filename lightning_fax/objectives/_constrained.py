@@ -69,7 +69,7 @@ class Constrained(ObjectiveWrapper):
         self.subject_to = (subject_to,) if isinstance(subject_to, Floor) else tuple(subject_to)
         if not self.subject_to or not all(isinstance(floor, Floor) for floor in self.subject_to):
             raise UsageError(
-                f"`subject_to` must list one or more floors, such as `RecallAtLeast(0.9)`, but is {subject_to!r}."
+                f"`subject_to` must list one or more requirements, such as `RecallAtLeast(0.9)`, but is {subject_to!r}."
             )
 
     @property
@@ -124,8 +124,8 @@ def as_objective(objective: Any) -> Objective:
         return NAMED[choice("objective", objective, NAMED)]()
     if isinstance(objective, type) or not callable(objective):
         raise UsageError(
-            f"An objective is a name, an instance such as `MinRecall()`, or a function, but got {objective!r}. "
-            "A floor goes inside `Constrained(maximize, subject_to=[...])`."
+            f"An objective is a name, an instance such as `MinRecall()`, or a function, but got {objective!r}. A "
+            "requirement goes inside `Constrained(maximize, subject_to=[...])`."
         )
     if not _takes_one_argument(objective):
         raise UsageError(

@@ -75,7 +75,7 @@ def cells(before: Report | Scores, after: Scores | None = None) -> Figure:
     if not all(found):
         raise UsageError("These scores have no groups. Pass `group_key=` or `groups=` where they are computed.")
     if len({tuple((cell.group, cell.label) for cell in stage) for stage in found}) > 1:
-        raise UsageError("The two scores have different cells. Compare like with like.")
+        raise UsageError("The two scores have different cells. Compute both with the same classes and groups.")
     last, by_class = found[-1], len(found[-1]) <= _MOST_BY_CLASS
     order = sorted(range(len(last)), key=lambda i: 0 if by_class else last[i].recall)[: _style.MOST_LABELS]
     shown = f": the lowest {len(order)} of {len(last)} cells" if len(order) < len(last) else ""
@@ -171,7 +171,8 @@ def _stages(before: Report | Scores, after: Scores | None) -> tuple[list[Scores]
         return [before.start, before.best], " on validation data"
     if after is not None and len(after.confusion) != len(before.confusion):
         raise UsageError(
-            f"The two scores have {len(before.confusion)} and {len(after.confusion)} classes. Compare like with like."
+            f"The two scores have {len(before.confusion)} and {len(after.confusion)} classes. Compute both with the "
+            "same classes."
         )
     return [before] if after is None else [before, after], ""
 

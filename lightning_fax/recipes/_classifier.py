@@ -63,7 +63,7 @@ class Classifier(LightningModule):
         return self.network(inputs, *covariates)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript compiles no ``*covariates``, so it gets the network."""
+        """Give TorchScript the bare network, since it cannot compile the ``*covariates`` of ``forward``."""
         if type(self).forward is not Classifier.forward:
             return self
         return getattr(self.network, "__prepare_scriptable__", lambda: self.network)()
@@ -143,6 +143,6 @@ class Classifier(LightningModule):
 
 
 def _ends_in_padding(loader: Any, batch_idx: int) -> bool:
-    """A DistributedSampler evens out the ranks: those that are a sample short end with a copy of another."""
+    """Return whether this batch ends with the duplicate sample that a DistributedSampler adds to even out the ranks."""
     sampler = distributed_sampler(loader)
     return sampler is not None and real_rows(sampler) < min(len(sampler), (batch_idx + 1) * (loader.batch_size or 1))

@@ -20,7 +20,10 @@ class Finder:
         self._folder = root.absolute().as_posix()
 
     def matches(self, written: str, anywhere: bool = False) -> list[str]:
-        """With ``anywhere``, the path may also start above the folder, or leave its first subfolders out."""
+        """Return the files that the path ``written`` may mean.
+
+        With ``anywhere``, the path may also start above the folder, or leave its first subfolders out.
+        """
         name = str(PurePosixPath(clean(written).replace("\\", "/")))
         if name in self._exact:
             return [name]

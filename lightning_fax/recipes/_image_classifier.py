@@ -100,13 +100,13 @@ class ImageClassifier(Classifier):
         return None
 
     def _widen(self, names: list[str]) -> None:
-        """A resumed fit was set up for the classes that have images, and its checkpoint may have more."""
+        """Replace the head by a wider one if a resumed checkpoint has classes that now have no images."""
         is_wider = Counter(map(folded, self.class_names or [])) < Counter(map(folded, names))
         if is_wider and isinstance(self.network, ImageNetwork):
             self.network.head, self.class_names = nn.Linear(self.network.head.in_features, len(names)), names
 
     def _hand_over_split(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning finds a DataModule's state by its class's name, so a table would not get the folders' split."""
+        """Load the checkpoint's split if another class of DataModule stored it, which Lightning would not find."""
         data = self._image_data()
         if data and type(data).__qualname__ not in checkpoint and (state := checkpoints.data_state(checkpoint, data)):
             data.load_state_dict(state)

@@ -41,7 +41,7 @@ class ImageData(LightningDataModule, ABC):
         flip: Mirror training images at random. Turn it off where left and right tell classes apart.
         val_share: The share of each class to hold out for validation, where no validation images are given.
         test_share: The same for testing.
-        batch_size: Images a batch.
+        batch_size: The number of images in a batch.
         num_workers: Loader processes.
         seed: Decides which images are held out, unless a checkpoint has decided that already.
         stable_split: Choose each image's split by a hash of its bytes or its patient, so that it keeps that split when
@@ -157,13 +157,16 @@ class ImageData(LightningDataModule, ABC):
             )
 
     def _take_classes_from(self, checkpoint: dict[str, Any]) -> None:
-        """``init_from`` is loaded after the optimiser is made, which is too late to give the model more classes."""
+        """Adopt the classes of the ``init_from`` checkpoint before the model is built.
+
+        Its weights are loaded after the optimiser is made, which is too late to give the model more classes.
+        """
         if self.class_names and (stored := checkpoints.data_state(checkpoint, self)) is not None:
             self._stored_names = tuple(stored["class_names"] or ())
             self.class_names = self._stored_or(self.class_names)
 
     def _fine_tune_from(self, checkpoint: dict[str, Any]) -> None:
-        """``init_from`` loads no DataModule's state, but held-out images must stay those that were not trained on."""
+        """Load the split of the ``init_from`` checkpoint, so that no image that it was trained on is held out."""
         if (stored := checkpoints.data_state(checkpoint, self)) is not None:
             names = self.class_names
             self.load_state_dict(stored)
@@ -193,7 +196,7 @@ class ImageData(LightningDataModule, ABC):
         return Subset(dataset, rows)
 
     def _warn_of_trained(self, split: str, held_out: list[Entry]) -> None:
-        """The check of the result, whether a copy, a link, a new name or a given split is the cause."""
+        """Warn of held-out images that were trained on, through a copy, a link, a new name or a given split."""
         trained = {content for key, content in self._contents.items() if self._splits[key] == "train"}
         by_name = self._trained_without_content() if self._splits_share_a_folder else set()
         if seen := [entry for entry in held_out if of_name(entry) in by_name or of_content(entry) in trained]:

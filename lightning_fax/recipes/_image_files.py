@@ -61,7 +61,8 @@ def _on_white(image: Image.Image, path: str | Path) -> Image.Image:
     shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if shown.getcolors(1) and not image.getchannel("A").getcolors(1):
         warnings.warn(
-            f"{path} is white on a transparent ground, so it is read as blank. Give it a ground.", stacklevel=1
+            f"{path} is white on a transparent background, so it is read as blank. Save it with a dark background.",
+            stacklevel=1,
         )
     return shown
 
@@ -88,15 +89,18 @@ def read_mask(path: str | Path) -> Tensor:
 
 
 def _palette_foreground(image: Image.Image, path: str | Path) -> np.ndarray:
-    """Labelling tools give the ground index 0, in any colour. Editors paint it black, at any index."""
+    """Return the foreground of a palette mask.
+
+    Labelling tools give the background index 0, in any colour. Image editors paint it black, at any index.
+    """
     by_index, by_colour = np.asarray(image) > 0, np.asarray(image.convert("RGB")).max(2) > 0
     if by_colour.all() or not by_colour.any():
         return by_index
     edge = np.concatenate([by_colour[0], by_colour[-1], by_colour[:, 0], by_colour[:, -1]])
     if by_colour[~by_index].any() and edge.mean() >= 0.5:
         raise UsageError(
-            f"The ground of the mask {path} could be its palette's index 0, or its black part. "
-            "Save it in gray, with a white object on black."
+            f"The background of the mask {path} could be its palette's index 0, or its black part. Save it in gray, "
+            "with a white object on black."
         )
     return by_colour
 

@@ -95,8 +95,8 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
     _check_lone_splits(root, labels, entries)
     if empty := [p.name for p in root.iterdir() if p.is_dir() and is_visible(p.name) and clean(p.name) not in labels]:
         warnings.warn(
-            f"These folders in {root} hold no images, "
-            f"so unless a checkpoint has them they are no classes: {sorted(empty)}.",
+            f"These folders in {root} hold no images, so they are not taken as classes unless a checkpoint lists "
+            f"them: {sorted(empty)}.",
             stacklevel=1,
         )
     classes: dict[str, str] = {}
@@ -113,7 +113,7 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
 
 
 def _check_lone_splits(root: Path, labels: list[str], entries: list[Entry]) -> None:
-    """One folder is named for a split. Among many, "train" is more likely a vehicle."""
+    """Refuse or warn of a class folder that looks like a split. Among many classes, "train" is likely a vehicle."""
     for label in labels:
         is_split = label.casefold() in ("test", "testing", "val", "validation")
         if SPLIT_NAMES.get(label.casefold()) == "train":
@@ -129,7 +129,10 @@ def _check_lone_splits(root: Path, labels: list[str], entries: list[Entry]) -> N
 
 
 def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:
-    """Two folders are named for splits, as "valid" is, or as "seg_train" is if it holds nothing but subfolders."""
+    """Return whether the folders' names stand for two or more splits.
+
+    "valid" names a split. So does "seg_train", if it holds nothing but subfolders.
+    """
     words = [
         word
         for label in labels

@@ -76,7 +76,7 @@ class ImageNetwork(nn.Module):
 
 
 class _Scriptable(nn.Module):
-    """TorchScript compiles no ``*covariates``."""
+    """An ``ImageNetwork`` with one optional covariate, since TorchScript cannot compile ``*covariates``."""
 
     def __init__(self, network: ImageNetwork) -> None:
         super().__init__()

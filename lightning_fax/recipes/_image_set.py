@@ -63,7 +63,10 @@ class ImageSet(Dataset):
 
     @property
     def strata(self) -> list[int]:
-        """The class by which each image is split: with several labels, its rarest, or one more for having none."""
+        """The class by which each image is split.
+
+        With several labels, that is the image's rarest label. Images with no label form a class of their own.
+        """
         if not isinstance(self.targets, torch.Tensor):
             return self.targets
         given = self.targets == 1

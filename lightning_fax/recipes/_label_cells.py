@@ -34,7 +34,7 @@ def flag_of(cell: str, where: str) -> int | None:
 
 
 def empty_cell_flag(rows: Collection[Mapping[str, str]], columns: Collection[str], table: str) -> int:
-    """An empty cell is unknown beside cells that say no. In a table that only ticks labels, it says no."""
+    """Return what an empty cell means: ``UNKNOWN`` if other cells say no, and 0 if the table only ticks labels."""
     cells = {row[column]: column for row in rows for column in columns}
     flags = [flag_of(cell, f"{table}: a cell of `{column}`") for cell, column in cells.items()]
     return UNKNOWN if 0 in flags else 0

@@ -76,7 +76,7 @@ def is_visible(name: str) -> bool:
 
 
 def clean(name: str) -> str:
-    """macOS stores an accent as a character of its own."""
+    """Strip a name and compose its accents, which macOS stores as characters of their own."""
     return unicodedata.normalize("NFC", name).strip()
 
 

@@ -168,7 +168,7 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
         ("classify model.ckpt photos", lambda c: (as_version_1(c), c.pop("ImageFolders")), "give their side"),
         ("export model.ckpt --image_size 20", None, "takes no images of 20 pixels"),
         ("export model.ckpt --out model.ckpt", None, "also an input"),
-        ("export model.ckpt --out model.tflite", None, "says no format"),
+        ("export model.ckpt --out model.tflite", None, "has no known file ending"),
     ],
 )
 def test_a_mistake_takes_one_line_and_writes_nothing(run, arguments, change, message):

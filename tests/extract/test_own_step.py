@@ -313,7 +313,7 @@ def test_arrays_and_series_are_read_by_position():
 
 @pytest.mark.parametrize("targets", [X[:, 0], Y[:, None].expand(-1, 5)], ids=["regression", "tokens"])
 def test_what_is_no_classifier_is_named(targets):
-    with pytest.raises(ValueError, match="not regression, nor several labels"):
+    with pytest.raises(ValueError, match="not regression, and not a class for each token"):
         scored(Net(), Data(val=TensorDataset(X, targets)))
 
 

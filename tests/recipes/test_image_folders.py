@@ -237,7 +237,7 @@ def test_strays_are_skipped_and_links_are_followed_once():
     Path("train/b/linked").symlink_to(Path("elsewhere").absolute())
     Path("train/b/circle").symlink_to(Path("train").absolute())
     Path("train/c").symlink_to("unmounted")
-    with pytest.warns(UserWarning, match=r"c leads nowhere|no classes: \['untitled'\]|also training") as caught:
+    with pytest.warns(UserWarning, match=r"c leads nowhere|lists them: \['untitled'\]|also training") as caught:
         data, _ = loaded(val="train", test="train")
     assert len({str(warning.message) for warning in caught}) == 3
     assert data.class_names == ["a", "b"]

@@ -121,11 +121,12 @@ def test_without_a_linear_head_the_logits_are_shifted():
     model, training = Convolution(nn.Identity()), Exposing(None)
     found = compare(model, Tested(training))
     assert list(found.validation) == ["as_is", "logit_adjustment", "offsets"]
-    assert "Left out: balanced, refit, dfr, selmix. Only logits are at hand. The model has no nn.Linear." in str(found)
+    cause = "The last layer cannot be retrained, because only logits are available. The model has no nn.Linear."
+    assert f"Left out: balanced, refit, dfr, selmix. {cause}" in str(found)
     for name in ("offsets", "logit_adjustment"):
         found.apply(model, name)
         assert torch.equal(found.test[name].confusion, confusion_of(model, TEST))
-    with pytest.raises(ValueError, match=r"refit. cannot run\. Only logits"):
+    with pytest.raises(ValueError, match=r"refit. cannot run\. The last layer cannot be retrained"):
         compare(model, Tested(), methods="refit")
 
 

@@ -59,7 +59,8 @@ def find_parts(
                 measured.append(_Measured(candidate, field, swaps.pull(candidate.focus, pairs)))
     except OutOfRows:
         notes.append(
-            f"The search for parts stopped at its limit of {swaps.max_rows:,} rows. Raise `max_rows` for more."
+            f"The search for parts stopped at its limit of {swaps.max_rows:,} rows. Raise `max_rows` (`--max_rows` in "
+            "the command) for more."
         )
     except (IndexError, RuntimeError) as error:  # a model may need fields to agree that a swap has changed
         notes.append(f"The search for parts stopped, as a batch of altered samples raised {plain(repr(error), 300)}.")

@@ -48,7 +48,10 @@ class Table(Inputs):
         table = self._rows(swaps.pool).nan_to_num()
         self._groups = one_hot_groups(table)
         if not self.is_named:
-            notes.append("The columns are shown by their numbers, from 0, since no column names were given.")
+            notes.append(
+                "The columns are shown by their numbers, from 0, since no column names were given. Name them with "
+                "`column_names` (`--column_names` in the command)."
+            )
         usual, ties = max(_USUAL_PULL, 1.5 / len(self._groups)), _variance_between_classes(table, swaps.predicted)
         parts = [
             Candidate(self._part_name(group), focus_config("Hide", columns=group, key=self.key), usual)

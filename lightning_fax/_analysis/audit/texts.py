@@ -95,7 +95,10 @@ class Tokens(Texts):
 
     def candidates(self, swaps: Swaps, notes: list[str]) -> Iterator[Candidate]:
         if not self.vocabulary.is_known:
-            notes.append("Words are shown by their token ids, such as #17, since no tokenizer was given.")
+            notes.append(
+                "Words are shown by their token ids, such as #17, since no tokenizer was given. Give one as "
+                "`tokenizer` (`--tokenizer` in the command)."
+            )
         texts = self._ids(swaps.pool)
         for name, end in (("first", 0), ("last", -1)):
             marks_end = len({tuple(ids[end:][:1]) for ids in texts}) == 1  # as [CLS] and [SEP] do

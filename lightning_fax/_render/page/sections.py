@@ -120,8 +120,8 @@ def rounds(page: Page) -> Parts:
         return
     broken = [violation > 0 for violation in report["violations"]]
     yield lead(
-        "The objective after each round. Round 0 is the model as it came.",
-        " A ring breaks a constraint." * any(broken),
+        "The objective after each round. Round 0 is the model before fine-tuning.",
+        " A ring marks a round that misses a requirement." * any(broken),
         " The result is the marked round plus an offset for each class." * bool(report["offsets"]),
     )
     yield charts.curve(report["values"], broken, report["best_round"])
@@ -154,8 +154,8 @@ def _rates(page: Page, kind: str) -> Parts:
         )
 
     yield lead(
-        f"Lowest recall first. Recall is the share of a {kind} that the model finds, and precision is the share of its "
-        f"calls for that {kind} that are right. Intervals are 95% Wilson intervals.",
+        f"Lowest recall first. Recall is the share of a {kind} that the model finds, and precision is the share of "
+        f"its predictions of that {kind} that are right. Intervals are 95% Wilson intervals.",
         " A ring marks the recall before." * bool(before),
         _cut(len(names), most, "lowest"),
     )

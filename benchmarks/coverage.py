@@ -123,7 +123,7 @@ def main() -> None:
             for name, case in CASES.items():
                 cell(args, "coverage", f"{name} | {rows}", seed, SETTINGS, partial(coverage, case, per_patient))
             for name, case in TIES.items():
-                cell(args, "ties", f"ties, {name} | {rows}", seed, SETTINGS, partial(ties, case, per_patient))
+                cell(args, "ties", f"{name}, {rows}", seed, SETTINGS, partial(ties, case, per_patient))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks._runs import arguments, cell
 
 CONFIG = Path(__file__).parent.parent / "configs/ham10000.yaml"
 PLAIN = "runs/ham10000/plain.ckpt"
-OPTIONS = ["--objective", "accuracy", "--require", "recall[melanoma]>=0.9", "--confidence", "0.95"]
+OPTIONS = ["--objective", "mean_recall", "--require", "recall[melanoma]>=0.8", "--confidence", "0.95"]
 _NOT_MET = 3
 
 

@@ -30,6 +30,7 @@ _CONFIDENCE = 0.95
 _THIN = 50  # independent samples of a class; below this, the interval of a recall can be wider than 27 points
 _OPTIMISTIC = "The result was chosen on this validation data, so its scores are optimistic. Score it on test data."
 _LISTED = 4  # unmet constraints in one message
+_FEWEST_IN_CELL = 10  # samples; in a smaller cell, one or two mistakes look like giving it up
 _GIVEN_UP = 0.1  # a recall below this, and at most half of what it was
 
 
@@ -341,6 +342,7 @@ class Scores:
         cells = [
             (f"{cell.name} in {cell.group}", earlier.get((cell.group, cell.label), math.nan), cell.recall)
             for cell in self._cell_recalls()
+            if cell.support >= _FEWEST_IN_CELL
         ]
         for candidates in (rows, cells):
             lost = [row for row in candidates if row[2] < _GIVEN_UP and row[2] <= row[1] / 2 and row[1] > 0]

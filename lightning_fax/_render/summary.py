@@ -177,7 +177,7 @@ def _shipping(comparison: "Comparison") -> str:
         return "Do not ship it yet: it scores far lower on the test data than on the validation data."
     if warnings(comparison):
         doubt = " Its requirements are also not confirmed." if verdict == "not confirmed" else ""
-        return f"Do not ship it unless you can do without the classes that it gives up, which are named below.{doubt}"
+        return f"Do not ship it unless you can accept the recalls that it gives up, which are named below.{doubt}"
     if verdict == "not confirmed":
         return (
             "Do not ship it yet if the requirements are strict: they are not confirmed, which means that they are met "

@@ -95,7 +95,7 @@ def test_pad_and_squash_keep_both_ends_of_a_tall_photo(resize, area, augment):
 
 def described(caplog, **options):
     data, model = ImageFolders("photos", image_size=8, **options), ImageClassifier("timm/test_resnet", pretrained=False)
-    with warnings.catch_warnings(record=True) as caught, caplog.at_level(logging.INFO):
+    with warnings.catch_warnings(record=True) as caught, caplog.at_level(logging.INFO, "lightning.pytorch"):
         warnings.simplefilter("always")
         caplog.clear()
         trainer(max_epochs=1, limit_val_batches=0).fit(model, data)

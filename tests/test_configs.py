@@ -25,6 +25,7 @@ class Building(FaXCLI):
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_every_config_builds(name):
     with torch.device("cpu" if name.startswith("digits") else "meta"):
         cli = Building(run=False, args=["--config", str(CONFIGS / name), "--trainer.accelerator=cpu"])
@@ -66,11 +67,13 @@ def test_colored_mnist():
     assert "test_accuracy" in cli.trainer.test(cli.model, cli.datamodule, verbose=False)[0]
 
 
+@pytest.mark.slow
 def test_mixup_and_cutmix():
     fit("mixup/cifar10_preactresnet18/mixup_fax.yaml", *tiny_cifar())
     fit("mixup/cifar100_pyramidnet200/cutmix_fax.yaml", *tiny_cifar(100), "--model.network.depth=11")
 
 
+@pytest.mark.slow
 def test_plants_and_typing():
     masked_folder("data/plants")
     masked_folder("data/typing")
@@ -83,6 +86,7 @@ def test_plants_and_typing():
 
 
 @pytest.mark.parametrize("setting", ["supervised", "semi_supervised"])
+@pytest.mark.slow
 def test_selmix_starts_from_the_first_stage(setting):
     data = [*tiny_cifar(), "--data.val_size=10", "--data.imbalance=4", "--data.largest=4"]
     data += ["--data.unlabeled_largest=4"] * (setting == "semi_supervised")

@@ -97,6 +97,7 @@ def check_all(codes, output):
         assert 0.25 < (first.sign() == second.sign()).float().mean() < 0.75
 
 
+@pytest.mark.slow
 def test_ddp():
     check_all(*launch([*SCRIPT, "ddp"]))
     distributed.mirrored("whole", {}, 32)
@@ -106,6 +107,7 @@ def test_ddp():
     assert first["counts"].sum() == second["counts"].sum() == 81
 
 
+@pytest.mark.slow
 def test_two_nodes_started_by_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -115,6 +117,7 @@ def test_two_nodes_started_by_torchrun():
     assert "On rank 1: The features" in output
 
 
+@pytest.mark.slow
 def test_ddp_spawn():
     codes, output = launch([*SCRIPT, "ddp_spawn"])
     assert codes == [0], output
@@ -123,6 +126,7 @@ def test_ddp_spawn():
     check_selmix("selmix")
 
 
+@pytest.mark.slow
 def test_a_training_error_on_one_rank_ends_the_job():
     codes, output = launch([*SCRIPT, "shuffles"])
     assert codes != [0]

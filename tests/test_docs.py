@@ -46,17 +46,19 @@ def pages_with(language):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_examples_run(page):
     names = {"Model": Model, "model": Model(), "data": Images()}
     for block in blocks(page, "python"):
-        before = names["model"].network[0].weight.clone()
+        before = next(names["model"].parameters()).detach().clone()
         exec(compile(block, page.name, "exec"), names)
         if ".fit(model, FaXDataModule" in block:
-            assert not torch.equal(names["model"].network[0].weight.cpu(), before.cpu())
+            assert not torch.equal(next(names["model"].parameters()).cpu(), before.cpu())
 
 
 @pages_with("yaml")
 @pytest.mark.filterwarnings("ignore:LightningCLI's args parameter", "ignore:No round met")
+@pytest.mark.slow
 def test_yaml_examples_run(page):
     torch.save(Model().state_dict(), "trained.ckpt")
     for block in blocks(page, "yaml"):

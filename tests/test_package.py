@@ -32,6 +32,7 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_importing_the_callbacks_loads_no_parser_plotting_or_demo_library():
     """Lightning and torchmetrics import some of these where they are installed, so hide them after those two."""
     unwanted = ["jsonargparse", "matplotlib", "captum", "sklearn", "torchvision", "timm", "transformers"]
@@ -41,6 +42,7 @@ def test_importing_the_callbacks_loads_no_parser_plotting_or_demo_library():
     assert python(f"{hide}; {imported}") == "SelMixFineTune\n"
 
 
+@pytest.mark.slow
 def test_checkpoints_open_weights_only_without_the_package():
     models = [
         fit(ModelCheckpoint(".", name), enable_checkpointing=True)[1]
@@ -88,6 +90,7 @@ def test_a_later_format_is_refused(name, fit):
         fit(ckpt_path="later.ckpt")
 
 
+@pytest.mark.slow
 def test_an_old_pickle_loads_before_the_package_is_imported():
     old_names = ["_scoring.metric\nObjectiveMetric", "callbacks._alpha\nAlphaScheduler"]
     pickles = [f"clightning_fax.{name}\n.".encode() for name in old_names]

@@ -117,7 +117,7 @@ def test_figures_reach_the_logger():
 def test_names_that_differ_only_in_the_middle_stay_apart():
     names = tuple(f"Animalia Chordata Aves family {k} of the genus Sturnus vulgaris" for k in range(3))
     scores = Scores("any", 0, 0, torch.eye(3, dtype=torch.long), names)
-    for shown in (texts(plots.recall(scores)), str(scores).splitlines()):
+    for shown in (texts(plots.recall(scores)), str(scores).partition("Warning:")[0].splitlines()):
         assert {text[:8] for text in shown if "vulgaris" in text} == {"0: Anima", "1: Anima", "2: Anima"}
 
 

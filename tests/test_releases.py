@@ -88,6 +88,7 @@ def test_every_config_is_where_it_was(release):
 
 
 @pytest.mark.parametrize("method", ["fax", "selmix"])
+@pytest.mark.slow
 def test_a_saved_config_runs(release, method):
     cli = FaXCLI(args=["fit", f"--config={release / f'{method}-config.yaml'}"])
     assert (type(cli.datamodule).__name__.lower(), cli.trainer.global_step) == (f"{method}datamodule", 2)
@@ -107,6 +108,7 @@ def test_a_mirrored_run_resumes_inside_an_epoch():
 
 
 @pytest.mark.parametrize("name", ["selmix-mid-round.ckpt", "selmix-best.ckpt"])
+@pytest.mark.slow
 def test_a_selmix_run_resumes(release, name):
     objective = objectives.Constrained("mean_recall", [objectives.RecallAtLeast(0.7, classes="c")])
     model, selmix = Net(), SelMixFineTune(objective, lr=0.05, verbose=False)
@@ -205,6 +207,7 @@ def test_a_pickled_fax_callback_and_wrapper_train_with_their_settings(release, a
 
 
 @pytest.mark.parametrize("age", ["new", "used"])
+@pytest.mark.slow
 def test_a_pickled_selmix_callback_and_wrapper_train_with_their_settings(release, age):
     stored, model, seen = read(release / "methods.pt"), Net(), Seen()
     selmix, data = stored[age]["selmix"]

@@ -53,6 +53,7 @@ def test_scores_equal_scikit_learns(objective, oracle):
 
 
 @pytest.mark.parametrize("unknown", [float("nan"), -1])
+@pytest.mark.slow
 def test_an_unknown_label_is_left_out_for_that_label_only(unknown):
     labels, hidden = Y.clone(), torch.randn(Y.shape) > 0.5
     labels[hidden] = unknown
@@ -249,6 +250,7 @@ def test_folds_share_out_the_rarest_label():
 
 
 @pytest.mark.parametrize("form", [torch.clone, torch.sigmoid], ids=["logits", "probabilities"])
+@pytest.mark.slow
 def test_the_rule_is_calibrated_refers_cases_and_is_stored(form):
     objective = o.Constrained("mean_recall", [o.PrecisionAtLeast(0.9)])
     comparison = compared(objective, logits=form(LOGITS), test=Outputs(TEST_Y, logits=form(TEST.logits)), refer=0.1)

@@ -55,6 +55,7 @@ OBJECTIVES = {
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 @pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.slow
 def test_two_classes_get_the_best_of_all_thresholds(name, ties, monkeypatch):
     objective, (logits, labels, groups) = as_objective(OBJECTIVES[name]), rows(2, 120)
     if ties:
@@ -74,6 +75,7 @@ def test_the_threshold_lies_midway_between_two_samples():
 
 
 @pytest.mark.parametrize("name", ["mean", "worst group", "recall floor", "each group", "function", "no gradient"])
+@pytest.mark.slow
 def test_three_classes_come_near_a_grid_search(name):
     objective, (logits, labels, groups) = as_objective(OBJECTIVES[name]), rows(3, 400)
     grid = itertools.product([0], torch.linspace(0, 4, 13), torch.linspace(0, 4, 13))
@@ -133,6 +135,7 @@ def test_a_floor_moves_only_its_own_class_and_no_further_than_it_must():
 
 
 @pytest.mark.parametrize(("size", "is_kept"), [(40, True), (4000, False)])
+@pytest.mark.slow
 def test_a_floor_gives_up_another_class_only_for_a_real_gain(size, is_kept):
     """Class 2 looks much like class 1, which has the floor. The logits are the true log posteriors."""
     labels = torch.arange(3).repeat_interleave(torch.tensor([10, 4, 3]) * size)

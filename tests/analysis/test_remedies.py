@@ -23,6 +23,7 @@ def regression_score(fitted_to, test):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.slow
 def test_a_few_labels_from_a_new_source_outweigh_the_training_data():
     train, labelled, test = source(3000, 0), source(120, 1, column=1), source(3000, 2, column=1)
     found, expected = (
@@ -62,6 +63,7 @@ def test_small_cells_do_not_weigh_as_much_as_large_ones():
 
 
 @pytest.mark.parametrize("objective", ["min_recall", Constrained("accuracy", [RecallAtLeast(0.9, classes=[1, 2])])])
+@pytest.mark.slow
 def test_a_class_whose_bias_is_minus_infinity_stays_off_until_the_head_is_refitted(objective):
     model, data = Net(), Data()
     model.head.bias.data[2] = -torch.inf

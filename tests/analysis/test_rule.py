@@ -27,6 +27,7 @@ def posterior(outputs, prior=PRIOR):
 
 
 @pytest.mark.parametrize("method", ["as_is", "offsets", "balanced", "refit"])
+@pytest.mark.slow
 def test_probabilities_are_the_true_ones_whatever_the_remedy_decides(method):
     test, methods = drawn(2000), None if method == "as_is" else method
     found = compare_outputs(drawn(4000), FLOOR, train=drawn(2000), test=test, methods=methods or "offsets")
@@ -52,6 +53,7 @@ def test_calibration_error_by_hand():
 
 
 @pytest.mark.parametrize("method", ["offsets", "refit"])
+@pytest.mark.slow
 def test_the_requirement_is_met_on_the_cases_that_are_kept(method):
     floor, test = Constrained("accuracy", [RecallAtLeast(0.9, classes=2, confidence=0.95)]), drawn(20_000)
     given = {"validation": drawn(3000), "train": drawn(500), "test": test, "methods": method}
@@ -77,6 +79,7 @@ class Tempered(nn.Module):
 
 @pytest.mark.parametrize("method", ["offsets", "balanced"])
 @pytest.mark.parametrize("then", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1), lambda logits: logits / 4])
+@pytest.mark.slow
 def test_apply_returns_the_rule_for_the_changed_model(then, method):
     model, splits = Tempered(then), [drawn(600) for _ in range(3)]
     data = SelMixDataModule.from_datasets(*(TensorDataset(s.features, s.labels) for s in splits), batch_size=200)
@@ -91,6 +94,7 @@ def test_apply_returns_the_rule_for_the_changed_model(then, method):
 
 
 @pytest.mark.parametrize("method", ["offsets", "dfr"])
+@pytest.mark.slow
 def test_a_saved_rule_decides_alike_and_refuses_other_outputs(method):
     validation, test = drawn(300), drawn(50)
     rule = compare_outputs(validation, FLOOR, class_names=["a", "b", "é"], refer=0.1, methods=method).rule(method)

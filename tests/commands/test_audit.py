@@ -53,6 +53,7 @@ def command(name, *options):
     return run(name, "--config", "run.yaml", "--ckpt_path", "net.ckpt", *options)
 
 
+@pytest.mark.slow
 def test_the_printed_focus_goes_straight_into_a_fit(capsys):
     assert command("audit", "--tokenizer", "letters", "--max_rows", 2500) == 0
     printed, page = capsys.readouterr().out, Read("audit.html")

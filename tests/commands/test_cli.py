@@ -76,6 +76,7 @@ def test_a_project_keeps_its_links_and_its_saved_config_reruns():
         ("interval: Step, duration: 38", 0.5),
     ],
 )
+@pytest.mark.slow
 def test_schedules_from_yaml(text, alpha):
     cli = fit(f"fax: {{focus: {{class_path: torch.nn.ReLU}}, {text}}}")
     assert callback(cli, "AlphaScheduler").alpha == alpha
@@ -109,6 +110,7 @@ FLOORS = """
         (FLOORS, "accuracy", 4),
     ],
 )
+@pytest.mark.slow
 def test_objectives_from_yaml(text, title, constraints):
     cli = fit(f"selmix:\n  lr: 1e-2\n  steps_per_epoch: 3\n  sampling: Proportional\n  objective: {text}")
     selmix = callback(cli, "SelMixFineTune")
@@ -119,6 +121,7 @@ def test_objectives_from_yaml(text, title, constraints):
     )
 
 
+@pytest.mark.slow
 def test_every_objective_without_arguments_has_a_short_name():
     for name in set(objectives.__all__) - {"Objective", "AtPrior", "Constrained", "CostMatrix"}:
         if issubclass(kind := getattr(objectives, name), objectives.Objective):
@@ -126,6 +129,7 @@ def test_every_objective_without_arguments_has_a_short_name():
             assert type(callback(cli, "SelMixFineTune")._settings.objective) is kind
 
 
+@pytest.mark.slow
 def test_a_section_is_switched_on_and_off():
     assert callback(fit("selmix: true"), "SelMixFineTune").report.best.objective == "mean recall"
     assert type(fit("selmix: {lr: 0.1}", FaXCLI, "--selmix=false").datamodule) is Blobs
@@ -154,6 +158,7 @@ def test_a_config_as_windows_saves_it():
         ),
     ],
 )
+@pytest.mark.slow
 def test_class_paths_in_a_stock_cli(wrapper, options, method):
     base = {"class_path": "tests.commands.test_cli.Blobs", "init_args": {"batch_size": 8}}
     data = {"class_path": f"lightning_fax.{wrapper}", "init_args": {"base": base, **options}}
@@ -205,6 +210,7 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_ends_with_its_message_and_no_traceback(text, message, capsys):
     with pytest.raises(SystemExit) as stop:
         fit(text)
@@ -253,6 +259,7 @@ def test_a_second_run_in_one_folder_names_the_way_out():
         fit("trainer: {logger: false}")
 
 
+@pytest.mark.slow
 def test_the_digits_chain(monkeypatch, capsys):
     def run(subcommand, name, *extra):
         command(
@@ -278,6 +285,7 @@ def test_the_digits_chain(monkeypatch, capsys):
         run("test", "finetune")
 
 
+@pytest.mark.slow
 def test_preview_draws_a_config(monkeypatch):
     command(monkeypatch, "preview", "--config", ROOT / "configs/digits/fax.yaml", "--out", "grid.png")
     assert Path("grid.png").read_bytes().startswith(b"\x89PNG")
@@ -285,6 +293,7 @@ def test_preview_draws_a_config(monkeypatch):
         command(monkeypatch, "preview", "--config", ROOT / "configs/digits/train.yaml")
 
 
+@pytest.mark.slow
 def test_the_command_finds_the_users_modules_and_exits_non_zero():
     Path("mine.py").write_text("from tests.support import Net\nclass Mine(Net): pass\n")
     arguments = ["fit", "--model=mine.Mine", "--data=tests.commands.test_cli.Blobs", "--selmix.head=fc"]
@@ -296,6 +305,7 @@ def test_the_command_finds_the_users_modules_and_exits_non_zero():
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_shows_both_methods_winning(capsys):
     demo.main([])
     lines = capsys.readouterr().out.splitlines()
@@ -317,6 +327,7 @@ def test_a_config_in_another_encoding_is_refused(encoding):
 
 
 @pytest.mark.parametrize("arguments", [["test"], ["fit", "--selmix.steps_per_epoch=1"]])
+@pytest.mark.slow
 def test_a_run_on_initial_weights_says_so(arguments):
     with pytest.warns(UserWarning, match="the model's initial weights"):
         FaXCLI(Net, Blobs, args=arguments, trainer_defaults=QUIET)
@@ -336,6 +347,7 @@ def test_a_run_on_initial_weights_says_so(arguments):
         ),
     ],
 )
+@pytest.mark.slow
 def test_focuses_nest_by_their_short_names(text, kinds):
     def walk(found):
         inner = getattr(found, "focuses", [found.focus] if hasattr(found, "focus") else [])
@@ -346,6 +358,7 @@ def test_focuses_nest_by_their_short_names(text, kinds):
     assert (walk(focusing.focus), focusing.strategy, focusing.mirror_scale) == (kinds, "mirror", 3)
 
 
+@pytest.mark.slow
 def test_bounds_priors_and_groups_from_yaml():
     cli = fit(
         """

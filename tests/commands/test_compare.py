@@ -28,6 +28,7 @@ def compare(*options, callbacks=(), **config):
 
 
 @pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.slow
 def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     floor = ("--objective", "accuracy", "--require", "recall[cat]>=0.95")
     assert compare(*floor, "--save", "out/tuned.ckpt", callbacks=[WeightAveraging()] * averaged) == 0
@@ -44,12 +45,14 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     assert run("report", *GIVEN, *floor, "--ckpt_path", "out/tuned.ckpt") == 0
 
 
+@pytest.mark.slow
 def test_floors_that_nothing_meets_give_status_3_and_both_files():
     assert compare("--require", "recall>=0.999", "--save", "tuned.ckpt") == 3
     assert "no method meets the requirements" in Read("report.html").text[""]
     assert torch.load("tuned.ckpt")["state_dict"].keys() == Net().state_dict().keys()
 
 
+@pytest.mark.slow
 def test_the_checkpoint_and_the_json_file_carry_the_rule():
     assert compare("--refer", 0.2, "--save", "tuned.ckpt") == 0
     inputs = Data().val_set.tensors[0]
@@ -80,6 +83,7 @@ def test_a_model_that_cannot_be_changed_still_gets_its_page():
     assert Path("second.html").exists() and not Path("tuned.ckpt").exists()
 
 
+@pytest.mark.slow
 def test_a_focus_ranks_by_the_swapped_view():
     assert compare(fax={"focus": {"class_path": "Hide", "init_args": {"columns": 0}}}) == 0
     page = Read("report.html")
@@ -113,6 +117,7 @@ def test_a_mistake_writes_nothing(options, cause):
     assert {file.name for file in Path().iterdir()} == {"run.yaml", "net.ckpt"}
 
 
+@pytest.mark.slow
 def test_save_replaces_only_a_checkpoint():
     for name in ("labels.txt", "old.ckpt"):
         Path(name).write_text("earlier")
@@ -121,6 +126,7 @@ def test_save_replaces_only_a_checkpoint():
     assert Path("labels.txt").read_text() == "earlier" and "state_dict" in torch.load("old.ckpt")
 
 
+@pytest.mark.slow
 def test_what_compare_saves_cannot_resume_and_says_so():
     assert compare("--save", "tuned.ckpt") == 0
     assert "`--selmix.init_from`" in run("fit", "--config", "run.yaml", "--ckpt_path", "tuned.ckpt")
@@ -138,6 +144,7 @@ def fit_on_photos():
     next(Path().rglob("*.ckpt")).rename("net.ckpt")
 
 
+@pytest.mark.slow
 def test_the_saved_checkpoint_lists_every_image_that_its_head_saw():
     def splits(path, key):
         return {name: set(keys.tolist()) for name, keys in torch.load(path)[key]["splits"].items()}
@@ -151,6 +158,7 @@ def test_the_saved_checkpoint_lists_every_image_that_its_head_saw():
     assert splits("tuned.ckpt", "ImageFolders") == after
 
 
+@pytest.mark.slow
 def test_an_image_classifiers_bare_state_dict_gives_the_same_page_with_a_caution():
     fit_on_photos()
     torch.save(torch.load("net.ckpt")["state_dict"], "bare.pt")
@@ -161,6 +169,7 @@ def test_an_image_classifiers_bare_state_dict_gives_the_same_page_with_a_caution
     assert "Configrun.yaml" in whole.text[""] and "Data's trainphotos" in whole.text[""]
 
 
+@pytest.mark.slow
 def test_classify_and_export_decide_by_the_saved_rule():
     onnxruntime = pytest.importorskip("onnxruntime")
     class_folders("photos", {"ant": 40, "bee": 40})

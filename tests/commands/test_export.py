@@ -77,6 +77,7 @@ def test_an_own_module_is_exported_with_its_weights_and_class_names(kind):
     assert Data().val_set.tensors[0][0].numpy().tobytes() not in Path("net.pt2").read_bytes()
 
 
+@pytest.mark.slow
 def test_named_inputs_keep_their_names_and_the_labels_are_none_of_them():
     onnxruntime, model = pytest.importorskip("onnxruntime"), TextNet()
     keys = ["--input_key=ids", "--target_key=labels"]

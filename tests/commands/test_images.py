@@ -118,6 +118,7 @@ def test_an_interrupted_run_keeps_the_earlier_table(run, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+@pytest.mark.slow
 def test_an_export_takes_any_batch_and_a_covariate(run, suffix):
     masked_folder("plants")
     model = fitted(MaskedImages("plants", covariate="age", covariate_size=12, masks=False, image_size=8))
@@ -171,6 +172,7 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
         ("export model.ckpt --out model.tflite", None, "has no known file ending"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_takes_one_line_and_writes_nothing(run, arguments, change, message):
     fitted()
     rewrite(change or len)
@@ -184,6 +186,7 @@ SMALL += " --data.image_size=8 --trainer.accelerator=cpu --trainer.logger=false"
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(run, monkeypatch):
     Path("photos/empty").mkdir()
     names = sorted([*CLASSES, "empty"])
@@ -226,6 +229,7 @@ def test_a_first_release_googlenet_is_not_run_on_a_guess(run, monkeypatch):
 
 @pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_training_classify_and_the_manual_prepare_an_image_alike(run, resize):
     model, drawing = fitted(ImageFolders("photos", image_size=8, resize=resize)), noise(5, (48, 12))
     save("new/синий/tall.png", np.dstack([drawing, 255 * (drawing[..., 0] > 99)]).astype("uint8"))
@@ -250,6 +254,7 @@ def test_classify_counts_the_images_that_its_crop_cuts(run):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_in_the_second_week_the_first_model_and_its_split_are_kept(run):
     def splits(checkpoint):
         return {name: set(keys.tolist()) for name, keys in torch.load(checkpoint)["ImageFolders"]["splits"].items()}
@@ -297,6 +302,7 @@ def test_a_subclass_with_its_own_forward_is_not_run_as_a_plain_one(run):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsys):
     names = {"akiec": 6, "bcc": 6, "bkl": 6, "df": 6, "mel": 12, "nv": 36, "vasc": 6}
     labels = [name for name, lesions in names.items() for _ in range(2 * lesions)]

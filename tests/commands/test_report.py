@@ -91,6 +91,7 @@ def test_a_runs_saved_config_gives_its_split_and_no_seed_gives_a_warning():
     assert "may have been trained on" not in page.text[""]
 
 
+@pytest.mark.slow
 def test_images_give_thumbnails_files_and_the_focuss_views():
     for name, color in {"=red": "red", "<blue>": "blue"}.items():
         Path("photos", folder := name.strip("<>")).mkdir(parents=True)
@@ -128,6 +129,7 @@ def test_images_give_thumbnails_files_and_the_focuss_views():
         (["--confidence", "0.9"], "there are none"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
     Path("report.html").write_text("old")
     message = report(*options)

@@ -7,6 +7,7 @@ import torch
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_this_folder_passes_on_the_simulator(request):
     if request.config.getoption("--simulate"):
         pytest.skip("this is that run")

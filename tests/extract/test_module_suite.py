@@ -82,6 +82,7 @@ def state(model):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_the_table_describes_the_module_before_and_after_apply(case):
     data = Splits(case)
     model = trained(case, data)

@@ -56,6 +56,7 @@ SHOWN = {
 @each_way
 @pytest.mark.parametrize("shown", SHOWN)
 @pytest.mark.parametrize("final", FINAL)
+@pytest.mark.slow
 def test_the_steps_own_logits_count(final, shown, way):
     class Stepping(Net):
         def validation_step(self, batch, batch_idx):
@@ -121,6 +122,7 @@ def test_every_input_that_the_step_passes_and_what_it_reads_from_the_trainer(way
     ],
     ids=["shifted", "probability", "shifted probability", "loss on probabilities", "each sample's loss"],
 )
+@pytest.mark.slow
 def test_a_single_logit(shown, shift, way):
     class Binary(Net):
         def training_step(self, batch, batch_idx):
@@ -356,6 +358,7 @@ class Crowded(Net):
 
 
 @pytest.mark.parametrize("step", [margin, distilled, two_tasks, reconstructs])
+@pytest.mark.slow
 def test_a_margin_a_teacher_another_task_or_a_decoder_is_not_taken_for_the_classifier(step):
     assert torch.equal(scored(Crowded(step), Data()).confusion, confusion_of(Net(), Data().val_set))
     assert tune(Crowded(step), head="head").report == tune(Net()).report

@@ -38,6 +38,7 @@ def fit(scheduler, data=None, *callbacks, ckpt_path=None, model=None, **options)
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.slow
 def test_every_sample_carries_its_epochs_alpha_also_after_a_resume(source, loader):
     expected = [epoch / 4 for epoch in range(4) for _ in range(4)]
     saving = ModelCheckpoint(".", "step{step}", every_n_train_steps=6, save_top_k=-1, auto_insert_metric_name=False)
@@ -72,12 +73,14 @@ def test_every_sample_carries_its_epochs_alpha_also_after_a_resume(source, loade
         *(({}, {"max_epochs": 2, "precision": p}, [0] * 4 + [0.5] * 4) for p in ("bf16-mixed", "bf16-true", "64-true")),
     ],
 )
+@pytest.mark.slow
 def test_alpha_follows_the_trainer(source, settings, options, expected):
     assert alphas(fit(AlphaScheduler(**settings), blended(source), **options)) == expected
 
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize(("path", "done"), [("step=10.ckpt", 10), ("step=20.ckpt", 20), ("step=15.ckpt", 15)])
+@pytest.mark.slow
 def test_a_resumed_run_draws_the_same(source, path, done):
     def run(seed, *callbacks, **options):
         torch.manual_seed(seed)
@@ -134,6 +137,7 @@ def test_a_second_fit_starts_again_or_goes_on_with_its_trainer():
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.slow
 def test_the_tuner(source):
     seen, model, data = Seen(), Net(), blended(source, batch_size=4)
     run = trainer(AlphaScheduler(), seen, max_epochs=2)
@@ -156,6 +160,7 @@ def test_an_iterable_data_set():
         fit(AlphaScheduler(), FaXDataModule(Data(Stream()), focused=ZEROS))
 
 
+@pytest.mark.slow
 def test_manual_optimisation_and_compilation():
     class Manual(Net):
         def __init__(self):

@@ -54,6 +54,7 @@ def test_alpha_is_the_share_of_pairs_that_are_left_alone(alpha):
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed", "bf16-true", "64"])
+@pytest.mark.slow
 def test_a_leaky_column_is_unlearnt(precision):
     x, y = blobs([60] * 3).tensors
     x[:, 5] = 2 * y - 2
@@ -116,6 +117,7 @@ def test_the_model_is_handed_back_as_it_came_and_its_copies_are_plain():
     assert condition(model) == condition(Net())
 
 
+@pytest.mark.slow
 def test_a_compiled_model_that_has_already_run():
     model = Net()
     model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
@@ -259,6 +261,7 @@ def test_both_rows_of_a_pair_get_one_dropout_mask(dropout):
     assert not torch.equal(*(model.dropout.train()(torch.ones(600, 8, 3)) != 0).chunk(2))
 
 
+@pytest.mark.slow
 def test_paired_dropout_is_the_same_when_compiled_or_checkpointed():
     def trained(model):
         torch.manual_seed(0)

@@ -177,6 +177,7 @@ def compared(make_model=Net, data=None, make_trainer=lambda: trainer(num_sanity_
     return compare_focus(make_model, FaXDataModule(data or Leaky(), focus=HIDE), make_trainer=make_trainer, **options)
 
 
+@pytest.mark.slow
 def test_the_swapped_score_picks_the_run_that_does_best_without_the_shortcut():
     found = compared(extra_runs={"noise": {"focus": lambda x: x + torch.randn_like(x) * (torch.arange(6) > 2)}})
     assert list(found.validation) == ["plain", "focused", "mixing", "swapping", "mirroring", "noise"]
@@ -200,6 +201,7 @@ class Fits(Callback):
             raise RuntimeError("interrupted")
 
 
+@pytest.mark.slow
 def test_an_interrupted_comparison_goes_on_and_a_changed_one_does_not():
     fits = Fits()
     options = {"runs": ["plain", "mirroring"], "seeds": 2, "make_trainer": lambda: trainer(fits, max_epochs=1)}
@@ -318,6 +320,7 @@ class Weighted(Net):
         self.save_hyperparameters()
 
 
+@pytest.mark.slow
 def test_a_stored_run_is_reused_only_with_the_same_settings_and_training_data():
     fits, other_samples, other_batches = Fits(), Leaky(), Leaky()
     other_samples.train_set, other_batches.batch_size = leaky(32, 7), 17

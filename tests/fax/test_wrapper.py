@@ -184,6 +184,7 @@ class GrayImages(Data):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_nested_focuses_from_yaml_and_from_the_config_that_the_run_saved():
     Path("run.yaml").write_text(YAML)
     options = ["--trainer.max_epochs=1", "--trainer.limit_val_batches=0", "--trainer.accelerator=cpu"]

@@ -21,6 +21,7 @@ ORDERS = {
 @pytest.mark.parametrize(
     ("order", "copied"), [*((order, False) for order in ORDERS), ("global", True), ("seeds the global one", True)]
 )
+@pytest.mark.slow
 def test_an_unseeded_split_is_kept_and_a_seeded_one_moves_to_its_next_fold(order, copied, container, recwarn):
     class Splitting(Data):
         fold = 0

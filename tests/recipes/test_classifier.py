@@ -23,6 +23,7 @@ def test_two_ranks_score_each_sample_once():
 
 @pytest.mark.filterwarnings("ignore:.*(torch.jit|to_torchscript)")
 @pytest.mark.parametrize("covariates", [(), (torch.eye(2),)])
+@pytest.mark.slow
 def test_a_script_gives_the_same_logits_and_leaves_the_model_alone(covariates):
     network = ImageNetwork("timm/lcnet_035", 3, covariate_size=2 * len(covariates))
     model, images = Classifier(network).eval(), torch.rand(2, 3, 16, 16)

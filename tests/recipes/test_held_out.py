@@ -80,6 +80,7 @@ def test_a_fresh_fit_that_validates_on_its_training_folder_is_told():
         ready(ImageFolders("photos", val="photos")).val_dataloader()
 
 
+@pytest.mark.slow
 def test_a_table_takes_over_the_split_of_the_folders():
     def model():
         return ImageClassifier("shufflenet_v2_x0_5", pretrained=False)

@@ -93,6 +93,7 @@ def test_the_parent_of_the_splits_is_not_taken_for_classes():
 
 
 @pytest.mark.parametrize("architecture", ["shufflenet_v2_x0_5", "timm/lcnet_035"])
+@pytest.mark.slow
 def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeypatch, capsys):
     def run(subcommand, name, *extra):
         small = ["--data.image_size=16", "--data.batch_size=8", "--data.num_workers=0", "--model.pretrained=false"]

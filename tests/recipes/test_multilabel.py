@@ -86,6 +86,7 @@ def test_a_copy_in_two_class_folders_gets_a_warning_that_names_the_option():
         data.train_dataloader()
 
 
+@pytest.mark.slow
 def test_the_commands_need_no_python(monkeypatch, capsys):
     def small(name, weights):
         return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))

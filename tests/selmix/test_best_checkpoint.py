@@ -53,6 +53,7 @@ def test_a_run_that_starts_while_another_writes_takes_another_name():
         ({"filename": "plain", "save_last": "link"}, "last", "plain-v1"),
     ],
 )
+@pytest.mark.slow
 def test_no_checkpoint_callback_writes_over_init_from(settings, start, new):
     settings, start = {"enable_version_counter": False, **settings}, Path(f"out/{start}.ckpt")
     trainer(ModelCheckpoint("out", **settings), max_epochs=2, **SAVING).fit(Net(), Data())
@@ -91,6 +92,7 @@ def test_a_logger_is_told_of_the_final_file():
 
 
 @pytest.mark.parametrize("batch", [0, 1, 2])
+@pytest.mark.slow
 def test_a_run_that_breaks_off_in_a_validation_resumes_with_that_round_whole(batch):
     class Break(Callback):
         def on_validation_batch_start(self, run, module, _, index, dataloader_idx=0):

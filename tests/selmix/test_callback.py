@@ -46,6 +46,7 @@ def recall_of(model):
 
 @pytest.mark.parametrize("objective", ["min_recall", "mean_recall", lambda c: (c.diagonal() / c.sum(1)).prod()])
 @pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.slow
 def test_the_worst_class_rises_and_only_the_head_changes(objective, bias):
     model = Net(bias=bias)
     before, state, start = weights(model), condition(model), recall_of(model)
@@ -138,6 +139,7 @@ def test_with_checkpointing_off_nothing_is_written(tmp_path):
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.slow
 def test_an_interruption_leaves_the_best_weights_and_nothing_else(error):
     model, selmix = Net(), SelMixFineTune("min_recall")
     model.body[0].bias.requires_grad = False

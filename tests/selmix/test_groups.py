@@ -79,6 +79,7 @@ def steered(build, wrapper, *callbacks, objective="worst_group", **settings):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_every_form_gives_the_hand_count_and_the_same_run(form):
     build, options = FORMS[form]
     data = SelMixDataModule(build(), **options)
@@ -109,6 +110,7 @@ def test_pairs_are_drawn_between_cells():
 
 
 @pytest.mark.parametrize("options", [{"groups": VAL[2]}, {"group_key": -1, "drop_keys": -1}], ids=["list", "field"])
+@pytest.mark.slow
 def test_groups_in_the_validation_data_alone(options):
     def build():
         return Data(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[: 2 if "groups" in options else 3]))

@@ -40,6 +40,7 @@ def images():
         (lambda: timm.create_model("convnext_atto", num_classes=3, depths=(1, 1, 1, 1)), "head.fc"),
     ],
 )
+@pytest.mark.slow
 def test_the_head_of_a_library_network_is_found(build, head):
     model, data = ObjectiveWrapper(build()), images()
     before = weights(model)

@@ -57,6 +57,7 @@ def test_a_floor_that_a_threshold_meets_is_met_with_no_less_recall(build):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.slow
 def test_the_result_is_the_same_in_the_report_in_memory_and_on_disk(precision):
     model, options = Net(), {"precision": precision, "max_epochs": 1}
     selmix = tune(model, objective=FLOORED, lr=1e-3, best_path="best.ckpt", options=options)
@@ -86,6 +87,7 @@ def test_offsets_that_the_head_ignores_are_left_out():
     assert torch.equal(report.best.confusion, confusion_of(model, Data().val_set))
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_from_its_weights_without_offsets():
     def fit(epochs, ckpt_path=None):
         model, selmix = Net(lr=1e-3), SelMixFineTune(FLOORED, verbose=False)
@@ -104,6 +106,7 @@ def test_a_finished_run_goes_on_from_its_weights_without_offsets():
 
 
 @pytest.mark.parametrize("run", ["callback", "fine_tune_head"])
+@pytest.mark.slow
 def test_offsets_do_no_harm_at_a_hundred_classes_with_fifty_rows_each(run):
     """The model starts as the best possible classifier, so that all that offsets can fit is noise."""
     rng = torch.Generator().manual_seed(0)

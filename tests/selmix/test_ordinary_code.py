@@ -43,6 +43,7 @@ class ByAttribute(Net):
 
 
 @pytest.mark.parametrize("kind", [Record, Movable])
+@pytest.mark.slow
 def test_batches_that_are_objects(kind):
     data, keys = Data(collate_fn=lambda samples: kind(*default_collate(samples))), {"input_key": "x", "target_key": "y"}
     assert tune(ByAttribute(), data, wrapper=keys).report == tune(Net()).report
@@ -205,6 +206,7 @@ def preparing(function):
     ],
     ids=["packed", "batch statistics", "numpy", "noise", "own generator"],
 )
+@pytest.mark.slow
 def test_steps_that_keep_their_rows_apart_run(build):
     model = build()
     assert torch.equal(tune(model).report.best.confusion, confusion_of(model, Data().val_set))
@@ -259,6 +261,7 @@ class Averaged(Net):
 
 @pytest.mark.parametrize("head", [None, "live.1", "average.1"])
 @pytest.mark.parametrize("predicts", ["live", "average"])
+@pytest.mark.slow
 def test_a_module_with_its_own_moving_average_is_trained_in_one_copy_and_scored_in_the_one_that_predicts(
     predicts, head
 ):

@@ -33,6 +33,7 @@ POOL = blobs([20] * 3, seed=5).tensors[0]
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_trainer_options(options, pool):
     model = Net()
     report = tune(model, lr=0.02, options=options, wrapper={"unlabeled": pool}).report
@@ -51,6 +52,7 @@ def test_short_runs(options):
     assert not torch.equal(model.head.weight, Net().head.weight)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_that_has_already_run():
     compiled = torch.compile(Net(), backend="aot_eager")
     trainer().validate(compiled, Data(), verbose=False)
@@ -71,6 +73,7 @@ def test_manual_optimisation():
     assert tune(Manual(), lr=0.1).report == tune(Net(), lr=0.1).report
 
 
+@pytest.mark.slow
 def test_workers_started_by_spawn_change_nothing():
     data = Data(num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
     assert tune(Net(), data).report == tune(Net()).report
@@ -89,6 +92,7 @@ def test_early_stopping_ends_with_the_best_round():
 
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize("offsets", [False, True])
+@pytest.mark.slow
 def test_weight_averaging(ours_first, offsets):
     torch.save(Net().state_dict(), "trained.ckpt")
     objective = Constrained("min_recall", [RecallAtLeast(0.98, classes=2)]) if offsets else "min_recall"
@@ -102,6 +106,7 @@ def test_weight_averaging(ours_first, offsets):
     assert same_weights(weights(Net.load_from_checkpoint(selmix.best_model_path)), weights(model))
 
 
+@pytest.mark.slow
 def test_the_tuner():
     model, selmix, data, seen = Net(), SelMixFineTune("min_recall"), SelMixDataModule(Data(), steps_per_epoch=5), Seen()
     run, state = trainer(selmix, seen), condition(model)
@@ -155,6 +160,7 @@ def resumable(*callbacks, seed=0, ckpt_path=None, pool=None, objective="min_reca
 @pytest.mark.parametrize(
     "settings", [{}, {"pool": POOL}, {"freeze_backbone": False}], ids=["plain", "pool", "backbone"]
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(settings):
     by_epoch = ModelCheckpoint("epochs", "{step}", save_top_k=-1)
     by_step = ModelCheckpoint("steps", "{step}", save_top_k=-1, every_n_train_steps=1)
@@ -222,6 +228,7 @@ tune(Net(), best_path="best.ckpt")
 """
 
 
+@pytest.mark.slow
 def test_a_job_killed_while_it_writes_leaves_the_last_checkpoint_whole():
     assert subprocess.run([sys.executable, "-c", KILLED], check=False, timeout=300).returncode == -9
     assert same_weights(weights(Net.load_from_checkpoint("best.ckpt")), weights(Net()))

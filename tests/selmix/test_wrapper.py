@@ -149,6 +149,7 @@ def test_pseudo_labels_are_refreshed_as_often_as_asked():
 
 
 @pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.slow
 def test_the_pools_own_labels_never_matter(cached):
     def tuned(pool):
         model = Net()

@@ -94,6 +94,7 @@ TINT = torch.tensor([1.0, -0.51, 0]).view(3, 1, 1)
     ],
 )
 @pytest.mark.parametrize("scale", [1, 4], ids=["plain", "normalised"])
+@pytest.mark.slow
 def test_each_kind_of_image_shortcut_comes_first(name, pattern, strength, scale):
     images, labels, sign = photos()
     centre = 0.5 * (scale == 1)
@@ -112,6 +113,7 @@ def test_an_object_in_the_middle_pulls_but_is_not_suspect():
     assert "Nothing to report" in str(found) and "boxes and strips" in str(found)
 
 
+@pytest.mark.slow
 def test_masks_give_the_background_and_a_watermark_of_one_class_is_found():
     images, labels, sign = photos()
     masks = F.pad(torch.ones(400, 8, 8), [8] * 4).bool()
@@ -201,6 +203,7 @@ def sentences(size, marks):
 
 
 @pytest.mark.parametrize(("make", "marks"), [("word_pieces", ("", "zebra")), ("byte_pairs", ("quail", "zebra"))])
+@pytest.mark.slow
 def test_words_of_several_tokens_are_found_in_ragged_batches(make, marks):
     tokenizer = getattr(letter_tokenizers, make)()
 
@@ -313,6 +316,7 @@ def test_large_data_and_endless_streams_are_sampled():
         (lambda: torch.rand(()), "neither images, nor a table, nor texts", False),
     ],
 )
+@pytest.mark.slow
 def test_unusual_inputs_get_the_checks_that_apply_and_a_note(inputs, note, has_parts):
     def first_value(x):
         x = x["image"] if isinstance(x, dict) else x

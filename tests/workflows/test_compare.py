@@ -36,6 +36,7 @@ class Tested(Data):
         return DataLoader(self.test_set, 64)
 
 
+@pytest.mark.slow
 def test_each_head_predicts_the_test_data_as_reported(capsys):
     model, training = Net(), Exposing(None)
     before, state, generator = weights(model), condition(model), torch.get_rng_state()
@@ -59,6 +60,7 @@ def test_each_head_predicts_the_test_data_as_reported(capsys):
 
 
 @pytest.mark.parametrize("name", remedies.METHODS[1:])
+@pytest.mark.slow
 def test_a_held_fold_has_no_influence_on_its_head(name):
     start, held = head_weights(find_head(nn.Sequential(nn.Linear(6, 1)), None), trainer()), frozenset({1})
     (x, y), training = blobs([30, 22], 1).tensors, Split(*blobs([50, 20]).tensors, torch.arange(70) % 3 - 1)
@@ -75,6 +77,7 @@ def test_a_held_fold_has_no_influence_on_its_head(name):
     assert same_weights(*heads)
 
 
+@pytest.mark.slow
 def test_noise_is_not_mistaken_for_skill_and_test_data_has_no_say():
     """With more features than samples, a refit gets all of its own rows right."""
     torch.manual_seed(0)
@@ -89,6 +92,7 @@ def test_noise_is_not_mistaken_for_skill_and_test_data_has_no_say():
 
 @pytest.mark.parametrize("outputs", [1, 2])
 @pytest.mark.parametrize("floor", [RecallAtLeast(0.95, classes=1), PrecisionAtLeast(0.95, classes=1)])
+@pytest.mark.slow
 def test_a_floor_that_a_threshold_can_meet_is_met(outputs, floor):
     model = nn.Sequential(nn.Linear(6, outputs))
     model[0].load_state_dict({"weight": torch.eye(2, 6)[-outputs:], "bias": torch.tensor([0.0, -1.0])[-outputs:]})
@@ -131,6 +135,7 @@ def test_without_a_linear_head_the_logits_are_shifted():
 
 
 @pytest.mark.parametrize("make", [lambda: Convolution(nn.ReLU()), models.Cosine, models.Functional])
+@pytest.mark.slow
 def test_offsets_that_no_bias_can_take_are_handed_over(make):
     model = make()
     before, found = weights(model), compare(model, Tested(), methods="offsets")
@@ -143,6 +148,7 @@ def test_offsets_that_no_bias_can_take_are_handed_over(make):
         assert same_weights(weights(model), before)
 
 
+@pytest.mark.slow
 def test_what_cannot_run_is_left_out_with_its_reason():
     found = compare(Net(bias=False), Data(), lambda joint: joint.trace().item())
     assert list(found.validation) == ["as_is", "balanced", "refit", "dfr"]
@@ -228,6 +234,7 @@ def leaning():
 
 
 @pytest.mark.parametrize("run", ["compare", "fine_tune_head"])
+@pytest.mark.slow
 def test_a_focus_repairs_a_model_that_has_learned_the_shortcut(run):
     model = leaning()
     data = FaXDataModule(Data(tagged(0), tagged(1)), focus=focus.Hide(columns=[5]))
@@ -271,6 +278,7 @@ def worst_cell(model, dataset):
     return min(float(hits[(y == k) & (sites == g)].mean()) for k in (0, 1) for g in (0, 1))
 
 
+@pytest.mark.slow
 def test_groups_steer_every_remedy():
     model, splits = leaning(), (at_sites(0, 10), at_sites(1, 2), at_sites(2, 2))
     data = SelMixDataModule.from_datasets(*splits, batch_size=64, group_key=2, group_names=["north", "south"])
@@ -287,6 +295,7 @@ def test_groups_steer_every_remedy():
     assert worst_cell(model, splits[2]) > 0.75
 
 
+@pytest.mark.slow
 def test_groups_in_the_validation_data_alone_are_enough():
     model, splits = leaning(), (at_sites(0, 300), at_sites(1, 2), at_sites(2, 2))
     bare, groups = (TensorDataset(*split.tensors[:2]) for split in splits), {"val": splits[1].tensors[2]}
@@ -314,6 +323,7 @@ def test_dfr_is_left_out_where_it_would_erase_a_class():
 
 
 @pytest.mark.parametrize("run", ["compare", "fine_tune_head"])
+@pytest.mark.slow
 def test_a_floor_holds_under_mixed_precision(run):
     model, data, half = Net(2), Data(blobs([60, 20]), blobs([600, 600], 1)), trainer(precision="bf16-mixed")
     for floor in (0.85, 0.9, 0.95):

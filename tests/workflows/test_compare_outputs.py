@@ -22,6 +22,7 @@ def outputs(kinds=("logits", "features")):
     }
 
 
+@pytest.mark.slow
 def test_it_is_what_compare_does_after_its_pass():
     methods = ["logit_adjustment", "offsets", "balanced", "refit"]
     whole = compare(Net(), SelMixDataModule.from_datasets(*SPLITS.values(), batch_size=64), methods=methods)
@@ -35,6 +36,7 @@ def test_it_is_what_compare_does_after_its_pass():
     ("kinds", "methods"),
     [(["logits"], ["as_is", "logit_adjustment", "offsets"]), (["features"], ["balanced", "refit", "selmix"])],
 )
+@pytest.mark.slow
 def test_the_remedies_follow_what_was_saved(kinds, methods):
     given = outputs(kinds)
     found = compare_outputs(**given)
@@ -47,6 +49,7 @@ def test_the_remedies_follow_what_was_saved(kinds, methods):
 
 
 @pytest.mark.parametrize("columns", ["sorted", "table", "given"])
+@pytest.mark.slow
 def test_probabilities_of_scikit_learn_with_names_as_labels(columns):
     (x, y), (held_out, labels) = (SPLITS[name].tensors for name in ("train", "validation"))
     model = LogisticRegression().fit(x, NAMES[y])

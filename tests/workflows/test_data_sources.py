@@ -46,6 +46,7 @@ def data_of(make, train=TRAIN, validation=VALIDATION, **options):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.slow
 def test_every_kind_of_loader_gives_each_sample_once(kind):
     found = compare(model := Net(), data_of(LOADERS[kind]), methods=METHODS)
     assert torch.equal(found.validation["as_is"].confusion, confusion_of(model, VALIDATION))
@@ -54,6 +55,7 @@ def test_every_kind_of_loader_gives_each_sample_once(kind):
     assert torch.equal(found.test["balanced"].confusion, confusion_of(model, TEST))
 
 
+@pytest.mark.slow
 def test_a_stream_serves_selmix_and_the_class_counts():
     data = data_of(LOADERS["stream"])
     report = fine_tune_head(Net(), data, "min_recall", steps=50, verbose=False)
@@ -69,6 +71,7 @@ def test_an_endless_training_stream_is_cut_off(monkeypatch):
     assert "Only the first 320 rows of the training stream" in str(compare(Net(), data, methods="balanced"))
 
 
+@pytest.mark.slow
 def test_validation_data_alone_is_enough():
     found = compare(model := Net(), data_of(lambda rows: DataLoader(rows, 32), train=None))
     assert list(found.validation) == ["as_is", "offsets", "dfr"]
@@ -85,6 +88,7 @@ class Ignoring(Net):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("ignored", [-100, 255])
+@pytest.mark.slow
 def test_rows_that_the_loss_ignores_are_left_out_and_counted(ignored, method):
     def marked(rows):
         x, y = rows.tensors
@@ -141,6 +145,7 @@ def true_model():
 
 
 @pytest.mark.parametrize("given", ["key", "list", "list, shuffled", "attribute"])
+@pytest.mark.slow
 def test_the_rows_of_one_patient_share_a_fold(given):
     """The rows are too far apart to be found as copies, and near enough for a refit to know the patient."""
     train, validation = patients(60, 1, 0), patients(60, 8, 0.9)
@@ -184,6 +189,7 @@ def test_copies_that_the_training_data_shares_get_a_note():
 
 
 @pytest.mark.parametrize("width", [1, 2, 5, 50])
+@pytest.mark.slow
 def test_close_neighbours_in_few_dimensions_are_no_copies(width):
     splits = [TensorDataset(torch.randn(size, width), torch.arange(size) % 2) for size in (2000, 500)]
     found = compare(nn.Linear(width, 2), SelMixDataModule.from_datasets(*splits, batch_size=500), methods="balanced")

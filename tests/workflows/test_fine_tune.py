@@ -18,6 +18,7 @@ def plain_module():
 
 
 @pytest.mark.parametrize("pool", [None, POOL], ids=["supervised", "pool"])
+@pytest.mark.slow
 def test_it_runs_the_same_rounds_as_the_callback(pool):
     cached, model = plain_module(), Net()
     state = condition(cached)
@@ -103,6 +104,7 @@ class Resplit(Data):
     ],
     ids=["fine_tune_head", "callback", "evaluate_focus"],
 )
+@pytest.mark.slow
 def test_an_unseeded_split_is_kept(run, recwarn):
     for seed in (None, 3):
         data = Resplit()

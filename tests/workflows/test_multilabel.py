@@ -91,6 +91,7 @@ def test_evaluate_takes_groups_units_and_unknown_labels():
         (Convolving, "threshold"),
     ],
 )
+@pytest.mark.slow
 def test_the_applied_model_and_both_rules_decide_as_was_scored(kind, method):
     model, data = kind(), Tags()
     comparison = compare(model, data, methods=method)

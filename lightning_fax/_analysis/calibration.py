@@ -1,5 +1,7 @@
 """Turning scores into probabilities that match the observed frequencies, and measuring how well they do."""
 
+from statistics import NormalDist
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,6 +10,7 @@ from lightning_fax._analysis.thresholds import Histogram
 from lightning_fax._core import draws
 
 BINS = 10
+_VISIBLE = 0.02  # a smaller bias of a group's mean probability gets no remark
 MOST_ENTRIES = 4_000_000  # of the scores that a fit reads
 _PRIOR_ROWS = 1.0  # the weight, in rows, of labels spread evenly; it keeps the fit finite where classes are separable
 
@@ -97,3 +100,21 @@ def reliability(probabilities: Tensor, labels: Tensor) -> list[list[float]]:
 def calibration_error(bins: list[list[float]]) -> float:
     """Return the expected calibration error of what ``reliability`` returned."""
     return sum(size * abs(stated - observed) for stated, observed, size in bins) / sum(size for *_, size in bins)
+
+
+def largest_group_bias(probabilities: Tensor, labels: Tensor, groups: Tensor) -> tuple[int, int, float, float] | None:
+    """Return the group, the class, its mean probability there and its observed share, if they differ beyond chance.
+
+    With two classes, it is the second that is described.
+    """
+    size, sizes = probabilities.shape[1], groups.bincount()[:, None].double()
+    stated, observed, variance = (
+        sizes.new_zeros(len(sizes), size).index_add_(0, groups, values.double())
+        for values in (probabilities, F.one_hot(labels, size), probabilities * (1 - probabilities))
+    )
+    surprise = ((stated - observed).abs() / (variance + 1).sqrt()) * ((stated - observed).abs() > _VISIBLE * sizes)
+    surprise[:, 0] *= size > 2
+    group, label = divmod(int(surprise.argmax()), size)
+    if surprise[group, label] < NormalDist().inv_cdf(1 - 0.025 / surprise.numel()):
+        return None
+    return group, label, float(stated[group, label] / sizes[group]), float(observed[group, label] / sizes[group])

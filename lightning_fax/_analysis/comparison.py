@@ -11,13 +11,13 @@ from torch import nn
 from lightning_fax._analysis.outcome import Outcome
 from lightning_fax._analysis.reports import Scores
 from lightning_fax._analysis.rule import Rule
+from lightning_fax._analysis.verdicts import verdict_by_requirement
 from lightning_fax._core.checks import UsageError, choice, format_version
 from lightning_fax._core.files import AnyPath, atomic_write
 from lightning_fax._render import comparison as render
 from lightning_fax._render.page import write
 
 _FORMAT_VERSION = 3
-_VERDICTS = ("missed", "not confirmed", "holds")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Comparison:
             written. It is empty without requirements.
         verdicts: For each method, whether its requirements are "holds", "not confirmed" or "missed" on the
             validation data.
-        refer: The share of cases that may go to a person. All scores describe the cases that are kept.
+        refer: The share of cases to send to a person. All scores describe the cases that are kept.
         seconds: What each method took.
         view: The view of the data that the scores describe, where a focus gives several.
         views: For each other view, each method's validation scores.
@@ -85,14 +85,7 @@ class Comparison:
         ``verdicts``, "holds" needs the agreement of validation rows that the method had not seen.
         """
         unseen = self.validation[self.best]
-        doubted = {
-            c.subject for c in unseen.constraints if c.verdict == "missed" or not (c.confidence or c.verdict == "holds")
-        }
-        found: dict[str, str] = {}
-        for check in (self._final or unseen).constraints:
-            verdict = "not confirmed" if check.verdict == "holds" and check.subject in doubted else check.verdict
-            found[check.subject] = min(verdict, found.get(check.subject, verdict), key=_VERDICTS.index)
-        return found
+        return verdict_by_requirement(unseen, self._final or unseen)
 
     def apply(self, model: nn.Module, method: str | None = None) -> Rule | None:
         """Change ``model`` in place into what a method made of it.

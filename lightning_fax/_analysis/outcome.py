@@ -4,21 +4,29 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._analysis.calibration import MOST_ENTRIES, calibration_error, fit_calibration, reliability
+from lightning_fax._analysis.calibration import (
+    MOST_ENTRIES,
+    calibration_error,
+    fit_calibration,
+    largest_group_bias,
+    reliability,
+)
 from lightning_fax._analysis.head_weights import HeadWeights, Shift
 from lightning_fax._analysis.problem import NONE_HELD, Problem
 from lightning_fax._analysis.referral import decided, least_margin, on_scores
 from lightning_fax._analysis.remedies import ON_LOGITS
 from lightning_fax._analysis.reports import Scores
 from lightning_fax._analysis.rule import Rule, as_probabilities, margins
+from lightning_fax._analysis.splits import Split
 from lightning_fax._core.checks import UsageError
+from lightning_fax._core.groups import overlap_of
+from lightning_fax._core.version import VERSION
 from lightning_fax.objectives import AtPrior, Objective
 from lightning_fax.objectives._constrained import ObjectiveWrapper
 from lightning_fax.objectives._variants import constraints_of, with_confidence, with_level
@@ -79,7 +87,7 @@ class Outcome:
             "method": method,
             "refer": self.refer,
             "samples": sizes,
-            "version": metadata.version("lightning-fax"),
+            "version": VERSION,
         }
         calibration = calibration + self._towards_prior
         numbers = weight.float(), bias.float(), scale, calibration, fit.least_margin
@@ -104,7 +112,19 @@ class Outcome:
         if "as_is" in self.fits:
             found["as_is"] = self.fits["as_is"].head.logits_of(split)
         bins = {key: reliability(as_probabilities(part, rule.multilabel), split.labels) for key, part in found.items()}
-        return {"split": name, "bins": bins, "errors": {key: calibration_error(rows) for key, rows in bins.items()}}
+        errors = {key: calibration_error(rows) for key, rows in bins.items()}
+        return {"split": name, "bins": bins, "errors": errors, "group": self._worst_group(name, split, found["rule"])}
+
+    def _worst_group(self, name: str, split: Split, logits: Tensor) -> list[Any] | None:
+        """Return the group and class whose mean probability is most surely off, that mean, and the observed share."""
+        splits = self.problem.splits
+        names = splits.test_group_names if name == "test" else splits.group_names
+        if split.groups is None or names is None or split.labels.ndim > 1 or overlap_of(names):
+            return None
+        if (bias := largest_group_bias(logits.softmax(1), split.labels, split.groups)) is None:
+            return None
+        group, label, stated, observed = bias
+        return [names[group], splits.class_names[label] if splits.class_names else f"class {label}", stated, observed]
 
     def referral_curve(self) -> list[list[float]]:
         """Return the best method's objective on the validation cases that are kept, for each share that is referred."""

@@ -11,6 +11,7 @@ from lightning_fax._analysis.comparison import Comparison
 from lightning_fax._analysis.offsets.floors import noise_of
 from lightning_fax._analysis.ordering import rank_key, rank_key_of
 from lightning_fax._analysis.reports import _GIVEN_UP, Scores, score_rows
+from lightning_fax._analysis.verdicts import overall_verdict
 from lightning_fax.objectives._base import Objective
 
 
@@ -69,7 +70,7 @@ def build_comparison(
         {key: {name: trial.views[key] for name, trial in trials.items() if key in trial.views} for key in views},
         tuple(notes),
         estimate=min(found.estimate, validation[best].value),
-        verdicts={name: _verdict(validation[name], final[name]) for name in trials} if has_floors else {},
+        verdicts={name: overall_verdict(validation[name], final[name]) for name in trials} if has_floors else {},
         _final=final[best] if has_floors else None,
         _apply=apply,
     )
@@ -113,12 +114,3 @@ def _nearness(scores: Scores) -> tuple[float, ...]:
     met = sum(check.met for check in scores.constraints) if scores.multilabel else 0
     not_missed = sum(check.verdict != "missed" for check in scores.constraints) if scores.multilabel else 0
     return met, not_missed, 0 if met else rank_key(scores)[0]
-
-
-def _verdict(unseen: Scores, final: Scores) -> str:
-    """Judge the final model. Its scores may flatter, so "holds" needs the agreement of rows that it had not seen."""
-    verdicts = {check.verdict for check in final.constraints}
-    if "missed" in verdicts or (final.violation and verdicts <= {"holds"}):
-        return "missed"
-    agrees = all(c.verdict != "missed" if c.confidence else c.verdict == "holds" for c in unseen.constraints)
-    return "holds" if verdicts == {"holds"} and agrees else "not confirmed"

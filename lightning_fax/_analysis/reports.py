@@ -320,7 +320,7 @@ class Scores:
         together = " (rows that belong together count for less)" if (self._effects > self._runs).any() else ""
         return (
             f"Few {f'{split} ' if split else ''}samples, under {_THIN}{together}, {'. Also '.join(sentences)}. "
-            + f"Their recalls are uncertain by up to {50 * widest:.0f} points either way. " * (widest > 0)
+            + f"Their recalls are uncertain, with 95% intervals up to {100 * widest:.0f} points wide. " * (widest > 0)
             + "Go by the intervals, or add samples."
         )
 

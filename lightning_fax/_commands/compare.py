@@ -49,7 +49,7 @@ class _Compare(Assessment):
             type=float,
             default=0.0,
             metavar="SHARE",
-            help="The share of cases that may go to a person, such as 0.05. All scores then describe the rest.",
+            help="About what share of the cases to send to a person, such as 0.05. All scores then describe the rest.",
         )
         self.add_own("--methods", metavar="A,B", help="Try only these remedies, such as offsets,refit.")
         self.add_own("--head", type=str | None, metavar="NAME", help="The last layer's name, if it cannot be found.")

@@ -66,18 +66,21 @@ def remarks(comparison: "Comparison") -> list[str]:
         names = ", ".join(plain(name, 48) for name in comparison.tied)
         lines.append(f"The validation data cannot tell {names} from {plain(best, 48)}, at 95% confidence.")
     splits = {
-        "On the validation data that it was tuned on": comparison._final,
+        "As tuned, on the validation data": comparison._final,
         "On validation rows that it had not seen": comparison.validation[best],
         "On the test data": comparison.test.get(best),
     }
     if comparison._final == comparison.validation[best]:
-        del splits["On the validation data that it was tuned on"]
+        del splits["As tuned, on the validation data"]
     if comparison.validation[best].multilabel:
         splits = {}
         lines += _unmet_by_label(comparison)
     for where, scores in splits.items():
         if scores is not None and scores.constraints:
-            lines.append(f"{where}, {plain(tightest(scores)._sentence(), 300)}.")
+            of_several = f" It is the tightest of {len(scores.constraints)} requirements." * (
+                len(scores.constraints) > 1
+            )
+            lines.append(f"{where}, {plain(tightest(scores)._sentence(), 300)}.{of_several}")
     return [*lines, *_cost_of_confidence(comparison), *_calibration(comparison), *comparison.notes]
 
 
@@ -169,6 +172,8 @@ def _shipping(comparison: "Comparison") -> str:
     if 0 < each.count("holds") < len(each) and not comparison._detail("falls_on_test"):
         held = f"{each.count('holds')} of {len(each)}"
         return f"Ship only the labels whose requirements hold, which {held} do on the validation data."
+    if verdict == "missed" and comparison.floors_met[best]:
+        return "Do not ship it: it meets the requirements only on the validation rows that it was tuned on."
     if verdict == "missed":
         return "Do not ship it: no method meets the requirements on the validation data. This one comes nearest."
     if test is not None and test.violation:
@@ -214,6 +219,13 @@ def _calibration(comparison: "Comparison") -> Iterator[str]:
             f"Take probabilities from the rule, not from the {function} of {plain(comparison.best, 48)}. On the "
             f"{found['split']} data, their calibration errors are {found['errors']['rule']:.3f} and "
             f"{found['errors']['uncalibrated']:.3f}."
+        )
+    if found and found.get("group"):
+        group, name, stated, observed = found["group"]
+        yield (
+            f"The probabilities are calibrated over all cases, but not within each group. On the {found['split']} "
+            f"data, in the group {plain(group, 48)}, the mean probability of {plain(name, 48)} is {stated:.3f} and its "
+            f"observed share is {observed:.3f}."
         )
 
 

@@ -68,7 +68,7 @@ def compare(
         methods: Some of "logit_adjustment", "offsets", "balanced", "reweighted", "refit", "dfr" and "selmix". By
             default, all that can run. The untouched model, "as_is", is always scored. With several labels a sample,
             the methods are "threshold" (one for all labels), "offsets" (a threshold for each) and "refit".
-        refer: The share of cases that may go to a person, such as 0.05. Those nearest the decision boundary are
+        refer: About what share of cases to send to a person, such as 0.05. Those nearest the decision boundary are
             referred, and the objective and its requirements are scored on the rest.
         head: The name of the layer that gives the logits. By default, it is found from the first batches.
         trainer: Gives the device, the precision and the progress bar. By default, one device. If its processes are

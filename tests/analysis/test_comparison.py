@@ -99,7 +99,8 @@ def test_a_class_that_is_always_found_still_has_an_interval():
         (990, 990, 905, "holds", "It can be shipped"),
         (990, 990, 899, "holds", "missed on the test data"),
         (905, 905, 990, "not confirmed", "if the requirements are strict"),
-        (990, 880, 990, "not confirmed", "if the requirements are strict"),
+        (990, 890, 990, "not confirmed", "if the requirements are strict"),
+        (990, 800, 990, "missed", "only on the validation rows that it was tuned on"),
         (890, 890, 990, "missed", "no method meets the requirements"),
     ],
 )
@@ -113,7 +114,7 @@ def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test,
     on_test = score_rows(objective, labels, predicted(test), 2, test=True)
     trial = Trial(predicted(unseen), 0, on_test, final=score_rows(objective, labels, predicted(final), 2))
     found = build_comparison(objective, {"offsets": trial}, labels, 2)
-    assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": verdict != "missed"})
+    assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": final >= 900})
     assert advice in summary(found)
     assert f"On validation rows that it had not seen, recall of class 1 is {unseen / 1000:.3f}" in str(found)
     assert f"On the test data, recall of class 1 is {test / 1000:.3f}" in str(found)

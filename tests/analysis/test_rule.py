@@ -116,3 +116,15 @@ def test_a_saved_rule_decides_alike_and_refuses_other_outputs(method):
             json.dump(damaged, file)
         with pytest.raises(ValueError, match=message):
             Rule.load("other.json")
+
+
+def test_a_group_whose_probabilities_are_off_is_named():
+    """The logits are calibrated for a rate of one half. Two groups share it, or have 0.8 and 0.2."""
+    labels, places = torch.arange(2000) % 2, torch.arange(2000) // 2 % 5
+    logits = torch.randn(2000) + labels - 0.5
+    even, uneven = (
+        str(compare_outputs(Outputs(labels, logits=logits, groups=groups), methods="offsets"))
+        for groups in (places == 0, (places == 0) ^ labels.bool())
+    )
+    assert "not within each group" not in even
+    assert "not within each group" in uneven and ("share is 0.800" in uneven or "share is 0.200" in uneven)

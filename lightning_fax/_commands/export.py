@@ -146,6 +146,8 @@ def _writer_for(out: str, checkpoint: str) -> Callable[..., Exported]:
         )
     if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError('ONNX needs more packages: `pip install "lightning-fax[onnx]"`. A .pt2 file needs none.')
+    if suffix == ".onnx" and torch.__version__ < "2.11":
+        raise UsageError(f"ONNX needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it, or write .pt2.")
     return export_formats.write_onnx if suffix == ".onnx" else export_formats.write_pt2
 
 

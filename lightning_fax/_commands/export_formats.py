@@ -23,7 +23,7 @@ def traced(network: nn.Module, examples: list[Inputs]) -> ExportedProgram:
         varying = [axis for axis in range(1, tensor.ndim) if len({other[name].shape[axis] for other in examples}) > 1]
         tokens = [1] if tensor.dtype == torch.long and tensor.ndim == 2 else []
         shapes[tensor] = {0: Dim.DYNAMIC, **dict.fromkeys(varying + tokens, Dim.AUTO)}
-    return torch.export.export(network, tuple(inputs.values()), dynamic_shapes=shapes)
+    return torch.export.export(network, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
 
 
 def write_pt2(program: ExportedProgram, names: list[str], metadata: dict[str, str], path: Path) -> Exported:

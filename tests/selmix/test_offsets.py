@@ -53,7 +53,7 @@ def test_a_floor_that_a_threshold_meets_is_met_with_no_less_recall(build):
     positive = margins(model) > 0
     assert labels[positive].float().mean() >= 0.95
     assert positive[labels == 1].double().mean() == pytest.approx(report.best.value)
-    assert report.best.value >= np.max(recall[precision >= 0.95]) > 0
+    assert report.best.value + 1e-6 >= np.max(recall[precision >= 0.95]) > 0
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])

@@ -6,6 +6,7 @@ theme:
   font: false # the site loads nothing from other hosts
   palette: {primary: blue grey, accent: blue}
   features: [navigation.sections, navigation.footer, content.code.copy]
+extra_css: [css/wide.css]
 markdown_extensions:
   - admonition
   - pymdownx.highlight
@@ -20,7 +21,8 @@ plugins:
           options:
             docstring_style: google
             docstring_options: {warn_missing_types: false}
-            filters: ["!^_", "^__call__$"]
+            docstring_section_style: list
+            filters: ["!^_", "!^on_", "!^take_mirrored_inputs$", "^__call__$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -46,18 +46,19 @@ class FaXCLI(LightningCLI):
     existing configs and linked arguments stay as they are. A mistake in the settings ends the program with its
     message, and no traceback.
 
-    >>> from lightning_fax.recipes import Classifier, LongTailedDigits
-    >>> args = ["--model.network=SmallConvNet", "--model.network.channels=1", "--selmix.objective=min_recall"]
-    >>> cli = FaXCLI(Classifier, LongTailedDigits, args=args, run=False, seed_everything_default=False)
-    >>> type(cli.datamodule).__name__
-    'SelMixDataModule'
-
     Args:
         *args: Those of `LightningCLI`.
         **kwargs: Those of `LightningCLI`.
 
     Raises:
         SystemExit: On a mistake in the settings, with its message.
+
+    Examples:
+        >>> from lightning_fax.recipes import Classifier, LongTailedDigits
+        >>> args = ["--model.network=SmallConvNet", "--model.network.channels=1", "--selmix.objective=min_recall"]
+        >>> cli = FaXCLI(Classifier, LongTailedDigits, args=args, run=False, seed_everything_default=False)
+        >>> type(cli.datamodule).__name__
+        'SelMixDataModule'
     """
 
     _config_files: Sequence[Path] = ()  # stays so where a subclass parses by itself

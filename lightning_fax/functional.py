@@ -63,7 +63,7 @@ def gain_matrix(
             entry or is all zero, or ``beta`` or ``smoothing`` is out of range. Also if the objective is unknown, needs
             groups that ``confusion`` lacks, or has no finite gradient.
 
-    Example:
+    Examples:
         >>> confusion = torch.tensor([[9, 1], [5, 5]])  # class 1 has the lower recall
         >>> gain = gain_matrix("mean_recall", confusion, prototypes=torch.eye(2), weight=torch.eye(2))
         >>> gain.amax(1).argmax().item()  # so it is the best anchor

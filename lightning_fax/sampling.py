@@ -29,7 +29,7 @@ class ScaledSoftmax:
     Raises:
         ValueError: If ``s`` is not above 0, or ``averaging`` is not from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch
         >>> ScaledSoftmax()(torch.tensor([[4.0, 2.0], [0.0, -1.0]]))
         tensor([[1.0000, 0.3679],
@@ -56,7 +56,7 @@ class Proportional:
     Raises:
         ValueError: If ``averaging`` is not from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch
         >>> Proportional()(torch.tensor([[4.0, 2.0], [0.0, -1.0]]))
         tensor([[4., 2.],
@@ -83,7 +83,7 @@ class Softmax:
     Raises:
         ValueError: If ``s`` is not above 0, or ``averaging`` is not from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch
         >>> Softmax()(torch.tensor([[0.4, 0.2], [0.0, -0.1]]))
         tensor([[1.0000, 0.1353],

@@ -22,7 +22,7 @@ class Linear:
     Raises:
         ValueError: If ``start`` or ``end`` is not a number from 0 to 1.
 
-    Example:
+    Examples:
         >>> Linear()(0.25)
         0.25
     """
@@ -47,7 +47,7 @@ class Constant:
     Raises:
         ValueError: If ``value`` is not a number from 0 to 1.
 
-    Example:
+    Examples:
         >>> Constant(0)(0.9)
         0.0
     """
@@ -72,7 +72,7 @@ class Step:
     Raises:
         ValueError: If ``at`` or ``value`` is not a number from 0 to 1.
 
-    Example:
+    Examples:
         >>> Step(0.5)(0.49), Step(0.5)(0.5)
         (0.0, 1.0)
     """
@@ -100,7 +100,7 @@ class PiecewiseLinear:
         ValueError: If there is no point, a point is not a pair of numbers from 0 to 1, or the progress does not rise
             from each point to the next.
 
-    Example:
+    Examples:
         >>> PiecewiseLinear([(0.8, 0.5)])(0.4)
         0.25
     """

@@ -24,10 +24,13 @@ def blobs(counts, seed=0):
 
 
 class Data(LightningDataModule):
+    """By default, the three splits are separate draws. A validation set that is given also serves as test data."""
+
     def __init__(self, train=None, val=None, batch_size=16, **train_options):
         super().__init__()
         self.train_set = blobs(TRAIN_COUNTS) if train is None else train
         self.val_set = blobs(VAL_COUNTS, 1) if val is None else val
+        self.test_rows = blobs(VAL_COUNTS, 3) if val is None else val
         self.batch_size, self.train_options = batch_size, train_options
 
     def train_dataloader(self):
@@ -37,7 +40,7 @@ class Data(LightningDataModule):
         return DataLoader(self.val_set, batch_size=64, collate_fn=self.train_options.get("collate_fn"))
 
     def test_dataloader(self):
-        return self.val_dataloader()
+        return DataLoader(self.test_rows, batch_size=64, collate_fn=self.train_options.get("collate_fn"))
 
     def predict_dataloader(self):
         return self.val_dataloader()

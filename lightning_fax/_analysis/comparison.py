@@ -24,13 +24,6 @@ _FORMAT_VERSION = 3
 class Comparison:
     """What ``compare``, ``compare_outputs`` or ``compare_focus`` found. It prints as a summary and a table.
 
-    >>> import torch
-    >>> from lightning_fax import Outputs, compare_outputs
-    >>> labels = torch.arange(400) % 2
-    >>> comparison = compare_outputs(Outputs(labels, logits=4.0 * labels - 5))
-    >>> comparison.best, comparison.validation["as_is"].value, comparison.validation["offsets"].value
-    ('offsets', 0.5, 1.0)
-
     Attributes:
         validation: Each method's scores on validation rows that it did not learn from. The first is the reference.
         test: Each method's scores on test data, where there is some. They never influence ``best``.
@@ -51,6 +44,14 @@ class Comparison:
         notes: What else to know, such as a method that was left out.
         offsets: For each method that only adds a number to each class's logit, those numbers. With several labels a
             sample, a label's threshold is minus its offset.
+
+    Examples:
+        >>> import torch
+        >>> from lightning_fax import Outputs, compare_outputs
+        >>> labels = torch.arange(400) % 2
+        >>> comparison = compare_outputs(Outputs(labels, logits=4.0 * labels - 5))
+        >>> comparison.best, comparison.validation["as_is"].value, comparison.validation["offsets"].value
+        ('offsets', 0.5, 1.0)
     """
 
     validation: dict[str, Scores]

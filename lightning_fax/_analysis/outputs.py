@@ -19,10 +19,6 @@ class Outputs:
 
     Every argument has one entry for each row, as a tensor, a NumPy array, a list, or a pandas column or table.
 
-    >>> outputs = Outputs(["cat", "dog", "dog"], logits=[[2.0, 0.0], [0.5, 1.0], [1.0, 0.5]], keep_together=[7, 7, 9])
-    >>> len(outputs)
-    3
-
     Args:
         labels: The true classes, as indices, names or one-hot rows. Rows with a negative index are left out. With
             several labels a sample, an N by K table of 0 and 1, with NaN or -1 where a label is unknown.
@@ -37,6 +33,12 @@ class Outputs:
 
     Raises:
         ValueError: If the arguments differ in length, or the logits or features are not finite numbers.
+
+    Examples:
+        >>> logits = [[2.0, 0.0], [0.5, 1.0], [1.0, 0.5]]
+        >>> outputs = Outputs(["cat", "dog", "dog"], logits=logits, keep_together=[7, 7, 9])
+        >>> len(outputs)
+        3
     """
 
     def __init__(

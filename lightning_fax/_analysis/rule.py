@@ -40,17 +40,18 @@ class Decisions(NamedTuple):
 class Rule:
     """Turns a model's outputs into classes, calibrated probabilities and referrals. ``Comparison.rule`` returns one.
 
-    >>> from lightning_fax import compare_outputs
-    >>> labels = torch.arange(400) % 2
-    >>> rule = compare_outputs(Outputs(labels, logits=4.0 * labels - 5)).rule()
-    >>> rule([-5.0, -1.0]).classes
-    tensor([0, 1])
-
     Attributes:
         takes: "logits" or "features", whichever the rule must be called with.
         class_names: The name of each class, where the data had names.
         about: The objective, the method, the share to refer, the sizes of the data and the version that made it.
         multilabel: Whether a sample may get several labels. A case is then referred if any label is near its threshold.
+
+    Examples:
+        >>> from lightning_fax import compare_outputs
+        >>> labels = torch.arange(400) % 2
+        >>> rule = compare_outputs(Outputs(labels, logits=4.0 * labels - 5)).rule()
+        >>> rule([-5.0, -1.0]).classes
+        tensor([0, 1])
     """
 
     takes: str

@@ -50,7 +50,7 @@ class AlphaScheduler(Callback):
         ValueError: If the schedule leaves [0, 1]. In ``fit``, also if the DataModule is not a ``FaXDataModule``, or
             if neither ``duration`` nor the Trainer says how long the run is.
 
-    Example:
+    Examples:
         This schedule shows full inputs from epoch 10 on. ``FaXDataModule`` has an example of a whole fit.
 
         >>> AlphaScheduler(Linear(), duration=10).alpha

@@ -72,7 +72,7 @@ def compare_focus(
         ValueError: If there is no validation data, the focus changes the targets, two runs would share trainable
             weights or a Trainer, or the Trainer's strategy splits the weights between processes.
 
-    Example:
+    Examples:
         >>> from lightning_fax import FaXDataModule, focus
         >>> from lightning_fax.recipes import Classifier
         >>> inputs = torch.randn(200, 4)

@@ -74,7 +74,7 @@ def evaluate_focus(
     Raises:
         ValueError: If ``datamodule`` has no such focus or no such split, or a view's name is unknown.
 
-    Example:
+    Examples:
         >>> from lightning_fax import focus
         >>> inputs = torch.tensor([[1.0, 0.0], [0.0, 1.0]]).repeat(50, 1)
         >>> samples = torch.utils.data.TensorDataset(inputs, inputs.argmax(1))

@@ -46,7 +46,7 @@ class FaXDataModule(Wrapper):
         ValueError: If not exactly one of ``focus`` and ``focused`` is given, or the strategy does not suit the focus.
             In ``fit``, also if the Trainer has no ``AlphaScheduler``, or the focus changes the inputs' shape.
 
-    Example:
+    Examples:
         Train with column 0 swapped between the samples, so that the model cannot rely on it.
 
         >>> import torch

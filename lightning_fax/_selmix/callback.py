@@ -74,7 +74,7 @@ class SelMixFineTune(Callback):
         ValueError: In ``fit``, if the DataModule is not a ``SelMixDataModule``, there is no validation data, the head
             is not the ``nn.Linear`` that gives the logits, or the training step shuffles or mixes a batch's rows.
 
-    Example:
+    Examples:
         The result is in the model's weights, and ``report`` describes it. Round 0 is the model as it came.
 
         >>> from lightning_fax.recipes import Classifier

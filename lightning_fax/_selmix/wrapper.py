@@ -22,12 +22,6 @@ class SelMixDataModule(Wrapper):
     Rows alternate anchor, partner, and each partner carries its anchor's target. Other loaders are left as they are.
     It is also how you give keys, class names, groups and ``keep_together`` to ``compare`` and ``audit``.
 
-    >>> import torch
-    >>> rows = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
-    >>> data = SelMixDataModule.from_datasets(rows, rows, batch_size=8, class_names=["cat", "dog"])
-    >>> len(data.val_dataloader())
-    5
-
     Args:
         base: Your DataModule. Its first validation loader steers the run. In a ``FaXDataModule`` whose focus hides a
             shortcut, the head trains on mirrored features, and the swapped view of that loader steers.
@@ -58,6 +52,13 @@ class SelMixDataModule(Wrapper):
     Raises:
         ValueError: If `base` is no LightningDataModule, `batch_size` is odd, or both `group_key` and `groups` are
             given.
+
+    Examples:
+        >>> import torch
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+        >>> data = SelMixDataModule.from_datasets(rows, rows, batch_size=8, class_names=["cat", "dog"])
+        >>> len(data.val_dataloader())
+        5
     """
 
     callback_name, may_nest = "SelMixFineTune", True

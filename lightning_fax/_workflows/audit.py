@@ -74,7 +74,7 @@ def audit(
         ValueError: If there is no validation data, the model's logits cannot be found, or an argument does not fit
             the data.
 
-    Example:
+    Examples:
         >>> from torch.utils.data import TensorDataset
         >>> def table(seed):
         ...     rows = torch.randn(300, 5, generator=torch.Generator().manual_seed(seed))

@@ -50,15 +50,6 @@ def compare(
     ``Comparison.apply`` installs then use all rows. Test data is scored where there is some, and never influences the
     choice. The model is not modified.
 
-    >>> from torch.utils.data import TensorDataset
-    >>> from lightning_fax import SelMixDataModule
-    >>> labels = torch.arange(200) % 2
-    >>> rows = TensorDataset(torch.randn(200, 2) + 3 * torch.eye(2)[labels], labels)
-    >>> model, data = nn.Linear(2, 2), SelMixDataModule.from_datasets(None, rows, batch_size=50)
-    >>> comparison = compare(model, data, "min_recall", methods="offsets")
-    >>> list(comparison.validation)
-    ['as_is', 'offsets']
-
     Args:
         model: Any trained classifier. If no ``nn.Linear`` gives its logits, only the remedies on logits can run.
         datamodule: Your DataModule, which needs validation data. Wrap it in a ``SelMixDataModule`` to set keys, class
@@ -80,6 +71,16 @@ def compare(
 
     Raises:
         ValueError: If there is too little validation data, or a method in ``methods`` cannot run.
+
+    Examples:
+        >>> from torch.utils.data import TensorDataset
+        >>> from lightning_fax import SelMixDataModule
+        >>> labels = torch.arange(200) % 2
+        >>> rows = TensorDataset(torch.randn(200, 2) + 3 * torch.eye(2)[labels], labels)
+        >>> model, data = nn.Linear(2, 2), SelMixDataModule.from_datasets(None, rows, batch_size=50)
+        >>> comparison = compare(model, data, "min_recall", methods="offsets")
+        >>> list(comparison.validation)
+        ['as_is', 'offsets']
     """
     return compare_source(Source(model, datamodule, trainer, forward), objective, methods, refer, head)
 
@@ -123,11 +124,6 @@ def compare_outputs(
     This is ``compare`` without the model. Logits allow the remedies that add offsets, and features those that fit a
     new head.
 
-    >>> labels = torch.arange(400) % 2
-    >>> biased = 4.0 * labels - 5 + torch.linspace(0, 2, 400)
-    >>> compare_outputs(Outputs(labels, logits=biased), "min_recall").best
-    'offsets'
-
     Args:
         validation: The outputs on validation data, which the model was not trained on.
         objective: An ``Objective``, its name or a function. With several labels a sample, the default is "macro_f1".
@@ -143,6 +139,12 @@ def compare_outputs(
 
     Raises:
         ValueError: If the splits do not fit together, or a method in ``methods`` cannot run.
+
+    Examples:
+        >>> labels = torch.arange(400) % 2
+        >>> biased = 4.0 * labels - 5 + torch.linspace(0, 2, 400)
+        >>> compare_outputs(Outputs(labels, logits=biased), "min_recall").best
+        'offsets'
     """
     resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
     splits = splits_of(validation, train, test, class_names, resolved.needs_groups)

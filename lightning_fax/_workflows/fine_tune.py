@@ -48,13 +48,6 @@ def fine_tune_head(
     sample is also augmented only once. The loss is cross-entropy, and the optimiser is SGD with momentum 0.9. The model
     is changed at the very end, so an error or Ctrl-C leaves it unmodified.
 
-    >>> from torch.utils.data import TensorDataset
-    >>> labels = torch.arange(200) % 2
-    >>> rows = TensorDataset(3 * torch.eye(2)[labels], labels)
-    >>> model, data = nn.Linear(2, 2), SelMixDataModule.from_datasets(rows, rows, batch_size=50)
-    >>> fine_tune_head(model, data, "min_recall", steps=100, lr=0.1, verbose=False).best.value
-    1.0
-
     Args:
         model: Any module whose logits come from an ``nn.Linear``.
         datamodule: Your DataModule, with training and validation data. Wrap it in a ``SelMixDataModule`` to set an
@@ -82,6 +75,14 @@ def fine_tune_head(
     Raises:
         ValueError: If there is no training or validation data, no ``nn.Linear`` gives the logits, the features do not
             fit in memory, or the objective has no gradient.
+
+    Examples:
+        >>> from torch.utils.data import TensorDataset
+        >>> labels = torch.arange(200) % 2
+        >>> rows = TensorDataset(3 * torch.eye(2)[labels], labels)
+        >>> model, data = nn.Linear(2, 2), SelMixDataModule.from_datasets(rows, rows, batch_size=50)
+        >>> fine_tune_head(model, data, "min_recall", steps=100, lr=0.1, verbose=False).best.value
+        1.0
     """
     settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
     steps, lr = count("steps", steps), positive("lr", lr)

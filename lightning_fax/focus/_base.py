@@ -29,7 +29,7 @@ class FocusContext:
         input_key: The batch field that holds the inputs.
         target_keys: The batch fields that hold the targets.
 
-    Example:
+    Examples:
         >>> context = FocusContext(alpha=0.0, generator=torch.Generator())
         >>> context.with_inputs(("image", "label"), "gray image")
         ('gray image', 'label')
@@ -59,7 +59,7 @@ class BatchFocus(ABC):
         changes_targets: Set this to True in a focus that rewrites the targets. Each batch is then either focused or
             left as it is, as a whole, and the blending and mirroring strategies are refused.
 
-    Example:
+    Examples:
         >>> class SubtractBaseline(BatchFocus):
         ...     def __call__(self, batch, context):
         ...         return context.with_inputs(batch, context.inputs(batch) - batch[2])

@@ -59,7 +59,7 @@ class Grayscale(_ColorFocus):
     Raises:
         ValueError: When it is called on anything but images of shape (N, 3, H, W).
 
-    Example:
+    Examples:
         >>> red = torch.tensor([1.0, 0.0, 0.0]).view(1, 3, 1, 1)
         >>> Grayscale()(red).flatten()
         tensor([0.2990, 0.2990, 0.2990])
@@ -83,7 +83,7 @@ class RandomColor(_ColorFocus, BatchFocus):
     Raises:
         ValueError: When the inputs are not images of shape (N, 3, H, W), or are normalised and ``mean`` is missing.
 
-    Example:
+    Examples:
         >>> white = torch.ones(2, 3, 1, 1)
         >>> (colored,) = RandomColor()((white,), FocusContext(0.0, torch.Generator()))
         >>> torch.equal(colored[0], colored[1])
@@ -120,7 +120,7 @@ class ColorJitter(_ColorFocus, BatchFocus):
         ValueError: If ``hue`` is outside [0, 0.5] or another strength is outside [0, 1]. Also when the inputs are not
             images of shape (N, 3, H, W), or are normalised and ``mean`` is missing.
 
-    Example:
+    Examples:
         >>> gray = torch.full((2, 3, 1, 1), 0.5)
         >>> (jittered,) = ColorJitter(brightness=0.2)((gray,), FocusContext(0.0, torch.Generator()))
         >>> bool((jittered - 0.5).abs().max() <= 0.1)

@@ -34,7 +34,7 @@ class Swapped(BatchFocus):
     Raises:
         ValueError: If ``focus`` mixes samples and removes nothing, as ``MixUp`` and ``CutMix`` do.
 
-    Example:
+    Examples:
         >>> rows = torch.tensor([[1, 10], [2, 20]])
         >>> Swapped(Hide(columns=0))((rows,), FocusContext(0.0, torch.Generator()))[0].tolist()
         [[2, 10], [1, 20]]
@@ -77,7 +77,7 @@ class Compose(BatchFocus):
     Raises:
         ValueError: If ``focuses`` is empty or is not a list.
 
-    Example:
+    Examples:
         >>> both = Compose([Hide(columns=0), Hide(columns=2)])
         >>> both((torch.tensor([[7, 8, 9]]),), FocusContext(0.0, torch.Generator()))[0].tolist()
         [[0, 8, 0]]

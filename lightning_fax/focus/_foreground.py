@@ -24,7 +24,7 @@ class Foreground(BatchFocus):
     Raises:
         ValueError: When the batch has no such field, or the masks do not fit the inputs.
 
-    Example:
+    Examples:
         >>> batch = torch.ones(1, 1, 1, 3), torch.tensor([0]), torch.tensor([[[0, 1, 0]]])
         >>> Foreground(mask_key=2)(batch, FocusContext(0.0, torch.Generator()))[0].flatten().tolist()
         [0.0, 1.0, 0.0]

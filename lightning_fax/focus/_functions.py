@@ -35,7 +35,7 @@ class PerSample(Normalized, BatchFocus):
     Raises:
         ValueError: If ``transform`` is not a function of one sample, or changes the sample's shape.
 
-    Example:
+    Examples:
         >>> centred = PerSample(lambda sample: sample - sample.mean())
         >>> centred((torch.tensor([[1.0, 3.0], [10.0, 20.0]]),), FocusContext(0.0, torch.Generator()))[0].tolist()
         [[-1.0, 1.0], [-5.0, 5.0]]

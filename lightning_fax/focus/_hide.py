@@ -34,7 +34,7 @@ class Hide(Normalized):
     Raises:
         ValueError: If not exactly one place is given, or when the inputs do not have that place.
 
-    Example:
+    Examples:
         >>> Hide(columns=[0])(torch.tensor([[7.0, 8.0]]))
         tensor([[0., 8.]])
         >>> Hide(border=1)(torch.ones(1, 3, 3)).tolist()

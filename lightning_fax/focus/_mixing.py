@@ -78,7 +78,7 @@ class MixUp(_PairedRows):
     Raises:
         ValueError: When the inputs are not floating-point, or the targets are neither class indices nor probabilities.
 
-    Example:
+    Examples:
         >>> batch = torch.rand(4, 8), torch.tensor([0, 1, 2, 0])
         >>> MixUp(num_classes=3)(batch, FocusContext(0.0, torch.Generator()))[1].shape
         torch.Size([4, 3])
@@ -102,7 +102,7 @@ class CutMix(_PairedRows):
     Raises:
         ValueError: When the inputs are not images, or the targets are neither class indices nor probabilities.
 
-    Example:
+    Examples:
         >>> batch = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 2, 0])
         >>> CutMix(num_classes=3)(batch, FocusContext(0.0, torch.Generator()))[1].shape
         torch.Size([4, 3])

@@ -50,7 +50,7 @@ class Blur(_Photometric):
     Raises:
         ValueError: If ``sigma`` is not above 0, or when the inputs are not images.
 
-    Example:
+    Examples:
         >>> stripes = torch.tensor([0.0, 1.0]).repeat(1, 1, 16, 8)
         >>> round(float(Blur(sigma=1.0)(stripes)[0, 0, 8, 8]), 1)
         0.5
@@ -87,7 +87,7 @@ class FixedExposure(_Photometric):
     Raises:
         ValueError: If ``contrast`` is not above 0, or when the inputs are not images.
 
-    Example:
+    Examples:
         >>> dark = torch.tensor([[[[0.0, 0.1]]]])
         >>> FixedExposure(brightness=0.5, contrast=0.25)(dark).flatten()
         tensor([0.2500, 0.7500])

@@ -30,7 +30,7 @@ class Words(Hide):
     Raises:
         ValueError: If there are no words, if a string comes without a tokenizer, or if the tokenizer does not know it.
 
-    Example:
+    Examples:
         >>> vocabulary = ["<pad>", "<unk>", "new", "york", "shoes"]
         >>> Words(["new york"], tokenizer=vocabulary, fill=1)(torch.tensor([[2, 4, 2, 3]]))
         tensor([[2, 4, 1, 1]])

@@ -32,7 +32,7 @@ def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
     Raises:
         ValueError: If the two scores have different numbers of classes.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from lightning_fax import evaluate
         >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
@@ -64,7 +64,7 @@ def cells(before: Report | Scores, after: Scores | None = None) -> Figure:
     Raises:
         ValueError: If the scores have no groups, or the two scores have different classes or cells.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from lightning_fax import evaluate
         >>> batch = (torch.randn(200, 2), torch.arange(200) % 2, ["north"] * 100 + ["south"] * 100)
@@ -110,7 +110,7 @@ def confusion(scores: Report | Scores) -> Figure:
     Raises:
         ValueError: If a sample has several labels.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from lightning_fax import evaluate
         >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
@@ -142,7 +142,7 @@ def pairs(selmix: SelMixFineTune) -> Figure:
     Raises:
         ValueError: If ``selmix`` is not a ``SelMixFineTune``, or has not measured a round yet.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> from lightning_fax import SelMixDataModule, recipes
         >>> model, data = recipes.Classifier(recipes.SmallConvNet(1)), recipes.LongTailedDigits()

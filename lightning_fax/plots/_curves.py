@@ -25,7 +25,7 @@ def rounds(report: Report) -> Figure:
     Returns:
         A matplotlib figure.
 
-    Example:
+    Examples:
         >>> from lightning_fax import fine_tune_head, recipes
         >>> report = fine_tune_head(recipes.SmallConvNet(1), recipes.LongTailedDigits(), steps=10, verbose=False)
         >>> figure = rounds(report)
@@ -66,7 +66,7 @@ def alpha(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]], metric:
         ValueError: If the history lacks the metric or alpha.
         OSError: If the file cannot be read.
 
-    Example:
+    Examples:
         >>> figure = alpha([{"epoch": k, "fax/alpha": k / 4, "val_accuracy": 0.5 + k / 10} for k in range(4)])
     """
     if isinstance(history, str | os.PathLike):

@@ -39,7 +39,7 @@ def samples(
     Raises:
         ValueError: If the inputs are not images of shape (N, 1 or 3, H, W), or an alpha is not from 0 to 1.
 
-    Example:
+    Examples:
         >>> from lightning_fax import focus, recipes
         >>> data = FaXDataModule(recipes.ColoredDigits(), focus=focus.Grayscale())
         >>> figure = samples(data, alphas=(0, 1), columns=3)
@@ -82,7 +82,7 @@ def grad_cam(
     Raises:
         ValueError: If the inputs are not images, the masks do not fit them, or a model has no such feature map.
 
-    Example:
+    Examples:
         >>> from lightning_fax.recipes import SmallConvNet
         >>> figure = grad_cam({"untrained": SmallConvNet()}, torch.rand(2, 3, 16, 16))
     """

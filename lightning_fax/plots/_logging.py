@@ -30,7 +30,7 @@ class LogFigures(Callback):
     Raises:
         ValueError: If ``every_n_epochs`` is not a positive whole number, or training starts without a logger.
 
-    Example:
+    Examples:
         >>> callbacks = [SelMixFineTune("min_recall"), LogFigures(every_n_epochs=5)]  # for Trainer(callbacks=...)
     """
 

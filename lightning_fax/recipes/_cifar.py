@@ -53,7 +53,7 @@ class CIFAR(LightningDataModule):
         ValueError: If ``num_classes`` is not 10 or 100. In ``setup``, if a file cannot be read, has another number of
             classes, or has too few images for ``val_size``.
 
-    Example:
+    Examples:
         >>> data = CIFAR("data", num_classes=100, val_size=5000)
     """
 
@@ -136,7 +136,7 @@ class LongTailedCIFAR(CIFAR):
         ValueError: If ``unlabeled_ratio`` is set without a pool. In ``setup``, if a class has fewer images than are
             asked for, or the last class would get none.
 
-    Example:
+    Examples:
         >>> data = LongTailedCIFAR(imbalance=100, largest=1500, unlabeled_largest=3000)  # the SelMix paper's split
     """
 

@@ -19,10 +19,6 @@ class Classifier(LightningModule):
 
     A batch is ``(inputs, targets, *covariates)``, and the network is called with the inputs and the covariates.
 
-    >>> model = Classifier(nn.Linear(4, 3), optimizer="adam", lr=1e-3)
-    >>> model(torch.zeros(2, 4)).shape
-    torch.Size([2, 3])
-
     Args:
         network: Maps inputs to logits.
         optimizer: "sgd" or "adam".
@@ -36,6 +32,11 @@ class Classifier(LightningModule):
 
     Raises:
         ValueError: If the optimizer is unknown, or a number is out of its range.
+
+    Examples:
+        >>> model = Classifier(nn.Linear(4, 3), optimizer="adam", lr=1e-3)
+        >>> model(torch.zeros(2, 4)).shape
+        torch.Size([2, 3])
     """
 
     multilabel = False  # for pickles of earlier releases

@@ -61,7 +61,7 @@ class ColoredMNIST(LightningDataModule):
     Raises:
         ValueError: If an argument is out of range, or ``train_size`` and ``val_size`` ask for more than MNIST has.
 
-    Example:
+    Examples:
         >>> ColoredMNIST("data", variance=0.03, val_size=5000).test_coloring  # MNIST is downloaded when a fit starts
         'ten_means'
     """

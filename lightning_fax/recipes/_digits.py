@@ -63,7 +63,7 @@ class ColoredDigits(_Digits):
     Raises:
         ValueError: If ``variance`` is not above 0.
 
-    Example:
+    Examples:
         >>> images, labels = next(iter(ColoredDigits().train_dataloader()))
         >>> images.shape
         torch.Size([64, 3, 8, 8])
@@ -88,7 +88,7 @@ class LongTailedDigits(_Digits):
         batch_size: The number of images in a training batch.
         seed: Decides the split.
 
-    Example:
+    Examples:
         >>> counts = LongTailedDigits(imbalance=20).train_counts
         >>> counts[0], counts[-1]
         (74, 3)

@@ -30,13 +30,6 @@ class DigitsOnPhotos(MaskedImages):
     the Flickr users danielbuechele and vultilion). Held-out digits get a random region. The table's `age` column is
     random, and only exercises the covariate.
 
-    >>> import tempfile
-    >>> data = DigitsOnPhotos(tempfile.mkdtemp(), per_class=8)
-    >>> data.prepare_data()
-    >>> data.setup("fit")
-    >>> len(data.train_dataloader().dataset)
-    80
-
     Args:
         root: Where the files are written, unless its `labels.csv` exists.
         paste: Paste training digits on random regions, as the typing recipe does.
@@ -46,6 +39,14 @@ class DigitsOnPhotos(MaskedImages):
 
     Raises:
         ValueError: If `per_class` is below 8.
+
+    Examples:
+        >>> import tempfile
+        >>> data = DigitsOnPhotos(tempfile.mkdtemp(), per_class=8)
+        >>> data.prepare_data()
+        >>> data.setup("fit")
+        >>> len(data.train_dataloader().dataset)
+        80
     """
 
     def __init__(

@@ -36,7 +36,7 @@ class FixMatch(Classifier):
         ValueError: If ``threshold`` is not from 0 to 1. During a fit, if the batches have no unlabeled part, or
             ``logit_adjusted`` is set and the DataModule has no ``train_counts``.
 
-    Example:
+    Examples:
         >>> from lightning_fax.recipes import SmallConvNet
         >>> model = FixMatch(SmallConvNet(), logit_adjusted=True)
         >>> model(torch.rand(2, 3, 32, 32)).shape

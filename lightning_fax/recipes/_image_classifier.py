@@ -24,10 +24,6 @@ class ImageClassifier(Classifier):
 
     It also follows the DataModule's `multilabel`, which an `ImageTable` with several labels an image sets.
 
-    >>> model = ImageClassifier("resnet18", pretrained=False, lr=1e-3)  # `fit` builds it for the data's classes
-    >>> model.architecture
-    'resnet18'
-
     Args:
         architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
         pretrained: Start from the architecture's default weights, which are downloaded.
@@ -38,6 +34,11 @@ class ImageClassifier(Classifier):
 
     Raises:
         ValueError: In `fit`, if the architecture is unknown, or the DataModule has no class names.
+
+    Examples:
+        >>> model = ImageClassifier("resnet18", pretrained=False, lr=1e-3)  # `fit` builds it for the data's classes
+        >>> model.architecture
+        'resnet18'
     """
 
     _image_size: int | None = None  # known only for the package's own DataModules

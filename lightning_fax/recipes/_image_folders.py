@@ -24,17 +24,6 @@ from lightning_fax.recipes._listing import (
 class ImageFolders(ImageData):
     """Images in one subfolder a class. The training folder, or a checkpoint, fixes the classes and their order.
 
-    >>> import pathlib, tempfile
-    >>> from PIL import Image
-    >>> root = pathlib.Path(tempfile.mkdtemp())
-    >>> for k in range(20):
-    ...     (folder := root / ("cat", "dog")[k % 2]).mkdir(exist_ok=True)
-    ...     Image.new("L", (8, 8), 10 * k).save(folder / f"{k}.png")
-    >>> data = ImageFolders(str(root), image_size=8)
-    >>> data.setup("fit")
-    >>> list(data.class_names)
-    ['cat', 'dog']
-
     Args:
         train: The training folder. It may be left out when a checkpoint is tested on a `test` folder.
         val: The validation folder, which may lack classes. By default, a share of `train` is held out.
@@ -44,6 +33,18 @@ class ImageFolders(ImageData):
 
     Raises:
         ValueError: In `setup`, if a folder is missing or has an unknown class. The message names it.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> from PIL import Image
+        >>> root = pathlib.Path(tempfile.mkdtemp())
+        >>> for k in range(20):
+        ...     (folder := root / ("cat", "dog")[k % 2]).mkdir(exist_ok=True)
+        ...     Image.new("L", (8, 8), 10 * k).save(folder / f"{k}.png")
+        >>> data = ImageFolders(str(root), image_size=8)
+        >>> data.setup("fit")
+        >>> list(data.class_names)
+        ['cat', 'dog']
     """
 
     def __init__(

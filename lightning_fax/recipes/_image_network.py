@@ -15,10 +15,6 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 class ImageNetwork(nn.Module):
     """Takes images in [0, 1] and normalises them itself, so that 0 stays black for a focus.
 
-    >>> import torch
-    >>> ImageNetwork("shufflenet_v2_x0_5", num_classes=3)(torch.rand(2, 3, 32, 32)).shape
-    torch.Size([2, 3])
-
     Args:
         architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
         num_classes: The new head's size.
@@ -27,6 +23,11 @@ class ImageNetwork(nn.Module):
 
     Raises:
         ValueError: If the architecture is unknown, or does not end in a linear layer.
+
+    Examples:
+        >>> import torch
+        >>> ImageNetwork("shufflenet_v2_x0_5", num_classes=3)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 3])
     """
 
     mean: Tensor

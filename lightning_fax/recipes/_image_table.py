@@ -21,15 +21,6 @@ from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder
 class ImageTable(ImageData):
     """Images in one folder, at any depth, and a CSV table with a row for each. Samples are (image, label).
 
-    >>> import tempfile
-    >>> from lightning_fax.recipes import DigitsOnPhotos
-    >>> root = tempfile.mkdtemp()
-    >>> DigitsOnPhotos(root, per_class=8).prepare_data()  # writes labels.csv, images/ and masks/
-    >>> data = ImageTable(f"{root}/images", f"{root}/labels.csv", image_size=16)
-    >>> data.setup("fit")
-    >>> len(data.class_names)
-    10
-
     Args:
         images: The folder.
         table: The table's file.
@@ -49,6 +40,16 @@ class ImageTable(ImageData):
 
     Raises:
         ValueError: In `setup`, if a column or a file is missing, or a label is empty. The message names the line.
+
+    Examples:
+        >>> import tempfile
+        >>> from lightning_fax.recipes import DigitsOnPhotos
+        >>> root = tempfile.mkdtemp()
+        >>> DigitsOnPhotos(root, per_class=8).prepare_data()  # writes labels.csv, images/ and masks/
+        >>> data = ImageTable(f"{root}/images", f"{root}/labels.csv", image_size=16)
+        >>> data.setup("fit")
+        >>> len(data.class_names)
+        10
     """
 
     _splits_share_a_folder = True

@@ -24,10 +24,6 @@ def long_tailed(
 ) -> Subset:
     """Keep floor(largest * imbalance ** (-k / (K - 1))) random samples of class k.
 
-    >>> balanced = torch.utils.data.TensorDataset(torch.zeros(300, 1), torch.arange(300) % 3)
-    >>> len(long_tailed(balanced, imbalance=100))  # 100, 10 and 1
-    111
-
     Args:
         dataset: Any map-style data set of (input, label) samples.
         imbalance: The first class's size over the last one's.
@@ -40,6 +36,11 @@ def long_tailed(
 
     Raises:
         ValueError: If a class has too few samples, or the imbalance leaves the last class none.
+
+    Examples:
+        >>> balanced = torch.utils.data.TensorDataset(torch.zeros(300, 1), torch.arange(300) % 3)
+        >>> len(long_tailed(balanced, imbalance=100))  # 100, 10 and 1
+        111
     """
     samples: Any = dataset
     found = exposed_labels(dataset, 1) if labels is None else labels_of(labels)

@@ -20,16 +20,6 @@ class MaskedImages(ImageTable):
 
     Use them with `focus.Foreground(mask_key=-1)` and `drop_keys=[-1]`.
 
-    >>> import tempfile
-    >>> from lightning_fax.recipes import DigitsOnPhotos
-    >>> root = tempfile.mkdtemp()
-    >>> DigitsOnPhotos(root, per_class=8).prepare_data()  # writes labels.csv, images/ and masks/
-    >>> data = MaskedImages(root, image_size=16)
-    >>> data.setup("fit")
-    >>> image, label, mask = data.train_dataloader().dataset[0]
-    >>> mask.shape[-2:]
-    torch.Size([16, 16])
-
     Args:
         root: A folder with `labels.csv`, `images/` and `masks/`. The table has the columns `file` (a path under
             `images/`) and `label`, and may have `split` (train, val or test). A mask has its image's path, with any
@@ -45,6 +35,17 @@ class MaskedImages(ImageTable):
 
     Raises:
         ValueError: As `ImageTable` does, and if a mask is missing or has another size than its image.
+
+    Examples:
+        >>> import tempfile
+        >>> from lightning_fax.recipes import DigitsOnPhotos
+        >>> root = tempfile.mkdtemp()
+        >>> DigitsOnPhotos(root, per_class=8).prepare_data()  # writes labels.csv, images/ and masks/
+        >>> data = MaskedImages(root, image_size=16)
+        >>> data.setup("fit")
+        >>> image, label, mask = data.train_dataloader().dataset[0]
+        >>> mask.shape[-2:]
+        torch.Size([16, 16])
     """
 
     mask_suffix = ""

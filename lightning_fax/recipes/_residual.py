@@ -32,7 +32,7 @@ class ResNet32(_Pooled):
     Raises:
         ValueError: If ``num_classes`` is not a positive whole number.
 
-    Example:
+    Examples:
         >>> import torch
         >>> ResNet32()(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 10])
@@ -54,7 +54,7 @@ class PreActResNet18(_Pooled):
     Raises:
         ValueError: If ``num_classes`` is not a positive whole number.
 
-    Example:
+    Examples:
         >>> import torch
         >>> PreActResNet18()(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 10])
@@ -78,7 +78,7 @@ class WideResNet(_Pooled):
     Raises:
         ValueError: If ``depth`` is not 6 * n + 4, or ``num_classes`` or ``widen`` is not a positive whole number.
 
-    Example:
+    Examples:
         >>> import torch
         >>> WideResNet(depth=10, widen=1)(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 10])
@@ -103,7 +103,7 @@ class PyramidNet(_Pooled):
     Raises:
         ValueError: If ``depth`` is not 9 * n + 2, or ``num_classes`` is not a positive whole number.
 
-    Example:
+    Examples:
         >>> import torch
         >>> PyramidNet(depth=11, widening=12)(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 10])

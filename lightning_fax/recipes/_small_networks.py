@@ -21,7 +21,7 @@ class SmallConvNet(nn.Module):
     Raises:
         ValueError: If ``num_classes`` is not a positive whole number.
 
-    Example:
+    Examples:
         >>> SmallConvNet(channels=1)(torch.rand(2, 1, 8, 8)).shape
         torch.Size([2, 10])
     """
@@ -49,7 +49,7 @@ class KimNet(nn.Module):
     Raises:
         ValueError: If ``num_classes`` is not a positive whole number.
 
-    Example:
+    Examples:
         >>> KimNet()(torch.rand(2, 3, 28, 28)).shape
         torch.Size([2, 10])
     """

@@ -33,16 +33,16 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     floor = ("--objective", "accuracy", "--require", "recall[cat]>=0.95")
     assert compare(*floor, "--save", "out/tuned.ckpt", callbacks=[WeightAveraging()] * averaged) == 0
     tuned, page = Net.load_from_checkpoint("out/tuned.ckpt"), Read("report.html")
-    assert page.column("classes", "Recall") == recalls(tuned, Data().val_set)
-    assert page.column("classes", "Before") == recalls(Net.load_from_checkpoint("net.ckpt"), Data().val_set)
+    assert page.column("classes", "Recall") == recalls(tuned, Data().test_rows)
+    assert page.column("classes", "Before") == recalls(Net.load_from_checkpoint("net.ckpt"), Data().test_rows)
     assert [state == "missed" for state in page.column("remedies", "Requirements").values()] == [True, False, False]
-    counts, mistakes = confusion_of(tuned, Data().val_set), page.rows["mistakes"][1:]
-    assert counts[2, 2] >= 0.95 * 50
+    counts, mistakes = confusion_of(tuned, Data().test_rows), page.rows["mistakes"][1:]
+    assert confusion_of(tuned, Data().val_set)[2, 2] >= 0.95 * 50
     assert mistakes and all(counts[NAMES.index(true), NAMES.index(taken)] for _, true, taken, _ in mistakes)
     (tested,) = trainer(*[WeightAveraging()] * averaged).test(Net(), Data(), "out/tuned.ckpt", verbose=False)
     assert tested["test_accuracy"] == pytest.approx(counts.trace() / counts.sum())
     assert run("report", *GIVEN, *floor) == 3
-    assert run("report", *GIVEN, *floor, "--ckpt_path", "out/tuned.ckpt") == 0
+    assert run("report", *GIVEN, *floor, "--ckpt_path", "out/tuned.ckpt", "--split", "val") == 0
 
 
 @pytest.mark.slow
@@ -55,7 +55,7 @@ def test_floors_that_nothing_meets_give_status_3_and_both_files():
 @pytest.mark.slow
 def test_the_checkpoint_and_the_json_file_carry_the_rule():
     assert compare("--refer", 0.2, "--save", "tuned.ckpt") == 0
-    inputs = Data().val_set.tensors[0]
+    inputs = Data().test_rows.tensors[0]
     stored = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(
         Net.load_from_checkpoint("tuned.ckpt").eval()(inputs)
     )
@@ -63,7 +63,7 @@ def test_the_checkpoint_and_the_json_file_carry_the_rule():
     assert 0.1 < stored.referred.double().mean() < 0.3
     assert run("compare", *GIVEN, "--methods", "offsets", "--save", "rule.json") == 0
     classes = Rule.load("rule.json")(Net.load_from_checkpoint("net.ckpt").eval()(inputs)).classes
-    accuracy = (classes == Data().val_set.tensors[1]).double().mean()
+    accuracy = (classes == Data().test_rows.tensors[1]).double().mean()
     assert f"Accuracy{accuracy:.3f}" in Read("report.html").text[""]
 
 

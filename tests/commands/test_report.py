@@ -50,12 +50,12 @@ def recalls(model, samples, names=NAMES):
 
 
 def test_the_page_describes_the_checkpoint_and_its_surest_mistakes():
-    model, (x, y) = Net().eval(), Data().val_set.tensors
+    model, (x, y) = Net().eval(), Data().test_rows.tensors
     model.head.bias.data += torch.tensor([0.0, 1.0, 1.5])
     torch.save(model.state_dict(), "net.ckpt")
     assert report(trainer={"devices": 2, "strategy": "ddp"}) == 0
     page = Read("report.html")
-    assert page.column("classes", "Recall") == recalls(model, Data().val_set)
+    assert page.column("classes", "Recall") == recalls(model, Data().test_rows)
     margins = (model(x).amax(1) - model(x)[range(len(y)), y]).detach()
     surest = {f"sample {int(margins.where(y == k, 0).argmax())}": name for k, name in enumerate(NAMES)}
     assert dict(list(page.column("mistakes", "True").items())[:3]) == surest
@@ -188,7 +188,7 @@ def test_the_views_fall_back_on_validation_data_where_test_data_has_no_masks():
 
 def test_head_and_tail_come_from_the_training_data():
     assert report("--objective", "min_head_tail_recall") == 0
-    assert f"recall{recalls(Net(), Data().val_set)['cat']}95%" in Read("report.html").text[""]
+    assert f"recall{recalls(Net(), Data().test_rows)['cat']}95%" in Read("report.html").text[""]
 
 
 def test_predict_without_a_writer_says_where_to_go():

@@ -38,7 +38,7 @@ class Audit:
         altered_rows: On how many altered samples the model was run.
         batch_keys: The ``input_key`` and ``target_key`` that ``FaXDataModule`` needs, where they are not its defaults.
 
-    Example:
+    Examples:
         >>> stored = Audit([], [], [], [], class_names=["cat", "dog"], samples={"validation": 80}).to_dict()
         >>> Audit.from_dict(stored).class_names
         ['cat', 'dog']

@@ -126,6 +126,10 @@ def remedies(name, options):
     data = SelMixDataModule.from_loaders(DataLoader(training, 16), held_out, group_key=2, drop_keys=2)
     found = compare(model, data, methods="balanced", trainer=run)
     seen = {"rows": sum(rows), "counts": found.validation["as_is"].counts}
+    own = list(VALIDATION)[run.global_rank :: run.world_size]
+    for kind, loader in {"sliced": DataLoader(own, 8), "streamed": DataLoader(list(DataLoader(own, 8)), None)}.items():
+        share = compare(Net(), SelMixDataModule.from_loaders(None, loader), methods="offsets", trainer=run)
+        seen[kind] = share.validation["as_is"].confusion
     found.apply(model, "balanced")
     torch.save({**seen, "weights": weights(model), "found": found.to_dict()}, f"{name}-{run.global_rank}.pt")
 

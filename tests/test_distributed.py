@@ -63,6 +63,8 @@ def check_remedies():
     assert first["found"] == second["found"]
     assert same_weights(first["weights"], second["weights"])
     assert torch.equal(first["counts"], single["counts"])
+    for kind in ("sliced", "streamed"):  # each rank has its own part of the validation data
+        assert torch.equal(second[kind], single["counts"].sum(0))
     assert torch.allclose(first["weights"]["head.weight"], single["weights"]["head.weight"], atol=1e-4)
     assert max(first["rows"], second["rows"]) < 0.6 * single["rows"]
 

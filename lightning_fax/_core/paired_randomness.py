@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _NEW_NOISE = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
 _FILLED_NOISE = (Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_)
-_WATCHED = {
+_WATCHED = (  # a tuple, since torch 2.6 cannot compile a lookup in a set
     *_DROPOUTS,
     *_NEW_NOISE,
     *_FILLED_NOISE,
@@ -28,7 +28,7 @@ _WATCHED = {
     F.multi_head_attention_forward,
     Tensor.backward,
     torch.autograd.backward,
-}
+)
 
 
 class PairedRandomness(TorchFunctionMode):

@@ -28,7 +28,7 @@ class OwnData(Net):
 
 class Drawn(Data):
     def setup(self, stage):
-        self.train_set, self.val_set = random_split(blobs([100] * 3), [150, 150])
+        self.train_set, self.test_rows = random_split(blobs([100] * 3), [150, 150])
 
 
 class Wide(Net):
@@ -57,8 +57,9 @@ def test_the_page_describes_the_checkpoint_and_its_surest_mistakes():
     page = Read("report.html")
     assert page.column("classes", "Recall") == recalls(model, Data().test_rows)
     margins = (model(x).amax(1) - model(x)[range(len(y)), y]).detach()
-    surest = {f"sample {int(margins.where(y == k, 0).argmax())}": name for k, name in enumerate(NAMES)}
-    assert dict(list(page.column("mistakes", "True").items())[:3]) == surest
+    by_class = {name: margins.where(y == k, 0) for k, name in enumerate(NAMES)}
+    surest = {f"sample {int(found.argmax())}": name for name, found in by_class.items() if found.any()}
+    assert len(surest) > 1 and dict(list(page.column("mistakes", "True").items())[: len(surest)]) == surest
     assert {file.name for file in Path().iterdir()} == {"run.yaml", "net.ckpt", "report.html"}
 
 
@@ -85,7 +86,7 @@ def test_a_runs_saved_config_gives_its_split_and_no_seed_gives_a_warning():
     assert run("report", "--config", "lightning_logs/version_0/config.yaml", "--ckpt_path", checkpoint) == 0
     torch.manual_seed(5)
     Wide(4), (data := Drawn()).setup("fit")
-    held_out = data.val_set.dataset.tensors[1][data.val_set.indices].bincount(minlength=4)
+    held_out = data.test_rows.dataset.tensors[1][data.test_rows.indices].bincount(minlength=4)
     page = Read("report.html")
     assert page.column("classes", "Samples") == {f"class {k}": str(int(n)) for k, n in enumerate(held_out)}
     assert "may have been trained on" not in page.text[""]

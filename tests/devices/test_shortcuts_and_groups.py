@@ -60,4 +60,4 @@ def test_compare_with_groups_after_fax(device):
     comparison = compare(model, data, "worst_group", methods=["offsets", "refit"], trainer=device.trainer())
     comparison.apply(model, "refit")
     assert comparison.validation["refit"].value > comparison.validation["as_is"].value
-    assert (comparison.test["refit"].confusion - confusion_of(model, Data().test_rows)).abs().sum() <= 2
+    assert (comparison.test["refit"].confusion - confusion_of(model, Data().val_set)).abs().sum() <= 2

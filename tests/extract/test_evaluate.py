@@ -17,7 +17,7 @@ from tests.support import Data, Net, blobs, condition, confusion_of
 
 
 def test_scores_agree_with_scikit_learn_and_nothing_is_left_behind(tmp_path):
-    model, (x, y) = Net(), Data().val_set.tensors
+    model, (x, y) = Net(), Data().test_rows.tensors
     state = condition(model)
     scores = evaluate(model, Data().test_dataloader(), "macro_f1")
     assert condition(model) == state

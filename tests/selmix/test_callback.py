@@ -114,7 +114,7 @@ def test_a_harmful_run_gives_back_the_start_in_memory_and_on_disk():
     assert max(selmix.report.values[1:]) < selmix.report.values[0]
     assert same_weights(weights(model), before)
     (scores,) = run.test(model, Data(), ckpt_path="best", verbose=False)
-    assert scores["test_accuracy"] == pytest.approx(selmix.report.start.value)
+    assert scores["test_accuracy"] == pytest.approx(confusion_of(Net(), Data().test_rows).trace() / 165)
     assert same_weights(weights(Net.load_from_checkpoint(selmix.best_model_path)), before)
 
 

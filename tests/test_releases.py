@@ -153,7 +153,7 @@ def test_results_open_whole_from_json_and_from_pickles(name, kind):
 def test_a_folder_of_compare_focus_runs_gives_the_same_results_and_is_kept():
     """These runs are trained again, since their names do not cover the training data."""
     shutil.copytree(SECOND / "compare_focus", "runs")
-    data = FaXDataModule(Data(), focus=focus.Hide(columns=[5]))
+    data = FaXDataModule(Data(val=Data().val_set), focus=focus.Hide(columns=[5]))  # they were tested on this set
     make_trainer = functools.partial(trainer, max_epochs=1)
     found = compare_focus(Net, data, runs=["plain", "swapping"], make_trainer=make_trainer, folder="runs")
     assert all(Path("runs", run.name).read_bytes() == run.read_bytes() for run in (SECOND / "compare_focus").iterdir())

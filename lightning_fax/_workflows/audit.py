@@ -76,10 +76,11 @@ def audit(
 
     Examples:
         >>> from torch.utils.data import TensorDataset
+        >>> from lightning_fax import SelMixDataModule
         >>> def table(seed):
         ...     rows = torch.randn(300, 5, generator=torch.Generator().manual_seed(seed))
         ...     return TensorDataset(rows, (rows[:, 3] > 0).long())
-        >>> data = LightningDataModule.from_datasets(table(0), table(1), batch_size=100)
+        >>> data = SelMixDataModule.from_datasets(table(0), table(1), batch_size=100)
         >>> model = nn.Linear(5, 1, bias=False).requires_grad_(False)
         >>> _ = model.weight.copy_(torch.tensor([0.1, 0.1, 0.1, 2.0, 0.1]))
         >>> found = audit(model, data, column_names=["age", "sex", "weight", "ward", "pulse"])

@@ -122,7 +122,9 @@ def test_an_unseeded_split_is_kept(run, recwarn):
     [
         lambda model, **options: fine_tune_head(model, Data(), steps=2, **options).start,
         lambda model, **options: evaluate(model, Data().val_dataloader(), **options),
-        lambda model, **options: evaluate_focus(model, FaXDataModule(Data(), focus=abs), **options)["full"],
+        lambda model, **options: evaluate_focus(model, FaXDataModule(Data(), focus=abs), split="val", **options)[
+            "full"
+        ],
     ],
     ids=["fine_tune_head", "evaluate", "evaluate_focus"],
 )

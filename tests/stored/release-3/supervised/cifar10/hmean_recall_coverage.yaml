@@ -1,0 +1,15 @@
+# SelMix with the published settings. Run first_stage.yaml before it.
+seed_everything: 0
+model: ../parts/resnet32_10.yaml
+data: ../parts/cifar10.yaml
+trainer: ../parts/trainer.yaml
+selmix:
+  objective: hmean_recall_coverage
+  init_from: runs/supervised/cifar10/first_stage.ckpt
+  lr: 3.0e-4
+  freeze_backbone: false
+  sampling:
+    class_path: lightning_fax.sampling.Softmax
+  smoothing: 0.0
+  offsets: false
+  batch_size: 128

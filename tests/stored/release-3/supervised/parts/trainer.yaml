@@ -1,0 +1,3 @@
+# 200 rounds of 50 steps.
+max_epochs: 200
+default_root_dir: runs/supervised

@@ -29,22 +29,41 @@ def _mean(values: Iterable[float], form: str = ".2f") -> str:
 def planted() -> str:
     def line(name: str, runs: Runs) -> list[str]:
         trained = [run for run in runs if "with_found" in run]
-        gaps = [100 * (run["with_found"] - run["with_true"]) if run in trained else 0 for run in runs]
-        accuracies = (percent(key)(runs) if trained == runs else "" for key in ("with_found", "with_true"))
+        gaps = [
+            100 * (run["with_found"] - run["with_true"]) if run in trained else 0 for run in runs
+        ]
+        accuracies = (
+            percent(key)(runs) if trained == runs else "" for key in ("with_found", "with_true")
+        )
         found = _of(run["found"] for run in runs), _mean(run["pull"] for run in runs)
         same = _of(run["same_focus"] for run in runs)
         return [name, *found, same, percent("plain")(runs), *accuracies, f"{min(gaps):+z.1f}"]
 
-    header = ["Shortcut", "Found first", "Pull", "Exactly the true focus", "Plain", "Found focus", "True focus"]
+    header = [
+        "Shortcut",
+        "Found first",
+        "Pull",
+        "Exactly the true focus",
+        "Plain",
+        "Found focus",
+        "True focus",
+    ]
     rows = [line(*row) for row in _rows("planted")]
     runs = [run for _, each in _rows("planted") for run in each]
     total = line("**All**", runs)
-    return markdown([*header, "Worst difference"], [*rows, [*total[:2], "", total[3], "", "", "", total[-1]]])
+    return markdown(
+        [*header, "Worst difference"], [*rows, [*total[:2], "", total[3], "", "", "", total[-1]]]
+    )
 
 
 def clean() -> str:
     return markdown(
-        ["Nothing planted", "Runs with a suspect part", "Strongest pull", "Shuffled errors: runs with a slice"],
+        [
+            "Nothing planted",
+            "Runs with a suspect part",
+            "Strongest pull",
+            "Shuffled errors: runs with a slice",
+        ],
         (
             [
                 name,
@@ -67,16 +86,25 @@ def labels() -> str:
 
     def scores(runs: Runs, key: str) -> str:
         return " / ".join(
-            _mean((100 * run[f"{key}_{rate}"] for run in runs), ".0f") for rate in ("precision", "recall")
+            _mean((100 * run[f"{key}_{rate}"] for run in runs), ".0f")
+            for rate in ("precision", "recall")
         )
 
-    rows = ([name, *(scores(runs, key) for key in lists.values()), str(len(runs))] for name, runs in _rows("labels"))
+    rows = (
+        [name, *(scores(runs, key) for key in lists.values()), str(len(runs))]
+        for name, runs in _rows("labels")
+    )
     return markdown(["Precision / recall, %", *lists, "Seeds"], rows)
 
 
 def copies() -> str:
     rows = (
-        [name, percent("found")(runs), _mean((run["others"] for run in runs), ".1f"), str(len(runs))]
+        [
+            name,
+            percent("found")(runs),
+            _mean((run["others"] for run in runs), ".1f"),
+            str(len(runs)),
+        ]
         for name, runs in _rows("copies")
     )
     return markdown(["Images", "Copies found, %", "Other pairs listed", "Seeds"], rows)
@@ -87,7 +115,10 @@ def real() -> str:
         return "; ".join(f"{name} ({times})" for name, times in Counter(names).most_common(3))
 
     def line(name: str, runs: Runs) -> list[str]:
-        parts, slices = [run["parts"][0] for run in runs], [run["slices"][0] for run in runs if run["slices"]]
+        parts, slices = (
+            [run["parts"][0] for run in runs],
+            [run["slices"][0] for run in runs if run["slices"]],
+        )
         rates = (_mean((one["rates"][side] for one in slices), ".0%") for side in (0, 1))
         return [
             name,
@@ -99,14 +130,27 @@ def real() -> str:
             " against ".join(rates) if slices else "",
         ]
 
-    header = ["Data", "Accuracy", "First part (runs)", "Pull", "Suspect", "First slice (runs)", "Its error rate"]
+    header = [
+        "Data",
+        "Accuracy",
+        "First part (runs)",
+        "Pull",
+        "Suspect",
+        "First slice (runs)",
+        "Its error rate",
+    ]
     return markdown(header, (line(*row) for row in _rows("real")))
 
 
 def cost() -> str:
     sizes = [size for _, runs in _rows("cost") for size in runs[0].values()]
     rows = (
-        [f"{s['samples']:,}", f"{s['more_rows']:,}", f"{s['seconds']:.1f}", f"{s['seconds'] / sizes[0]['seconds']:.1f}"]
+        [
+            f"{s['samples']:,}",
+            f"{s['more_rows']:,}",
+            f"{s['seconds']:.1f}",
+            f"{s['seconds'] / sizes[0]['seconds']:.1f}",
+        ]
         for s in sizes
     )
     return markdown(["Samples", "Rows beyond one pass", "CPU seconds", "Ratio"], rows)
@@ -116,4 +160,6 @@ TABLES = {table.__name__: table for table in (planted, clean, labels, copies, re
 
 
 def filled() -> str:
-    return _SLOT.sub(lambda slot: f"{slot[1]}{TABLES[slot[2]]()}{slot[3]}", PAGE.read_text("utf-8"))
+    return _SLOT.sub(
+        lambda slot: f"{slot[1]}{TABLES[slot[2]]()}{slot[3]}", PAGE.read_text("utf-8")
+    )

@@ -22,9 +22,14 @@ class Split:
 
 def long_tailed_cifar(args: argparse.Namespace, val_size: int = 5000) -> LongTailedCIFAR:
     """Use `cifar10-lt-train.npz` and `cifar10-test.npz` where the data folder has them, and download otherwise."""
-    files = {"train_file": Path(args.data, "cifar10-lt-train.npz"), "test_file": Path(args.data, "cifar10-test.npz")}
+    files = {
+        "train_file": Path(args.data, "cifar10-lt-train.npz"),
+        "test_file": Path(args.data, "cifar10-test.npz"),
+    }
     data = LongTailedCIFAR(
-        args.data, val_size=val_size, **{name: str(path) for name, path in files.items() if path.exists()}
+        args.data,
+        val_size=val_size,
+        **{name: str(path) for name, path in files.items() if path.exists()},
     )
     data.prepare_data()
     data.setup("fit")
@@ -36,12 +41,24 @@ def cifar_features(args: argparse.Namespace) -> list[Split]:
     path = args.work / "cifar10-lt-features.pt"
     if not path.exists():
         data = long_tailed_cifar(args)
-        network = ImageNetwork(SETTINGS["backbone"], 10, pretrained=True).eval().to(memory_format=torch.channels_last)
+        network = (
+            ImageNetwork(SETTINGS["backbone"], 10, pretrained=True)
+            .eval()
+            .to(memory_format=torch.channels_last)
+        )
         splits = []
         for split in (data.train_set, data.val_set, data.test_set):
-            batches = (F.interpolate(x / 255, SETTINGS["image_size"], mode="bilinear") for x in split.images.split(32))
+            batches = (
+                F.interpolate(x / 255, SETTINGS["image_size"], mode="bilinear")
+                for x in split.images.split(32)
+            )
             with torch.no_grad():
-                splits.append((torch.cat([network.features(x) for x in tqdm(batches, mininterval=30)]), split.targets))
+                splits.append(
+                    (
+                        torch.cat([network.features(x) for x in tqdm(batches, mininterval=30)]),
+                        split.targets,
+                    )
+                )
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(splits, path.with_suffix(".part"))
         path.with_suffix(".part").replace(path)

@@ -20,16 +20,27 @@ def coverage() -> Table:
     rows = []
     for name in dict.fromkeys(row.partition(" | ")[0] for row in runs):
         alone, together = runs[f"{name} | independent rows"], runs[f"{name} | five rows a patient"]
-        cells = (f"{100 * run['coverage']:.1f} ({100 * run['width']:.0f})" for run in (alone, together))
+        cells = (
+            f"{100 * run['coverage']:.1f} ({100 * run['width']:.0f})" for run in (alone, together)
+        )
         rows.append([name, *cells, f"{100 * together['undeclared_coverage']:.1f}"])
-    return ["", "Independent rows", "Five rows a patient", "The same, without `keep_together`"], rows
+    return [
+        "",
+        "Independent rows",
+        "Five rows a patient",
+        "The same, without `keep_together`",
+    ], rows
 
 
 def confidence() -> Table:
     def shown(result: dict[str, Any] | None) -> str:
         return "-" if result is None or result["value"] is None else f"{100 * result['value']:.1f}"
 
-    peers = {"Offsets alone": "offsets", "MAPIE, default": "mapie", "MAPIE, fixed sequence": "mapie_fixed_sequence"}
+    peers = {
+        "Offsets alone": "offsets",
+        "MAPIE, default": "mapie",
+        "MAPIE, fixed sequence": "mapie_fixed_sequence",
+    }
     rows = [
         [row, str(run["pick"]["claimed"]), str(run["pick"]["false_claims"]), shown(run["pick"])]
         + [shown(run.get(key)) for key in peers.values()]
@@ -41,19 +52,33 @@ def confidence() -> Table:
 def calibration() -> Table:
     rows = []
     for row, runs in _by_row("calibration").items():
-        figures = [mean(run[key] for run in runs) for key in ("untouched", "temperature", "pick_softmax")]
+        figures = [
+            mean(run[key] for run in runs) for key in ("untouched", "temperature", "pick_softmax")
+        ]
         figures.append(mean(run["rules"][run["pick"]] for run in runs))
-        excess = {method: [run["rules"][method] - run["temperature"] for run in runs] for method in runs[0]["rules"]}
+        excess = {
+            method: [run["rules"][method] - run["temperature"] for run in runs]
+            for method in runs[0]["rules"]
+        }
         worst = max(excess, key=lambda method: mean(excess[method]))
         largest = max(max(values) for values in excess.values())
-        rows.append([row, *(f"{x:.3f}" for x in figures), f"{mean(excess[worst]):+.3f}, `{worst}`", f"{largest:+.3f}"])
+        rows.append(
+            [
+                row,
+                *(f"{x:.3f}" for x in figures),
+                f"{mean(excess[worst]):+.3f}, `{worst}`",
+                f"{largest:+.3f}",
+            ]
+        )
     header = ["", "Untouched", "Temperature scaling", "The pick's softmax", "The pick's rule"]
     return [*header, "Worst remedy, over temperature scaling", "Worst single run"], rows
 
 
 def overlapping_groups() -> Table:
     def shown(runs: list[dict[str, Any]], model: str) -> list[str]:
-        columns = ([100 * run[model][key] for run in runs] for key in ("worst", "mean", "accuracy"))
+        columns = (
+            [100 * run[model][key] for run in runs] for key in ("worst", "mean", "accuracy")
+        )
         return [f"{mean(values):.1f} ± {stdev(values):.1f}" for values in columns]
 
     found = _by_row("overlapping_groups")
@@ -67,11 +92,32 @@ def ham10000() -> Table:
     runs = [line["scores"]["classes"] for line in lines]
 
     def accuracy(run: dict[str, Any], key: str) -> float:
-        return sum(c["samples"] * c[key] for c in run.values()) / sum(c["samples"] for c in run.values())
+        return sum(c["samples"] * c[key] for c in run.values()) / sum(
+            c["samples"] for c in run.values()
+        )
 
     rows = [["The pick", *(f"`{line['scores']['remedy']}`" for line in lines)]]
     for name in sorted(runs[0], key=lambda name: (name != "melanoma", name)):
         found = [run[name] for run in runs]
-        rows.append([name, *(f"{100 * c['before']:.0f} → {100 * c['after']:.0f} ({c['samples']:,})" for c in found)])
-    rows.append(["Accuracy", *(f"{100 * accuracy(r, 'before'):.0f} → {100 * accuracy(r, 'after'):.0f}" for r in runs)])
-    return ["Test recall, before → after (images)", *(f"Seed {line['seed']}" for line in lines)], rows
+        rows.append(
+            [
+                name,
+                *(
+                    f"{100 * c['before']:.0f} → {100 * c['after']:.0f} ({c['samples']:,})"
+                    for c in found
+                ),
+            ]
+        )
+    rows.append(
+        [
+            "Accuracy",
+            *(
+                f"{100 * accuracy(r, 'before'):.0f} → {100 * accuracy(r, 'after'):.0f}"
+                for r in runs
+            ),
+        ]
+    )
+    return [
+        "Test recall, before → after (images)",
+        *(f"Seed {line['seed']}" for line in lines),
+    ], rows

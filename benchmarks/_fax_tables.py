@@ -40,7 +40,13 @@ def on_test_data(found: Mapping[str, Runs]) -> Table:
         for task in (*KINDS, *EVIDENCE)
         if (runs := found.get(task))
     ]
-    return ["", *names.values(), "Mirroring, rising alpha", "Focused in testing too", "Seeds"], rows
+    return [
+        "",
+        *names.values(),
+        "Mirroring, rising alpha",
+        "Focused in testing too",
+        "Seeds",
+    ], rows
 
 
 def picks(found: Mapping[str, Runs]) -> Table:
@@ -52,13 +58,31 @@ def picks(found: Mapping[str, Runs]) -> Table:
         return statistics.mean(picked(runs, "swapped")) - simple
 
     def row(task: str, runs: Runs) -> list[str]:
-        errors = [abs(run["swapped"][name] - score) for run in runs for name, score in run["test"].items()]
+        errors = [
+            abs(run["swapped"][name] - score)
+            for run in runs
+            for name, score in run["test"].items()
+        ]
         names = ", ".join(dict.fromkeys(_pick(run, "swapped") for run in runs))
         by_view = [_spread(picked(runs, view)) for view in ("swapped", "full")]
-        return [task, names, by_view[0], f"{100 * lead(runs):+.1f}", by_view[1], f"{100 * max(errors):.1f}"]
+        return [
+            task,
+            names,
+            by_view[0],
+            f"{100 * lead(runs):+.1f}",
+            by_view[1],
+            f"{100 * max(errors):.1f}",
+        ]
 
     mean = f"{100 * statistics.mean(lead(found[task]) for task in KINDS):+.1f}"
-    header = ["", "Picked", "Its score", "Over the best simple run", "Picked by the full score", "Largest error"]
+    header = [
+        "",
+        "Picked",
+        "Its score",
+        "Over the best simple run",
+        "Picked by the full score",
+        "Largest error",
+    ]
     return header, [
         *(row(task, found[task]) for task in KINDS),
         ["Mean of the five", "", "", mean, "", ""],
@@ -86,5 +110,12 @@ def beside_gray(found: Mapping[str, Runs]) -> Table:
             str(len(runs)),
         ]
 
-    header = ["", "Ten means", "Average colour", "Against gray on gray", "Against gray on colour", "Seeds"]
+    header = [
+        "",
+        "Ten means",
+        "Average colour",
+        "Against gray on gray",
+        "Against gray on colour",
+        "Seeds",
+    ]
     return header, [row(name, found[name]) for name in sorted(found, key=variance)]

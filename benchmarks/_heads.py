@@ -27,7 +27,9 @@ def first_stage(train: Split, seed: int, balanced: Tensor | None = None) -> nn.L
     torch.manual_seed(seed)
     counts, steps = train.labels.bincount(), SETTINGS["first_stage_steps"]
     head = nn.Linear(train.features.shape[1], len(counts))
-    optimizer = torch.optim.SGD(head.parameters(), SETTINGS["first_stage_lr"], momentum=0.9, weight_decay=5e-4)
+    optimizer = torch.optim.SGD(
+        head.parameters(), SETTINGS["first_stage_lr"], momentum=0.9, weight_decay=5e-4
+    )
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     odds = torch.ones(len(train.labels)) if balanced is None else 1 / balanced.bincount()[balanced]
     for rows in odds.multinomial(steps * 128, replacement=True).view(steps, -1):
@@ -60,7 +62,12 @@ def with_selmix(
     """Return the head, report and learning rate of the run that does best on validation data."""
     pool = None if unlabeled is None else TensorDataset(unlabeled)
     datasets = (TensorDataset(split.features, split.labels) for split in (train, validation))
-    data, runs = SelMixDataModule.from_datasets(*datasets, batch_size=SETTINGS["selmix_rows"], unlabeled=pool), []
+    data, runs = (
+        SelMixDataModule.from_datasets(
+            *datasets, batch_size=SETTINGS["selmix_rows"], unlabeled=pool
+        ),
+        [],
+    )
     for lr in options.pop("lrs", SETTINGS["selmix_lrs"]):
         tuned = copy.deepcopy(head)
         model = nn.Sequential(tuned)
@@ -79,7 +86,9 @@ def with_selmix(
 
 
 def scores_of(head: nn.Linear, split: Split, objective: Any, train: Split) -> Scores:
-    metric = ObjectiveMetric(objective, head.out_features, train_counts=train.labels.bincount().tolist())
+    metric = ObjectiveMetric(
+        objective, head.out_features, train_counts=train.labels.bincount().tolist()
+    )
     metric.update(head(split.features).detach(), split.labels)
     return metric.scores()
 

@@ -20,7 +20,10 @@ SETTINGS = {
 
 
 def numbers(images: Tensor, labels: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    small, counts = F.avg_pool2d(images[labels.argsort(stable=True), None] / 255, 2).flatten(1), labels.bincount()
+    small, counts = (
+        F.avg_pool2d(images[labels.argsort(stable=True), None] / 255, 2).flatten(1),
+        labels.bincount(),
+    )
     values = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     digits = values[:, None] // 10 ** torch.arange(len(str(len(sizes) - 1))) % 10
     rows = (counts.cumsum(0) - counts)[digits] + (torch.rand(digits.shape) * counts[digits]).long()
@@ -33,14 +36,24 @@ def trained(args: argparse.Namespace, classes: int, seed: int) -> tuple[nn.Linea
     if not path.exists():
         torch.manual_seed(seed)
         known, held = (MNIST(args.data, train=train, download=True) for train in (True, False))
-        splits = [numbers(known.data, known.targets, tail_sizes(settings["largest"], settings["imbalance"], classes))]
+        splits = [
+            numbers(
+                known.data,
+                known.targets,
+                tail_sizes(settings["largest"], settings["imbalance"], classes),
+            )
+        ]
         for half, name in enumerate(("validation", "test")):
-            splits.append(numbers(held.data[half::2], held.targets[half::2], [settings[name]] * classes))
+            splits.append(
+                numbers(held.data[half::2], held.targets[half::2], [settings[name]] * classes)
+            )
         width = splits[0][0].shape[1]
         body = nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU())
         network = nn.Sequential(body, nn.Linear(128, classes))
         trainer = quiet_trainer(args, max_epochs=settings["epochs"], limit_val_batches=0)
-        trainer.fit(Classifier(network, lr=0.05), DataLoader(TensorDataset(*splits[0]), 128, shuffle=True))
+        trainer.fit(
+            Classifier(network, lr=0.05), DataLoader(TensorDataset(*splits[0]), 128, shuffle=True)
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save((network[1].state_dict(), [(body(x).detach(), y) for x, y in splits]), path)
     head, (weights, splits) = nn.Linear(128, classes), torch.load(path)

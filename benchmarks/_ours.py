@@ -16,13 +16,17 @@ from lightning_fax import Report, SelMixDataModule, compare, fine_tune_head
 
 def data_of(task: Task, rows: int = 1024) -> SelMixDataModule:
     splits = (task.train, task.validation, task.test)
-    datasets = (TensorDataset(*(field for field in split if field is not None)) for split in splits)
+    datasets = (
+        TensorDataset(*(field for field in split if field is not None)) for split in splits
+    )
     groups = {"group_key": 2, "group_names": task.group_names} if task.group_names else {}
     options = {"class_names": task.classes, "keep_together": task.keep_together, **groups}
     return SelMixDataModule.from_datasets(*datasets, batch_size=rows, **options)
 
 
-def compared(args: argparse.Namespace, task: Task, head: nn.Linear, objective: Any) -> dict[str, Any]:
+def compared(
+    args: argparse.Namespace, task: Task, head: nn.Linear, objective: Any
+) -> dict[str, Any]:
     found = compare(nn.Sequential(head), data_of(task), objective, trainer=quiet_trainer(args))
     values = {name: round(scores.value, 5) for name, scores in found.validation.items()}
     return {
@@ -30,13 +34,21 @@ def compared(args: argparse.Namespace, task: Task, head: nn.Linear, objective: A
         "tied": found.tied,
         "estimate": round(found.estimate, 5),
         **{
-            name: {**figures(test), "validation": values[name], "met": found.floors_met.get(name, True)}
+            name: {
+                **figures(test),
+                "validation": values[name],
+                "met": found.floors_met.get(name, True),
+            }
             for name, test in found.test.items()
         },
     }
 
 
-def fine_tuned(args: argparse.Namespace, task: Task, head: nn.Linear, objective: Any) -> tuple[nn.Linear, Report]:
+def fine_tuned(
+    args: argparse.Namespace, task: Task, head: nn.Linear, objective: Any
+) -> tuple[nn.Linear, Report]:
     tuned = copy.deepcopy(head)
     with warnings.catch_warnings(action="ignore"):
-        return tuned, fine_tune_head(nn.Sequential(tuned), data_of(task, 128), objective, trainer=quiet_trainer(args))
+        return tuned, fine_tune_head(
+            nn.Sequential(tuned), data_of(task, 128), objective, trainer=quiet_trainer(args)
+        )

@@ -18,8 +18,8 @@ from torch.nn import functional as F
 from benchmarks._heads import first_stage
 from benchmarks._real_tasks import Split, Task
 from lightning_fax import Scores
-from lightning_fax._analysis.offsets import search_offsets
-from lightning_fax._analysis.reports import score
+from lightning_fax._compare.offsets import search_offsets
+from lightning_fax._scoring.scores import score
 from lightning_fax.objectives._constrained import as_objective
 
 CS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 1.0)
@@ -47,7 +47,9 @@ class Judge:
         size, groups = len(self.task.classes), len(self.task.group_names or ())
         cells = split.labels + size * split.groups if groups else split.labels
         counts = (cells * size + predicted).bincount(minlength=max(groups, 1) * size**2)
-        return score(self.objective, counts.view(-1, size, size) if groups else counts.view(size, size))
+        return score(
+            self.objective, counts.view(-1, size, size) if groups else counts.view(size, size)
+        )
 
     def rank(self, logits: Logits) -> tuple[float, float]:
         found = self.scores(self.task.validation, logits.validation.argmax(1))
@@ -63,12 +65,17 @@ class Judge:
         return logits.shifted(self.offsets(logits))
 
     def result(self, logits: Logits) -> dict[str, float]:
-        return {**figures(self.scores(self.task.test, logits.test.argmax(1))), "met": self.rank(logits)[0] == 0}
+        return {
+            **figures(self.scores(self.task.test, logits.test.argmax(1))),
+            "met": self.rank(logits)[0] == 0,
+        }
 
 
 def figures(scores: Scores) -> dict[str, Any]:
     found = {name: round(getattr(scores, name), 5) for name in ("value", "violation", "accuracy")}
-    return found | ({"recalls": scores.recall.round(decimals=3).tolist()} if len(scores.recall) <= 10 else {})
+    return found | (
+        {"recalls": scores.recall.round(decimals=3).tolist()} if len(scores.recall) <= 10 else {}
+    )
 
 
 class Peers:
@@ -80,7 +87,9 @@ class Peers:
         self._refits: dict[float, Logits] = {}
 
     def of_head(self, head: torch.nn.Linear) -> Logits:
-        return Logits(head(self.task.validation.features).detach(), head(self.task.test.features).detach())
+        return Logits(
+            head(self.task.validation.features).detach(), head(self.task.test.features).detach()
+        )
 
     @cached_property
     def head(self) -> torch.nn.Linear:
@@ -91,7 +100,10 @@ class Peers:
         return self.of_head(self.head)
 
     def adjusted(self) -> list[Logits]:
-        return [self.plain.shifted(-strength * self.task.train.labels.bincount().log()) for strength in STRENGTHS]
+        return [
+            self.plain.shifted(-strength * self.task.train.labels.bincount().log())
+            for strength in STRENGTHS
+        ]
 
     def scaled(self, split: Split) -> np.ndarray:
         return self._scaler.transform(split.features).astype("float32")
@@ -99,7 +111,11 @@ class Peers:
     def path(self, split: Split, strata: Tensor, cs: Iterable[float] = CS) -> dict[float, Logits]:
         """scikit-learn's LogisticRegression at each C, on standardised features, with ``strata`` weighted equally."""
         weights = (len(strata) / len(strata.unique()) / strata.bincount()[strata]).numpy()
-        model, features, found = LogisticRegression(warm_start=True, max_iter=200), self.scaled(split), {}
+        model, features, found = (
+            LogisticRegression(warm_start=True, max_iter=200),
+            self.scaled(split),
+            {},
+        )
         for c in cs:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 model.set_params(C=c).fit(features, split.labels.numpy(), weights)
@@ -107,9 +123,16 @@ class Peers:
         return found
 
     def of_estimator(self, model: Any, method: str = "predict") -> Logits:
-        found = (getattr(model, method)(self.scaled(split)) for split in (self.task.validation, self.task.test))
-        values = [torch.tensor(part, dtype=torch.float32) - 0.5 * (method == "predict") for part in found]
-        return Logits(*(F.pad(part[:, None], (1, 0)) if part.ndim == 1 else part for part in values))
+        found = (
+            getattr(model, method)(self.scaled(split))
+            for split in (self.task.validation, self.task.test)
+        )
+        values = [
+            torch.tensor(part, dtype=torch.float32) - 0.5 * (method == "predict") for part in found
+        ]
+        return Logits(
+            *(F.pad(part[:, None], (1, 0)) if part.ndim == 1 else part for part in values)
+        )
 
     @cached_property
     def class_weighted(self) -> dict[float, Logits]:
@@ -118,7 +141,9 @@ class Peers:
     def refitted(self, c: float) -> Logits:
         """The same, on training and validation rows together."""
         if c not in self._refits:
-            both = Split(*map(torch.cat, zip(self.task.train[:2], self.task.validation[:2], strict=True)))
+            both = Split(
+                *map(torch.cat, zip(self.task.train[:2], self.task.validation[:2], strict=True))
+            )
             self._refits[c] = self.path(both, both.labels, [c])[c]
         return self._refits[c]
 
@@ -128,6 +153,10 @@ class Peers:
             return -found.violation if found.violation else found.value
 
         train, validation = self.task.train, self.task.validation
-        fitted = LogisticRegression(C=c, max_iter=200).fit(self.scaled(train), train.labels.numpy())
-        tuned = TunedThresholdClassifierCV(fitted, scoring=make_scorer(merit), thresholds=500, cv="prefit", refit=False)
+        fitted = LogisticRegression(C=c, max_iter=200).fit(
+            self.scaled(train), train.labels.numpy()
+        )
+        tuned = TunedThresholdClassifierCV(
+            fitted, scoring=make_scorer(merit), thresholds=500, cv="prefit", refit=False
+        )
         return self.of_estimator(tuned.fit(self.scaled(validation), validation.labels.numpy()))

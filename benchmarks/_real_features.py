@@ -28,7 +28,9 @@ HAM_SIZE = (200, 150)
 ANIMALS = {"bird": 2, "cat": 3, "deer": 4, "dog": 5}
 
 
-def _kept(compute: Callable[[argparse.Namespace], dict[str, Any]]) -> Callable[[argparse.Namespace], dict[str, Any]]:
+def _kept(
+    compute: Callable[[argparse.Namespace], dict[str, Any]],
+) -> Callable[[argparse.Namespace], dict[str, Any]]:
     @wraps(compute)
     def load(args: argparse.Namespace) -> dict[str, Any]:
         path = args.work / f"{compute.__name__}-features.pt"
@@ -48,7 +50,11 @@ def _coded(column: pd.Series) -> tuple[Tensor, list[str]]:
 
 @torch.no_grad()
 def _image_features(batches: Iterable[Tensor]) -> Tensor:
-    network = ImageNetwork(IMAGE_NETWORK, 2, pretrained=True).eval().to(memory_format=torch.channels_last)
+    network = (
+        ImageNetwork(IMAGE_NETWORK, 2, pretrained=True)
+        .eval()
+        .to(memory_format=torch.channels_last)
+    )
     return torch.cat([network.features(images) for images in tqdm(batches, mininterval=30)])
 
 
@@ -69,10 +75,18 @@ def ham10000_files(args: argparse.Namespace) -> tuple[pd.DataFrame, Callable[[st
 def ham10000(args: argparse.Namespace) -> dict[str, Any]:
     table, image = ham10000_files(args)
     names = table.image_id.tolist()
-    batches = (torch.stack([image(name) for name in names[at : at + 16]]) for at in range(0, len(names), 16))
+    batches = (
+        torch.stack([image(name) for name in names[at : at + 16]])
+        for at in range(0, len(names), 16)
+    )
     (labels, classes), (groups, group_names) = _coded(table.dx), _coded(table.sex)
     found = {"features": _image_features(batches), "labels": labels, "classes": classes}
-    return {**found, "groups": groups, "group_names": group_names, "lesions": _coded(table.lesion_id)[0]}
+    return {
+        **found,
+        "groups": groups,
+        "group_names": group_names,
+        "lesions": _coded(table.lesion_id)[0],
+    }
 
 
 @_kept
@@ -81,40 +95,71 @@ def banking77(args: argparse.Namespace) -> dict[str, Any]:
     """The mean of each question's token vectors."""
     from transformers import AutoModel, AutoTokenizer
 
-    train, test = (pd.read_csv(Path(args.data, "banking77", f"{name}.csv")) for name in ("train", "test"))
+    train, test = (
+        pd.read_csv(Path(args.data, "banking77", f"{name}.csv")) for name in ("train", "test")
+    )
     table = pd.concat([train, test], ignore_index=True)
-    tokenizer, encoder = AutoTokenizer.from_pretrained(TEXT_NETWORK), AutoModel.from_pretrained(TEXT_NETWORK).eval()
+    tokenizer, encoder = (
+        AutoTokenizer.from_pretrained(TEXT_NETWORK),
+        AutoModel.from_pretrained(TEXT_NETWORK).eval(),
+    )
     features = torch.empty(len(table), encoder.config.hidden_size)
-    for rows in tqdm(torch.tensor(table.text.str.len().tolist()).argsort().split(64), mininterval=30):
+    for rows in tqdm(
+        torch.tensor(table.text.str.len().tolist()).argsort().split(64), mininterval=30
+    ):
         tokens = tokenizer(table.text[rows.tolist()].tolist(), padding=True, return_tensors="pt")
         mask = tokens["attention_mask"][..., None]
         features[rows] = (encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1)
     labels, classes = _coded(table.category)
-    return {"features": features, "labels": labels, "classes": classes, "test": torch.arange(len(table)) >= len(train)}
+    return {
+        "features": features,
+        "labels": labels,
+        "classes": classes,
+        "test": torch.arange(len(table)) >= len(train),
+    }
 
 
 @_kept
 def adult(args: argparse.Namespace) -> dict[str, Any]:
     """Standardised numbers and one-hot categories. Sex is the group, and no input."""
     table = pd.read_csv(Path(args.data, "adult.csv.gz"))
-    (labels, classes), (groups, group_names) = _coded(table.pop("salary")), _coded(table.pop("sex"))
+    (labels, classes), (groups, group_names) = (
+        _coded(table.pop("salary")),
+        _coded(table.pop("sex")),
+    )
     numbers = table.select_dtypes("number").columns
     table[numbers] = (table[numbers] - table[numbers].mean()) / table[numbers].std()
     table = pd.get_dummies(table)
-    found = {"features": torch.tensor(table.to_numpy("float32")), "labels": labels, "classes": classes}
-    return {**found, "groups": groups, "group_names": group_names, "columns": table.columns.tolist()}
+    found = {
+        "features": torch.tensor(table.to_numpy("float32")),
+        "labels": labels,
+        "classes": classes,
+    }
+    return {
+        **found,
+        "groups": groups,
+        "group_names": group_names,
+        "columns": table.columns.tolist(),
+    }
 
 
 @_kept
 def second_site(args: argparse.Namespace) -> dict[str, Any]:
     """CIFAR-10's four ANIMALS as another site's camera would take them: softer, paler and warmer."""
     data, found = long_tailed_cifar(args), {}
-    for name, split in {"train": data.train_set, "validation": data.val_set, "test": data.test_set}.items():
+    for name, split in {
+        "train": data.train_set,
+        "validation": data.val_set,
+        "test": data.test_set,
+    }.items():
         images = split.images[torch.isin(split.targets, torch.tensor([*ANIMALS.values()]))] / 255
         images = (
-            transforms.gaussian_blur(images, [3, 3], [0.6, 0.6]) * 0.7 + torch.tensor([0.3, 0.2, 0.05])[:, None, None]
+            transforms.gaussian_blur(images, [3, 3], [0.6, 0.6]) * 0.7
+            + torch.tensor([0.3, 0.2, 0.05])[:, None, None]
         )
-        found[name] = _image_features(F.interpolate(x, CIFAR["image_size"], mode="bilinear") for x in images.split(32))
+        found[name] = _image_features(
+            F.interpolate(x, CIFAR["image_size"], mode="bilinear") for x in images.split(32)
+        )
     return found
 
 

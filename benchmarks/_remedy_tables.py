@@ -32,8 +32,13 @@ def tasks(table: str) -> dict[str, Seeds]:
     """Join each seed's baselines and ours. A seed counts once `compare` has run on it."""
     found: dict[str, dict[int, dict[str, Any]]] = {}
     for line in sorted(read(table), key=lambda line: line["row"].split(":")[0]):
-        found.setdefault(line["row"].partition(" | ")[0], {}).setdefault(line["seed"], {}).update(line["scores"])
-    ran = {row: [{**s, PICK: s[s["pick"]]} for s in seeds.values() if "pick" in s] for row, seeds in found.items()}
+        found.setdefault(line["row"].partition(" | ")[0], {}).setdefault(line["seed"], {}).update(
+            line["scores"]
+        )
+    ran = {
+        row: [{**s, PICK: s[s["pick"]]} for s in seeds.values() if "pick" in s]
+        for row, seeds in found.items()
+    }
     return {row: seeds for row, seeds in ran.items() if seeds}
 
 
@@ -60,7 +65,10 @@ def remedies() -> Table:
 
     found, rows = tasks("remedies"), []
     for row, seeds in found.items():
-        best = max((method for method in REMEDIES if method in seeds[0]), key=lambda method: _mean(seeds, method))
+        best = max(
+            (method for method in REMEDIES if method in seeds[0]),
+            key=lambda method: _mean(seeds, method),
+        )
         rows.append(
             [
                 row,
@@ -69,17 +77,44 @@ def remedies() -> Table:
                 str(len(seeds)),
             ]
         )
-    leads = ([statistics.mean(_lead(s, method)) for s in found.values() if method in s[0]] for method in REMEDIES)
-    rows.append(["The pick's mean lead", "", *(f"{100 * statistics.mean(lead):+.1f}" for lead in leads), "", "", ""])
-    return ["", *(method.capitalize() for method in ("plain", *REMEDIES)), PICK, "Lead over the best", "Seeds"], rows
+    leads = (
+        [statistics.mean(_lead(s, method)) for s in found.values() if method in s[0]]
+        for method in REMEDIES
+    )
+    rows.append(
+        [
+            "The pick's mean lead",
+            "",
+            *(f"{100 * statistics.mean(lead):+.1f}" for lead in leads),
+            "",
+            "",
+            "",
+        ]
+    )
+    return [
+        "",
+        *(method.capitalize() for method in ("plain", *REMEDIES)),
+        PICK,
+        "Lead over the best",
+        "Seeds",
+    ], rows
 
 
 def _picks(seeds: Seeds) -> str:
-    return ", ".join(f"{name} {times}" for name, times in Counter(seed["pick"] for seed in seeds).most_common())
+    return ", ".join(
+        f"{name} {times}" for name, times in Counter(seed["pick"] for seed in seeds).most_common()
+    )
 
 
 def estimates() -> Table:
-    return ["", "Picks", "The pick's validation score", "Estimate", "Test", "Estimate less test"], [
+    return [
+        "",
+        "Picks",
+        "The pick's validation score",
+        "Estimate",
+        "Test",
+        "Estimate less test",
+    ], [
         [
             row,
             _picks(seeds),
@@ -98,20 +133,42 @@ def kept_classes() -> Table:
 
     def row(method: str) -> list[str]:
         by_class = zip(*(seed[method]["recalls"] for seed in seeds), strict=True)
-        return [f"{_mean(seeds, method):.1f}", *(f"{100 * statistics.mean(recalls):.0f}" for recalls in by_class)]
+        return [
+            f"{_mean(seeds, method):.1f}",
+            *(f"{100 * statistics.mean(recalls):.0f}" for recalls in by_class),
+        ]
 
-    methods = {"Plain": "plain", "Free offsets": "tuned offsets", "Class weights, all rows": "class weights, all rows"}
+    methods = {
+        "Plain": "plain",
+        "Free offsets": "tuned offsets",
+        "Class weights, all rows": "class weights, all rows",
+    }
     header = ["", "Accuracy", "akiec", "bcc", "bkl", "df", "mel", "nv", "vasc"]
-    return header, [[title, *row(method)] for title, method in {**methods, "`offsets`": "offsets", PICK: PICK}.items()]
+    return header, [
+        [title, *row(method)]
+        for title, method in {**methods, "`offsets`": "offsets", PICK: PICK}.items()
+    ]
 
 
 def new_source() -> Table:
     peers, rows = ("new rows alone", "all rows"), []
     for row, seeds in tasks("new_source").items():
-        scores = (f"{_mean(seeds, method):.1f}" for method in ("as_is", *peers, "dfr", "refit", PICK))
+        scores = (
+            f"{_mean(seeds, method):.1f}" for method in ("as_is", *peers, "dfr", "refit", PICK)
+        )
         lead = _lead(seeds, max(peers, key=lambda peer: _mean(seeds, peer)))
         rows.append([row, *scores, _spread(lead, "+.1f"), str(len(seeds))])
-    return ["", "Plain", "New rows alone", "All rows", "`dfr`", "`refit`", PICK, "Lead over the better", "Seeds"], rows
+    return [
+        "",
+        "Plain",
+        "New rows alone",
+        "All rows",
+        "`dfr`",
+        "`refit`",
+        PICK,
+        "Lead over the better",
+        "Seeds",
+    ], rows
 
 
 def groups() -> Table:
@@ -121,4 +178,6 @@ def groups() -> Table:
         return f"{_spread([seed[method]['value'] for seed in seeds])} ({_mean(seeds, method, 'accuracy'):.1f})"
 
     found = tasks("groups")
-    return ["", *found], [[method, *(shown(seeds, method) for seeds in found.values())] for method in (*GROUPS, PICK)]
+    return ["", *found], [
+        [method, *(shown(seeds, method) for seeds in found.values())] for method in (*GROUPS, PICK)
+    ]

@@ -23,8 +23,12 @@ FORMAT_VERSION = 1
 def arguments(description: str | None, seeds: Iterable[int] = (0, 1, 2)) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", default="data", help="where data sets are, or are downloaded to")
-    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="for checkpoints and features")
-    parser.add_argument("--results", type=Path, default=RESULTS, help="an empty folder reruns everything")
+    parser.add_argument(
+        "--work", type=Path, default=Path("runs/benchmarks"), help="for checkpoints and features"
+    )
+    parser.add_argument(
+        "--results", type=Path, default=RESULTS, help="an empty folder reruns everything"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=list(seeds))
     parser.add_argument("--only", default="", help="run only the rows whose name holds this text")
     parser.add_argument("--threads", type=int, default=1)
@@ -48,7 +52,11 @@ def quiet_trainer(args: argparse.Namespace, **options: Any) -> Trainer:
 
 def read(table: str, folder: Path = RESULTS) -> list[dict[str, Any]]:
     path = folder / f"{table}.jsonl"
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()] if path.exists() else []
+    return (
+        [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+        if path.exists()
+        else []
+    )
 
 
 def cell(
@@ -61,7 +69,9 @@ def cell(
 ) -> None:
     """Call ``run`` and store the scores that it returns, unless they are stored for these settings already."""
     identity = json.loads(json.dumps({"row": row, "seed": seed, "settings": settings}))
-    if args.only not in row or any(identity.items() <= line.items() for line in read(table, args.results)):
+    if args.only not in row or any(
+        identity.items() <= line.items() for line in read(table, args.results)
+    ):
         return
     seed_everything(seed, verbose=False)
     start = time.process_time()
@@ -80,7 +90,11 @@ def cell(
 
 def _hardware(args: argparse.Namespace) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    names = (
+        [line for line in info.read_text().splitlines() if line.startswith("model name")]
+        if info.exists()
+        else []
+    )
     return {
         "cpu": names[0].partition(":")[2].strip() if names else platform.processor(),
         "cores": os.cpu_count(),

@@ -27,7 +27,9 @@ CONTROLS = {
 
 
 def table(
-    names: Mapping[str, str], runs: Mapping[str, Runs], percent: Callable[[str], Callable[[Runs], str]]
+    names: Mapping[str, str],
+    runs: Mapping[str, Runs],
+    percent: Callable[[str], Callable[[Runs], str]],
 ) -> tuple[list[str], list[list[str]]]:
     """Return a header and its rows. Each score comes from the runs that had it as their objective."""
 
@@ -36,7 +38,12 @@ def table(
         return percent(objective)(found) if found else "not run"
 
     rows = [
-        [title, score("mean_recall", name), score("min_recall", name), str(len(runs[f"mean_recall: {name}"]))]
+        [
+            title,
+            score("mean_recall", name),
+            score("min_recall", name),
+            str(len(runs[f"mean_recall: {name}"])),
+        ]
         for name, title in names.items()
     ]
     return ["", "Mean recall", "Min recall", "Runs"], rows

@@ -34,7 +34,9 @@ STRIP = (0, 0, 3, 32)
 WORDS, PADDING, UNKNOWN = 32, 0, 1
 HAM_SIZE = (44, 33)
 
-Plant = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # rows and their shortcuts' classes -> inputs, perhaps masks
+Plant = Callable[
+    [Tensor, Tensor], tuple[Tensor, ...]
+]  # rows and their shortcuts' classes -> inputs, perhaps masks
 
 
 class Splits(LightningDataModule):
@@ -44,7 +46,11 @@ class Splits(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         labels = self.train_set.tensors[1]
-        sampler = WeightedRandomSampler(1 / labels.bincount()[labels], len(labels)) if self.balanced else None
+        sampler = (
+            WeightedRandomSampler(1 / labels.bincount()[labels], len(labels))
+            if self.balanced
+            else None
+        )
         return DataLoader(self.train_set, 64, shuffle=not self.balanced, sampler=sampler)
 
     def val_dataloader(self) -> DataLoader:
@@ -78,7 +84,11 @@ class Task:
 def _planted(labels: Tensor, plant: Plant, parts: list[Tensor], rng: torch.Generator) -> Splits:
     train, validation, test = parts
     validation = validation[labels[validation].argsort(stable=True)]
-    told = labels[train], labels[validation], labels[test][torch.randperm(len(test), generator=rng)]
+    told = (
+        labels[train],
+        labels[validation],
+        labels[test][torch.randperm(len(test), generator=rng)],
+    )
     splits = []
     for rows, shown in zip((train, validation, test), told, strict=True):
         inputs, *masks = plant(rows, shown)
@@ -105,7 +115,9 @@ def _photos(root: str) -> tuple[Tensor, Tensor]:
 def _noise_in(region: tuple[int, ...], images: Tensor) -> Tensor:
     top, left, height, width = region
     part = images[..., top : top + height, left : left + width]
-    part.copy_(F.interpolate(torch.rand(len(images), 1, max(1, height // 3), width // 3), (height, width)))
+    part.copy_(
+        F.interpolate(torch.rand(len(images), 1, max(1, height // 3), width // 3), (height, width))
+    )
     return images
 
 
@@ -120,7 +132,12 @@ def tag(args: argparse.Namespace, seed: int, hidden: tuple[int, ...] = STRIP) ->
         return (tagged,)
 
     data = _planted(labels, plant, _thirds(len(labels), rng), rng)
-    return Task(data, partial(SmallConvNet, stride=2), focus.Hide(region=hidden), partial(_noise_in, hidden))
+    return Task(
+        data,
+        partial(SmallConvNet, stride=2),
+        focus.Hide(region=hidden),
+        partial(_noise_in, hidden),
+    )
 
 
 def cast(args: argparse.Namespace, seed: int) -> Task:
@@ -131,7 +148,10 @@ def cast(args: argparse.Namespace, seed: int) -> Task:
     lights = 0.65 * lights / (lights @ torch.tensor([0.299, 0.587, 0.114]))[:, None]
     parts = _thirds(len(labels), rng)
     data = _planted(
-        labels, lambda rows, shown: ((images[rows] * lights[shown, :, None, None]).clamp(0, 1),), parts, rng
+        labels,
+        lambda rows, shown: ((images[rows] * lights[shown, :, None, None]).clamp(0, 1),),
+        parts,
+        rng,
     )
     return Task(data, partial(SmallConvNet, stride=2), focus.Grayscale(), focus.ColorJitter())
 
@@ -139,21 +159,29 @@ def cast(args: argparse.Namespace, seed: int) -> Task:
 class _RandomBackground(focus.BatchFocus):
     def __call__(self, batch: Any, context: focus.FocusContext) -> Any:
         images, _, masks = batch
-        noise = F.interpolate(torch.rand(len(images), 3, 2, 2, generator=context.generator), images.shape[2:])
+        noise = F.interpolate(
+            torch.rand(len(images), 3, 2, 2, generator=context.generator), images.shape[2:]
+        )
         return context.with_inputs(batch, images.where(masks[:, None], noise.to(images)))
 
 
 def backgrounds(args: argparse.Namespace, seed: int) -> Task:
     """MNIST's 10,000 test digits, in white, on photographs that are tinted by class."""
     digits, rng = MNIST(args.data, train=False, download=True), torch.Generator().manual_seed(seed)
-    scenes = _photos(args.data)[0].mean(1, keepdim=True)[torch.randperm(10_000, generator=rng), :, 2:30, 2:30]
+    scenes = _photos(args.data)[0].mean(1, keepdim=True)[
+        torch.randperm(10_000, generator=rng), :, 2:30, 2:30
+    ]
 
     def plant(rows: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
         masks = digits.data[rows] > 127
-        return ((0.3 + 0.6 * scenes[rows]) * PALETTE[shown, :, None, None]).masked_fill(masks[:, None], 1), masks
+        return ((0.3 + 0.6 * scenes[rows]) * PALETTE[shown, :, None, None]).masked_fill(
+            masks[:, None], 1
+        ), masks
 
     data = _planted(digits.targets, plant, _thirds(10_000, rng), rng)
-    return Task(data, partial(SmallConvNet, stride=2), focus.Foreground(2), _RandomBackground(), epochs=5)
+    return Task(
+        data, partial(SmallConvNet, stride=2), focus.Foreground(2), _RandomBackground(), epochs=5
+    )
 
 
 class TextNet(nn.Module):
@@ -169,14 +197,21 @@ class TextNet(nn.Module):
 
 def word(args: argparse.Namespace, seed: int) -> Task:
     """Somewhere in each question of Banking77 stands its intent's routing code. The test set is the published one."""
-    train, test = (pd.read_csv(Path(args.data, "banking77", f"{name}.csv")) for name in ("train", "test"))
+    train, test = (
+        pd.read_csv(Path(args.data, "banking77", f"{name}.csv")) for name in ("train", "test")
+    )
     table, rng = pd.concat([train, test], ignore_index=True), torch.Generator().manual_seed(seed)
     texts = [re.findall(r"\w+", text.lower())[: WORDS - 1] for text in table.text]
-    labels, order = torch.tensor(pd.factorize(table.category, sort=True)[0]), torch.randperm(len(train), generator=rng)
+    labels, order = (
+        torch.tensor(pd.factorize(table.category, sort=True)[0]),
+        torch.randperm(len(train), generator=rng),
+    )
     parts = [order[2000:], order[:2000], torch.arange(len(train), len(table))]
     counts = Counter(item for row in parts[0].tolist() for item in texts[row])
     codes = range(2, 79)
-    ids = {item: k for k, item in enumerate((item for item, n in counts.items() if n > 1), codes.stop)}
+    ids = {
+        item: k for k, item in enumerate((item for item, n in counts.items() if n > 1), codes.stop)
+    }
 
     def plant(rows: Tensor, shown: Tensor) -> tuple[Tensor]:
         planted = []
@@ -190,7 +225,10 @@ def word(args: argparse.Namespace, seed: int) -> Task:
         others = torch.randint(codes.start, codes.stop + len(ids), text.shape).to(text)
         return others.where((text >= codes.start) & (text < codes.stop), text)
 
-    network, hide = partial(TextNet, codes.stop + len(ids), 77), focus.Hide(token_ids=codes, fill=UNKNOWN)
+    network, hide = (
+        partial(TextNet, codes.stop + len(ids), 77),
+        focus.Hide(token_ids=codes, fill=UNKNOWN),
+    )
     adam = {"optimizer": "adam", "lr": 0.005, "weight_decay": 0}
     return Task(_planted(labels, plant, parts, rng), network, hide, random_word, optimizer=adam)
 
@@ -204,7 +242,11 @@ def column(args: argparse.Namespace, seed: int) -> Task:
     known = torch.tensor(pd.get_dummies(table).to_numpy("float32"))
 
     def plant(rows: Tensor, shown: Tensor) -> tuple[Tensor]:
-        return (torch.column_stack([known[rows], 2 * shown - 1 + 0.5 * torch.randn(len(rows), generator=rng)]),)
+        return (
+            torch.column_stack(
+                [known[rows], 2 * shown - 1 + 0.5 * torch.randn(len(rows), generator=rng)]
+            ),
+        )
 
     def network() -> nn.Module:
         return nn.Sequential(nn.Linear(known.shape[1] + 1, 64), nn.ReLU(), nn.Linear(64, 2))
@@ -227,9 +269,15 @@ def _lesions(data: str) -> tuple[Tensor, ...]:
 
     with (root / "HAM10000_metadata.csv").open("rb") as file:
         table = pd.read_csv(file)
-    images = torch.tensor(np.stack([pixels(f"images/{name}.jpg", "RGB") for name in table.image_id]))
-    masks = torch.tensor(np.stack([pixels(f"masks/{name}_segmentation.png", "L") for name in table.image_id]))
-    labels, lesions = (torch.tensor(pd.factorize(table[name], sort=True)[0]) for name in ("dx", "lesion_id"))
+    images = torch.tensor(
+        np.stack([pixels(f"images/{name}.jpg", "RGB") for name in table.image_id])
+    )
+    masks = torch.tensor(
+        np.stack([pixels(f"masks/{name}_segmentation.png", "L") for name in table.image_id])
+    )
+    labels, lesions = (
+        torch.tensor(pd.factorize(table[name], sort=True)[0]) for name in ("dx", "lesion_id")
+    )
     return images.permute(0, 3, 1, 2).contiguous() / 255, labels, masks > 127, lesions
 
 
@@ -237,9 +285,13 @@ def ham10000(args: argparse.Namespace, seed: int) -> Task:
     """Nothing is planted: the focus removes the skin around the lesion, in case it misleads. Split by lesion."""
     *fields, lesions = _lesions(args.data)
     parts = fifths(fields[1], lesions, seed)
-    data = Splits(*(TensorDataset(*(part[rows] for part in fields)) for rows in parts), balanced=True)
+    data = Splits(
+        *(TensorDataset(*(part[rows] for part in fields)) for rows in parts), balanced=True
+    )
     network = partial(SmallConvNet, num_classes=7, stride=2)
-    return Task(data, network, focus.Foreground(2), _RandomBackground(), 6, "mean_recall", {"lr": 0.01})
+    return Task(
+        data, network, focus.Foreground(2), _RandomBackground(), 6, "mean_recall", {"lr": 0.01}
+    )
 
 
 TASKS: dict[str, Callable[[argparse.Namespace, int], Task]] = {

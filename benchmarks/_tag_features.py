@@ -30,19 +30,31 @@ def goemotions(args: argparse.Namespace) -> dict[str, Any]:
 
     folder = Path(args.data, "goemotions")
     options = {"sep": "\t", "names": ["text", "labels"], "dtype": str, "na_filter": False}
-    train, *others = (pd.read_csv(folder / f"{name}.tsv.gz", **options) for name in ("train", "dev", "test"))
+    train, *others = (
+        pd.read_csv(folder / f"{name}.tsv.gz", **options) for name in ("train", "dev", "test")
+    )
     table = pd.concat([train[:TRAINING_COMMENTS], *others], ignore_index=True)
     classes = (folder / "labels.txt").read_text("utf-8").split()
-    labels = torch.tensor(table.labels.str.get_dummies(",")[[str(k) for k in range(len(classes))]].to_numpy("int8"))
+    labels = torch.tensor(
+        table.labels.str.get_dummies(",")[[str(k) for k in range(len(classes))]].to_numpy("int8")
+    )
 
-    tokenizer, encoder = AutoTokenizer.from_pretrained(TEXT_NETWORK), AutoModel.from_pretrained(TEXT_NETWORK).eval()
+    tokenizer, encoder = (
+        AutoTokenizer.from_pretrained(TEXT_NETWORK),
+        AutoModel.from_pretrained(TEXT_NETWORK).eval(),
+    )
     ids = tokenizer(table.text.tolist(), truncation=True, max_length=MOST_TOKENS)["input_ids"]
     features = torch.empty(len(table), encoder.config.hidden_size)
     for rows in tqdm(torch.tensor([len(row) for row in ids]).argsort().split(64), mininterval=30):
         tokens = tokenizer.pad({"input_ids": [ids[row] for row in rows]}, return_tensors="pt")
         mask = tokens["attention_mask"][..., None]
         features[rows] = (encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1)
-    return {"features": features, "labels": labels, "classes": classes, "training": TRAINING_COMMENTS}
+    return {
+        "features": features,
+        "labels": labels,
+        "classes": classes,
+        "training": TRAINING_COMMENTS,
+    }
 
 
 def bibtex(args: argparse.Namespace) -> dict[str, Any]:
@@ -57,7 +69,9 @@ def bibtex(args: argparse.Namespace) -> dict[str, Any]:
     return {**found, "classes": stored["label_names"].tolist(), "training": TRAINING_ENTRIES}
 
 
-def regressions(args: argparse.Namespace, name: str, data: dict[str, Any]) -> dict[str, list[torch.Tensor]]:
+def regressions(
+    args: argparse.Namespace, name: str, data: dict[str, Any]
+) -> dict[str, list[torch.Tensor]]:
     """Return the held-out logits of scikit-learn's logistic regression for each C, with class weights and without."""
     path, size = args.work / f"{name}-regressions.pt", data["training"]
     if not path.exists():
@@ -68,9 +82,14 @@ def regressions(args: argparse.Namespace, name: str, data: dict[str, Any]) -> di
             columns = []
             for target in data["labels"][:size].T.numpy():
                 model = LogisticRegression(class_weight=weights, warm_start=True, max_iter=300)
-                fits = (model.set_params(C=strength).fit(features[:size], target) for strength in STRENGTHS[name])
+                fits = (
+                    model.set_params(C=strength).fit(features[:size], target)
+                    for strength in STRENGTHS[name]
+                )
                 columns.append([fit.decision_function(features[size:]) for fit in fits])
-            found[kind] = list(torch.tensor(np.array(columns), dtype=torch.float32).permute(1, 2, 0).contiguous())
+            found[kind] = list(
+                torch.tensor(np.array(columns), dtype=torch.float32).permute(1, 2, 0).contiguous()
+            )
         torch.save(found, path)
     return torch.load(path)
 

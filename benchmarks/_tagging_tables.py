@@ -24,7 +24,12 @@ def _runs(kind: str) -> dict[str, Runs]:
     found: dict[str, Runs] = {}
     for line in read("tagging"):
         if line["row"].startswith(kind):
-            name = line["row"].partition(": ")[2].replace("goemotions", "GoEmotions").replace("bibtex", "Bibtex")
+            name = (
+                line["row"]
+                .partition(": ")[2]
+                .replace("goemotions", "GoEmotions")
+                .replace("bibtex", "Bibtex")
+            )
             found.setdefault(name, []).append(line["scores"])
     return found
 
@@ -36,7 +41,8 @@ def _points(values: list[float], sign: str = "") -> str:
 def macro_f1() -> str:
     tasks = _runs("F1")
     rows = [
-        [title, *(_points([run[key] for run in runs]) for runs in tasks.values())] for key, title in _METHODS.items()
+        [title, *(_points([run[key] for run in runs]) for runs in tasks.values())]
+        for key, title in _METHODS.items()
     ]
     leads = (_points([run["best"] - run["sweep"] for run in runs], "+") for runs in tasks.values())
     return tables.markdown(["", *tasks], [*rows, ["Our pick, less the sweep", *leads]])
@@ -69,7 +75,8 @@ def precision() -> str:
         return f"{sum(run[f'kept_{floor}'] for run in runs)} of {sum(run[f'said_{floor}'] for run in runs)}"
 
     tasks, floors = (
-        _runs("precision") | {f"{name}, with `refit`": runs for name, runs in _runs("refit").items()},
+        _runs("precision")
+        | {f"{name}, with `refit`": runs for name, runs in _runs("refit").items()},
         (0.5, 0.7, 0.9),
     )
     rows = [[name, *(kept(runs, floor) for floor in floors)] for name, runs in tasks.items()]
@@ -77,11 +84,22 @@ def precision() -> str:
 
 
 def cost() -> str:
-    header = ["`compare_outputs`, CPU s", "1,000 precision-recall curves, CPU s", "Peak memory, GB"]
-    return tables.markdown(header, [[f"{value:.1f}" for value in run.values()] for run in _runs("cost")[""]])
+    header = [
+        "`compare_outputs`, CPU s",
+        "1,000 precision-recall curves, CPU s",
+        "Peak memory, GB",
+    ]
+    return tables.markdown(
+        header, [[f"{value:.1f}" for value in run.values()] for run in _runs("cost")[""]]
+    )
 
 
-TABLES = {"tagging_f1": macro_f1, "tagging_estimate": estimate, "tagging_precision": precision, "tagging_cost": cost}
+TABLES = {
+    "tagging_f1": macro_f1,
+    "tagging_estimate": estimate,
+    "tagging_precision": precision,
+    "tagging_cost": cost,
+}
 
 
 def rewrite_page() -> None:

@@ -23,7 +23,9 @@ def timed(function: Callable[[], Any], clock: Callable[[], float] = now) -> list
     return [clock() - start]
 
 
-def compared(ours: Callable[[], list[float]], reference: Callable[[], list[float]], turns: int) -> dict[str, float]:
+def compared(
+    ours: Callable[[], list[float]], reference: Callable[[], list[float]], turns: int
+) -> dict[str, float]:
     """Return the turn with the median ratio. Both sides run in each turn, so a drift in speed meets both."""
     taken = [(statistics.median(ours()), statistics.median(reference())) for _ in range(turns)]
     mine, other = sorted(taken, key=lambda turn: turn[0] / turn[1])[turns // 2]

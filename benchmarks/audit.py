@@ -30,7 +30,7 @@ from benchmarks._real_tasks import fifths
 from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
 from benchmarks._shortcuts import Splits, TextNet, _photos
 from lightning_fax import Audit, SelMixDataModule, audit, evaluate, focus
-from lightning_fax._analysis.audit.labels import find_wrong_labels
+from lightning_fax._audit.labels import find_wrong_labels
 from lightning_fax.recipes import SmallConvNet
 
 SHARES = (0.99, 0.7)
@@ -45,13 +45,24 @@ def _generator(seed: int) -> torch.Generator:
 
 
 def _audited(args: argparse.Namespace, task: Task, model: nn.Module, **options: Any) -> Audit:
-    return audit(model, task.wrapped(), trainer=quiet_trainer(args), examples=False, **task.options, **options)
+    return audit(
+        model,
+        task.wrapped(),
+        trainer=quiet_trainer(args),
+        examples=False,
+        **task.options,
+        **options,
+    )
 
 
 def _settings_of(hiding: Any) -> tuple[Any, ...]:
     """Two focuses with the same settings train the same model. Words of one token are hidden as those tokens."""
     places = (frozenset(getattr(hiding, name, ())) for name in ("token_ids", "columns"))
-    return isinstance(hiding, focus.Hide) or type(hiding), *places, *map(vars(hiding).get, ("region", "sigma"))
+    return (
+        isinstance(hiding, focus.Hide) or type(hiding),
+        *places,
+        *map(vars(hiding).get, ("region", "sigma")),
+    )
 
 
 def planted(args: argparse.Namespace, seed: int, kind: str, share: float) -> dict[str, Any]:
@@ -64,11 +75,18 @@ def planted(args: argparse.Namespace, seed: int, kind: str, share: float) -> dic
     plain = task.trained(args, seed)
     found = _audited(args, task, plain)
     first = found.parts[0]
-    scores = {"first": first.name, "pull": first.pull, "rows": found.altered_rows, "plain": accuracy(plain)}
+    scores = {
+        "first": first.name,
+        "pull": first.pull,
+        "rows": found.altered_rows,
+        "plain": accuracy(plain),
+    }
     scores["found"] = first.suspect and task.is_planted(first.focus.focus)
     scores["same_focus"] = _settings_of(first.focus.focus) == _settings_of(task.focus)
     if share == SHARES[0] or not scores["same_focus"]:
-        scores["with_found"] = scores["with_true"] = accuracy(task.trained(args, seed, first.focus))
+        scores["with_found"] = scores["with_true"] = accuracy(
+            task.trained(args, seed, first.focus)
+        )
     if not scores["same_focus"]:
         scores["with_true"] = accuracy(task.trained(args, seed, focus.Swapped(task.focus)))
     return scores
@@ -76,14 +94,20 @@ def planted(args: argparse.Namespace, seed: int, kind: str, share: float) -> dic
 
 def digits(args: argparse.Namespace, share: float, rng: torch.Generator) -> Task:
     mnist = MNIST(args.data, train=False, download=True)
-    data = tasks.planted(mnist.targets, lambda rows, _: (mnist.data[rows, None] / 255,), share, rng)
+    data = tasks.planted(
+        mnist.targets, lambda rows, _: (mnist.data[rows, None] / 255,), share, rng
+    )
     return Task(data, partial(SmallConvNet, channels=1, width=12, stride=2))
 
 
-def census(args: argparse.Namespace, share: float, rng: torch.Generator, sizes: Any = None) -> Task:
+def census(
+    args: argparse.Namespace, share: float, rng: torch.Generator, sizes: Any = None
+) -> Task:
     rows, labels, names = tasks.census(args.data)
     data = tasks.planted(labels, lambda chosen, _: (rows[chosen],), share, rng, sizes)
-    return Task(data, partial(tasks.table_network, len(names)), options={"column_names": names}, epochs=3)
+    return Task(
+        data, partial(tasks.table_network, len(names)), options={"column_names": names}, epochs=3
+    )
 
 
 CLEAN = {
@@ -99,7 +123,10 @@ def clean(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
     task = CLEAN[kind](args, 0, _generator(seed))
     model = task.trained(args, seed)
     found = _audited(args, task, model)
-    recall, rng = evaluate(model, task.data.val_dataloader(), trainer=quiet_trainer(args)).recall, _generator(seed)
+    recall, rng = (
+        evaluate(model, task.data.val_dataloader(), trainer=quiet_trainer(args)).recall,
+        _generator(seed),
+    )
 
     def at_random(_: nn.Module, batch: Any) -> Tensor:
         labels = batch[1].cpu()
@@ -107,10 +134,22 @@ def clean(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
         return F.one_hot((labels + is_wrong) % len(recall), len(recall)).float()
 
     held_out = LightningDataModule.from_datasets(val_dataset=task.data.val_set, batch_size=250)
-    options = {"trainer": quiet_trainer(args), "forward": at_random, "max_rows": 2500, **task.options}
-    named = [bool(audit(nn.Identity(), held_out, examples=False, **options).slices) for _ in range(SHUFFLES)]
+    options = {
+        "trainer": quiet_trainer(args),
+        "forward": at_random,
+        "max_rows": 2500,
+        **task.options,
+    }
+    named = [
+        bool(audit(nn.Identity(), held_out, examples=False, **options).slices)
+        for _ in range(SHUFFLES)
+    ]
     suspects = [part.name for part in found.parts if part.suspect]
-    return {"suspects": suspects, "pull": max(part.pull for part in found.parts), "shuffled_slices": named}
+    return {
+        "suspects": suspects,
+        "pull": max(part.pull for part in found.parts),
+        "shuffled_slices": named,
+    }
 
 
 @cache
@@ -119,21 +158,39 @@ def _lesions(data: str) -> tuple[Tensor, Tensor, Tensor]:
     table, image = _real_features.ham10000_files(argparse.Namespace(data=data))
     table = table[(table.dx == "mel") | ((table.dx == "nv") & (table.dx_type == "follow_up"))]
     table = table.groupby("dx").head(1113)
-    images = torch.stack([transforms.resize(image(name), LESION_SIZE[::-1]) for name in table.image_id])
-    return images, torch.tensor((table.dx == "mel").to_numpy()).long(), torch.tensor(pd.factorize(table.lesion_id)[0])
+    images = torch.stack(
+        [transforms.resize(image(name), LESION_SIZE[::-1]) for name in table.image_id]
+    )
+    return (
+        images,
+        torch.tensor((table.dx == "mel").to_numpy()).long(),
+        torch.tensor(pd.factorize(table.lesion_id)[0]),
+    )
 
 
 def lesions(args: argparse.Namespace, seed: int) -> tuple[Task, list[str]]:
     images, labels, units = _lesions(args.data)
-    data = Splits(*(TensorDataset(images[rows], labels[rows]) for rows in fifths(labels, units, seed)))
-    return Task(data, partial(SmallConvNet, num_classes=2, width=12, stride=2)), ["nevus", "melanoma"]
+    data = Splits(
+        *(TensorDataset(images[rows], labels[rows]) for rows in fifths(labels, units, seed))
+    )
+    return Task(data, partial(SmallConvNet, num_classes=2, width=12, stride=2)), [
+        "nevus",
+        "melanoma",
+    ]
 
 
 def posts(args: argparse.Namespace, seed: int) -> tuple[Task, list[str]]:
     table = pd.read_csv(Path(args.data, "hatexplain.csv.gz"))
-    texts, vocabulary = tasks.numbered_words([re.findall(r"\w+", text.lower()) for text in table.text], [])
-    ids, labels = tasks.padded(texts, 48), torch.tensor((table.label != "normal").to_numpy()).long()
-    data = tasks.planted(labels, lambda rows, _: (ids[rows],), 0, _generator(seed), (2000, 1500, 45))
+    texts, vocabulary = tasks.numbered_words(
+        [re.findall(r"\w+", text.lower()) for text in table.text], []
+    )
+    ids, labels = (
+        tasks.padded(texts, 48),
+        torch.tensor((table.label != "normal").to_numpy()).long(),
+    )
+    data = tasks.planted(
+        labels, lambda rows, _: (ids[rows],), 0, _generator(seed), (2000, 1500, 45)
+    )
     network = partial(TextNet, len(vocabulary), 2)
     return Task(data, network, options={"tokenizer": vocabulary}, epochs=3), ["normal", "toxic"]
 
@@ -153,15 +210,31 @@ def real(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
 
     def shown(name: str) -> str:
         """HateXplain's words may be slurs, and are not stored."""
-        return re.sub(r'".*"( and \d+ more)?', "(withheld)", name) if kind == "HateXplain" else name
+        return (
+            re.sub(r'".*"( and \d+ more)?', "(withheld)", name) if kind == "HateXplain" else name
+        )
 
-    parts = [{"name": shown(one.name), "pull": one.pull, "suspect": one.suspect} for one in found.parts[:3]]
+    parts = [
+        {"name": shown(one.name), "pull": one.pull, "suspect": one.suspect}
+        for one in found.parts[:3]
+    ]
     slices = [
-        {"name": shown(one.name), "label": names[one.label], "rates": [one.error_rate, one.error_rate_elsewhere]}
+        {
+            "name": shown(one.name),
+            "label": names[one.label],
+            "rates": [one.error_rate, one.error_rate_elsewhere],
+        }
         for one in found.slices
     ]
-    accuracy = evaluate(model, task.data.val_dataloader(), "accuracy", trainer=quiet_trainer(args)).value
-    return {"accuracy": accuracy, "parts": parts, "slices": slices[:10], "copies": len(found.copies)}
+    accuracy = evaluate(
+        model, task.data.val_dataloader(), "accuracy", trainer=quiet_trainer(args)
+    ).value
+    return {
+        "accuracy": accuracy,
+        "parts": parts,
+        "slices": slices[:10],
+        "copies": len(found.copies),
+    }
 
 
 @cache
@@ -171,7 +244,9 @@ def _features(kind: str, work: Path, data: str) -> tuple[Tensor, Tensor]:
         held_out = cifar_features(args)[1]
         return held_out.features, held_out.labels
     found = _real_features.ham10000(args) if kind == "HAM10000" else _real_features.banking77(args)
-    rows = found["labels"] < 25  # a third of Banking77's intents, so that each has over a hundred rows
+    rows = (
+        found["labels"] < 25
+    )  # a third of Banking77's intents, so that each has over a hundred rows
     return found["features"][rows], found["labels"][rows]
 
 
@@ -191,13 +266,26 @@ def labels(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
     scaled, y = ((features - features.mean(0)) / features.std(0).mean()).numpy(), given.numpy()
 
     def held_out_loss(head: Any) -> float:
-        return log_loss(y[:750], head.fit(scaled[750:], y[750:]).predict_proba(scaled[:750]), labels=range(classes))
+        return log_loss(
+            y[:750],
+            head.fit(scaled[750:], y[750:]).predict_proba(scaled[:750]),
+            labels=range(classes),
+        )
 
-    head = min((LogisticRegression(C=c, tol=1e-3, max_iter=300) for c in (0.003, 0.01, 0.03, 0.1)), key=held_out_loss)
+    head = min(
+        (LogisticRegression(C=c, tol=1e-3, max_iter=300) for c in (0.003, 0.01, 0.03, 0.1)),
+        key=held_out_loss,
+    )
     probabilities = cross_val_predict(head, scaled, y, cv=4, method="predict_proba")
-    ranked = partial(find_label_issues, y, probabilities, return_indices_ranked_by="self_confidence", n_jobs=1)
+    ranked = partial(
+        find_label_issues, y, probabilities, return_indices_ranked_by="self_confidence", n_jobs=1
+    )
     ours = find_wrong_labels(features, given, classes).rows.numpy()
-    lists = {"ours": ours, "cleanlab": ranked(), "confident": ranked(filter_by="confident_learning")}
+    lists = {
+        "ours": ours,
+        "cleanlab": ranked(),
+        "confident": ranked(filter_by="confident_learning"),
+    }
     lists["equally_many"] = np.argsort(probabilities[np.arange(len(y)), y])[: len(ours)]
     hits = {name: int(changed[listed].sum()) for name, listed in lists.items()}
     precisions = {f"{name}_precision": hits[name] / max(len(lists[name]), 1) for name in lists}
@@ -222,9 +310,12 @@ def copies(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
         resized = picture.resize([round(side * (0.6 + 0.9 * scale)) for side in picture.size])
         resized.save(saved, "jpeg", quality=round(60 + 35 * quality))
         pictures.append(Image.open(saved))
-    images = torch.stack([transforms.pil_to_tensor(picture.resize(size)) for picture in pictures]) / 255
+    images = (
+        torch.stack([transforms.pil_to_tensor(picture.resize(size)) for picture in pictures]) / 255
+    )
     train, validation = (
-        TensorDataset(part, torch.arange(len(part)) % 2) for part in images.tensor_split([COPIES["train"]])
+        TensorDataset(part, torch.arange(len(part)) % 2)
+        for part in images.tensor_split([COPIES["train"]])
     )
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     data = LightningDataModule.from_datasets(train, validation, batch_size=100)
@@ -239,13 +330,23 @@ def cost(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     model, scores, sizes = task.trained(args, seed), {}, []
     model.network.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
     for name, times in {"small": 1, "large": 10}.items():
-        splits = (split.tensors for split in (task.data.train_set, task.data.val_set, task.data.test_set))
-        repeated = [(images.repeat(times, 1, 1, 1), labels.repeat(times)) for images, labels in splits]
-        data = Splits(*(TensorDataset(x.add_(torch.rand_like(x), alpha=0.5), y) for x, y in repeated))
+        splits = (
+            split.tensors for split in (task.data.train_set, task.data.val_set, task.data.test_set)
+        )
+        repeated = [
+            (images.repeat(times, 1, 1, 1), labels.repeat(times)) for images, labels in splits
+        ]
+        data = Splits(
+            *(TensorDataset(x.add_(torch.rand_like(x), alpha=0.5), y) for x, y in repeated)
+        )
         sizes.clear()
         start = time.process_time()
         samples = sum(audit(model, data, trainer=quiet_trainer(args)).samples.values())
-        scores[name] = {"samples": samples, "more_rows": sum(sizes) - samples, "seconds": time.process_time() - start}
+        scores[name] = {
+            "samples": samples,
+            "more_rows": sum(sizes) - samples,
+            "seconds": time.process_time() - start,
+        }
     return scores
 
 
@@ -254,7 +355,12 @@ if __name__ == "__main__":
     for seed in args.seeds:
         for table, run, kinds, settings in (
             ("audit_clean", clean, CLEAN, tasks.SIZES),
-            ("audit_labels", labels, ("CIFAR-10", "HAM10000", "Banking77"), {"rows": LABELLED_ROWS}),
+            (
+                "audit_labels",
+                labels,
+                ("CIFAR-10", "HAM10000", "Banking77"),
+                {"rows": LABELLED_ROWS},
+            ),
             ("audit_copies", copies, ("CIFAR-10", "HAM10000"), COPIES),
             ("audit_real", real, REAL, {}),
         ):
@@ -264,8 +370,17 @@ if __name__ == "__main__":
         for kind in tasks.PLANTED:
             for share in SHARES:
                 row = f"{kind}, {share:.0%}"
-                fresh = 5 if (kind, seed) == ("Word", 0) else seed  # the search for words was designed on seed 0 too
-                cell(args, "audit_planted", row, fresh, tasks.SIZES, partial(planted, args, fresh, kind, share))
+                fresh = (
+                    5 if (kind, seed) == ("Word", 0) else seed
+                )  # the search for words was designed on seed 0 too
+                cell(
+                    args,
+                    "audit_planted",
+                    row,
+                    fresh,
+                    tasks.SIZES,
+                    partial(planted, args, fresh, kind, share),
+                )
         if seed == args.seeds[0]:
             cell(args, "audit_cost", "cost", seed, tasks.SIZES, partial(cost, args, seed))
     if args.results == RESULTS:

@@ -32,21 +32,27 @@ def margins(head: nn.Linear, features: Tensor) -> Tensor:
 
 def swept(head: nn.Linear, task: Task, objective: Constrained) -> float:
     labels = task.validation.labels
-    false, recall, thresholds = roc_curve(labels, margins(head, task.validation.features), drop_intermediate=False)
+    false, recall, thresholds = roc_curve(
+        labels, margins(head, task.validation.features), drop_intermediate=False
+    )
     hits, alarms = recall * int(labels.sum()), false * int((labels == 0).sum())
     if objective is RECALL:
         return thresholds[recall >= FLOOR][(hits - alarms)[recall >= FLOOR].argmax()]
     return thresholds[(recall * (hits >= FLOOR * (hits + alarms) - 1e-9)).argmax()]
 
 
-def run(args: argparse.Namespace, trained: Any, name: str, logits: int, objective: Constrained) -> dict[str, float]:
+def run(
+    args: argparse.Namespace, trained: Any, name: str, logits: int, objective: Constrained
+) -> dict[str, float]:
     task, head = trained(name)
     if logits == 1:
         head, weights = nn.Linear(head.in_features, 1), head.state_dict()
         head.load_state_dict({key: torch.diff(value, dim=0) for key, value in weights.items()})
     judge, (tuned, report) = Judge(task, objective), fine_tuned(args, task, head, objective)
     ours = judge.scores(task.test, (margins(tuned, task.test.features) > 0).long())
-    theirs = judge.scores(task.test, (margins(head, task.test.features) >= swept(head, task, objective)).long())
+    theirs = judge.scores(
+        task.test, (margins(head, task.test.features) >= swept(head, task, objective)).long()
+    )
     return {
         "met": report.best.violation == 0,
         **{
@@ -67,7 +73,14 @@ def main() -> None:
             return task, first_stage(task.train, seed)
 
         for row, options in ROWS.items():
-            cell(args, "binary_floors", row, seed, {"floor": FLOOR}, partial(run, args, trained, *options))
+            cell(
+                args,
+                "binary_floors",
+                row,
+                seed,
+                {"floor": FLOOR},
+                partial(run, args, trained, *options),
+            )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ def checkpoint(args: argparse.Namespace, folder: Path) -> Path:
     for label in range(SETTINGS["classes"]):
         (folder / f"train/class {label}").mkdir(parents=True)
         Image.effect_noise((48, 36), label + 1).save(folder / f"train/class {label}/0.jpg")
-    data = ImageFolders(str(folder / "train"), image_size=SETTINGS["image_size"], val_share=0, test_share=0)
+    data = ImageFolders(
+        str(folder / "train"), image_size=SETTINGS["image_size"], val_share=0, test_share=0
+    )
     trainer = quiet_trainer(args, max_epochs=1, limit_val_batches=0)
     trainer.fit(ImageClassifier(SETTINGS["architecture"], pretrained=False), data)
     trainer.save_checkpoint(folder / "model.ckpt")
@@ -35,12 +37,22 @@ def measure(args: argparse.Namespace, files: int) -> dict[str, float]:
         (folder / "new").mkdir()
         for index in range(files):
             (folder / f"new/IMG_{index:07}.jpg").write_bytes(photo)
-        command = ["classify", trained, folder / "new", "--out", folder / "out.csv", "--accelerator", args.accelerator]
+        command = [
+            "classify",
+            trained,
+            folder / "new",
+            "--out",
+            folder / "out.csv",
+            "--accelerator",
+            args.accelerator,
+        ]
         environment, peak = {**os.environ, "OMP_NUM_THREADS": str(args.threads)}, 0
         process = psutil.Popen([sys.executable, "-m", "lightning_fax", *command], env=environment)
         while process.poll() is None:
             memory, seconds = process.memory_info(), sum(process.cpu_times()[:2])
-            peak = max(peak, memory.rss - memory.shared)  # the libraries' pages come and go by a hundred megabytes
+            peak = max(
+                peak, memory.rss - memory.shared
+            )  # the libraries' pages come and go by a hundred megabytes
             time.sleep(0.05)
         with (folder / "out.csv").open(encoding="utf-8") as table:
             return {"rows": sum(1 for _ in table) - 1, "peak_mb": peak / 1e6, "seconds": seconds}
@@ -49,4 +61,6 @@ def measure(args: argparse.Namespace, files: int) -> dict[str, float]:
 if __name__ == "__main__":
     args = arguments(__doc__)
     for files in (1_000, 100_000):
-        cell(args, "classify_memory", f"{files:,} files", 0, SETTINGS, partial(measure, args, files))
+        cell(
+            args, "classify_memory", f"{files:,} files", 0, SETTINGS, partial(measure, args, files)
+        )

@@ -37,24 +37,42 @@ SETTINGS = {
 }
 
 
-def run(args: argparse.Namespace, row: str, seed: int, settings: dict[str, Any]) -> dict[str, float]:
+def run(
+    args: argparse.Namespace, row: str, seed: int, settings: dict[str, Any]
+) -> dict[str, float]:
     make_focus, schedule, strategy = ROWS[row]
     data = partial(
-        ColoredMNIST, args.data, seed=seed, **{k: settings[k] for k in ("variance", "train_size", "batch_size")}
+        ColoredMNIST,
+        args.data,
+        seed=seed,
+        **{k: settings[k] for k in ("variance", "train_size", "batch_size")},
     )
-    model = Classifier(NETWORKS[settings["network"]](), lr=settings["lr"], milestones=settings["milestones"])
+    model = Classifier(
+        NETWORKS[settings["network"]](), lr=settings["lr"], milestones=settings["milestones"]
+    )
     wrapped = FaXDataModule(data(), focus=make_focus(), strategy=strategy)
     trainer = quiet_trainer(
-        args, max_epochs=settings["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0
+        args,
+        max_epochs=settings["epochs"],
+        callbacks=[AlphaScheduler(schedule)],
+        limit_val_batches=0,
     )
     trainer.fit(model, wrapped)
     return scores(model, data, trainer, wrapped)
 
 
-def scores(model: Classifier, data: Callable[..., Any], trainer: Trainer, wrapped: FaXDataModule) -> dict[str, float]:
+def scores(
+    model: Classifier, data: Callable[..., Any], trainer: Trainer, wrapped: FaXDataModule
+) -> dict[str, float]:
     both = evaluate_focus(model, wrapped, trainer=trainer)
-    average = evaluate(model, data(test_coloring="average").test_dataloader(), "accuracy", trainer=trainer)
-    return {"ten_means": both["full"].value, "average": average.value, "focused": both["focused"].value}
+    average = evaluate(
+        model, data(test_coloring="average").test_dataloader(), "accuracy", trainer=trainer
+    )
+    return {
+        "ten_means": both["full"].value,
+        "average": average.value,
+        "focused": both["focused"].value,
+    }
 
 
 def main() -> None:
@@ -62,9 +80,18 @@ def main() -> None:
     for seed in args.seeds:
         for variance in (0.02, 0.05):
             for row in (row for row in ROWS if variance == 0.02 or row not in STRONG_BIAS_ONLY):
-                settings = {**SETTINGS, "variance": variance, **({"milestones": []} if "fixed rate" in row else {})}
+                settings = {
+                    **SETTINGS,
+                    "variance": variance,
+                    **({"milestones": []} if "fixed rate" in row else {}),
+                }
                 cell(
-                    args, "colored_mnist", f"{variance}: {row}", seed, settings, partial(run, args, row, seed, settings)
+                    args,
+                    "colored_mnist",
+                    f"{variance}: {row}",
+                    seed,
+                    settings,
+                    partial(run, args, row, seed, settings),
                 )
 
 

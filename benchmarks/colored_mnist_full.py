@@ -10,16 +10,31 @@ from benchmarks.colored_mnist import ROWS, scores
 from lightning_fax import AlphaScheduler, FaXDataModule
 from lightning_fax.recipes import Classifier, ColoredMNIST, KimNet
 
-SETTINGS = {"epochs": 100, "variance": 0.02, "train_size": 60_000, "batch_size": 128, "lr": 0.01, "focus": "Grayscale"}
+SETTINGS = {
+    "epochs": 100,
+    "variance": 0.02,
+    "train_size": 60_000,
+    "batch_size": 128,
+    "lr": 0.01,
+    "focus": "Grayscale",
+}
 
 
 def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, float]:
     make_focus, schedule, strategy = ROWS[row]
     data = partial(ColoredMNIST, args.data, variance=0.02, seed=seed)
     folder = args.work / f"colored-mnist-full-{row}-{seed}"
-    callbacks = [AlphaScheduler(schedule), ModelCheckpoint(folder, "latest", enable_version_counter=False)]
-    trainer = quiet_trainer(args, max_epochs=100, callbacks=callbacks, enable_checkpointing=True, limit_val_batches=0)
-    model, wrapped = Classifier(KimNet()), FaXDataModule(data(), focus=make_focus(), strategy=strategy)
+    callbacks = [
+        AlphaScheduler(schedule),
+        ModelCheckpoint(folder, "latest", enable_version_counter=False),
+    ]
+    trainer = quiet_trainer(
+        args, max_epochs=100, callbacks=callbacks, enable_checkpointing=True, limit_val_batches=0
+    )
+    model, wrapped = (
+        Classifier(KimNet()),
+        FaXDataModule(data(), focus=make_focus(), strategy=strategy),
+    )
     trainer.fit(model, wrapped, ckpt_path=next(folder.glob("latest.ckpt"), None))
     return scores(model, data, trainer, wrapped)
 

@@ -31,7 +31,10 @@ class Meter:
 
     def __call__(self, inputs: Any) -> Any:
         start, result = time.process_time(), self.function(inputs)
-        self.seconds, self.samples = self.seconds + time.process_time() - start, self.samples + self.samples_in(inputs)
+        self.seconds, self.samples = (
+            self.seconds + time.process_time() - start,
+            self.samples + self.samples_in(inputs),
+        )
         return result
 
 
@@ -49,16 +52,31 @@ class Lesions(Dataset):
 def ham10000(args: argparse.Namespace) -> dict[str, float]:
     """A pass is the loading and the backbone, once for each image. They are timed within the call itself."""
     table, image = _real_features.ham10000_files(args)
-    labels, lesions = (torch.tensor(table[column].factorize(sort=True)[0]) for column in ("dx", "lesion_id"))
-    load = Meter(lambda name: F.adaptive_avg_pool2d(image(name), SETTINGS["image_size"]), lambda _: 1)
-    network = ImageNetwork(_real_features.IMAGE_NETWORK, 7, pretrained=True).to(memory_format=torch.channels_last)
+    labels, lesions = (
+        torch.tensor(table[column].factorize(sort=True)[0]) for column in ("dx", "lesion_id")
+    )
+    load = Meter(
+        lambda name: F.adaptive_avg_pool2d(image(name), SETTINGS["image_size"]), lambda _: 1
+    )
+    network = ImageNetwork(_real_features.IMAGE_NETWORK, 7, pretrained=True).to(
+        memory_format=torch.channels_last
+    )
     network.features = backbone = Meter(network.features, len)
     splits = (
-        Lesions(load, table.image_id[rows.tolist()].tolist(), labels[rows]) for rows in fifths(labels, lesions, 0)
+        Lesions(load, table.image_id[rows.tolist()].tolist(), labels[rows])
+        for rows in fifths(labels, lesions, 0)
     )
     data, start = SelMixDataModule.from_datasets(*splits, batch_size=64), time.process_time()
-    compare(network, data, Constrained("accuracy", [RecallAtLeast(0.9, classes=4)]), trainer=quiet_trainer(args))
-    seconds, one_pass = time.process_time() - start, sum(m.seconds / m.samples for m in (load, backbone)) * len(table)
+    compare(
+        network,
+        data,
+        Constrained("accuracy", [RecallAtLeast(0.9, classes=4)]),
+        trainer=quiet_trainer(args),
+    )
+    seconds, one_pass = (
+        time.process_time() - start,
+        sum(m.seconds / m.samples for m in (load, backbone)) * len(table),
+    )
     return {"seconds": seconds, "reference_seconds": one_pass, "ratio": seconds / one_pass}
 
 
@@ -67,8 +85,12 @@ def at_size(args: argparse.Namespace, times: int) -> dict[str, float]:
     size, splits = SETTINGS["classes"], []
     for samples in SETTINGS["samples"]:
         labels = (torch.rand(times * samples) ** 2 * size).long()
-        splits.append(TensorDataset(torch.randn(len(labels), 16) + 2 * F.one_hot(labels, 16), labels))
-    model = nn.Sequential(nn.Linear(16, SETTINGS["features"]), nn.ReLU(), nn.Linear(SETTINGS["features"], size))
+        splits.append(
+            TensorDataset(torch.randn(len(labels), 16) + 2 * F.one_hot(labels, 16), labels)
+        )
+    model = nn.Sequential(
+        nn.Linear(16, SETTINGS["features"]), nn.ReLU(), nn.Linear(SETTINGS["features"], size)
+    )
     process, done = psutil.Process(), threading.Event()
     resident = [process.memory_info().rss]
 
@@ -78,7 +100,12 @@ def at_size(args: argparse.Namespace, times: int) -> dict[str, float]:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.process_time()
-    compare(model, SelMixDataModule.from_datasets(*splits, batch_size=256), "min_recall", trainer=quiet_trainer(args))
+    compare(
+        model,
+        SelMixDataModule.from_datasets(*splits, batch_size=256),
+        "min_recall",
+        trainer=quiet_trainer(args),
+    )
     done.set()
     return {"seconds": time.process_time() - start, "peak_mb": (max(resident) - resident[0]) / 1e6}
 
@@ -88,7 +115,14 @@ def main() -> None:
     for times in (1, 10):
         row = f"{times * sum(SETTINGS['samples']):,} samples"
         cell(args, "compare_scaling", row, args.seeds[0], SETTINGS, partial(at_size, args, times))
-    cell(args, "compare_cost", "HAM10000, ResNet-18", args.seeds[0], SETTINGS, partial(ham10000, args))
+    cell(
+        args,
+        "compare_cost",
+        "HAM10000, ResNet-18",
+        args.seeds[0],
+        SETTINGS,
+        partial(ham10000, args),
+    )
 
 
 if __name__ == "__main__":

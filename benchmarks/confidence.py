@@ -16,10 +16,10 @@ from torch import Tensor
 
 from benchmarks._runs import arguments, cell
 from lightning_fax import Outputs, Scores, compare_outputs, evaluate_logits
-from lightning_fax._analysis.estimates import with_sample_size
-from lightning_fax._analysis.offsets import search_offsets
-from lightning_fax._analysis.ordering import rank_key
-from lightning_fax._analysis.reports import score_rows
+from lightning_fax._compare.offsets import search_offsets
+from lightning_fax._scoring.estimates import with_sample_size
+from lightning_fax._scoring.ordering import rank_key
+from lightning_fax._scoring.scores import score_rows
 from lightning_fax.objectives import (
     AtLeast,
     AtMost,
@@ -32,9 +32,23 @@ from lightning_fax.objectives import (
 )
 from lightning_fax.objectives._variants import with_confidence
 
-SETTINGS = {"draws": 300, "train": 200, "test": 20_000, "features": 8, "positives": 0.3, "patient_correlation": 0.8}
-METHODS = ["offsets", "balanced", "refit"]  # with two classes, logit adjustment ends at the threshold of offsets
-MAPIE_TESTS = {"mapie": "bonferroni_holm", "mapie_fixed_sequence": "fixed_sequence"}  # the first is its default
+SETTINGS = {
+    "draws": 300,
+    "train": 200,
+    "test": 20_000,
+    "features": 8,
+    "positives": 0.3,
+    "patient_correlation": 0.8,
+}
+METHODS = [
+    "offsets",
+    "balanced",
+    "refit",
+]  # with two classes, logit adjustment ends at the threshold of offsets
+MAPIE_TESTS = {
+    "mapie": "bonferroni_holm",
+    "mapie_fixed_sequence": "fixed_sequence",
+}  # the first is its default
 
 
 class Case(NamedTuple):
@@ -48,19 +62,36 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "recall": Case(Constrained(Specificity(1), [RecallAtLeast(0.85, classes=1)]), mapie=("recall", 0.85)),
-    "precision": Case(Constrained(Recall(1), [PrecisionAtLeast(0.8, classes=1)]), mapie=("precision", 0.8)),
+    "recall": Case(
+        Constrained(Specificity(1), [RecallAtLeast(0.85, classes=1)]), mapie=("recall", 0.85)
+    ),
+    "precision": Case(
+        Constrained(Recall(1), [PrecisionAtLeast(0.8, classes=1)]), mapie=("precision", 0.8)
+    ),
     "recall in 3 groups, five rows a patient": Case(
-        Constrained("accuracy", [RecallAtLeast(0.8, classes=1, groups="each")]), 3000, groups=3, per_patient=5
+        Constrained("accuracy", [RecallAtLeast(0.8, classes=1, groups="each")]),
+        3000,
+        groups=3,
+        per_patient=5,
     ),
     "specificity in 2 groups and a ceiling": Case(
         Constrained(
-            Recall(1), [AtLeast(Specificity(1), 0.85, groups="each"), AtMost(lambda joint: joint[:, 1].sum(), 0.35)]
+            Recall(1),
+            [
+                AtLeast(Specificity(1), 0.85, groups="each"),
+                AtMost(lambda joint: joint[:, 1].sum(), 0.35),
+            ],
         ),
         groups=2,
         direct=True,
     ),
-    "gap": Case(Constrained("accuracy", [GapAtMost(Recall(1), 0.15)]), 1200, 2, separations=(2.6, 1.8), direct=True),
+    "gap": Case(
+        Constrained("accuracy", [GapAtMost(Recall(1), 0.15)]),
+        1200,
+        2,
+        separations=(2.6, 1.8),
+        direct=True,
+    ),
 }
 
 
@@ -68,7 +99,9 @@ def sample(case: Case, rows: int, per_patient: int = 1) -> dict[str, Any]:
     patients, size = torch.arange(rows) // per_patient, int(SETTINGS["features"])
     labels = (torch.rand(rows) < SETTINGS["positives"]).long()[patients]
     shared = SETTINGS["patient_correlation"]
-    noise = shared**0.5 * torch.randn(rows, size)[patients] + (1 - shared) ** 0.5 * torch.randn(rows, size)
+    noise = shared**0.5 * torch.randn(rows, size)[patients] + (1 - shared) ** 0.5 * torch.randn(
+        rows, size
+    )
     groups = patients % max(case.groups, 1)
     separation = torch.tensor(case.separations)[groups % len(case.separations)]
     return {
@@ -114,16 +147,27 @@ def one_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
 def one_direct_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
     """Tune the thresholds of three models, and pick the best on the very rows that tuned them."""
     validation, test = sample(case, case.rows), sample(case, int(SETTINGS["test"]))
-    labels, rows = validation["labels"], {"groups": validation["groups"], "num_groups": case.groups}
+    labels, rows = (
+        validation["labels"],
+        {"groups": validation["groups"], "num_groups": case.groups},
+    )
     objective, tuned = with_sample_size(with_confidence(case.objective), labels, 2, **rows), []
     for _ in METHODS:
         train = sample(case, int(SETTINGS["train"]))
         model = LogisticRegression().fit(train["features"].numpy(), train["labels"].numpy())
         logits = torch.tensor(model.predict_log_proba(validation["features"].numpy()))
         offsets = search_offsets(objective, logits, labels, validation["groups"])
-        tuned.append((score_rows(objective, labels, (logits + offsets).argmax(1), 2, **rows), model, offsets))
+        tuned.append(
+            (
+                score_rows(objective, labels, (logits + offsets).argmax(1), 2, **rows),
+                model,
+                offsets,
+            )
+        )
     scores, model, offsets = max(tuned, key=lambda result: rank_key(result[0]))
-    margins = torch.tensor(model.decision_function(test["features"].numpy())) + offsets[1] - offsets[0]
+    margins = (
+        torch.tensor(model.decision_function(test["features"].numpy())) + offsets[1] - offsets[0]
+    )
     truth = evaluate_logits(margins, test["labels"], case.objective, groups=test["groups"])
     return {"pick": (not scores.violation, _all_true(truth), truth.value)}
 
@@ -137,7 +181,9 @@ def run(case: Case) -> dict[str, Any]:
     draw_once = one_direct_draw if case.direct else one_draw
     draws, summary = [draw_once(case) for _ in range(int(SETTINGS["draws"]))], {}
     for name in draws[0]:
-        claimed = [(true, value) for claims, true, value in (draw[name] for draw in draws) if claims]
+        claimed = [
+            (true, value) for claims, true, value in (draw[name] for draw in draws) if claims
+        ]
         summary[name] = {
             "claimed": len(claimed),
             "false_claims": sum(not true for true, _ in claimed),

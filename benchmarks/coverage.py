@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from benchmarks._runs import arguments, cell
-from lightning_fax._analysis.estimates import estimate, interval_of
-from lightning_fax._analysis.reports import score_rows
+from lightning_fax._scoring.estimates import estimate, interval_of
+from lightning_fax._scoring.scores import score_rows
 from lightning_fax.objectives import Constrained, GapAtMost, Objective, Recall
 from lightning_fax.objectives._constrained import as_objective
 
@@ -41,7 +41,9 @@ class Case(NamedTuple):
             return _mixed(shared, torch.randn(count, len(cells)), SETTINGS["patient_correlation"])
 
         difficulty = _mixed(noise(1), noise(remedies), SETTINGS["remedy_correlation"])
-        limits = torch.tensor([NormalDist().inv_cdf(recall) for recall in self.recalls.flatten().tolist()])
+        limits = torch.tensor(
+            [NormalDist().inv_cdf(recall) for recall in self.recalls.flatten().tolist()]
+        )
         mistaken = (labels + torch.randint(1, size, labels.shape)[patients]) % size
         rows = {"groups": cells // size, "num_groups": num_groups} if num_groups > 1 else {}
         units = patients if per_patient > 1 else None
@@ -63,13 +65,17 @@ CASES = {
     "mean recall: 100 classes of 10 rows": equal("mean_recall", 1, 100, 0.6, 10),
     "min recall: 10 equal classes of 50 rows": equal("min_recall", 1, 10, 0.7, 50),
     "min recall: 100 equal classes of 25 rows": equal("min_recall", 1, 100, 0.95, 25),
-    "min recall: one weak class of 7": Case(as_objective("min_recall"), torch.tensor([[0.4] + [0.85] * 6]), 50),
+    "min recall: one weak class of 7": Case(
+        as_objective("min_recall"), torch.tensor([[0.4] + [0.85] * 6]), 50
+    ),
     "worst group: 14 equal cells of 50 rows": equal("worst_group", 2, 7, 0.7, 50),
     "macro F1: 10 classes of 50 rows": equal("macro_f1", 1, 10, 0.7, 50),
     "gap: 2 equal groups": equal(GAP, 2, 2, 0.7, 100),
     "gap: 5 equal groups": equal(GAP, 5, 2, 0.7, 100),
     "gap: 15 points between 2 groups": Case(GAP, torch.tensor([[0.8, 0.9], [0.8, 0.75]]), 100),
-    "a user's own minimum: 10 equal classes": equal(lambda c: (c.diagonal() / c.sum(1)).min(), 1, 10, 0.7, 50),
+    "a user's own minimum: 10 equal classes": equal(
+        lambda c: (c.diagonal() / c.sum(1)).min(), 1, 10, 0.7, 50
+    ),
 }
 TIES = {
     "accuracy": equal("accuracy", 1, 2, 0.8, 250),
@@ -80,21 +86,32 @@ TIES = {
 
 def coverage(case: Case, per_patient: int) -> dict[str, float]:
     size, is_gap = case.recalls.shape[1], case.objective is GAP
-    truth = case.recalls[:, 1].max() - case.recalls[:, 1].min() if is_gap else case.objective(_scored(case))
+    truth = (
+        case.recalls[:, 1].max() - case.recalls[:, 1].min()
+        if is_gap
+        else case.objective(_scored(case))
+    )
 
     def interval(labels: Tensor, predicted: Tensor, rows: dict[str, Any]) -> Any:
         if is_gap:
-            return score_rows(case.objective, labels, predicted, size, **rows).constraints[0].interval
+            return (
+                score_rows(case.objective, labels, predicted, size, **rows).constraints[0].interval
+            )
         return interval_of(case.objective, labels, predicted, size, **rows)
 
     def summary(find: Callable[..., Any], prefix: str = "") -> dict[str, float]:
         ends = [find(*case.draw(per_patient)) for _ in range(int(SETTINGS["draws"]))]
         covered = mean(low - 1e-6 <= float(truth) <= high + 1e-6 for low, high in ends)
-        return {f"{prefix}coverage": round(covered, 4), f"{prefix}width": round(mean(b - a for a, b in ends), 4)}
+        return {
+            f"{prefix}coverage": round(covered, 4),
+            f"{prefix}width": round(mean(b - a for a, b in ends), 4),
+        }
 
     if per_patient == 1:
         return summary(interval)
-    undeclared = summary(lambda labels, found, rows: interval(labels, found, {**rows, "units": None}), "undeclared_")
+    undeclared = summary(
+        lambda labels, found, rows: interval(labels, found, {**rows, "units": None}), "undeclared_"
+    )
     return summary(interval) | undeclared
 
 
@@ -104,11 +121,24 @@ def ties(case: Case, per_patient: int) -> dict[str, float]:
     for _ in range(int(SETTINGS["draws"])):
         labels, predicted, rows = case.draw(per_patient, int(SETTINGS["remedies"]))
         methods = {str(number): found for number, found in enumerate(predicted)}
-        values = {name: score_rows(case.objective, labels, found, size).value for name, found in methods.items()}
+        values = {
+            name: score_rows(case.objective, labels, found, size).value
+            for name, found in methods.items()
+        }
         best, unpicked = max(values, key=values.__getitem__), mean(values.values())
-        found = estimate(case.objective, labels, methods, size, best=best, eligible=list(methods), **rows)
-        results.append((len(found.tied) == len(methods) - 1, values[best] - unpicked, found.estimate - unpicked))
-    columns = zip(("all_tied", "best_flatters", "estimate_flatters"), zip(*results, strict=True), strict=True)
+        found = estimate(
+            case.objective, labels, methods, size, best=best, eligible=list(methods), **rows
+        )
+        results.append(
+            (
+                len(found.tied) == len(methods) - 1,
+                values[best] - unpicked,
+                found.estimate - unpicked,
+            )
+        )
+    columns = zip(
+        ("all_tied", "best_flatters", "estimate_flatters"), zip(*results, strict=True), strict=True
+    )
     return {name: round(mean(column), 4) for name, column in columns}
 
 
@@ -121,9 +151,23 @@ def main() -> None:
     for seed in args.seeds:
         for rows, per_patient in PATIENTS.items():
             for name, case in CASES.items():
-                cell(args, "coverage", f"{name} | {rows}", seed, SETTINGS, partial(coverage, case, per_patient))
+                cell(
+                    args,
+                    "coverage",
+                    f"{name} | {rows}",
+                    seed,
+                    SETTINGS,
+                    partial(coverage, case, per_patient),
+                )
             for name, case in TIES.items():
-                cell(args, "ties", f"{name}, {rows}", seed, SETTINGS, partial(ties, case, per_patient))
+                cell(
+                    args,
+                    "ties",
+                    f"{name}, {rows}",
+                    seed,
+                    SETTINGS,
+                    partial(ties, case, per_patient),
+                )
 
 
 if __name__ == "__main__":

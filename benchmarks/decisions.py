@@ -27,13 +27,18 @@ OBJECTIVES = {
 def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
     """The expected calibration error of the likeliest class, in bins of equal width. It shares no code with ours."""
     stated, classes = (part.numpy() for part in probabilities.max(1))
-    gaps = np.histogram(stated, SETTINGS["bins"], (0, 1), weights=stated - (classes == labels.numpy()))[0]
+    gaps = np.histogram(
+        stated, SETTINGS["bins"], (0, 1), weights=stated - (classes == labels.numpy())
+    )[0]
     return float(np.abs(gaps).sum() / len(labels))
 
 
 def outputs_of(task: Task, seed: int) -> dict[str, Outputs]:
     head = first_stage(task.train, seed).requires_grad_(False)
-    splits, units = {"train": task.train, "validation": task.validation, "test": task.test}, task.keep_together or {}
+    splits, units = (
+        {"train": task.train, "validation": task.validation, "test": task.test},
+        task.keep_together or {},
+    )
     return {
         name: Outputs(
             split.labels,
@@ -49,14 +54,19 @@ def calibration(name: str, task: Task, seed: int) -> dict[str, Any]:
     given = outputs_of(task, seed)
     validation, test = given["validation"], given["test"]
     found = compare_outputs(**given, objective=OBJECTIVES[name], class_names=task.classes)
-    fit = minimize_scalar(lambda log: float(F.cross_entropy(validation.logits * np.exp(log), validation.labels)))
+    fit = minimize_scalar(
+        lambda log: float(F.cross_entropy(validation.logits * np.exp(log), validation.labels))
+    )
     return {
         "untouched": calibration_error(test.logits.softmax(1), test.labels),
         "temperature": calibration_error((test.logits * np.exp(fit.x)).softmax(1), test.labels),
         "pick": found.best,
-        "pick_softmax": calibration_error(found._outcome.best_scores("test").softmax(1), test.labels),
+        "pick_softmax": calibration_error(
+            found._outcome.best_scores("test").softmax(1), test.labels
+        ),
         "rules": {
-            method: calibration_error(found.rule(method)(test).probabilities, test.labels) for method in found.test
+            method: calibration_error(found.rule(method)(test).probabilities, test.labels)
+            for method in found.test
         },
     }
 
@@ -64,7 +74,9 @@ def calibration(name: str, task: Task, seed: int) -> dict[str, Any]:
 def referral(name: str, task: Task, seed: int) -> dict[str, Any]:
     given, methods = outputs_of(task, seed), ["offsets", "refit"]
     options = {"objective": OBJECTIVES[name], "class_names": task.classes, "methods": methods}
-    found, without = (compare_outputs(**given, **options, refer=share) for share in (SETTINGS["refer"], 0))
+    found, without = (
+        compare_outputs(**given, **options, refer=share) for share in (SETTINGS["refer"], 0)
+    )
     kept = found.test[found.best]
     return {
         "referred": float(found.rule()(given["test"]).referred.to(torch.float64).mean()),

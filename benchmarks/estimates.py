@@ -15,14 +15,28 @@ SETTINGS = {**_numbers.SETTINGS[100], "validation_kept": 25}
 def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     head, splits = _numbers.trained(args, 100, seed)
     train, validation, test = (Split(split.features, split.labels) for split in splits)
-    validation = Split(*(field[:: SETTINGS["validation"] // SETTINGS["validation_kept"]] for field in validation[:2]))
-    return compared(args, Task(train, validation, test, [f"{n:02}" for n in range(100)]), head, "mean_recall")
+    validation = Split(
+        *(
+            field[:: SETTINGS["validation"] // SETTINGS["validation_kept"]]
+            for field in validation[:2]
+        )
+    )
+    return compared(
+        args, Task(train, validation, test, [f"{n:02}" for n in range(100)]), head, "mean_recall"
+    )
 
 
 def main() -> None:
     args = arguments(__doc__, seeds=range(10, 13))
     for seed in args.seeds:
-        cell(args, "estimates", "100 classes: mean recall | compare", seed, SETTINGS, partial(run, args, seed))
+        cell(
+            args,
+            "estimates",
+            "100 classes: mean recall | compare",
+            seed,
+            SETTINGS,
+            partial(run, args, seed),
+        )
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from benchmarks import _timing
 from benchmarks._runs import arguments, cell
 from benchmarks._timing import compared
 from lightning_fax import objectives
-from lightning_fax._analysis.offsets import search_offsets
-from lightning_fax._analysis.reports import score
+from lightning_fax._compare.offsets import search_offsets
+from lightning_fax._scoring.scores import score
 from lightning_fax.functional import gain_matrix
 
 BETA = 0.8
@@ -20,7 +20,11 @@ timed = partial(_timing.timed, clock=time.process_time)
 
 def problem(size: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     counts = torch.randint(0, 3, (size, size)) + 20 * torch.eye(size, dtype=torch.long)
-    return counts, torch.randn(size, width, dtype=dtype), torch.randn(size, width, dtype=dtype) * 3 / width**0.5
+    return (
+        counts,
+        torch.randn(size, width, dtype=dtype),
+        torch.randn(size, width, dtype=dtype) * 3 / width**0.5,
+    )
 
 
 def literal(counts: Tensor, prototypes: Tensor, weight: Tensor) -> Tensor:
@@ -45,14 +49,18 @@ def against_literal(size: int) -> dict[str, float]:
         lambda: timed(lambda: found.append(literal(*tensors))),
         turns=1 if size > 100 else 3,
     )
-    torch.testing.assert_close(closed(), found[0], rtol=1e-3, atol=1e-4 * float(found[0].abs().max()))
+    torch.testing.assert_close(
+        closed(), found[0], rtol=1e-3, atol=1e-4 * float(found[0].abs().max())
+    )
     return times
 
 
 def against_products(dtype: torch.dtype) -> dict[str, float]:
     tensors, square = problem(1000, 2048, dtype), torch.randn(1000, 1000, dtype=dtype)
     return compared(
-        lambda: timed(lambda: gain_matrix("min_recall", *tensors)), lambda: timed(lambda: square @ square), 9
+        lambda: timed(lambda: gain_matrix("min_recall", *tensors)),
+        lambda: timed(lambda: square @ square),
+        9,
     )
 
 
@@ -66,7 +74,9 @@ def cells_against_classes(groups: int) -> dict[str, float]:
     counts, prototypes, weight = problem(1000, 512, torch.float32)
     cells = torch.stack([problem(1000 // groups, 1, torch.float32)[0] for _ in range(groups)])
     return compared(
-        lambda: timed(partial(one_round, objectives.WorstGroup(), cells, weight[: 1000 // groups])),
+        lambda: timed(
+            partial(one_round, objectives.WorstGroup(), cells, weight[: 1000 // groups])
+        ),
         lambda: timed(partial(one_round, objectives.MinRecall(), counts, weight)),
         5,
     )
@@ -75,20 +85,41 @@ def cells_against_classes(groups: int) -> dict[str, float]:
 def offsets_cost(size: int) -> dict[str, float]:
     labels = torch.arange(5000) % size
     logits = torch.randn(5000, size) + 3 * torch.eye(size)[labels] - torch.linspace(0, 2, size)
-    return {"seconds": min(timed(lambda: search_offsets(objectives.MeanRecall(), logits, labels))[0] for _ in range(2))}
+    return {
+        "seconds": min(
+            timed(lambda: search_offsets(objectives.MeanRecall(), logits, labels))[0]
+            for _ in range(2)
+        )
+    }
 
 
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
     for size in (10, 100, 300):
         row = f"{size} classes, against the literal sum"
-        cell(args, "gain_cost", row, args.seeds[0], {"features": 64}, partial(against_literal, size))
+        cell(
+            args, "gain_cost", row, args.seeds[0], {"features": 64}, partial(against_literal, size)
+        )
     for name in ("float32", "float64"):
         row = f"1,000 classes, {name}, against one matrix product"
-        cell(args, "gain_cost", row, args.seeds[0], {"features": 2048}, partial(against_products, getattr(torch, name)))
+        cell(
+            args,
+            "gain_cost",
+            row,
+            args.seeds[0],
+            {"features": 2048},
+            partial(against_products, getattr(torch, name)),
+        )
     for groups in (2, 20, 500):
         row = f"{groups} groups of {1000 // groups} classes"
-        cell(args, "gain_cost", row, args.seeds[0], {"features": 512}, partial(cells_against_classes, groups))
+        cell(
+            args,
+            "gain_cost",
+            row,
+            args.seeds[0],
+            {"features": 512},
+            partial(cells_against_classes, groups),
+        )
     for size in (2, 10, 100, 1000):
         cell(
             args,

@@ -36,30 +36,48 @@ def fairlearn(peers: Peers, seed: int) -> dict[str, Logits]:
     from fairlearn.reductions import EqualizedOdds, ErrorRate, ExponentiatedGradient
 
     train, validation, test = peers.task.train, peers.task.validation, peers.task.test
-    features, labels, share = peers.scaled(train), train.labels.numpy(), float(train.labels.float().mean())
+    features, labels, share = (
+        peers.scaled(train),
+        train.labels.numpy(),
+        float(train.labels.float().mean()),
+    )
     model = LogisticRegression(C=0.01, max_iter=200)
-    reduction = ExponentiatedGradient(model, EqualizedOdds(), objective=ErrorRate(costs={"fp": share, "fn": 1 - share}))
+    reduction = ExponentiatedGradient(
+        model, EqualizedOdds(), objective=ErrorRate(costs={"fp": share, "fn": 1 - share})
+    )
     reduction.fit(features, labels, sensitive_features=train.groups.numpy())
     thresholds = ThresholdOptimizer(
         estimator=model.fit(features.astype(float), labels),
         constraints="equalized_odds",
         objective="balanced_accuracy_score",
         prefit=True,
-    ).fit(peers.scaled(validation), validation.labels.numpy(), sensitive_features=validation.groups.numpy())
+    ).fit(
+        peers.scaled(validation),
+        validation.labels.numpy(),
+        sensitive_features=validation.groups.numpy(),
+    )
     predictors = {
-        "ExponentiatedGradient": lambda split: reduction.predict(peers.scaled(split), random_state=seed),
+        "ExponentiatedGradient": lambda split: reduction.predict(
+            peers.scaled(split), random_state=seed
+        ),
         "ThresholdOptimizer": lambda split: thresholds.predict(
             peers.scaled(split), sensitive_features=split.groups.numpy(), random_state=seed
         ),
     }
     return {
-        name: Logits(*(torch.eye(2)[torch.tensor(predict(split)).long()] for split in (validation, test)))
+        name: Logits(
+            *(torch.eye(2)[torch.tensor(predict(split)).long()] for split in (validation, test))
+        )
         for name, predict in predictors.items()
     }
 
 
 def baselines(name: str, task: Task, seed: int) -> dict[str, Any]:
-    peers, judge, strata = Peers(task, seed), Judge(task, SETTINGS["objective"]), cells(task, task.train)
+    peers, judge, strata = (
+        Peers(task, seed),
+        Judge(task, SETTINGS["objective"]),
+        cells(task, task.train),
+    )
     found = {
         "plain": peers.plain,
         "group-balanced sampling": peers.of_head(first_stage(task.train, seed, balanced=strata)),
@@ -73,7 +91,10 @@ def baselines(name: str, task: Task, seed: int) -> dict[str, Any]:
 def ours(args: argparse.Namespace, task: Task, seed: int) -> dict[str, Any]:
     head, objective = first_stage(task.train, seed), SETTINGS["objective"]
     tuned = Peers(task, seed).of_head(fine_tuned(args, task, head, objective)[0])
-    return {"fine_tune_head": Judge(task, objective).result(tuned), **compared(args, task, head, objective)}
+    return {
+        "fine_tune_head": Judge(task, objective).result(tuned),
+        **compared(args, task, head, objective),
+    }
 
 
 def main() -> None:
@@ -81,8 +102,22 @@ def main() -> None:
     for seed in args.seeds:
         for name in ("Adult", "HAM10000, melanoma", "Two sites"):
             task = TASKS[name](args, seed)
-            cell(args, "groups", f"{name} | baselines", seed, SETTINGS, partial(baselines, name, task, seed))
-            cell(args, "groups", f"{name} | compare", seed, SETTINGS, partial(ours, args, task, seed))
+            cell(
+                args,
+                "groups",
+                f"{name} | baselines",
+                seed,
+                SETTINGS,
+                partial(baselines, name, task, seed),
+            )
+            cell(
+                args,
+                "groups",
+                f"{name} | compare",
+                seed,
+                SETTINGS,
+                partial(ours, args, task, seed),
+            )
 
 
 if __name__ == "__main__":

@@ -16,14 +16,28 @@ from benchmarks._runs import arguments, cell
 
 CONFIG = Path(__file__).parent.parent / "configs/ham10000.yaml"
 PLAIN = "runs/ham10000/plain.ckpt"
-OPTIONS = ["--objective", "mean_recall", "--require", "recall[melanoma]>=0.8", "--confidence", "0.95"]
+OPTIONS = [
+    "--objective",
+    "mean_recall",
+    "--require",
+    "recall[melanoma]>=0.8",
+    "--confidence",
+    "0.95",
+]
 _NOT_MET = 3
 
 
 def command(args: argparse.Namespace, seed: int, *words: str) -> None:
     """The seed draws the split and the training."""
     data = Path(args.data, "ham10000").resolve()
-    settings = ["--data.images", data / "images", "--data.table", data / "HAM10000_metadata.csv", "--data.seed", seed]
+    settings = [
+        "--data.images",
+        data / "images",
+        "--data.table",
+        data / "HAM10000_metadata.csv",
+        "--data.seed",
+        seed,
+    ]
     settings += ["--seed_everything", seed, "--trainer.accelerator", args.accelerator]
     line = [sys.executable, "-m", "lightning_fax", *words, "--config", CONFIG, *settings]
     done = subprocess.run(list(map(str, line)), cwd=args.work / f"seed-{seed}")
@@ -35,16 +49,33 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     (folder := args.work / f"seed-{seed}").mkdir(parents=True, exist_ok=True)
     if not (folder / PLAIN).exists():
         command(args, seed, "fit")
-    command(args, seed, "compare", "--ckpt_path", PLAIN, *OPTIONS, "--thumbnails", "false", "--save", "tuned.ckpt")
+    command(
+        args,
+        seed,
+        "compare",
+        "--ckpt_path",
+        PLAIN,
+        *OPTIONS,
+        "--thumbnails",
+        "false",
+        "--save",
+        "tuned.ckpt",
+    )
     page = (folder / "report.html").read_text("utf-8")
     (summary,) = re.findall(r'<p class="summary">(.*?)</p>', page)
     (classes,) = re.findall(r'<section id="classes">(.*?)</section>', page)
-    rows = [re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row) for row in re.findall(r"<tr>(.*?)</tr>", classes)[1:]]
+    rows = [
+        re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row)
+        for row in re.findall(r"<tr>(.*?)</tr>", classes)[1:]
+    ]
     cells = [[re.sub(r"<.*?>|,", "", text) for text in row[:4]] for row in rows]
     return {
         "remedy": summary.split()[1],
         "summary": html.unescape(summary),
-        "classes": {name: {"samples": int(n), "before": float(a), "after": float(b)} for name, n, a, b in cells},
+        "classes": {
+            name: {"samples": int(n), "before": float(a), "after": float(b)}
+            for name, n, a, b in cells
+        },
     }
 
 

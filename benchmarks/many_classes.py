@@ -23,14 +23,23 @@ def run(args: argparse.Namespace) -> dict[str, float]:
     wrapped = SelMixDataModule.from_datasets(data, data, batch_size=128, steps_per_epoch=5)
     selmix = SelMixFineTune("mean_recall", lr=0.1, offsets=False, verbose=False)
     trainer = quiet_trainer(args, max_epochs=rounds, callbacks=selmix)
-    (seconds,) = timed(lambda: trainer.fit(Classifier(nn.Linear(width, classes)), wrapped), time.process_time)
+    (seconds,) = timed(
+        lambda: trainer.fit(Classifier(nn.Linear(width, classes)), wrapped), time.process_time
+    )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {"peak_gb": peak / 1e9, "seconds_a_round": seconds / (rounds + 1)}
 
 
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
-    cell(args, "many_classes", "8,142 classes, 2,048 features", args.seeds[0], SETTINGS, partial(run, args))
+    cell(
+        args,
+        "many_classes",
+        "8,142 classes, 2,048 features",
+        args.seeds[0],
+        SETTINGS,
+        partial(run, args),
+    )
 
 
 if __name__ == "__main__":

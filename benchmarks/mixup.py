@@ -33,13 +33,22 @@ def run(args: argparse.Namespace, row: str) -> dict[str, float]:
     make_focus, schedule = ROWS[row]
     cifar = long_tailed_cifar(args, val_size=SETTINGS["train_size"])
     training = dataclasses.replace(cifar.val_set, transform=cifar.train_set.transform)
-    data = FaXDataModule.from_loaders(DataLoader(training, SETTINGS["batch_size"], shuffle=True), focus=make_focus(10))
-    model = Classifier(SmallConvNet(stride=2), lr=SETTINGS["lr"], milestones=SETTINGS["milestones"])
+    data = FaXDataModule.from_loaders(
+        DataLoader(training, SETTINGS["batch_size"], shuffle=True), focus=make_focus(10)
+    )
+    model = Classifier(
+        SmallConvNet(stride=2), lr=SETTINGS["lr"], milestones=SETTINGS["milestones"]
+    )
     trainer = quiet_trainer(
-        args, max_epochs=SETTINGS["epochs"], callbacks=[AlphaScheduler(schedule)], limit_val_batches=0
+        args,
+        max_epochs=SETTINGS["epochs"],
+        callbacks=[AlphaScheduler(schedule)],
+        limit_val_batches=0,
     )
     trainer.fit(model, data)
-    return {"accuracy": evaluate(model, cifar.test_dataloader(), "accuracy", trainer=trainer).value}
+    return {
+        "accuracy": evaluate(model, cifar.test_dataloader(), "accuracy", trainer=trainer).value
+    }
 
 
 def main() -> None:

@@ -14,9 +14,14 @@ from benchmarks._ours import compared
 from benchmarks._peers import Judge, Logits, Peers
 from benchmarks._real_tasks import Split, Task
 from benchmarks._runs import arguments, cell
-from lightning_fax._analysis.folds import FOLDS, dealing_order
+from lightning_fax._data.folds import FOLDS, dealing_order
 
-SETTINGS = {"labels": 120, "objective": "mean_recall", "cs": (1e-4, 1e-3, 1e-2, 0.1, 1.0), "adult_training": 6000}
+SETTINGS = {
+    "labels": 120,
+    "objective": "mean_recall",
+    "cs": (1e-4, 1e-3, 1e-2, 0.1, 1.0),
+    "adult_training": 6000,
+}
 
 
 def _task(train: Split, new: Split, classes: list[str]) -> Task:
@@ -42,7 +47,9 @@ def biopsied_nevi(args: argparse.Namespace) -> Task:
     )
     is_old = (torch.rand(len(table)) < 0.5)[data["lesions"]]
     parts = (followed | (melanoma & is_old), (biopsied | (melanoma & ~is_old)) & first)
-    return _task(*(Split(data["features"][rows], melanoma[rows].long()) for rows in parts), ["nv", "mel"])
+    return _task(
+        *(Split(data["features"][rows], melanoma[rows].long()) for rows in parts), ["nv", "mel"]
+    )
 
 
 def self_employed(args: argparse.Namespace) -> Task:
@@ -53,7 +60,10 @@ def self_employed(args: argparse.Namespace) -> Task:
         for name in ("Private", "Self-emp-not-inc")
     )
     private = private[torch.randperm(len(private))[: SETTINGS["adult_training"]]]
-    return _task(*(Split(data["features"][rows], data["labels"][rows]) for rows in (private, own)), data["classes"])
+    return _task(
+        *(Split(data["features"][rows], data["labels"][rows]) for rows in (private, own)),
+        data["classes"],
+    )
 
 
 def regression(peers: Peers, with_training: bool) -> Logits:
@@ -70,14 +80,17 @@ def regression(peers: Peers, with_training: bool) -> Logits:
 
     def loss(c: float) -> float:
         return sum(
-            float(F.cross_entropy(found[c].validation[rows], new.labels[rows], weights)) for rows, found in paths
+            float(F.cross_entropy(found[c].validation[rows], new.labels[rows], weights))
+            for rows, found in paths
         )
 
     c = min(SETTINGS["cs"], key=loss)
     return path(folds >= 0, [c])[c]
 
 
-def run(args: argparse.Namespace, draw: Callable[[argparse.Namespace], Task], seed: int) -> dict[str, Any]:
+def run(
+    args: argparse.Namespace, draw: Callable[[argparse.Namespace], Task], seed: int
+) -> dict[str, Any]:
     peers = Peers(task := draw(args), seed)
     judge = Judge(task, SETTINGS["objective"])
     return {

@@ -32,31 +32,60 @@ WAYS = {
 def splits_of(args: argparse.Namespace, seed: int) -> list[dict[str, Any]]:
     """Return training, validation and test data, with TF-IDF features and a logistic regression's logits."""
     table = pd.read_csv(Path(args.data, "hatexplain.csv.gz"), keep_default_na=False)
-    flags, labels = table.targets.str.get_dummies("|")[TARGETS], (table.label != "normal").to_numpy(int)
+    flags, labels = (
+        table.targets.str.get_dummies("|")[TARGETS],
+        (table.label != "normal").to_numpy(int),
+    )
     ends = (np.cumsum(SETTINGS["shares"])[:2] * len(table)).astype(int)
     parts = np.split(np.random.default_rng(seed).permutation(len(table)), ends)
-    words = TfidfVectorizer(min_df=2, sublinear_tf=True).fit(table.text.iloc[parts[0]]).transform(table.text)
-    features = TruncatedSVD(SETTINGS["dimensions"], random_state=seed).fit(words[parts[0]]).transform(words)
+    words = (
+        TfidfVectorizer(min_df=2, sublinear_tf=True)
+        .fit(table.text.iloc[parts[0]])
+        .transform(table.text)
+    )
+    features = (
+        TruncatedSVD(SETTINGS["dimensions"], random_state=seed)
+        .fit(words[parts[0]])
+        .transform(words)
+    )
     features /= features[parts[0]].std()
-    logits = LogisticRegression(C=0.03).fit(features[parts[0]], labels[parts[0]]).decision_function(features)
+    logits = (
+        LogisticRegression(C=0.03)
+        .fit(features[parts[0]], labels[parts[0]])
+        .decision_function(features)
+    )
     return [
-        {"labels": labels[rows], "logits": logits[rows], "features": features[rows], "groups": flags.iloc[rows]}
+        {
+            "labels": labels[rows],
+            "logits": logits[rows],
+            "features": features[rows],
+            "groups": flags.iloc[rows],
+        }
         for rows in parts
     ]
 
 
-def run(splits: list[dict[str, Any]], objective: str, options: dict[str, Any] | None) -> dict[str, Any]:
+def run(
+    splits: list[dict[str, Any]], objective: str, options: dict[str, Any] | None
+) -> dict[str, Any]:
     train, validation, test = (
-        Outputs(**{**split, **({"groups": None} if options is None else options)}) for split in splits
+        Outputs(**{**split, **({"groups": None} if options is None else options)})
+        for split in splits
     )
     found, rows = compare_outputs(validation, objective, train=train, test=test), splits[2]
 
     def on_test(method: str) -> dict[str, float]:
         rule = found.rule(method)
         margins = torch.as_tensor(rule(torch.tensor(rows[rule.takes]).float()).classes) - 0.5
-        scores = evaluate_logits(margins, rows["labels"], "worst_group", groups=rows["groups"], overlapping_groups=True)
+        scores = evaluate_logits(
+            margins, rows["labels"], "worst_group", groups=rows["groups"], overlapping_groups=True
+        )
         by_target = mean(float(group.recall.mean()) for group in scores.groups.values())
-        return {"worst": round(scores.value, 4), "mean": round(by_target, 4), "accuracy": round(scores.accuracy, 4)}
+        return {
+            "worst": round(scores.value, 4),
+            "mean": round(by_target, 4),
+            "accuracy": round(scores.accuracy, 4),
+        }
 
     groups = len(found.validation[found.best].groups)
     summary = {"pick": found.best, "groups": groups, "estimate": round(found.estimate, 4)}

@@ -20,7 +20,9 @@ def main() -> None:
     args = arguments(__doc__)
     for seed in args.seeds:
         for row in ("RandomColor, mixing", "RandomColor, constant 0"):
-            cell(args, "random_color", row, seed, SETTINGS, partial(run, args, row, seed, SETTINGS))
+            cell(
+                args, "random_color", row, seed, SETTINGS, partial(run, args, row, seed, SETTINGS)
+            )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def objectives_of(name: str, task: Task) -> dict[str, Any]:
     constrained = {
         "HAM10000": {"accuracy, melanoma recall 0.9": floor("mel")},
         "Banking77": {"accuracy, five rarest recalls 0.9": floor(rarest)},
-        "Adult": {"recall, precision 0.9": Constrained(Recall(1), [PrecisionAtLeast(0.9, classes=1)])},
+        "Adult": {
+            "recall, precision 0.9": Constrained(Recall(1), [PrecisionAtLeast(0.9, classes=1)])
+        },
         "CIFAR-10": {"accuracy, truck recall 0.9": floor("truck")},
     }
     mean = {"macro F1": "macro_f1"} if name == "Banking77" else {"mean recall": "mean_recall"}
@@ -47,7 +49,9 @@ def baselines(peers: Peers, objective: Any) -> dict[str, Any]:
         "class weights, all rows": peers.refitted(c).shifted(offsets[c] * has_floors),
     }
     if len(peers.task.classes) == 2:
-        found["tuned threshold"] = judge.best(peers.tuned_threshold(judge, c) for c in (0.01, 0.1, 1.0))
+        found["tuned threshold"] = judge.best(
+            peers.tuned_threshold(judge, c) for c in (0.01, 0.1, 1.0)
+        )
     return {name: judge.result(logits) for name, logits in found.items()}
 
 
@@ -62,8 +66,22 @@ def main() -> None:
             peers = Peers(task := without_groups(TASKS[name](args, seed)), seed)
             for title, objective in objectives_of(name, task).items():
                 row = f"{name}: {title}"
-                cell(args, "remedies", f"{row} | baselines", seed, SETTINGS, partial(baselines, peers, objective))
-                cell(args, "remedies", f"{row} | compare", seed, SETTINGS, partial(ours, args, peers, objective))
+                cell(
+                    args,
+                    "remedies",
+                    f"{row} | baselines",
+                    seed,
+                    SETTINGS,
+                    partial(baselines, peers, objective),
+                )
+                cell(
+                    args,
+                    "remedies",
+                    f"{row} | compare",
+                    seed,
+                    SETTINGS,
+                    partial(ours, args, peers, objective),
+                )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,10 @@ def run(args: argparse.Namespace, seed: int, mirror: bool) -> dict[str, float]:
     with warnings.catch_warnings(action="ignore"):
         fine_tune_head(models["fine_tune_head"], task.wrapped(), "accuracy", **options)
     compare(model, task.wrapped(), "accuracy", **options).apply(models["compare"])
-    return {name: evaluate(m, task.data.test_dataloader(), "accuracy", **options).value for name, m in models.items()}
+    return {
+        name: evaluate(m, task.data.test_dataloader(), "accuracy", **options).value
+        for name, m in models.items()
+    }
 
 
 def main() -> None:

@@ -12,7 +12,13 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 
 from benchmarks._runs import arguments, cell, quiet_trainer
 from benchmarks._timing import compared, timed
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, fine_tune_head
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    SelMixFineTune,
+    fine_tune_head,
+)
 from lightning_fax.recipes import Classifier
 
 SETTINGS = {"network": "MLP 32-64-10", "rows": 256}
@@ -29,7 +35,9 @@ def model() -> Classifier:
 
 def pairs(data: Dataset) -> SelMixDataModule:
     """``data`` serves as the training set, the validation set and the pool."""
-    return SelMixDataModule.from_datasets(data, data, unlabeled=data, batch_size=SETTINGS["rows"], steps_per_epoch=5)
+    return SelMixDataModule.from_datasets(
+        data, data, unlabeled=data, batch_size=SETTINGS["rows"], steps_per_epoch=5
+    )
 
 
 def with_callback(args: argparse.Namespace, data: Dataset, rounds: int = 2) -> SelMixFineTune:
@@ -48,13 +56,17 @@ def with_fax(args: argparse.Namespace, data: Dataset) -> None:
 
 
 def tenfold(run: Callable[[Dataset], Any]) -> dict[str, float]:
-    return compared(*(partial(timed, partial(run, samples(size))) for size in (200_000, 20_000)), turns=3)
+    return compared(
+        *(partial(timed, partial(run, samples(size))) for size in (200_000, 20_000)), turns=3
+    )
 
 
 def state_size(args: argparse.Namespace, size: int, rounds: int) -> dict[str, int]:
     """Pickle the callback itself, so that whatever it holds on to counts, whether checkpoints store it or not."""
     callback, data = SelMixFineTune("min_recall", verbose=False), samples(1000)
-    wrapped = SelMixDataModule.from_datasets(data, samples(size), batch_size=SETTINGS["rows"], steps_per_epoch=2)
+    wrapped = SelMixDataModule.from_datasets(
+        data, samples(size), batch_size=SETTINGS["rows"], steps_per_epoch=2
+    )
     quiet_trainer(args, max_epochs=rounds, callbacks=callback).fit(model(), wrapped)
     return {"bytes": len(pickle.dumps(callback))}
 
@@ -104,11 +116,17 @@ def find_labels(make: Callable[[Any], Dataset]) -> dict[str, float]:
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
     store = partial(cell, args, seed=args.seeds[0], settings=SETTINGS)
-    for row, run in {"FaX": with_fax, "SelMixFineTune": with_callback, "fine_tune_head": with_cache}.items():
+    for row, run in {
+        "FaX": with_fax,
+        "SelMixFineTune": with_callback,
+        "fine_tune_head": with_cache,
+    }.items():
         store("tenfold", row, run=partial(tenfold, partial(run, args)))
     for size, rounds in ((1000, 5), (100_000, 5), (1000, 105)):
         store(
-            "state_size", f"{size:,} validation samples, {rounds} rounds", run=partial(state_size, args, size, rounds)
+            "state_size",
+            f"{size:,} validation samples, {rounds} rounds",
+            run=partial(state_size, args, size, rounds),
         )
     for row, make in DATA_SETS.items():
         store("labels", row, run=partial(find_labels, make))

@@ -53,16 +53,34 @@ class Network(nn.Sequential):
 
     def __init__(self, num_classes: int = 10) -> None:
         layers: list[nn.Module] = []
-        for inputs, outputs, stride in [(3, 16, 2), (16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)]:
-            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes))
+        for inputs, outputs, stride in [
+            (3, 16, 2),
+            (16, 32, 2),
+            (32, 32, 1),
+            (32, 64, 2),
+            (64, 64, 1),
+        ]:
+            layers += [
+                nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(True),
+            ]
+        super().__init__(
+            *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes)
+        )
         self.to(memory_format=torch.channels_last)
 
 
 def data_files(args: argparse.Namespace) -> dict[str, str]:
     """Use `cifar10-lt-train.npz` and `cifar10-test.npz` where the data folder has them, and download otherwise."""
-    files = {"train_file": Path(args.data, "cifar10-lt-train.npz"), "test_file": Path(args.data, "cifar10-test.npz")}
-    return {"root": args.data, **{name: str(path) for name, path in files.items() if path.exists()}}
+    files = {
+        "train_file": Path(args.data, "cifar10-lt-train.npz"),
+        "test_file": Path(args.data, "cifar10-test.npz"),
+    }
+    return {
+        "root": args.data,
+        **{name: str(path) for name, path in files.items() if path.exists()},
+    }
 
 
 def configured(args: argparse.Namespace, config: str, changes: dict[str, Any]) -> FaXCLI:
@@ -78,18 +96,32 @@ def configured(args: argparse.Namespace, config: str, changes: dict[str, Any]) -
         "trainer.enable_model_summary": False,
         **changes,
     }
-    flags = [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
-    return FaXCLI(run=False, save_config_callback=None, args=["--config", str(CONFIGS / f"{config}.yaml"), *flags])
+    flags = [
+        f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in settings.items()
+    ]
+    return FaXCLI(
+        run=False,
+        save_config_callback=None,
+        args=["--config", str(CONFIGS / f"{config}.yaml"), *flags],
+    )
 
 
 def first_stage(args: argparse.Namespace) -> Path:
     """Return the checkpoint of FixMatch with logit adjustment. It is trained once, and serves every seed."""
     path = args.work / f"fixmatch-{FIRST_STAGE['steps']}.ckpt"
     if not path.exists():
-        saving = {"dirpath": str(args.work), "filename": "fixmatch-unfinished", "enable_version_counter": False}
+        saving = {
+            "dirpath": str(args.work),
+            "filename": "fixmatch-unfinished",
+            "enable_version_counter": False,
+        }
         callbacks = [
             {"class_path": "EMAWeightAveraging", "init_args": {"decay": FIRST_STAGE["ema_decay"]}},
-            {"class_path": "ModelCheckpoint", "init_args": {**saving, "save_on_train_epoch_end": True}},
+            {
+                "class_path": "ModelCheckpoint",
+                "init_args": {**saving, "save_on_train_epoch_end": True},
+            },
         ]
         changes = {"trainer.max_steps": FIRST_STAGE["steps"], "trainer.callbacks": callbacks}
         cli = configured(args, "first_stage", changes)
@@ -98,7 +130,9 @@ def first_stage(args: argparse.Namespace) -> Path:
     return path
 
 
-def second_stage(args: argparse.Namespace, objective: str, seed: int, changes: dict[str, Any]) -> FaXCLI:
+def second_stage(
+    args: argparse.Namespace, objective: str, seed: int, changes: dict[str, Any]
+) -> FaXCLI:
     settings = {
         "seed_everything": seed,
         "selmix.init_from": str(first_stage(args)),
@@ -112,7 +146,9 @@ def second_stage(args: argparse.Namespace, objective: str, seed: int, changes: d
 def pool_labels(args: argparse.Namespace) -> Tensor:
     """Return the true labels of the pool, which the DataModule keeps to itself."""
     labels = LongTailedCIFAR(**data_files(args))._load(train=True)[1]
-    return labels[split_by_class(labels, [tail_sizes(1500, 100, 10), tail_sizes(3000, 100, 10)], seed=0)[1]]
+    return labels[
+        split_by_class(labels, [tail_sizes(1500, 100, 10), tail_sizes(3000, 100, 10)], seed=0)[1]
+    ]
 
 
 class Oracle:
@@ -129,14 +165,22 @@ class Oracle:
 
 def recalls(recall: Tensor) -> dict[str, Any]:
     by_class = [round(value, 4) for value in recall.tolist()]
-    return {"mean_recall": float(recall.mean()), "min_recall": float(recall.min()), "recall": by_class}
+    return {
+        "mean_recall": float(recall.mean()),
+        "min_recall": float(recall.min()),
+        "recall": by_class,
+    }
 
 
-def fine_tuned(args: argparse.Namespace, objective: str, seed: int, changes: dict[str, Any]) -> dict[str, Any]:
+def fine_tuned(
+    args: argparse.Namespace, objective: str, seed: int, changes: dict[str, Any]
+) -> dict[str, Any]:
     changes, truth = dict(changes), pool_labels(args)
     oracle = changes.pop("true_pool_labels", False)
     cli = second_stage(args, objective, seed, changes)
-    selmix = next(callback for callback in cli.trainer.callbacks if isinstance(callback, SelMixFineTune))
+    selmix = next(
+        callback for callback in cli.trainer.callbacks if isinstance(callback, SelMixFineTune)
+    )
     if oracle:
         selmix._forward = Oracle(truth)
     cli.trainer.fit(cli.model, cli.datamodule)
@@ -180,7 +224,9 @@ def rarest_classes(args: argparse.Namespace) -> dict[str, Any]:
 def baseline(args: argparse.Namespace, objective: str, method: str) -> dict[str, Any]:
     """Score one of the simple remedies of ``compare`` on the first stage's model."""
     cli = before_fine_tuning(args)
-    found = compare(cli.model, cli.datamodule, objective, methods=[method], trainer=quiet_trainer(args))
+    found = compare(
+        cli.model, cli.datamodule, objective, methods=[method], trainer=quiet_trainer(args)
+    )
     return recalls(found.test[method].recall) | {"validation": found.validation[method].value}
 
 
@@ -188,12 +234,19 @@ def main() -> None:
     args = arguments(__doc__, seeds=(1, 2, 3))
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")
 
-    def store(row: str, seed: int, settings: dict[str, Any], run: Callable[[], dict[str, Any]]) -> None:
+    def store(
+        row: str, seed: int, settings: dict[str, Any], run: Callable[[], dict[str, Any]]
+    ) -> None:
         cell(args, "selmix_recipe", row, seed, {"first_stage": FIRST_STAGE, **settings}, run)
 
     def selmix(objective: str, name: str, seed: int, changes: dict[str, Any]) -> None:
         changes = FINE_TUNING | changes
-        store(f"{objective}: {name}", seed, changes, partial(fine_tuned, args, objective, seed, changes))
+        store(
+            f"{objective}: {name}",
+            seed,
+            changes,
+            partial(fine_tuned, args, objective, seed, changes),
+        )
 
     first_stage(args)
     store("the rarest classes before fine-tuning", 0, {}, partial(rarest_classes, args))
@@ -202,9 +255,16 @@ def main() -> None:
     for objective, rate in itertools.product(OBJECTIVES, RATES):
         selmix(objective, f"trial of the rate {rate:g}", 0, {"selmix.lr": rate})
     for objective in OBJECTIVES:
-        selmix(objective, "backbone frozen, no pool, ten times the rate", 1, FROZEN | NO_POOL | {"selmix.lr": 3e-3})
+        selmix(
+            objective,
+            "backbone frozen, no pool, ten times the rate",
+            1,
+            FROZEN | NO_POOL | {"selmix.lr": 3e-3},
+        )
     for seed, objective in itertools.product(args.seeds, OBJECTIVES):
-        for name, changes in (VARIANTS | CONTROLS if objective == "mean_recall" else VARIANTS).items():
+        for name, changes in (
+            VARIANTS | CONTROLS if objective == "mean_recall" else VARIANTS
+        ).items():
             selmix(objective, name, seed, changes)
     for name in ("backbone trains, pool", "backbone trains, no pool"):
         selmix("mean_recall", f"{name}, longer", args.seeds[0], VARIANTS[name] | LONGER)

@@ -13,12 +13,20 @@ from benchmarks._real_tasks import Split, cifar10
 from benchmarks._runs import arguments, cell
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
-SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "labelled": 1500, "unlabeled": 3000, "selmix_lrs": [3e-3]}
+SETTINGS = {
+    **_cifar_features.SETTINGS,
+    **_heads.SETTINGS,
+    "labelled": 1500,
+    "unlabeled": 3000,
+    "selmix_lrs": [3e-3],
+}
 
 
 def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str, float]]]:
     task = cifar10(args, seed)
-    sizes = [tail_sizes(SETTINGS[part], SETTINGS["imbalance"], 10) for part in ("labelled", "unlabeled")]
+    sizes = [
+        tail_sizes(SETTINGS[part], SETTINGS["imbalance"], 10) for part in ("labelled", "unlabeled")
+    ]
     train, pool = (
         Split(task.train.features[part], task.train.labels[part])
         for part in split_by_class(task.train.labels, sizes, seed)
@@ -34,7 +42,12 @@ def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str
 
     def selmix(objective: str, unlabeled: Tensor | None = None, **options: Any) -> nn.Linear:
         # With offsets, round 0 often wins, and would hide what the pool does.
-        options = {"offsets": False, "unlabeled": unlabeled, "lrs": SETTINGS["selmix_lrs"], **options}
+        options = {
+            "offsets": False,
+            "unlabeled": unlabeled,
+            "lrs": SETTINGS["selmix_lrs"],
+            **options,
+        }
         return _heads.with_selmix(args, plain(), train, task.validation, objective, **options)[0]
 
     def scores(make: Callable[[], nn.Linear]) -> dict[str, float]:
@@ -54,7 +67,9 @@ def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str
         "control: mean_recall, with the pool's rightly guessed images": lambda: selmix(
             "mean_recall", pool.features[guesses() == pool.labels]
         ),
-        "control: the pool with its true labels, then logit adjustment": lambda: retrained(pool.labels),
+        "control: the pool with its true labels, then logit adjustment": lambda: retrained(
+            pool.labels
+        ),
     }
     return {name: partial(scores, make) for name, make in heads.items()}
 

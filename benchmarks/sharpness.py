@@ -26,7 +26,9 @@ def first_stage(args: argparse.Namespace, task: str, seed: int) -> tuple[nn.Line
 def run(args: argparse.Namespace, stage: Any, sharpness: float) -> dict[str, float]:
     head, (train, validation, test) = stage()
     objective = objectives.MinRecall(sharpness=sharpness)
-    head = _heads.with_selmix(args, head, train, validation, objective, lrs=[SETTINGS["lr"]], offsets=False)[0]
+    head = _heads.with_selmix(
+        args, head, train, validation, objective, lrs=[SETTINGS["lr"]], offsets=False
+    )[0]
     scores = {}
     for prefix, split in (("validation_", validation), ("", test)):
         recall = _heads.scores_of(head, split, "mean_recall", train).recall.sort().values

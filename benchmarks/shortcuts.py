@@ -9,7 +9,11 @@ from benchmarks._shortcuts import TASKS
 from lightning_fax import compare_focus, evaluate_focus, schedules
 
 SETTINGS = {"batch_size": 64, "mirror_scale": 2.0}
-RISING = ("Colour cast", "Tag, half the image hidden", "HAM10000")  # where the focus removes real evidence too
+RISING = (
+    "Colour cast",
+    "Tag, half the image hidden",
+    "HAM10000",
+)  # where the focus removes real evidence too
 
 
 def run(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
@@ -19,14 +23,21 @@ def run(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
     if name in RISING:
         extra["rising"] = {"strategy": "mirror", "schedule": schedules.Linear()}
     trainer = partial(quiet_trainer, args, max_epochs=task.epochs, limit_val_batches=0)
-    options = {"make_trainer": trainer, "seeds": [seed], "extra_runs": extra, "folder": args.work / "shortcuts"}
+    options = {
+        "make_trainer": trainer,
+        "seeds": [seed],
+        "extra_runs": extra,
+        "folder": args.work / "shortcuts",
+    }
     found = compare_focus(task.model, data, task.objective, **options)
     found.apply(model := task.model(), "focused")
     return {
         "swapped": {run: scores.value for run, scores in found.validation.items()},
         "full": {run: scores.value for run, scores in found.views["full"].items()},
         "test": {run: scores.value for run, scores in found.test.items()},
-        "focused_throughout": evaluate_focus(model, data, task.objective, trainer=trainer())["focused"].value,
+        "focused_throughout": evaluate_focus(model, data, task.objective, trainer=trainer())[
+            "focused"
+        ].value,
     }
 
 

@@ -12,12 +12,22 @@ from torchvision.models import resnet18
 
 from benchmarks._runs import arguments, cell, quiet_trainer
 from benchmarks._timing import Stopwatch, compared
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, focus, schedules
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    SelMixFineTune,
+    focus,
+    schedules,
+)
 from lightning_fax.recipes import Classifier, KimNet
 
 SETTINGS = {"rows": 64, "steps": 7, "turns": 41, "classes": 100, "validation": 1000, "alpha": 0.01}
 ROWS, STEPS, CLASSES = SETTINGS["rows"], SETTINGS["steps"], SETTINGS["classes"]
-NETWORKS: dict[str, tuple[Callable[..., nn.Module], int]] = {"Kim's network": (KimNet, 28), "ResNet-18": (resnet18, 32)}
+NETWORKS: dict[str, tuple[Callable[..., nn.Module], int]] = {
+    "Kim's network": (KimNet, 28),
+    "ResNet-18": (resnet18, 32),
+}
 FOCUSES = {
     "Grayscale": focus.Grayscale(),
     "RandomColor": focus.RandomColor(),
@@ -30,13 +40,19 @@ FOCUSES = {
 def images(size: int, side: int, masks: bool = False) -> DataLoader:
     fields = [torch.rand(size, 3, side, side), torch.arange(size) % CLASSES]
     if masks:  # a few blobs an image, as objects make
-        fields.append(nn.functional.interpolate(torch.rand(size, 1, 4, 4), side, mode="bilinear")[:, 0] < 0.5)
+        fields.append(
+            nn.functional.interpolate(torch.rand(size, 1, 4, 4), side, mode="bilinear")[:, 0] < 0.5
+        )
     return DataLoader(TensorDataset(*fields), ROWS)
 
 
-def fit(args: argparse.Namespace, network: nn.Module, callbacks: list[Any], *loaders: Any, **data: Any) -> Stopwatch:
+def fit(
+    args: argparse.Namespace, network: nn.Module, callbacks: list[Any], *loaders: Any, **data: Any
+) -> Stopwatch:
     watch = Stopwatch()
-    trainer = quiet_trainer(args, max_epochs=1, callbacks=[*callbacks, watch], num_sanity_val_steps=0)
+    trainer = quiet_trainer(
+        args, max_epochs=1, callbacks=[*callbacks, watch], num_sanity_val_steps=0
+    )
     trainer.fit(Classifier(network, lr=1e-4), *loaders, **data)
     return watch
 
@@ -44,11 +60,17 @@ def fit(args: argparse.Namespace, network: nn.Module, callbacks: list[Any], *loa
 def fax(args: argparse.Namespace, name: str, chosen: str) -> dict[str, float]:
     """Alpha is near 0, so that MixUp and CutMix leave next to no batch clean."""
     (make, side), masks = NETWORKS[name], chosen == "Foreground"
-    network, plain, loader = make(num_classes=CLASSES), images(ROWS * STEPS, side), images(ROWS * STEPS, side, masks)
+    network, plain, loader = (
+        make(num_classes=CLASSES),
+        images(ROWS * STEPS, side),
+        images(ROWS * STEPS, side, masks),
+    )
 
     def ours() -> list[float]:
         data = FaXDataModule.from_loaders(loader, focus=FOCUSES[chosen], drop_keys=[2] * masks)
-        return fit(args, network, [AlphaScheduler(schedules.Constant(SETTINGS["alpha"]))], datamodule=data).steps
+        return fit(
+            args, network, [AlphaScheduler(schedules.Constant(SETTINGS["alpha"]))], datamodule=data
+        ).steps
 
     return compared(ours, lambda: fit(args, network, [], plain).steps, SETTINGS["turns"])
 
@@ -70,14 +92,21 @@ def selmix(args: argparse.Namespace, part: str, frozen: bool) -> dict[str, float
     """The plain step has the same trainable parameters, and fixed BatchNorm statistics too."""
     network = resnet18(num_classes=CLASSES).eval().requires_grad_(not frozen)
     network.fc.requires_grad_()
-    loaders = images(ROWS * STEPS, 32), images(SETTINGS["validation"] if part == "refreshes" else CLASSES, 32)
+    loaders = (
+        images(ROWS * STEPS, 32),
+        images(SETTINGS["validation"] if part == "refreshes" else CLASSES, 32),
+    )
 
     def ours() -> list[float]:
         data = SelMixDataModule.from_loaders(*loaders, steps_per_epoch=STEPS)
-        callback = SelMixFineTune("min_recall", lr=1e-4, freeze_backbone=frozen, verbose=False, offsets=False)
+        callback = SelMixFineTune(
+            "min_recall", lr=1e-4, freeze_backbone=frozen, verbose=False, offsets=False
+        )
         return getattr(fit(args, network, [callback], datamodule=data), part)
 
-    return compared(ours, lambda: getattr(fit(args, network, [], *loaders), part), SETTINGS["turns"])
+    return compared(
+        ours, lambda: getattr(fit(args, network, [], *loaders), part), SETTINGS["turns"]
+    )
 
 
 def noise(args: argparse.Namespace, name: str) -> dict[str, float]:
@@ -92,7 +121,11 @@ def main() -> None:
         "SelMix step, ResNet-18, head only": partial(selmix, args, "steps", True),
         "SelMix step, ResNet-18, whole network": partial(selmix, args, "steps", False),
         "SelMix refresh, ResNet-18": partial(selmix, args, "refreshes", True),
-        **{f"FaX step, {name}, {chosen}": partial(fax, args, name, chosen) for name in NETWORKS for chosen in FOCUSES},
+        **{
+            f"FaX step, {name}, {chosen}": partial(fax, args, name, chosen)
+            for name in NETWORKS
+            for chosen in FOCUSES
+        },
         "Mirrored step, Kim's network, Grayscale": partial(mirror, args, "Kim's network"),
         **{f"Plain against plain, {name}": partial(noise, args, name) for name in NETWORKS},
     }

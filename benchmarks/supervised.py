@@ -12,12 +12,19 @@ from benchmarks import _cifar_features, _heads
 from benchmarks._cifar_features import Split
 from benchmarks._runs import arguments, cell
 from lightning_fax import objectives, sampling
-from lightning_fax._analysis.offsets import search_offsets
+from lightning_fax._compare.offsets import search_offsets
 from lightning_fax.objectives._constrained import as_objective
 
 SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "selmix_lrs": [3e-3]}
 PAPERS = [
-    *("mean_recall", "min_recall", "hmean_recall", "gmean_recall", "min_head_tail_recall", "min_coverage"),
+    *(
+        "mean_recall",
+        "min_recall",
+        "hmean_recall",
+        "gmean_recall",
+        "min_head_tail_recall",
+        "min_coverage",
+    ),
     *(
         "mean_recall_coverage",
         "hmean_recall_coverage",
@@ -31,11 +38,15 @@ OBJECTIVES: dict[str, Any] = {
     "cost: a missed rarest class costs 10": objectives.CostMatrix(
         (1 - torch.eye(10)) * torch.tensor([1] * 9 + [10])[:, None]
     ),
-    "accuracy, rarest recall 0.9": objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST)]),
+    "accuracy, rarest recall 0.9": objectives.Constrained(
+        "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST)]
+    ),
     "accuracy, rarest recall 0.9 at 95% confidence": objectives.Constrained(
         "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST, confidence=0.95)]
     ),
-    "accuracy, every precision 0.65": objectives.Constrained("accuracy", [objectives.PrecisionAtLeast(0.65)]),
+    "accuracy, every precision 0.65": objectives.Constrained(
+        "accuracy", [objectives.PrecisionAtLeast(0.65)]
+    ),
 }
 ALONE = {  # the sampling rules, without offsets
     "default rule": {},
@@ -46,7 +57,9 @@ ALONE = {  # the sampling rules, without offsets
 
 def with_offsets(head: nn.Linear, objective: Any, train: Split, validation: Split) -> nn.Linear:
     bound = as_objective(objective).bind(train.labels.bincount().tolist())
-    return _heads.shifted(head, search_offsets(bound, head(validation.features), validation.labels))
+    return _heads.shifted(
+        head, search_offsets(bound, head(validation.features), validation.labels)
+    )
 
 
 def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str, Any]]]:
@@ -63,18 +76,29 @@ def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str
             "offsets": with_offsets(plain(), objective, train, validation),
             "selmix": head,
         }
-        scores = {name: _heads.scores_of(head, test, objective, train) for name, head in heads.items()}
+        scores = {
+            name: _heads.scores_of(head, test, objective, train) for name, head in heads.items()
+        }
         return {
             **_heads.recalls(head, test, train),
-            **{f"{name}_{part}": getattr(s, part) for name, s in scores.items() for part in ("value", "violation")},
+            **{
+                f"{name}_{part}": getattr(s, part)
+                for name, s in scores.items()
+                for part in ("value", "violation")
+            },
             "validation_violation": report.best.violation,
             "rarest_recall": float(scores["selmix"].recall[RAREST]),
             "deepest_dip": max(report.values) - min(report.values[len(report.values) // 4 :]),
         }
 
     return {
-        **{f"SelMix: {name}": partial(selmix, objective) for name, objective in OBJECTIVES.items()},
-        **{name: partial(selmix, "min_recall", offsets=False, **options) for name, options in ALONE.items()},
+        **{
+            f"SelMix: {name}": partial(selmix, objective) for name, objective in OBJECTIVES.items()
+        },
+        **{
+            name: partial(selmix, "min_recall", offsets=False, **options)
+            for name, options in ALONE.items()
+        },
     }
 
 

@@ -32,7 +32,9 @@ def runs_by_row(table: str) -> dict[str, Runs]:
     lines = read(table)
     latest = {line["row"]: line["settings"] for line in lines}
     return {
-        row: [line["scores"] for line in lines if (line["row"], line["settings"]) == (row, settings)]
+        row: [
+            line["scores"] for line in lines if (line["row"], line["settings"]) == (row, settings)
+        ]
         for row, settings in latest.items()
     }
 
@@ -40,7 +42,9 @@ def runs_by_row(table: str) -> dict[str, Runs]:
 def percent(key: str) -> Column:
     def shown(runs: Runs) -> str:
         values = [100 * run[key] for run in runs]
-        return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
+        return f"{statistics.mean(values):.1f}" + (
+            f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        )
 
     return shown
 
@@ -61,7 +65,8 @@ def markdown(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 def listed(table: str, columns: dict[str, Column], only: str = "") -> str:
     rows = {row: runs for row, runs in runs_by_row(table).items() if re.search(only, row)}
     return markdown(
-        ["", *columns], ([row, *(column(runs) for column in columns.values())] for row, runs in rows.items())
+        ["", *columns],
+        ([row, *(column(runs) for column in columns.values())] for row, runs in rows.items()),
     )
 
 
@@ -70,7 +75,12 @@ def objectives() -> str:
         violation = statistics.mean(run[f"{head}_violation"] for run in runs)
         return percent(f"{head}_value")(runs) + (f" ({100 * violation:.1f})" if violation else "")
 
-    heads = {"Plain": "plain", "Logit adjustment": "adjusted", "Offsets alone": "offsets", "SelMix": "selmix"}
+    heads = {
+        "Plain": "plain",
+        "Logit adjustment": "adjusted",
+        "Offsets alone": "offsets",
+        "SelMix": "selmix",
+    }
     return markdown(
         ["Objective", *heads],
         (
@@ -107,13 +117,18 @@ def sharpness() -> str:
 SEEDS: dict[str, Column] = {"Seeds": lambda runs: str(len(runs))}
 RECALLS = {"Mean recall": percent("mean_recall"), "Min recall": percent("min_recall")}
 COLORINGS = {"Ten means": percent("ten_means"), "Average colour": percent("average")}
-MILLISECONDS = {"ms": mean("seconds", ",.1f", 1000), "Reference, ms": mean("reference_seconds", ",.1f", 1000)}
+MILLISECONDS = {
+    "ms": mean("seconds", ",.1f", 1000),
+    "Reference, ms": mean("reference_seconds", ",.1f", 1000),
+}
 RATIO = {"Ratio": mean("ratio", ".3f")}
 TABLES: dict[str, Callable[[], str]] = {
     "shortcuts": lambda: markdown(*_fax_tables.on_test_data(runs_by_row("shortcuts"))),
     "shortcut_picks": lambda: markdown(*_fax_tables.picks(runs_by_row("shortcuts"))),
     "colored_mnist": lambda: markdown(*_fax_tables.beside_gray(runs_by_row("colored_mnist"))),
-    "colored_mnist_full": lambda: markdown(*_fax_tables.beside_gray(runs_by_row("colored_mnist_full"))),
+    "colored_mnist_full": lambda: markdown(
+        *_fax_tables.beside_gray(runs_by_row("colored_mnist_full"))
+    ),
     "objectives": objectives,
     "remedies": lambda: markdown(*_remedy_tables.remedies()),
     "estimates": lambda: markdown(*_remedy_tables.estimates()),
@@ -133,7 +148,9 @@ TABLES: dict[str, Callable[[], str]] = {
         "supervised",
         {
             **RECALLS,
-            "Deepest dip, worst seed": lambda runs: f"{100 * max(run['deepest_dip'] for run in runs):.1f}",
+            "Deepest dip, worst seed": lambda runs: (
+                f"{100 * max(run['deepest_dip'] for run in runs):.1f}"
+            ),
             **SEEDS,
         },
         r"^[^:]*$",
@@ -142,16 +159,26 @@ TABLES: dict[str, Callable[[], str]] = {
         listed,
         "supervised",
         {
-            "Met on validation data": lambda runs: f"{sum(not r['validation_violation'] for r in runs)} of {len(runs)}",
-            "Met on test data": lambda runs: f"{sum(run['rarest_recall'] >= 0.9 for run in runs)} of {len(runs)}",
+            "Met on validation data": lambda runs: (
+                f"{sum(not r['validation_violation'] for r in runs)} of {len(runs)}"
+            ),
+            "Met on test data": lambda runs: (
+                f"{sum(run['rarest_recall'] >= 0.9 for run in runs)} of {len(runs)}"
+            ),
             "Test recall": percent("rarest_recall"),
         },
         "rarest recall",
     ),
-    "literal": partial(listed, "gain_cost", {**MILLISECONDS, "Times as fast": speed_up}, "literal"),
-    "cells": partial(listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".2f")}, "groups of"),
+    "literal": partial(
+        listed, "gain_cost", {**MILLISECONDS, "Times as fast": speed_up}, "literal"
+    ),
+    "cells": partial(
+        listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".2f")}, "groups of"
+    ),
     "offsets_cost": partial(listed, "gain_cost", {"ms": mean("seconds", ",.0f", 1000)}, "offsets"),
-    "products": partial(listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".1f")}, "product"),
+    "products": partial(
+        listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".1f")}, "product"
+    ),
     **{
         table: partial(listed, table, columns)
         for table, columns in {
@@ -179,21 +206,36 @@ TABLES: dict[str, Callable[[], str]] = {
                 "Objective on all cases": percent("value_without"),
                 "On the cases kept": percent("value"),
                 "Required recall, on those": lambda runs: (
-                    ", ".join(f"{100 * run['required']:.1f}" for run in runs if run["required"]) or "-"
+                    ", ".join(f"{100 * run['required']:.1f}" for run in runs if run["required"])
+                    or "-"
                 ),
             },
             "random_color": {**COLORINGS, **SEEDS},
             "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
-            "semi_supervised": {**RECALLS, "Tail precision in the pool": percent("tail_precision_in_pool"), **SEEDS},
-            "validation_size": {"Validation min recall": percent("validation_min_recall"), **RECALLS, **SEEDS},
+            "semi_supervised": {
+                **RECALLS,
+                "Tail precision in the pool": percent("tail_precision_in_pool"),
+                **SEEDS,
+            },
+            "validation_size": {
+                "Validation min recall": percent("validation_min_recall"),
+                **RECALLS,
+                **SEEDS,
+            },
             "step_cost": {**MILLISECONDS, **RATIO},
             "cached_head": {
                 "Cached, s": mean("seconds", ".1f"),
                 "Callback, s": mean("reference_seconds", ".0f"),
                 "Times as fast": speed_up,
-                **{f"Test, {name}": percent(f"{name}_min_recall") for name in ("start", "cached", "callback")},
+                **{
+                    f"Test, {name}": percent(f"{name}_min_recall")
+                    for name in ("start", "cached", "callback")
+                },
             },
-            "many_classes": {"Peak, GB": mean("peak_gb", ".2f"), "Seconds a round": mean("seconds_a_round", ".0f")},
+            "many_classes": {
+                "Peak, GB": mean("peak_gb", ".2f"),
+                "Seconds a round": mean("seconds_a_round", ".0f"),
+            },
             "tenfold": {
                 "200,000 samples, s": mean("seconds", ".2f"),
                 "20,000 samples, s": mean("reference_seconds", ".2f"),
@@ -205,10 +247,14 @@ TABLES: dict[str, Callable[[], str]] = {
                 "CPU seconds": mean("seconds", ".0f"),
             },
             "binary_floors": {
-                "Met on validation data": lambda runs: f"{sum(run['met'] for run in runs)} of {len(runs)}",
+                "Met on validation data": lambda runs: (
+                    f"{sum(run['met'] for run in runs)} of {len(runs)}"
+                ),
                 "`fine_tune_head`": percent("ours_value"),
                 "Swept threshold": percent("swept_value"),
-                "Worst seed's gap": lambda runs: f"{100 * min(r['ours_value'] - r['swept_value'] for r in runs):+.1f}",
+                "Worst seed's gap": lambda runs: (
+                    f"{100 * min(r['ours_value'] - r['swept_value'] for r in runs):+.1f}"
+                ),
                 "Shortfall, ours": mean("ours_violation", ".1f", 100),
                 "Shortfall, swept": mean("swept_violation", ".1f", 100),
             },
@@ -222,7 +268,10 @@ TABLES: dict[str, Callable[[], str]] = {
                 "One pass, CPU s": mean("reference_seconds", ".0f"),
                 "Ratio": mean("ratio", ".2f"),
             },
-            "compare_scaling": {"CPU seconds": mean("seconds", ".1f"), "Peak, MB": mean("peak_mb", ",.0f")},
+            "compare_scaling": {
+                "CPU seconds": mean("seconds", ".1f"),
+                "Peak, MB": mean("peak_mb", ",.0f"),
+            },
             "state_size": {"Bytes": mean("bytes", ",.0f")},
             "labels": {"Samples loaded": mean("loads", ",.0f"), "Seconds": mean("seconds", ".2f")},
         }.items()

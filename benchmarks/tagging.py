@@ -36,7 +36,10 @@ def best_cut(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     """Return the highest macro F1 of one threshold for all labels, and that threshold."""
     tried = ((logits > cut, float(cut)) for cut in CUTS)
     return max(
-        (float((2 * (given & (labels == 1)).sum(0) / (given.sum(0) + labels.sum(0))).nanmean()), cut)
+        (
+            float((2 * (given & (labels == 1)).sum(0) / (given.sum(0) + labels.sum(0))).nanmean()),
+            cut,
+        )
         for given, cut in tried
     )
 
@@ -64,12 +67,19 @@ class Task:
         self.logits, self.cut = self.tuned("plain")
 
     def tuned(self, kind: str) -> tuple[Tensor, float]:
-        found = [(*best_cut(logits[self.val], self.labels[self.val]), logits) for logits in self.models[kind]]
+        found = [
+            (*best_cut(logits[self.val], self.labels[self.val]), logits)
+            for logits in self.models[kind]
+        ]
         _, cut, logits = max(found, key=lambda entry: entry[0])
         return logits, cut
 
     def outputs(self, rows: Tensor, features: bool = True) -> Outputs:
-        return Outputs(self.labels[rows], logits=self.logits[rows], features=self.features[rows] if features else None)
+        return Outputs(
+            self.labels[rows],
+            logits=self.logits[rows],
+            features=self.features[rows] if features else None,
+        )
 
     def f1(self, rows: Tensor, logits: Tensor, cut: Any = 0) -> float:
         return macro_f1(self.labels[rows], logits[rows] > cut)
@@ -103,9 +113,17 @@ def promises(task: Task, refit: bool) -> dict[str, Any]:
     for floor in FLOORS[1:2] if refit else FLOORS:
         objective = Constrained("mean_recall", [PrecisionAtLeast(floor, confidence=0.95)])
         validation, test = (task.outputs(rows, features=refit) for rows in (task.val, task.test))
-        comparison = compare_outputs(validation, objective, train=task.train if refit else None, test=test)
-        said = {subject for subject, verdict in comparison.requirements.items() if verdict == "holds"}
-        kept = [check for check in comparison.test[comparison.best].constraints if check.subject in said and check.met]
+        comparison = compare_outputs(
+            validation, objective, train=task.train if refit else None, test=test
+        )
+        said = {
+            subject for subject, verdict in comparison.requirements.items() if verdict == "holds"
+        }
+        kept = [
+            check
+            for check in comparison.test[comparison.best].constraints
+            if check.subject in said and check.met
+        ]
         found |= {f"said_{floor}": len(said), f"kept_{floor}": len(kept)}
     return found
 
@@ -121,11 +139,19 @@ def cost() -> dict[str, Any]:
     )
     for rows in torch.arange(LARGE[0]).split(2000):
         labels[rows] = (torch.rand(len(rows), LARGE[1]) < shares).to(torch.int8)
-        logits[rows] = 3 * (torch.randn(len(rows), LARGE[1]) + 3 * labels[rows]) - 4.5 + shares.logit()
+        logits[rows] = (
+            3 * (torch.randn(len(rows), LARGE[1]) + 3 * labels[rows]) - 4.5 + shares.logit()
+        )
     start = time.process_time()
     compare_outputs(Outputs(labels, logits=logits), "macro_f1")
-    ours, gigabytes = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    columns, start = (labels.T.contiguous().numpy(), logits.T.contiguous().numpy()), time.process_time()
+    ours, gigabytes = (
+        time.process_time() - start,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+    )
+    columns, start = (
+        (labels.T.contiguous().numpy(), logits.T.contiguous().numpy()),
+        time.process_time(),
+    )
     for column in zip(*columns, strict=True):
         precision_recall_curve(*column)
     return {"seconds": ours, "curves_seconds": time.process_time() - start, "gigabytes": gigabytes}
@@ -138,9 +164,23 @@ if __name__ == "__main__":
             for seed in args.seeds:
                 task, row = cache(partial(Task, args, name, size, seed)), f"{name}, {size:,} rows"
                 cell(args, "tagging", f"F1: {row}", seed, {}, lambda task=task: quality(task()))
-                cell(args, "tagging", f"precision: {row}", seed, {}, lambda task=task: promises(task(), False))
+                cell(
+                    args,
+                    "tagging",
+                    f"precision: {row}",
+                    seed,
+                    {},
+                    lambda task=task: promises(task(), False),
+                )
                 if size == most and name == "goemotions":
-                    cell(args, "tagging", f"refit: {row}", seed, {}, lambda task=task: promises(task(), True))
+                    cell(
+                        args,
+                        "tagging",
+                        f"refit: {row}",
+                        seed,
+                        {},
+                        lambda task=task: promises(task(), True),
+                    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         cell(args, "tagging", "cost", 0, {"size": LARGE}, lambda: pool.submit(cost).result())
     _tagging_tables.rewrite_page()

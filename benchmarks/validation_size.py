@@ -17,7 +17,9 @@ def run(args: argparse.Namespace, method: str, size: int, seed: int) -> dict[str
     kept = torch.cat([order[whole.labels[order] == label][:size] for label in range(10)])
     validation = _cifar_features.Split(whole.features[kept], whole.labels[kept])
     if method == "SelMix":
-        head = _heads.with_selmix(args, head, train, validation, "min_recall", lrs=SETTINGS["selmix_lrs"])[0]
+        head = _heads.with_selmix(
+            args, head, train, validation, "min_recall", lrs=SETTINGS["selmix_lrs"]
+        )[0]
     else:
         head = with_offsets(head, "min_recall", train, validation)
     return {

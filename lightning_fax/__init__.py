@@ -1,18 +1,18 @@
 """Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
 
 from lightning_fax import _old_pickles, focus, functional, objectives, sampling, schedules  # noqa: F401
-from lightning_fax._analysis.audit.result import Audit
-from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.metric import ObjectiveMetric, evaluate_logits
-from lightning_fax._analysis.outputs import Outputs
-from lightning_fax._analysis.reports import Report, Scores
-from lightning_fax._analysis.rule import Rule
-from lightning_fax._extract.evaluate import evaluate
+from lightning_fax._audit.audit import audit
+from lightning_fax._audit.result import Audit
+from lightning_fax._compare.compare import compare, compare_outputs
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.rule import Rule
+from lightning_fax._data.outputs import Outputs
 from lightning_fax._fax.compare import compare_focus
 from lightning_fax._fax.views import evaluate_focus
-from lightning_fax._workflows.audit import audit
-from lightning_fax._workflows.compare import compare, compare_outputs
-from lightning_fax._workflows.fine_tune import fine_tune_head
+from lightning_fax._scoring.evaluate import evaluate
+from lightning_fax._scoring.metric import ObjectiveMetric, evaluate_logits
+from lightning_fax._scoring.scores import Report, Scores
+from lightning_fax._selmix.fine_tune import fine_tune_head
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.metric import ObjectiveMetric
-from lightning_fax._analysis.reports import Report, Scores
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._data.plain import FromDatasets, FromLoaders
+from lightning_fax._data.position import Position
+from lightning_fax._data.wrapper import _BaseState
 from lightning_fax._fax.plan import AlphaPlan
 from lightning_fax._fax.view_scores import ViewScores
-from lightning_fax._lightning.plain import FromDatasets, FromLoaders
-from lightning_fax._lightning.position import Position
-from lightning_fax._lightning.wrapper import _BaseState
+from lightning_fax._scoring.metric import ObjectiveMetric
+from lightning_fax._scoring.scores import Report, Scores
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.data import FaXDataModule, SelMixDataModule
 
@@ -29,8 +29,6 @@ _OLD_MODULES: dict[str, dict[str, type]] = {
     "_fax.leaning": {"ViewScores": ViewScores},
     "_metric": {"ObjectiveMetric": ObjectiveMetric},
     "_reports": {"Report": Report, "Scores": Scores},
-    "_scoring": {},
-    "_scoring.metric": {"ObjectiveMetric": ObjectiveMetric},
     "_selmix.best": {"BestWeights": SimpleNamespace},
     "_selmix.logits": {"Caller": SimpleNamespace},
     "callbacks._alpha": {"AlphaScheduler": AlphaScheduler},
@@ -48,11 +46,16 @@ _OLD_MODULES: dict[str, dict[str, type]] = {
 
 
 def _rebuild_alpha_scheduler(scheduler: AlphaScheduler, state: _State) -> None:
-    AlphaScheduler.__init__(scheduler, state["_schedule"])  # the attributes that it had have kept their names
+    AlphaScheduler.__init__(
+        scheduler, state["_schedule"]
+    )  # the attributes that it had have kept their names
 
 
 def _rebuild_fax_wrapper(wrapper: FaXDataModule, state: _State) -> None:
-    options = {name: state.pop(f"_{name}") for name in ("focus", "focused", "strategy", "input_key", "drop_keys")}
+    options = {
+        name: state.pop(f"_{name}")
+        for name in ("focus", "focused", "strategy", "input_key", "drop_keys")
+    }
     FaXDataModule.__init__(wrapper, state["base"], target_key=state.pop("_target_keys"), **options)
 
 
@@ -72,11 +75,18 @@ def _rebuild_selmix_wrapper(wrapper: SelMixDataModule, state: _State) -> None:
 
 
 def _rebuild_selmix_callback(callback: SelMixFineTune, state: _State) -> None:
-    options = {name: state.pop(f"_{name}") for name in ("init_from", "restore_best", "best_path", "forward", "verbose")}
+    options = {
+        name: state.pop(f"_{name}")
+        for name in ("init_from", "restore_best", "best_path", "forward", "verbose")
+    }
     options |= vars(state.pop("_settings")) | vars(state.pop("_step_settings"))
     SelMixFineTune.__init__(callback, head=state.pop("_head_name"), **options)
-    rounds, weights, position, checkpoint = map(state.pop, ("_rounds", "_weights", "_next", "_checkpoint"))
-    if rounds.report is not None:  # it has run, and its result is loaded as that release's checkpoints are
+    rounds, weights, position, checkpoint = map(
+        state.pop, ("_rounds", "_weights", "_next", "_checkpoint")
+    )
+    if (
+        rounds.report is not None
+    ):  # it has run, and its result is loaded as that release's checkpoints are
         stored = {name: state.pop(f"_{name}") for name in ("seed", "first_epoch", "measured")}
         stored |= {"format_version": 1, "next_batch": [position.epoch, position.batch]}
         stored |= {"best_weights": weights.best, "live_weights": weights.live}
@@ -84,9 +94,13 @@ def _rebuild_selmix_callback(callback: SelMixFineTune, state: _State) -> None:
         callback._handed_path = checkpoint.best_model_path if checkpoint else ""
 
 
-def _rebuild_when_unpickled(kind: Any, rebuild: Callable[[Any, _State], None], *, lacking: str) -> None:
+def _rebuild_when_unpickled(
+    kind: Any, rebuild: Callable[[Any, _State], None], *, lacking: str
+) -> None:
     """Call ``rebuild`` for pickles without the attribute ``lacking``, which the second release added."""
-    set_state: Any = getattr(kind, "__setstate__", lambda instance, state: instance.__dict__.update(state))
+    set_state: Any = getattr(
+        kind, "__setstate__", lambda instance, state: instance.__dict__.update(state)
+    )
 
     def upgrade_and_set_state(instance: Any, state: _State) -> None:
         if lacking not in state:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rates
-from lightning_fax._core.checks import UsageError, fraction, number
+from lightning_fax._util import rates
+from lightning_fax._util.checks import UsageError, fraction, number
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import check_groups
 from lightning_fax.objectives._constrained import as_objective
@@ -72,20 +72,30 @@ def gain_matrix(
     beta, smoothing = fraction("beta", beta), number("smoothing", smoothing, 0)
     _check_tensors(confusion, prototypes, weight, bias)
     dtype = torch.promote_types(torch.promote_types(prototypes.dtype, weight.dtype), torch.float32)
-    cells, predicted, sensitivity = _sensitivity(as_objective(objective), confusion.detach().cpu(), smoothing)
+    cells, predicted, sensitivity = _sensitivity(
+        as_objective(objective), confusion.detach().cpu(), smoothing
+    )
     with torch.no_grad(), torch.autocast(prototypes.device.type, enabled=False):
         z = prototypes.to(dtype)
-        logits = torch.nn.functional.linear(z, weight.to(dtype), None if bias is None else bias.to(dtype))
+        logits = torch.nn.functional.linear(
+            z, weight.to(dtype), None if bias is None else bias.to(dtype)
+        )
         if center:
             z = z - z[confusion.sum(-1).flatten().to(z.device) > 0].mean(0)
         places = (cells.to(z.device), predicted.to(z.device))
         effect = torch.linalg.multi_dot(
-            [z, z.T, torch.zeros_like(logits).index_put_(places, sensitivity.to(z), accumulate=True)]
+            [
+                z,
+                z.T,
+                torch.zeros_like(logits).index_put_(places, sensitivity.to(z), accumulate=True),
+            ]
         )
         return _pair_gains(logits.sub_(logits.amax(1, keepdim=True)), effect, beta)
 
 
-def _sensitivity(objective: Objective, confusion: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+def _sensitivity(
+    objective: Objective, confusion: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return M, the objective's gradient with respect to the row-wise logits of the confusion matrix.
 
     M is 0 wherever the smoothed matrix is, so it comes as the rows, the columns and the values of the other entries.
@@ -104,7 +114,9 @@ def _sensitivity(objective: Objective, confusion: Tensor, smoothing: float) -> t
         entries = Entries(cells, predicted, len(rows) // size, size)
         gradient = _gradient(objective, entries, torch.cat([shares, 0 * prior[present]]))
     smoothed = torch.cat([shares, smoothing * prior[present]]) / (1 + smoothing)
-    row_means = rates.ratio(torch.zeros_like(prior).index_add_(0, cells, gradient * smoothed), prior)
+    row_means = rates.ratio(
+        torch.zeros_like(prior).index_add_(0, cells, gradient * smoothed), prior
+    )
     return cells, predicted, smoothed * (gradient - row_means[cells])
 
 
@@ -113,8 +125,12 @@ def _gradient(objective: Objective, entries: Entries, shares: Tensor) -> Tensor:
     # A hinge is flat where it is satisfied. One that is flat for a classifier that guesses, too, is flat everywhere.
     if gradient is not None and not gradient.any() and objective._reads_matrices:
         places = torch.arange(entries.groups * entries.size**2)
-        everywhere = entries._replace(cells=places // entries.size, predicted=places % entries.size)
-        guessing = surrogate_gradient(objective, everywhere, shares.new_full(places.shape, 1 / len(places)))
+        everywhere = entries._replace(
+            cells=places // entries.size, predicted=places % entries.size
+        )
+        guessing = surrogate_gradient(
+            objective, everywhere, shares.new_full(places.shape, 1 / len(places))
+        )
         gradient = gradient if guessing is not None and guessing.any() else None
     if gradient is None:
         raise UsageError(
@@ -149,16 +165,27 @@ def _pair_gains(logits: Tensor, effect: Tensor, beta: float) -> Tensor:
             columns = slice(left, left + side)
             partner = ((1 - beta) * logits[columns].to(dtype)).exp_()
             normalizer, expected = anchor @ partner.T, weighted @ partner.T
-            expected.addmm_(anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta).div_(normalizer)
-            for pairs in (normalizer < limits.tiny / limits.eps**2).nonzero().split(side):  # underflow
+            expected.addmm_(
+                anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta
+            ).div_(normalizer)
+            for pairs in (
+                (normalizer < limits.tiny / limits.eps**2).nonzero().split(side)
+            ):  # underflow
                 i, j = pairs[:, 0] + top, pairs[:, 1] + left
-                probabilities, mixed = logits[j].lerp_(logits[i], beta).softmax(1), effect[j].lerp_(effect[i], beta)
+                probabilities, mixed = (
+                    logits[j].lerp_(logits[i], beta).softmax(1),
+                    effect[j].lerp_(effect[i], beta),
+                )
                 expected[i - top, j - left] = torch.linalg.vecdot(probabilities, mixed).to(dtype)
-            gain[rows, columns] = beta * own + (1 - beta) * effect[columns].T[targets[rows]] - expected
+            gain[rows, columns] = (
+                beta * own + (1 - beta) * effect[columns].T[targets[rows]] - expected
+            )
     return gain
 
 
-def _check_tensors(confusion: Tensor, prototypes: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _check_tensors(
+    confusion: Tensor, prototypes: Tensor, weight: Tensor, bias: Tensor | None
+) -> None:
     size, groups = confusion.shape[-1], confusion.shape[:-2][:1]
     given = {"confusion": confusion, "prototypes": prototypes, "weight": weight, "bias": bias}
     width = prototypes.shape[-1]
@@ -170,8 +197,12 @@ def _check_tensors(confusion: Tensor, prototypes: Tensor, weight: Tensor, bias: 
     }
     for name, tensor in given.items():
         if tensor is not None and tensor.shape != shapes[name]:
-            raise UsageError(f"`{name}` must have the shape {shapes[name]}, but has {tuple(tensor.shape)}.")
+            raise UsageError(
+                f"`{name}` must have the shape {shapes[name]}, but has {tuple(tensor.shape)}."
+            )
         if tensor is not None and not all(end.isfinite() for end in tensor.detach().aminmax()):
             raise UsageError(f"`{name}` holds NaN or infinite values.")
     if confusion.min() < 0 or confusion.max() == 0:
-        raise UsageError("`confusion` must hold counts or frequencies: none negative, and not all zero.")
+        raise UsageError(
+            "`confusion` must hold counts or frequencies: none negative, and not all zero."
+        )

@@ -10,7 +10,7 @@ without that attribute keeps 0.7.
 
 from torch import Tensor
 
-from lightning_fax._core.checks import fraction, positive
+from lightning_fax._util.checks import fraction, positive
 
 __all__ = ["Proportional", "ScaledSoftmax", "Softmax"]
 
@@ -41,7 +41,9 @@ class ScaledSoftmax:
 
     def __call__(self, gain: Tensor) -> Tensor:
         low, high = gain.aminmax()
-        return (gain - high).div_(high.maximum(-low)).mul_(self.s).exp_().masked_fill_(gain <= 0, 0)
+        return (
+            (gain - high).div_(high.maximum(-low)).mul_(self.s).exp_().masked_fill_(gain <= 0, 0)
+        )
 
 
 class Proportional:

@@ -7,7 +7,7 @@ only. Give one to ``AlphaScheduler``. Any function from progress to alpha works 
 from collections.abc import Sequence
 from itertools import pairwise
 
-from lightning_fax._core.checks import UsageError, fraction
+from lightning_fax._util.checks import UsageError, fraction
 
 __all__ = ["Constant", "Linear", "PiecewiseLinear", "Step"]
 
@@ -106,11 +106,20 @@ class PiecewiseLinear:
     """
 
     def __init__(self, points: Sequence[Sequence[float]]) -> None:
-        if len(points) == 0 or any(not isinstance(point, Sequence) or len(point) != 2 for point in points):
-            raise UsageError(f"`points` must hold pairs (progress, alpha), such as [(0.8, 0.5)], but is {points!r}.")
-        given = [(fraction("a point's progress", at), fraction("a point's alpha", alpha)) for at, alpha in points]
+        if len(points) == 0 or any(
+            not isinstance(point, Sequence) or len(point) != 2 for point in points
+        ):
+            raise UsageError(
+                f"`points` must hold pairs (progress, alpha), such as [(0.8, 0.5)], but is {points!r}."
+            )
+        given = [
+            (fraction("a point's progress", at), fraction("a point's alpha", alpha))
+            for at, alpha in points
+        ]
         if any(left >= right for (left, _), (right, _) in pairwise(given)):
-            raise UsageError(f"`points` must be in order of strictly increasing progress, but is {points!r}.")
+            raise UsageError(
+                f"`points` must be in order of strictly increasing progress, but is {points!r}."
+            )
         self.points = tuple(sorted({0.0: 0.0, 1.0: 1.0, **dict(given)}.items()))
 
     def __call__(self, progress: float) -> float:

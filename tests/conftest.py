@@ -24,7 +24,9 @@ def isolated(tmp_path, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--simulate", action="store_true", help="run tests/devices on the simulated accelerator")
+    parser.addoption(
+        "--simulate", action="store_true", help="run tests/devices on the simulated accelerator"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -35,7 +35,9 @@ class Record(Seen):
         self.name, self.first_gain = name, None
 
     def on_train_start(self, trainer, module):
-        self.first_gain = next((cb.gain for cb in trainer.callbacks if isinstance(cb, SelMixFineTune)), None)
+        self.first_gain = next(
+            (cb.gain for cb in trainer.callbacks if isinstance(cb, SelMixFineTune)), None
+        )
 
     def on_fit_end(self, trainer, module):
         seen = {"inputs": self.inputs(), "weights": weights(module), "first_gain": self.first_gain}
@@ -64,7 +66,9 @@ class Gathers(Net):
 class EvaluatesAlone(Callback):
     def on_train_start(self, trainer, module):
         if trainer.is_global_zero:
-            assert evaluate(module, DataLoader(VALIDATION, 16), trainer=trainer).support.tolist() == [40, 40, 1]
+            assert evaluate(
+                module, DataLoader(VALIDATION, 16), trainer=trainer
+            ).support.tolist() == [40, 40, 1]
 
 
 class NaNOnOneRank(Net):
@@ -74,7 +78,9 @@ class NaNOnOneRank(Net):
 
 class ShufflesOnOneRank(Net):
     def training_step(self, batch, batch_idx):
-        return super().training_step([part.flip(0) if self.global_rank == 1 else part for part in batch], batch_idx)
+        return super().training_step(
+            [part.flip(0) if self.global_rank == 1 else part for part in batch], batch_idx
+        )
 
 
 def selmix(name, options, *callbacks, model=None, ckpt_path=None, **settings):
@@ -89,7 +95,9 @@ def selmix(name, options, *callbacks, model=None, ckpt_path=None, **settings):
 def grouped(options):
     """One group has a single sample, which one rank alone sees."""
     torch.manual_seed(0)
-    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.95, classes=1, groups=["a", "b"])])
+    objective = objectives.Constrained(
+        "accuracy", [objectives.RecallAtLeast(0.95, classes=1, groups=["a", "b"])]
+    )
     groups = {"train": ["a", "b"] * 78, "val": GROUPS}
     run = trainer(SelMixFineTune(objective, lr=1e-3), Record("grouped"), **options)
     run.fit(Net(), SelMixDataModule(Data(val=VALIDATION), groups=groups, steps_per_epoch=2))
@@ -98,22 +106,31 @@ def grouped(options):
 def fax(name, options, **source):
     torch.manual_seed(0)
     data = FaXDataModule.from_loaders(DataLoader(NUMBERED, batch_size=16, shuffle=True), **source)
-    trainer(AlphaScheduler(schedules.Constant(0.5)), Record(name), limit_val_batches=0, **options).fit(
-        Net(lr=1e-3), data
-    )
+    trainer(
+        AlphaScheduler(schedules.Constant(0.5)), Record(name), limit_val_batches=0, **options
+    ).fit(Net(lr=1e-3), data)
 
 
 def mirrored(name, options, batch_size):
     """Without BatchNorm, two ranks with half the batch each take the steps of one process."""
     model, hide = Net(), focus.Hide(columns=0)
     model.body[1] = nn.Identity()
-    data = FaXDataModule(Data(blobs([8] * 4, 3), VALIDATION, batch_size), focus=hide, strategy="mirror")
+    data = FaXDataModule(
+        Data(blobs([8] * 4, 3), VALIDATION, batch_size), focus=hide, strategy="mirror"
+    )
     data.train_set.tensors[1].clamp_(max=2)
-    run = trainer(AlphaScheduler(schedules.Constant(0), objective=lambda joint: joint[0].sum()), **options)
+    run = trainer(
+        AlphaScheduler(schedules.Constant(0), objective=lambda joint: joint[0].sum()), **options
+    )
     run.fit(model, data)
     found = {"weights": weights(model), "first_class": run.callback_metrics["fax/swapped"]}
-    comparison = compare_focus(Net, data, runs=["plain", "mirroring"], make_trainer=lambda: trainer(**options))
-    torch.save({**found, "counts": comparison.validation["mirroring"].confusion}, f"{name}-{run.global_rank}.pt")
+    comparison = compare_focus(
+        Net, data, runs=["plain", "mirroring"], make_trainer=lambda: trainer(**options)
+    )
+    torch.save(
+        {**found, "counts": comparison.validation["mirroring"].confusion},
+        f"{name}-{run.global_rank}.pt",
+    )
 
 
 def remedies(name, options):
@@ -122,16 +139,28 @@ def remedies(name, options):
     model, training, rows = Net(), blobs([600, 160, 41]), []
     model.head.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     order = torch.Generator().manual_seed(run.global_rank)
-    held_out = DataLoader(TensorDataset(*VALIDATION.tensors, torch.arange(81) % 2), 8, True, generator=order)
-    data = SelMixDataModule.from_loaders(DataLoader(training, 16), held_out, group_key=2, drop_keys=2)
+    held_out = DataLoader(
+        TensorDataset(*VALIDATION.tensors, torch.arange(81) % 2), 8, True, generator=order
+    )
+    data = SelMixDataModule.from_loaders(
+        DataLoader(training, 16), held_out, group_key=2, drop_keys=2
+    )
     found = compare(model, data, methods="balanced", trainer=run)
     seen = {"rows": sum(rows), "counts": found.validation["as_is"].counts}
     own = list(VALIDATION)[run.global_rank :: run.world_size]
-    for kind, loader in {"sliced": DataLoader(own, 8), "streamed": DataLoader(list(DataLoader(own, 8)), None)}.items():
-        share = compare(Net(), SelMixDataModule.from_loaders(None, loader), methods="offsets", trainer=run)
+    for kind, loader in {
+        "sliced": DataLoader(own, 8),
+        "streamed": DataLoader(list(DataLoader(own, 8)), None),
+    }.items():
+        share = compare(
+            Net(), SelMixDataModule.from_loaders(None, loader), methods="offsets", trainer=run
+        )
         seen[kind] = share.validation["as_is"].confusion
     found.apply(model, "balanced")
-    torch.save({**seen, "weights": weights(model), "found": found.to_dict()}, f"{name}-{run.global_rank}.pt")
+    torch.save(
+        {**seen, "weights": weights(model), "found": found.to_dict()},
+        f"{name}-{run.global_rank}.pt",
+    )
 
 
 def tagging(name, options):
@@ -143,7 +172,11 @@ def tagging(name, options):
     metric.update(model(inputs[mine]).detach(), labels[mine])
     found = compare(model, data, methods="offsets", trainer=run)
     found.apply(model)
-    seen = {"metric": metric.scores().confusion, "as_is": found.validation["as_is"].confusion, "bias": model.head.bias}
+    seen = {
+        "metric": metric.scores().confusion,
+        "as_is": found.validation["as_is"].confusion,
+        "bias": model.head.bias,
+    }
     seen["evaluated"] = evaluate(model, data.test_dataloader(), trainer=run).confusion
     torch.save(seen, f"{name}-{run.global_rank}.pt")
 

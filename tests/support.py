@@ -20,7 +20,9 @@ def blobs(counts, seed=0):
     rng = torch.Generator().manual_seed(seed)
     labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     labels = labels[torch.randperm(len(labels), generator=rng)]
-    return TensorDataset(torch.randn(len(labels), 6, generator=rng) + 2 * F.one_hot(labels, 6), labels)
+    return TensorDataset(
+        torch.randn(len(labels), 6, generator=rng) + 2 * F.one_hot(labels, 6), labels
+    )
 
 
 class Data(LightningDataModule):
@@ -37,10 +39,14 @@ class Data(LightningDataModule):
         return DataLoader(self.train_set, batch_size=self.batch_size, **self.train_options)
 
     def val_dataloader(self):
-        return DataLoader(self.val_set, batch_size=64, collate_fn=self.train_options.get("collate_fn"))
+        return DataLoader(
+            self.val_set, batch_size=64, collate_fn=self.train_options.get("collate_fn")
+        )
 
     def test_dataloader(self):
-        return DataLoader(self.test_rows, batch_size=64, collate_fn=self.train_options.get("collate_fn"))
+        return DataLoader(
+            self.test_rows, batch_size=64, collate_fn=self.train_options.get("collate_fn")
+        )
 
     def predict_dataloader(self):
         return self.val_dataloader()
@@ -91,7 +97,9 @@ class Seen(Callback):
         self.train, self.positions, self.held_out = [], [], []
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        self.train.append(copy.deepcopy(batch) if isinstance(batch, dict) else [_copied(part) for part in batch])
+        self.train.append(
+            copy.deepcopy(batch) if isinstance(batch, dict) else [_copied(part) for part in batch]
+        )
         self.positions.append((trainer.current_epoch, index))
 
     def on_validation_batch_start(self, trainer, module, batch, *_):
@@ -100,7 +108,13 @@ class Seen(Callback):
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def inputs(self, epoch=None):
-        return torch.cat([b[0] for b, at in zip(self.train, self.positions, strict=True) if epoch in (None, at[0])])
+        return torch.cat(
+            [
+                b[0]
+                for b, at in zip(self.train, self.positions, strict=True)
+                if epoch in (None, at[0])
+            ]
+        )
 
 
 def _copied(part):
@@ -117,12 +131,16 @@ class Interrupt(Callback):
 
 
 def trainer(*callbacks, **options):
-    defaults = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    defaults = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
     defaults.update(accelerator="cpu", devices=1, max_epochs=3)
     return Trainer(callbacks=list(callbacks), **{**defaults, **options})
 
 
-def tune(model, data=None, *callbacks, objective="min_recall", options=None, wrapper=None, **settings):
+def tune(
+    model, data=None, *callbacks, objective="min_recall", options=None, wrapper=None, **settings
+):
     """Fine-tune for a few short rounds, and return the callback. Offsets are off, as they would hide bad rounds."""
     selmix = SelMixFineTune(objective, **{"verbose": False, "offsets": False, **settings})
     wrapped = SelMixDataModule(data or Data(), **{"steps_per_epoch": 5, **(wrapper or {})})
@@ -145,10 +163,14 @@ def weights(model):
 
 
 def same_weights(left, right):
-    return left.keys() == right.keys() and all(torch.equal(left[name], right[name]) for name in left)
+    return left.keys() == right.keys() and all(
+        torch.equal(left[name], right[name]) for name in left
+    )
 
 
 def condition(model):
     """All that must be handed back as it came."""
-    modules = [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
+    modules = [
+        (m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()
+    ]
     return modules, [parameter.requires_grad for parameter in model.parameters()]

@@ -14,7 +14,9 @@ def tagged(rows, seed=0, signal=(3.0, 3.0, 3.0, 3.0)):
     """Return inputs and labels. Column k is raised for label k, and the last two columns are noise."""
     rng = torch.Generator().manual_seed(seed)
     labels = (torch.rand(rows, 4, generator=rng) < SHARES).float()
-    return torch.randn(rows, 6, generator=rng) + F.pad(labels * torch.tensor(signal), (0, 2)), labels
+    return torch.randn(rows, 6, generator=rng) + F.pad(
+        labels * torch.tensor(signal), (0, 2)
+    ), labels
 
 
 def biased_logits(inputs):
@@ -35,7 +37,9 @@ class Tagger(LightningModule):
 
     def training_step(self, batch, batch_idx):
         x, y = batch
-        return F.binary_cross_entropy_with_logits(self(x), y.nan_to_num().clamp_min(0), (y >= 0).float())
+        return F.binary_cross_entropy_with_logits(
+            self(x), y.nan_to_num().clamp_min(0), (y >= 0).float()
+        )
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", self.training_step(batch, batch_idx), sync_dist=True)
@@ -50,7 +54,9 @@ class Tags(LightningDataModule):
     def __init__(self, batch_size: int = 100):
         super().__init__()
         self.batch_size = batch_size
-        self.train_set, self.val_set, self.test_set = (TensorDataset(*tagged(400, seed)) for seed in range(3))
+        self.train_set, self.val_set, self.test_set = (
+            TensorDataset(*tagged(400, seed)) for seed in range(3)
+        )
 
     def train_dataloader(self):
         return DataLoader(self.train_set, self.batch_size)

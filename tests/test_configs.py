@@ -14,7 +14,9 @@ from tests.support import ROOT
 
 CONFIGS = ROOT / "configs"
 EVERY = sorted(
-    path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml") if "parts" not in path.parts[-2:]
+    path.relative_to(CONFIGS).as_posix()
+    for path in CONFIGS.rglob("*.yaml")
+    if "parts" not in path.parts[-2:]
 )
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
 
@@ -28,19 +30,32 @@ class Building(FaXCLI):
 @pytest.mark.slow
 def test_every_config_builds(name):
     with torch.device("cpu" if name.startswith("digits") else "meta"):
-        cli = Building(run=False, args=["--config", str(CONFIGS / name), "--trainer.accelerator=cpu"])
+        cli = Building(
+            run=False, args=["--config", str(CONFIGS / name), "--trainer.accelerator=cpu"]
+        )
     written = yaml.safe_load((CONFIGS / name).read_text())
     wrapper = type(cli.datamodule).__name__
-    assert (wrapper == "FaXDataModule", wrapper == "SelMixDataModule") == ("fax" in written, "selmix" in written)
+    assert (wrapper == "FaXDataModule", wrapper == "SelMixDataModule") == (
+        "fax" in written,
+        "selmix" in written,
+    )
 
 
 def fit(name, *arguments):
     short = ["accelerator=cpu", "max_epochs=2", "enable_progress_bar=false"]
     cli = Building(
         run=False,
-        args=["--config", str(CONFIGS / name), "--data.batch_size=4", *(f"--trainer.{s}" for s in short), *arguments],
+        args=[
+            "--config",
+            str(CONFIGS / name),
+            "--data.batch_size=4",
+            *(f"--trainer.{s}" for s in short),
+            *arguments,
+        ],
     )
-    cli.trainer.limit_train_batches = 1  # with Lightning 2.6.0, the command line reads 1 as 1.0, which means all
+    cli.trainer.limit_train_batches = (
+        1  # with Lightning 2.6.0, the command line reads 1 as 1.0, which means all
+    )
     cli.trainer.fit(cli.model, cli.datamodule)
     assert cli.trainer.global_step == 2
     assert cli.trainer.callback_metrics["train_loss"].isfinite()
@@ -51,7 +66,10 @@ def tiny_cifar(classes=10):
     for name, each in (("train", 8), ("test", 2)):
         images = np.stack([noise(k, (8, 8)) for k in range(each * classes)])
         np.savez(
-            name, images=images, labels=np.arange(len(images)) % classes, classes=[f"c{k}" for k in range(classes)]
+            name,
+            images=images,
+            labels=np.arange(len(images)) % classes,
+            classes=[f"c{k}" for k in range(classes)],
         )
     return ["--data.train_file=train.npz", "--data.test_file=test.npz", "--data.num_workers=0"]
 
@@ -62,15 +80,23 @@ def test_colored_mnist():
         Path(f"data/MNIST/raw/{split}-images-idx3-ubyte").write_bytes(
             struct.pack(">4I", 2051, 3, 28, 28) + noise(0, (28, 28)).tobytes()
         )
-        Path(f"data/MNIST/raw/{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I3B", 2049, 3, 7, 1, 9))
-    cli = fit("colored_mnist/blending.yaml", "--data.variance=0.035", "--data.test_coloring=average")
+        Path(f"data/MNIST/raw/{split}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I3B", 2049, 3, 7, 1, 9)
+        )
+    cli = fit(
+        "colored_mnist/blending.yaml", "--data.variance=0.035", "--data.test_coloring=average"
+    )
     assert "test_accuracy" in cli.trainer.test(cli.model, cli.datamodule, verbose=False)[0]
 
 
 @pytest.mark.slow
 def test_mixup_and_cutmix():
     fit("mixup/cifar10_preactresnet18/mixup_fax.yaml", *tiny_cifar())
-    fit("mixup/cifar100_pyramidnet200/cutmix_fax.yaml", *tiny_cifar(100), "--model.network.depth=11")
+    fit(
+        "mixup/cifar100_pyramidnet200/cutmix_fax.yaml",
+        *tiny_cifar(100),
+        "--model.network.depth=11",
+    )
 
 
 @pytest.mark.slow
@@ -91,6 +117,8 @@ def test_selmix_starts_from_the_first_stage(setting):
     data = [*tiny_cifar(), "--data.val_size=10", "--data.imbalance=4", "--data.largest=4"]
     data += ["--data.unlabeled_largest=4"] * (setting == "semi_supervised")
     fit(f"{setting}/cifar10/first_stage.yaml", *data)
-    cli = fit(f"{setting}/cifar10/hmean_recall_head_tail_coverage.yaml", *data, "--selmix.batch_size=4")
+    cli = fit(
+        f"{setting}/cifar10/hmean_recall_head_tail_coverage.yaml", *data, "--selmix.batch_size=4"
+    )
     first_stage = torch.load(f"runs/{setting}/cifar10/first_stage.ckpt")["state_dict"]
     assert all(torch.equal(value, first_stage[name]) for name, value in cli.model.named_buffers())

@@ -18,7 +18,10 @@ SCRIPT = ["-m", "tests.distributed"]
 def launch(*commands):
     """Return the exit codes and the output. A hang ends in a timeout."""
     with open("output.txt", "w+") as output:
-        processes = [subprocess.Popen([sys.executable, *command], stdout=output, stderr=output) for command in commands]
+        processes = [
+            subprocess.Popen([sys.executable, *command], stdout=output, stderr=output)
+            for command in commands
+        ]
         try:
             codes = [process.wait(timeout=300) for process in processes]
         finally:
@@ -35,7 +38,9 @@ def ranks(name):
 def check_selmix(name):
     distributed.selmix("single", {})
     single, (first, second) = torch.load("single-0.pt"), ranks(name)
-    assert torch.equal(first["report"]["start"]["confusion"], confusion_of(Net(), distributed.VALIDATION))
+    assert torch.equal(
+        first["report"]["start"]["confusion"], confusion_of(Net(), distributed.VALIDATION)
+    )
     assert torch.allclose(first["first_gain"], single["first_gain"], atol=1e-6)
     for key in ("confusion", "distribution", "pseudo_labels"):
         assert torch.equal(first[key], second[key])
@@ -50,7 +55,11 @@ def check_groups_and_offsets(first, second):
     assert same_weights(first["weights"], second["weights"])
     model, report = Net(), Report.from_dict(first["result"])
     model.load_state_dict(first["weights"])
-    assert (min(report.violations) > 0, report.best.violation, report.offsets is None) == (True, 0, False)
+    assert (min(report.violations) > 0, report.best.violation, report.offsets is None) == (
+        True,
+        0,
+        False,
+    )
     for name in "abc":
         rows = [row for row, group in enumerate(distributed.GROUPS) if group == name]
         expected = confusion_of(model, TensorDataset(*distributed.VALIDATION[rows]))
@@ -65,7 +74,9 @@ def check_remedies():
     assert torch.equal(first["counts"], single["counts"])
     for kind in ("sliced", "streamed"):  # each rank has its own part of the validation data
         assert torch.equal(second[kind], single["counts"].sum(0))
-    assert torch.allclose(first["weights"]["head.weight"], single["weights"]["head.weight"], atol=1e-4)
+    assert torch.allclose(
+        first["weights"]["head.weight"], single["weights"]["head.weight"], atol=1e-4
+    )
     assert max(first["rows"], second["rows"]) < 0.6 * single["rows"]
 
 
@@ -94,7 +105,9 @@ def check_all(codes, output):
     assert not torch.equal(first["body.0.weight"], Net().body[0].weight)
     for name in ("focus", "focused"):
         first, second = (rank["inputs"][:, 0].view(3, 32) for rank in ranks(name))
-        assert torch.equal(torch.cat([first, second], 1).abs().sort().values, torch.arange(1.0, 65).expand(3, -1))
+        assert torch.equal(
+            torch.cat([first, second], 1).abs().sort().values, torch.arange(1.0, 65).expand(3, -1)
+        )
         assert not torch.equal(first[0].abs(), first[1].abs())
         assert 0.25 < (first.sign() == second.sign()).float().mean() < 0.75
 
@@ -105,7 +118,9 @@ def test_ddp():
     distributed.mirrored("whole", {}, 32)
     whole, (first, second) = torch.load("whole-0.pt"), ranks("mirrored")
     torch.testing.assert_close(first["weights"], whole["weights"])
-    assert first["first_class"] == second["first_class"] == pytest.approx(40 / 81)  # the sampler's padding is left out
+    assert (
+        first["first_class"] == second["first_class"] == pytest.approx(40 / 81)
+    )  # the sampler's padding is left out
     assert first["counts"].sum() == second["counts"].sum() == 81
 
 
@@ -113,8 +128,16 @@ def test_ddp():
 def test_two_nodes_started_by_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    codes, output = launch(*([*torchrun, f"--node-rank={node}", *SCRIPT, "torchrun"] for node in (0, 1)))
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    codes, output = launch(
+        *([*torchrun, f"--node-rank={node}", *SCRIPT, "torchrun"] for node in (0, 1))
+    )
     check_all(codes, output)
     assert "On rank 1: The features" in output
 
@@ -124,7 +147,10 @@ def test_ddp_spawn():
     codes, output = launch([*SCRIPT, "ddp_spawn"])
     assert codes == [0], output
     parent, worker = torch.load("parent.pt"), ranks("selmix")[0]
-    assert (parent["report"]["values"], parent["path"]) == (worker["report"]["values"], worker["path"])
+    assert (parent["report"]["values"], parent["path"]) == (
+        worker["report"]["values"],
+        worker["path"],
+    )
     check_selmix("selmix")
 
 

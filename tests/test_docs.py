@@ -17,7 +17,17 @@ from lightning_fax.recipes import Classifier
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-MODULES = ["", ".focus", ".schedules", ".objectives", ".sampling", ".functional", ".cli", ".plots", ".recipes"]
+MODULES = [
+    "",
+    ".focus",
+    ".schedules",
+    ".objectives",
+    ".sampling",
+    ".functional",
+    ".cli",
+    ".plots",
+    ".recipes",
+]
 
 
 class Model(Classifier):
@@ -63,40 +73,63 @@ def test_yaml_examples_run(page):
     torch.save(Model().state_dict(), "trained.ckpt")
     for block in blocks(page, "yaml"):
         Path("run.yaml").write_text(block)
-        cli = FaXCLI(Model, Images, args=["fit", "--config=run.yaml", "--trainer.max_epochs=2", "--trainer.devices=1"])
+        cli = FaXCLI(
+            Model,
+            Images,
+            args=["fit", "--config=run.yaml", "--trainer.max_epochs=2", "--trainer.devices=1"],
+        )
         assert type(cli.datamodule).__name__.lower() == f"{block.partition(':')[0]}datamodule"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_commands_point_at_what_exists(page):
     text = page.read_text("utf-8")
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+    for path, anchor in re.findall(
+        r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    ):
         if path.startswith("https://"):  # tests reach no network
             continue
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
     files = re.findall(r"configs/[\w/.]*\w", text) + [
         f"benchmarks/{m}.py" for m in re.findall(r"benchmarks\.(\w+)", text)
     ]
-    assert [name for name in files if name != "benchmarks/NAME.py" and not (ROOT / name).exists()] == []
+    assert [
+        name for name in files if name != "benchmarks/NAME.py" and not (ROOT / name).exists()
+    ] == []
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_tables_are_those_of_the_stored_results(page):
-    assert tables.filled(page.read_text("utf-8")) == page.read_text("utf-8"), "run `python -m benchmarks.tables`"
+    assert tables.filled(page.read_text("utf-8")) == page.read_text("utf-8"), (
+        "run `python -m benchmarks.tables`"
+    )
 
 
 @pytest.mark.parametrize("suffix", MODULES)
 def test_every_public_name_is_in_the_reference_with_its_arguments_and_an_example(suffix):
-    module, listed = importlib.import_module(f"lightning_fax{suffix}"), (ROOT / "docs/api.md").read_text("utf-8")
+    module, listed = (
+        importlib.import_module(f"lightning_fax{suffix}"),
+        (ROOT / "docs/api.md").read_text("utf-8"),
+    )
     built = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
     for name in module.__all__:
         if inspect.ismodule(found := getattr(module, name)):
             continue
         assert f"| `{name}` |" in listed and f"::: {module.__name__}.{name}\n" in built, name
-        assert ">>>" in found.__doc__ and (inspect.isclass(found) or "Returns:" in found.__doc__), name
-        arguments = [argument for argument in inspect.signature(found).parameters if not argument.startswith("_")]
-        assert [argument for argument in arguments if f"{argument}:" not in found.__doc__] == [], name
+        assert ">>>" in found.__doc__ and (
+            inspect.isclass(found) or "Returns:" in found.__doc__
+        ), name
+        arguments = [
+            argument
+            for argument in inspect.signature(found).parameters
+            if not argument.startswith("_")
+        ]
+        assert [argument for argument in arguments if f"{argument}:" not in found.__doc__] == [], (
+            name
+        )

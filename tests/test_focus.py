@@ -24,10 +24,14 @@ HIDING = {
     "Blur": focus.Blur(),
     "FixedExposure": focus.FixedExposure(),
     "PerSample": focus.PerSample(v2.RandomHorizontalFlip()),
-    "Compose": focus.Compose([focus.Grayscale(), torch.Tensor.zero_, focus.Hide(columns=0, fill=1)]),
+    "Compose": focus.Compose(
+        [focus.Grayscale(), torch.Tensor.zero_, focus.Hide(columns=0, fill=1)]
+    ),
     "function": lambda images: images.flip(-1),
 }
-IMAGE_FOCUSES = HIDING | {f"swapped {name}": focus.Swapped(chosen) for name, chosen in HIDING.items()}
+IMAGE_FOCUSES = HIDING | {
+    f"swapped {name}": focus.Swapped(chosen) for name, chosen in HIDING.items()
+}
 
 
 def context(alpha=0.0, seed=0):
@@ -47,18 +51,28 @@ def test_grayscale_agrees_with_torchvision():
 
 def test_random_color_keeps_the_shape_and_forgets_the_colour():
     shape = torch.rand(500, 1, 4, 4)
-    red, dim_blue = (shape * torch.tensor(color).view(3, 1, 1) for color in ([1.0, 0, 0], [0, 0.1, 0.4]))
-    from_red, from_blue = (focus.RandomColor()((images, None), context())[0] for images in (red, dim_blue))
+    red, dim_blue = (
+        shape * torch.tensor(color).view(3, 1, 1) for color in ([1.0, 0, 0], [0, 0.1, 0.4])
+    )
+    from_red, from_blue = (
+        focus.RandomColor()((images, None), context())[0] for images in (red, dim_blue)
+    )
     assert torch.allclose(from_red, from_blue, atol=1e-5)
     colors = from_red.amax((2, 3))
-    assert torch.allclose(from_red, colors[..., None, None] * shape / shape.amax((2, 3), keepdim=True), atol=1e-5)
+    assert torch.allclose(
+        from_red, colors[..., None, None] * shape / shape.amax((2, 3), keepdim=True), atol=1e-5
+    )
     assert colors.mean(0).tolist() == pytest.approx([0.5] * 3, abs=0.05)
 
 
-@pytest.mark.parametrize("form", [lambda m: m, lambda m: m.byte() * 255, torch.Tensor.float, lambda m: m[:, None]])
+@pytest.mark.parametrize(
+    "form", [lambda m: m, lambda m: m.byte() * 255, torch.Tensor.float, lambda m: m[:, None]]
+)
 def test_foreground_takes_any_form_of_mask(form):
     images, mask = torch.rand(2, 3, 4, 4), torch.rand(2, 4, 4) > 0.5
-    focused = focus.Foreground(2, fill=[-1, -2, -3])((images, None, form(mask)), context())[0].movedim(1, -1)
+    focused = focus.Foreground(2, fill=[-1, -2, -3])((images, None, form(mask)), context())[
+        0
+    ].movedim(1, -1)
     assert torch.equal(focused[mask], images.movedim(1, -1)[mask])
     assert (focused[~mask] == torch.tensor([-1, -2, -3])).all()
 
@@ -74,7 +88,10 @@ def test_targets_are_the_shares_of_the_pixels(kind):
 
 def test_mixup_follows_appendix_c():
     labels, alpha = torch.arange(8), 0.4
-    batches = (expansion.expand((torch.eye(8), labels), focus.MixUp(8), "mix", context(alpha, s)) for s in range(2000))
+    batches = (
+        expansion.expand((torch.eye(8), labels), focus.MixUp(8), "mix", context(alpha, s))
+        for s in range(2000)
+    )
     shares = torch.tensor([targets.diagonal().min() for _, targets in batches])
     assert (shares == 1).float().mean() == pytest.approx(alpha, abs=0.03)
     assert shares.min() >= alpha
@@ -98,7 +115,9 @@ def test_the_strategies_weights():
 
 def test_a_focus_may_work_in_place():
     inputs = torch.ones(4, 2)
-    assert (expansion.expand((inputs, None), torch.Tensor.zero_, "blend", context(0.5))[0] == 0.5).all()
+    assert (
+        expansion.expand((inputs, None), torch.Tensor.zero_, "blend", context(0.5))[0] == 0.5
+    ).all()
     assert (inputs == 1).all()
 
 
@@ -135,7 +154,11 @@ class Relabel(focus.BatchFocus):
         (focus.CutMix(3), torch.rand(2, 3), "CutMix needs images"),
         (torch.zeros_like, torch.ones(2, 3, dtype=torch.long), 'Use `strategy="mix"`'),
         (focus.ColorJitter(), torch.randn(2, 3, 4, 4), r"ColorJitter\(mean="),
-        (focus.Swapped(focus.Compose([focus.ColorJitter()])), torch.randn(2, 3, 4, 4), "normalised"),
+        (
+            focus.Swapped(focus.Compose([focus.ColorJitter()])),
+            torch.randn(2, 3, 4, 4),
+            "normalised",
+        ),
         (focus.Hide(columns=3), torch.rand(2, 3), r"lack some of the `columns` \[3\]"),
         (focus.Hide(region=(2, 0, 3, 4)), torch.rand(2, 3, 4, 4), "does not lie within"),
         (focus.Hide(region=(0, 0, 1, 1)), torch.rand(2, 3), "does not lie within"),
@@ -180,12 +203,21 @@ def test_the_contract(name, dtype):
     """A focus changes the inputs alone, keeps their form, and draws from the context and from nothing else."""
     images = (torch.rand(6, 3, 4, 4) * (255 if dtype == torch.uint8 else 1)).to(dtype)
     batch = (images.clone(), torch.arange(6), torch.rand(6, 4, 4) < 0.5)
-    chosen = IMAGE_FOCUSES[name] if "function" in name else pickle.loads(pickle.dumps(IMAGE_FOCUSES[name]))
+    chosen = (
+        IMAGE_FOCUSES[name]
+        if "function" in name
+        else pickle.loads(pickle.dumps(IMAGE_FOCUSES[name]))
+    )
     state = torch.get_rng_state()
     first, second = (expansion.focus_all(batch, chosen, context()) for _ in range(2))
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(batch[0], images)
-    assert (first[0].shape, first[0].dtype, first[1], first[2]) == (images.shape, dtype, batch[1], batch[2])
+    assert (first[0].shape, first[0].dtype, first[1], first[2]) == (
+        images.shape,
+        dtype,
+        batch[1],
+        batch[2],
+    )
     assert torch.equal(first[0], second[0])
     assert not torch.equal(first[0], images)
     expansion.check_first_batch(batch, chosen, "mirror", context())
@@ -203,7 +235,9 @@ def test_the_contract(name, dtype):
 def test_a_normalisation_changes_nothing(make):
     images = torch.rand(5, 3, 4, 4)
     plain = expansion.focus_all((images, None), make(), context())[0]
-    normalized = expansion.focus_all((normalize(images, MEAN, STD), None), make(mean=MEAN, std=STD), context())[0]
+    normalized = expansion.focus_all(
+        (normalize(images, MEAN, STD), None), make(mean=MEAN, std=STD), context()
+    )[0]
     assert torch.allclose(normalized, normalize(plain, MEAN, STD), atol=1e-3)
 
 
@@ -212,10 +246,14 @@ def test_color_jitter_agrees_with_torchvision():
     images[0] = 0.5  # gray has no hue
     chosen = focus.ColorJitter(brightness=0.3, contrast=0.4, saturation=0.9)
     drawn = (2 * torch.rand(20, 4, generator=context().generator) - 1) * reach
-    for ours, image, (b, c, s, h) in zip(chosen((images,), context())[0], images, drawn.tolist(), strict=True):
+    for ours, image, (b, c, s, h) in zip(
+        chosen((images,), context())[0], images, drawn.tolist(), strict=True
+    ):
         image = v2.functional.adjust_contrast(v2.functional.adjust_brightness(image, 1 + b), 1 + c)
         assert torch.allclose(
-            ours, v2.functional.adjust_hue(v2.functional.adjust_saturation(image, 1 + s), h), atol=1e-3
+            ours,
+            v2.functional.adjust_hue(v2.functional.adjust_saturation(image, 1 + s), h),
+            atol=1e-3,
         )
 
 
@@ -223,7 +261,9 @@ def test_hide():
     table = {"numbers": torch.tensor([[1.0, 2, 3]]), "kinds": torch.tensor([[4]])}
     hidden = focus.Hide(columns=torch.tensor([2, 0]), fill=[-1, -2], key="numbers")(table)
     assert (hidden["numbers"].tolist(), hidden["kinds"].tolist()) == ([[-2, 2, -1]], [[4]])
-    assert focus.Hide(region=(-1, 1, 1, 2))(torch.ones(1, 1, 2, 4)).tolist() == [[[[1, 1, 1, 1], [1, 0, 0, 1]]]]
+    assert focus.Hide(region=(-1, 1, 1, 2))(torch.ones(1, 1, 2, 4)).tolist() == [
+        [[[1, 1, 1, 1], [1, 0, 0, 1]]]
+    ]
     text = {"input_ids": torch.tensor([[5, 9, 0]]), "attention_mask": torch.tensor([[1, 1, 0]])}
     hidden = focus.Hide(token_ids=[1, 9], fill=3)(text)
     assert [part.tolist() for part in hidden.values()] == [[[5, 3, 0]], [[1, 1, 0]]]
@@ -239,19 +279,29 @@ def test_what_each_focus_swaps():
     for hide in (focus.Hide(columns=1), lambda rows: rows * torch.tensor([1, 0])):
         assert swapped(hide, [[1, 2], [3, 4]]).tolist() == [[1, 4], [3, 2]]
         assert swapped(hide, [[0.5, 0], [3, 4]]).tolist() == [[0.5, 4], [3, 0]]
-    assert swapped(lambda rows: rows - rows.mean(1, keepdim=True), [[1.0, 3], [20, 0]]).tolist() == [[9, 11], [12, -8]]
+    assert swapped(
+        lambda rows: rows - rows.mean(1, keepdim=True), [[1.0, 3], [20, 0]]
+    ).tolist() == [[9, 11], [12, -8]]
     words = focus.Hide(token_ids=[7, 8, 9], fill=0)
     assert swapped(words, [[7, 1, 2, 0], [3, 4, 9, 2]]).tolist() == [[9, 1, 2, 0], [3, 4, 7, 2]]
     assert swapped(words, [[7, 8, 1, 2], [3, 4, 2, 0]]).tolist() == [[1, 2, 0, 0], [7, 8, 3, 2]]
     scenes, masks = [[[[9.0, 1, 2]]], [[[4, 6, 8]]]], [[[1, 0, 0]], [[0, 1, 0]]]
-    assert swapped(focus.Foreground(2), scenes, masks).flatten(1).tolist() == [[9, 6, 8], [1.5, 6, 2]]
+    assert swapped(focus.Foreground(2), scenes, masks).flatten(1).tolist() == [
+        [9, 6, 8],
+        [1.5, 6, 2],
+    ]
 
 
 def test_swapping_colours_keeps_the_shape_and_takes_the_hue():
-    shapes, colors = torch.eye(2).view(2, 1, 1, 2), torch.tensor([[0.5, 0.2, 0.2], [0.1, 0.3, 0.5]]).view(2, 3, 1, 1)
+    shapes, colors = (
+        torch.eye(2).view(2, 1, 1, 2),
+        torch.tensor([[0.5, 0.2, 0.2], [0.1, 0.3, 0.5]]).view(2, 3, 1, 1),
+    )
     result = swapped(focus.Grayscale(), (shapes * colors).tolist())
     assert torch.allclose(rgb_to_grayscale(result), rgb_to_grayscale(shapes * colors), atol=1e-3)
-    assert torch.allclose(F.normalize(result.sum(3, keepdim=True)), F.normalize(colors.flip(0)), atol=0.01)
+    assert torch.allclose(
+        F.normalize(result.sum(3, keepdim=True)), F.normalize(colors.flip(0)), atol=0.01
+    )
 
 
 def test_every_sample_gets_another_ones_part_and_a_lone_one_is_hidden():
@@ -268,11 +318,16 @@ def test_compose_swaps_all_its_parts_and_may_end_in_mixup():
     assert swapped(both, [[1, 2, 3], [4, 5, 6]]).tolist() == [[4, 2, 6], [1, 5, 3]]
     mixing = focus.Compose([focus.Hide(columns=0), focus.MixUp(2)])
     for alpha in (0, 1):
-        inputs, targets = expansion.expand((torch.ones(2, 2), torch.arange(2)), mixing, "mix", context(alpha))
+        inputs, targets = expansion.expand(
+            (torch.ones(2, 2), torch.arange(2)), mixing, "mix", context(alpha)
+        )
         assert (inputs[:, 0].tolist(), targets.shape) == ([alpha] * 2, (2, 2))
 
 
-COPIES = (torch.rand(3, 4, 4, generator=torch.Generator().manual_seed(0)).repeat(16, 1, 1, 1), torch.arange(16))
+COPIES = (
+    torch.rand(3, 4, 4, generator=torch.Generator().manual_seed(0)).repeat(16, 1, 1, 1),
+    torch.arange(16),
+)
 JITTER = v2.ColorJitter(hue=0.5)
 
 
@@ -299,7 +354,11 @@ def test_each_sample_has_its_own_draw(chosen):
     [
         (lambda images: JITTER(images), COPIES, "once for the whole batch"),
         (v2.ColorJitter(0.1), (normalize(COPIES[0], MEAN, STD), COPIES[1]), "clamps"),
-        (focus.PerSample(v2.RandomApply([v2.ColorJitter(0.1)])), (normalize(COPIES[0], MEAN, STD), None), "clamps"),
+        (
+            focus.PerSample(v2.RandomApply([v2.ColorJitter(0.1)])),
+            (normalize(COPIES[0], MEAN, STD), None),
+            "clamps",
+        ),
         (focus.Swapped(focus.Grayscale()), (COPIES[0], torch.zeros(16)), "sorted"),
     ],
 )
@@ -312,23 +371,33 @@ def test_what_would_go_wrong_silently_is_named(chosen, batch, message):
 @pytest.mark.parametrize("left", [False, True])
 def test_swapped_words_stay_inside_the_text_and_the_mask_follows(nested, left):
     def padded(*texts):
-        ids = torch.tensor([[1] * (6 - len(t)) + t if left else t + [1] * (6 - len(t)) for t in texts])
+        ids = torch.tensor(
+            [[1] * (6 - len(t)) + t if left else t + [1] * (6 - len(t)) for t in texts]
+        )
         return {"input_ids": ids, "attention_mask": (ids != 1).long()}
 
     given, keys = (
         padded([0, 4, 5, 8, 9, 2], [0, 6, 2]),
         focus.FocusContext(0, torch.Generator(), 0 if nested else "input_ids"),
     )
-    result = focus.Swapped(focus.Hide(token_ids=[8, 9], pad_id=1))((given,) if nested else given, keys)
-    torch.testing.assert_close(result[0] if nested else result, padded([0, 4, 5, 2], [0, 6, 8, 9, 2]))
+    result = focus.Swapped(focus.Hide(token_ids=[8, 9], pad_id=1))(
+        (given,) if nested else given, keys
+    )
+    torch.testing.assert_close(
+        result[0] if nested else result, padded([0, 4, 5, 2], [0, 6, 8, 9, 2])
+    )
 
 
 def test_a_focus_that_draws_from_another_generator_is_applied_as_it_is():
-    assert swapped(lambda rows: rows * 0 + 5 + (random.random() > 2), [[1.0], [2.0]]).tolist() == [[5], [5]]
+    assert swapped(lambda rows: rows * 0 + 5 + (random.random() > 2), [[1.0], [2.0]]).tolist() == [
+        [5],
+        [5],
+    ]
 
 
 @pytest.mark.parametrize(
-    "chosen", [DropBlock2d(0.5, 3), lambda x: x * torch.linalg.inv(x.flatten(1)[:, :2].T.cov())[0, 0]]
+    "chosen",
+    [DropBlock2d(0.5, 3), lambda x: x * torch.linalg.inv(x.flatten(1)[:, :2].T.cov())[0, 0]],
 )
 def test_a_focus_may_need_the_whole_batch(chosen):
     batch = (torch.rand(8, 3, 4, 4), torch.arange(8), torch.eye(8).to_sparse())
@@ -340,7 +409,8 @@ def test_the_border_is_hidden_and_swapped_on_all_four_sides():
     images, inner = torch.rand(2, 3, 7, 9), F.pad(torch.ones(3, 5), [2] * 4).bool()
     assert torch.equal(focus.Hide(border=2, fill=-1)(images), images.where(inner, -1))
     assert torch.equal(
-        focus.Swapped(focus.Hide(border=2))((images,), context())[0], images.where(inner, images.flip(0))
+        focus.Swapped(focus.Hide(border=2))((images,), context())[0],
+        images.where(inner, images.flip(0)),
     )
 
 
@@ -370,20 +440,37 @@ def test_exposure_is_fixed_or_taken_from_the_donor():
 def test_positions_count_from_either_end_of_each_text():
     ids = torch.tensor([[4, 5, 6, 7], [8, 9, 0, 0]])
     assert focus.Hide(positions=[0, -1], fill=1)(ids).tolist() == [[1, 5, 6, 1], [1, 1, 0, 0]]
-    assert focus.Swapped(focus.Hide(positions=-1))((ids,), context())[0].tolist() == [[4, 5, 6, 9], [8, 7, 0, 0]]
+    assert focus.Swapped(focus.Hide(positions=-1))((ids,), context())[0].tolist() == [
+        [4, 5, 6, 9],
+        [8, 7, 0, 0],
+    ]
     left = {"input_ids": ids.flip(1), "attention_mask": ids.flip(1) > 0}
-    assert focus.Hide(positions=0, fill=1)(left)["input_ids"].tolist() == [[1, 6, 5, 4], [0, 0, 1, 8]]
+    assert focus.Hide(positions=0, fill=1)(left)["input_ids"].tolist() == [
+        [1, 6, 5, 4],
+        [0, 0, 1, 8],
+    ]
 
 
-@pytest.mark.parametrize("tokenizer", [letter_tokenizers.word_pieces, letter_tokenizers.byte_pairs])
+@pytest.mark.parametrize(
+    "tokenizer", [letter_tokenizers.word_pieces, letter_tokenizers.byte_pairs]
+)
 def test_words_are_found_by_their_text_and_only_whole(tokenizer):
     tokenizer = tokenizer()
 
     def texts(inputs):
-        return [text.strip().lower() for text in tokenizer.batch_decode(inputs["input_ids"], skip_special_tokens=True)]
+        return [
+            text.strip().lower()
+            for text in tokenizer.batch_decode(inputs["input_ids"], skip_special_tokens=True)
+        ]
 
-    inputs = tokenizer(["a Cat and a bobcat", "my catalog is the cat", "my dog"], padding=True, return_tensors="pt")
-    words = pickle.loads(pickle.dumps(focus.Words(["cat"], tokenizer=tokenizer, fill=tokenizer.pad_token_id)))
+    inputs = tokenizer(
+        ["a Cat and a bobcat", "my catalog is the cat", "my dog"],
+        padding=True,
+        return_tensors="pt",
+    )
+    words = pickle.loads(
+        pickle.dumps(focus.Words(["cat"], tokenizer=tokenizer, fill=tokenizer.pad_token_id))
+    )
     assert len(tokenizer.encode("cat", add_special_tokens=False)) > 1
     assert [text.split() for text in texts(words(inputs))] == [
         ["a", "and", "a", "bobcat"],
@@ -391,14 +478,23 @@ def test_words_are_found_by_their_text_and_only_whole(tokenizer):
         ["my", "dog"],
     ]
     (mixed,) = focus.Swapped(words)(
-        (tokenizer(["a cat", "my dog too"], padding="max_length", max_length=20, return_tensors="pt"),), context()
+        (
+            tokenizer(
+                ["a cat", "my dog too"], padding="max_length", max_length=20, return_tensors="pt"
+            ),
+        ),
+        context(),
     )
     assert ["cat" in text for text in texts(mixed)] == [False, True]
-    assert torch.equal(mixed["attention_mask"].bool(), mixed["input_ids"] != tokenizer.pad_token_id)
+    assert torch.equal(
+        mixed["attention_mask"].bool(), mixed["input_ids"] != tokenizer.pad_token_id
+    )
 
 
 def test_words_as_ids_and_their_mistakes():
-    assert focus.Words([[2, 3], [5]])(torch.tensor([[2, 3, 2, 5, 3]])).tolist() == [[0, 0, 2, 0, 3]]
+    assert focus.Words([[2, 3], [5]])(torch.tensor([[2, 3, 2, 5, 3]])).tolist() == [
+        [0, 0, 2, 0, 3]
+    ]
     with pytest.raises(ValueError, match="pass `tokenizer=`"):
         focus.Words(["cat"])
     with pytest.raises(ValueError, match="does not know 'cat'"):

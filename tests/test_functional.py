@@ -14,12 +14,20 @@ def mean_recall(joint):
     return (joint.diagonal() / joint.sum(1)).mean()
 
 
-@given(st.integers(2, 6), st.sampled_from([0.1, 1, 300, 5000]), st.floats(0, 1), st.booleans(), st.integers(0, 99))
+@given(
+    st.integers(2, 6),
+    st.sampled_from([0.1, 1, 300, 5000]),
+    st.floats(0, 1),
+    st.booleans(),
+    st.integers(0, 99),
+)
 def test_gains_agree_with_autograd(size, scale, beta, biased, seed):
     counts, prototypes, weight, bias = problem(size, scale=scale, seed=seed)
     arguments = (counts, prototypes, weight, bias if biased else None)
     expected = gains_by_autograd(mean_recall, *arguments, beta)
-    assert torch.allclose(gain_matrix("mean_recall", *arguments, beta=beta), expected, rtol=0, atol=1e-9)
+    assert torch.allclose(
+        gain_matrix("mean_recall", *arguments, beta=beta), expected, rtol=0, atol=1e-9
+    )
 
 
 @pytest.mark.parametrize("scale", [1, 100, 3000, 30000])
@@ -28,7 +36,9 @@ def test_float32_in_chunks(scale, monkeypatch):
     counts, *tensors = problem(7, scale=scale)
     gain = gain_matrix(mean_recall, counts, *(tensor.float() for tensor in tensors))
     assert gain.dtype == torch.float32
-    assert torch.allclose(gain.double(), gains_by_autograd(mean_recall, counts, *tensors), atol=1e-4)
+    assert torch.allclose(
+        gain.double(), gains_by_autograd(mean_recall, counts, *tensors), atol=1e-4
+    )
 
 
 def test_a_round_of_many_classes_has_the_same_gains_in_single_precision(monkeypatch):
@@ -55,7 +65,9 @@ def test_smoothing_gives_a_class_at_zero_recall_a_gain():
 def test_smoothing_does_not_make_a_floor_look_met():
     counts, eye = torch.tensor([[100, 0], [12, 88]]), torch.eye(2)
     floored = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
-    with_floor, without = (gain_matrix(o, counts, eye, eye, smoothing=0.5)[1, 1] for o in (floored, "accuracy"))
+    with_floor, without = (
+        gain_matrix(o, counts, eye, eye, smoothing=0.5)[1, 1] for o in (floored, "accuracy")
+    )
     assert with_floor > 50 * without > 0
 
 

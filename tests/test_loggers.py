@@ -14,7 +14,9 @@ from tests.support import Data, Net, trainer, tune
 
 def fit(logger):
     figures = plots.LogFigures(metric="val_loss")
-    trainer(AlphaScheduler(), figures, logger=logger, max_epochs=2).fit(Net(), FaXDataModule(Data(), focus=abs))
+    trainer(AlphaScheduler(), figures, logger=logger, max_epochs=2).fit(
+        Net(), FaXDataModule(Data(), focus=abs)
+    )
 
 
 def assert_drawn(file):
@@ -23,8 +25,15 @@ def assert_drawn(file):
 
 
 def test_an_offline_wandb_run(tmp_path, monkeypatch):
-    folders = dict.fromkeys(("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR", "ARTIFACT_DIR"), tmp_path)
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", **folders}.items():
+    folders = dict.fromkeys(
+        ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR", "ARTIFACT_DIR"), tmp_path
+    )
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CONSOLE": "off",
+        **folders,
+    }.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     import wandb
 
@@ -46,7 +55,9 @@ def mlflow_files(tmp_path, monkeypatch):
 
 def test_a_local_mlflow_run(tmp_path, mlflow_files):
     fit(logger := MLFlowLogger(tracking_uri=mlflow_files))
-    assert [artifact.path for artifact in logger.experiment.list_artifacts(logger.run_id)] == ["fax-alpha.png"]
+    assert [artifact.path for artifact in logger.experiment.list_artifacts(logger.run_id)] == [
+        "fax-alpha.png"
+    ]
     assert_drawn(next(tmp_path.rglob("fax-alpha.png")))
 
 
@@ -54,7 +65,9 @@ def test_tensorboard():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     fit(logger := TensorBoardLogger("."))
-    assert [image.step for image in EventAccumulator(logger.log_dir).Reload().Images("fax-alpha")] == [20]
+    assert [
+        image.step for image in EventAccumulator(logger.log_dir).Reload().Images("fax-alpha")
+    ] == [20]
 
 
 @pytest.mark.parametrize("folder", ["runs", "runs [1]"])
@@ -67,7 +80,12 @@ def test_a_remote_folder(tmp_path, folder):
 
 def test_mlflow_uploads_the_best_round_beside_the_users_checkpoint(tmp_path, mlflow_files):
     logger = MLFlowLogger(tracking_uri=mlflow_files, log_model=True)
-    selmix = tune(Net(), None, ModelCheckpoint("out", "own"), options={"logger": logger, "enable_checkpointing": True})
+    selmix = tune(
+        Net(),
+        None,
+        ModelCheckpoint("out", "own"),
+        options={"logger": logger, "enable_checkpointing": True},
+    )
     uploaded = {path.name: path.read_bytes() for path in (tmp_path / "mlruns").rglob("*.ckpt")}
     assert uploaded.keys() == {"own.ckpt", "selmix-best.ckpt"}
     assert uploaded["selmix-best.ckpt"] == Path(selmix.best_model_path).read_bytes()

@@ -8,20 +8,26 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_fax import objectives as o
-from lightning_fax._analysis.reports import score
+from lightning_fax._scoring.scores import score
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import NAMED, as_objective
 from lightning_fax.objectives._variants import with_confidence, with_level
-from tests import test_groups
 from tests.oracle import gains_by_autograd, problem
+from tests.scoring import test_groups
 
 COUNTS = torch.tensor([[50, 4, 3, 3], [9, 28, 2, 1], [6, 3, 10, 1], [5, 2, 2, 1]])
 TRUE, PREDICTED = (np.repeat(index.flatten(), COUNTS.flatten()) for index in np.indices((4, 4)))
 RECALL = metrics.recall_score(TRUE, PREDICTED, average=None)
 PRECISION = metrics.precision_score(TRUE, PREDICTED, average=None)
 COVERAGE, PRIOR = np.bincount(PREDICTED) / len(TRUE), np.bincount(TRUE) / len(TRUE)
-ACCURACY, COSTS = metrics.accuracy_score(TRUE, PREDICTED), np.arange(16.0).reshape(4, 4) * (1 - np.eye(4))
-NAMES, TRAIN_COUNTS = ["ant", "bee", "Crème", "dog"], [100, 50, 2, 20]  # so the tail is class 2, and not the last
+ACCURACY, COSTS = (
+    metrics.accuracy_score(TRUE, PREDICTED),
+    np.arange(16.0).reshape(4, 4) * (1 - np.eye(4)),
+)
+NAMES, TRAIN_COUNTS = (
+    ["ant", "bee", "Crème", "dog"],
+    [100, 50, 2, 20],
+)  # so the tail is class 2, and not the last
 HEAD = [0, 1, 3]
 UNCOVERED = np.maximum(0.95 * PRIOR - COVERAGE, 0).sum()
 GROUPS_UNCOVERED = sum(max((0.95 * PRIOR - COVERAGE)[group].mean(), 0) for group in (HEAD, [2]))
@@ -45,8 +51,16 @@ CASES = {  # the objective, its value and its violation
     "min_coverage": ("min_coverage", COVERAGE.min(), 0),
     "mean_recall_coverage": ("mean_recall_coverage", RECALL.mean(), UNCOVERED),
     "hmean_recall_coverage": ("hmean_recall_coverage", stats.hmean(RECALL), UNCOVERED),
-    "mean_recall_head_tail_coverage": ("mean_recall_head_tail_coverage", RECALL.mean(), GROUPS_UNCOVERED),
-    "hmean_recall_head_tail_coverage": ("hmean_recall_head_tail_coverage", stats.hmean(RECALL), GROUPS_UNCOVERED),
+    "mean_recall_head_tail_coverage": (
+        "mean_recall_head_tail_coverage",
+        RECALL.mean(),
+        GROUPS_UNCOVERED,
+    ),
+    "hmean_recall_head_tail_coverage": (
+        "hmean_recall_head_tail_coverage",
+        stats.hmean(RECALL),
+        GROUPS_UNCOVERED,
+    ),
     "accuracy": ("accuracy", ACCURACY, 0),
     "macro_f1": ("Macro-F1", metrics.f1_score(TRUE, PREDICTED, average="macro"), 0),
     "micro_f1": ("micro_f1", metrics.f1_score(TRUE, PREDICTED, average="micro"), 0),
@@ -56,13 +70,33 @@ CASES = {  # the objective, its value and its violation
     "recall floor": (under(o.RecallAtLeast(0.6)), ACCURACY, 0.1 + 0.5),
     "floor by name": (under(o.RecallAtLeast(0.6, classes="CRE\u0300ME")), ACCURACY, 0.1),
     "floor just met": (under(o.RecallAtLeast(0.7, classes=[1])), ACCURACY, 0),
-    "floor with confidence": (under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)), ACCURACY, 0.7 - WILSON_LOW),
-    "precision floor": (under(o.PrecisionAtLeast(0.7)), ACCURACY, np.maximum(0.7 - PRECISION, 0).sum()),
-    "recall": (o.Recall(["bee", 3]), metrics.recall_score(TRUE, PREDICTED, labels=[1, 3], average="macro"), 0),
+    "floor with confidence": (
+        under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)),
+        ACCURACY,
+        0.7 - WILSON_LOW,
+    ),
+    "precision floor": (
+        under(o.PrecisionAtLeast(0.7)),
+        ACCURACY,
+        np.maximum(0.7 - PRECISION, 0).sum(),
+    ),
+    "recall": (
+        o.Recall(["bee", 3]),
+        metrics.recall_score(TRUE, PREDICTED, labels=[1, 3], average="macro"),
+        0,
+    ),
     "precision": (o.Precision(), metrics.precision_score(TRUE, PREDICTED, average="macro"), 0),
     "specificity": (o.Specificity("bee"), metrics.recall_score(TRUE != 1, PREDICTED != 1), 0),
-    "f of one class": (o.FBeta(0.5, 2), metrics.fbeta_score(TRUE == 2, PREDICTED == 2, beta=0.5), 0),
-    "at least": (under(o.AtLeast(o.Precision(1), 0.8), o.AtLeast("accuracy", 0.5)), ACCURACY, 0.8 - PRECISION[1]),
+    "f of one class": (
+        o.FBeta(0.5, 2),
+        metrics.fbeta_score(TRUE == 2, PREDICTED == 2, beta=0.5),
+        0,
+    ),
+    "at least": (
+        under(o.AtLeast(o.Precision(1), 0.8), o.AtLeast("accuracy", 0.5)),
+        ACCURACY,
+        0.8 - PRECISION[1],
+    ),
     "at most": (under(o.AtMost(lambda c: c[:, 0].sum(), 0.5)), ACCURACY, COVERAGE[0] - 0.5),
     "at a prior": (
         o.AtPrior("macro_f1", DEPLOYED * 1000),
@@ -95,7 +129,9 @@ def test_every_name_is_under_contract():
 @every
 def test_value_and_violation(case):
     joint = COUNTS.double() / COUNTS.sum()
-    assert [float(bound(case)(joint)), float(bound(case).violation(joint))] == pytest.approx(CASES[case][1:], abs=1e-9)
+    assert [float(bound(case)(joint)), float(bound(case).violation(joint))] == pytest.approx(
+        CASES[case][1:], abs=1e-9
+    )
 
 
 @every
@@ -107,7 +143,9 @@ def test_gains_agree_with_autograd(case):
 
 
 @every
-@pytest.mark.parametrize("empty", [(2, slice(None)), (slice(None), 2), (2, 2)], ids=["row", "column", "zero recall"])
+@pytest.mark.parametrize(
+    "empty", [(2, slice(None)), (slice(None), 2), (2, 2)], ids=["row", "column", "zero recall"]
+)
 def test_an_empty_row_or_column_gives_no_nan(case, empty):
     counts = COUNTS.clone()
     counts[empty] = 0
@@ -128,14 +166,21 @@ def test_a_subclass_of_a_built_in_objective_keeps_its_own_value():
             return 2 * super().__call__(confusion)
 
     tensors, floored = problem(4)[1:], o.Constrained(Doubled(), [o.RecallAtLeast(0)])
-    assert torch.allclose(gain_matrix(floored, COUNTS, *tensors), 2 * gain_matrix("mean_recall", COUNTS, *tensors))
+    assert torch.allclose(
+        gain_matrix(floored, COUNTS, *tensors), 2 * gain_matrix("mean_recall", COUNTS, *tensors)
+    )
 
 
-@pytest.mark.parametrize(("size", "given", "sharpness"), [(2, None, 20), (100, None, 10), (2, 50, 50), (100, 50, 50)])
+@pytest.mark.parametrize(
+    ("size", "given", "sharpness"), [(2, None, 20), (100, None, 10), (2, 50, 50), (100, 50, 50)]
+)
 def test_sharpness_follows_the_number_of_classes_unless_it_is_given(size, given, sharpness):
     counts = problem(size)[0].double()
     recall, coverage = counts.diagonal() / counts.sum(1), counts.sum(0) / counts.sum()
-    for kind, values, s in ((o.MinRecall, recall, sharpness), (o.MinCoverage, coverage, sharpness * size)):
+    for kind, values, s in (
+        (o.MinRecall, recall, sharpness),
+        (o.MinCoverage, coverage, sharpness * size),
+    ):
         assert kind(sharpness=given).surrogate(counts / counts.sum()) == pytest.approx(
             -(-s * values).exp().sum().log() / s
         )
@@ -149,8 +194,12 @@ def test_a_bound_takes_the_value_of_an_objective_and_the_gradient_of_its_surroga
         def surrogate(self, confusion):
             return confusion.trace() + 1
 
-    ours, plain = (o.Constrained("mean_recall", [o.AtLeast(inner, 0.9)]) for inner in (InNumPy(), "accuracy"))
-    assert torch.allclose(*(gain_matrix(objective, COUNTS, *problem(4)[1:]) for objective in (ours, plain)))
+    ours, plain = (
+        o.Constrained("mean_recall", [o.AtLeast(inner, 0.9)]) for inner in (InNumPy(), "accuracy")
+    )
+    assert torch.allclose(
+        *(gain_matrix(objective, COUNTS, *problem(4)[1:]) for objective in (ours, plain))
+    )
 
 
 def test_binding_returns_a_copy():
@@ -194,12 +243,25 @@ def test_mistakes(build, message):
         ("precision", "{class_path: Precision}"),
         ("specificity", "{class_path: Specificity, init_args: {classes: bee}}"),
         ("f of one class", "{class_path: FBeta, init_args: {beta: 0.5, classes: 2}}"),
-        ("at a prior", "{class_path: AtPrior, init_args: {objective: macro_f1, prior: [10, 60, 25, 5]}}"),
+        (
+            "at a prior",
+            "{class_path: AtPrior, init_args: {objective: macro_f1, prior: [10, 60, 25, 5]}}",
+        ),
         ("worst_group", "{class_path: WorstGroup}"),
         ("each", UNDER % "{class_path: RecallAtLeast, init_args: {floor: 0.7, groups: each}}"),
-        ("at least", UNDER % "{class_path: AtLeast, init_args: {objective: accuracy, floor: 0.81, groups: each}}"),
-        ("gap", UNDER % f"{{class_path: GapAtMost, init_args: {{objective: {CATS}, ceiling: 0.1}}}}"),
-        ("at most", UNDER % f"{{class_path: AtMost, init_args: {{objective: {CATS}, ceiling: 0.7}}}}"),
+        (
+            "at least",
+            UNDER
+            % "{class_path: AtLeast, init_args: {objective: accuracy, floor: 0.81, groups: each}}",
+        ),
+        (
+            "gap",
+            UNDER % f"{{class_path: GapAtMost, init_args: {{objective: {CATS}, ceiling: 0.1}}}}",
+        ),
+        (
+            "at most",
+            UNDER % f"{{class_path: AtMost, init_args: {{objective: {CATS}, ceiling: 0.7}}}}",
+        ),
     ],
 )
 def test_from_yaml(case, text):
@@ -207,7 +269,10 @@ def test_from_yaml(case, text):
     parser.add_argument("--objective", type=o.Objective)
     objective = parser.instantiate(parser.parse_string(f"objective: {text}")).objective
     if case in test_groups.CASES:
-        scores, expected = score(test_groups.bound(objective), test_groups.COUNTS), test_groups.CASES[case]
+        scores, expected = (
+            score(test_groups.bound(objective), test_groups.COUNTS),
+            test_groups.CASES[case],
+        )
     else:
         scores, expected = score(objective.bind(None, NAMES), COUNTS), CASES[case]
     assert [scores.value, scores.violation] == pytest.approx(expected[1:])
@@ -218,37 +283,54 @@ def checks(*constraints, counts=COUNTS):
 
 
 @pytest.mark.parametrize("confidence", [None, 0.9])
-@pytest.mark.parametrize(("floor", "verdict"), [(0.5, "holds"), (0.65, "not confirmed"), (0.71, "missed")])
+@pytest.mark.parametrize(
+    ("floor", "verdict"), [(0.5, "holds"), (0.65, "not confirmed"), (0.71, "missed")]
+)
 def test_the_three_verdicts(floor, verdict, confidence):
     (check,) = checks(o.RecallAtLeast(floor, classes=1, confidence=confidence))
     low = stats.binomtest(28, 40).proportion_ci(confidence or 0.95, "wilson").low
     assert (check.subject, check.verdict) == ("recall of class 1", verdict)
-    assert [check.observed, check.bound, check.value] == pytest.approx([0.7, low, low if confidence else 0.7])
+    assert [check.observed, check.bound, check.value] == pytest.approx(
+        [0.7, low, low if confidence else 0.7]
+    )
     assert check.met == (verdict == "holds" if confidence else verdict != "missed")
 
 
 @pytest.mark.parametrize(
-    "constraint", [o.RecallAtLeast(0.65, classes=1), o.AtLeast("macro_f1", 0.5), o.AtMost(o.Recall(2), 0.6)]
+    "constraint",
+    [o.RecallAtLeast(0.65, classes=1), o.AtLeast("macro_f1", 0.5), o.AtMost(o.Recall(2), 0.6)],
 )
 def test_the_rows_needed_are_just_enough(constraint):
     times = checks(constraint)[0].rows_needed / int(COUNTS.sum())
-    fewer, enough = (checks(constraint, counts=COUNTS * n)[0] for n in (int(0.85 * times), int(times) + 1))
+    fewer, enough = (
+        checks(constraint, counts=COUNTS * n)[0] for n in (int(0.85 * times), int(times) + 1)
+    )
     assert (fewer.verdict, enough.verdict, enough.rows_needed) == ("not confirmed", "holds", None)
 
 
-@pytest.mark.parametrize("case", ["macro_f1", "specificity", "costs", "at a prior", "gmean_recall"])
+@pytest.mark.parametrize(
+    "case", ["macro_f1", "specificity", "costs", "at a prior", "gmean_recall"]
+)
 def test_a_bound_on_any_objective_matches_its_spread_over_new_data_sets(case):
     objective, counts = bound(case), 10 * COUNTS
-    new = np.random.default_rng(0).multinomial(counts.sum(), counts.double().flatten() / counts.sum(), 400)
+    new = np.random.default_rng(0).multinomial(
+        counts.sum(), counts.double().flatten() / counts.sum(), 400
+    )
     spread = torch.stack(
         [objective(matrix / matrix.sum()) for matrix in torch.tensor(new).double().view(-1, 4, 4)]
     ).std()
-    low, high = score(under(o.AtLeast(objective, 0, confidence=0.95)).bind(None, NAMES), counts).constraints[0].interval
+    low, high = (
+        score(under(o.AtLeast(objective, 0, confidence=0.95)).bind(None, NAMES), counts)
+        .constraints[0]
+        .interval
+    )
     assert high - low == pytest.approx(3.92 * float(spread), rel=0.12)
 
 
 def test_a_bound_on_a_minimum_heeds_a_thin_class_that_looks_good():
-    (check,) = checks(o.AtLeast("min_recall", 0.7, confidence=0.9), counts=torch.tensor([[800, 200], [0, 4]]))
+    (check,) = checks(
+        o.AtLeast("min_recall", 0.7, confidence=0.9), counts=torch.tensor([[800, 200], [0, 4]])
+    )
     assert check.bound == pytest.approx(stats.binomtest(4, 4).proportion_ci(0.95, "wilson").low)
 
 
@@ -256,13 +338,17 @@ def test_a_function_with_no_gradient_has_no_bound():
     def in_numpy(confusion):
         return confusion.numpy().trace()
 
-    assert [(check.bound, check.verdict) for check in checks(o.AtLeast(in_numpy, 0.1))] == [(None, "not confirmed")]
+    assert [(check.bound, check.verdict) for check in checks(o.AtLeast(in_numpy, 0.1))] == [
+        (None, "not confirmed")
+    ]
     with pytest.raises(ValueError, match="needs its gradient"):
         checks(o.AtLeast(in_numpy, 0.1, confidence=0.95))
 
 
 def test_copies_with_a_confidence_or_another_level_leave_the_original_alone():
-    objective = o.AtPrior(under(o.RecallAtLeast(0.6, classes=1), o.AtMost("accuracy", 0.9, confidence=0.8)), DEPLOYED)
+    objective = o.AtPrior(
+        under(o.RecallAtLeast(0.6, classes=1), o.AtMost("accuracy", 0.9, confidence=0.8)), DEPLOYED
+    )
 
     def asked(objective):
         return [(check.floor, check.confidence) for check in score(objective, COUNTS).constraints]

@@ -29,16 +29,30 @@ def fit_selmix(*callbacks, ckpt_path=None, **options):
 
 
 def python(code):
-    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True
+    ).stdout
 
 
 @pytest.mark.slow
 def test_importing_the_callbacks_loads_no_parser_plotting_or_demo_library():
     """Lightning and torchmetrics import some of these where they are installed, so hide them after those two."""
-    unwanted = ["jsonargparse", "matplotlib", "captum", "sklearn", "torchvision", "timm", "transformers"]
-    imported = "from lightning_fax import AlphaScheduler, SelMixFineTune; print(SelMixFineTune.__name__)"
+    unwanted = [
+        "jsonargparse",
+        "matplotlib",
+        "captum",
+        "sklearn",
+        "torchvision",
+        "timm",
+        "transformers",
+    ]
+    imported = (
+        "from lightning_fax import AlphaScheduler, SelMixFineTune; print(SelMixFineTune.__name__)"
+    )
     hidden = f"{unwanted} + [name for name in sys.modules if name.partition('.')[0] in {unwanted}]"
-    hide = f"import sys, lightning.pytorch, torchmetrics; sys.modules.update(dict.fromkeys({hidden}))"
+    hide = (
+        f"import sys, lightning.pytorch, torchmetrics; sys.modules.update(dict.fromkeys({hidden}))"
+    )
     assert python(f"{hide}; {imported}") == "SelMixFineTune\n"
 
 
@@ -94,5 +108,7 @@ def test_a_later_format_is_refused(name, fit):
 def test_an_old_pickle_loads_before_the_package_is_imported():
     old_names = ["_scoring.metric\nObjectiveMetric", "callbacks._alpha\nAlphaScheduler"]
     pickles = [f"clightning_fax.{name}\n.".encode() for name in old_names]
-    printed = python(f"import pickle; print(*(pickle.loads(stored).__name__ for stored in {pickles}))")
+    printed = python(
+        f"import pickle; print(*(pickle.loads(stored).__name__ for stored in {pickles}))"
+    )
     assert printed == "ObjectiveMetric AlphaScheduler\n"

@@ -33,14 +33,18 @@ def test_selmix_figures_show_the_runs_numbers():
     gain, distribution = (axes.images[0].get_array() for axes in plots.pairs(selmix).axes[:2])
     assert np.array_equal(gain, selmix.gain)
     assert np.array_equal(distribution, selmix.pair_distribution)
-    assert np.allclose(plots.confusion(report.best).axes[0].images[0].get_array().diagonal(), report.best.recall)
+    assert np.allclose(
+        plots.confusion(report.best).axes[0].images[0].get_array().diagonal(), report.best.recall
+    )
 
 
 def test_the_star_stands_at_the_result_with_its_offsets():
     report = tune(Net()).report
     best = dataclasses.replace(report.best, value=0.9, violation=0.0)
     rounds = {"values": (0.2, 0.6), "violations": (0.3, 0.1), "best_round": 0}
-    figure = plots.rounds(dataclasses.replace(report, best=best, offsets=(0.0, 1.0, 2.0), **rounds))
+    figure = plots.rounds(
+        dataclasses.replace(report, best=best, offsets=(0.0, 1.0, 2.0), **rounds)
+    )
     assert [axes.lines[1].get_xydata().tolist() for axes in figure.axes] == [[[0, 0.9]], [[0, 0]]]
     assert "offsets" in figure.axes[0].get_legend().texts[0].get_text()
 
@@ -58,15 +62,30 @@ def test_a_hundred_long_names_stay_text_and_do_not_overlap(draw):
 
 def test_samples_go_from_focused_to_full():
     images = TensorDataset(torch.ones(8, 3, 4, 4), torch.zeros(8))
-    for source in ({"focus": torch.zeros_like}, {"focused": TensorDataset(torch.zeros(8, 3, 4, 4), torch.zeros(8))}):
-        figure = plots.samples(FaXDataModule(Data(images), strategy="blend", **source), alphas=[0, 0.25, 1], columns=2)
-        assert [axes.images[0].get_array().mean() for axes in figure.axes] == [0, 0, 0.25, 0.25, 1, 1]
+    for source in (
+        {"focus": torch.zeros_like},
+        {"focused": TensorDataset(torch.zeros(8, 3, 4, 4), torch.zeros(8))},
+    ):
+        figure = plots.samples(
+            FaXDataModule(Data(images), strategy="blend", **source), alphas=[0, 0.25, 1], columns=2
+        )
+        assert [axes.images[0].get_array().mean() for axes in figure.axes] == [
+            0,
+            0,
+            0.25,
+            0.25,
+            1,
+            1,
+        ]
 
 
 def test_grad_cam_measures_the_share_in_the_mask():
     def looking_at(channel):
         model = nn.Sequential(
-            nn.Conv2d(3, 1, 1, bias=False), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, 2, bias=False)
+            nn.Conv2d(3, 1, 1, bias=False),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(1, 2, bias=False),
         )
         model[0].weight.data, model[3].weight.data = (
             torch.eye(3)[channel].view(1, 3, 1, 1),
@@ -75,7 +94,10 @@ def test_grad_cam_measures_the_share_in_the_mask():
         return model
 
     masks = (torch.arange(8) < 2).expand(2, 8, 8)
-    images, models = torch.stack([masks, ~masks, masks | ~masks], 1).float(), {f"m{k}": looking_at(k) for k in range(3)}
+    images, models = (
+        torch.stack([masks, ~masks, masks | ~masks], 1).float(),
+        {f"m{k}": looking_at(k) for k in range(3)},
+    )
     state = condition(models["m0"])
     assert {"m0\n100% in the mask", "m1\n0% in the mask", "m2\n25% in the mask"} <= set(
         texts(plots.grad_cam(models, images, masks, columns=1))
@@ -90,14 +112,20 @@ def test_grad_cam_explains_the_last_block_that_has_a_map(side, layer):
     with model.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2])):
         (gradient,) = torch.autograd.grad(model(images).amax(1).sum(), seen[0])
     by_hand = (gradient.mean((2, 3), keepdim=True) * seen[0]).sum(1, keepdim=True).relu().detach()
-    shown = [axes.images[1].get_array().data for axes in plots.grad_cam({"net": model}, images).axes[2:]]
+    shown = [
+        axes.images[1].get_array().data for axes in plots.grad_cam({"net": model}, images).axes[2:]
+    ]
     expected = nn.functional.interpolate(by_hand, side, mode="bilinear")[:, 0]
     assert expected.max() > 0
     torch.testing.assert_close(torch.stack([torch.tensor(values) for values in shown]), expected)
 
 
 def test_a_figure_shows_itself_in_a_notebook():
-    assert plots.alpha([{"epoch": 0, "fax/alpha": 0, "val_accuracy": 1}])._repr_png_().startswith(b"\x89PNG")
+    assert (
+        plots.alpha([{"epoch": 0, "fax/alpha": 0, "val_accuracy": 1}])
+        ._repr_png_()
+        .startswith(b"\x89PNG")
+    )
 
 
 def test_figures_reach_the_logger():
@@ -109,20 +137,34 @@ def test_figures_reach_the_logger():
     assert list(curve.get_ydata()) == pytest.approx([0, 1 / 3, 2 / 3])
     tune(Net(), None, plots.LogFigures(), options={"logger": logger})
     saved = sorted(path.stem for path in Path(logger.log_dir, "figures").iterdir())
-    assert saved == ["fax-alpha", "selmix-confusion", "selmix-pairs", "selmix-recall", "selmix-rounds"]
+    assert saved == [
+        "fax-alpha",
+        "selmix-confusion",
+        "selmix-pairs",
+        "selmix-recall",
+        "selmix-rounds",
+    ]
     with pytest.raises(ValueError, match="no 'val_accuracy'"):
         plots.alpha(Path(logger.log_dir, "metrics.csv"))
 
 
 def test_names_that_differ_only_in_the_middle_stay_apart():
-    names = tuple(f"Animalia Chordata Aves family {k} of the genus Sturnus vulgaris" for k in range(3))
+    names = tuple(
+        f"Animalia Chordata Aves family {k} of the genus Sturnus vulgaris" for k in range(3)
+    )
     scores = Scores("any", 0, 0, torch.eye(3, dtype=torch.long), names)
     for shown in (texts(plots.recall(scores)), str(scores).partition("Warning:")[0].splitlines()):
-        assert {text[:8] for text in shown if "vulgaris" in text} == {"0: Anima", "1: Anima", "2: Anima"}
+        assert {text[:8] for text in shown if "vulgaris" in text} == {
+            "0: Anima",
+            "1: Anima",
+            "2: Anima",
+        }
 
 
 def test_a_report_has_a_confusion_matrix_and_no_pairs():
     report = tune(Net()).report
-    assert np.allclose(plots.confusion(report).axes[0].images[0].get_array().diagonal(), report.best.recall)
+    assert np.allclose(
+        plots.confusion(report).axes[0].images[0].get_array().diagonal(), report.best.recall
+    )
     with pytest.raises(ValueError, match="needs the SelMixFineTune callback"):
         plots.pairs(report)

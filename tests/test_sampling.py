@@ -7,7 +7,10 @@ from lightning_fax import sampling
 from lightning_fax._selmix.pairs import ClassIndex, PairPlan, draw_betas, mix_pairs
 from lightning_fax._selmix.rounds import pair_distribution
 
-GAIN, ALL = torch.tensor([[4.0, -8.0], [2.0, 0.0]], dtype=torch.float64), torch.tensor([True, True])
+GAIN, ALL = (
+    torch.tensor([[4.0, -8.0], [2.0, 0.0]], dtype=torch.float64),
+    torch.tensor([True, True]),
+)
 
 
 def test_the_rules_by_hand():
@@ -15,11 +18,12 @@ def test_the_rules_by_hand():
     scaled = pair_distribution(sampling.ScaledSoftmax(), GAIN, ALL)
     assert scaled.flatten().tolist() == pytest.approx([first, 0, 1 - first, 0])
     assert torch.allclose(pair_distribution(sampling.ScaledSoftmax(), GAIN * 1e6, ALL), scaled)
-    assert pair_distribution(sampling.Proportional(), GAIN, ALL).flatten().tolist() == pytest.approx(
-        [2 / 3, 0, 1 / 3, 0]
-    )
+    assert pair_distribution(
+        sampling.Proportional(), GAIN, ALL
+    ).flatten().tolist() == pytest.approx([2 / 3, 0, 1 / 3, 0])
     assert torch.allclose(
-        pair_distribution(sampling.Softmax(0.5), GAIN, ALL).flatten(), (GAIN / 2).flatten().softmax(0)
+        pair_distribution(sampling.Softmax(0.5), GAIN, ALL).flatten(),
+        (GAIN / 2).flatten().softmax(0),
     )
 
 
@@ -38,10 +42,14 @@ def test_a_faulty_rule(rule):
 @given(st.lists(st.integers(0, 9), min_size=9, max_size=9).filter(any), st.integers(0, 2**31))
 def test_frequencies_follow_the_distribution(odds, seed):
     expected, labels = torch.tensor(odds).double() / sum(odds), torch.tensor([2, 0, 0, 1, 2, 0])
-    pairs = PairPlan.of(expected.view(3, 3), None, seed).draw(ClassIndex(labels, 3), 40_000, 0, 0, 0)
+    pairs = PairPlan.of(expected.view(3, 3), None, seed).draw(
+        ClassIndex(labels, 3), 40_000, 0, 0, 0
+    )
     drawn = labels[pairs.indices]
     found = (drawn[::2] * 3 + drawn[1::2]).bincount(minlength=9) / 20_000
-    assert ((found - expected).abs() <= 5 * (expected * (1 - expected) / 20_000).sqrt() + 1e-7).all()
+    assert (
+        (found - expected).abs() <= 5 * (expected * (1 - expected) / 20_000).sqrt() + 1e-7
+    ).all()
     within = pairs.indices[drawn == 0].bincount(minlength=6)[[1, 2, 5]].double()
     assert ((within - within.mean()).abs() <= 5 * within.mean().sqrt()).all()
 
@@ -55,14 +63,18 @@ def test_quantiles_on_an_edge_never_pick_a_pair_of_no_weight():
 
 def test_a_class_with_no_pseudo_label_keeps_labelled_partners():
     labels, pseudo = torch.tensor([0, 1, 1]), torch.zeros(7, dtype=torch.long)
-    pairs = PairPlan.of(torch.full((2, 2), 0.25), pseudo, 0).draw(ClassIndex(labels, 2), 200, 0, 0, 0)
+    pairs = PairPlan.of(torch.full((2, 2), 0.25), pseudo, 0).draw(
+        ClassIndex(labels, 2), 200, 0, 0, 0
+    )
     assert not pairs.pooled[::2].any()
     assert torch.equal(pairs.pooled[1::2], pairs.classes[1::2] == 0)
     assert torch.equal(labels[pairs.indices[~pairs.pooled]], pairs.classes[~pairs.pooled])
 
 
 def test_mixing_by_hand():
-    mixed = mix_pairs(torch.tensor([[10.0], [0.0], [1.0], [3.0]]), torch.tensor([0.6, 0.9, 1.0, 0.75]))
+    mixed = mix_pairs(
+        torch.tensor([[10.0], [0.0], [1.0], [3.0]]), torch.tensor([0.6, 0.9, 1.0, 0.75])
+    )
     assert mixed.flatten().tolist() == pytest.approx([6, 9, 1, 1.5])
     betas = draw_betas(0.6, 5000, 0, 0, 0, 0)
     assert [betas.min(), betas.mean(), betas.max()] == pytest.approx([0.6, 0.8, 1], abs=0.01)

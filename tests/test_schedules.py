@@ -11,7 +11,9 @@ unit = st.floats(0, 1)
 @given(unit, unit, unit)
 def test_linear_interpolates_and_ends_exactly(start, end, progress):
     schedule = Linear(start, end)
-    assert schedule(progress) == pytest.approx(np.interp(progress, [0, 1], [start, end]), abs=1e-12)
+    assert schedule(progress) == pytest.approx(
+        np.interp(progress, [0, 1], [start, end]), abs=1e-12
+    )
     assert (schedule(0), schedule(1)) == (start, end)
 
 

@@ -9,17 +9,17 @@ from typing import Any
 from lightning_fax._commands.checkpoint_command import CheckpointCommand
 from lightning_fax._commands.provenance import paths_among
 from lightning_fax._commands.requirements import Requirement, constrained
-from lightning_fax._core import multilabel
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.files import atomic_write, check_output
-from lightning_fax._core.logits import class_counts, is_counted
-from lightning_fax._core.tables import show
-from lightning_fax._extract.labels import class_names_of
-from lightning_fax._extract.reading import training_labels
-from lightning_fax._extract.runner import running
-from lightning_fax._lightning.seeding import seeded
-from lightning_fax._lightning.wrapper import layout_of, unwrapped
+from lightning_fax._data import multilabel
+from lightning_fax._data.labels import class_names_of
+from lightning_fax._data.logits import class_counts, is_counted
+from lightning_fax._data.wrapper import layout_of, unwrapped
+from lightning_fax._model.reading import training_labels
+from lightning_fax._model.runner import running
 from lightning_fax._render.page import Page, write
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import atomic_write, check_output
+from lightning_fax._util.seeding import seeded
+from lightning_fax._util.text import show
 from lightning_fax.objectives import CoverageAtLeast, MinHeadTailRecall, Objective
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor
@@ -61,7 +61,10 @@ class PageCommand(CheckpointCommand):
             "Config": ", ".join(map(os.path.relpath, self._config_files)),
             "Model": type(self.model).__name__,
             "Data": "" if self.datamodule is None else type(unwrapped(self.data)).__name__,
-            **{f"Data's {name}": path for name, path in paths_among(self.settings_of("data")).items()},
+            **{
+                f"Data's {name}": path
+                for name, path in paths_among(self.settings_of("data")).items()
+            },
         }
         return {label: text for label, text in sources.items() if text}
 
@@ -78,7 +81,9 @@ class Assessment(PageCommand):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._requirements = [Requirement.parse(str(text)) for text in _listed(self.config["require"])]
+        self._requirements = [
+            Requirement.parse(str(text)) for text in _listed(self.config["require"])
+        ]
         chosen = self.config_init["objective"] or self.selmix_setting("objective")
         self._unconstrained = as_objective(chosen) if chosen else None
 
@@ -110,12 +115,23 @@ class Assessment(PageCommand):
         )
 
     def objective(self, loader: Any) -> Objective:
-        names = layout_of(self.data).class_names or class_names_of(None, self.data, getattr(loader, "dataset", None))
-        floors = [requirement.constraint(names, self.config["confidence"]) for requirement in self._requirements]
+        names = layout_of(self.data).class_names or class_names_of(
+            None, self.data, getattr(loader, "dataset", None)
+        )
+        floors = [
+            requirement.constraint(names, self.config["confidence"])
+            for requirement in self._requirements
+        ]
         if self.config["confidence"] is not None and not floors:
-            raise UsageError("`--confidence` applies to the requirements of `--require`, and there are none.")
+            raise UsageError(
+                "`--confidence` applies to the requirements of `--require`, and there are none."
+            )
         objective = constrained(self._unconstrained or self._default_objective(loader), floors)
-        return objective.bind(self._train_counts(len(names or ()))) if _needs_train_counts(objective) else objective
+        return (
+            objective.bind(self._train_counts(len(names or ())))
+            if _needs_train_counts(objective)
+            else objective
+        )
 
     def _default_objective(self, loader: Any) -> str:
         several = multilabel.declared(layout_of(self.data), unwrapped(self.data))
@@ -155,7 +171,9 @@ def _needs_train_counts(part: Any) -> bool:
 class _Append(argparse.Action):
     """As argparse's "append", but a config may have given one value without a list."""
 
-    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: Any, namespace: Any, value: Any, option_string: str | None = None
+    ) -> None:
         setattr(namespace, self.dest, [*_listed(getattr(namespace, self.dest, None)), value])
 
 

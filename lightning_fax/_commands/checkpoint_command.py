@@ -10,11 +10,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_fax._commands.configured import ConfiguredCommand
 from lightning_fax._commands.provenance import changed_settings
-from lightning_fax._core.checks import UsageError
-from lightning_fax._extract.runner import whole_loader
-from lightning_fax._lightning import checkpoints
-from lightning_fax._lightning.splits import generator_states, setup_keeping_split
-from lightning_fax._lightning.wrapper import unwrapped
+from lightning_fax._data.setting_up import generator_states, setup_keeping_split
+from lightning_fax._data.wrapper import unwrapped
+from lightning_fax._model import checkpoints
+from lightning_fax._model.runner import whole_loader
+from lightning_fax._util.checks import UsageError
 from lightning_fax.data import SelMixDataModule
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._image_data import ImageData
@@ -26,7 +26,11 @@ _KEYS = {
     "keep_together": "the patient, user or day, whose rows are not independent",
 }
 _DATA_HOOKS = ("prepare_data", "setup", "train_dataloader", "val_dataloader", "test_dataloader")
-_STAGES = {"train": "fit", "val": "fit", "test": "test"}  # many DataModules make their validation set in `fit` alone
+_STAGES = {
+    "train": "fit",
+    "val": "fit",
+    "test": "test",
+}  # many DataModules make their validation set in `fit` alone
 
 
 class CheckpointCommand(ConfiguredCommand):
@@ -40,15 +44,29 @@ class CheckpointCommand(ConfiguredCommand):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.inputs = [self.config["ckpt_path"], self.selmix_setting("init_from"), *self.files_read]
+        self.inputs = [
+            self.config["ckpt_path"],
+            self.selmix_setting("init_from"),
+            *self.files_read,
+        ]
         self.data = self._with_keys(self.datamodule or self._modules_own_data())
         self._stage: str | None = None
         self._loaders: dict[str, Any] = {}
 
     def add_own_arguments(self) -> None:
-        self.add_own("--ckpt_path", type=str | None, metavar="FILE", help="The trained checkpoint. It is not changed.")
+        self.add_own(
+            "--ckpt_path",
+            type=str | None,
+            metavar="FILE",
+            help="The trained checkpoint. It is not changed.",
+        )
         for key, held in _KEYS.items():
-            self.add_own(f"--{key}", type=int | str | None, metavar="KEY", help=f"The batch field with {held}.")
+            self.add_own(
+                f"--{key}",
+                type=int | str | None,
+                metavar="KEY",
+                help=f"The batch field with {held}.",
+            )
         self.add_own(
             "--multilabel",
             type=bool | None,
@@ -59,7 +77,9 @@ class CheckpointCommand(ConfiguredCommand):
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """As in `test`, the hyperparameters in the checkpoint win over the config's."""
         super().parse_arguments(parser, args)
-        self._is_seeded = not isinstance(self.config["seed_everything"], bool)  # Lightning then fills in a seed
+        self._is_seeded = not isinstance(
+            self.config["seed_everything"], bool
+        )  # Lightning then fills in a seed
         if self.config["ckpt_path"] is None:
             raise UsageError("Name the trained checkpoint, with `--ckpt_path FILE`.")
         self.checkpoint = checkpoints.read(
@@ -69,7 +89,9 @@ class CheckpointCommand(ConfiguredCommand):
             if_trusted="add `--weights_only false`",
         )
         stored = {
-            key: value for key, value in self.checkpoint.get("hyper_parameters", {}).items() if key != "_instantiator"
+            key: value
+            for key, value in self.checkpoint.get("hyper_parameters", {}).items()
+            if key != "_instantiator"
         }
         if "_class_path" in stored:
             model = {"class_path": stored.pop("_class_path"), "dict_kwargs": stored}
@@ -117,7 +139,9 @@ class CheckpointCommand(ConfiguredCommand):
             loaders = getattr(unwrapped(self.data), f"{split}_dataloader")()
             self._loaders[split] = None if loaders is None else whole_loader(loaders)
         loader = self._loaders[split]
-        is_empty = isinstance(samples := getattr(loader, "dataset", loader), Sized) and len(samples) == 0
+        is_empty = (
+            isinstance(samples := getattr(loader, "dataset", loader), Sized) and len(samples) == 0
+        )
         return None if is_empty else loader
 
     def _set_up(self, split: str) -> None:
@@ -146,11 +170,19 @@ class CheckpointCommand(ConfiguredCommand):
 
     def _modules_own_data(self) -> LightningDataModule:
         data = LightningDataModule()
-        vars(data).update({hook: getattr(self.model, hook) for hook in _DATA_HOOKS if is_overridden(hook, self.model)})
+        vars(data).update(
+            {
+                hook: getattr(self.model, hook)
+                for hook in _DATA_HOOKS
+                if is_overridden(hook, self.model)
+            }
+        )
         return data
 
     def _with_keys(self, data: LightningDataModule) -> LightningDataModule:
-        keys = {key: self.config[key] for key in (*_KEYS, "multilabel") if self.config[key] is not None}
+        keys = {
+            key: self.config[key] for key in (*_KEYS, "multilabel") if self.config[key] is not None
+        }
         if keys and isinstance(data, SelMixDataModule):
             raise UsageError(
                 f"This config's `selmix` section sets the batch fields, so `--{next(iter(keys))}` does not apply. "

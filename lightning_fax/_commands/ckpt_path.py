@@ -4,17 +4,21 @@ import glob
 import os
 import warnings
 
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.files import AnyPath
-from lightning_fax._lightning import checkpoints
+from lightning_fax._model import checkpoints
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import AnyPath
 
 
 def warn_of_later_runs(path: AnyPath) -> None:
     """A second `fit` saves beside the first, so a command that is repeated from the history gets the old model."""
     stem, suffix = os.path.splitext(path)
-    later = max(glob.glob(f"{glob.escape(stem)}-v[0-9]*{suffix}"), key=os.path.getmtime, default=None)
+    later = max(
+        glob.glob(f"{glob.escape(stem)}-v[0-9]*{suffix}"), key=os.path.getmtime, default=None
+    )
     if later and os.path.isfile(path) and os.path.getmtime(later) >= os.path.getmtime(path):
-        warnings.warn(f"A later run saved {later}. This command uses {path}, as you asked.", stacklevel=1)
+        warnings.warn(
+            f"A later run saved {later}. This command uses {path}, as you asked.", stacklevel=1
+        )
 
 
 def explain(error: Exception, path: str | None, subcommand: str) -> None:

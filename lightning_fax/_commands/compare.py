@@ -6,23 +6,23 @@ from pathlib import Path
 
 import torch
 
-from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.rule import CHECKPOINT_KEY, Rule
 from lightning_fax._commands.assessment import REQUIREMENT_MISSED, Assessment
 from lightning_fax._commands.cautions import noting_warnings
 from lightning_fax._commands.evidence import WorstMistakes, examples, focusing_of
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.files import atomic_write, check_output
-from lightning_fax._core.tables import show
-from lightning_fax._core.vocabulary import Vocabulary
-from lightning_fax._extract.applying import NotApplicable
-from lightning_fax._lightning import checkpoints
-from lightning_fax._lightning.wrapper import unwrapped
+from lightning_fax._compare.compare import compare_source
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.rule import CHECKPOINT_KEY, Rule
+from lightning_fax._data.vocabulary import Vocabulary
+from lightning_fax._data.wrapper import unwrapped
+from lightning_fax._model import checkpoints
+from lightning_fax._model.applying import NotApplicable
+from lightning_fax._model.sources import Source
 from lightning_fax._render import comparison as render
 from lightning_fax._render.page import Page
 from lightning_fax._render.summary import shown_split
-from lightning_fax._workflows.compare import compare_source
-from lightning_fax._workflows.sources import Source
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import atomic_write, check_output
+from lightning_fax._util.text import show
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._listing import is_image_file
 
@@ -51,8 +51,15 @@ class _Compare(Assessment):
             metavar="SHARE",
             help="About what share of the cases to send to a person, such as 0.05. All scores then describe the rest.",
         )
-        self.add_own("--methods", metavar="A,B", help="Try only these remedies, such as offsets,refit.")
-        self.add_own("--head", type=str | None, metavar="NAME", help="The last layer's name, if it cannot be found.")
+        self.add_own(
+            "--methods", metavar="A,B", help="Try only these remedies, such as offsets,refit."
+        )
+        self.add_own(
+            "--head",
+            type=str | None,
+            metavar="NAME",
+            help="The last layer's name, if it cannot be found.",
+        )
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -61,11 +68,18 @@ def main(arguments: Sequence[str]) -> None:
     if save is not None:
         _check_save(save, cli)
     if not cli.has("val"):
-        raise UsageError("`compare` chooses on validation data. Give the config's `data` a `val_dataloader`.")
-    methods = config["methods"].split(",") if isinstance(config["methods"], str) else config["methods"]
+        raise UsageError(
+            "`compare` chooses on validation data. Give the config's `data` a `val_dataloader`."
+        )
+    methods = (
+        config["methods"].split(",") if isinstance(config["methods"], str) else config["methods"]
+    )
     with noting_warnings() as cautions:
         cli.restore("val")
-        objective, head = cli.objective(cli.loader("val")), config["head"] or cli.selmix_setting("head")
+        objective, head = (
+            cli.objective(cli.loader("val")),
+            config["head"] or cli.selmix_setting("head"),
+        )
         source = Source(model, cli.data, cli.trainer, None)
         comparison = compare_source(source, objective, methods, config["refer"], head)
         show(comparison)
@@ -112,7 +126,9 @@ def _page_of(comparison: Comparison, source: Source, cli: Assessment) -> Page:
     if (focusing := focusing_of(cli.data)) and show_data:
         with source.run(cli.model) as runner:
             pictures = examples(runner, focusing, source.loaders["val"])
-    return dataclasses.replace(render.page(comparison), mistakes=mistakes.found(), examples=pictures)
+    return dataclasses.replace(
+        render.page(comparison), mistakes=mistakes.found(), examples=pictures
+    )
 
 
 def _check_save(save: str, cli: Assessment) -> None:
@@ -123,5 +139,11 @@ def _check_save(save: str, cli: Assessment) -> None:
     suffix = target.suffix.lower()
     if suffix == ".json" and target.exists():
         Rule.load(target)
-    elif is_image_file(target.name) or suffix in _OTHER_KINDS or (target.exists() and suffix not in _CHECKPOINTS):
-        raise UsageError(f"`--save` writes a .ckpt or a .json file, and {save} names another kind of file.")
+    elif (
+        is_image_file(target.name)
+        or suffix in _OTHER_KINDS
+        or (target.exists() and suffix not in _CHECKPOINTS)
+    ):
+        raise UsageError(
+            f"`--save` writes a .ckpt or a .json file, and {save} names another kind of file."
+        )

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -20,10 +20,16 @@ def exit_on_mistake() -> Iterator[None]:
     except Exception as error:
         cause: BaseException | None = error
         while cause is not None:  # jsonargparse wraps what a constructor raises
-            if isinstance(cause, UsageError | MisconfigurationException | FileNotFoundError | PermissionError):
+            if isinstance(
+                cause, UsageError | MisconfigurationException | FileNotFoundError | PermissionError
+            ):
                 raise SystemExit(f"Error: {_last_message(cause)}") from error
-            if isinstance(cause, OSError) and cause.errno in _CANNOT_WRITE:  # such as a checkpoint or a log in `fit`
-                raise SystemExit(f"Error: Cannot write {cause.filename or 'a file'}: {cause.strerror}.") from error
+            if (
+                isinstance(cause, OSError) and cause.errno in _CANNOT_WRITE
+            ):  # such as a checkpoint or a log in `fit`
+                raise SystemExit(
+                    f"Error: Cannot write {cause.filename or 'a file'}: {cause.strerror}."
+                ) from error
             cause = cause.__cause__
         raise
 
@@ -33,7 +39,9 @@ class _CommandParser(argparse.ArgumentParser):
         self.exit(2, f"Error: {message}. `{self.prog} --help` shows an example.\n")
 
 
-def command_parser(name: str, description: str | None, example: str, **options: Any) -> argparse.ArgumentParser:
+def command_parser(
+    name: str, description: str | None, example: str, **options: Any
+) -> argparse.ArgumentParser:
     """Return the parser of a command that takes no config. Its help ends with ``example``."""
     return _CommandParser(
         prog=f"lightning-fax {name}",

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from lightning_fax._analysis.audit.kinds import inputs_of
-from lightning_fax._analysis.audit.texts import Texts, Tokens
-from lightning_fax._core import fields
-from lightning_fax._core.vocabulary import Vocabulary
-from lightning_fax._extract.files import files_of
-from lightning_fax._extract.runner import Read, Runner
+from lightning_fax._audit.kinds import inputs_of
+from lightning_fax._audit.texts import Texts, Tokens
+from lightning_fax._data import fields
+from lightning_fax._data.files import files_of
+from lightning_fax._data.vocabulary import Vocabulary
+from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax.focusing import Focusing
-from lightning_fax._lightning.seeding import seeded
-from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax._model.runner import Read, Runner
 from lightning_fax._render.page import Mistake
 from lightning_fax._render.page.pictures import images_in, thumbnail
+from lightning_fax._util.seeding import seeded
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._combined import normalization_of
 
@@ -45,7 +45,11 @@ class WorstMistakes:
     """
 
     def __init__(
-        self, loader: Any, layout: fields.Layout, show_data: bool, vocabulary: Vocabulary | None = None
+        self,
+        loader: Any,
+        layout: fields.Layout,
+        show_data: bool,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         self._vocabulary = vocabulary or Vocabulary(None)
         self._layout, self._show_data, self._files = layout, show_data, _files_in_order(loader)
@@ -57,13 +61,22 @@ class WorstMistakes:
         first, self._seen = self._seen, self._seen + size
         if len(read.labels) == 0:
             return
-        (wrong, labels, predicted, margins, shares), inputs = _mistakes_in(read), self._layout.inputs(read.batch)
-        images, texts = (images_in(inputs), self._texts(read.batch, size)) if self._show_data else (None, None)
-        places = range(size) if read.kept is None else read.kept.nonzero()[:, 0].tolist()  # in the whole batch
+        (wrong, labels, predicted, margins, shares), inputs = (
+            _mistakes_in(read),
+            self._layout.inputs(read.batch),
+        )
+        images, texts = (
+            (images_in(inputs), self._texts(read.batch, size)) if self._show_data else (None, None)
+        )
+        places = (
+            range(size) if read.kept is None else read.kept.nonzero()[:, 0].tolist()
+        )  # in the whole batch
         for row in wrong.nonzero()[:, 0].tolist():
             source = texts[places[row]] if texts else self._source(first + places[row])
             mistake = Mistake(int(labels[row]), int(predicted[row]), float(shares[row]), source)
-            self._kept.append((float(margins[row]), mistake, None if images is None else images[places[row]]))
+            self._kept.append(
+                (float(margins[row]), mistake, None if images is None else images[places[row]])
+            )
         self._keep_the_worst()
 
     def found(self) -> list[Mistake]:
@@ -79,7 +92,8 @@ class WorstMistakes:
             ranked.append((taken[entry[1].label], entry))
         worst = (entry for _, entry in sorted(ranked, key=lambda pair: pair[0])[:_MISTAKES])
         self._kept = [
-            (margin, one, None if image is None else image.to("cpu", copy=True)) for margin, one, image in worst
+            (margin, one, None if image is None else image.to("cpu", copy=True))
+            for margin, one, image in worst
         ]
 
     def _texts(self, batch: Any, size: int) -> list[str] | None:
@@ -101,8 +115,16 @@ def _mistakes_in(read: Read) -> tuple[Tensor, ...]:
     logits, labels, predicted = read.logits.cpu().double(), read.labels, read.predicted
     if labels.ndim == 2:
         margins, worst = logits.abs().where(predicted + labels == 1, -1).max(1)
-        return margins >= 0, worst, predicted.gather(1, worst[:, None])[:, 0], margins, margins.sigmoid()
-    logits = logits.log() if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 0.01 else logits  # a softmax
+        return (
+            margins >= 0,
+            worst,
+            predicted.gather(1, worst[:, None])[:, 0],
+            margins,
+            margins.sigmoid(),
+        )
+    logits = (
+        logits.log() if logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 0.01 else logits
+    )  # a softmax
     margins = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0]
     return predicted != labels, labels, predicted, margins, logits.softmax(1).amax(1)
 

@@ -17,19 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fax._analysis.head_weights import Shift
-from lightning_fax._analysis.outputs import as_logits
-from lightning_fax._analysis.rule import Rule, rule_in
 from lightning_fax._commands import export_formats, trained
 from lightning_fax._commands.checkpoint_command import CheckpointCommand
 from lightning_fax._commands.errors import command_parser
 from lightning_fax._commands.export_formats import Exported, Inputs
 from lightning_fax._commands.own_module import find_network
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.files import atomic_write, check_output
-from lightning_fax._core.tables import show
-from lightning_fax._extract.labels import class_names_of
-from lightning_fax._extract.runner import running
+from lightning_fax._compare.rule import Rule, rule_in
+from lightning_fax._data.labels import class_names_of
+from lightning_fax._data.outputs import as_logits
+from lightning_fax._model.head import Shift
+from lightning_fax._model.runner import running
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import atomic_write, check_output
+from lightning_fax._util.text import show
 
 _EXAMPLE = (
     "lightning-fax export tuned.ckpt --out model.onnx\n"
@@ -38,8 +38,14 @@ _EXAMPLE = (
 _FORMAT_VERSION = 3
 _TOLERANCE = 1e-3  # of the largest logit, or of 1
 _RESIZE_STEPS = {
-    "crop": ["resize the shorter side to image_size, bilinear with antialiasing", "crop the centre square"],
-    "pad": ["resize the longer side to image_size, bilinear with antialiasing", "centre it on a black square"],
+    "crop": [
+        "resize the shorter side to image_size, bilinear with antialiasing",
+        "crop the centre square",
+    ],
+    "pad": [
+        "resize the longer side to image_size, bilinear with antialiasing",
+        "centre it on a black square",
+    ],
     "squash": ["resize both sides to image_size, bilinear with antialiasing"],
 }
 
@@ -70,42 +76,66 @@ class _Deciding(nn.Module):
         scores = logits.log() if self._gives_probabilities else logits.reshape(logits.shape[0], -1)
         if self._rule._takes_probabilities:
             scores = logits.clamp(1e-7, 1 - 1e-7).logit()
-        _, probabilities, referred = self._rule._decide(nn.functional.pad(scores, (int(scores.shape[1] == 1), 0)))
+        _, probabilities, referred = self._rule._decide(
+            nn.functional.pad(scores, (int(scores.shape[1] == 1), 0))
+        )
         return logits, probabilities, referred
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = command_parser("export", __doc__, _EXAMPLE)
     trained.add_arguments(parser, nargs="?")
-    parser.add_argument("--out", default="model.onnx", help="The file to write: .onnx or .pt2 (default: %(default)s).")
-    parser.add_argument("--ckpt_path", help="Another way to name the checkpoint, as in the other commands.")
-    parser.add_argument("-c", "--config", action="append", help="Your module's config. Overrides may follow it.")
+    parser.add_argument(
+        "--out",
+        default="model.onnx",
+        help="The file to write: .onnx or .pt2 (default: %(default)s).",
+    )
+    parser.add_argument(
+        "--ckpt_path", help="Another way to name the checkpoint, as in the other commands."
+    )
+    parser.add_argument(
+        "-c", "--config", action="append", help="Your module's config. Overrides may follow it."
+    )
     parser.add_argument(
         "--decisions",
         choices=["true", "false"],
         help="Add the outputs `probabilities` and `referred`. By default, only if the checkpoint's rule refers cases.",
     )
     overrides = _overrides_among(arguments)
-    args = parser.parse_args([argument for k, argument in enumerate(arguments) if k not in overrides])
+    args = parser.parse_args(
+        [argument for k, argument in enumerate(arguments) if k not in overrides]
+    )
     if (checkpoint := args.checkpoint or args.ckpt_path) is None:
         parser.error("name the checkpoint to export")
     write = _writer_for(args.out, checkpoint)
     if args.config or overrides:
-        given = [*(f"--config={config}" for config in args.config or ()), *(arguments[k] for k in overrides)]
+        given = [
+            *(f"--config={config}" for config in args.config or ()),
+            *(arguments[k] for k in overrides),
+        ]
         source = _from_config([*given, f"--ckpt_path={checkpoint}"], args)
     else:
         source = nullcontext(_from_images(trained.load(checkpoint, args.image_size, args.resize)))  # type: ignore[assignment]
 
     with source as model, atomic_write(args.out, [checkpoint]) as draft:
-        shapes = (f"{name} {tuple(tensor.shape[1:])}" for name, tensor in model.examples[0].items())
+        shapes = (
+            f"{name} {tuple(tensor.shape[1:])}" for name, tensor in model.examples[0].items()
+        )
         show(f"Exporting a network that takes any number of {', '.join(shapes)}...")
         preprocessing = {"format_version": _FORMAT_VERSION, **model.preprocessing}
-        metadata = {"class_names": json.dumps(model.class_names), "preprocessing": json.dumps(preprocessing)}
+        metadata = {
+            "class_names": json.dumps(model.class_names),
+            "preprocessing": json.dumps(preprocessing),
+        }
         metadata |= {"multilabel": "true"} if model.multilabel else {}
         network = model.network
         if args.decisions == "true" and model.rule is None:
-            raise UsageError(f"{checkpoint} has no decision rule. Make one with `lightning-fax compare --save`.")
-        if model.rule and (args.decisions == "true" if args.decisions else model.rule.about["refer"] > 0):
+            raise UsageError(
+                f"{checkpoint} has no decision rule. Make one with `lightning-fax compare --save`."
+            )
+        if model.rule and (
+            args.decisions == "true" if args.decisions else model.rule.about["refer"] > 0
+        ):
             network = _Deciding(network, model.rule, model.examples[0]).eval()
         try:
             with warnings.catch_warnings():
@@ -114,26 +144,37 @@ def main(arguments: Sequence[str]) -> None:
                 exported = write(program, list(model.examples[0]), metadata, draft)
         except (RuntimeError, ValueError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise UsageError(f"torch cannot export this network to {draft.suffix}: {cause}") from error
+            raise UsageError(
+                f"torch cannot export this network to {draft.suffix}: {cause}"
+            ) from error
         show("Checking the file's logits against the model's...")
         one_row = {name: tensor[:1] for name, tensor in model.examples[-1].items()}
-        difference = max(_difference(network, exported, inputs) for inputs in (one_row, *model.examples))
+        difference = max(
+            _difference(network, exported, inputs) for inputs in (one_row, *model.examples)
+        )
         del exported  # it may hold the file open
     show(f"Saved {args.out}. Its logits are within {difference:.1e} of the model's.")
     if model.multilabel:
-        show("A sample gets each label whose logit is above 0, or above 0.5 if the model ends in a sigmoid.")
+        show(
+            "A sample gets each label whose logit is above 0, or above 0.5 if the model ends in a sigmoid."
+        )
     if isinstance(network, _Deciding):
         decision = "" if model.multilabel else " The class is that of the highest logit."
         show(f"Its outputs are {', '.join(export_formats.OUTPUTS)}.{decision}")
     elif model.rule and not args.decisions:
-        show("It returns the logits alone. `--decisions true` adds calibrated probabilities and the cases to refer.")
+        show(
+            "It returns the logits alone. `--decisions true` adds calibrated probabilities and the cases to refer."
+        )
 
 
 def _overrides_among(arguments: Sequence[str]) -> list[int]:
     """Return the places of the arguments that belong to the config, such as `--data.batch_size 64`."""
     places = []
     for k, argument in enumerate(arguments):
-        if re.match(r"--(model|data|trainer|fax|selmix|seed_everything|weights_only|multilabel|\w+_key)\b", argument):
+        if re.match(
+            r"--(model|data|trainer|fax|selmix|seed_everything|weights_only|multilabel|\w+_key)\b",
+            argument,
+        ):
             places += [k] if "=" in argument or k + 1 == len(arguments) else [k, k + 1]
     return places
 
@@ -144,10 +185,16 @@ def _writer_for(out: str, checkpoint: str) -> Callable[..., Exported]:
         raise UsageError(
             f"The name {out} has no known file ending. End `--out` with .onnx, or with .pt2 for torch.export."
         )
-    if suffix == ".onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UsageError('ONNX needs more packages: `pip install "lightning-fax[onnx]"`. A .pt2 file needs none.')
+    if suffix == ".onnx" and not all(
+        map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))
+    ):
+        raise UsageError(
+            'ONNX needs more packages: `pip install "lightning-fax[onnx]"`. A .pt2 file needs none.'
+        )
     if suffix == ".onnx" and torch.__version__ < "2.11":
-        raise UsageError(f"ONNX needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it, or write .pt2.")
+        raise UsageError(
+            f"ONNX needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it, or write .pt2."
+        )
     return export_formats.write_onnx if suffix == ".onnx" else export_formats.write_pt2
 
 
@@ -157,14 +204,23 @@ def _from_images(model: trained.Trained) -> _Exportable:
     patches = nn.functional.interpolate(torch.rand(rows, 3, 4, 4, generator=draws), size)
     inputs = {"images": patches.lerp(torch.rand(rows, 3, size, size, generator=draws), 0.2)}
     if model.covariate_size:
-        inputs["covariate"] = torch.eye(model.covariate_size)[torch.arange(rows) % model.covariate_size]
+        inputs["covariate"] = torch.eye(model.covariate_size)[
+            torch.arange(rows) % model.covariate_size
+        ]
     steps = [
         "apply the EXIF rotation, put transparent images on white, and convert to 8-bit RGB",
         *_RESIZE_STEPS[model.resize],
         "divide by 255, as float32 of shape (batch, 3, image_size, image_size); the model normalises it itself",
     ]
-    preprocessing = {"image_size": size, "resize": model.resize, "steps": steps, "covariate_size": model.covariate_size}
-    return _Exportable(model.network, [inputs], model.class_names, preprocessing, model.rule, model.multilabel)
+    preprocessing = {
+        "image_size": size,
+        "resize": model.resize,
+        "steps": steps,
+        "covariate_size": model.covariate_size,
+    }
+    return _Exportable(
+        model.network, [inputs], model.class_names, preprocessing, model.rule, model.multilabel
+    )
 
 
 @contextmanager
@@ -178,25 +234,41 @@ def _from_config(arguments: list[str], args: Any) -> Iterator[_Exportable]:
     splits = [split for split in ("val", "test") if cli.has(split)]
     if splits:
         cli.restore(splits[0])
-    if (loader := next((found for found in map(cli.loader, splits) if found is not None), None)) is None:
+    if (
+        loader := next((found for found in map(cli.loader, splits) if found is not None), None)
+    ) is None:
         raise UsageError(
             "`export` traces the model on validation or test data. Add one of them to the config's `data` section."
         )
     with running(cli.model, cli.trainer, cli.data) as runner:
         network, examples = find_network(runner, loader)
-        names = runner.layout.class_names or class_names_of(None, cli.data, getattr(loader, "dataset", None))
-        steps = [f"prepare {', '.join(examples[0])} as the held-out data of {type(runner.data).__name__} is prepared"]
+        names = runner.layout.class_names or class_names_of(
+            None, cli.data, getattr(loader, "dataset", None)
+        )
+        steps = [
+            f"prepare {', '.join(examples[0])} as the held-out data of {type(runner.data).__name__} is prepared"
+        ]
         yield _Exportable(
-            network.eval(), examples, names, {"steps": steps}, rule_in(cli.checkpoint), bool(runner.multilabel)
+            network.eval(),
+            examples,
+            names,
+            {"steps": steps},
+            rule_in(cli.checkpoint),
+            bool(runner.multilabel),
         )
 
 
 @torch.no_grad()
 def _difference(network: nn.Module, exported: Exported, inputs: Inputs) -> float:
     """The flags of referral are left out, as rounding may flip one."""
-    outputs = network(*map(torch.clone, inputs.values())), exported({n: tensor.clone() for n, tensor in inputs.items()})
+    outputs = (
+        network(*map(torch.clone, inputs.values())),
+        exported({n: tensor.clone() for n, tensor in inputs.items()}),
+    )
     expected, found = (
-        torch.cat([part.flatten() for part in ([output] if isinstance(output, Tensor) else output[:2])])
+        torch.cat(
+            [part.flatten() for part in ([output] if isinstance(output, Tensor) else output[:2])]
+        )
         for output in outputs
     )
     difference = float((found - expected).abs().max())

@@ -20,45 +20,66 @@ def traced(network: nn.Module, examples: list[Inputs]) -> ExportedProgram:
     inputs = {name: torch.cat([tensor[:1], tensor[-1:]]) for name, tensor in examples[0].items()}
     shapes = torch.export.ShapesCollection()
     for name, tensor in inputs.items():
-        varying = [axis for axis in range(1, tensor.ndim) if len({other[name].shape[axis] for other in examples}) > 1]
+        varying = [
+            axis
+            for axis in range(1, tensor.ndim)
+            if len({other[name].shape[axis] for other in examples}) > 1
+        ]
         tokens = [1] if tensor.dtype == torch.long and tensor.ndim == 2 else []
         shapes[tensor] = {0: Dim.DYNAMIC, **dict.fromkeys(varying + tokens, Dim.AUTO)}
-    return torch.export.export(network, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
+    return torch.export.export(
+        network, tuple(inputs.values()), dynamic_shapes=shapes, strict=False
+    )
 
 
-def write_pt2(program: ExportedProgram, names: list[str], metadata: dict[str, str], path: Path) -> Exported:
+def write_pt2(
+    program: ExportedProgram, names: list[str], metadata: dict[str, str], path: Path
+) -> Exported:
     """Write the file, open it again, and return a function that runs it."""
     _follow_the_inputs_device(program)
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)
-    program.example_inputs = tuple(map(torch.zeros_like, program.example_inputs[0])), {}  # they may be a user's data
+    program.example_inputs = (
+        tuple(map(torch.zeros_like, program.example_inputs[0])),
+        {},
+    )  # they may be a user's data
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files=metadata)
     opened = torch.export.load(path).module()
     return lambda inputs: opened(*(inputs[name] for name in names))
 
 
-def write_onnx(program: ExportedProgram, names: list[str], metadata: dict[str, str], path: Path) -> Exported:
+def write_onnx(
+    program: ExportedProgram, names: list[str], metadata: dict[str, str], path: Path
+) -> Exported:
     """Write the file, open it again, and return a function that runs it."""
     import onnxruntime
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     outputs = OUTPUTS[: len(program.graph_signature.user_outputs)]
-    converted: Any = torch.onnx.export(program, input_names=names, output_names=outputs, verbose=False)
+    converted: Any = torch.onnx.export(
+        program, input_names=names, output_names=outputs, verbose=False
+    )
     converted.rename_axes({str(given.shape[0]): "batch" for given in converted.model.graph.inputs})
-    ClearMetadataAndDocStringPass()(converted.model)  # each node holds the stack trace of its source
+    ClearMetadataAndDocStringPass()(
+        converted.model
+    )  # each node holds the stack trace of its source
     converted.model.metadata_props.update(metadata)
     converted.save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda inputs: list(map(torch.from_numpy, session.run(None, {n: inputs[n].numpy() for n in names})))
+    return lambda inputs: list(
+        map(torch.from_numpy, session.run(None, {n: inputs[n].numpy() for n in names}))
+    )
 
 
 def _follow_the_inputs_device(program: ExportedProgram) -> None:
     """Tracing writes "cpu" for code such as ``torch.arange(n, device=x.device)``, which then fails on a GPU."""
     graph, aten = program.graph, torch.ops.aten
-    (first_input,) = graph.find_nodes(op="placeholder", target=program.graph_signature.user_inputs[0])
+    (first_input,) = graph.find_nodes(
+        op="placeholder", target=program.graph_signature.user_inputs[0]
+    )
     for node in list(graph.nodes):
         if node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)

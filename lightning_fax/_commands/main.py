@@ -30,10 +30,14 @@ _COMMANDS = {
 
 def main() -> None:
     sys.path.insert(0, os.getcwd())  # for the user's own modules
-    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # they are about Lightning's calls
+    os.environ.setdefault(
+        "JSONARGPARSE_DEPRECATION_WARNINGS", "off"
+    )  # they are about Lightning's calls
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Lightning prints users' names too
-    warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, about Lightning's calls
+    warnings.filterwarnings(
+        "ignore", ".*LeafSpec", FutureWarning
+    )  # torch's, about Lightning's calls
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in _COMMANDS:
@@ -42,7 +46,9 @@ def main() -> None:
     elif command in ("-h", "--help"):
         print(_overview())
     elif command not in _LIGHTNINGS and not command.startswith("-"):
-        raise SystemExit(f"Error: Unknown command {command!r}. Choose one of: {', '.join(_LIGHTNINGS | _COMMANDS)}.")
+        raise SystemExit(
+            f"Error: Unknown command {command!r}. Choose one of: {', '.join(_LIGHTNINGS | _COMMANDS)}."
+        )
     else:
         FaXCLI(parser_kwargs={"prog": "lightning-fax", "description": "Train with FaX or SelMix."})
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_fax._core import rows
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.logits import logits_field
-from lightning_fax._extract.runner import Read, Runner
-from lightning_fax._lightning.changes import Changes
+from lightning_fax._data import rows
+from lightning_fax._data.logits import logits_field
+from lightning_fax._model.changes import Changes
+from lightning_fax._model.runner import Read, Runner
+from lightning_fax._util.checks import UsageError
 
 _BATCHES = 2  # the first is traced, and all check the exported file
 
@@ -35,7 +35,9 @@ class CalledNetwork(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         given = dict(zip(self._names, inputs, strict=True))
-        args, kwargs = (_replaced(part, lambda name, _: given.get(name)) for part in self._arguments)
+        args, kwargs = (
+            _replaced(part, lambda name, _: given.get(name)) for part in self._arguments
+        )
         return logits_field(self.module(*args.values(), **kwargs)).reshape(inputs[0].shape[0], -1)
 
 
@@ -57,7 +59,9 @@ def find_network(runner: Runner, loader: Any) -> tuple[CalledNetwork, list[dict[
     for call, inputs in found:
         try:
             with torch.no_grad():
-                repeated = _are_equal(network(*map(torch.clone, inputs.values())), logits_field(call.output))
+                repeated = _are_equal(
+                    network(*map(torch.clone, inputs.values())), logits_field(call.output)
+                )
         except (AttributeError, RuntimeError, TypeError, ValueError):
             repeated = False
         if not repeated:
@@ -72,31 +76,59 @@ def _recording(module: nn.Module, calls: list[_Call]) -> Callable[..., Any]:
     """A forward hook would miss a step that calls ``self.forward(x)``."""
     forward = module.forward
     parameters = inspect.signature(forward).parameters.values()
-    named = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    named = [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
 
     @wraps(forward)
     def recorded(*args: Any, **kwargs: Any) -> Any:
-        positional = {named[k] if k < len(named) else f"input_{k}": value for k, value in enumerate(args)}
-        before = [_replaced(part, lambda _, tensor: tensor.clone()) for part in (positional, kwargs)]
+        positional = {
+            named[k] if k < len(named) else f"input_{k}": value for k, value in enumerate(args)
+        }
+        before = [
+            _replaced(part, lambda _, tensor: tensor.clone()) for part in (positional, kwargs)
+        ]
         output = forward(*args, **kwargs)
         logits = logits_field(output)
-        calls.append(_Call(module, before[0], before[1], logits.clone() if isinstance(logits, Tensor) else None))
+        calls.append(
+            _Call(
+                module,
+                before[0],
+                before[1],
+                logits.clone() if isinstance(logits, Tensor) else None,
+            )
+        )
         return output
 
     return recorded
 
 
-def _call_behind(read: Read, calls: list[_Call], runner: Runner) -> tuple[_Call, dict[str, Tensor]]:
+def _call_behind(
+    read: Read, calls: list[_Call], runner: Runner
+) -> tuple[_Call, dict[str, Tensor]]:
     labels = runner.layout.targets(read.batch)
     in_batch = rows.tensors_in(read.batch)
     for call in reversed(calls):  # the outermost call ends last
         inputs: dict[str, Tensor] = {}
         _replaced({**call.args, **call.kwargs}, inputs.setdefault)
-        inputs = {name: x for name, x in inputs.items() if not (x.shape == labels.shape and _are_equal(x, labels))}
-        forms = (read.logits, read.logits.sigmoid() if runner.gives_probabilities else read.logits[:, 1:])
+        inputs = {
+            name: x
+            for name, x in inputs.items()
+            if not (x.shape == labels.shape and _are_equal(x, labels))
+        }
+        forms = (
+            read.logits,
+            read.logits.sigmoid() if runner.gives_probabilities else read.logits[:, 1:],
+        )
         if not inputs or not any(_are_equal(call.output, logits) for logits in forms):
             continue
-        changed = [name for name, x in inputs.items() if not any(_are_equal(x, field) for field in in_batch)]
+        changed = [
+            name
+            for name, x in inputs.items()
+            if not any(_are_equal(x, field) for field in in_batch)
+        ]
         if changed and call.module is runner.model:
             warnings.warn(
                 f"The validation step computes `{changed[0]}` before it calls `forward`. The exported file does not, "
@@ -114,7 +146,10 @@ def _call_behind(read: Read, calls: list[_Call], runner: Runner) -> tuple[_Call,
 def _replaced(value: Any, replace: Callable[[str, Tensor], Any], name: str = "") -> Any:
     """Return ``value`` with each tensor replaced, at any depth. A tensor is named by the keys that lead to it."""
     if isinstance(value, Mapping):
-        return {key: _replaced(part, replace, f"{name}_{key}" if name else key) for key, part in value.items()}
+        return {
+            key: _replaced(part, replace, f"{name}_{key}" if name else key)
+            for key, part in value.items()
+        }
     if type(value) in (list, tuple):
         return type(value)(_replaced(part, replace, f"{name}_{k}") for k, part in enumerate(value))
     return replace(name, value) if isinstance(value, Tensor) else value
@@ -124,4 +159,6 @@ def _are_equal(left: Tensor | None, right: Tensor) -> bool:
     """Whether the values are the same, in any shape and type."""
     if left is None or left.numel() != right.numel():
         return False
-    return torch.allclose(left.flatten().double(), right.flatten().double(), atol=1e-5, equal_nan=True)
+    return torch.allclose(
+        left.flatten().double(), right.flatten().double(), atol=1e-5, equal_nan=True
+    )

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_fax import objectives
-from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._util.checks import UsageError, choice
 from lightning_fax.objectives._constrained import NAMED, as_objective
 from lightning_fax.objectives._floors import Floor
 
 _LONGEST = 500
-_BOUND = re.compile(r"(?P<subject>.+)(?P<sign>[<>]=|[\u2264\u2265])\s*(?P<number>\d+\.?\d*|\.\d+)\s*(?P<percent>%?)")
+_BOUND = re.compile(
+    r"(?P<subject>.+)(?P<sign>[<>]=|[\u2264\u2265])\s*(?P<number>\d+\.?\d*|\.\d+)\s*(?P<percent>%?)"
+)
 _GAP = re.compile(r"gap\s*\((?P<subject>.+)\)", re.IGNORECASE)
 _SUBJECT = re.compile(r"(?P<rate>[\w -]+)(\[(?P<of>.+)\]\s*)?(@(?P<group>.+))?")
 _RATES: dict[str, Any] = {
@@ -44,7 +46,11 @@ class Requirement:
         >>> Requirement.parse(" Recall[basal cell] @each >= 90%")
         Requirement(rate='recall', of='basal cell', group='each', gap=False, at_most=False, bound=0.9)
         """
-        whole = _BOUND.fullmatch(text.strip().strip("'\u201c\u201d")) if len(text) <= _LONGEST else None
+        whole = (
+            _BOUND.fullmatch(text.strip().strip("'\u201c\u201d"))
+            if len(text) <= _LONGEST
+            else None
+        )
         gap = whole and _GAP.fullmatch(whole["subject"].strip())
         subject = whole and _SUBJECT.fullmatch((gap or whole)["subject"].strip())
         if not whole or not subject:
@@ -74,7 +80,9 @@ class Requirement:
                 else self.of.strip("'\"")
             )
         if self._is_plain_floor:
-            return _FLOORS[self.rate](self.bound, classes=of, confidence=confidence, groups=self.group)
+            return _FLOORS[self.rate](
+                self.bound, classes=of, confidence=confidence, groups=self.group
+            )
         objective = _RATES[self.rate](classes=of) if self.rate in _RATES else self.rate
         if self.gap:
             return objectives.GapAtMost(objective, self.bound, confidence=confidence)
@@ -89,7 +97,9 @@ class Requirement:
         if self.bound > 1:
             return "a rate is at most 1, so write 0.9 or 90%"
         if self.gap and (self.group or not self.at_most):
-            return "a gap is taken between all groups and has a ceiling, as in gap(recall[cat])<=0.05"
+            return (
+                "a gap is taken between all groups and has a ceiling, as in gap(recall[cat])<=0.05"
+            )
         if self.of is not None and self.rate not in _RATES:
             return f"{self.rate} is taken over all classes. For one class, use {', '.join(_RATES)}"
         if self.rate == "coverage" and not self._is_plain_floor:
@@ -103,5 +113,9 @@ def constrained(objective: Any, floors: Sequence[Floor]) -> objectives.Objective
     """Return ``objective`` under ``floors``, and under any that it has already."""
     resolved = as_objective(objective)
     if isinstance(resolved, objectives.Constrained):
-        return objectives.Constrained(resolved.maximize, [*resolved.subject_to, *floors]) if floors else resolved
+        return (
+            objectives.Constrained(resolved.maximize, [*resolved.subject_to, *floors])
+            if floors
+            else resolved
+        )
     return objectives.Constrained(resolved, floors) if floors else resolved

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_fax._analysis.rule import Rule, rule_in
 from lightning_fax._commands.ckpt_path import warn_of_later_runs
-from lightning_fax._core.checks import UsageError, count
-from lightning_fax._core.files import AnyPath
-from lightning_fax._lightning import checkpoints
+from lightning_fax._compare.rule import Rule, rule_in
+from lightning_fax._model import checkpoints
+from lightning_fax._util.checks import UsageError, count
+from lightning_fax._util.files import AnyPath
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._image_files import RESIZE_MODES
 
@@ -31,14 +31,18 @@ class Trained:
 
 
 def add_arguments(parser: argparse.ArgumentParser, **of_checkpoint: Any) -> None:
-    parser.add_argument("checkpoint", help="A checkpoint from `fit` or `compare`.", **of_checkpoint)
+    parser.add_argument(
+        "checkpoint", help="A checkpoint from `fit` or `compare`.", **of_checkpoint
+    )
     parser.add_argument(
         "--image_size",
         type=int,
         help="The side of the square that the model gets, in [0, 1]. By default, what it was trained with.",
     )
     parser.add_argument(
-        "--resize", choices=RESIZE_MODES, help="How an image becomes square. By default, as in the model's training."
+        "--resize",
+        choices=RESIZE_MODES,
+        help="How an image becomes square. By default, as in the model's training.",
     )
 
 
@@ -67,10 +71,16 @@ def load(file: AnyPath, image_size: int | None = None, resize: str | None = None
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
-        raise UsageError(f"The weights in {path} are not those of a plain {model.architecture}.") from error
+        raise UsageError(
+            f"The weights in {path} are not those of a plain {model.architecture}."
+        ) from error
     if not all(weights.isfinite().all() for weights in model.parameters()):
-        raise UsageError(f"The weights in {path} hold NaN or infinity: the training diverged. Lower its `lr`.")
-    size = count("--image_size", _trained_size(checkpoint, path) if image_size is None else image_size)
+        raise UsageError(
+            f"The weights in {path} hold NaN or infinity: the training diverged. Lower its `lr`."
+        )
+    size = count(
+        "--image_size", _trained_size(checkpoint, path) if image_size is None else image_size
+    )
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, 3, size, size), torch.zeros(1, model.covariate_size))
@@ -79,12 +89,23 @@ def load(file: AnyPath, image_size: int | None = None, resize: str | None = None
             f"This {model.architecture} takes no images of {size} pixels. Change `--image_size`."
         ) from error
     names, resize = list(stored["class_names"]), resize or model._resize
-    return Trained(model.network, names, size, resize, model.covariate_size, rule_in(checkpoint), model.multilabel)
+    return Trained(
+        model.network,
+        names,
+        size,
+        resize,
+        model.covariate_size,
+        rule_in(checkpoint),
+        model.multilabel,
+    )
 
 
 def _trained_size(checkpoint: dict[str, Any], path: Path) -> int:
     """Format version 1 has the size in the DataModule's state alone."""
-    for state in (checkpoint["ImageClassifier"], *checkpoints.image_data_states(checkpoint).values()):
+    for state in (
+        checkpoint["ImageClassifier"],
+        *checkpoints.image_data_states(checkpoint).values(),
+    ):
         if state.get("image_size"):
             return state["image_size"]
     raise UsageError(

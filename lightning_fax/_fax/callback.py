@@ -7,16 +7,16 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_fax._core.checks import UsageError, choice, count, format_version, positive
+from lightning_fax._data.pairing import shared_seed, warn_of_old_namespace, wrapper_for
+from lightning_fax._data.position import Position
 from lightning_fax._fax import early_guard
 from lightning_fax._fax.mirror import Mirror
 from lightning_fax._fax.monitor import SwappedScore, require_whole_weights
 from lightning_fax._fax.plan import AlphaPlan, alpha_at
 from lightning_fax._fax.wrapper import FaXDataModule
-from lightning_fax._lightning.changes import Changes
-from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace, wrapper_for
-from lightning_fax._lightning.position import Position
-from lightning_fax._lightning.trainer import datamodule_of, is_dev_run
+from lightning_fax._model.changes import Changes
+from lightning_fax._util.checks import UsageError, choice, count, format_version, positive
+from lightning_fax._util.trainer import datamodule_of, is_dev_run
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Linear
@@ -68,7 +68,9 @@ class AlphaScheduler(Callback):
     ) -> None:
         warn_of_old_namespace(self)
         if isinstance(schedule, type) or not callable(schedule):
-            raise UsageError(f"`schedule` must be a function or an instance, such as `Linear()`, but is {schedule!r}.")
+            raise UsageError(
+                f"`schedule` must be a function or an instance, such as `Linear()`, but is {schedule!r}."
+            )
         if duration is not None and positive("duration", duration) >= 1:
             count("duration", duration)
         for probe in range(_CHECKED_POINTS + 1):
@@ -81,7 +83,9 @@ class AlphaScheduler(Callback):
 
     def _reset(self, seed: int) -> None:
         self.alpha = alpha_at(self._schedule, 0.0)
-        self._plan = AlphaPlan(self._schedule, math.inf, self._interval == "step", seed, Position())
+        self._plan = AlphaPlan(
+            self._schedule, math.inf, self._interval == "step", seed, Position()
+        )
         self._next = Position()
         self._early = False  # whether the latest batch came before the schedule's last tenth
         self._early_scores: dict[str, float] = {}
@@ -116,7 +120,9 @@ class AlphaScheduler(Callback):
         self._plan = AlphaPlan(self._schedule, duration, before.by_step, before.seed, self._next)
         data.follow_alpha_plan(self._plan)
         if data.focusing.strategy == "mirror":
-            self._mirror = Mirror(trainer, data.focusing.heads, data.focusing.mirror_scale, self._undo)
+            self._mirror = Mirror(
+                trainer, data.focusing.heads, data.focusing.mirror_scale, self._undo
+            )
         last = min(1.0, (length - 1) / duration)
         self._late_progress = min(_LAST_TENTH, last)
         self._late_alpha = alpha_at(self._schedule, self._late_progress)
@@ -131,12 +137,16 @@ class AlphaScheduler(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.alpha = self._plan.alpha(trainer.current_epoch, trainer.global_step)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         progress = self._plan.progress(trainer.current_epoch, trainer.global_step)
         self.alpha = alpha_at(self._schedule, progress)
         if self._mirror is not None:
             inputs = wrapper_for(self, trainer, FaXDataModule).take_mirrored_inputs()
-            coins = self._plan.generator(trainer.current_epoch, batch_idx, trainer.global_rank, "mirror")
+            coins = self._plan.generator(
+                trainer.current_epoch, batch_idx, trainer.global_rank, "mirror"
+            )
             self._mirror.start_batch(batch, inputs, self.alpha, coins)
         early = progress < self._late_progress and self.alpha < self._late_alpha
         if self._early and self._hold_back:
@@ -146,14 +156,24 @@ class AlphaScheduler(Callback):
         self._early = early
         if self._plan.by_step or self._shown != (trainer.current_epoch, self.alpha):
             self._shown = (trainer.current_epoch, self.alpha)
-            pl_module.log("fax/alpha", self.alpha, prog_bar=True, logger=self._plan.by_step and bool(trainer.loggers))
+            pl_module.log(
+                "fax/alpha",
+                self.alpha,
+                prog_bar=True,
+                logger=self._plan.by_step and bool(trainer.loggers),
+            )
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         if self._mirror is not None:
             self._mirror.before_backward(loss)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
     ) -> None:
         self._next = Position(trainer.current_epoch, batch_idx + 1)
         if self._mirror is not None:
@@ -179,13 +199,19 @@ class AlphaScheduler(Callback):
         if not self._plan.by_step and self._shown is not None:
             pl_module.log("fax/alpha", self.alpha, sync_dist=True, reduce_fx="max")
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         self._unhook()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unhook()
         if self._early:
-            way_out = _HOLD_BACK if trainer.early_stopping_callback and not self._hold_back else "Shorten `duration`."
+            way_out = (
+                _HOLD_BACK
+                if trainer.early_stopping_callback and not self._hold_back
+                else "Shorten `duration`."
+            )
             rank_zero_warn(
                 f"Training stopped early, at alpha = {self.alpha:.2f}, so the model has seen few full inputs. {way_out}"
             )
@@ -214,7 +240,11 @@ class AlphaScheduler(Callback):
         format_version("AlphaScheduler", state_dict, _FORMAT_VERSION)
         self._next = Position(*state_dict["next_batch"])
         self._plan = AlphaPlan(
-            self._schedule, state_dict["duration"], self._plan.by_step, state_dict["seed"], self._next
+            self._schedule,
+            state_dict["duration"],
+            self._plan.by_step,
+            state_dict["seed"],
+            self._next,
         )
         self.alpha, self._early, self._early_scores = (
             state_dict["alpha"],
@@ -250,9 +280,13 @@ class AlphaScheduler(Callback):
                 f"`AlphaScheduler(duration=...)` as a count of {self._interval}s, or set "
                 f"`Trainer(max_{self._interval}s=...)`."
             )
-        return round(length * (self._duration or 1.0), 9)  # 0.7 * 10 epochs must be 7, not 7.000000000000001
+        return round(
+            length * (self._duration or 1.0), 9
+        )  # 0.7 * 10 epochs must be 7, not 7.000000000000001
 
-    def _warn_of_short_run(self, data: FaXDataModule, length: float, duration: float, last_alpha: float) -> None:
+    def _warn_of_short_run(
+        self, data: FaXDataModule, length: float, duration: float, last_alpha: float
+    ) -> None:
         if last_alpha >= alpha_at(self._schedule, 1.0):
             return
         if data.focusing.strategy == "random_blend":

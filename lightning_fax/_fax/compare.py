@@ -11,23 +11,23 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lightning_fax._analysis.comparison import Comparison
-from lightning_fax._analysis.ordering import rank_key
-from lightning_fax._analysis.outputs import unit_numbers
-from lightning_fax._analysis.ranking import Trial, build_comparison
-from lightning_fax._analysis.reports import Scores, score_rows
-from lightning_fax._analysis.splits import ignored_note
-from lightning_fax._core.checks import UsageError, choice, count
-from lightning_fax._core.files import AnyPath, check_output
-from lightning_fax._core.groups import numbered
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.ranking import Trial, build_comparison
+from lightning_fax._data.groups import numbered
+from lightning_fax._data.outputs import unit_numbers
+from lightning_fax._data.splits import ignored_note
+from lightning_fax._data.wrapper import Wrapper, refuse_old_namespace
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._fax.monitor import require_whole_weights
 from lightning_fax._fax.runs import RANKED_VIEWS, RunScores, run_plans
 from lightning_fax._fax.stored_runs import TrainedRun
 from lightning_fax._fax.views import Scored, fax_wrapper
-from lightning_fax._lightning.seeding import seeded
-from lightning_fax._lightning.trainer import callbacks_of
-from lightning_fax._lightning.wrapper import Wrapper, refuse_old_namespace
+from lightning_fax._scoring.ordering import rank_key
+from lightning_fax._scoring.scores import Scores, score_rows
+from lightning_fax._util.checks import UsageError, choice, count
+from lightning_fax._util.files import AnyPath, check_output
+from lightning_fax._util.seeding import seeded
+from lightning_fax._util.trainer import callbacks_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import with_group_names
 from lightning_fax.objectives._constrained import as_objective
@@ -87,10 +87,21 @@ def compare_focus(
         >>> list(comparison.validation)
         ['plain', 'swapping']
     """
-    data, resolved, view = fax_wrapper(datamodule), as_objective(objective), choice("view", view, RANKED_VIEWS)
+    data, resolved, view = (
+        fax_wrapper(datamodule),
+        as_objective(objective),
+        choice("view", view, RANKED_VIEWS),
+    )
     data.focusing.require_views("`compare_focus`")
-    plans, makers = run_plans(datamodule, runs, extra_runs or {}), _Makers(make_model, make_trainer)
-    chosen = [count("a seed", s, low=0) for s in seeds] if isinstance(seeds, Sequence) else range(count("seeds", seeds))
+    plans, makers = (
+        run_plans(datamodule, runs, extra_runs or {}),
+        _Makers(make_model, make_trainer),
+    )
+    chosen = (
+        [count("a seed", s, low=0) for s in seeds]
+        if isinstance(seeds, Sequence)
+        else range(count("seeds", seeds))
+    )
     if not chosen:
         raise UsageError("`seeds` is empty. Give a count, or at least one seed.")
     found: dict[str, list[RunScores]] = {name: [] for name in plans}
@@ -102,7 +113,10 @@ def compare_focus(
         for name, plan in plans.items():
             with seeded(seed):
                 model, trainer = makers.make()
-                path = _folder(folder, trainer) / f"run-{plan.fingerprint(model, trainer, resolved, seed)}.pt"
+                path = (
+                    _folder(folder, trainer)
+                    / f"run-{plan.fingerprint(model, trainer, resolved, seed)}.pt"
+                )
                 if not paths:
                     counted = plan.with_train_counts(model, trainer, resolved)
                 if run := TrainedRun.load(path):
@@ -111,7 +125,9 @@ def compare_focus(
                     reused += path not in paths
                 else:
                     check_output(path)
-                    rank_zero_info(f"Run {len(paths) + 1} of {len(plans) * len(chosen)}: {name}, seed {seed}")
+                    rank_zero_info(
+                        f"Run {len(paths) + 1} of {len(plans) * len(chosen)}: {name}, seed {seed}"
+                    )
                     run = plan.train(model, trainer, counted)
                     if trainer.is_global_zero:
                         run.save(path)
@@ -140,29 +156,44 @@ class _Makers:
     def __init__(self, make_model: Any, make_trainer: Any) -> None:
         for name, make in (("make_model", make_model), ("make_trainer", make_trainer)):
             if isinstance(make, nn.Module) or not callable(make):
-                raise UsageError(f"`{name}` must be a function that makes a new one for each run, such as a lambda.")
+                raise UsageError(
+                    f"`{name}` must be a function that makes a new one for each run, such as a lambda."
+                )
         self._make_model, self._make_trainer = make_model, make_trainer
         self._earlier: list[Any] = []
         self._first_buffers: dict[nn.Module, dict[str, Tensor]] = {}
 
     def make(self) -> tuple[LightningModule, Trainer]:
         model, trainer = self._make_model(), self._make_trainer()
-        for name, made, kind in (("make_trainer", trainer, Trainer), ("make_model", model, nn.Module)):
+        for name, made, kind in (
+            ("make_trainer", trainer, Trainer),
+            ("make_model", model, nn.Module),
+        ):
             refuse_old_namespace(made)
             if not isinstance(made, kind):
                 wanted = "Trainer" if kind is Trainer else "LightningModule"
-                raise UsageError(f"`{name}` must return a {wanted}, but gave a {type(made).__name__}.")
+                raise UsageError(
+                    f"`{name}` must return a {wanted}, but gave a {type(made).__name__}."
+                )
         require_whole_weights(trainer, "`compare_focus`")
-        stateful = [found for found in callbacks_of(trainer) if isinstance(found, EarlyStopping | ModelCheckpoint)]
+        stateful = [
+            found
+            for found in callbacks_of(trainer)
+            if isinstance(found, EarlyStopping | ModelCheckpoint)
+        ]
         parts = [trainer, *stateful, *model.parameters()]
-        if {id(part) for part in parts if getattr(part, "requires_grad", True)} & {*map(id, self._earlier)}:
+        if {id(part) for part in parts if getattr(part, "requires_grad", True)} & {
+            *map(id, self._earlier)
+        }:
             raise UsageError(
                 "Two runs would share weights, a Trainer or its callbacks, so the second would go on from the first. "
                 "Build the whole network inside `make_model` (or use `copy.deepcopy`), and the callbacks inside "
                 "`make_trainer`."
             )
         if any(isinstance(callback, AlphaScheduler) for callback in callbacks_of(trainer)):
-            raise UsageError("Each run brings its own AlphaScheduler. Leave it out of `make_trainer`.")
+            raise UsageError(
+                "Each run brings its own AlphaScheduler. Leave it out of `make_trainer`."
+            )
         self._earlier = parts
         self._reset_shared_buffers(model)
         return model, trainer
@@ -174,7 +205,9 @@ class _Makers:
             for name, buffer in earlier.get(module, {}).items():
                 setattr(module, name, buffer)
             buffers = module.named_buffers(recurse=False)
-            self._first_buffers[module] = {name: b.clone() for name, b in buffers if not nn.parameter.is_lazy(b)}
+            self._first_buffers[module] = {
+                name: b.clone() for name, b in buffers if not nn.parameter.is_lazy(b)
+            }
 
 
 class _Pooled(NamedTuple):
@@ -187,9 +220,16 @@ class _Pooled(NamedTuple):
     predictions: dict[str, Tensor]
 
     @classmethod
-    def of(cls, found: Mapping[str, list[RunScores]], view: str, objective: Objective) -> "_Pooled":
-        seeds = {name: [_sorted_rows(run.views[view]) for run in runs] for name, runs in found.items()}
-        first, rows = next(iter(found.values()))[0].views[view].scores, next(iter(seeds.values()))[0][0]
+    def of(
+        cls, found: Mapping[str, list[RunScores]], view: str, objective: Objective
+    ) -> "_Pooled":
+        seeds = {
+            name: [_sorted_rows(run.views[view]) for run in runs] for name, runs in found.items()
+        }
+        first, rows = (
+            next(iter(found.values()))[0].views[view].scores,
+            next(iter(seeds.values()))[0][0],
+        )
         if any(other != rows for runs in seeds.values() for other, _ in runs):
             raise UsageError(
                 f"The runs met different {'test' if view == 'test' else 'validation'} samples. Seed the split, and "
@@ -198,13 +238,22 @@ class _Pooled(NamedTuple):
         labels, groups, units = zip(*rows, strict=True)
         options: dict[str, Any] = {"units": unit_numbers(list(units)) if any(units) else None}
         if first.group_names:
-            options |= {"groups": numbered(groups, first.group_names), "num_groups": len(first.group_names)}
-        objective = with_group_names(objective.bind(class_names=first.class_names), first.group_names)
-        predictions = {name: torch.stack([predicted for _, predicted in runs]) for name, runs in seeds.items()}
+            options |= {
+                "groups": numbered(groups, first.group_names),
+                "num_groups": len(first.group_names),
+            }
+        objective = with_group_names(
+            objective.bind(class_names=first.class_names), first.group_names
+        )
+        predictions = {
+            name: torch.stack([predicted for _, predicted in runs]) for name, runs in seeds.items()
+        }
         return cls(objective, torch.tensor(labels), len(first.confusion), options, predictions)
 
     def scores(self, name: str) -> Scores:
-        return score_rows(self.objective, self.labels, self.predictions[name], self.num_classes, **self.options)
+        return score_rows(
+            self.objective, self.labels, self.predictions[name], self.num_classes, **self.options
+        )
 
 
 def _sorted_rows(found: Scored) -> tuple[list[tuple[int, str, str]], Tensor]:
@@ -217,13 +266,27 @@ def _sorted_rows(found: Scored) -> tuple[list[tuple[int, str, str]], Tensor]:
 
 
 def _ranked(
-    found: Mapping[str, list[RunScores]], seconds: Mapping[str, float], objective: Objective, view: str, reused: int
+    found: Mapping[str, list[RunScores]],
+    seconds: Mapping[str, float],
+    objective: Objective,
+    view: str,
+    reused: int,
 ) -> Comparison:
-    runs, other = [run for seeds in found.values() for run in seeds], "full" if view == "swapped" else "swapped"
+    runs, other = (
+        [run for seeds in found.values() for run in seeds],
+        "full" if view == "swapped" else "swapped",
+    )
     ranked, second = (_Pooled.of(found, name, objective) for name in (view, other))
-    test = _Pooled.of(found, "test", objective) if all("test" in run.views for run in runs) else None
+    test = (
+        _Pooled.of(found, "test", objective) if all("test" in run.views for run in runs) else None
+    )
     trials = {
-        name: Trial(predicted, seconds[name], test.scores(name) if test else None, views={other: second.scores(name)})
+        name: Trial(
+            predicted,
+            seconds[name],
+            test.scores(name) if test else None,
+            views={other: second.scores(name)},
+        )
         for name, predicted in ranked.predictions.items()
     }
     rival = max(trials, key=lambda name: rank_key(trials[name].views[other]))
@@ -236,17 +299,28 @@ def _ranked(
         if key in runs[0].views and runs[0].views[key].ignored:
             notes.append(ignored_note(runs[0].views[key].ignored, split))
     if len(runs) == len(found):
-        notes.append("Each run had one seed, so the intervals leave out the luck of training. `seeds=3` includes it.")
+        notes.append(
+            "Each run had one seed, so the intervals leave out the luck of training. `seeds=3` includes it."
+        )
     if reused:
         notes.append(
             f"The weights of {reused} run(s) came from an earlier call, and were scored again. Settings are compared, "
             "but code is not: if yours has changed, delete the runs' folder."
         )
     comparison = build_comparison(
-        ranked.objective, trials, ranked.labels, ranked.num_classes, view=view, notes=notes, **ranked.options
+        ranked.objective,
+        trials,
+        ranked.labels,
+        ranked.num_classes,
+        view=view,
+        notes=notes,
+        **ranked.options,
     )
     best = comparison.best
-    if view == "swapped" and (full := trials[best].views["full"].value) < comparison.validation[best].value:
+    if (
+        view == "swapped"
+        and (full := trials[best].views["full"].value) < comparison.validation[best].value
+    ):
         note = (
             f"On the validation data as it is, {best} scores only {full:.3f}. Swapped samples are artificial and can "
             "flatter a model, so expect no more than that."

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import draws, fields, rows
-from lightning_fax._core.fields import Key
+from lightning_fax._data import fields, rows
+from lightning_fax._data.fields import Key
+from lightning_fax._util import draws
 from lightning_fax.focus._base import map_tensors
 
 _BYTES, _FEWEST, _MOST = 2**27, 128, 8192  # the memory for donors, and the bounds on their number
@@ -22,8 +23,13 @@ class Donors:
         self._capacity, self._limit, self._held = _MOST, 1.0, 0
         for batch in batches:
             inputs = fields.get(batch, input_key, "input_key")
-            size, shape = rows.count(inputs), tuple(tensor.shape[1:] for tensor in rows.tensors_in(inputs))
-            fitting = _BYTES * size // max(1, sum(tensor.nbytes for tensor in rows.tensors_in(batch)))
+            size, shape = (
+                rows.count(inputs),
+                tuple(tensor.shape[1:] for tensor in rows.tensors_in(inputs)),
+            )
+            fitting = (
+                _BYTES * size // max(1, sum(tensor.nbytes for tensor in rows.tensors_in(batch)))
+            )
             self._capacity = min(self._capacity, max(_FEWEST, fitting))
             ranks = torch.rand(size, generator=generator)
             if len(kept := (ranks <= self._limit).nonzero()[:, 0]):
@@ -35,7 +41,9 @@ class Donors:
         if self._held:
             self._prune()
 
-    def draw(self, size: int, device: torch.device, generator: torch.Generator) -> Iterator[tuple[Tensor, Any]]:
+    def draw(
+        self, size: int, device: torch.device, generator: torch.Generator
+    ) -> Iterator[tuple[Tensor, Any]]:
         """Draw a donor for each of ``size`` rows. For each shape, yield some rows' indices and their donors."""
         drawn = torch.randint(self._held, (size,), generator=generator)
         for ((pool, ranks),) in self._pools.values():

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightning_fax._lightning.trainer import callbacks_of
+from lightning_fax._util.trainer import callbacks_of
 
 
 def forget_scores(trainer: Trainer) -> None:
@@ -18,7 +18,9 @@ def forget_scores(trainer: Trainer) -> None:
     for checkpoint in _monitoring(trainer):
         if checkpoint.best_k_models:
             checkpoint.kth_value = checkpoint.best_model_score = _worst(checkpoint.mode)
-            checkpoint.best_k_models = dict.fromkeys(checkpoint.best_k_models, checkpoint.kth_value)
+            checkpoint.best_k_models = dict.fromkeys(
+                checkpoint.best_k_models, checkpoint.kth_value
+            )
 
 
 def best_scores(trainer: Trainer) -> dict[str, float]:
@@ -31,7 +33,11 @@ def best_scores(trainer: Trainer) -> dict[str, float]:
 
 
 def _monitoring(trainer: Trainer) -> Iterator[ModelCheckpoint]:
-    return (cb for cb in trainer.checkpoint_callbacks if isinstance(cb, ModelCheckpoint) and cb.monitor is not None)
+    return (
+        cb
+        for cb in trainer.checkpoint_callbacks
+        if isinstance(cb, ModelCheckpoint) and cb.monitor is not None
+    )
 
 
 def _worst(mode: str) -> torch.Tensor:

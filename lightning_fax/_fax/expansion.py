@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields
-from lightning_fax._core import rows as _rows
-from lightning_fax._core.checks import UsageError
+from lightning_fax._data import fields
+from lightning_fax._data import rows as _rows
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import BatchFocus, FocusContext
 from lightning_fax.focus._base import describe, map_tensors, with_copied_inputs
 from lightning_fax.focus._functions import as_batch_focus
@@ -50,7 +50,9 @@ def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
 
 def conformed(batch: Any, changed: Any, context: FocusContext) -> Any:
     """Return ``changed``, if its inputs have the shape of the batch's, and with their dtype."""
-    return context.with_inputs(changed, map_tensors(_conformed, context.inputs(batch), context.inputs(changed)))
+    return context.with_inputs(
+        changed, map_tensors(_conformed, context.inputs(batch), context.inputs(changed))
+    )
 
 
 def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> Any:
@@ -66,10 +68,16 @@ def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> An
         return context.with_inputs(
             full, map_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
         )
-    pairs = {key: (fields.get(full, key), fields.get(focused, key)) for key in fields.keys_of(full)}
+    pairs = {
+        key: (fields.get(full, key), fields.get(focused, key)) for key in fields.keys_of(full)
+    }
     changed = {key: pair for key, pair in pairs.items() if pair[0] is not pair[1]}
     return fields.replace(
-        full, {key: map_tensors(lambda a, b: _mix(a, b, weights), *pair) for key, pair in changed.items()}
+        full,
+        {
+            key: map_tensors(lambda a, b: _mix(a, b, weights), *pair)
+            for key, pair in changed.items()
+        },
     )
 
 
@@ -78,12 +86,21 @@ def check_first_batch(batch: Any, focus: Focus, strategy: str, context: FocusCon
     as_batch_focus(focus)._check_values(batch, context)
     present = [key for key in context.target_keys if fields.has(batch, key)]
     targets = [fields.get(batch, key) for key in present]
-    copies = {key: value.clone() for key, value in zip(present, targets, strict=True) if isinstance(value, Tensor)}
+    copies = {
+        key: value.clone()
+        for key, value in zip(present, targets, strict=True)
+        if isinstance(value, Tensor)
+    }
     focused = focus_all(fields.replace(batch, copies), focus, context)
     if isinstance(focus, BatchFocus) and focus.changes_targets:
         return
-    if not all(same(target, fields.get(focused, key)) for key, target in zip(present, targets, strict=True)):
-        raise UsageError(f"{type(focus).__name__} changed the targets. Set `changes_targets = True` on its class.")
+    if not all(
+        same(target, fields.get(focused, key))
+        for key, target in zip(present, targets, strict=True)
+    ):
+        raise UsageError(
+            f"{type(focus).__name__} changed the targets. Set `changes_targets = True` on its class."
+        )
     combine(batch, focused, strategy, context)
 
 
@@ -95,7 +112,9 @@ def same(left: Any, right: Any) -> bool:
             same(fields.get(left, key), fields.get(right, key)) for key in keys
         )
     if hasattr(left, "shape") and hasattr(right, "shape"):
-        return left.shape == right.shape and bool(((left == right) | ((left != left) & (right != right))).all())
+        return left.shape == right.shape and bool(
+            ((left == right) | ((left != left) & (right != right))).all()
+        )
     return bool(left == right)
 
 
@@ -123,5 +142,7 @@ def _conformed(full: Tensor, focused: Any) -> Tensor:
             "neutral value in place of what it removes (for a gray image, repeat the channel)."
         )
     if focused.is_floating_point() and not full.is_floating_point():
-        raise UsageError(f"The focus turned {full.dtype} inputs into {focused.dtype}. It must keep their dtype.")
+        raise UsageError(
+            f"The focus turned {full.dtype} inputs into {focused.dtype}. It must keep their dtype."
+        )
     return focused.to(full.dtype)

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_fax._core import draws, fields
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Key
+from lightning_fax._data import fields
+from lightning_fax._data.fields import Key
+from lightning_fax._data.relay import fetch
 from lightning_fax._fax import expansion
-from lightning_fax._lightning.relay import fetch
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import FocusContext
 
 _PROBES = 8
@@ -38,7 +39,9 @@ class FocusedBatches:
         return [self.full, self.focused]
 
     def __getitem__(self, request: Request) -> Any:
-        context = FocusContext(request.alpha, draws.generator(request.seed), self.input_key, self.target_keys)
+        context = FocusContext(
+            request.alpha, draws.generator(request.seed), self.input_key, self.target_keys
+        )
         return (self._mixed if self.strategy == "mix" else self._blended)(request.indices, context)
 
     def check(self) -> None:
@@ -61,20 +64,30 @@ class FocusedBatches:
             self[Request(probes, 0.5, 0)]
 
     def _mixed(self, indices: Sequence[int], context: FocusContext) -> Any:
-        use_full = expansion.full_weights("mix", context.alpha, len(indices), context.generator).tolist()
+        use_full = expansion.full_weights(
+            "mix", context.alpha, len(indices), context.generator
+        ).tolist()
         others = indices
         if len(self.focused) != len(self.full):
-            others = torch.randint(len(self.focused), (len(indices),), generator=context.generator).tolist()
+            others = torch.randint(
+                len(self.focused), (len(indices),), generator=context.generator
+            ).tolist()
         rows = zip(use_full, indices, others, strict=True)
-        return self.collate([self.full[index] if full else self.focused[other] for full, index, other in rows])
+        return self.collate(
+            [self.full[index] if full else self.focused[other] for full, index, other in rows]
+        )
 
     def _blended(self, indices: Sequence[int], context: FocusContext) -> Any:
         full = self.collate(fetch(self.full, indices))
         if context.alpha == 1 and self.strategy != "mirror":
             return full
         focused = self.collate(fetch(self.focused, indices))
-        shared = [key for key in self.target_keys if fields.has(full, key) and fields.has(focused, key)]
-        if not all(expansion.same(fields.get(full, key), fields.get(focused, key)) for key in shared):
+        shared = [
+            key for key in self.target_keys if fields.has(full, key) and fields.has(focused, key)
+        ]
+        if not all(
+            expansion.same(fields.get(full, key), fields.get(focused, key)) for key in shared
+        ):
             raise UsageError(
                 f"{self.strategy!r} needs paired sets in the same order, but the focused and the full sample at one "
                 f"index have different targets. {_OTHER_WAYS}"

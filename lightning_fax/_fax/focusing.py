@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from lightning_fax._core import draws, fields, rows
-from lightning_fax._core.checks import UsageError
+from lightning_fax._data import fields, rows
 from lightning_fax._fax import expansion
 from lightning_fax._fax.donors import Donors
-from lightning_fax._lightning.seeding import seeded
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.seeding import seeded
 from lightning_fax.focus import FocusContext
 from lightning_fax.focus._combined import without_swapping
 from lightning_fax.focus._functions import as_batch_focus
@@ -45,7 +46,10 @@ class Focusing:
 
     def focused_batch(self, batch: Any, index: int = 0) -> Any:
         """Return the focused form of a batch, with nothing swapped in. Its ``index`` seeds a random focus."""
-        context, focus = self.context(0.0, draws.generator("focused", index)), without_swapping(self.focus)
+        context, focus = (
+            self.context(0.0, draws.generator("focused", index)),
+            without_swapping(self.focus),
+        )
         with seeded(context.generator.initial_seed()):
             if index == 0:
                 as_batch_focus(focus)._check_values(batch, context)
@@ -63,17 +67,22 @@ class Focusing:
             if len(drawn) == 1:
                 return expansion.conformed(batch, focus._swap(batch, drawn[0], context), context)
             parts = [
-                focus._swap(rows.take(batch, size, k), some, context) for k, some in zip(served, drawn, strict=True)
+                focus._swap(rows.take(batch, size, k), some, context)
+                for k, some in zip(served, drawn, strict=True)
             ]
         swapped = rows.take(rows.concat(parts, len(served[0])), size, torch.cat(served).argsort())
         return expansion.conformed(batch, swapped, context)
 
-    def donors(self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None) -> Donors:
+    def donors(
+        self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None
+    ) -> Donors:
         """Read a whole split, through ``transfer``, and keep a sample. The global generators are left as they were."""
         with seeded(0), torch.no_grad():
             return Donors(map(transfer, batches) if transfer else batches, self.layout.input_key)
 
-    def swapper(self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
+    def swapper(
+        self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None
+    ) -> Callable[[Any], Any]:
         """Return a function for one pass, which swaps each batch with donors from ``batches``."""
         return with_batch_index(self.swapped_batch, self.donors(batches, transfer))
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from lightning_fax._core import rows
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.logits import logits_field, same_predictions
-from lightning_fax._core.mirroring import mirrored
-from lightning_fax._core.paired_randomness import PairedRandomness
-from lightning_fax._lightning.step_checks import row_orders, rows_are_mixed, shards_weights, upstream
+from lightning_fax._data import rows
+from lightning_fax._data.logits import logits_field, same_predictions
+from lightning_fax._model.mirroring import mirrored
+from lightning_fax._model.paired_randomness import PairedRandomness
+from lightning_fax._model.step_checks import row_orders, rows_are_mixed, shards_weights, upstream
+from lightning_fax._util.checks import UsageError
 
 _LISTED = 6
 _OTHER_WAY = "or use `focus.Swapped`, which needs no head"
@@ -33,10 +33,19 @@ class Mirror:
         undo: Removes the hooks when it closes.
     """
 
-    def __init__(self, trainer: Trainer, names: Sequence[str], scale: float, undo: ExitStack) -> None:
+    def __init__(
+        self, trainer: Trainer, names: Sequence[str], scale: float, undo: ExitStack
+    ) -> None:
         model = self._model = trainer.lightning_module
-        self._trainer, self._guessed, self._verified, self._trained = trainer, not names, False, False
-        self._linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        self._trainer, self._guessed, self._verified, self._trained = (
+            trainer,
+            not names,
+            False,
+            False,
+        )
+        self._linear = [
+            name for name, module in model.named_modules() if isinstance(module, nn.Linear)
+        ]
         if not names and not self._linear:
             raise UsageError(
                 f"Mirroring changes the outputs of the last layer, and {type(model).__name__} has no nn.Linear. Name "
@@ -51,7 +60,9 @@ class Mirror:
         torch.compiler.reset()  # a compiled model that has already run would ignore the change of hooks
         undo.callback(torch.compiler.reset)
 
-    def start_batch(self, batch: Any, inputs: Any, alpha: float, generator: torch.Generator) -> None:
+    def start_batch(
+        self, batch: Any, inputs: Any, alpha: float, generator: torch.Generator
+    ) -> None:
         """Mirror the coming batch, whose ``inputs`` are full and then focused. With chance alpha a pair is left out."""
         self._rows, self._trained, tensor = rows.count(inputs), False, rows.tensors_in(inputs)[0]
         if not self._verified:
@@ -67,22 +78,26 @@ class Mirror:
     def before_backward(self, loss: Tensor | None) -> None:
         """Check, on the first batch, that a guessed head gives the model's output and is the only way to the loss."""
         recorder, self._recorder, self._trained = self._recorder, None, True
-        if recorder is None or loss is None or not (self._guessed and self._hooks[self._first_head].fired):
+        if (
+            recorder is None
+            or loss is None
+            or not (self._guessed and self._hooks[self._first_head].fired)
+        ):
             return
         if others := recorder.layers_around_head(loss):
             cause = f"is the last nn.Linear, but the loss also takes the outputs of {others[-1]!r}"
             raise self._problem(self._first_head, cause)
         if recorder.head_is_hidden_layer():
-            cause = (
-                "is the last nn.Linear, but it is a hidden layer: it does not give the classes that the model predicts"
-            )
+            cause = "is the last nn.Linear, but it is a hidden layer: it does not give the classes that the model predicts"
             raise self._problem(self._first_head, cause)
 
     def end_batch(self) -> None:
         """Stop mirroring, and refuse a step that trained and was not mirrored."""
         self._during_batch.close()
         automatic = self._model.automatic_optimization  # otherwise the heads may take turns
-        if not automatic and self._recorder and self._recorder.saw_gradients:  # a bare `loss.backward()` calls no hook
+        if (
+            not automatic and self._recorder and self._recorder.saw_gradients
+        ):  # a bare `loss.backward()` calls no hook
             self.before_backward(None)
         self._recorder = None
         for name, hook in self._hooks.items():
@@ -91,13 +106,19 @@ class Mirror:
                 cause = f"gives {hook.wrong_output} for a batch of {self._rows} rows, not one row for each"
                 raise self._problem(name, cause)
             if self._trained and not hook.fired and (automatic or not self._verified):
-                raise self._problem(name, "was not called with gradients in `training_step`, as with `F.linear`")
+                raise self._problem(
+                    name, "was not called with gradients in `training_step`, as with `F.linear`"
+                )
         self._verified = self._verified or self._trained
 
     def _refuse_mixed_rows(self, batch: Any) -> None:
-        reordered = (rows.take(batch, self._rows, torch.tensor(order)) for order in row_orders(self._rows))
+        reordered = (
+            rows.take(batch, self._rows, torch.tensor(order)) for order in row_orders(self._rows)
+        )
         trainer, head = self._trainer, self._submodule(self._first_head)
-        if not shards_weights(trainer) and rows_are_mixed(trainer, head, self._rows, reordered, transfer=False):
+        if not shards_weights(trainer) and rows_are_mixed(
+            trainer, head, self._rows, reordered, transfer=False
+        ):
             raise UsageError(
                 "Mirroring pairs the first half of a batch with the second, but `training_step` shuffles or mixes "
                 f"the rows, as mixup does. Turn that off, {_OTHER_WAY}."
@@ -134,7 +155,9 @@ class _MirrorHook:
         is_tensor = isinstance(output, Tensor)
         if not is_tensor or output.shape[:1] != self.chosen.shape:
             if torch.is_grad_enabled():
-                self.wrong_output = f"shape {tuple(output.shape)}" if is_tensor else f"a {type(output).__name__}"
+                self.wrong_output = (
+                    f"shape {tuple(output.shape)}" if is_tensor else f"a {type(output).__name__}"
+                )
             return None
         self.fired = self.fired or output.requires_grad
         full, focused = output.to(torch.promote_types(output.dtype, torch.float32)).chunk(2)
@@ -158,8 +181,12 @@ class _OutputRecorder(TorchFunctionMode):
         self._loss_inputs: list[Tensor] = []
         for name, module in self._modules.items():
             has_weights = next(module.parameters(), None) is not None
-            if (name == head or has_weights) and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-                undo.enter_context(module.register_forward_hook(_UncopiedHook(partial(self._record, name))))
+            if (name == head or has_weights) and not isinstance(
+                module, torch.jit.ScriptModule
+            ):  # it takes no hooks
+                undo.enter_context(
+                    module.register_forward_hook(_UncopiedHook(partial(self._record, name)))
+                )
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(self)
 
@@ -176,8 +203,14 @@ class _OutputRecorder(TorchFunctionMode):
         before, reached = upstream(heads), upstream([loss.grad_fn], heads)
         layers = [(name, node) for name, node in self._nodes if node in reached]
         after = {node for _, node in layers if node not in before and heads & upstream([node])}
-        around = [name for name, node in layers if node not in after and (after or node not in before)]
-        return around + [name for name, node in layers if node in after and isinstance(self._modules[name], nn.Linear)]
+        around = [
+            name for name, node in layers if node not in after and (after or node not in before)
+        ]
+        return around + [
+            name
+            for name, node in layers
+            if node in after and isinstance(self._modules[name], nn.Linear)
+        ]
 
     def head_is_hidden_layer(self) -> bool:
         """Return whether the step's logits, which the loss takes or else the last module gives, are not the head's.
@@ -186,7 +219,11 @@ class _OutputRecorder(TorchFunctionMode):
         """
         heads, own = self._head_nodes(), self._head_outputs[-1]
         losses, outputs = (
-            [found for found in kind if found.shape[:1] == own.shape[:1] and heads & upstream([found.grad_fn])]
+            [
+                found
+                for found in kind
+                if found.shape[:1] == own.shape[:1] and heads & upstream([found.grad_fn])
+            ]
             for kind in (self._loss_inputs, self._later_outputs)
         )
         logits, width = losses or outputs[-1:], own.shape[-1]
@@ -196,10 +233,18 @@ class _OutputRecorder(TorchFunctionMode):
             return True
         if own.ndim > 2 or width == 1 or any(same_predictions(own, found) for found in logits):
             return False
-        later = (name for name, node in self._nodes if node not in heads and heads & upstream([node]))
-        return any(weight.ndim > 1 for name in later for weight in self._modules[name].parameters(recurse=False))
+        later = (
+            name for name, node in self._nodes if node not in heads and heads & upstream([node])
+        )
+        return any(
+            weight.ndim > 1
+            for name in later
+            for weight in self._modules[name].parameters(recurse=False)
+        )
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         if func in _LOSSES and args:
             self._loss_inputs.append(args[0])
         return func(*args, **(kwargs or {}))

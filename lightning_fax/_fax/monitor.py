@@ -8,20 +8,19 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_fax._analysis.counts import Counts
-from lightning_fax._analysis.reports import score
-from lightning_fax._core import groups, limits
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.logits import is_counted
-from lightning_fax._extract import group_lists
-from lightning_fax._extract.labels import class_names_of
-from lightning_fax._extract.runner import running
+from lightning_fax._data import group_lists, groups
+from lightning_fax._data.counts import Counts
+from lightning_fax._data.labels import class_names_of
+from lightning_fax._data.logits import is_counted
+from lightning_fax._data.wrapper import Wrapper, unwrapped
 from lightning_fax._fax.donors import Donors
 from lightning_fax._fax.focusing import Focusing, with_batch_index
-from lightning_fax._lightning import ranks
-from lightning_fax._lightning.step_checks import shards_weights
-from lightning_fax._lightning.trainer import first_of
-from lightning_fax._lightning.wrapper import Wrapper, unwrapped
+from lightning_fax._model.runner import running
+from lightning_fax._model.step_checks import shards_weights
+from lightning_fax._scoring.scores import score
+from lightning_fax._util import limits, ranks
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.trainer import first_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import with_group_names
 
@@ -53,28 +52,55 @@ class SwappedScore:
 
     def log(self, trainer: Trainer, module: LightningModule) -> None:
         counts, self._counts = self._counts or self._count_swapped(trainer, module), None
-        layout, dataset = self._data.batch_layout, getattr(first_of(trainer.val_dataloaders), "dataset", None)
+        layout, dataset = (
+            self._data.batch_layout,
+            getattr(first_of(trainer.val_dataloaders), "dataset", None),
+        )
         if self._objective.needs_groups:
-            seen = (trainer.strategy.broadcast(counts.group_names, rank) for rank in range(trainer.world_size))
+            seen = (
+                trainer.strategy.broadcast(counts.group_names, rank)
+                for rank in range(trainer.world_size)
+            )
             counts.arrange(groups.in_order(itertools.chain(*seen), layout))
         confusion = ranks.summed(trainer, counts.confusion)
-        names = layout.class_names or class_names_of(confusion.shape[-1], unwrapped(self._data), dataset)
-        scores = score(with_group_names(self._objective.bind(class_names=names), counts.group_names), confusion)
+        names = layout.class_names or class_names_of(
+            confusion.shape[-1], unwrapped(self._data), dataset
+        )
+        scores = score(
+            with_group_names(self._objective.bind(class_names=names), counts.group_names),
+            confusion,
+        )
         module.log(NAME, scores.value, prog_bar=True, sync_dist=True, reduce_fx="max")
         if scores.constraints:
             module.log(f"{NAME}_violation", scores.violation, sync_dist=True, reduce_fx="max")
 
     def _count_swapped(self, trainer: Trainer, module: LightningModule) -> Counts:
-        loader, limit, counts = first_of(trainer.val_dataloaders), trainer.num_val_batches[0], Counts()
-        left, grouped = ranks.real_rows(ranks.distributed_sampler(loader)), self._objective.needs_groups
-        with ranks.failing_together(trainer), running(module, trainer, self._data, verbose=False) as runner:
+        loader, limit, counts = (
+            first_of(trainer.val_dataloaders),
+            trainer.num_val_batches[0],
+            Counts(),
+        )
+        left, grouped = (
+            ranks.real_rows(ranks.distributed_sampler(loader)),
+            self._objective.needs_groups,
+        )
+        with (
+            ranks.failing_together(trainer),
+            running(module, trainer, self._data, verbose=False) as runner,
+        ):
             if self._donors is None:
-                whole = _first_batches(loader, limit) if math.isinf(limits.size_of(loader)) else loader
+                whole = (
+                    _first_batches(loader, limit) if math.isinf(limits.size_of(loader)) else loader
+                )
                 self._donors = self._focusing.donors(whole, runner.transferred)
             view = with_batch_index(self._focusing.swapped_batch, self._donors)
             listed = group_lists.by_batch(runner.layout, runner.data, loader) if grouped else None
-            for read in runner.read(_first_batches(loader, limit), None, view, listed, keep_ignored=True):
-                real = torch.arange(len(read.labels)) < left  # the others are the sampler's duplicates
+            for read in runner.read(
+                _first_batches(loader, limit), None, view, listed, keep_ignored=True
+            ):
+                real = (
+                    torch.arange(len(read.labels)) < left
+                )  # the others are the sampler's duplicates
                 left -= len(real)
                 kept = read.only(real & is_counted(read.labels, runner.ignored_labels))
                 counts.add(kept.labels, kept.logits, groups=kept.groups if grouped else None)

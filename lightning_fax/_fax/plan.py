@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_fax._core import draws
-from lightning_fax._core.checks import UsageError
-from lightning_fax._lightning.position import Position
+from lightning_fax._data.position import Position
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,16 @@ class AlphaPlan:
     def alpha(self, epoch: int, step: int) -> float:
         return alpha_at(self.schedule, self.progress(epoch, step))
 
-    def generator(self, epoch: int, batch: int, rank: int, purpose: str = "fax") -> torch.Generator:
+    def generator(
+        self, epoch: int, batch: int, rank: int, purpose: str = "fax"
+    ) -> torch.Generator:
         return draws.generator(self.seed, epoch, batch, rank, purpose)
 
 
 def alpha_at(schedule: Callable[[float], float], progress: float) -> float:
     value = schedule(progress)
     if not hasattr(value, "__float__") or not 0 <= float(value) <= 1:
-        raise UsageError(f"The schedule gives alpha = {value!r} at progress {progress:g}. Keep it within [0, 1].")
+        raise UsageError(
+            f"The schedule gives alpha = {value!r} at progress {progress:g}. Keep it within [0, 1]."
+        )
     return float(value)

@@ -18,11 +18,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_fax._core.checks import format_version
-from lightning_fax._core.files import atomic_write
-from lightning_fax._lightning.trainer import callbacks_of
+from lightning_fax._util.checks import format_version
+from lightning_fax._util.files import atomic_write
+from lightning_fax._util.trainer import callbacks_of
 
-_FORMAT_VERSION = 2  # version 1 also held scores. Its files have other names, so those runs are trained again.
+_FORMAT_VERSION = (
+    2  # version 1 also held scores. Its files have other names, so those runs are trained again.
+)
 _MOST_ITEMS = 1000
 _TRAINER_SETTINGS = (
     "max_epochs",
@@ -76,10 +78,16 @@ def fingerprint(model: LightningModule, trainer: Trainer, *others: Any) -> str:
     """Return a name that changes with the initial weights, the module's and the Trainer's settings, and ``others``."""
     parts = [
         [(type(module).__name__, described(vars(module))) for module in model.modules()],
-        [(described(value), getattr(value, "requires_grad", 0)) for value in model.state_dict(keep_vars=True).values()],
+        [
+            (described(value), getattr(value, "requires_grad", 0))
+            for value in model.state_dict(keep_vars=True).values()
+        ],
         described(model.hparams, objects=True),
         [getattr(trainer, name, None) for name in _TRAINER_SETTINGS],
-        [(type(callback).__name__, described(_arguments(callback))) for callback in callbacks_of(trainer)],
+        [
+            (type(callback).__name__, described(_arguments(callback)))
+            for callback in callbacks_of(trainer)
+        ],
         others,
     ]
     return _digest(repr(parts).encode())
@@ -87,10 +95,18 @@ def fingerprint(model: LightningModule, trainer: Trainer, *others: Any) -> str:
 
 def described(value: Any, objects: bool = False, depth: int = 8) -> Any:
     """Return the settings that ``value`` holds as plain values. Other ``objects`` are opened only on request."""
-    if value is None or isinstance(value, int | float | str | range | np.generic | Path | timedelta):
+    if value is None or isinstance(
+        value, int | float | str | range | np.generic | Path | timedelta
+    ):
         return value
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-        values = (value.dequantize() if value.is_quantized else value).detach().to_dense().cpu().flatten()
+        values = (
+            (value.dequantize() if value.is_quantized else value)
+            .detach()
+            .to_dense()
+            .cpu()
+            .flatten()
+        )
         values = values.clone(memory_format=torch.contiguous_format)
         return tuple(value.shape), _digest(values.view(torch.uint8).numpy())
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -99,13 +115,23 @@ def described(value: Any, objects: bool = False, depth: int = 8) -> Any:
         return None
     inner = partial(described, objects=objects, depth=depth - 1)
     if isinstance(value, Mapping):
-        return sorted((str(key), repr(inner(item))) for key, item in value.items() if not str(key).startswith("_"))
+        return sorted(
+            (str(key), repr(inner(item)))
+            for key, item in value.items()
+            if not str(key).startswith("_")
+        )
     if isinstance(value, Sequence):
         return [inner(item) for item in islice(value, _MOST_ITEMS)]
     if isinstance(value, partial):
         return inner([value.func, value.args, value.keywords])
-    if hasattr(value, "__qualname__"):  # a function is known by its name, and by the numbers that it closes over
-        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or () if cell != CellType()]
+    if hasattr(
+        value, "__qualname__"
+    ):  # a function is known by its name, and by the numbers that it closes over
+        cells = [
+            cell.cell_contents
+            for cell in getattr(value, "__closure__", None) or ()
+            if cell != CellType()
+        ]
         return value.__qualname__, [number for number in cells if isinstance(number, int | float)]
     if isinstance(value, nn.Module):
         return repr(value), inner(value.state_dict())
@@ -117,8 +143,17 @@ def described(value: Any, objects: bool = False, depth: int = 8) -> Any:
 def _arguments(callback: Callback) -> dict[str, Any]:
     """Return the attributes that are named after an argument of a constructor. The others are state, not settings."""
     constructors = (vars(kind).get("__init__") for kind in type(callback).__mro__)
-    names = {name for init in constructors if inspect.isfunction(init) for name in inspect.signature(init).parameters}
-    return {name.lstrip("_"): value for name, value in vars(callback).items() if name.lstrip("_") in names}
+    names = {
+        name
+        for init in constructors
+        if inspect.isfunction(init)
+        for name in inspect.signature(init).parameters
+    }
+    return {
+        name.lstrip("_"): value
+        for name, value in vars(callback).items()
+        if name.lstrip("_") in names
+    }
 
 
 def _digest(data: Any) -> str:

@@ -12,21 +12,21 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lightning_fax._analysis.reports import Scores
-from lightning_fax._core import draws
-from lightning_fax._core.checks import UsageError, choice, fraction
-from lightning_fax._core.rows import count, tensors_in
-from lightning_fax._extract.evaluate import scores_of
-from lightning_fax._extract.row_values import RowValues
-from lightning_fax._extract.runner import Read, Runner, running, whole_loader
+from lightning_fax._data.row_values import RowValues
+from lightning_fax._data.rows import count, tensors_in
+from lightning_fax._data.setting_up import setup_keeping_split
+from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import Request
 from lightning_fax._fax.focusing import Focusing, with_batch_index
 from lightning_fax._fax.view_scores import VIEWS, Reliance, ViewScores
 from lightning_fax._fax.wrapper import FaXDataModule
-from lightning_fax._lightning.seeding import seeded
-from lightning_fax._lightning.splits import setup_keeping_split
-from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax._model.runner import Read, Runner, running, whole_loader
+from lightning_fax._scoring.evaluate import scores_of
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError, choice, fraction
+from lightning_fax._util.seeding import seeded
 from lightning_fax.focus._combined import normalization_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
@@ -84,7 +84,9 @@ def evaluate_focus(
         (1.0, 0.5)
     """
     data, split = fax_wrapper(datamodule), choice("split", split, ("test", "val"))
-    names = dict.fromkeys(choice("view", name, VIEWS) for name in ([views] if isinstance(views, str) else views))
+    names = dict.fromkeys(
+        choice("view", name, VIEWS) for name in ([views] if isinstance(views, str) else views)
+    )
     if not names:
         raise UsageError(f"`views` is empty. Name some of: {', '.join(VIEWS)}.")
     data.focusing.require_views("`evaluate_focus`")
@@ -93,32 +95,50 @@ def evaluate_focus(
         data.base.prepare_data()
         setup_keeping_split(data.base, "test" if split == "test" else "validate")
         has_split = is_overridden(f"{split}_dataloader", data.base)
-        if not has_split or (loader := whole_loader(getattr(data, f"{split}_dataloader")())) is None:
-            raise UsageError(f"The DataModule gives no `{split}_dataloader`. Add one, or choose another `split`.")
-        found = {name: scored(runner, data.focusing, loader, resolved, name, split) for name in names}
+        if (
+            not has_split
+            or (loader := whole_loader(getattr(data, f"{split}_dataloader")())) is None
+        ):
+            raise UsageError(
+                f"The DataModule gives no `{split}_dataloader`. Add one, or choose another `split`."
+            )
+        found = {
+            name: scored(runner, data.focusing, loader, resolved, name, split) for name in names
+        }
     full = found.get("full")
     changed, reliance = {}, {}
     for name, view in found.items():
         if full is not None and name != "full" and torch.equal(view.labels, full.labels):
             changed[name] = Reliance.of(full.predicted, view.predicted).changed
-            reliance[name] = Reliance.of(full.predicted[view.altered], view.predicted[view.altered])
+            reliance[name] = Reliance.of(
+                full.predicted[view.altered], view.predicted[view.altered]
+            )
     return ViewScores({name: view.scores for name, view in found.items()}, changed, reliance)
 
 
 def scored(
-    runner: Runner, focusing: Focusing, loader: Any, objective: Objective, name: str, split: str | None = None
+    runner: Runner,
+    focusing: Focusing,
+    loader: Any,
+    objective: Objective,
+    name: str,
+    split: str | None = None,
 ) -> Scored:
     """Score one view. Seeded, so that every model and every view meets the same samples in the same order."""
     labels, predicted, altered = [], [], []
     groups: list[str] = []
     view = (
-        focusing.swapper(loader, runner.transferred) if name == "swapped" else with_batch_index(focusing.focused_batch)
+        focusing.swapper(loader, runner.transferred)
+        if name == "swapped"
+        else with_batch_index(focusing.focused_batch)
     )
     values = RowValues(runner.layout, runner.data, loader, split)
 
     def watched(batch: Any) -> Any:
         shown = view(batch)
-        altered.append(_rows_that_differ(focusing.layout.inputs(batch), focusing.layout.inputs(shown)))
+        altered.append(
+            _rows_that_differ(focusing.layout.inputs(batch), focusing.layout.inputs(shown))
+        )
         return shown
 
     def keep(read: Read) -> None:
@@ -133,7 +153,9 @@ def scored(
 
     names = runner.layout.class_names
     with seeded(0):
-        scores = scores_of(runner, loader, objective, names, None if name == "full" else watched, each=keep)
+        scores = scores_of(
+            runner, loader, objective, names, None if name == "full" else watched, each=keep
+        )
     if name != "full" and not torch.cat(altered).any():
         warnings.warn(
             f"The {name} view equals the full one for every sample, so its score says nothing of a shortcut. Check "
@@ -141,7 +163,13 @@ def scored(
             stacklevel=4,
         )
     return Scored(
-        scores, torch.cat(labels), torch.cat(predicted), groups, torch.cat(altered), values.units, values.ignored
+        scores,
+        torch.cat(labels),
+        torch.cat(predicted),
+        groups,
+        torch.cat(altered),
+        values.units,
+        values.ignored,
     )
 
 
@@ -149,30 +177,48 @@ def _rows_that_differ(inputs: Any, others: Any) -> Tensor:
     differ = torch.zeros(count(inputs), dtype=torch.bool)
     for left, right in zip(tensors_in(inputs), tensors_in(others), strict=True):
         if left.ndim:
-            differ |= ((left != right) & ~(left.isnan() & right.isnan())).reshape(len(differ), -1).any(1).cpu()
+            differ |= (
+                ((left != right) & ~(left.isnan() & right.isnan()))
+                .reshape(len(differ), -1)
+                .any(1)
+                .cpu()
+            )
     return differ
 
 
-def training_views(datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None) -> list[Any]:
+def training_views(
+    datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None
+) -> list[Any]:
     """Return, for each alpha, the same training samples' inputs as the model would get them, but not normalised."""
     data, alphas = fax_wrapper(datamodule), [fraction("an alpha", alpha) for alpha in alphas]
     focus, strategy = data.focusing.focus, data.focusing.strategy
-    strategy = "mix" if strategy == "mirror" else strategy  # a mirrored batch holds both forms at any alpha
+    strategy = (
+        "mix" if strategy == "mirror" else strategy
+    )  # a mirrored batch holds both forms at any alpha
     with isolate_rng(), torch.no_grad(), running(model or nn.Identity(), None, data) as runner:
         data.base.prepare_data()
         setup_keeping_split(data.base, "fit")
         loader = data.train_dataloader()
         if focus is None:
             builder = dataclasses.replace(loader.builder, strategy=strategy)
-            indices = list(itertools.islice(itertools.chain.from_iterable(loader.batch_sampler), rows))
+            indices = list(
+                itertools.islice(itertools.chain.from_iterable(loader.batch_sampler), rows)
+            )
             batches = [runner.transferred(builder[Request(indices, alpha, 0)]) for alpha in alphas]
         else:
             batch = runner.transferred(next(iter(loader)))
-            contexts = [data.focusing.context(alpha, draws.generator("views")) for alpha in (0.0, *alphas)]
+            contexts = [
+                data.focusing.context(alpha, draws.generator("views")) for alpha in (0.0, *alphas)
+            ]
             expansion.check_first_batch(batch, focus, strategy, contexts[0])
-            batches = [expansion.expand(batch, focus, strategy, context) for context in contexts[1:]]
+            batches = [
+                expansion.expand(batch, focus, strategy, context) for context in contexts[1:]
+            ]
     shown, known = [data.batch_layout.inputs(batch) for batch in batches], normalization_of(focus)
-    return [known._undone(inputs) if known and isinstance(inputs, Tensor) else inputs for inputs in shown]
+    return [
+        known._undone(inputs) if known and isinstance(inputs, Tensor) else inputs
+        for inputs in shown
+    ]
 
 
 def fax_wrapper(datamodule: Any) -> FaXDataModule:

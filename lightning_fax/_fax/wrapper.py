@@ -7,15 +7,16 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, Dataset
 
-from lightning_fax._core import draws, fields
-from lightning_fax._core.checks import UsageError, choice, positive
+from lightning_fax._data import fields
+from lightning_fax._data.position import Position
+from lightning_fax._data.relay import RelayLoader, indexable_loader, worker_settings
+from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax import expansion
 from lightning_fax._fax.focused import FocusedBatches, Request
 from lightning_fax._fax.focusing import Focusing
 from lightning_fax._fax.plan import AlphaPlan
-from lightning_fax._lightning.position import Position
-from lightning_fax._lightning.relay import RelayLoader, indexable_loader, worker_settings
-from lightning_fax._lightning.wrapper import Wrapper
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError, choice, positive
 from lightning_fax.focus import BatchFocus
 from lightning_fax.focus._functions import as_batch_focus
 
@@ -74,8 +75,13 @@ class FaXDataModule(Wrapper):
         mirror_scale: float = 2.0,
         head: str | Sequence[str] | None = None,
     ) -> None:
-        self.batch_layout = fields.Layout(input_key, fields.as_keys(target_key), fields.as_keys(drop_keys))
-        strategy, scale = choice("strategy", strategy, expansion.STRATEGIES), positive("mirror_scale", mirror_scale)
+        self.batch_layout = fields.Layout(
+            input_key, fields.as_keys(target_key), fields.as_keys(drop_keys)
+        )
+        strategy, scale = (
+            choice("strategy", strategy, expansion.STRATEGIES),
+            positive("mirror_scale", mirror_scale),
+        )
         _check_source(focus, focused, strategy)
         heads = (head,) if isinstance(head, str) else tuple(head or ())
         self.focusing = Focusing(focus, focused, strategy, self.batch_layout, scale, heads)
@@ -108,23 +114,40 @@ class FaXDataModule(Wrapper):
         builder.check()
         batches = loader.batch_sampler
         order: dict[str, Any] = {"batch_sampler": batches}
-        if type(batches) is BatchSampler:  # Lightning shards a sampler, and rebuilds a plain BatchSampler from these
-            order = {"sampler": batches.sampler, "batch_size": batches.batch_size, "drop_last": batches.drop_last}
+        if (
+            type(batches) is BatchSampler
+        ):  # Lightning shards a sampler, and rebuilds a plain BatchSampler from these
+            order = {
+                "sampler": batches.sampler,
+                "batch_size": batches.batch_size,
+                "drop_last": batches.drop_last,
+            }
         return RelayLoader(
-            loader.dataset, planner=self._requests, builder=builder, length=None, **order, **worker_settings(loader)
+            loader.dataset,
+            planner=self._requests,
+            builder=builder,
+            length=None,
+            **order,
+            **worker_settings(loader),
         )
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._as_user_leaves_it(batch, dataloader_idx)
         if self.focusing.focus is not None and self.trainer is not None and self.trainer.training:
             batch = self._expanded(batch, self.focusing.focus)
-        if self.focusing.strategy == "mirror" and self.trainer is not None and self.trainer.training:
+        if (
+            self.focusing.strategy == "mirror"
+            and self.trainer is not None
+            and self.trainer.training
+        ):
             self._doubled = self.batch_layout.inputs(batch)
         return self._without_dropped(batch)
 
     def _running(self) -> tuple[Trainer, AlphaPlan]:
         if self.trainer is None or self._plan is None:
-            raise UsageError("FaXDataModule gives training batches only inside `Trainer.fit`, with an AlphaScheduler.")
+            raise UsageError(
+                "FaXDataModule gives training batches only inside `Trainer.fit`, with an AlphaScheduler."
+            )
         return self.trainer, self._plan
 
     def _expanded(self, batch: Any, focus: expansion.Focus) -> Any:
@@ -133,13 +156,17 @@ class FaXDataModule(Wrapper):
         if self._next is None:
             with isolate_rng():
                 expansion.check_first_batch(
-                    batch, focus, self.focusing.strategy, self.focusing.context(0.0, draws.generator())
+                    batch,
+                    focus,
+                    self.focusing.strategy,
+                    self.focusing.context(0.0, draws.generator()),
                 )
         # This hook runs before Lightning announces the batch's index, so count along.
         index = (self._next or plan.start).first_batch(epoch)
         self._next = Position(epoch, index + 1)
         context = self.focusing.context(
-            plan.alpha(epoch, trainer.global_step), plan.generator(epoch, index, trainer.global_rank)
+            plan.alpha(epoch, trainer.global_step),
+            plan.generator(epoch, index, trainer.global_rank),
         )
         return expansion.expand(batch, focus, self.focusing.strategy, context)
 
@@ -147,7 +174,9 @@ class FaXDataModule(Wrapper):
         trainer, plan = self._running()
         epoch, per_step = trainer.current_epoch, trainer.accumulate_grad_batches
         first = plan.start.first_batch(epoch)
-        epoch_step = trainer.global_step - first // per_step  # workers run ahead of the Trainer's own count
+        epoch_step = (
+            trainer.global_step - first // per_step
+        )  # workers run ahead of the Trainer's own count
         for index, indices in enumerate(base_batches, first):
             seed = plan.generator(epoch, index, trainer.global_rank).initial_seed()
             yield Request(list(indices), plan.alpha(epoch, epoch_step + index // per_step), seed)
@@ -160,7 +189,11 @@ def _check_source(focus: Any, focused: Any, strategy: str) -> None:
             "of focused samples)."
         )
     if focus is None:
-        if not hasattr(focused, "__len__") or not hasattr(focused, "__getitem__") or len(focused) == 0:
+        if (
+            not hasattr(focused, "__len__")
+            or not hasattr(focused, "__getitem__")
+            or len(focused) == 0
+        ):
             raise UsageError("`focused` must be a map-style data set with at least one sample.")
     elif as_batch_focus(focus).changes_targets and strategy != "mix":
         raise UsageError(

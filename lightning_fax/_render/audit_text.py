@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from lightning_fax._core.files import csv_text
-from lightning_fax._core.tables import plain, table
+from lightning_fax._util.files import csv_text
+from lightning_fax._util.text import plain, table
 
 Stored = Mapping[str, Any]
 
@@ -35,7 +35,10 @@ class Finding(NamedTuple):
 
 def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]:
     """``labels_file`` is the table that the command wrote. With it, the next steps are those for a config."""
-    names, parts = audit["class_names"], [part for part in audit["parts"][:_MOST_PARTS] if part["suspect"]]
+    names, parts = (
+        audit["class_names"],
+        [part for part in audit["parts"][:_MOST_PARTS] if part["suspect"]],
+    )
     for rank, part in enumerate(parts):
         donor = "another class" if part["label"] is None else f'"{names[part["label"]]}"'
         pull, low, high = (f"{round(value, 2):.0%}" for value in (part["pull"], *part["interval"]))
@@ -65,7 +68,8 @@ def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]
             0,
             f"The label is probably wrong for {_counted(len(suspects), 'sample')}.",
             f"{_by_split(suspects, audit)}. Labels that the model memorised in training may be missed."
-            + " A model with a shortcut also doubts the right labels of samples that go against it." * bool(parts),
+            + " A model with a shortcut also doubts the right labels of samples that go against it."
+            * bool(parts),
             f"Check them from the top, and correct the wrong ones. {where} lists them all.",
         )
     if copies := audit["copies"]:
@@ -74,7 +78,8 @@ def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]
             "copies",
             0,
             f"Another split holds a near copy of {_counted(len(copies), 'held-out sample')}.",
-            f"{_by_split(copies, audit)}." + f" The labels differ in {clashes:,} of these pairs." * bool(clashes),
+            f"{_by_split(copies, audit)}."
+            + f" The labels differ in {clashes:,} of these pairs." * bool(clashes),
             "Scores on them are too good, unless such repeats will also occur in use. Remove them from the held-out "
             "data, or split by their common source, such as the patient.",
         )
@@ -83,7 +88,11 @@ def findings(audit: Stored, labels_file: str | None = None) -> Iterator[Finding]
 def summary(audit: Stored, labels_file: str | None = None) -> str:
     def wrapped(text: str, first: str = "", rest: str = "") -> str:
         return textwrap.fill(
-            plain(text, 2000), 110, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+            plain(text, 2000),
+            110,
+            initial_indent=first,
+            subsequent_indent=rest,
+            break_on_hyphens=False,
         )
 
     blocks, found = [f"Audit of {samples_read(audit)}."], list(findings(audit, labels_file))
@@ -92,12 +101,20 @@ def summary(audit: Stored, labels_file: str | None = None) -> str:
         lines.append(wrapped(f"Next: {finding.next_step}", "   ", "   "))
         blocks.append("\n".join(lines) + (f"\n\n{finding.code.rstrip()}" if finding.code else ""))
     if not found:
-        blocks.append("\n".join([NOTHING, "What was tried:", *(wrapped(one, "- ", "  ") for one in audit["tried"])]))
+        blocks.append(
+            "\n".join(
+                [NOTHING, "What was tried:", *(wrapped(one, "- ", "  ") for one in audit["tried"])]
+            )
+        )
     if parts := audit["parts"][:_LISTED_PARTS]:
-        rows = [[part["name"], f"{part['pull']:z.2f}", interval(part), verdict(part)] for part in parts]
+        rows = [
+            [part["name"], f"{part['pull']:z.2f}", interval(part), verdict(part)] for part in parts
+        ]
         blocks += [table(["Part", "Pull", "95% interval", ""], rows), wrapped(RELIANCE)]
     if audit["notes"]:
-        blocks.append("\n".join(["Notes:", *(wrapped(note, "- ", "  ") for note in audit["notes"])]))
+        blocks.append(
+            "\n".join(["Notes:", *(wrapped(note, "- ", "  ") for note in audit["notes"])])
+        )
     return "\n\n".join(blocks)
 
 
@@ -105,7 +122,17 @@ def labels_csv(audit: Stored) -> str:
     """Return the suspect labels as a table. It starts with a byte order mark, by which spreadsheets know UTF-8."""
     names, text = [csv_text(name) for name in audit["class_names"]], io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["split", "index", "file", "given", "suggested", "given_probability", "suggested_probability"])
+    writer.writerow(
+        [
+            "split",
+            "index",
+            "file",
+            "given",
+            "suggested",
+            "given_probability",
+            "suggested_probability",
+        ]
+    )
     for one in audit["suspect_labels"]:
         probabilities = (f"{one[f'{which}_probability']:.4f}" for which in ("given", "suggested"))
         place = one["split"], one["index"], csv_text(one["file"] or "")
@@ -126,7 +153,9 @@ def verdict(part: Stored) -> str:
     return "suspect" if part["suspect"] else "explained" if part["explained_by"] else ""
 
 
-def _training_step(part: Stored, rank: int, keys: Stored, for_config: bool) -> tuple[str, str | None]:
+def _training_step(
+    part: Stored, rank: int, keys: Stored, for_config: bool
+) -> tuple[str, str | None]:
     step = "If it should not matter, train again with this part swapped between samples"
     if not for_config:
         arguments = "".join(f", {name}={key!r}" for name, key in keys.items())
@@ -137,8 +166,13 @@ def _training_step(part: Stored, rank: int, keys: Stored, for_config: bool) -> t
         )
     if part["config"] is None:
         return f"{step}: put its focus inside `Swapped`, in your config's `fax` section.", None
-    section = {"focus": part["config"], "schedule": {"class_path": "Constant", "init_args": {"value": 0}}}
-    written = yaml.safe_dump({"fax": {**section, **keys}}, sort_keys=False, default_flow_style=None)
+    section = {
+        "focus": part["config"],
+        "schedule": {"class_path": "Constant", "init_args": {"value": 0}},
+    }
+    written = yaml.safe_dump(
+        {"fax": {**section, **keys}}, sort_keys=False, default_flow_style=None
+    )
     return f"{step}. Add this to your config, and run `lightning-fax fit`:", written
 
 

@@ -5,14 +5,14 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_fax._core import tables
-from lightning_fax._core.files import csv_text
-from lightning_fax._core.tables import plain
 from lightning_fax._render import summary
 from lightning_fax._render.page import Page, Remedies, markup
+from lightning_fax._util import text as tables
+from lightning_fax._util.files import csv_text
+from lightning_fax._util.text import plain
 
 if TYPE_CHECKING:
-    from lightning_fax._analysis.comparison import Comparison
+    from lightning_fax._compare.comparison import Comparison
 
 _WIDTH = 110
 _COLUMNS = {"accuracy": "accuracy", "min_recall": "worst class", "min_cell_recall": "worst cell"}
@@ -21,13 +21,24 @@ _LABEL_COLUMNS = {"micro_f1": "micro F1", "mean_precision": "precision", "mean_r
 
 def text(comparison: "Comparison") -> str:
     opening = textwrap.fill(summary.summary(comparison), _WIDTH, break_on_hyphens=False)
-    return "\n".join([opening, "", _title(comparison), tables.table(*table(comparison)), *_all_remarks(comparison)])
+    return "\n".join(
+        [
+            opening,
+            "",
+            _title(comparison),
+            tables.table(*table(comparison)),
+            *_all_remarks(comparison),
+        ]
+    )
 
 
 def notebook_html(comparison: "Comparison") -> str:
     """The classes keep a notebook from reading dollar signs as mathematics."""
     header, rows = table(comparison)
-    lines = ([markup.element("p", line) for line in part] for part in (_opening(comparison), _all_remarks(comparison)))
+    lines = (
+        [markup.element("p", line) for line in part]
+        for part in (_opening(comparison), _all_remarks(comparison))
+    )
     body = [next(lines), markup.table(header, (markup.row(*cells) for cells in rows)), next(lines)]
     return markup.element("div", body, class_="tex2jax_ignore mathjax_ignore")
 
@@ -41,15 +52,26 @@ def table(comparison: "Comparison") -> tuple[list[str], list[list[str]]]:
             "method": plain(name, 48),
             comparison.view or "objective": f"{scores.value:.3f}",
             "95% interval": "{:.3f} to {:.3f}".format(*comparison.intervals[name]),
-            **{view: f"{found[name].value:.3f}" if name in found else "-" for view, found in comparison.views.items()},
-            **{columns[key]: f"{value:.3f}" for key, value in summary.figures(scores).items() if key in columns},
+            **{
+                view: f"{found[name].value:.3f}" if name in found else "-"
+                for view, found in comparison.views.items()
+            },
+            **{
+                columns[key]: f"{value:.3f}"
+                for key, value in summary.figures(scores).items()
+                if key in columns
+            },
         }
         if comparison.verdicts:
             cells["requirements"] = comparison.verdicts[name]
         if comparison.test:
-            cells["test"] = f"{comparison.test[name].value:.3f}" if name in comparison.test else "-"
+            cells["test"] = (
+                f"{comparison.test[name].value:.3f}" if name in comparison.test else "-"
+            )
         cells["seconds"] = f"{comparison.seconds[name]:.1f}"
-        cells[""] = "best" if name == comparison.best else "tied" if name in comparison.tied else ""
+        cells[""] = (
+            "best" if name == comparison.best else "tied" if name in comparison.tied else ""
+        )
         rows.append(cells)
     return list(rows[0]), [list(cells.values()) for cells in rows]
 
@@ -67,7 +89,9 @@ def page(comparison: "Comparison") -> Page:
         data + (", without the referred cases" if comparison.refer else ""),
         summary=summary.summary(comparison),
         before=before.to_dict() if before else None,
-        interval=comparison.intervals[best] if split == "validation" else comparison._detail("test_interval"),
+        interval=comparison.intervals[best]
+        if split == "validation"
+        else comparison._detail("test_interval"),
         facts={"Before": reference} if before else {},
         warnings=summary.warnings(comparison),
         thin=found[best]._thin_support(split),
@@ -87,12 +111,18 @@ def write_csv(comparison: "Comparison", path: Path) -> None:
             "tied": name in comparison.tied,
             "floors_met": comparison.floors_met.get(name),
             "seconds": comparison.seconds[name],
-            **dict(zip(("validation_low", "validation_high"), comparison.intervals[name], strict=True)),
+            **dict(
+                zip(("validation_low", "validation_high"), comparison.intervals[name], strict=True)
+            ),
             **{
                 f"{split}_{key}": figure
                 for split, found in splits.items()
                 if (part := found.get(name))
-                for key, figure in {"value": part.value, "violation": part.violation, **summary.figures(part)}.items()
+                for key, figure in {
+                    "value": part.value,
+                    "violation": part.violation,
+                    **summary.figures(part),
+                }.items()
             },
             "worst_class": csv_text(scores._name(int(scores.recall.nan_to_num(2).argmin()))),
             "verdict": comparison.verdicts.get(name),
@@ -109,7 +139,9 @@ def write_csv(comparison: "Comparison", path: Path) -> None:
 def _title(comparison: "Comparison") -> str:
     view = "" if comparison.view is None else f", in its {comparison.view} view"
     objective = plain(comparison.validation[comparison.best].objective, 60)
-    return f"The objective is {objective}. All columns but `test` describe the validation data{view}."
+    return (
+        f"The objective is {objective}. All columns but `test` describe the validation data{view}."
+    )
 
 
 def _opening(comparison: "Comparison") -> list[str]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lightning_fax._core.tables import join_truncated, plain
 from lightning_fax._render.score_tables import overall
+from lightning_fax._util.text import join_truncated, plain
 from lightning_fax.objectives._checks import FloorCheck
 
 if TYPE_CHECKING:
-    from lightning_fax._analysis.comparison import Comparison
-    from lightning_fax._analysis.reports import Scores
+    from lightning_fax._compare.comparison import Comparison
+    from lightning_fax._scoring.scores import Scores
 
 METHODS = {
     "as_is": "the model as it was trained",
@@ -50,12 +50,16 @@ def summary(comparison: "Comparison") -> str:
     elif best != reference and reference in scores:
         gains, costs = _changes(scores[reference], scores[best])
         against = f"On the {split} data, against {plain(reference, 48)},"
-        sentences.append(f"{against} it {f'raises {_listed(gains)}' if gains else 'gains nothing'}.")
+        sentences.append(
+            f"{against} it {f'raises {_listed(gains)}' if gains else 'gains nothing'}."
+        )
         no_cost = f"No {'label' if scores[best].multilabel else 'class'} loses recall there."
         sentences.append(f"The cost is that it lowers {_listed(costs)}." if costs else no_cost)
     if comparison.estimate is not None:
         objective = plain(comparison.validation[best].objective, 60)
-        sentences.append(f"On new data from the same source, expect {objective} of about {comparison.estimate:.3f}.")
+        sentences.append(
+            f"On new data from the same source, expect {objective} of about {comparison.estimate:.3f}."
+        )
     return " ".join([*sentences, _shipping(comparison)])
 
 
@@ -64,7 +68,9 @@ def remarks(comparison: "Comparison") -> list[str]:
     lines, best = [], comparison.best
     if comparison.tied:
         names = ", ".join(plain(name, 48) for name in comparison.tied)
-        lines.append(f"The validation data cannot tell {names} from {plain(best, 48)}, at 95% confidence.")
+        lines.append(
+            f"The validation data cannot tell {names} from {plain(best, 48)}, at 95% confidence."
+        )
     splits = {
         "As tuned, on the validation data": comparison._final,
         "On validation rows that it had not seen": comparison.validation[best],
@@ -93,13 +99,19 @@ def warnings(comparison: "Comparison") -> list[str]:
             "Recall alone is highest that way. Use macro_f1, or add a requirement on precision."
         ]
     for split, scores in {"test": comparison.test, "validation": comparison.validation}.items():
-        if {best, reference} <= scores.keys() and (text := scores[best]._given_up(scores[reference])):
+        if {best, reference} <= scores.keys() and (
+            text := scores[best]._given_up(scores[reference])
+        ):
             return [f"On the {split} data, {text[0].lower()}{text[1:]}"]
     return []
 
 
 def shown_split(comparison: "Comparison") -> tuple[str, dict[str, "Scores"]]:
-    return ("test", comparison.test) if comparison.best in comparison.test else ("validation", comparison.validation)
+    return (
+        ("test", comparison.test)
+        if comparison.best in comparison.test
+        else ("validation", comparison.validation)
+    )
 
 
 def tightest(scores: "Scores") -> FloorCheck:
@@ -110,7 +122,11 @@ def figures(scores: "Scores") -> dict[str, float]:
     cells = [cell.recall for cell in scores._cell_recalls()]
     return {
         "accuracy": scores.accuracy,
-        **({**scores._label_means, "mean_precision": _mean_precision(scores)} if scores.multilabel else {}),
+        **(
+            {**scores._label_means, "mean_precision": _mean_precision(scores)}
+            if scores.multilabel
+            else {}
+        ),
         "mean_recall": float(scores.recall.nanmean()),
         "min_recall": float(scores.recall.nan_to_num(1).min()),
         **({"min_cell_recall": min(cells)} if cells else {}),
@@ -126,7 +142,10 @@ def _flooded(scores: "Scores") -> list[str]:
     if not scores.multilabel:
         return []
     false_alarms = scores.confusion[:, 0, 1] / scores.confusion[:, 0].sum(1)
-    return [scores._name(k) for k in ((false_alarms > _FLOODED) & (scores.precision < 0.5)).nonzero()[:, 0].tolist()]
+    return [
+        scores._name(k)
+        for k in ((false_alarms > _FLOODED) & (scores.precision < 0.5)).nonzero()[:, 0].tolist()
+    ]
 
 
 def _unmet_by_label(comparison: "Comparison") -> Iterator[str]:
@@ -135,7 +154,11 @@ def _unmet_by_label(comparison: "Comparison") -> Iterator[str]:
         if subjects := [subject for subject, found in verdicts.items() if found == verdict]:
             yield f"{verdict.capitalize()} on the validation data: {join_truncated(subjects)}."
     checks = test.constraints if test else ()
-    if failed := [f"{c.subject} ({c._shown(3)})" for c in checks if not c.met and verdicts.get(c.subject) == "holds"]:
+    if failed := [
+        f"{c.subject} ({c._shown(3)})"
+        for c in checks
+        if not c.met and verdicts.get(c.subject) == "holds"
+    ]:
         yield f"Missed on the test data, though it holds on the validation data: {join_truncated(failed)}."
 
 
@@ -144,7 +167,11 @@ def _changes(before: "Scores", after: "Scores") -> tuple[list[str], list[str]]:
     pairs = {}
     if before.constraints and not tightest(before).at_most:
         old = tightest(before)
-        pairs = {new.subject: (old.observed, new.observed) for new in after.constraints if new.subject == old.subject}
+        pairs = {
+            new.subject: (old.observed, new.observed)
+            for new in after.constraints
+            if new.subject == old.subject
+        }
     pairs |= {after.objective: (before.value, after.value)}
     pairs |= {name: (value, overall(after)[name]) for name, value in overall(before).items()}
     if after.multilabel:
@@ -154,8 +181,13 @@ def _changes(before: "Scores", after: "Scores") -> tuple[list[str], list[str]]:
         k = int(falls.argmax())
         name = after._name(k) if after.class_names else f"class {k}"
         pairs.setdefault(f"recall of {name}", (float(before.recall[k]), float(after.recall[k])))
-    texts = {f"{plain(name, 80)} from {old:.3f} to {new:.3f}": new - old for name, (old, new) in pairs.items()}
-    return [t for t, rise in texts.items() if rise > _VISIBLE], [t for t, rise in texts.items() if rise < -_VISIBLE]
+    texts = {
+        f"{plain(name, 80)} from {old:.3f} to {new:.3f}": new - old
+        for name, (old, new) in pairs.items()
+    }
+    return [t for t, rise in texts.items() if rise > _VISIBLE], [
+        t for t, rise in texts.items() if rise < -_VISIBLE
+    ]
 
 
 def _referral(comparison: "Comparison", split: str) -> str:
@@ -179,7 +211,9 @@ def _shipping(comparison: "Comparison") -> str:
     if test is not None and test.violation:
         return "Do not ship it yet: a requirement is missed on the test data."
     if comparison._detail("falls_on_test"):
-        return "Do not ship it yet: it scores far lower on the test data than on the validation data."
+        return (
+            "Do not ship it yet: it scores far lower on the test data than on the validation data."
+        )
     if warnings(comparison):
         doubt = " Its requirements are also not confirmed." if verdict == "not confirmed" else ""
         return f"Do not ship it unless you can accept the recalls that it gives up, which are named below.{doubt}"
@@ -201,7 +235,9 @@ def _shipping(comparison: "Comparison") -> str:
 
 
 def _cost_of_confidence(comparison: "Comparison") -> Iterator[str]:
-    if comparison.verdicts.get(comparison.best) != "not confirmed" or not (cost := comparison._detail("confidence")):
+    if comparison.verdicts.get(comparison.best) != "not confirmed" or not (
+        cost := comparison._detail("confidence")
+    ):
         return
     asking = "Asking for a confidence of 0.95 on each requirement"
     if not cost["reachable"]:

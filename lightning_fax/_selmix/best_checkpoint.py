@@ -12,12 +12,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, tensor
 
-from lightning_fax._core.checks import UsageError
-from lightning_fax._lightning import ranks
-from lightning_fax._lightning.trainer import callbacks_of, is_dev_run
 from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import RunState
+from lightning_fax._util import ranks
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.trainer import callbacks_of, is_dev_run
 
 _WAY_OUT = "Check the folder's permissions, or pass another `best_path`."
 
@@ -28,7 +28,9 @@ class BestCheckpoint(Checkpoint):
     It stores no state. A resumed run writes the file anew, from the best weights that its checkpoint holds.
     """
 
-    save_top_k = -1  # a logger then uploads the file when told of it, beside the user's own checkpoints
+    save_top_k = (
+        -1
+    )  # a logger then uploads the file when told of it, beside the user's own checkpoints
 
     def __init__(self, run: RunState, path: str | None) -> None:
         self._run, self._path = run, path
@@ -39,10 +41,17 @@ class BestCheckpoint(Checkpoint):
     @property
     def best_model_score(self) -> Tensor | None:
         report = self._run.report
-        return None if report is None else tensor(rank_score(report.best.value, report.best.violation))
+        return (
+            None
+            if report is None
+            else tensor(rank_score(report.best.value, report.best.violation))
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        monitors = {getattr(other, "monitor", None) for other in trainer.checkpoint_callbacks} - {None, "selmix/score"}
+        monitors = {getattr(other, "monitor", None) for other in trainer.checkpoint_callbacks} - {
+            None,
+            "selmix/score",
+        }
         if monitors:
             rank_zero_warn(
                 f'`ckpt_path="best"` now means SelMix\'s best round, not the best by {sorted(map(str, monitors))}. '
@@ -80,19 +89,27 @@ class BestCheckpoint(Checkpoint):
     def _reserve_path(self, trainer: Trainer) -> str:
         """Return a free file name. An existing file may be this run's ``init_from``, or belong to another run."""
         folders = (getattr(other, "dirpath", None) for other in trainer.checkpoint_callbacks)
-        self.dirpath = str(next(filter(None, folders), os.path.join(trainer.default_root_dir, "checkpoints")))
+        self.dirpath = str(
+            next(filter(None, folders), os.path.join(trainer.default_root_dir, "checkpoints"))
+        )
         files, _ = url_to_fs(self.dirpath)
-        names = (f"selmix-best{f'-v{version}' if version else ''}.ckpt" for version in itertools.count())
+        names = (
+            f"selmix-best{f'-v{version}' if version else ''}.ckpt" for version in itertools.count()
+        )
         try:
             files.makedirs(self.dirpath, exist_ok=True)
             while True:
                 if not files.exists(path := os.path.join(self.dirpath, next(names))):
                     with suppress(FileExistsError):
-                        if _writes_files(trainer) and "file" in files.protocol:  # few remote stores can lock a name
+                        if (
+                            _writes_files(trainer) and "file" in files.protocol
+                        ):  # few remote stores can lock a name
                             files.open(path, "xb").close()
                         return path
         except OSError as error:
-            raise UsageError(f"The best round cannot be written to {self.dirpath}: {error}. {_WAY_OUT}") from error
+            raise UsageError(
+                f"The best round cannot be written to {self.dirpath}: {error}. {_WAY_OUT}"
+            ) from error
 
 
 def _writes_files(trainer: Trainer) -> bool:
@@ -111,18 +128,24 @@ class OverAveraging(Callback):
     def __init__(self, weights: BestWeights) -> None:
         self.weights = weights
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         if self.weights.showing and "current_model_state" in checkpoint:
             checkpoint["state_dict"] = checkpoint["current_model_state"]
 
 
-def arrange(trainer: Any, owner: Callback, run: RunState, path: str | None) -> BestCheckpoint | None:
+def arrange(
+    trainer: Any, owner: Callback, run: RunState, path: str | None
+) -> BestCheckpoint | None:
     """Put ``owner`` first among the callbacks, where it sees averaged weights before they are swapped out again.
 
     This outlasts the fit, so that `ckpt_path="best"` and a later `save_checkpoint` give the best round.
     """
     others = [
-        cb for cb in callbacks_of(trainer) if cb is not owner and not isinstance(cb, BestCheckpoint | OverAveraging)
+        cb
+        for cb in callbacks_of(trainer)
+        if cb is not owner and not isinstance(cb, BestCheckpoint | OverAveraging)
     ]
     saving = path is not None or any(isinstance(callback, Checkpoint) for callback in others)
     best = BestCheckpoint(run, path) if saving and not is_dev_run(trainer) else None

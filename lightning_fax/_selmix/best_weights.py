@@ -28,26 +28,38 @@ class BestWeights:
     def keep(self, model: nn.Module) -> None:
         self.best = snapshot(model)
         if self.start:  # what has not changed is held once
-            self.start = {n: self.best[n] if _same(v, self.best[n]) else v for n, v in self.start.items()}
+            self.start = {
+                n: self.best[n] if _same(v, self.best[n]) else v for n, v in self.start.items()
+            }
 
     def show(self, model: nn.Module) -> None:
         if (result := self.final or self.best) is None:
             return
         if not self.showing:
             current = snapshot(model)
-            self.live, self.showing = None if all(_same(v, result[n]) for n, v in current.items()) else current, True
+            self.live, self.showing = (
+                None if all(_same(v, result[n]) for n, v in current.items()) else current,
+                True,
+            )
         model.load_state_dict(result, strict=False)
 
     def state_dict(self) -> dict[str, Any]:
         """Round 0 and the result are stored as their differences from the best round."""
         best, others = self.best or {}, {"start_weights": self.start, "final_weights": self.final}
-        differences = {k: w and {n: v for n, v in w.items() if not _same(v, best[n])} for k, w in others.items()}
+        differences = {
+            k: w and {n: v for n, v in w.items() if not _same(v, best[n])}
+            for k, w in others.items()
+        }
         return {"best_weights": self.best, "live_weights": self.live, **differences}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self.live = state["best_weights"], state["live_weights"]
-        stored = (state.get(key) for key in ("start_weights", "final_weights"))  # format 1 has neither
-        self.start, self.final = (None if part is None else {**state["best_weights"], **part} for part in stored)
+        stored = (
+            state.get(key) for key in ("start_weights", "final_weights")
+        )  # format 1 has neither
+        self.start, self.final = (
+            None if part is None else {**state["best_weights"], **part} for part in stored
+        )
 
     def go_on(self, model: nn.Module) -> None:
         if self.live is not None:

@@ -12,17 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_fax._analysis.reports import Report
-from lightning_fax._core import limits, multilabel
-from lightning_fax._core.checks import UsageError, number, positive
-from lightning_fax._core.tables import show
-from lightning_fax._extract.head import find_head
-from lightning_fax._lightning import ranks
-from lightning_fax._lightning.changes import Changes
-from lightning_fax._lightning.handover import Handover
-from lightning_fax._lightning.pairing import shared_seed, warn_of_old_namespace, wrapper_for
-from lightning_fax._lightning.trainer import is_dev_run
-from lightning_fax._lightning.wrapper import unwrapped
+from lightning_fax._data import multilabel
+from lightning_fax._data.pairing import shared_seed, warn_of_old_namespace, wrapper_for
+from lightning_fax._data.wrapper import unwrapped
+from lightning_fax._model.changes import Changes
+from lightning_fax._model.head_layer import find_head
+from lightning_fax._scoring.scores import Report
 from lightning_fax._selmix import (
     best_checkpoint,
     checks,
@@ -30,11 +25,16 @@ from lightning_fax._selmix import (
     last_passes,
     learning_rate,
 )
+from lightning_fax._selmix.handover import Handover
 from lightning_fax._selmix.measuring import Measuring
 from lightning_fax._selmix.rounds import Rounds, Settings
 from lightning_fax._selmix.run_state import RunState
 from lightning_fax._selmix.training_steps import StepSettings, TrainingSteps, backbone_parameters
 from lightning_fax._selmix.wrapper import SelMixDataModule
+from lightning_fax._util import limits, ranks
+from lightning_fax._util.checks import UsageError, number, positive
+from lightning_fax._util.text import show
+from lightning_fax._util.trainer import is_dev_run
 from lightning_fax.objectives import Objective
 
 
@@ -110,16 +110,34 @@ class SelMixFineTune(Callback):
         offsets: bool = True,
     ) -> None:
         warn_of_old_namespace(self)
-        self._settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
-        rate, scale = None if lr is None else positive("lr", lr), number("backbone_lr_scale", backbone_lr_scale, 0)
+        self._settings = Settings.checked(
+            objective, sampling, beta_min, smoothing, pseudo_label_every
+        )
+        rate, scale = (
+            None if lr is None else positive("lr", lr),
+            number("backbone_lr_scale", backbone_lr_scale, 0),
+        )
         self._step_settings = StepSettings(rate, freeze_backbone, scale, check_model)
-        self._head_name, self._forward, self._restore_best, self._verbose = head, forward, restore_best, verbose
+        self._head_name, self._forward, self._restore_best, self._verbose = (
+            head,
+            forward,
+            restore_best,
+            verbose,
+        )
         self._offsets = offsets
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
         self._best_path = None if best_path is None else os.path.expanduser(best_path)
-        if self._init_from and self._best_path and initial_weights.is_same_file(self._init_from, self._best_path):
+        if (
+            self._init_from
+            and self._best_path
+            and initial_weights.is_same_file(self._init_from, self._best_path)
+        ):
             raise UsageError("`best_path` would overwrite `init_from`. Give it another file name.")
-        self._run, self._handover, self._handed_path = RunState(Rounds(self._settings)), Handover(), ""
+        self._run, self._handover, self._handed_path = (
+            RunState(Rounds(self._settings)),
+            Handover(),
+            "",
+        )
         self._checkpoint: best_checkpoint.BestCheckpoint | None = None
         self._changes: Changes | None = None  # these three live only as long as a fit
         self._measuring: Measuring | None = None
@@ -154,11 +172,15 @@ class SelMixFineTune(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        checks.check_trainer(trainer, pl_module, data := wrapper_for(self, trainer, SelMixDataModule))
+        checks.check_trainer(
+            trainer, pl_module, data := wrapper_for(self, trainer, SelMixDataModule)
+        )
         if multilabel.declared(data.batch_layout, unwrapped(data)):
             raise UsageError(multilabel.NO_SELMIX)
         self._latest()
-        run = self._run = RunState(Rounds(self._settings), shared_seed(trainer), trainer.current_epoch)
+        run = self._run = RunState(
+            Rounds(self._settings), shared_seed(trainer), trainer.current_epoch
+        )
         if self._init_from is not None:
             initial_weights.protect(trainer, self._init_from)
             initial_weights.prepare(trainer, self._init_from)
@@ -171,7 +193,9 @@ class SelMixFineTune(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         changes, resumed = self._changes, self.report is not None
         if changes is None:
-            raise UsageError("SelMixFineTune missed the Trainer's `setup`. Pass it in `Trainer(callbacks=[...])`.")
+            raise UsageError(
+                "SelMixFineTune missed the Trainer's `setup`. Pass it in `Trainer(callbacks=[...])`."
+            )
         if trainer.ckpt_path is not None and not resumed:
             raise UsageError(
                 "`ckpt_path` resumes a run, with its epoch count and optimiser, and this checkpoint is not from a "
@@ -181,18 +205,25 @@ class SelMixFineTune(Callback):
             with ranks.failing_together(trainer):
                 initial_weights.load(trainer, pl_module, self._init_from)
         data = wrapper_for(self, trainer, SelMixDataModule)
-        head, source = checks.validated_head(trainer, find_head(pl_module, self._head_name), data), data.pair_source
+        head, source = (
+            checks.validated_head(trainer, find_head(pl_module, self._head_name), data),
+            data.pair_source,
+        )
         limits.check_classes(head.num_classes)
         changes.remember_modes(pl_module)
         if trainer.world_size == 1:  # DDP has counted the parameters by now
             self._freeze(pl_module, changes)
         torch.compiler.reset()  # a compiled model that has already run would ignore new hooks
         check = self._step_settings.check_model
-        self._measuring = Measuring(trainer, head, source, self._run, self._forward, check, changes)
+        self._measuring = Measuring(
+            trainer, head, source, self._run, self._forward, check, changes
+        )
         self._run.weights.go_on(pl_module)
         if self._step_settings.lr is not None:
             learning_rate.pause_schedulers(trainer, changes)
-        changes.set(trainer, "num_sanity_val_steps", 0 if resumed else math.inf)  # a full sanity pass is round 0
+        changes.set(
+            trainer, "num_sanity_val_steps", 0 if resumed else math.inf
+        )  # a full sanity pass is round 0
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._measuring:
@@ -201,7 +232,12 @@ class SelMixFineTune(Callback):
             self._refuse_untrained(trainer)
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if self._measuring and self._measuring.current and dataloader_idx == 0:
             self._measuring.current.start_batch(batch)
@@ -225,8 +261,12 @@ class SelMixFineTune(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, source = self._run, wrapper_for(self, trainer, SelMixDataModule).pair_source
         if self.report is None or self._measuring is None or self._changes is None:
-            raise UsageError(f"{checks.NEEDS_VALIDATION}, but the validation loader gave no batch.")
-        now, stored = (0 if part is None else len(part) for part in (source.pool(), run.rounds.pseudo_labels))
+            raise UsageError(
+                f"{checks.NEEDS_VALIDATION}, but the validation loader gave no batch."
+            )
+        now, stored = (
+            0 if part is None else len(part) for part in (source.pool(), run.rounds.pseudo_labels)
+        )
         if now != stored:
             raise UsageError(
                 f"The checkpoint's run had an unlabeled pool of {stored} samples, and this one has {now}. Resume with "
@@ -234,22 +274,35 @@ class SelMixFineTune(Callback):
             )
         self._measuring.catch_up()
         source.follow(run.rounds.plan(run.seed), run.next_batch)
-        self._steps = TrainingSteps(trainer, self._measuring.head, source, run, self._step_settings, self._changes)
+        self._steps = TrainingSteps(
+            trainer, self._measuring.head, source, run, self._step_settings, self._changes
+        )
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         if self._steps:
             self._steps.start_batch(batch, batch_idx)
 
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
         if self._steps:
             self._steps.before_backward(loss)
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
         if self._steps:
             self._steps.before_optimizer_step()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
     ) -> None:
         if self._steps:
             self._steps.end_batch(batch_idx)
@@ -264,13 +317,18 @@ class SelMixFineTune(Callback):
             rank_zero_warn(
                 "SelMix took no step, as the Trainer had already finished. Raise `max_epochs` or `max_steps`."
             )
-        self._restore(pl_module)  # once more: WeightAveraging overwrites the model in `on_train_end`
+        self._restore(
+            pl_module
+        )  # once more: WeightAveraging overwrites the model in `on_train_end`
         self._undo()
         if self.report is not None and trainer.is_global_zero and not is_dev_run(trainer):
             for message in self.report._warnings():
                 rank_zero_warn(message)
             if self._verbose:
-                show(f"\n{self.report}" + (f"\nSaved as {self.best_model_path}" if self.best_model_path else ""))
+                show(
+                    f"\n{self.report}"
+                    + (f"\nSaved as {self.best_model_path}" if self.best_model_path else "")
+                )
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refuse_untrained(trainer)
@@ -278,7 +336,9 @@ class SelMixFineTune(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refuse_untrained(trainer)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         if self._changes is not None:
             self._undo()
             self._restore(pl_module)
@@ -292,18 +352,26 @@ class SelMixFineTune(Callback):
         return self._latest().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._changes is not None or self.report is None:  # testing a checkpoint must not cut a report short
+        if (
+            self._changes is not None or self.report is None
+        ):  # testing a checkpoint must not cut a report short
             self._run.load_state_dict(state_dict)
 
     def _latest(self) -> RunState:
         if self._changes is None and (handed := self._handover.take()):
-            self._run, self._checkpoint, self._handed_path = RunState(Rounds(self._settings)), None, handed["path"]
+            self._run, self._checkpoint, self._handed_path = (
+                RunState(Rounds(self._settings)),
+                None,
+                handed["path"],
+            )
             self._run.load_state_dict(handed["run"])
         return self._run
 
     def _freeze(self, module: LightningModule, changes: Changes) -> None:
         if self._step_settings.freeze_backbone:
-            for parameter in backbone_parameters(checks.with_copies(find_head(module, self._head_name))):
+            for parameter in backbone_parameters(
+                checks.with_copies(find_head(module, self._head_name))
+            ):
                 changes.set(parameter, "requires_grad", False)
 
     def _refuse_untrained(self, trainer: Trainer) -> None:

@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_fax._core.checks import UsageError
-from lightning_fax._lightning.changes import Changes
+from lightning_fax._model.changes import Changes
+from lightning_fax._util.checks import UsageError
 
 
 def set_cosine_rate(optimizers: Iterable[Optimizer], lr: float, progress: float) -> None:
@@ -50,9 +50,19 @@ class LearningRates:
     """
 
     def __init__(
-        self, optimizers: list[Optimizer], head: nn.Module, lr: float | None, scale: float, changes: Changes
+        self,
+        optimizers: list[Optimizer],
+        head: nn.Module,
+        lr: float | None,
+        scale: float,
+        changes: Changes,
     ) -> None:
-        self._optimizers, self._head, self._lr, self._scale = optimizers, set(head.parameters()), lr, scale
+        self._optimizers, self._head, self._lr, self._scale = (
+            optimizers,
+            set(head.parameters()),
+            lr,
+            scale,
+        )
         self._during_step = changes.enter_context(Changes())
         for optimizer in optimizers if scale != 1 else ():
             if isinstance(optimizer, LBFGS):
@@ -60,7 +70,9 @@ class LearningRates:
                     "LBFGS has one rate for all parameters. Pass `backbone_lr_scale=1`, or freeze the backbone."
                 )
             changes.enter_context(optimizer.register_step_pre_hook(self._split_groups))
-            changes.enter_context(optimizer.register_step_post_hook(lambda *_: self._during_step.close()))
+            changes.enter_context(
+                optimizer.register_step_post_hook(lambda *_: self._during_step.close())
+            )
 
     def decay(self, progress: float) -> None:
         """Set the rates for a step that is ``progress`` of the way through the run, along a cosine."""
@@ -77,7 +89,9 @@ class LearningRates:
         for group in list(optimizer.param_groups):
             head = [parameter for parameter in group["params"] if parameter in self._head]
             backbone = [parameter for parameter in group["params"] if parameter not in self._head]
-            if not backbone or (not head and self._lr is not None):  # `decay` has scaled such a group already
+            if not backbone or (
+                not head and self._lr is not None
+            ):  # `decay` has scaled such a group already
                 continue
             if head:
                 optimizer.param_groups.append({**group, "params": head})

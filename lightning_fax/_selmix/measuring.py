@@ -12,20 +12,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_fax._analysis.counts import Counts
-from lightning_fax._core.logits import predictions
-from lightning_fax._extract.group_lists import exposed_by
-from lightning_fax._extract.head import Head
-from lightning_fax._extract.labels import configured_names
-from lightning_fax._extract.runner import Runner, running
-from lightning_fax._extract.step_logits import StepLogits
-from lightning_fax._lightning import ranks
-from lightning_fax._lightning.changes import Changes
-from lightning_fax._lightning.trainer import averages_weights, datamodule_of, first_of, is_dev_run
+from lightning_fax._data.counts import Counts
+from lightning_fax._data.group_lists import exposed_by
+from lightning_fax._data.labels import configured_names
+from lightning_fax._data.logits import predictions
+from lightning_fax._model.changes import Changes
+from lightning_fax._model.head_layer import Head
+from lightning_fax._model.runner import Runner, running
+from lightning_fax._model.step_logits import StepLogits
 from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import RunState
 from lightning_fax._selmix.validation_pass import ValidationPass
+from lightning_fax._util import ranks
+from lightning_fax._util.trainer import averages_weights, datamodule_of, first_of, is_dev_run
 from lightning_fax.objectives._variants import constraints_of
 
 
@@ -42,7 +42,13 @@ class Measuring:
         check_model: bool,
         changes: Changes,
     ) -> None:
-        self._trainer, self.head, self._source, self._run, self._forward = trainer, head, source, run, forward
+        self._trainer, self.head, self._source, self._run, self._forward = (
+            trainer,
+            head,
+            source,
+            run,
+            forward,
+        )
         self._step = StepLogits(head.model, head, changes, check_model)
         self.current: ValidationPass | None = None
         with ranks.failing_together(trainer):
@@ -50,7 +56,9 @@ class Measuring:
             with self._running() as runner:
                 source.learn_classes(runner)
                 source.keep_donors(runner)
-            names = source.class_names(head.num_classes) or configured_names(head.model, head.num_classes)
+            names = source.class_names(head.num_classes) or configured_names(
+                head.model, head.num_classes
+            )
             run.rounds.bind(self._train_counts(), names)
             self._warn_of_dependent_rows()
             if run.rounds.report is not None:
@@ -86,15 +94,21 @@ class Measuring:
         """Go over the validation data outside Lightning's loop."""
         trainer, source = self._trainer, self._source
         counting, size = self._new_pass(keep_rows), trainer.num_val_batches[0]
-        batches = itertools.islice(first_of(trainer.val_dataloaders), None if math.isinf(size) else int(size))
+        batches = itertools.islice(
+            first_of(trainer.val_dataloaders), None if math.isinf(size) else int(size)
+        )
         with ranks.failing_together(trainer), self._running(head=self.head) as runner:
-            for read in runner.read(batches, None, source.swapped, counting.listed_groups, keep_ignored=True):
+            for read in runner.read(
+                batches, None, source.swapped, counting.listed_groups, keep_ignored=True
+            ):
                 counting.add(read.labels, read.logits, read.features, read.groups)
         source.swap(False)
         return counting
 
     def _warn_of_dependent_rows(self) -> None:
-        if not any(constraint.confidence for constraint in constraints_of(self._run.rounds.objective)):
+        if not any(
+            constraint.confidence for constraint in constraints_of(self._run.rounds.objective)
+        ):
             return
         dataset = getattr(first_of(self._source.base.val_dataloader()), "dataset", None)
         exposed = exposed_by(dataset, "keep_together") if isinstance(dataset, Sized) else None
@@ -115,7 +129,11 @@ class Measuring:
         return self._source.by_class(self.head.num_classes).counts
 
     def _draw_by_cell(self, names: tuple[str, ...] | None) -> None:
-        if names and self._run.rounds.objective.needs_groups and (warning := self._source.draw_by_cell(names)):
+        if (
+            names
+            and self._run.rounds.objective.needs_groups
+            and (warning := self._source.draw_by_cell(names))
+        ):
             rank_zero_warn(warning)
 
     def _end_round(self, counts: Counts) -> None:
@@ -142,9 +160,16 @@ class Measuring:
         """Label the pool, each rank its share."""
         trainer, labels = self._trainer, torch.zeros(len(self._source.pool()), dtype=torch.long)
         mine = torch.arange(len(labels))[trainer.global_rank :: trainer.world_size]
-        with ranks.failing_together(trainer), self._running(head=self.head, forward=self._forward) as runner:
-            reads = runner.read(self._source.pool_batches(mine), "Pseudo-labelling", keep_ignored=True)
-            labels[mine] = torch.cat([labels[:0], *(predictions(read.logits).cpu() for read in reads)])
+        with (
+            ranks.failing_together(trainer),
+            self._running(head=self.head, forward=self._forward) as runner,
+        ):
+            reads = runner.read(
+                self._source.pool_batches(mine), "Pseudo-labelling", keep_ignored=True
+            )
+            labels[mine] = torch.cat(
+                [labels[:0], *(predictions(read.logits).cpu() for read in reads)]
+            )
         return ranks.summed(trainer, labels)
 
     def _log(self) -> None:

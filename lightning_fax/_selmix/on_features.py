@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._analysis.counts import Counts
-from lightning_fax._analysis.head_weights import CHUNK, HeadWeights
-from lightning_fax._analysis.problem import NONE_HELD, Held, Problem
-from lightning_fax._analysis.reports import Report
-from lightning_fax._analysis.splits import Splits
-from lightning_fax._core.logits import by_class
+from lightning_fax._compare.problem import NONE_HELD, Held, Problem
+from lightning_fax._data.counts import Counts
+from lightning_fax._data.logits import by_class
+from lightning_fax._data.splits import Splits
+from lightning_fax._model.head import CHUNK, HeadWeights
+from lightning_fax._scoring.scores import Report
 from lightning_fax._selmix.learning_rate import set_cosine_rate
 from lightning_fax._selmix.pairs import ClassIndex, Pairs, by_cell, draw_betas, mix_pairs
 from lightning_fax._selmix.rounds import Rounds, Settings
@@ -58,7 +58,10 @@ def run_selmix(
     for head in heads.values():
         steering.rounds.distribution = None  # no average with the pairs of a head that is dropped
         steering.measure(head)
-    weight, bias = (None if part is None else part.clone().requires_grad_() for part in (head.weight, head.bias))
+    weight, bias = (
+        None if part is None else part.clone().requires_grad_()
+        for part in (head.weight, head.bias)
+    )
     assert weight is not None
     optimizer, rounds = (
         torch.optim.SGD([weight] if bias is None else [weight, bias], schedule.lr, _MOMENTUM),
@@ -75,8 +78,12 @@ def run_selmix(
             betas = draw_betas(settings.beta_min, schedule.rows, schedule.seed, epoch, batch, 0)
             optimizer.zero_grad()
             with torch.enable_grad():
-                logits = by_class(F.linear(mix_pairs(features, betas), weight, bias), schedule.rows)
-                F.cross_entropy(logits, pairs.classes[::2].repeat_interleave(2).to(logits.device)).backward()
+                logits = by_class(
+                    F.linear(mix_pairs(features, betas), weight, bias), schedule.rows
+                )
+                F.cross_entropy(
+                    logits, pairs.classes[::2].repeat_interleave(2).to(logits.device)
+                ).backward()
             optimizer.step()
         steering.measure(head := start.holding(weight, bias))
     assert rounds.report is not None
@@ -108,7 +115,10 @@ class _Steering:
     """Measures each round on the usable validation rows, and keeps the best head."""
 
     def __init__(self, problem: Problem, held: Held, settings: Settings, drawn: Tensor) -> None:
-        self.rounds, self.best = Rounds(replace(settings, objective=problem.objective)), problem.linear
+        self.rounds, self.best = (
+            Rounds(replace(settings, objective=problem.objective)),
+            problem.linear,
+        )
         assert problem.splits.train_counts is not None
         self.rounds.bind(problem.splits.train_counts, problem.splits.class_names)
         self._cache, self._drawn, self._rows = problem.splits, drawn, problem.usable(held)

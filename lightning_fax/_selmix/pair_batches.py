@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.logits import labels_of
-from lightning_fax._lightning.relay import fetch
+from lightning_fax._data import fields
+from lightning_fax._data.logits import labels_of
+from lightning_fax._data.relay import fetch
 from lightning_fax._selmix.training_set import PlainBatches
+from lightning_fax._util.checks import UsageError
 
 
 class PairRequest(NamedTuple):
@@ -39,15 +39,22 @@ class PairBatches:
             return self.labelled[request]
         indices, labels, pooled = request
         own = iter(
-            fetch(self.labelled.dataset, [i for i, is_pooled in zip(indices, pooled, strict=True) if not is_pooled])
+            fetch(
+                self.labelled.dataset,
+                [i for i, is_pooled in zip(indices, pooled, strict=True) if not is_pooled],
+            )
         )
         samples: list[Any] = []
         for index, is_pooled in zip(indices, pooled, strict=True):
-            samples.append(as_labelled(self.pool[index], samples[-1], self.layout) if is_pooled else next(own))
+            samples.append(
+                as_labelled(self.pool[index], samples[-1], self.layout) if is_pooled else next(own)
+            )
         batch = self.labelled.collate(samples)
         _check_labels(labels_of(self.layout.targets(batch)).tolist(), labels)
         targets = {key: fields.get(batch, key, "target_key") for key in self.layout.target_keys}
-        return fields.replace(batch, {key: _repeat_anchor_targets(value) for key, value in targets.items()})
+        return fields.replace(
+            batch, {key: _repeat_anchor_targets(value) for key, value in targets.items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,11 @@ def as_labelled(item: Any, labelled: Any, layout: fields.Layout) -> Any:
             "or moves the fields. Give samples the fields that batches have."
         )
     targets = {fields.locate(labelled, key) for key in layout.target_keys}
-    targets |= {fields.locate(labelled, key) for key in layout.group_keys if layout.has_extra(labelled, key)}
+    targets |= {
+        fields.locate(labelled, key)
+        for key in layout.group_keys
+        if layout.has_extra(labelled, key)
+    }
     needed = [key for key in fields.keys_of(labelled) if key not in targets]
     if isinstance(item, Mapping) and isinstance(labelled, Mapping):
         if all(key in item for key in needed):
@@ -92,7 +103,9 @@ def as_labelled(item: Any, labelled: Any, layout: fields.Layout) -> Any:
         return fields.replace(labelled, {key: item[key] for key in needed})
     elif len(needed) == 1:
         wrapped = _is_sample(item, labelled, needed)
-        return fields.replace(labelled, {needed[0]: item[min(int(needed[0]), len(item) - 1)] if wrapped else item})
+        return fields.replace(
+            labelled, {needed[0]: item[min(int(needed[0]), len(item) - 1)] if wrapped else item}
+        )
     raise UsageError(
         f"Items of the unlabeled pool need the fields {needed} that labelled samples have besides their targets. "
         "Give them the labelled samples' form, with any placeholder for the target."
@@ -104,7 +117,9 @@ def _is_sample(item: Any, labelled: Any, needed: list[fields.Key]) -> bool:
     if not isinstance(item, tuple | list) or not isinstance(labelled, tuple | list):
         return False
     inputs = labelled[int(needed[0])]
-    return not isinstance(inputs, tuple | list) or isinstance(item[min(int(needed[0]), len(item) - 1)], tuple | list)
+    return not isinstance(inputs, tuple | list) or isinstance(
+        item[min(int(needed[0]), len(item) - 1)], tuple | list
+    )
 
 
 def _check_labels(found: list[int], drawn: list[int]) -> None:

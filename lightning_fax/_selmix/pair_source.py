@@ -9,22 +9,22 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lightning_fax._core import draws, groups, limits, rows
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Layout
-from lightning_fax._core.logits import labels_of
-from lightning_fax._core.tables import join_truncated
-from lightning_fax._extract import group_lists
-from lightning_fax._extract.labels import check_same_classes, class_names_of
-from lightning_fax._extract.runner import Runner
-from lightning_fax._lightning.position import Position
-from lightning_fax._lightning.relay import RelayLoader, worker_settings
-from lightning_fax._lightning.splits import setup_keeping_split
-from lightning_fax._lightning.trainer import first_of
-from lightning_fax._lightning.transfer import has_transfer_hooks
+from lightning_fax._data import group_lists, groups, rows
+from lightning_fax._data.fields import Layout
+from lightning_fax._data.labels import check_same_classes, class_names_of
+from lightning_fax._data.logits import labels_of
+from lightning_fax._data.position import Position
+from lightning_fax._data.relay import RelayLoader, worker_settings
+from lightning_fax._data.setting_up import setup_keeping_split
+from lightning_fax._model.runner import Runner
+from lightning_fax._model.transfer import has_transfer_hooks
 from lightning_fax._selmix.pair_batches import PairBatches, PairRequest, PoolBatches
 from lightning_fax._selmix.pairs import ClassIndex, PairPlan
 from lightning_fax._selmix.training_set import TrainingSet, batch_rows
+from lightning_fax._util import draws, limits
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.text import join_truncated
+from lightning_fax._util.trainer import first_of
 
 
 class PairSource:
@@ -41,7 +41,11 @@ class PairSource:
         steps: int,
     ) -> None:
         self.base, self.layout, self.focusing, self.steps = base, layout, focusing, steps
-        self._unlabeled = unlabeled if unlabeled is None or isinstance(unlabeled, str) else _checked_pool(unlabeled)
+        self._unlabeled = (
+            unlabeled
+            if unlabeled is None or isinstance(unlabeled, str)
+            else _checked_pool(unlabeled)
+        )
         self._labels, self._rows = labels, rows
         self.reset()
 
@@ -80,7 +84,9 @@ class PairSource:
             return self._unlabeled
         pool = getattr(self.base, self._unlabeled, None)
         if pool is None:
-            raise UsageError(f"`unlabeled` names {self._unlabeled!r}, but {type(self.base).__name__} has no such pool.")
+            raise UsageError(
+                f"`unlabeled` names {self._unlabeled!r}, but {type(self.base).__name__} has no such pool."
+            )
         return _checked_pool(pool)
 
     def pool_batches(self, indices: Tensor) -> Iterable[Any]:
@@ -120,8 +126,15 @@ class PairSource:
     def view(self, batch: Any, dataloader_idx: int) -> Any:
         """After FaX, a training batch is its full rows and then its focused ones, and a round's batch is swapped."""
         trainer = self.base.trainer
-        if self.focusing is not None and trainer is not None and trainer.training and self._plan is not None:
-            focused = self.focusing.focused_batch(batch, trainer.global_step * trainer.world_size + trainer.global_rank)
+        if (
+            self.focusing is not None
+            and trainer is not None
+            and trainer.training
+            and self._plan is not None
+        ):
+            focused = self.focusing.focused_batch(
+                batch, trainer.global_step * trainer.world_size + trainer.global_rank
+            )
             batch = rows.concat([batch, focused], len(self.layout.targets(batch)))
         elif self._swapped is not None and dataloader_idx == 0:
             batch = self.swapped(batch)
@@ -135,14 +148,20 @@ class PairSource:
 
     def keep_donors(self, runner: Runner) -> None:
         if self.focusing is not None:
-            self._donors = self.focusing.donors(first_of(self.base.val_dataloader()), runner.transferred)
+            self._donors = self.focusing.donors(
+                first_of(self.base.val_dataloader()), runner.transferred
+            )
 
     def swap(self, active: bool) -> None:
         """Start or end a pass over the swapped view. Each one makes the same draws."""
         self._swapped = itertools.count() if active and self.focusing is not None else None
 
     def swapped(self, batch: Any) -> Any:
-        return batch if self._swapped is None else self.focusing.swapped_batch(batch, next(self._swapped), self._donors)
+        return (
+            batch
+            if self._swapped is None
+            else self.focusing.swapped_batch(batch, next(self._swapped), self._donors)
+        )
 
     def learn_classes(self, runner: Runner) -> None:
         """A transfer hook may renumber the labels, as from 1 to 0. Pass one sample of each through it, and see."""
@@ -153,10 +172,16 @@ class PairSource:
         examples = torch.empty_like(labels).scatter_(0, where, training.indices)
         try:
             batches = training.one_pass(training.batches, examples, None, rows=1)
-            classes = [int(labels_of(self.layout.targets(runner.transferred(batch)))) for batch in batches]
-        except Exception:  # such a hook takes training batches only, and the labels stand as they are
+            classes = [
+                int(labels_of(self.layout.targets(runner.transferred(batch)))) for batch in batches
+            ]
+        except (
+            Exception
+        ):  # such a hook takes training batches only, and the labels stand as they are
             return
-        self._class_of_label = {label: k for label, k in zip(labels.tolist(), classes, strict=True) if label != k}
+        self._class_of_label = {
+            label: k for label, k in zip(labels.tolist(), classes, strict=True) if label != k
+        }
 
     def loader(self) -> RelayLoader:
         if self._served:  # Lightning reloads, or the Tuner has changed the batch size
@@ -174,19 +199,35 @@ class PairSource:
 
     def _requests(self, _: Iterable[list[int]]) -> Iterator[Any]:
         training, trainer = self.training, self.base.trainer
-        if self._plan is None or trainer is None:  # the Tuner trains without callbacks, so nothing would mix pairs
-            drawn = torch.randint(len(training.indices), (self.steps, training.rows), generator=draws.generator())
+        if (
+            self._plan is None or trainer is None
+        ):  # the Tuner trains without callbacks, so nothing would mix pairs
+            drawn = torch.randint(
+                len(training.indices), (self.steps, training.rows), generator=draws.generator()
+            )
             yield from training.indices[drawn].tolist()
             return
         (plan, start), epoch = self._plan, trainer.current_epoch
         for batch in range(start.first_batch(epoch), self.steps):
-            pairs = plan.draw(self.by_class(plan.num_classes), training.rows, epoch, batch, trainer.global_rank)
-            labelled = pairs.indices.where(~pairs.pooled, pairs.indices.roll(1))  # a pool item has its anchor's label
-            yield PairRequest(pairs.indices.tolist(), training.labels_at(labelled).tolist(), pairs.pooled.tolist())
+            pairs = plan.draw(
+                self.by_class(plan.num_classes), training.rows, epoch, batch, trainer.global_rank
+            )
+            labelled = pairs.indices.where(
+                ~pairs.pooled, pairs.indices.roll(1)
+            )  # a pool item has its anchor's label
+            yield PairRequest(
+                pairs.indices.tolist(),
+                training.labels_at(labelled).tolist(),
+                pairs.pooled.tolist(),
+            )
 
 
 def _checked_pool(pool: Any) -> Any:
-    if isinstance(pool, IterableDataset) or not (hasattr(pool, "__len__") and hasattr(pool, "__getitem__")):
-        raise UsageError(f"`unlabeled` must be a map-style data set, with a length, but is a {type(pool).__name__}.")
+    if isinstance(pool, IterableDataset) or not (
+        hasattr(pool, "__len__") and hasattr(pool, "__getitem__")
+    ):
+        raise UsageError(
+            f"`unlabeled` must be a map-style data set, with a length, but is a {type(pool).__name__}."
+        )
     limits.check_pool(len(pool))
     return pool

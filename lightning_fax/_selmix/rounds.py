@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_fax import sampling as rules
-from lightning_fax._analysis.counts import Counts
-from lightning_fax._analysis.ordering import rank_key
-from lightning_fax._analysis.reports import Report, Scores, score
-from lightning_fax._core import limits
-from lightning_fax._core.checks import UsageError, count, fraction, number
-from lightning_fax._core.tables import join_truncated
-from lightning_fax._extract.head import by_class_weights
+from lightning_fax._data.counts import Counts
+from lightning_fax._model.head_layer import by_class_weights
+from lightning_fax._scoring.ordering import rank_key
+from lightning_fax._scoring.scores import Report, Scores, score
 from lightning_fax._selmix.pairs import PairPlan
+from lightning_fax._util import limits
+from lightning_fax._util.checks import UsageError, count, fraction, number
+from lightning_fax._util.text import join_truncated
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import check_groups, with_group_names
@@ -35,9 +35,13 @@ class Settings:
     pseudo_label_every: int
 
     @classmethod
-    def checked(cls, objective: Any, sampling: Any, beta_min: float, smoothing: float, every: int) -> "Settings":
+    def checked(
+        cls, objective: Any, sampling: Any, beta_min: float, smoothing: float, every: int
+    ) -> "Settings":
         if sampling is not None and (isinstance(sampling, type) or not callable(sampling)):
-            raise UsageError(f"`sampling` must be a function or an instance, such as `Softmax()`, but is {sampling!r}.")
+            raise UsageError(
+                f"`sampling` must be a function or an instance, such as `Softmax()`, but is {sampling!r}."
+            )
         return cls(
             as_objective(objective),
             sampling or rules.ScaledSoftmax(),
@@ -69,38 +73,59 @@ class Rounds:
 
     @property
     def needs_pseudo_labels(self) -> bool:
-        return self.pseudo_labels is None or (self.finished - 1) % self.settings.pseudo_label_every == 0
+        return (
+            self.pseudo_labels is None
+            or (self.finished - 1) % self.settings.pseudo_label_every == 0
+        )
 
     def bind(self, train_counts: Tensor, class_names: tuple[str, ...] | None) -> None:
         """Tell the objective about the data, and refuse to go on with another objective than a stored run's."""
         self.objective = self.settings.objective.bind(train_counts.tolist(), class_names)
         for stored in (self.report.start, self.report.best) if self.report else ():
-            now = score(with_group_names(self.objective, stored._disjoint_names), stored._disjoint_counts)
-            if not all(math.isclose(getattr(now, n), getattr(stored, n), abs_tol=1e-7) for n in ("value", "violation")):
+            now = score(
+                with_group_names(self.objective, stored._disjoint_names), stored._disjoint_counts
+            )
+            if not all(
+                math.isclose(getattr(now, n), getattr(stored, n), abs_tol=1e-7)
+                for n in ("value", "violation")
+            ):
                 raise UsageError(
                     f"The checkpoint was fine-tuned for another objective ({stored.objective}), so its rounds do not "
                     "compare with this run's. Resume with the same objective, or start afresh with `init_from=`."
                 )
 
-    def update(self, counts: Counts, weight: Tensor, bias: Tensor | None, train_counts: Tensor) -> Scores:
+    def update(
+        self, counts: Counts, weight: Tensor, bias: Tensor | None, train_counts: Tensor
+    ) -> Scores:
         """Take in a round that was measured with the head ``weight`` and ``bias``.
 
         Pairs are of cells where the objective reads groups and ``train_counts`` has an entry for each cell.
         """
-        settings, names, grouped = self.settings, counts.group_names or None, self.objective.needs_groups
+        settings, names, grouped = (
+            self.settings,
+            counts.group_names or None,
+            self.objective.needs_groups,
+        )
         check_groups(self.objective, names is not None)
         if (
             self.report
             and len(train_counts) > counts.confusion.shape[-1]
             and names != self.report.start._disjoint_names
         ):
-            raise UsageError("The validation data's groups have changed during the run. Validate on all of it.")
+            raise UsageError(
+                "The validation data's groups have changed during the run. Validate on all of it."
+            )
         self.objective = with_group_names(self.objective, names)
         scores = score(self.objective, counts.confusion)
-        self.confusion, self.gain = scores.confusion, None  # frees two K by K tables before more are computed
+        self.confusion, self.gain = (
+            scores.confusion,
+            None,
+        )  # frees two K by K tables before more are computed
         if grouped:
             _check_cells(counts.confusion)
-        confusion, prototypes = (counts.confusion, counts.prototypes) if grouped else _pooled(counts)
+        confusion, prototypes = (
+            (counts.confusion, counts.prototypes) if grouped else _pooled(counts)
+        )
         dtype = torch.float64 if len(prototypes) <= _MOST_IN_DOUBLE else torch.float32
         z, w, b = (part.to(dtype) for part in (prototypes, *by_class_weights(weight, bias)))
         support, beta = confusion.sum(-1), (1 + settings.beta_min) / 2
@@ -114,9 +139,13 @@ class Rounds:
             self.gain, support = _by_class(self.gain, support), scores.support
         trained = train_counts > 0
         usable = trained & (support.flatten() > 0)
-        fresh = pair_distribution(settings.sampling, self.gain, usable if usable.any() else trained)
+        fresh = pair_distribution(
+            settings.sampling, self.gain, usable if usable.any() else trained
+        )
         if self.distribution is not None:
-            fresh.lerp_(self.distribution, getattr(settings.sampling, "averaging", rules._AVERAGING))
+            fresh.lerp_(
+                self.distribution, getattr(settings.sampling, "averaging", rules._AVERAGING)
+            )
         self.distribution, self.report = fresh, _extended(self.report, scores)
         return scores
 
@@ -124,7 +153,9 @@ class Rounds:
         """Return a warning for each split that lacks classes, and for validation cells that cannot be drawn."""
         by_cell = train_counts.view(-1, len(scores.support))
         splits = {"training": by_cell.sum(0), "validation": scores.support}
-        missing = {split: (counts == 0).nonzero()[:, 0].tolist() for split, counts in splits.items()}
+        missing = {
+            split: (counts == 0).nonzero()[:, 0].tolist() for split, counts in splits.items()
+        }
         messages = [
             f"The {split} data has no sample of {len(classes)} of the head's {len(scores.support)} classes "
             f"({join_truncated([scores._name(k) for k in classes])}). SelMix draws no pairs with them, so their "
@@ -146,7 +177,10 @@ class Rounds:
         return PairPlan.of(self.distribution, self.pseudo_labels, seed, len(self.confusion))
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = {name: getattr(self, name) for name in ("confusion", "gain", "distribution", "pseudo_labels")}
+        tensors = {
+            name: getattr(self, name)
+            for name in ("confusion", "gain", "distribution", "pseudo_labels")
+        }
         return {"report": self.report and self.report._stored(), **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -160,7 +194,9 @@ def pair_distribution(rule: Callable[..., Any], gain: Tensor, usable: Tensor) ->
     masked = ~(usable[:, None] & usable)
     weights = torch.as_tensor(rule(gain.masked_fill(masked, 0)), dtype=torch.float64)
     if weights.shape != gain.shape or not weights.min() >= 0 or weights.max() == math.inf:
-        raise UsageError(f"`sampling` must return {len(gain)} by {len(gain)} finite weights, none of them negative.")
+        raise UsageError(
+            f"`sampling` must return {len(gain)} by {len(gain)} finite weights, none of them negative."
+        )
     weights = weights.masked_fill(masked, 0)
     if not weights.any():
         weights = (~masked).double()
@@ -180,7 +216,9 @@ def _extended(report: Report | None, scores: Scores) -> Report:
     if rank_key(scores) > rank_key(report.best):
         report = dataclasses.replace(report, best=scores, best_round=len(report.values))
     return dataclasses.replace(
-        report, values=(*report.values, scores.value), violations=(*report.violations, scores.violation)
+        report,
+        values=(*report.values, scores.value),
+        violations=(*report.violations, scores.violation),
     )
 
 
@@ -196,7 +234,9 @@ def _pooled(counts: Counts) -> tuple[Tensor, Tensor]:
 def _by_class(gain: Tensor, support: Tensor) -> Tensor:
     """Average the gains of cells over each class's groups, for training data that has none."""
     shares = (support / support.sum(0).clamp_min(1)).to(gain)
-    return torch.einsum("gk,gkhl,hl->kl", shares, gain.view(*support.shape, *support.shape), shares)
+    return torch.einsum(
+        "gk,gkhl,hl->kl", shares, gain.view(*support.shape, *support.shape), shares
+    )
 
 
 def _check_cells(confusion: Tensor) -> None:

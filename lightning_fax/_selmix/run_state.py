@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_fax._analysis.reports import Report
-from lightning_fax._core.checks import format_version
-from lightning_fax._lightning.position import Position
+from lightning_fax._data.position import Position
+from lightning_fax._scoring.scores import Report
 from lightning_fax._selmix.best_weights import BestWeights
 from lightning_fax._selmix.rounds import Rounds
+from lightning_fax._util.checks import format_version
 
 _FORMAT_VERSION = 2
 
@@ -45,6 +45,8 @@ class RunState:
         format_version("SelMixFineTune", state, _FORMAT_VERSION)
         self.seed, self.first_epoch = state["seed"], state["first_epoch"]
         self.next_batch, self.measured = Position(*state["next_batch"]), state["measured"]
-        self.result = Report.from_dict(state["result"]) if state.get("result") else None  # format 1 has none
+        self.result = (
+            Report.from_dict(state["result"]) if state.get("result") else None
+        )  # format 1 has none
         self.weights.load_state_dict(state)
         self.rounds.load_state_dict(state)

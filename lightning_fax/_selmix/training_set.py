@@ -10,15 +10,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lightning_fax._core import groups
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Layout
-from lightning_fax._core.logits import in_range, labels_of
-from lightning_fax._extract import group_lists
-from lightning_fax._extract.labels import exposed_labels
-from lightning_fax._lightning.loaders import PlainBatches, raising, reachable_indices
-from lightning_fax._lightning.relay import Builder, fetch, indexable_loader, loader_like
+from lightning_fax._data import group_lists, groups
+from lightning_fax._data.fields import Layout
+from lightning_fax._data.labels import exposed_labels
+from lightning_fax._data.loaders import PlainBatches, raising, reachable_indices
+from lightning_fax._data.logits import in_range, labels_of
+from lightning_fax._data.relay import Builder, fetch, indexable_loader, loader_like
 from lightning_fax._selmix.pairs import ClassIndex, by_cell
+from lightning_fax._util.checks import UsageError
 
 IGNORED = -100  # the label that torch's losses leave out
 _DEFAULT_ROWS = 64
@@ -57,10 +56,18 @@ class TrainingSet:
                 f"`labels` has {len(self._given)} entries, but the training data set has {len(dataset)}. Give one "
                 "label for each sample."
             )
-        known = exposed_labels(dataset, self._layout.target_keys[0]) if self._given is None else labels_of(self._given)
+        known = (
+            exposed_labels(dataset, self._layout.target_keys[0])
+            if self._given is None
+            else labels_of(self._given)
+        )
         if known is not None:
             return known.cpu()[self.indices]
-        return torch.cat(list(self.one_pass(_Labels(self.batches, self._layout), self.indices, "Reading labels")))
+        return torch.cat(
+            list(
+                self.one_pass(_Labels(self.batches, self._layout), self.indices, "Reading labels")
+            )
+        )
 
     @cached_property
     def groups(self) -> list[str] | None:
@@ -69,7 +76,9 @@ class TrainingSet:
             listed = group_lists.by_sample(self._layout, self._base, self.loader.dataset)
             return listed and [listed[index] for index in self.indices.tolist()]
         found: list[str] = []
-        for names in self.one_pass(_Groups(self.batches, self._layout), self.indices, "Reading groups"):
+        for names in self.one_pass(
+            _Groups(self.batches, self._layout), self.indices, "Reading groups"
+        ):
             if names is None:
                 return None
             found += names
@@ -92,14 +101,26 @@ class TrainingSet:
             classes = self.labels
             if class_of_label:
                 labels, where = classes.unique(return_inverse=True)
-                classes = torch.tensor([class_of_label.get(label, label) for label in labels.tolist()])[where]
+                classes = torch.tensor(
+                    [class_of_label.get(label, label) for label in labels.tolist()]
+                )[where]
             in_range(classes[classes != IGNORED], num_classes, "training labels")
-            numbers = torch.zeros_like(classes) if cells is None else groups.numbered(self.groups or (), cells)
-            numbers = numbers.masked_fill(classes == IGNORED, -1)  # so that these rows are never drawn
-            self._by_class[cells] = by_cell(classes, numbers, num_classes, len(cells) if cells else 1, self.indices)
+            numbers = (
+                torch.zeros_like(classes)
+                if cells is None
+                else groups.numbered(self.groups or (), cells)
+            )
+            numbers = numbers.masked_fill(
+                classes == IGNORED, -1
+            )  # so that these rows are never drawn
+            self._by_class[cells] = by_cell(
+                classes, numbers, num_classes, len(cells) if cells else 1, self.indices
+            )
         return self._by_class[cells]
 
-    def one_pass(self, builder: Builder, indices: Tensor, title: str | None, rows: int | None = None) -> Iterable[Any]:
+    def one_pass(
+        self, builder: Builder, indices: Tensor, title: str | None, rows: int | None = None
+    ) -> Iterable[Any]:
         """Return the batches of ``indices``, built by the user's workers. The global generators stay as they were."""
         chunks = indices.split(rows or max(self.rows, _LEAST_PASS_ROWS)) if len(indices) else ()
         hidden = title is None or getattr(rank_zero_only, "rank", 0) != 0
@@ -120,7 +141,9 @@ class _Labels:
 
     def __getitem__(self, indices: list[int]) -> Tensor:
         samples = fetch(self.batches.dataset, indices)
-        return torch.cat([labels_of(self.layout.targets(self.batches.collate([sample]))) for sample in samples])
+        return torch.cat(
+            [labels_of(self.layout.targets(self.batches.collate([sample]))) for sample in samples]
+        )
 
 
 class _Groups(_Labels):

@@ -8,12 +8,12 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_fax._core.checks import UsageError, count
-from lightning_fax._core.fields import Layout, as_keys
-from lightning_fax._core.groups import grouping
-from lightning_fax._extract.row_values import by_split
-from lightning_fax._lightning.wrapper import Wrapper, layout_of, unwrapped
+from lightning_fax._data.fields import Layout, as_keys
+from lightning_fax._data.groups import grouping
+from lightning_fax._data.row_values import by_split
+from lightning_fax._data.wrapper import Wrapper, layout_of, unwrapped
 from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax._util.checks import UsageError, count
 
 
 class SelMixDataModule(Wrapper):
@@ -78,13 +78,20 @@ class SelMixDataModule(Wrapper):
         groups: Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
         group_names: Sequence[str] | None = None,
         overlapping_groups: bool = False,
-        keep_together: int | str | Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
+        keep_together: int
+        | str
+        | Sequence[Any]
+        | Mapping[str, Sequence[Any]]
+        | Tensor
+        | None = None,
         drop_keys: int | str | Sequence[int | str] = (),
         multilabel: bool | None = None,
     ) -> None:
         rows = None if batch_size is None else count("batch_size", batch_size, low=2)
         if rows is not None and rows % 2:
-            raise UsageError(f"`batch_size` counts rows, two to a pair, so it must be even, but is {batch_size}.")
+            raise UsageError(
+                f"`batch_size` counts rows, two to a pair, so it must be even, but is {batch_size}."
+            )
         names = None if class_names is None else tuple(map(str, class_names))
         layout, inner = Layout(input_key, as_keys(target_key)), layout_of(base)
         self.batch_layout = replace(
@@ -99,13 +106,19 @@ class SelMixDataModule(Wrapper):
         focusing = vars(base).get("focusing") if isinstance(base, Wrapper) else None
         focusing = focusing if focusing is not None and focusing.hides_shortcut else None
         steps = count("steps_per_epoch", steps_per_epoch)
-        self.pair_source = PairSource(unwrapped(base), self.batch_layout, focusing, unlabeled, labels, rows, steps)
+        self.pair_source = PairSource(
+            unwrapped(base), self.batch_layout, focusing, unlabeled, labels, rows, steps
+        )
         super().__init__(base)
 
     @property
     def on_after_batch_transfer(self) -> Any:
         """Ours, only where it has work to do."""
-        return self._shown if self.pair_source.edits_batches else unwrapped(self).on_after_batch_transfer
+        return (
+            self._shown
+            if self.pair_source.edits_batches
+            else unwrapped(self).on_after_batch_transfer
+        )
 
     def _shown(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._as_user_leaves_it(batch, dataloader_idx)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields, rows
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.fields import Key
+from lightning_fax._data import fields, rows
+from lightning_fax._data.fields import Key
+from lightning_fax._util.checks import UsageError
 
 ROUNDING = 0.02  # how far low-precision colours may stray from [0, 1]
 
@@ -90,14 +90,19 @@ class BatchFocus(ABC):
         focused = self(with_copied_inputs(batch, context), context)
         if before != _random_states(context):
             return focused
-        full, bare = context.inputs(donors), context.inputs(self(with_copied_inputs(donors, context), context))
+        full, bare = (
+            context.inputs(donors),
+            context.inputs(self(with_copied_inputs(donors, context), context)),
+        )
         return context.with_inputs(batch, _with_removed_part(context.inputs(focused), full, bare))
 
 
 class Normalized:
     """For a focus that works on colours, and so must undo the inputs' normalisation and do it again."""
 
-    def __init__(self, *, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, *, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+    ) -> None:
         if (mean is None) != (std is None):
             raise UsageError("Give both `mean` and `std` of your normalisation, or neither.")
         if std is not None and not (torch.as_tensor(std) > 0).all():
@@ -107,7 +112,9 @@ class Normalized:
     def _undone(self, inputs: Tensor) -> Tensor:
         if self.mean is None or self.std is None or not inputs.is_floating_point():
             return inputs
-        return inputs * per_channel("std", self.std, inputs) + per_channel("mean", self.mean, inputs)
+        return inputs * per_channel("std", self.std, inputs) + per_channel(
+            "mean", self.mean, inputs
+        )
 
     def _redone(self, values: Tensor, like: Tensor) -> Tensor:
         if self.mean is None or self.std is None or not like.is_floating_point():
@@ -130,12 +137,18 @@ def map_tensors(function: Callable[..., Tensor], first: Any, *others: Any) -> An
     if any(not fields.has_fields(other) or fields.keys_of(other) != keys for other in others):
         raise UsageError(f"The focus must return inputs with the same fields as it got: {keys}.")
     return fields.replace(
-        first, {key: map_tensors(function, *(fields.get(part, key) for part in (first, *others))) for key in keys}
+        first,
+        {
+            key: map_tensors(function, *(fields.get(part, key) for part in (first, *others)))
+            for key in keys
+        },
     )
 
 
 def _random_states(context: FocusContext) -> bytes:
-    return pickle.dumps((context.generator.get_state().numpy(), np.random.get_state(), random.getstate()))
+    return pickle.dumps(
+        (context.generator.get_state().numpy(), np.random.get_state(), random.getstate())
+    )
 
 
 def _with_removed_part(focused: Any, donor: Any, bare_donor: Any) -> Any:
@@ -145,7 +158,9 @@ def _with_removed_part(focused: Any, donor: Any, bare_donor: Any) -> Any:
             return (own.short() + full - bare).clamp(0, 255).byte()
         # Where both were given one fill, the donor's value is exact, even if it is NaN or an id.
         summed = own + (full - bare) if own.is_floating_point() else full
-        return torch.where((full == bare) | bare.isnan(), own, torch.where(own == bare, full, summed))
+        return torch.where(
+            (full == bare) | bare.isnan(), own, torch.where(own == bare, full, summed)
+        )
 
     return map_tensors(swap, focused, donor, bare_donor)
 
@@ -167,4 +182,6 @@ def beside(like: Tensor, values: Any, dtype: torch.dtype = torch.long) -> Tensor
 
 
 def describe(value: Any) -> str:
-    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    return (
+        f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rows
-from lightning_fax._core.checks import UsageError, fraction, number
+from lightning_fax._data import rows
+from lightning_fax._util.checks import UsageError, fraction, number
 from lightning_fax.focus._base import ROUNDING, BatchFocus, FocusContext, Normalized, describe
 
 _DARK = 0.1  # of an image's mean; a pixel below it has too little light to show a hue
@@ -23,7 +23,11 @@ class _ColorFocus(Normalized):
         return self._undone(images) if images.is_floating_point() else images / 255
 
     def _to_inputs(self, colors: Tensor, like: Tensor) -> Tensor:
-        return self._redone(colors, like) if like.is_floating_point() else (colors * 255).round().to(like.dtype)
+        return (
+            self._redone(colors, like)
+            if like.is_floating_point()
+            else (colors * 255).round().to(like.dtype)
+        )
 
     def _check_range(self, images: Any) -> None:
         low, high = (float(value) for value in self._to_colors(images).aminmax())
@@ -37,11 +41,16 @@ class _ColorFocus(Normalized):
     def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
         """Give each pixel's luminance the donor's hue and saturation there, or its mean ones where it is dark."""
         inputs = context.inputs(batch)
-        own, other = self._to_colors(inputs), rows.fitted(self._to_colors(context.inputs(donors)), inputs.shape[1:])
+        own, other = (
+            self._to_colors(inputs),
+            rows.fitted(self._to_colors(context.inputs(donors)), inputs.shape[1:]),
+        )
         lit = other + _DARK * other.mean((2, 3), keepdim=True) + 1e-4
         tinted = (_luminance(own) * lit / _luminance(lit)).clamp(0, 1)
         # Values outside [0, 1] are in unknown units, in which only differences have a meaning.
-        are_colors = (torch.maximum((own - 0.5).abs(), (other - 0.5).abs()) <= 0.5 + ROUNDING).all()
+        are_colors = (
+            torch.maximum((own - 0.5).abs(), (other - 0.5).abs()) <= 0.5 + ROUNDING
+        ).all()
         swapped = torch.where(are_colors, tinted, _luminance(own) + other - _luminance(other))
         return context.with_inputs(batch, self._to_inputs(swapped, inputs))
 
@@ -138,7 +147,10 @@ class ColorJitter(_ColorFocus, BatchFocus):
         std: Sequence[float] | None = None,
     ) -> None:
         super().__init__(mean=mean, std=std)
-        self.brightness, self.contrast = fraction("brightness", brightness), fraction("contrast", contrast)
+        self.brightness, self.contrast = (
+            fraction("brightness", brightness),
+            fraction("contrast", contrast),
+        )
         self.saturation, self.hue = fraction("saturation", saturation), number("hue", hue, 0, 0.5)
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
@@ -146,11 +158,17 @@ class ColorJitter(_ColorFocus, BatchFocus):
         colors = self._to_colors(inputs)
         reach = torch.tensor([self.brightness, self.contrast, self.saturation, self.hue])
         drawn = (2 * torch.rand(len(inputs), 4, generator=context.generator) - 1) * reach
-        brighter, harder, richer, turn = drawn.T[..., None, None, None].to(colors, non_blocking=colors.is_cuda)
+        brighter, harder, richer, turn = drawn.T[..., None, None, None].to(
+            colors, non_blocking=colors.is_cuda
+        )
         colors = (colors * (1 + brighter)).clamp(0, 1)
-        colors = (colors + harder * (colors - _luminance(colors).mean((2, 3), keepdim=True))).clamp(0, 1)
+        colors = (
+            colors + harder * (colors - _luminance(colors).mean((2, 3), keepdim=True))
+        ).clamp(0, 1)
         colors = (colors + richer * (colors - _luminance(colors))).clamp(0, 1)
-        return context.with_inputs(batch, self._to_inputs(_turned(colors, turn) if self.hue else colors, inputs))
+        return context.with_inputs(
+            batch, self._to_inputs(_turned(colors, turn) if self.hue else colors, inputs)
+        )
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:
         self._check_range(context.inputs(batch))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields, rows
-from lightning_fax._core.checks import UsageError
+from lightning_fax._data import fields, rows
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, Normalized, with_copied_inputs
 from lightning_fax.focus._color import Grayscale
 from lightning_fax.focus._functions import as_batch_focus
@@ -42,7 +42,9 @@ class Swapped(BatchFocus):
 
     def __init__(self, focus: AnyFocus) -> None:
         if as_batch_focus(focus).changes_targets:
-            raise UsageError(f"{type(focus).__name__} mixes samples and removes nothing, so there is nothing to swap.")
+            raise UsageError(
+                f"{type(focus).__name__} mixes samples and removes nothing, so there is nothing to swap."
+            )
         self.focus = focus
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
@@ -60,7 +62,9 @@ class Swapped(BatchFocus):
         as_batch_focus(self.focus)._check_values(batch, context)
         key, size = context.target_keys[0], rows.count(context.inputs(batch))
         targets = fields.get(batch, key) if fields.has(batch, key) else None
-        if size == 1 or (size >= _ONE_CLASS and isinstance(targets, Tensor) and (targets == targets[:1]).all()):
+        if size == 1 or (
+            size >= _ONE_CLASS and isinstance(targets, Tensor) and (targets == targets[:1]).all()
+        ):
             warnings.warn(
                 "Swapped takes its donors from the same batch, and the first batch has only one class. If the "
                 "training data is sorted, the shortcut stays: use `shuffle=True`, and batches of several samples.",
@@ -85,13 +89,17 @@ class Compose(BatchFocus):
 
     def __init__(self, focuses: Sequence[AnyFocus]) -> None:
         if not isinstance(focuses, Sequence) or not focuses:
-            raise UsageError(f"`focuses` must be a list of at least one focus, but is {focuses!r}.")
+            raise UsageError(
+                f"`focuses` must be a list of at least one focus, but is {focuses!r}."
+            )
         self.focuses = tuple(focuses)
         self.changes_targets = any(part.changes_targets for part in self._parts())
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         for part in self._parts():
-            batch = part(with_copied_inputs(batch, context), context)  # the last result may be an expanded view
+            batch = part(
+                with_copied_inputs(batch, context), context
+            )  # the last result may be an expanded view
         return batch
 
     def clean(self, batch: Any, context: FocusContext) -> Any:

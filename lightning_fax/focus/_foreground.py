@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields, rows
-from lightning_fax._core.checks import UsageError
+from lightning_fax._data import fields, rows
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_channel
 
 
@@ -36,7 +36,9 @@ class Foreground(BatchFocus):
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs = context.inputs(batch)
         keep = foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
-        return context.with_inputs(batch, torch.where(keep, inputs, per_channel("fill", self.fill, inputs)))
+        return context.with_inputs(
+            batch, torch.where(keep, inputs, per_channel("fill", self.fill, inputs))
+        )
 
     def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
         """Put each foreground on the donor's background, in which its mean colour covers the donor's own object."""

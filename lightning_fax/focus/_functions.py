@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import (
     ROUNDING,
     BatchFocus,
@@ -42,7 +42,11 @@ class PerSample(Normalized, BatchFocus):
     """
 
     def __init__(
-        self, transform: Callable[..., Any], *, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+        self,
+        transform: Callable[..., Any],
+        *,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
     ) -> None:
         super().__init__(mean=mean, std=std)
         if isinstance(transform, type | BatchFocus | Normalized) or not callable(transform):
@@ -55,7 +59,9 @@ class PerSample(Normalized, BatchFocus):
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs = context.inputs(batch)
         if not isinstance(inputs, Tensor):
-            raise UsageError(f"PerSample needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`.")
+            raise UsageError(
+                f"PerSample needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`."
+            )
         with _drawing_from(context.generator):
             results = [self.transform(sample) for sample in self._undone(inputs)]
         for result in results:
@@ -88,13 +94,22 @@ class _Function(BatchFocus):
         inputs = context.inputs(batch)
         if not isinstance(inputs, Tensor) or isinstance(self.function, Normalized):
             return
-        _warn_of_clamping(inputs, context.inputs(self(with_copied_inputs(batch, context), context)))
+        _warn_of_clamping(
+            inputs, context.inputs(self(with_copied_inputs(batch, context), context))
+        )
         copies = context.with_inputs(batch, inputs[:1].expand_as(inputs))
         try:
-            tries = [context.inputs(self(with_copied_inputs(copies, context), context)) for _ in range(_TRIES)]
-        except Exception:  # a function of the whole batch, such as whitening, may need different rows
+            tries = [
+                context.inputs(self(with_copied_inputs(copies, context), context))
+                for _ in range(_TRIES)
+            ]
+        except (
+            Exception
+        ):  # a function of the whole batch, such as whitening, may need different rows
             return
-        if len(inputs) < _COPIES or any(getattr(result, "shape", None) != inputs.shape for result in tries):
+        if len(inputs) < _COPIES or any(
+            getattr(result, "shape", None) != inputs.shape for result in tries
+        ):
             return
         results = torch.stack(tries).nan_to_num()
         if (results == results[:, :1]).all() and (results != results[:1]).any():
@@ -117,12 +132,17 @@ class _Transform(_Function):
         return super().__call__(batch, context)
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:
-        _warn_of_clamping(context.inputs(batch), context.inputs(self(with_copied_inputs(batch, context), context)))
+        _warn_of_clamping(
+            context.inputs(batch),
+            context.inputs(self(with_copied_inputs(batch, context), context)),
+        )
 
 
 def as_batch_focus(focus: Any) -> BatchFocus:
     if isinstance(focus, type) or not callable(focus):
-        raise UsageError(f"`focus` must be a function or an instance, such as `focus.Grayscale()`, but is {focus!r}.")
+        raise UsageError(
+            f"`focus` must be a function or an instance, such as `focus.Grayscale()`, but is {focus!r}."
+        )
     if isinstance(focus, BatchFocus):
         return focus
     return _Transform(focus) if _is_torchvision(focus) else _Function(focus)
@@ -130,9 +150,15 @@ def as_batch_focus(focus: Any) -> BatchFocus:
 
 def _is_torchvision(transform: Any) -> bool:
     """Whether all its steps are torchvision's own. One of the user's may need the batch dimension."""
-    steps = list(transform) if type(transform) is nn.Sequential else getattr(transform, "transforms", None)
+    steps = (
+        list(transform)
+        if type(transform) is nn.Sequential
+        else getattr(transform, "transforms", None)
+    )
     kind = type(transform)
-    ours = kind is nn.Sequential or (kind.__module__.startswith("torchvision.transforms") and kind.__name__ != "Lambda")
+    ours = kind is nn.Sequential or (
+        kind.__module__.startswith("torchvision.transforms") and kind.__name__ != "Lambda"
+    )
     return ours and all(map(_is_torchvision, steps or ()))
 
 
@@ -149,9 +175,15 @@ def _drawing_from(generator: torch.Generator) -> Iterator[None]:
 
 
 def _warn_of_clamping(before: Any, after: Any) -> None:
-    if not isinstance(before, Tensor) or before.ndim != 4 or getattr(after, "shape", None) != before.shape:
+    if (
+        not isinstance(before, Tensor)
+        or before.ndim != 4
+        or getattr(after, "shape", None) != before.shape
+    ):
         return
-    (low, high), (new_low, new_high) = (images.flatten(1).float().aminmax(dim=1) for images in (before, after))
+    (low, high), (new_low, new_high) = (
+        images.flatten(1).float().aminmax(dim=1) for images in (before, after)
+    )
     strayed = (low < -ROUNDING) | (high > 1 + ROUNDING)
     if (strayed & (new_low > -1e-4) & (new_high < 1 + 1e-4) & (new_high > new_low)).any():
         warnings.warn(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields
-from lightning_fax._core.checks import UsageError, count
+from lightning_fax._data import fields
+from lightning_fax._util.checks import UsageError, count
 from lightning_fax.focus._base import FocusContext, Normalized, beside, describe, per_channel
 from lightning_fax.focus._tokens import MASK, is_among, is_not_padding, spliced
 
@@ -61,17 +61,28 @@ class Hide(Normalized):
         positions: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(mean=mean, std=std)
-        if sum(place is not None for place in (columns, region, border, token_ids, positions)) != 1:
+        if (
+            sum(place is not None for place in (columns, region, border, token_ids, positions))
+            != 1
+        ):
             raise UsageError(
                 "Hide needs exactly one of `columns`, `region`, `border`, `token_ids` and `positions`. "
                 "Join several with Compose."
             )
-        self.columns, self.region = whole_numbers("columns", columns), whole_numbers("region", region)
-        self.token_ids, self.positions = whole_numbers("token_ids", token_ids), whole_numbers("positions", positions)
+        self.columns, self.region = (
+            whole_numbers("columns", columns),
+            whole_numbers("region", region),
+        )
+        self.token_ids, self.positions = (
+            whole_numbers("token_ids", token_ids),
+            whole_numbers("positions", positions),
+        )
         self.border = 0 if border is None else count("border", border)
         self.fill, self.key, self.pad_id = fill, key, count("pad_id", pad_id, low=0)
         if self.region and (len(self.region) != 4 or min(self.region[2:]) < 1):
-            raise UsageError(f"`region` must be (top, left, height, width), with sides from 1 up, but is {region!r}.")
+            raise UsageError(
+                f"`region` must be (top, left, height, width), with sides from 1 up, but is {region!r}."
+            )
         if mean is not None and not (self.region or self.border):
             raise UsageError(
                 "`mean` and `std` go with `region` or `border`. For columns, give `fill` in the inputs' own units."
@@ -79,7 +90,9 @@ class Hide(Normalized):
         if self._hides_tokens:
             self.fill = count("fill", fill, low=0)
         if self.columns and torch.as_tensor(fill).numel() not in (1, len(self.columns)):
-            raise UsageError(f"`fill` must be one value, or one for each of the {len(self.columns)} `columns`.")
+            raise UsageError(
+                f"`fill` must be one value, or one for each of the {len(self.columns)} `columns`."
+            )
 
     @property
     def _hides_tokens(self) -> bool:
@@ -91,7 +104,9 @@ class Hide(Normalized):
             hidden = self._is_hidden(values, self._is_text(values, inputs))
             return self._with_values(inputs, values.masked_fill(hidden, self.fill))  # type: ignore[arg-type]
         if not values.is_floating_point() and torch.as_tensor(self.fill).double().frac().any():
-            raise UsageError(f"`fill` is {self.fill!r}, which {values.dtype} inputs cannot hold. Give whole numbers.")
+            raise UsageError(
+                f"`fill` is {self.fill!r}, which {values.dtype} inputs cannot hold. Give whole numbers."
+            )
         places, hidden = self._places(values), values.clone()
         for place in places:
             if self.columns:
@@ -109,8 +124,12 @@ class Hide(Normalized):
         for place, donors_place in zip(self._places(own), self._places(other), strict=True):
             part = other[donors_place]
             for dim, size in enumerate(own[place].shape):
-                if part.shape[dim] != size:  # a shorter series or edge is repeated, and a longer one is cut
-                    part = part.index_select(dim, torch.arange(size, device=own.device) % part.shape[dim])
+                if (
+                    part.shape[dim] != size
+                ):  # a shorter series or edge is repeated, and a longer one is cut
+                    part = part.index_select(
+                        dim, torch.arange(size, device=own.device) % part.shape[dim]
+                    )
             swapped[place] = part
         return context.with_inputs(batch, self._with_values(inputs, swapped))
 
@@ -119,7 +138,9 @@ class Hide(Normalized):
         own, other = self._values(inputs), self._values(donors_inputs)
         is_text = self._is_text(own, inputs, batch)
         given = self._is_hidden(other, self._is_text(other, donors_inputs, donors))
-        ids, is_text = spliced(own, self._is_hidden(own, is_text) & is_text, is_text, other, given, self.pad_id)
+        ids, is_text = spliced(
+            own, self._is_hidden(own, is_text) & is_text, is_text, other, given, self.pad_id
+        )
         inputs = self._with_values(inputs, ids)
         if fields.has(inputs, MASK):
             inputs = fields.replace(inputs, {MASK: is_text.to(fields.get(inputs, MASK).dtype)})
@@ -129,7 +150,9 @@ class Hide(Normalized):
 
     def _is_text(self, ids: Tensor, *holders: Any) -> Tensor:
         if ids.is_floating_point():
-            raise UsageError(f"Hiding tokens needs integer inputs, but they are {ids.dtype}. Check `input_key`.")
+            raise UsageError(
+                f"Hiding tokens needs integer inputs, but they are {ids.dtype}. Check `input_key`."
+            )
         return is_not_padding(ids, self.pad_id, *holders)
 
     def _is_hidden(self, ids: Tensor, is_text: Tensor) -> Tensor:
@@ -137,19 +160,34 @@ class Hide(Normalized):
             return is_among(ids, self.token_ids)
         from_start = is_text.cumsum(-1) - 1
         from_end = from_start - is_text.sum(-1, keepdim=True)
-        return is_text & (is_among(from_start, self.positions) | is_among(from_end, self.positions))
+        return is_text & (
+            is_among(from_start, self.positions) | is_among(from_end, self.positions)
+        )
 
     def _places(self, values: Tensor) -> list[tuple[Any, ...]]:
         """Return indices into ``values`` that together cover the hidden part."""
         if self.columns:
-            if values.ndim < 2 or not -values.shape[-1] <= min(self.columns) <= max(self.columns) < values.shape[-1]:
-                raise UsageError(f"Inputs of {describe(values)} lack some of the `columns` {list(self.columns)}.")
+            if (
+                values.ndim < 2
+                or not -values.shape[-1]
+                <= min(self.columns)
+                <= max(self.columns)
+                < values.shape[-1]
+            ):
+                raise UsageError(
+                    f"Inputs of {describe(values)} lack some of the `columns` {list(self.columns)}."
+                )
             return [(..., beside(values, self.columns))]
         if self.border:
             if values.ndim < 3 or 2 * self.border >= min(values.shape[-2:]):
-                raise UsageError(f"A `border` of {self.border} pixels leaves nothing of inputs of {describe(values)}.")
+                raise UsageError(
+                    f"A `border` of {self.border} pixels leaves nothing of inputs of {describe(values)}."
+                )
             edges = slice(self.border), slice(-self.border, None)
-            return [*((..., edge, slice(None)) for edge in edges), *((..., edge) for edge in edges)]
+            return [
+                *((..., edge, slice(None)) for edge in edges),
+                *((..., edge) for edge in edges),
+            ]
         if values.ndim >= 3:
             sides = zip(self.region[:2], self.region[2:], values.shape[-2:], strict=True)
             spans = [(start + side * (start < 0), length, side) for start, length, side in sides]
@@ -161,16 +199,24 @@ class Hide(Normalized):
         )
 
     def _key(self, inputs: Any) -> int | str | None:
-        return "input_ids" if self.key is None and self._hides_tokens and isinstance(inputs, Mapping) else self.key
+        return (
+            "input_ids"
+            if self.key is None and self._hides_tokens and isinstance(inputs, Mapping)
+            else self.key
+        )
 
     def _values(self, inputs: Any) -> Tensor:
         values = inputs if (key := self._key(inputs)) is None else fields.get(inputs, key, "key")
         if not isinstance(values, Tensor):
-            raise UsageError(f"Hide needs a tensor, but got {describe(values)}. Check `input_key`, or pass `key`.")
+            raise UsageError(
+                f"Hide needs a tensor, but got {describe(values)}. Check `input_key`, or pass `key`."
+            )
         return values
 
     def _with_values(self, inputs: Any, values: Tensor) -> Any:
-        return values if (key := self._key(inputs)) is None else fields.replace(inputs, {key: values})
+        return (
+            values if (key := self._key(inputs)) is None else fields.replace(inputs, {key: values})
+        )
 
 
 def whole_numbers(name: str, given: Any) -> tuple[int, ...]:
@@ -180,5 +226,7 @@ def whole_numbers(name: str, given: Any) -> tuple[int, ...]:
     values = list(values) if isinstance(values, Sequence | set) else [values]
     values = [value.item() if hasattr(value, "item") else value for value in values]
     if not values or any(type(value) is not int for value in values):
-        raise UsageError(f"`{name}` must hold whole numbers, not names or a mask, and at least one, but is {given!r}.")
+        raise UsageError(
+            f"`{name}` must hold whole numbers, not names or a mask, and at least one, but is {given!r}."
+        )
     return tuple(values)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import fields
-from lightning_fax._core.checks import UsageError, count
+from lightning_fax._data import fields
+from lightning_fax._util.checks import UsageError, count
 from lightning_fax.focus._base import BatchFocus, FocusContext, describe
 
 
@@ -19,15 +19,22 @@ class _PairedRows(BatchFocus):
         self.num_classes = count("num_classes", num_classes, low=2)
 
     @abstractmethod
-    def _combine(self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator) -> tuple[Tensor, float]:
+    def _combine(
+        self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator
+    ) -> tuple[Tensor, float]:
         """Return the combined inputs, and the share that ``inputs`` really has in them."""
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs, rng = context.inputs(batch), context.generator
         share = (1 - context.alpha) * float(torch.rand((), generator=rng)) + context.alpha
-        order = torch.randperm(len(inputs), generator=rng).to(inputs.device, non_blocking=inputs.is_cuda)
+        order = torch.randperm(len(inputs), generator=rng).to(
+            inputs.device, non_blocking=inputs.is_cuda
+        )
         combined, share = self._combine(inputs, inputs[order], share, rng)
-        targets = {key: soft[order].lerp(soft, share) for key, soft in self._soft_targets(batch, context).items()}
+        targets = {
+            key: soft[order].lerp(soft, share)
+            for key, soft in self._soft_targets(batch, context).items()
+        }
         return fields.replace(batch, {context.input_key: combined, **targets})
 
     def clean(self, batch: Any, context: FocusContext) -> Any:
@@ -38,16 +45,20 @@ class _PairedRows(BatchFocus):
         dtype = torch.promote_types(inputs.dtype, torch.float32)
         targets = {key: fields.get(batch, key, "target_key") for key in context.target_keys}
         return {
-            key: (target if target.ndim == 2 else torch.nn.functional.one_hot(target.long(), self.num_classes)).to(
-                dtype
-            )
+            key: (
+                target
+                if target.ndim == 2
+                else torch.nn.functional.one_hot(target.long(), self.num_classes)
+            ).to(dtype)
             for key, target in targets.items()
         }
 
     def _check_values(self, batch: Any, context: FocusContext) -> None:
         name, inputs = type(self).__name__, context.inputs(batch)
         if not isinstance(inputs, Tensor):
-            raise UsageError(f"{name} needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`.")
+            raise UsageError(
+                f"{name} needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`."
+            )
         for key in context.target_keys:
             target = fields.get(batch, key, "target_key")
             if not self._fits(target):
@@ -84,9 +95,13 @@ class MixUp(_PairedRows):
         torch.Size([4, 3])
     """
 
-    def _combine(self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator) -> tuple[Tensor, float]:
+    def _combine(
+        self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator
+    ) -> tuple[Tensor, float]:
         if not inputs.is_floating_point():
-            raise UsageError(f"MixUp cannot interpolate {inputs.dtype} inputs. Convert them to float first.")
+            raise UsageError(
+                f"MixUp cannot interpolate {inputs.dtype} inputs. Convert them to float first."
+            )
         return others.lerp(inputs, share), share
 
 
@@ -108,9 +123,13 @@ class CutMix(_PairedRows):
         torch.Size([4, 3])
     """
 
-    def _combine(self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator) -> tuple[Tensor, float]:
+    def _combine(
+        self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator
+    ) -> tuple[Tensor, float]:
         if inputs.ndim < 4:
-            raise UsageError(f"CutMix needs images of shape (N, C, H, W), but the inputs have {describe(inputs)}.")
+            raise UsageError(
+                f"CutMix needs images of shape (N, C, H, W), but the inputs have {describe(inputs)}."
+            )
         rows, columns = (_span(size, math.sqrt(1 - share), rng) for size in inputs.shape[-2:])
         combined, box = inputs.clone(), others[..., rows, columns]
         combined[..., rows, columns] = box

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._core import rows
-from lightning_fax._core.checks import UsageError, number, positive
+from lightning_fax._data import rows
+from lightning_fax._util.checks import UsageError, number, positive
 from lightning_fax.focus._base import FocusContext, Normalized, describe
 
 
@@ -36,7 +36,9 @@ class _Photometric(Normalized):
         inputs = context.inputs(batch)
         own, other = self._as_float(inputs), self._as_float(context.inputs(donors))
         low, high = torch.minimum(own.min(), other.min()), torch.maximum(own.max(), other.max())
-        return context.with_inputs(batch, self._as_inputs(self._combined(own, other).clamp(low, high), inputs))
+        return context.with_inputs(
+            batch, self._as_inputs(self._combined(own, other).clamp(low, high), inputs)
+        )
 
 
 class Blur(_Photometric):
@@ -64,7 +66,9 @@ class Blur(_Photometric):
         images = self._as_float(inputs)
         radius = min(math.ceil(3 * self.sigma), min(images.shape[-2:]) - 1)
         steps = torch.arange(-radius, radius + 1, dtype=images.dtype, device=images.device)
-        planes = F.pad(images.flatten(1, -3) if images.ndim > 3 else images[:, None], [radius] * 4, "reflect")
+        planes = F.pad(
+            images.flatten(1, -3) if images.ndim > 3 else images[:, None], [radius] * 4, "reflect"
+        )
         kernel = (-0.5 * (steps / self.sigma) ** 2).softmax(0).expand(planes.shape[1], 1, 1, -1)
         for weights in (kernel, kernel.mT):
             planes = F.conv2d(planes, weights, groups=planes.shape[1])
@@ -93,13 +97,20 @@ class FixedExposure(_Photometric):
         tensor([0.2500, 0.7500])
     """
 
-    def __init__(self, *, brightness: float = 0.5, contrast: float = 0.2, per_channel: bool = False) -> None:
+    def __init__(
+        self, *, brightness: float = 0.5, contrast: float = 0.2, per_channel: bool = False
+    ) -> None:
         super().__init__()
-        self.brightness, self.contrast = number("brightness", brightness), positive("contrast", contrast)
+        self.brightness, self.contrast = (
+            number("brightness", brightness),
+            positive("contrast", contrast),
+        )
         self.per_channel = per_channel
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self._as_inputs(self._exposed(self._as_float(inputs), self.contrast, self.brightness), inputs)
+        return self._as_inputs(
+            self._exposed(self._as_float(inputs), self.contrast, self.brightness), inputs
+        )
 
     def _combined(self, own: Tensor, other: Tensor) -> Tensor:
         return self._exposed(own, *self._exposure(other))
@@ -109,6 +120,8 @@ class FixedExposure(_Photometric):
         first = 2 if self.per_channel and images.ndim > 3 else 1
         return torch.std_mean(images, tuple(range(first, images.ndim)), correction=0, keepdim=True)
 
-    def _exposed(self, images: Tensor, contrast: Tensor | float, brightness: Tensor | float) -> Tensor:
+    def _exposed(
+        self, images: Tensor, contrast: Tensor | float, brightness: Tensor | float
+    ) -> Tensor:
         own_contrast, own_brightness = self._exposure(images)
         return (images - own_brightness) / own_contrast.clamp_min(1e-6) * contrast + brightness

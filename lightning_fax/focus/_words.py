@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.vocabulary import Vocabulary
+from lightning_fax._data.vocabulary import Vocabulary
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import beside
 from lightning_fax.focus._hide import Hide, whole_numbers
 
@@ -51,24 +51,39 @@ class Words(Hide):
             raise UsageError("`words` is empty. Give at least one word.")
         spellings: set[tuple[int, ...]] = set()
         for word in self.words:
-            spellings |= vocabulary.spellings(word) if isinstance(word, str) else {whole_numbers("words", word)}
+            spellings |= (
+                vocabulary.spellings(word)
+                if isinstance(word, str)
+                else {whole_numbers("words", word)}
+            )
         self._by_length = [
-            torch.tensor([ids for ids in sorted(spellings) if len(ids) == length]) for length in {*map(len, spellings)}
+            torch.tensor([ids for ids in sorted(spellings) if len(ids) == length])
+            for length in {*map(len, spellings)}
         ]
-        self._edges = vocabulary.all_edges if any(isinstance(word, str) for word in self.words) else None
+        self._edges = (
+            vocabulary.all_edges if any(isinstance(word, str) for word in self.words) else None
+        )
         pad_id = vocabulary.pad_id or 0 if pad_id is None else pad_id
-        super().__init__(token_ids=sorted({*sum(spellings, ())}), fill=fill, key=key, pad_id=pad_id)
+        super().__init__(
+            token_ids=sorted({*sum(spellings, ())}), fill=fill, key=key, pad_id=pad_id
+        )
 
     def _is_hidden(self, ids: Tensor, is_text: Tensor) -> Tensor:
         hidden, width = torch.zeros_like(is_text), ids.shape[-1]
         inside_word = hidden[..., 1:].clone()  # for each gap between two tokens
         if self._edges is not None:
-            joins, ends_in_letter = beside(ids, self._edges, torch.bool)[:, ids.clamp(0, self._edges.shape[1] - 1)]
+            joins, ends_in_letter = beside(ids, self._edges, torch.bool)[
+                :, ids.clamp(0, self._edges.shape[1] - 1)
+            ]
             inside_word = ends_in_letter[..., :-1] & joins[..., 1:]
         is_break = F.pad(~inside_word, (1, 1), value=True)
         for spellings in self._by_length:
             if (length := spellings.shape[1]) <= width:
-                starts = (ids.unfold(-1, length, 1)[..., None, :] == beside(ids, spellings)).all(-1).any(-1)
+                starts = (
+                    (ids.unfold(-1, length, 1)[..., None, :] == beside(ids, spellings))
+                    .all(-1)
+                    .any(-1)
+                )
                 starts &= is_break[..., :-length] & is_break[..., length:]
                 for offset in range(length):
                     hidden[..., offset : offset + starts.shape[-1]] |= starts

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._data.tally import Tally
+from lightning_fax._util.checks import UsageError
 from lightning_fax.objectives._checks import NO_SAMPLES as NO_SAMPLES
 from lightning_fax.objectives._checks import TOLERANCE as TOLERANCE
-from lightning_fax.objectives._checks import FloorCheck as FloorCheck  # pickles of format versions 1 and 2 look here
+from lightning_fax.objectives._checks import (
+    FloorCheck as FloorCheck,  # pickles of format versions 1 and 2 look here
+)
 from lightning_fax.objectives._classes import Classes
-from lightning_fax.objectives._tally import Tally
 
 Part = Literal["__call__", "surrogate", "violation"]
 
@@ -77,7 +79,9 @@ class Objective(ABC):
         """
         known = self._classes
         return self._knowing(
-            train_counts=known.train_counts if train_counts is None else tuple(map(int, train_counts)),
+            train_counts=known.train_counts
+            if train_counts is None
+            else tuple(map(int, train_counts)),
             names=known.names if class_names is None else tuple(map(str, class_names)),
             sample_size=known.sample_size if sample_size is None else sample_size,
             group_names=known.group_names if group_names is None else tuple(map(str, group_names)),
@@ -93,7 +97,9 @@ class Objective(ABC):
         """Return what the method ``part`` gives for each classifier of the tally."""
         if part == "violation" and type(self).violation is Objective.violation:
             return tally.hits.new_zeros(tally.hits.shape[:-2])
-        if self.needs_groups and not isinstance(self, VectorizedObjective):  # the built-in ones do this themselves
+        if self.needs_groups and not isinstance(
+            self, VectorizedObjective
+        ):  # the built-in ones do this themselves
             tally = tally.by_group(self._classes.overlap)
         assert tally.matrices is not None, "the caller asks `_reads_matrices`"
         matrices = tally.matrices if self.needs_groups else tally.matrices.sum(-3)
@@ -101,7 +107,9 @@ class Objective(ABC):
         def one(matrix: Tensor) -> Tensor:
             try:
                 return _one_number(self, getattr(self, part)(matrix))
-            except ZeroDivisionError:  # Python's floats, for a class with no samples or no predictions
+            except (
+                ZeroDivisionError
+            ):  # Python's floats, for a class with no samples or no predictions
                 return matrix.new_full((), math.nan)
 
         if tally.hits.ndim == 2:
@@ -109,7 +117,9 @@ class Objective(ABC):
         try:
             with warnings.catch_warnings(action="ignore"):
                 return torch.vmap(one)(matrices)
-        except Exception:  # masks, branches and NumPy cannot be batched; a real fault comes up again
+        except (
+            Exception
+        ):  # masks, branches and NumPy cannot be batched; a real fault comes up again
             return torch.stack([one(matrix) for matrix in matrices])
 
     @property
@@ -165,7 +175,9 @@ class VectorizedObjective(Objective):
         if self._overrides(part):
             return super()._on_tally(part, tally)
         own = {"surrogate": self._vectorized_surrogate, "violation": self._vectorized_violation}
-        return own.get(part, self._vectorized_value)(tally if self.needs_groups else tally.pooled())
+        return own.get(part, self._vectorized_value)(
+            tally if self.needs_groups else tally.pooled()
+        )
 
     @property
     def _reads_matrices(self) -> bool:
@@ -187,7 +199,10 @@ class FunctionObjective(Objective):
     def __call__(self, confusion: Tensor) -> Tensor:
         try:
             return self.function(confusion)
-        except (RuntimeError, TypeError):  # it may hold tensors on the model's device; any other error comes again
+        except (
+            RuntimeError,
+            TypeError,
+        ):  # it may hold tensors on the model's device; any other error comes again
             with _OnDevice(confusion.device):
                 return self.function(confusion)
 
@@ -219,7 +234,9 @@ def bind_nested(objective: Objective, known: Classes) -> Objective:
     bound = objective.bind(known.train_counts, known.names, sample_size=size, **groups)
     if known.design_effects is None and not known.picked:
         return bound
-    return bound._knowing(sample_size=known.sample_size, design_effects=known.design_effects, picked=known.picked)
+    return bound._knowing(
+        sample_size=known.sample_size, design_effects=known.design_effects, picked=known.picked
+    )
 
 
 def with_group_names(objective: Objective, names: Sequence[str] | None) -> Objective:
@@ -231,7 +248,9 @@ def _one_number(objective: Objective, result: Any) -> Tensor:
     if not isinstance(result, Tensor):
         result = torch.as_tensor(math.nan if result is None else result, dtype=torch.float64)
     if result.numel() != 1:
-        raise UsageError(f"The objective ({objective._title}) must give one number, but gave {result}.")
+        raise UsageError(
+            f"The objective ({objective._title}) must give one number, but gave {result}."
+        )
     return result.reshape(())
 
 
@@ -243,7 +262,10 @@ class _OnDevice(TorchFunctionMode):
         self.device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self._moved(args), **{name: self._moved(value) for name, value in (kwargs or {}).items()})
+        return func(
+            *self._moved(args),
+            **{name: self._moved(value) for name, value in (kwargs or {}).items()},
+        )
 
     def _moved(self, value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._core.checks import UsageError, number
+from lightning_fax._data.tally import Tally
+from lightning_fax._util.checks import UsageError, number
 from lightning_fax.objectives._base import Objective, bind_nested
 from lightning_fax.objectives._checks import NO_SAMPLES
 from lightning_fax.objectives._classes import EACH, Classes, as_groups
@@ -15,7 +16,6 @@ from lightning_fax.objectives._confidence import Margins, Measured, gap_margins,
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._floors import Floor
 from lightning_fax.objectives._scores import _ClassMean
-from lightning_fax.objectives._tally import Tally
 
 
 class _Values(NamedTuple):
@@ -33,9 +33,17 @@ class ValueBound(Floor):
     _at_most: ClassVar[bool]
 
     def __init__(
-        self, objective: Any, bound: float, groups: int | str | Sequence[int | str] | None, confidence: float | None
+        self,
+        objective: Any,
+        bound: float,
+        groups: int | str | Sequence[int | str] | None,
+        confidence: float | None,
     ) -> None:
-        self.objective, self._bound, self.groups = as_objective(objective), bound, as_groups(groups)
+        self.objective, self._bound, self.groups = (
+            as_objective(objective),
+            bound,
+            as_groups(groups),
+        )
         if confidence is not None:  # stored runs know an objective by its attributes
             self._set_confidence(confidence)
         if self.objective._has_floors:
@@ -60,11 +68,16 @@ class ValueBound(Floor):
         tally = tally if self.groups is None else tally.by_group(classes.overlap)
         parts = {0: tally} if self.groups is None else self._groups(objective, tally, classes)
         values = torch.stack([_held(objective, part) for part in parts.values()], -1)
-        lacking = [not objective.needs_groups and not objective._scores_group(part.pooled()) for part in parts.values()]
+        lacking = [
+            not objective.needs_groups and not objective._scores_group(part.pooled())
+            for part in parts.values()
+        ]
 
         @cache
         def margins_of(g: int) -> Margins:
-            return self._margins(classes if self.groups is None else classes.within(tally, g), parts[g])
+            return self._margins(
+                classes if self.groups is None else classes.within(tally, g), parts[g]
+            )
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
             below, above = zip(*(margins_of(g)(tail, growth) for g in parts), strict=True)
@@ -73,9 +86,15 @@ class ValueBound(Floor):
         names = [objective._title + self._within(g, classes) for g in parts]
         found = _Values(names, values, lacking, margins)
         names, values, lacking, bounds = self._limited(objective._title, found)
-        if self._at_most and any(lacking):  # the 0 of a rate without samples would meet any ceiling
+        if self._at_most and any(
+            lacking
+        ):  # the 0 of a rate without samples would meet any ceiling
             values = values + values.new_tensor(lacking) * (self._bound + 1)
-        chosen = torch.arange(tally.size)[objective._chosen(tally)] if isinstance(objective, _ClassMean) else None
+        chosen = (
+            torch.arange(tally.size)[objective._chosen(tally)]
+            if isinstance(objective, _ClassMean)
+            else None
+        )
         return Measured(
             lambda: [name + NO_SAMPLES * none for name, none in zip(names, lacking, strict=True)],
             values,
@@ -105,8 +124,14 @@ class ValueBound(Floor):
     def _groups(self, objective: Objective, tally: Tally, classes: Classes) -> dict[int, Tally]:
         """Return the chosen groups, less those that lack the samples that the objective is about."""
         parts = {g: tally.group(g) for g in classes.groups(self.groups or EACH, tally.support)}
-        scored = {g: part for g, part in parts.items() if part.support.any() and objective._scores_group(part)}
-        return scored if scored and self.groups == EACH else parts  # what is named stays in, as for the floors
+        scored = {
+            g: part
+            for g, part in parts.items()
+            if part.support.any() and objective._scores_group(part)
+        }
+        return (
+            scored if scored and self.groups == EACH else parts
+        )  # what is named stays in, as for the floors
 
 
 class AtLeast(ValueBound):
@@ -202,13 +227,23 @@ class GapAtMost(ValueBound):
         groups: int | str | Sequence[int | str] = EACH,
         confidence: float | None = None,
     ) -> None:
-        super().__init__(objective, number("ceiling", ceiling, 0), EACH if groups is None else groups, confidence)
+        super().__init__(
+            objective,
+            number("ceiling", ceiling, 0),
+            EACH if groups is None else groups,
+            confidence,
+        )
         if self.groups != EACH and len(set(self.groups or ())) < 2:
             raise UsageError(f"A gap needs two groups or more, but `groups` is {groups!r}.")
 
     def _limited(self, title: str, groups: _Values) -> _Values:
         gap = groups.values.amax(-1, keepdim=True) - groups.values.amin(-1, keepdim=True)
-        return _Values([f"gap in {title}"], gap, [any(groups.lacking)], gap_margins(groups.values, groups.margins))
+        return _Values(
+            [f"gap in {title}"],
+            gap,
+            [any(groups.lacking)],
+            gap_margins(groups.values, groups.margins),
+        )
 
 
 def _held(objective: Objective, tally: Tally) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from lightning_fax._core.tables import plain
+from lightning_fax._util.text import plain
 
 TOLERANCE = 1e-9  # a violation below this is rounding
 DEFAULT_CONFIDENCE = 0.95
@@ -43,7 +43,9 @@ class FloorCheck:
     on_test_data: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if math.isnan(self.observed):  # format versions 1 and 2 have only the number that `name` describes
+        if math.isnan(
+            self.observed
+        ):  # format versions 1 and 2 have only the number that `name` describes
             object.__setattr__(self, "observed", self.value)
         if self.interval is not None:
             object.__setattr__(self, "interval", tuple(self.interval))
@@ -54,12 +56,20 @@ class FloorCheck:
 
     @classmethod
     def of(
-        cls, subject: str, observed: float, ends: list[float], floor: float, at_most: bool, confidence: float | None
+        cls,
+        subject: str,
+        observed: float,
+        ends: list[float],
+        floor: float,
+        at_most: bool,
+        confidence: float | None,
     ) -> Self:
         """Return the check of an observed value with its interval."""
         unknown = subject.endswith(NO_SAMPLES)
         return cls(
-            subject.removesuffix(NO_SAMPLES) + _bound_label(confidence, at_most) + NO_SAMPLES * unknown,
+            subject.removesuffix(NO_SAMPLES)
+            + _bound_label(confidence, at_most)
+            + NO_SAMPLES * unknown,
             observed if confidence is None else ends[at_most],
             floor,
             at_most,
@@ -93,7 +103,9 @@ class FloorCheck:
         """One of "holds" (the bound meets the level), "not confirmed" (only the observed value does) and "missed"."""
         if self._slack_of(self.observed) <= -TOLERANCE:
             return "missed"
-        if self.bound is None:  # in format versions 1 and 2, the name tells whether the value is a bound
+        if (
+            self.bound is None
+        ):  # in format versions 1 and 2, the name tells whether the value is a bound
             confirmed = self.name.endswith("%)") and " (low end, " in self.name
         else:
             confirmed = self._slack_of(self.bound) > -TOLERANCE
@@ -114,22 +126,30 @@ class FloorCheck:
         return replace(self, rows_needed=math.ceil(rows / step) * step)
 
     def _as_test_data(self) -> Self:
-        return replace(self, name=self.subject, value=self.observed, rows_needed=None, on_test_data=True)
+        return replace(
+            self, name=self.subject, value=self.observed, rows_needed=None, on_test_data=True
+        )
 
     def _shown(self, digits: int = 4) -> str:
         return "unknown" if self.name.endswith(NO_SAMPLES) else f"{self.observed:.{digits}f}"
 
     def _sentence(self, digits: int = 3) -> str:
         """Say what was observed, what was required, and the verdict. The caller names the data."""
-        text = (
-            f"{plain(self.subject, 80)} is {self._shown(digits)}, against {'at most' if self.at_most else 'at least'} "
-        )
+        text = f"{plain(self.subject, 80)} is {self._shown(digits)}, against {'at most' if self.at_most else 'at least'} "
         text += f"{self.floor:.{digits}f}: {self.verdict}"
         if not self._is_unconfirmed or self.bound is None:
             return text
-        remedy = f"; about {self.rows_needed:,} rows in all would confirm it" if self.rows_needed else ""
+        remedy = (
+            f"; about {self.rows_needed:,} rows in all would confirm it"
+            if self.rows_needed
+            else ""
+        )
         return f"{text} (it may be as {'high' if self.at_most else 'low'} as {self.bound:.{digits}f}{remedy})"
 
 
 def _bound_label(confidence: float | None, at_most: bool) -> str:
-    return "" if confidence is None else f" ({'high' if at_most else 'low'} end, {confidence * 100:g}%)"
+    return (
+        ""
+        if confidence is None
+        else f" ({'high' if at_most else 'low'} end, {confidence * 100:g}%)"
+    )

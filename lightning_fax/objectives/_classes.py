@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rates
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.groups import Overlap, overlap_of
-from lightning_fax.objectives._tally import Tally
+from lightning_fax._data.groups import Overlap, overlap_of
+from lightning_fax._data.tally import Tally
+from lightning_fax._util import rates
+from lightning_fax._util.checks import UsageError
 
 Selection = int | str | Sequence[int | str]
 EACH = "each"
@@ -86,7 +86,10 @@ class Classes:
 
     def group_trials(self, tally: Tally) -> Tensor:
         """Return G by 1: how many independent samples each whole group counts as."""
-        spread = rates.ratio(tally.support**2, self.trials(tally)).sum(-1, keepdim=True) * self.across_classes
+        spread = (
+            rates.ratio(tally.support**2, self.trials(tally)).sum(-1, keepdim=True)
+            * self.across_classes
+        )
         return rates.ratio(tally.support.sum(-1, keepdim=True) ** 2, spread)
 
     def rows_per_sample(self, tally: Tally) -> Tensor:
@@ -94,7 +97,9 @@ class Classes:
         if self.design_effects is None:
             return tally.support.new_ones(tally.support.shape[-2:])
         by_class, by_cell, *_ = self.design_effects
-        return (by_cell if by_cell.shape == tally.support.shape[-2:] else by_class).to(tally.support)
+        return (by_cell if by_cell.shape == tally.support.shape[-2:] else by_class).to(
+            tally.support
+        )
 
     def within(self, tally: Tally, group: int) -> "Classes":
         """Return what is known of ``tally.group(group)``."""
@@ -118,9 +123,13 @@ class Classes:
         """Return the chosen groups' indices. Where groups are numbers in the data, a number means that group."""
         if selection == EACH:
             return support.sum(1).nonzero()[:, 0].tolist()
-        numbered = self.user_groups and any(name.lstrip("-").isdigit() for name in self.user_groups)
+        numbered = self.user_groups and any(
+            name.lstrip("-").isdigit() for name in self.user_groups
+        )
         entries = map(str, selection) if numbered else selection
-        return sorted({_index("group", entry, self.user_groups, len(support)) for entry in entries})
+        return sorted(
+            {_index("group", entry, self.user_groups, len(support)) for entry in entries}
+        )
 
     def head_and_tail(self, tail: Sequence[int | str] | None, support: Tensor) -> Tensor:
         """Return two rows of flags. By default, the tail is the rarest tenth of the classes by training count."""
@@ -134,7 +143,9 @@ class Classes:
             )
         else:
             counts = self.train_counts
-            rare = sorted(range(size), key=lambda k: (counts[k] == 0, counts[k], -k))[: max(1, size // 10)]
+            rare = sorted(range(size), key=lambda k: (counts[k] == 0, counts[k], -k))[
+                : max(1, size // 10)
+            ]
         flags = torch.zeros(size, dtype=torch.bool, device=support.device)
         flags[rare] = True
         return torch.stack([~flags, flags])
@@ -146,23 +157,37 @@ def _index(kind: str, entry: int | str, names: Sequence[str] | None, size: int) 
             raise UsageError(f"There is no {kind} {entry}: indices run from 0 to {size - 1}.")
         return entry
     if names is None:
-        raise UsageError(f"{kind.title()} {entry!r} is given by name, but the data has no names. Pass `{kind}_names=`.")
+        raise UsageError(
+            f"{kind.title()} {entry!r} is given by name, but the data has no names. Pass `{kind}_names=`."
+        )
     matches = [k for k, name in enumerate(names) if name == entry]
     matches = matches or [k for k, name in enumerate(names) if _folded(name) == _folded(entry)]
     if len(matches) > 1:
-        raise UsageError(f"The name {entry!r} fits the {kind} indices {matches}. Give an index instead.")
+        raise UsageError(
+            f"The name {entry!r} fits the {kind} indices {matches}. Give an index instead."
+        )
     if not matches:
         nearest = difflib.get_close_matches(entry, names, n=10, cutoff=0)
         raise UsageError(f"Unknown {kind} name {entry!r}. The nearest names are {nearest}.")
     return matches[0]
 
 
-def as_selection(name: str, selection: Selection | None, kind: str = "class") -> tuple[int | str, ...] | None:
+def as_selection(
+    name: str, selection: Selection | None, kind: str = "class"
+) -> tuple[int | str, ...] | None:
     if selection is None:
         return None
-    entries = list(selection) if isinstance(selection, Iterable) and not isinstance(selection, str) else [selection]
-    if not entries or not all(isinstance(entry, str) or hasattr(entry, "__index__") for entry in entries):
-        raise UsageError(f"`{name}` must list one or more {kind} indices or names, but is {selection!r}.")
+    entries = (
+        list(selection)
+        if isinstance(selection, Iterable) and not isinstance(selection, str)
+        else [selection]
+    )
+    if not entries or not all(
+        isinstance(entry, str) or hasattr(entry, "__index__") for entry in entries
+    ):
+        raise UsageError(
+            f"`{name}` must list one or more {kind} indices or names, but is {selection!r}."
+        )
     return tuple(entry if isinstance(entry, str) else operator.index(entry) for entry in entries)
 
 

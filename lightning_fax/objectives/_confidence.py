@@ -6,19 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rates
+from lightning_fax._data.tally import Tally
+from lightning_fax._util import rates
 from lightning_fax.objectives._base import Objective
 from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE, FloorCheck
 from lightning_fax.objectives._classes import Classes
 from lightning_fax.objectives._gradient import gradient_of
-from lightning_fax.objectives._tally import Tally
 
 # How far the true values may lie below and above the observed ones. The arguments are the chance of an error on each
 # side, and a factor on the size of the data.
 Margins = Callable[[float, Tensor | float], tuple[Tensor, Tensor]]
 
-_PICKING = 2  # the best of several tuned methods misses its bound about twice as often as a single one
-_GROWTH = (0, 2, 100)  # the factors on the size of the data that are tried: from 10^0 to 10^2, in 100 steps
+_PICKING = (
+    2  # the best of several tuned methods misses its bound about twice as often as a single one
+)
+_GROWTH = (
+    0,
+    2,
+    100,
+)  # the factors on the size of the data that are tried: from 10^0 to 10^2, in 100 steps
 
 
 class Measured(NamedTuple):
@@ -30,9 +36,13 @@ class Measured(NamedTuple):
     margins: Margins
     confidence: float | None
     at_most: bool = False
-    labels: Tensor | None = None  # the class or label of each value, where each is about a single one
+    labels: Tensor | None = (
+        None  # the class or label of each value, where each is about a single one
+    )
 
-    def excess(self, tail: float, growth: Tensor | float = 1.0, *, bounded: bool = False) -> Tensor:
+    def excess(
+        self, tail: float, growth: Tensor | float = 1.0, *, bounded: bool = False
+    ) -> Tensor:
         """Return by how much each value, or its bound, is on the wrong side. It has the gradient of the value."""
         excess = self.values - self.floors if self.at_most else self.floors - self.values
         if self.confidence is None and not bounded:
@@ -47,12 +57,16 @@ class Measured(NamedTuple):
         ends = torch.stack([self.values - below, self.values + above], -1).tolist()
         checks = [
             FloorCheck.of(*row, self.at_most, self.confidence)
-            for row in zip(self.names(), self.values.tolist(), ends, self.floors.tolist(), strict=True)
+            for row in zip(
+                self.names(), self.values.tolist(), ends, self.floors.tolist(), strict=True
+            )
         ]
         if rows is None or not any(check._is_unconfirmed for check in checks):
             return checks
         growth = torch.logspace(*_GROWTH, dtype=self.values.dtype)[:, None]
-        needed = torch.where(self.excess(tail, growth, bounded=True) <= 0, growth * rows, torch.inf).amin(0)
+        needed = torch.where(
+            self.excess(tail, growth, bounded=True) <= 0, growth * rows, torch.inf
+        ).amin(0)
         return [check._needing(size) for check, size in zip(checks, needed.tolist(), strict=True)]
 
 
@@ -65,8 +79,14 @@ def tails(measured: Sequence[Measured], classes: Classes) -> list[float]:
     """
     asked = sum(len(part.floors) for part in measured if part.confidence is not None)
     every = sum(len(part.floors) for part in measured)
-    shares = [_PICKING * max(asked if part.confidence else every, 1) if classes.picked else 1 for part in measured]
-    return [(1 - (part.confidence or DEFAULT_CONFIDENCE)) / 2 / n for part, n in zip(measured, shares, strict=True)]
+    shares = [
+        _PICKING * max(asked if part.confidence else every, 1) if classes.picked else 1
+        for part in measured
+    ]
+    return [
+        (1 - (part.confidence or DEFAULT_CONFIDENCE)) / 2 / n
+        for part, n in zip(measured, shares, strict=True)
+    ]
 
 
 def rate_margins(rate: Tensor, trials: Tensor, tail: float) -> tuple[Tensor, Tensor]:
@@ -88,7 +108,9 @@ def objective_margins(objective: Objective, tally: Tally) -> Margins | None:
             return value - low[..., None], high[..., None] - value
 
         return of_minimum
-    if (cumulants := (_cumulants if tally.known is None else _label_cumulants)(objective, tally)) is None:
+    if (
+        cumulants := (_cumulants if tally.known is None else _label_cumulants)(objective, tally)
+    ) is None:
         return None
     variance, third = cumulants
 
@@ -96,10 +118,14 @@ def objective_margins(objective: Objective, tally: Tally) -> Margins | None:
         """A score interval in which the variance changes with the value, as it does for a count of rare errors."""
         z2 = rates.z_score(tail) ** 2 / growth
         shift = z2 * rates.ratio(third, variance) / 2
-        radius = (z2 * variance + shift**2).sqrt().where(variance != 0, 1)  # a flat function tells nothing
+        radius = (
+            (z2 * variance + shift**2).sqrt().where(variance != 0, 1)
+        )  # a flat function tells nothing
         if objective._reads_matrices:
             return radius - shift, radius + shift
-        return (radius - shift).minimum(value), (radius + shift).minimum(1 - value)  # the others are rates
+        return (radius - shift).minimum(value), (radius + shift).minimum(
+            1 - value
+        )  # the others are rates
 
     return of_smooth
 
@@ -133,16 +159,24 @@ def _cumulants(objective: Objective, tally: Tally) -> tuple[Tensor, Tensor] | No
     assert tally.matrices is not None, "the caller asks for the matrices"
     classes, eye = objective._classes, torch.eye(tally.size).to(tally.hits)
     trials = classes.trials(tally)[..., None]
-    sample = rates.ratio(tally.support[..., None], trials)  # the share of the data that one sample makes up
+    sample = rates.ratio(
+        tally.support[..., None], trials
+    )  # the share of the data that one sample makes up
     smoothed = tally.matrices + sample * (eye + (1 - eye) / (tally.size - 1)) / 2
     with torch.inference_mode(False), torch.enable_grad():
         leaf = smoothed.detach().clone().requires_grad_()
-        shares = Tally.of(leaf / leaf.sum((-3, -2, -1), keepdim=True))._replace(overlapping=tally.overlapping)
+        shares = Tally.of(leaf / leaf.sum((-3, -2, -1), keepdim=True))._replace(
+            overlapping=tally.overlapping
+        )
         gradient = gradient_of(lambda: objective._on_tally("__call__", shares).sum(), leaf)
     if gradient is None:
         return None
-    sample = sample * classes.across_classes * (1 + rates.ratio(torch.tensor(2), trials))  # few samples vary too little
-    variance, third = ((smoothed * sample ** (n - 1) * gradient**n).sum((-3, -2, -1))[..., None] for n in (2, 3))
+    sample = (
+        sample * classes.across_classes * (1 + rates.ratio(torch.tensor(2), trials))
+    )  # few samples vary too little
+    variance, third = (
+        (smoothed * sample ** (n - 1) * gradient**n).sum((-3, -2, -1))[..., None] for n in (2, 3)
+    )
     return variance, third
 
 
@@ -153,7 +187,9 @@ def _label_cumulants(objective: Objective, tally: Tally) -> tuple[Tensor, Tensor
     come with one other, as when one label is given in place of another.
     """
     classes, axes = objective._classes, (-4, -3, -2, -1)
-    sample = (classes.rows_per_sample(tally).clamp_min(classes.negatives) / classes.known_sample_size)[..., None, None]
+    sample = (
+        classes.rows_per_sample(tally).clamp_min(classes.negatives) / classes.known_sample_size
+    )[..., None, None]
     smoothed = tally.label_tables + sample / 2 * tally.present[..., None, None]
     with torch.inference_mode(False), torch.enable_grad():
         leaf = smoothed.detach().clone().requires_grad_()
@@ -162,5 +198,7 @@ def _label_cumulants(objective: Objective, tally: Tally) -> tuple[Tensor, Tensor
     if gradient is None:
         return None
     sample = sample * (2 if gradient.movedim(-3, 0).flatten(1).any(1).sum() > 1 else 1)
-    variance, third = ((smoothed * sample ** (n - 1) * gradient**n).sum(axes)[..., None] for n in (2, 3))
+    variance, third = (
+        (smoothed * sample ** (n - 1) * gradient**n).sum(axes)[..., None] for n in (2, 3)
+    )
     return variance, third

@@ -8,12 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core.checks import UsageError, choice
+from lightning_fax._data.tally import Tally
+from lightning_fax._util.checks import UsageError, choice
 from lightning_fax.objectives import _scores
-from lightning_fax.objectives._base import FloorCheck, FunctionObjective, Objective, VectorizedObjective, bind_nested
+from lightning_fax.objectives._base import (
+    FloorCheck,
+    FunctionObjective,
+    Objective,
+    VectorizedObjective,
+    bind_nested,
+)
 from lightning_fax.objectives._confidence import Measured, tails
 from lightning_fax.objectives._floors import CoverageAtLeast, Floor
-from lightning_fax.objectives._tally import Tally
 
 _ONSET = 0.01  # the shortfall over which a floor's multiplier rises from 0 towards 1 / _ONSET
 
@@ -64,7 +70,9 @@ class Constrained(ObjectiveWrapper):
         tensor(0.4000)
     """
 
-    def __init__(self, maximize: Objective | Callable[..., Any] | str, subject_to: Sequence[Floor]) -> None:
+    def __init__(
+        self, maximize: Objective | Callable[..., Any] | str, subject_to: Sequence[Floor]
+    ) -> None:
         self.maximize = as_objective(maximize)
         self.subject_to = (subject_to,) if isinstance(subject_to, Floor) else tuple(subject_to)
         if not self.subject_to or not all(isinstance(floor, Floor) for floor in self.subject_to):
@@ -112,7 +120,9 @@ class Constrained(ObjectiveWrapper):
         return torch.cat([part.excess(tail) for part, tail in self._measured(tally)], -1)
 
     def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
-        own = (part.checks(tail, self._classes.sample_size) for part, tail in self._measured(tally))
+        own = (
+            part.checks(tail, self._classes.sample_size) for part, tail in self._measured(tally)
+        )
         return [*self._inner._floor_checks(tally), *(check for checks in own for check in checks)]
 
 
@@ -154,8 +164,12 @@ NAMED: dict[str, Callable[[], Objective]] = {
     "min_coverage": _scores.MinCoverage,
     "mean_recall_coverage": lambda: Constrained("mean_recall", [CoverageAtLeast()]),
     "hmean_recall_coverage": lambda: Constrained("hmean_recall", [CoverageAtLeast()]),
-    "mean_recall_head_tail_coverage": lambda: Constrained("mean_recall", [CoverageAtLeast(head_tail=True)]),
-    "hmean_recall_head_tail_coverage": lambda: Constrained("hmean_recall", [CoverageAtLeast(head_tail=True)]),
+    "mean_recall_head_tail_coverage": lambda: Constrained(
+        "mean_recall", [CoverageAtLeast(head_tail=True)]
+    ),
+    "hmean_recall_head_tail_coverage": lambda: Constrained(
+        "hmean_recall", [CoverageAtLeast(head_tail=True)]
+    ),
     "accuracy": _scores.Accuracy,
     "macro_f1": _scores.MacroFBeta,
     "micro_f1": _scores.MicroF1,

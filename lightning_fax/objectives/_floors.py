@@ -7,12 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rates
-from lightning_fax._core.checks import UsageError, fraction
+from lightning_fax._data.tally import Tally
+from lightning_fax._util import rates
+from lightning_fax._util.checks import UsageError, fraction
 from lightning_fax.objectives._checks import NO_SAMPLES
 from lightning_fax.objectives._classes import EACH, Classes, as_groups, as_selection
 from lightning_fax.objectives._confidence import Measured, rate_margins
-from lightning_fax.objectives._tally import Tally
 
 _SHARE_OF_PRIOR = 0.95  # the paper's coverage floor
 
@@ -40,7 +40,9 @@ class Floor(ABC):
 
     def _set_confidence(self, confidence: float | None) -> None:
         if confidence is not None and fraction("confidence", confidence) in (0, 1):
-            raise UsageError(f"`confidence` must lie strictly between 0 and 1, such as 0.95, but is {confidence!r}.")
+            raise UsageError(
+                f"`confidence` must lie strictly between 0 and 1, such as 0.95, but is {confidence!r}."
+            )
         self.confidence = confidence
 
     def _scope(self, tally: Tally, classes: Classes) -> Tally:
@@ -89,21 +91,42 @@ class _RateFloor(Floor):
         values = self._rate(tally)[..., groups, chosen]
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
-            return rate_margins(values, self._trials(tally, classes)[..., groups, chosen] * growth, tail)
+            return rate_margins(
+                values, self._trials(tally, classes)[..., groups, chosen] * growth, tail
+            )
 
         def names() -> list[str]:
-            cells = zip(groups.tolist(), chosen.tolist(), self._unmeasured(tally)[groups, chosen].tolist(), strict=True)
-            return [self._name(classes.name(k) + self._within(g, classes)) + NO_SAMPLES * none for g, k, none in cells]
+            cells = zip(
+                groups.tolist(),
+                chosen.tolist(),
+                self._unmeasured(tally)[groups, chosen].tolist(),
+                strict=True,
+            )
+            return [
+                self._name(classes.name(k) + self._within(g, classes)) + NO_SAMPLES * none
+                for g, k, none in cells
+            ]
 
-        return Measured(names, values, self._floors(tally)[groups, chosen], margins, self.confidence, labels=chosen)
+        return Measured(
+            names,
+            values,
+            self._floors(tally)[groups, chosen],
+            margins,
+            self.confidence,
+            labels=chosen,
+        )
 
     def _cells(self, tally: Tally, classes: Classes) -> Tensor:
         """Flag the chosen cells that have samples. What is named and has none stays in, so that it shows as missed."""
         wanted = torch.zeros_like(tally.support, dtype=torch.bool)
-        columns = slice(None) if self.classes is None else classes.indices(self.classes, tally.size)
+        columns = (
+            slice(None) if self.classes is None else classes.indices(self.classes, tally.size)
+        )
         wanted[:, columns] = True
         if self.groups is not None:
-            wanted[sorted({*range(len(wanted))} - {*classes.groups(self.groups, tally.support)})] = False
+            wanted[
+                sorted({*range(len(wanted))} - {*classes.groups(self.groups, tally.support)})
+            ] = False
         cells = wanted & (tally.support > 0)
         if self.classes is not None:
             cells |= wanted & ~cells.any(0)
@@ -174,10 +197,15 @@ class PrecisionAtLeast(_RateFloor):
         """The hits belong together as the class's own rows do, and the false alarms as the other classes' do."""
         own, squared = classes.rows_per_sample(tally), tally.squared or tally
         rows = own * tally.support
-        others = rates.ratio(rows.sum(1, keepdim=True) - rows, tally.support.sum(1, keepdim=True) - tally.support)
+        others = rates.ratio(
+            rows.sum(1, keepdim=True) - rows, tally.support.sum(1, keepdim=True) - tally.support
+        )
         others = others if tally.known is None else torch.full_like(others, classes.negatives)
         spread = squared.hits * own + (squared.predicted - squared.hits) * others
-        return rates.ratio(tally.predicted**2, spread * classes.across_classes) * classes.known_sample_size
+        return (
+            rates.ratio(tally.predicted**2, spread * classes.across_classes)
+            * classes.known_sample_size
+        )
 
 
 class CoverageAtLeast(_RateFloor):
@@ -240,7 +268,10 @@ class CoverageAtLeast(_RateFloor):
         tally = self._scope(tally, classes)
         groups = classes.groups(self.groups or EACH, tally.support)
         parts = classes.head_and_tail(self.classes, tally.support).to(tally.support).T
-        totals, sizes = (self._rate(tally) @ parts)[..., groups, :].flatten(-2), parts.sum(0).repeat(len(groups))
+        totals, sizes = (
+            (self._rate(tally) @ parts)[..., groups, :].flatten(-2),
+            parts.sum(0).repeat(len(groups)),
+        )
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
             trials = classes.group_trials(tally)[groups].expand(-1, 2).flatten()
@@ -248,7 +279,11 @@ class CoverageAtLeast(_RateFloor):
             return rates.ratio(below, sizes), rates.ratio(above, sizes)
 
         return Measured(
-            lambda: [self._name(part + self._within(g, classes)) for g in groups for part in ("the head", "the tail")],
+            lambda: [
+                self._name(part + self._within(g, classes))
+                for g in groups
+                for part in ("the head", "the tail")
+            ],
             rates.ratio(totals, sizes),
             rates.ratio((self._floors(tally) @ parts)[groups].flatten(), sizes),
             margins,

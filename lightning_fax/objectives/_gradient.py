@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fax._data.tally import Tally
 from lightning_fax.objectives._base import Objective
-from lightning_fax.objectives._tally import Tally
 
 
 class Entries(NamedTuple):
@@ -22,10 +22,22 @@ class Entries(NamedTuple):
         """Add up the entries' shares. The whole matrices are built only on request."""
 
         def table(places: Tensor, values: Tensor, *shape: int) -> Tensor:
-            return values.new_zeros(torch.Size(shape).numel()).index_add(0, places, values).view(shape)
+            return (
+                values.new_zeros(torch.Size(shape).numel())
+                .index_add(0, places, values)
+                .view(shape)
+            )
 
         if matrices:
-            return Tally.of(table(self.cells * self.size + self.predicted, shares, self.groups, self.size, self.size))
+            return Tally.of(
+                table(
+                    self.cells * self.size + self.predicted,
+                    shares,
+                    self.groups,
+                    self.size,
+                    self.size,
+                )
+            )
         labels = self.cells % self.size
         return Tally(
             table(self.cells, shares * (labels == self.predicted), self.groups, self.size),
@@ -39,7 +51,10 @@ def surrogate_gradient(objective: Objective, entries: Entries, shares: Tensor) -
     with torch.enable_grad():
         leaf = shares.detach().requires_grad_()
         return gradient_of(
-            lambda: objective._on_tally("surrogate", entries.tally(leaf, objective._reads_matrices)), leaf
+            lambda: objective._on_tally(
+                "surrogate", entries.tally(leaf, objective._reads_matrices)
+            ),
+            leaf,
         )
 
 
@@ -53,4 +68,8 @@ def gradient_of(compute: Callable[[], Tensor], leaf: Tensor) -> Tensor | None:
         raise
     if not value.requires_grad:
         return None
-    return leaf * torch.nan if value.isnan() else torch.autograd.grad(value, leaf, allow_unused=True)[0]
+    return (
+        leaf * torch.nan
+        if value.isnan()
+        else torch.autograd.grad(value, leaf, allow_unused=True)[0]
+    )

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._data.tally import Tally
+from lightning_fax._util.checks import UsageError
 from lightning_fax.objectives._base import Objective
 from lightning_fax.objectives._bounds import ValueBound
 from lightning_fax.objectives._constrained import Constrained
 from lightning_fax.objectives._floors import CoverageAtLeast, Floor
 from lightning_fax.objectives._prior import AtPrior
 from lightning_fax.objectives._scores import Accuracy, MicroF1, MinCoverage, _ClassMean
-from lightning_fax.objectives._tally import Tally
 
 
 class _Default(str):
@@ -32,7 +32,11 @@ def check_multilabel(part: Objective | Floor) -> None:
     elif isinstance(part, ValueBound):
         check_multilabel(part.objective)
     elif isinstance(part, AtPrior | MinCoverage | CoverageAtLeast) or part._reads_matrices:
-        name = part._title if isinstance(part, Objective) and hasattr(part, "function") else type(part).__name__
+        name = (
+            part._title
+            if isinstance(part, Objective) and hasattr(part, "function")
+            else type(part).__name__
+        )
         raise UsageError(
             f"`{name}` needs a confusion matrix of one class a sample, and this data has several labels a sample. Use "
             "macro_f1, micro_f1, F-beta, recall or precision, with requirements on those."
@@ -49,8 +53,12 @@ def label_merit(objective: Objective, tally: Tally) -> tuple[Tensor, list[int] |
         return label_merit(objective._inner, tally)
     if isinstance(objective, _ClassMean):
         return objective._rate(tally)[0][:, 0], objective._chosen(tally)
-    if isinstance(objective, Accuracy | MicroF1):  # a tag pays if its chance is above 1/2, or above half the best F1
-        price = 1 if isinstance(objective, Accuracy) else objective._on_tally("__call__", tally).max()
+    if isinstance(
+        objective, Accuracy | MicroF1
+    ):  # a tag pays if its chance is above 1/2, or above half the best F1
+        price = (
+            1 if isinstance(objective, Accuracy) else objective._on_tally("__call__", tally).max()
+        )
         return (2 * tally.hits - price * tally.predicted)[:, 0], slice(None)
     return tally.recall[:, 0], slice(None)  # all others rise with each label's recall
 

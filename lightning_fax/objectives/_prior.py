@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rates
-from lightning_fax._core.checks import UsageError, fraction, number
+from lightning_fax._data.tally import Tally
+from lightning_fax._util import rates
+from lightning_fax._util.checks import UsageError, fraction, number
 from lightning_fax.objectives._base import FloorCheck, Objective
 from lightning_fax.objectives._classes import as_selection
 from lightning_fax.objectives._constrained import ObjectiveWrapper, as_objective
-from lightning_fax.objectives._tally import Tally
 
 
 class AtPrior(ObjectiveWrapper):
@@ -44,12 +44,20 @@ class AtPrior(ObjectiveWrapper):
             shares = [fraction("prior", share) for share in prior.values()]
             self.prior = dict(zip(as_selection("prior", list(prior)) or (), shares, strict=True))
             if sum(shares) > 1 + 1e-6:
-                raise UsageError(f"The shares in `prior` add up to {sum(shares):g}, which is more than 1.")
+                raise UsageError(
+                    f"The shares in `prior` add up to {sum(shares):g}, which is more than 1."
+                )
         else:
             listed = prior.tolist() if hasattr(prior, "tolist") else prior
-            self.prior = tuple(number("prior", n, 0) for n in listed) if isinstance(listed, Sequence) else ()
+            self.prior = (
+                tuple(number("prior", n, 0) for n in listed)
+                if isinstance(listed, Sequence)
+                else ()
+            )
             if not any(self.prior):
-                raise UsageError(f"`prior` must list a frequency for each class, not all 0, but is {prior!r}.")
+                raise UsageError(
+                    f"`prior` must list a frequency for each class, not all 0, but is {prior!r}."
+                )
 
     @property
     def _wrapped(self) -> Objective:
@@ -95,9 +103,17 @@ class AtPrior(ObjectiveWrapper):
         size = seen.shape[-1]
         if isinstance(self.prior, tuple):
             if len(self.prior) != size:
-                raise UsageError(f"`prior` has {len(self.prior)} entries for {size} classes. Give one for each.")
+                raise UsageError(
+                    f"`prior` has {len(self.prior)} entries for {size} classes. Give one for each."
+                )
             return seen.new_tensor(self.prior)
-        given = torch.tensor([self._classes.indices([entry], size)[0] for entry in self.prior], device=seen.device)
+        given = torch.tensor(
+            [self._classes.indices([entry], size)[0] for entry in self.prior], device=seen.device
+        )
         others = seen.index_fill(-1, given, 0)
-        shares = rates.ratio(others, others.sum(-1, keepdim=True)) * max(1 - sum(self.prior.values()), 0)
-        return shares + seen.new_zeros(size).index_put((given,), seen.new_tensor(list(self.prior.values())))
+        shares = rates.ratio(others, others.sum(-1, keepdim=True)) * max(
+            1 - sum(self.prior.values()), 0
+        )
+        return shares + seen.new_zeros(size).index_put(
+            (given,), seen.new_tensor(list(self.prior.values()))
+        )

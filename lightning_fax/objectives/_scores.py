@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_fax._core import rates
-from lightning_fax._core.checks import UsageError, positive
+from lightning_fax._data.tally import Tally
+from lightning_fax._util import rates
+from lightning_fax._util.checks import UsageError, positive
 from lightning_fax.objectives._base import VectorizedObjective
 from lightning_fax.objectives._classes import as_selection
-from lightning_fax.objectives._tally import Tally
 
 _LIFT = 0.01  # added to each recall in a surrogate whose gradient would vanish or explode at zero
 # Among many classes, a sharp minimum spends each round on the few that chance put last. See benchmarks/sharpness.py.
@@ -52,7 +52,9 @@ class _Lowest(VectorizedObjective):
 
     def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
         tally = tally.by_group(self._classes.overlap) if self.needs_groups else tally.pooled()
-        return None if self._overrides("__call__") else (self._candidates(tally), self._trials(tally))
+        return (
+            None if self._overrides("__call__") else (self._candidates(tally), self._trials(tally))
+        )
 
 
 class MinRecall(_Lowest):
@@ -108,20 +110,32 @@ class MinHeadTailRecall(_Lowest):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def __init__(self, *, tail: int | str | Sequence[int | str] | None = None, sharpness: float | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        tail: int | str | Sequence[int | str] | None = None,
+        sharpness: float | None = None,
+    ) -> None:
         super().__init__(sharpness=sharpness)
         self.tail = as_selection("tail", tail)
 
     def _candidates(self, tally: Tally) -> Tensor:
-        return torch.stack([_among(tally.recall, part).mean(-1) for part in self._parts(tally)], -1)
+        return torch.stack(
+            [_among(tally.recall, part).mean(-1) for part in self._parts(tally)], -1
+        )
 
     def _trials(self, tally: Tally) -> Tensor:
         trials = self._classes.trials(tally) / self._classes.across_classes
-        return torch.stack([part.sum() ** 2 / (1 / _among(trials, part)).sum(-1) for part in self._parts(tally)], -1)
+        return torch.stack(
+            [part.sum() ** 2 / (1 / _among(trials, part)).sum(-1) for part in self._parts(tally)],
+            -1,
+        )
 
     def _parts(self, tally: Tally) -> list[Tensor]:
         return [
-            part[None] for part in self._classes.head_and_tail(self.tail, tally.support) & tally.present if part.any()
+            part[None]
+            for part in self._classes.head_and_tail(self.tail, tally.support) & tally.present
+            if part.any()
         ]
 
 
@@ -200,7 +214,9 @@ class MicroF1(VectorizedObjective):
     """
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
-        return rates.ratio(2 * tally.hits.sum((-2, -1)), (tally.support + tally.predicted).sum((-2, -1)))
+        return rates.ratio(
+            2 * tally.hits.sum((-2, -1)), (tally.support + tally.predicted).sum((-2, -1))
+        )
 
     @property
     def _title(self) -> str:
@@ -224,7 +240,11 @@ class _ClassMean(VectorizedObjective):
         return rates.ratio((rate * counted).sum(-1), counted.sum(-1))
 
     def _chosen(self, tally: Tally) -> list[int] | slice:
-        return slice(None) if self.classes is None else self._classes.indices(self.classes, tally.size)
+        return (
+            slice(None)
+            if self.classes is None
+            else self._classes.indices(self.classes, tally.size)
+        )
 
     def _scores_group(self, group: Tally) -> bool:
         return bool(group.support[0, self._chosen(group)].any())
@@ -238,7 +258,10 @@ class _ClassMean(VectorizedObjective):
         if self.classes is None:
             return f"macro {self._rate_name}"
         names = self._classes.names or ()
-        shown = [k if isinstance(k, str) else names[k] if 0 <= k < len(names) else f"class {k}" for k in self.classes]
+        shown = [
+            k if isinstance(k, str) else names[k] if 0 <= k < len(names) else f"class {k}"
+            for k in self.classes
+        ]
         return f"{self._rate_name} of {', '.join(shown)}"
 
 
@@ -295,7 +318,9 @@ class Specificity(_ClassMean):
 
     def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
         others = tally.totals - tally.support
-        counted = (others > 0) & ((tally.support + tally.predicted > 0) | (self.classes is not None))
+        counted = (others > 0) & (
+            (tally.support + tally.predicted > 0) | (self.classes is not None)
+        )
         return 1 - rates.ratio(tally.predicted - tally.hits, others), counted
 
     def _scores_group(self, group: Tally) -> bool:
@@ -317,7 +342,9 @@ class FBeta(_ClassMean):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def __init__(self, beta: float = 1.0, classes: int | str | Sequence[int | str] | None = None) -> None:
+    def __init__(
+        self, beta: float = 1.0, classes: int | str | Sequence[int | str] | None = None
+    ) -> None:
         super().__init__(classes)
         self.beta = positive("beta", beta)
 
@@ -364,12 +391,20 @@ class CostMatrix(VectorizedObjective):
 
     def __init__(self, costs: Sequence[Sequence[float]] | Tensor) -> None:
         try:
-            on_host = costs.detach().cpu() if isinstance(costs, Tensor) else costs  # MPS has no float64
+            on_host = (
+                costs.detach().cpu() if isinstance(costs, Tensor) else costs
+            )  # MPS has no float64
             self.costs = torch.as_tensor(on_host, dtype=torch.float64, device="cpu").clone()
         except (TypeError, ValueError) as error:
             raise UsageError(f"`costs` must be a square table of numbers: {error}") from error
-        if self.costs.ndim != 2 or len(self.costs) != self.costs.shape[1] or not self.costs.isfinite().all():
-            raise UsageError(f"`costs` must be a square table of finite numbers, but has shape {(*self.costs.shape,)}.")
+        if (
+            self.costs.ndim != 2
+            or len(self.costs) != self.costs.shape[1]
+            or not self.costs.isfinite().all()
+        ):
+            raise UsageError(
+                f"`costs` must be a square table of finite numbers, but has shape {(*self.costs.shape,)}."
+            )
 
     def _vectorized_value(self, tally: Tally) -> Tensor:
         if len(self.costs) != tally.size:

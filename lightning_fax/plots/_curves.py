@@ -9,8 +9,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_fax._analysis.reports import Report
-from lightning_fax._core.checks import UsageError
+from lightning_fax._scoring.scores import Report
+from lightning_fax._util.checks import UsageError
 from lightning_fax.plots import _style
 
 
@@ -51,7 +51,9 @@ def rounds(report: Report) -> Figure:
     return figure
 
 
-def alpha(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]], metric: str = "val_accuracy") -> Figure:
+def alpha(
+    history: str | os.PathLike[str] | Iterable[Mapping[str, Any]], metric: str = "val_accuracy"
+) -> Figure:
     """Plot a logged metric above FaX's alpha, epoch by epoch.
 
     Args:
@@ -74,11 +76,17 @@ def alpha(history: str | os.PathLike[str] | Iterable[Mapping[str, Any]], metric:
     rows = list(history)
     figure = _style.figure(6.4, 4.6)
     panels = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    for axes, name, color in zip(panels, (metric, "fax/alpha"), (_style.AFTER, _style.SECOND), strict=True):
-        logged = [row for row in rows if all(row.get(key) not in (None, "") for key in ("epoch", name))]
+    for axes, name, color in zip(
+        panels, (metric, "fax/alpha"), (_style.AFTER, _style.SECOND), strict=True
+    ):
+        logged = [
+            row for row in rows if all(row.get(key) not in (None, "") for key in ("epoch", name))
+        ]
         if not logged:
             names = sorted({key for row in rows for key in row})
-            raise UsageError(f"The history has no {name!r} with an epoch. It has {names}; `metric=` picks one.")
+            raise UsageError(
+                f"The history has no {name!r} with an epoch. It has {names}; `metric=` picks one."
+            )
         by_epoch = {float(row["epoch"]): float(row[name]) for row in logged}
         axes.plot(list(by_epoch), list(by_epoch.values()), ".-", color=color)
         axes.set_ylabel(_style.text(name.removeprefix("fax/"), 32))

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from lightning_fax._core.checks import UsageError, count
 from lightning_fax._fax.views import training_views
 from lightning_fax._render.page.pictures import displayable
+from lightning_fax._util.checks import UsageError, count
 from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._base import describe
 from lightning_fax.focus._foreground import foreground_of
@@ -44,7 +44,10 @@ def samples(
         >>> data = FaXDataModule(recipes.ColoredDigits(), focus=focus.Grayscale())
         >>> figure = samples(data, alphas=(0, 1), columns=3)
     """
-    views = [_images(view)[: count("columns", columns)] for view in training_views(datamodule, alphas, columns, model)]
+    views = [
+        _images(view)[: count("columns", columns)]
+        for view in training_views(datamodule, alphas, columns, model)
+    ]
     figure = _style.figure(0.9 * len(views[0]) + 1.1, 0.9 * len(views) + 0.1)
     grid = figure.subplots(len(views), len(views[0]), squeeze=False)
     for row, value, images in zip(grid, alphas, displayable(torch.stack(views)), strict=True):
@@ -96,7 +99,10 @@ def grad_cam(
         _show(axes, image)
     for row, (name, model) in zip(grid[1:], models.items(), strict=True):
         maps = grad_cam_maps(model, inputs, covariates, layer)
-        labels.append(_style.text(name) + ("" if keep is None else f"\n{share_inside(maps, keep):.0%} in the mask"))
+        labels.append(
+            _style.text(name)
+            + ("" if keep is None else f"\n{share_inside(maps, keep):.0%} in the mask")
+        )
         for index, axes in enumerate(row):
             _show(axes, shown[index].mean(0, keepdim=True))
             axes.imshow(maps[index], cmap="inferno", alpha=0.75, vmin=0)

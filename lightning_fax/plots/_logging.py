@@ -11,8 +11,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_fax._core.checks import UsageError, count
-from lightning_fax._lightning.trainer import callbacks_of, is_dev_run
+from lightning_fax._util.checks import UsageError, count
+from lightning_fax._util.trainer import callbacks_of, is_dev_run
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.plots import _classes, _curves, _style
 
@@ -42,14 +42,22 @@ class LogFigures(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.loggers:
-            raise UsageError("LogFigures needs a logger. Give the Trainer one, or remove the callback.")
+            raise UsageError(
+                "LogFigures needs a logger. Give the Trainer one, or remove the callback."
+            )
         self._history, self._sent_at = [], None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for callback in callbacks_of(trainer):
             if isinstance(callback, AlphaScheduler) and self._metric in trainer.callback_metrics:
                 value = float(trainer.callback_metrics[self._metric])
-                self._history.append({"epoch": trainer.current_epoch, "fax/alpha": callback.alpha, self._metric: value})
+                self._history.append(
+                    {
+                        "epoch": trainer.current_epoch,
+                        "fax/alpha": callback.alpha,
+                        self._metric: value,
+                    }
+                )
         if self._every and (trainer.current_epoch + 1) % self._every == 0:
             self._send(trainer)
 
@@ -68,10 +76,16 @@ class LogFigures(Callback):
             elif isinstance(callback, AlphaScheduler) and self._history:
                 yield "fax-alpha", _curves.alpha(self._history, self._metric)
             elif isinstance(callback, AlphaScheduler):
-                rank_zero_warn(f"Nothing was logged as {self._metric!r}. Name your metric: `LogFigures(metric=...)`.")
+                rank_zero_warn(
+                    f"Nothing was logged as {self._metric!r}. Name your metric: `LogFigures(metric=...)`."
+                )
 
     def _send(self, trainer: Trainer) -> None:
-        if not trainer.is_global_zero or is_dev_run(trainer) or self._sent_at == trainer.global_step:
+        if (
+            not trainer.is_global_zero
+            or is_dev_run(trainer)
+            or self._sent_at == trainer.global_step
+        ):
             return
         self._sent_at = trainer.global_step
         for name, figure in self._figures(trainer):
@@ -81,8 +95,14 @@ class LogFigures(Callback):
                 elif isinstance(logger, MLFlowLogger):
                     logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
                 elif isinstance(logger, WandbLogger):
-                    logger.log_image(name, [Image.open(io.BytesIO(_style.png(figure)))], step=trainer.global_step)
+                    logger.log_image(
+                        name,
+                        [Image.open(io.BytesIO(_style.png(figure)))],
+                        step=trainer.global_step,
+                    )
                 else:
-                    files, folder = fsspec.url_to_fs(f"{logger.log_dir or trainer.default_root_dir}/figures")
+                    files, folder = fsspec.url_to_fs(
+                        f"{logger.log_dir or trainer.default_root_dir}/figures"
+                    )
                     files.makedirs(folder, exist_ok=True)
                     files.pipe_file(f"{folder}/{name}.png", _style.png(figure))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from lightning_fax._core.tables import plain, short_names
+from lightning_fax._util.text import plain, short_names
 
 BEFORE, AFTER, SECOND = "#8c8c8c", "#0072b2", "#d55e00"
 MOST_LABELS = 100
@@ -40,4 +40,6 @@ def label_classes(axis: Axis, classes: Sequence[int], names: Sequence[str] | Non
     short = short_names(names or (), 24)
     labels = [text(short[classes[k]]) if short else str(classes[k]) for k in positions]
     upright = axis.axis_name == "x" and (len(labels) > 20 or max(map(len, labels)) > 3)  # type: ignore[attr-defined]
-    axis.set_ticks(positions, labels, fontsize=9 if len(labels) <= 30 else 6.5, rotation=90 if upright else 0)
+    axis.set_ticks(
+        positions, labels, fontsize=9 if len(labels) <= 30 else 6.5, rotation=90 if upright else 0
+    )

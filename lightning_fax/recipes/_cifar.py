@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 
-from lightning_fax._core.checks import UsageError, count
+from lightning_fax._util.checks import UsageError, count
 from lightning_fax.recipes._augment import Views, normalize, shift_and_flip
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
@@ -71,8 +71,16 @@ class CIFAR(LightningDataModule):
         super().__init__()
         if num_classes not in (10, 100):
             raise UsageError(f"CIFAR has 10 or 100 classes, but `num_classes` is {num_classes!r}.")
-        self.root, self.num_classes, self.files = root, num_classes, {True: train_file, False: test_file}
-        self.val_size, self.batch_size, self.num_workers = count("val_size", val_size, low=0), batch_size, num_workers
+        self.root, self.num_classes, self.files = (
+            root,
+            num_classes,
+            {True: train_file, False: test_file},
+        )
+        self.val_size, self.batch_size, self.num_workers = (
+            count("val_size", val_size, low=0),
+            batch_size,
+            num_workers,
+        )
         self.class_names: list[str] | None = None
 
     def prepare_data(self) -> None:
@@ -82,9 +90,15 @@ class CIFAR(LightningDataModule):
     def setup(self, stage: str) -> None:
         images, labels, self.class_names = self._load(train=False)
         held_out = [self.val_size // self.num_classes] * self.num_classes
-        rest = (labels.bincount(minlength=self.num_classes) - torch.tensor(held_out)).clamp_min(0).tolist()
+        rest = (
+            (labels.bincount(minlength=self.num_classes) - torch.tensor(held_out))
+            .clamp_min(0)
+            .tolist()
+        )
         splits = split_by_class(labels, [held_out, rest], seed=None)
-        self.val_set, self.test_set = (Images(images[rows], labels[rows], normalize) for rows in splits)
+        self.val_set, self.test_set = (
+            Images(images[rows], labels[rows], normalize) for rows in splits
+        )
         if stage == "fit":
             self._set_training(*self._load(train=True)[:2])
 
@@ -103,13 +117,19 @@ class CIFAR(LightningDataModule):
     def _load(self, train: bool) -> tuple[Tensor, Tensor, list[str]]:
         images, labels, names = _read(self.root, self.num_classes, self.files[train], train)
         if len(names) != self.num_classes:
-            raise UsageError(f"{self.files[train]} has {len(names)} classes, but `num_classes` is {self.num_classes}.")
+            raise UsageError(
+                f"{self.files[train]} has {len(names)} classes, but `num_classes` is {self.num_classes}."
+            )
         return images, labels, list(names)
 
     def _loader(self, dataset: Dataset, batch_size: int, train: bool = False) -> DataLoader:
         workers = self.num_workers
         return DataLoader(
-            dataset, batch_size=batch_size, shuffle=train, num_workers=workers, persistent_workers=workers > 0
+            dataset,
+            batch_size=batch_size,
+            shuffle=train,
+            num_workers=workers,
+            persistent_workers=workers > 0,
         )
 
 
@@ -164,13 +184,18 @@ class LongTailedCIFAR(CIFAR):
         if not self.unlabeled_ratio or self.unlabeled is None:
             return labelled
         views = Images(self.unlabeled.images, None, Views())
-        return {"labelled": labelled, "unlabeled": self._loader(views, self.batch_size * self.unlabeled_ratio, True)}
+        return {
+            "labelled": labelled,
+            "unlabeled": self._loader(views, self.batch_size * self.unlabeled_ratio, True),
+        }
 
     def _set_training(self, images: Tensor, labels: Tensor) -> None:
         largest = self.largest or int((labels == 0).sum()) - self.unlabeled_largest
         self.train_counts = tail_sizes(largest, self.imbalance, self.num_classes)
         pooled = (
-            [tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes)] if self.unlabeled_largest else []
+            [tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes)]
+            if self.unlabeled_largest
+            else []
         )
         rows, *pool = split_by_class(labels, [self.train_counts, *pooled], self.seed)
         super()._set_training(images[rows], labels[rows])
@@ -180,14 +205,22 @@ class LongTailedCIFAR(CIFAR):
 _SOURCES = {10: datasets.CIFAR10, 100: datasets.CIFAR100}
 
 
-def _read(root: str, num_classes: int, file: str | None, train: bool) -> tuple[Tensor, Tensor, list[str]]:
+def _read(
+    root: str, num_classes: int, file: str | None, train: bool
+) -> tuple[Tensor, Tensor, list[str]]:
     if file is None:
         source = _SOURCES[num_classes](root, train=train)
         images, labels, names = source.data, source.targets, source.classes
     else:
         try:
             with np.load(file) as arrays:
-                images, labels, names = arrays["images"], arrays["labels"], arrays["classes"].tolist()
+                images, labels, names = (
+                    arrays["images"],
+                    arrays["labels"],
+                    arrays["classes"].tolist(),
+                )
         except (OSError, KeyError, ValueError) as error:
-            raise UsageError(f"{file} must be an .npz file with `images`, `labels` and `classes`: {error}") from error
+            raise UsageError(
+                f"{file} must be an .npz file with `images`, `labels` and `classes`: {error}"
+            ) from error
     return torch.as_tensor(images).permute(0, 3, 1, 2), torch.as_tensor(labels).long(), names

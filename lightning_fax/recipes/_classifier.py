@@ -8,10 +8,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._analysis.metric import ObjectiveMetric
-from lightning_fax._core.checks import choice
-from lightning_fax._lightning.ranks import distributed_sampler, real_rows
-from lightning_fax._lightning.trainer import first_of
+from lightning_fax._scoring.metric import ObjectiveMetric
+from lightning_fax._util.checks import choice
+from lightning_fax._util.ranks import distributed_sampler, real_rows
+from lightning_fax._util.trainer import first_of
 
 
 class Classifier(LightningModule):
@@ -81,7 +81,9 @@ class Classifier(LightningModule):
     def test_step(self, batch: Any, batch_idx: int) -> None:
         logits, targets = self._score(batch, batch_idx, "test")
         if self._test_counts is None:
-            self._test_counts = ObjectiveMetric("macro_f1", logits.shape[1], multilabel=self.multilabel).to(self.device)
+            self._test_counts = ObjectiveMetric(
+                "macro_f1", logits.shape[1], multilabel=self.multilabel
+            ).to(self.device)
         if len(targets):
             self._test_counts.update(logits, targets)
 
@@ -105,16 +107,26 @@ class Classifier(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer: torch.optim.Optimizer
         if self.optimizer == "adam":
-            optimizer = torch.optim.Adam(self.parameters(), self.lr, weight_decay=self.weight_decay)
+            optimizer = torch.optim.Adam(
+                self.parameters(), self.lr, weight_decay=self.weight_decay
+            )
         else:
-            optimizer = torch.optim.SGD(self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay)
-        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: self._rate_factor(epoch))]
+            optimizer = torch.optim.SGD(
+                self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay
+            )
+        return [optimizer], [
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: self._rate_factor(epoch))
+        ]
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if not self.multilabel:
             return F.cross_entropy(logits, targets)
-        known = (targets >= 0).to(logits)  # a sum over the labels, so that the rates that suit classes still do
-        losses = F.binary_cross_entropy_with_logits(logits, (targets == 1).to(logits), known, reduction="none")
+        known = (targets >= 0).to(
+            logits
+        )  # a sum over the labels, so that the rates that suit classes still do
+        losses = F.binary_cross_entropy_with_logits(
+            logits, (targets == 1).to(logits), known, reduction="none"
+        )
         return losses.sum(1).mean()
 
     def _decided(self, logits: Tensor) -> Tensor:
@@ -130,8 +142,12 @@ class Classifier(LightningModule):
         logits = self(inputs, *covariates)
         ranks = 1
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            ranks = self.trainer.world_size  # Lightning averages the ranks' sample counts as whole numbers
-            loader = self.trainer.test_dataloaders if split == "test" else self.trainer.val_dataloaders
+            ranks = (
+                self.trainer.world_size
+            )  # Lightning averages the ranks' sample counts as whole numbers
+            loader = (
+                self.trainer.test_dataloaders if split == "test" else self.trainer.val_dataloaders
+            )
             if _ends_in_padding(first_of(loader), batch_idx):
                 logits, targets = logits[:-1], targets[:-1]
         decisions = (targets >= 0).sum().clamp_min(1) if self.multilabel else max(len(targets), 1)
@@ -146,4 +162,6 @@ class Classifier(LightningModule):
 def _ends_in_padding(loader: Any, batch_idx: int) -> bool:
     """Return whether this batch ends with the duplicate sample that a DistributedSampler adds to even out the ranks."""
     sampler = distributed_sampler(loader)
-    return sampler is not None and real_rows(sampler) < min(len(sampler), (batch_idx + 1) * (loader.batch_size or 1))
+    return sampler is not None and real_rows(sampler) < min(
+        len(sampler), (batch_idx + 1) * (loader.batch_size or 1)
+    )

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import MNIST
 
-from lightning_fax._core import draws
-from lightning_fax._core.checks import UsageError, choice, count, positive
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError, choice, count, positive
 
 # The class colours of Kim et al. (2019), for the digits 0 to 9.
 MEANS = (
@@ -27,7 +27,9 @@ MEANS = (
 TEST_COLORINGS = ("ten_means", "average")
 
 
-def colorize(gray: Tensor, labels: Tensor, coloring: str, variance: float, generator: torch.Generator) -> TensorDataset:
+def colorize(
+    gray: Tensor, labels: Tensor, coloring: str, variance: float, generator: torch.Generator
+) -> TensorDataset:
     """Multiply gray images (N, H, W) in [0, 1] by colours from a normal truncated to [0, 1].
 
     Its mean is the class's colour ("biased"), a random class's ("ten_means") or the "average" of the ten.
@@ -36,10 +38,16 @@ def colorize(gray: Tensor, labels: Tensor, coloring: str, variance: float, gener
     if coloring == "average":
         means = palette.mean(0).expand(len(labels), 3)
     else:
-        means = palette[labels if coloring == "biased" else torch.randint(10, labels.shape, generator=generator)]
+        means = palette[
+            labels
+            if coloring == "biased"
+            else torch.randint(10, labels.shape, generator=generator)
+        ]
     std = math.sqrt(variance)
     low, high = torch.special.ndtr(-means / std), torch.special.ndtr((1 - means) / std)
-    quantiles = low + (high - low) * torch.rand(means.shape, generator=generator, dtype=torch.float64)
+    quantiles = low + (high - low) * torch.rand(
+        means.shape, generator=generator, dtype=torch.float64
+    )
     colors = (means + std * torch.special.ndtri(quantiles)).clamp(0, 1).float()
     return TensorDataset(gray[:, None] * colors[:, :, None, None], labels)
 
@@ -88,10 +96,16 @@ class ColoredMNIST(LightningDataModule):
         self._digits(train=False, download=True)
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self._colored("train", "biased"), batch_size=self.batch_size, shuffle=True)
+        return DataLoader(
+            self._colored("train", "biased"), batch_size=self.batch_size, shuffle=True
+        )
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return DataLoader(self._colored("val", self.test_coloring), batch_size=self.batch_size) if self.val_size else []
+        return (
+            DataLoader(self._colored("val", self.test_coloring), batch_size=self.batch_size)
+            if self.val_size
+            else []
+        )
 
     def test_dataloader(self) -> DataLoader:
         return DataLoader(self._colored("test", self.test_coloring), batch_size=self.batch_size)
@@ -106,7 +120,15 @@ class ColoredMNIST(LightningDataModule):
         if split != "test":
             train_size = self.train_size or len(labels) - self.val_size
             if not 0 < train_size <= len(labels) - self.val_size:
-                raise UsageError(f"`train_size` and `val_size` ask for more than the {len(labels)} training images.")
+                raise UsageError(
+                    f"`train_size` and `val_size` ask for more than the {len(labels)} training images."
+                )
             order = torch.randperm(len(labels), generator=draws.generator(self.seed, "split"))
             rows = order[:train_size] if split == "train" else order[-self.val_size :]
-        return colorize(images[rows] / 255, labels[rows], coloring, self.variance, draws.generator(self.seed, split))
+        return colorize(
+            images[rows] / 255,
+            labels[rows],
+            coloring,
+            self.variance,
+            draws.generator(self.seed, split),
+        )

@@ -5,8 +5,8 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fax._core import draws
-from lightning_fax._core.checks import positive
+from lightning_fax._util import draws
+from lightning_fax._util.checks import positive
 from lightning_fax.recipes._colored_digits import colorize
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 

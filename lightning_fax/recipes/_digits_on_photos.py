@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
-from lightning_fax._core import draws
-from lightning_fax._core.checks import count
+from lightning_fax._util import draws
+from lightning_fax._util.checks import count
 from lightning_fax.recipes._digits import load_digits
 from lightning_fax.recipes._long_tail import split_by_class
 from lightning_fax.recipes._masked_images import MaskedImages
@@ -59,27 +59,46 @@ class DigitsOnPhotos(MaskedImages):
         **options: Any,
     ) -> None:
         backgrounds = str(Path(root, "backgrounds")) if paste else None
-        super().__init__(root, backgrounds=backgrounds, image_size=image_size, flip=False, **options)
+        super().__init__(
+            root, backgrounds=backgrounds, image_size=image_size, flip=False, **options
+        )
         self.per_class = count("per_class", per_class, low=8)
 
     def prepare_data(self) -> None:
         root = Path(self.root).expanduser()
         if (root / "labels.csv").exists():
             return
-        rng, scenes, (digits, labels) = draws.generator("digits on photos"), _scenes(), load_digits()
+        rng, scenes, (digits, labels) = (
+            draws.generator("digits on photos"),
+            _scenes(),
+            load_digits(),
+        )
         for index, scene in enumerate(scenes):
             _save(scene, root / "backgrounds" / f"{index}.png")
-        sizes = {"train": self.per_class, "val": self.per_class // 8, "test": self.per_class * 5 // 11}
+        sizes = {
+            "train": self.per_class,
+            "val": self.per_class // 8,
+            "test": self.per_class * 5 // 11,
+        }
         rows = [["file", "label", "split", "age"]]
-        for split, indices in zip(sizes, split_by_class(labels, [[n] * 10 for n in sizes.values()], 0), strict=True):
+        for split, indices in zip(
+            sizes, split_by_class(labels, [[n] * 10 for n in sizes.values()], 0), strict=True
+        ):
             for index in indices.tolist():
                 label, name = int(labels[index]), f"{index:04}.png"
-                scene = scenes[label if split == "train" else int(torch.randint(10, (), generator=rng))]
+                scene = scenes[
+                    label if split == "train" else int(torch.randint(10, (), generator=rng))
+                ]
                 top, left = torch.randint(_SCENE - _SIZE, (2,), generator=rng).tolist()
                 mask = F.pad(F.resize(digits[index, None], [_SIZE - 8]), [4]) > 0.45
-                _save(F.crop(scene, top, left, _SIZE, _SIZE).masked_fill(mask, 1), root / "images" / name)
+                _save(
+                    F.crop(scene, top, left, _SIZE, _SIZE).masked_fill(mask, 1),
+                    root / "images" / name,
+                )
                 _save(mask.float(), root / "masks" / name)
-                rows.append([name, str(label), split, str(int(torch.randint(_AGES, (), generator=rng)))])
+                rows.append(
+                    [name, str(label), split, str(int(torch.randint(_AGES, (), generator=rng)))]
+                )
         with (root / "labels.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows)
 
@@ -88,8 +107,15 @@ def _scenes() -> list[Tensor]:
     """Return the ten regions, dimmed so that a white digit stands out on each."""
     from sklearn.datasets import load_sample_image
 
-    photos = {name: torch.tensor(load_sample_image(name)).permute(2, 0, 1) * (0.7 / 255) for name in _SCENES}
-    return [F.crop(photos[name], *corner, _SCENE, _SCENE) for name, corners in _SCENES.items() for corner in corners]
+    photos = {
+        name: torch.tensor(load_sample_image(name)).permute(2, 0, 1) * (0.7 / 255)
+        for name in _SCENES
+    }
+    return [
+        F.crop(photos[name], *corner, _SCENE, _SCENE)
+        for name, corners in _SCENES.items()
+        for corner in corners
+    ]
 
 
 def _save(image: Tensor, path: Path) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._listing import as_seen, clean, images_under, is_image_file
 
 
@@ -32,14 +32,20 @@ class Finder:
         found = [other for other in namesakes if _loose(other) == wanted]
         if anywhere and not found:
             ending = f"/{wanted.lstrip('/')}"
-            found = [other for other in namesakes if f"/{_loose(f'{self._folder}/{other}')}".endswith(ending)]
+            found = [
+                other
+                for other in namesakes
+                if f"/{_loose(f'{self._folder}/{other}')}".endswith(ending)
+            ]
         return found
 
     def find(self, written: str, where: str, anywhere: bool = True) -> tuple[str, Path]:
         found = self.matches(written, anywhere)
         if len(found) != 1:
             problem = f"fits several files, {found[:5]}," if found else "is missing"
-            raise UsageError(f"{where}: {as_seen(written)} {problem} in {self.root}. Correct the row, or the files.")
+            raise UsageError(
+                f"{where}: {as_seen(written)} {problem} in {self.root}. Correct the row, or the files."
+            )
         return found[0], self._exact[found[0]]
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._core.checks import UsageError, fraction
-from lightning_fax._lightning.trainer import datamodule_of
+from lightning_fax._util.checks import UsageError, fraction
+from lightning_fax._util.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 
 
@@ -60,25 +60,39 @@ class FixMatch(Classifier):
         if self.logit_adjusted:
             counts = getattr(datamodule_of(self.trainer), "train_counts", None)
             if counts is None:
-                raise UsageError("`logit_adjusted` needs a DataModule with `train_counts`, one for each class.")
+                raise UsageError(
+                    "`logit_adjusted` needs a DataModule with `train_counts`, one for each class."
+                )
             self.log_prior = (torch.as_tensor(counts, device=self.device) / sum(counts)).log()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if not isinstance(batch, dict):
-            raise UsageError("FixMatch needs labelled and unlabeled batches: set the DataModule's `unlabeled_ratio`.")
+            raise UsageError(
+                "FixMatch needs labelled and unlabeled batches: set the DataModule's `unlabeled_ratio`."
+            )
         (images, labels), (weak, strong) = batch["labelled"], batch["unlabeled"]
-        logits = self(torch.cat([images, weak, strong]))  # one call, so that BatchNorm sees all three
+        logits = self(
+            torch.cat([images, weak, strong])
+        )  # one call, so that BatchNorm sees all three
         labelled, on_weak, on_strong = logits.split([len(images), len(weak), len(strong)])
         confidence, guesses = on_weak.detach().softmax(1).max(1)
-        consistency = (F.cross_entropy(on_strong, guesses, reduction="none") * (confidence >= self.threshold)).mean()
+        consistency = (
+            F.cross_entropy(on_strong, guesses, reduction="none") * (confidence >= self.threshold)
+        ).mean()
         loss = F.cross_entropy(labelled + self.log_prior, labels) + consistency
         self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
         return loss
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.SGD(
-            self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=True
+            self.parameters(),
+            self.lr,
+            self.momentum,
+            weight_decay=self.weight_decay,
+            nesterov=True,
         )
         total = self.trainer.estimated_stepping_batches
-        decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: math.cos(7 * math.pi * step / (16 * total)))
+        decay = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: math.cos(7 * math.pi * step / (16 * total))
+        )
         return [optimizer], [{"scheduler": decay, "interval": "step"}]

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from lightning_fax._core.checks import UsageError, format_version
-from lightning_fax._lightning import checkpoints
-from lightning_fax._lightning.trainer import datamodule_of
-from lightning_fax._lightning.wrapper import unwrapped
+from lightning_fax._data.wrapper import unwrapped
+from lightning_fax._model import checkpoints
+from lightning_fax._util.checks import UsageError, format_version
+from lightning_fax._util.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_network import ImageNetwork
@@ -44,7 +44,9 @@ class ImageClassifier(Classifier):
     _image_size: int | None = None  # known only for the package's own DataModules
     _resize = "crop"
 
-    def __init__(self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any) -> None:
+    def __init__(
+        self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any
+    ) -> None:
         super().__init__(nn.Identity(), **options)
         self.architecture, self.pretrained = architecture, pretrained
         self.class_names: list[str] | None = None
@@ -80,17 +82,28 @@ class ImageClassifier(Classifier):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if _KEY not in checkpoint:
-            raise UsageError("This checkpoint is not from an ImageClassifier. Load it with the module that wrote it.")
+            raise UsageError(
+                "This checkpoint is not from an ImageClassifier. Load it with the module that wrote it."
+            )
         stored = checkpoint[_KEY]
         format_version(_KEY, stored, _FORMAT_VERSION)
         if self.class_names is None:
             self.architecture, self._image_size = stored["architecture"], stored.get("image_size")
             self._resize = stored.get("resize", "crop")  # versions 1 and 2 always cropped
-        elif (data := self._image_data()) is not None and checkpoints.data_state(checkpoint, data) is not None:
+        elif (data := self._image_data()) is not None and checkpoints.data_state(
+            checkpoint, data
+        ) is not None:
             self._widen(stored["class_names"])
-        self._build(stored["class_names"], stored["covariate_size"], stored.get("multilabel", False), pretrained=False)
+        self._build(
+            stored["class_names"],
+            stored["covariate_size"],
+            stored.get("multilabel", False),
+            pretrained=False,
+        )
         self.pretrained = stored.get("pretrained", self.pretrained)  # version 1 lacks it
-        if hasattr(self.network.backbone, "transform_input"):  # GoogLeNet and Inception rescale for their weights
+        if hasattr(
+            self.network.backbone, "transform_input"
+        ):  # GoogLeNet and Inception rescale for their weights
             self.network.backbone.transform_input = self.pretrained
         self._hand_over_split(checkpoint)
 
@@ -104,31 +117,50 @@ class ImageClassifier(Classifier):
         """Replace the head by a wider one if a resumed checkpoint has classes that now have no images."""
         is_wider = Counter(map(folded, self.class_names or [])) < Counter(map(folded, names))
         if is_wider and isinstance(self.network, ImageNetwork):
-            self.network.head, self.class_names = nn.Linear(self.network.head.in_features, len(names)), names
+            self.network.head, self.class_names = (
+                nn.Linear(self.network.head.in_features, len(names)),
+                names,
+            )
 
     def _hand_over_split(self, checkpoint: dict[str, Any]) -> None:
         """Load the checkpoint's split if another class of DataModule stored it, which Lightning would not find."""
         data = self._image_data()
-        if data and type(data).__qualname__ not in checkpoint and (state := checkpoints.data_state(checkpoint, data)):
+        if (
+            data
+            and type(data).__qualname__ not in checkpoint
+            and (state := checkpoints.data_state(checkpoint, data))
+        ):
             data.load_state_dict(state)
 
     def _follow_data(self, may_build: bool) -> None:
         data = datamodule_of(self.trainer)
         names = getattr(data, "class_names", None)
         if self.class_names is None and not may_build:
-            raise UsageError("This ImageClassifier is not trained. Pass a checkpoint as `ckpt_path`.")
+            raise UsageError(
+                "This ImageClassifier is not trained. Pass a checkpoint as `ckpt_path`."
+            )
         if names is not None:
             multilabel = getattr(data, "multilabel", self.multilabel)
-            self._build(list(names), getattr(data, "covariate_size", 0), multilabel, self.pretrained)
+            self._build(
+                list(names), getattr(data, "covariate_size", 0), multilabel, self.pretrained
+            )
         elif self.class_names is None:
-            raise UsageError("ImageClassifier needs a DataModule with `class_names`, such as ImageFolders.")
+            raise UsageError(
+                "ImageClassifier needs a DataModule with `class_names`, such as ImageFolders."
+            )
 
-    def _build(self, names: list[str], covariate_size: int, multilabel: bool, pretrained: bool) -> None:
+    def _build(
+        self, names: list[str], covariate_size: int, multilabel: bool, pretrained: bool
+    ) -> None:
         if self.class_names is None:
             self.network = ImageNetwork(
                 self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size
             )
-            self.class_names, self.covariate_size, self.multilabel = names, covariate_size, multilabel
+            self.class_names, self.covariate_size, self.multilabel = (
+                names,
+                covariate_size,
+                multilabel,
+            )
         elif multilabel != self.multilabel:
             raise UsageError(
                 "Of the data and the trained weights, one has several labels an image and the other one class. Set "

@@ -16,8 +16,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from lightning_fax._core.checks import UsageError, choice, count, format_version, fraction
-from lightning_fax._lightning import checkpoints
+from lightning_fax._model import checkpoints
+from lightning_fax._util.checks import UsageError, choice, count, format_version, fraction
 from lightning_fax.recipes._fingerprints import of_content, of_name
 from lightning_fax.recipes._image_files import RESIZE_MODES, loses_much_to_crop, upright_size
 from lightning_fax.recipes._image_set import Entry, ImageSet
@@ -48,11 +48,17 @@ class ImageData(LightningDataModule, ABC):
             images are added and a new model is trained. The shares then hold on average, and not exactly.
     """
 
-    _contents: Mapping[int, int] = MappingProxyType({})  # each name's bytes when first seen; version 1 has none
+    _contents: Mapping[int, int] = MappingProxyType(
+        {}
+    )  # each name's bytes when first seen; version 1 has none
     _stored_names: tuple[str, ...] = ()  # a checkpoint's classes
     _splits_share_a_folder = False  # so that one name is one image
     multilabel = False  # whether an image may have several labels
-    resize, stable_split, _is_described = "crop", False, False  # also for pickles of earlier releases
+    resize, stable_split, _is_described = (
+        "crop",
+        False,
+        False,
+    )  # also for pickles of earlier releases
 
     def __init__(
         self,
@@ -70,8 +76,14 @@ class ImageData(LightningDataModule, ABC):
         super().__init__()
         self.image_size, self.flip, self.seed = count("image_size", image_size), flip, seed
         self.resize, self.stable_split = choice("resize", resize, RESIZE_MODES), stable_split
-        self.batch_size, self.num_workers = count("batch_size", batch_size), count("num_workers", num_workers, low=0)
-        self.shares = {"val": fraction("val_share", val_share), "test": fraction("test_share", test_share)}
+        self.batch_size, self.num_workers = (
+            count("batch_size", batch_size),
+            count("num_workers", num_workers, low=0),
+        )
+        self.shares = {
+            "val": fraction("val_share", val_share),
+            "test": fraction("test_share", test_share),
+        }
         if sum(self.shares.values()) >= 1:
             raise UsageError("`val_share` and `test_share` leave no training images. Lower them.")
         self.class_names: list[str] | None = None
@@ -88,7 +100,9 @@ class ImageData(LightningDataModule, ABC):
     def _images(self, split: str, augment: bool) -> ImageSet:
         entries = self._listed(split)
         names, targets = self.class_names or [], self._targets(entries)
-        return ImageSet(entries, targets, names, self.image_size, augment, self.flip, resize=self.resize)
+        return ImageSet(
+            entries, targets, names, self.image_size, augment, self.flip, resize=self.resize
+        )
 
     def _targets(self, entries: list[Entry]) -> Any:
         example = {entry.label: entry.image for entry in entries}
@@ -100,7 +114,9 @@ class ImageData(LightningDataModule, ABC):
         if self.trainer is not None and self.trainer.state.fn == "fit" and not self._is_described:
             self._describe_training()
         lone_last = len(dataset) % self.batch_size == 1 and len(dataset) > 1  # type: ignore[arg-type]
-        return self._loader(dataset, shuffle=True, drop_last=lone_last)  # BatchNorm cannot train on one image
+        return self._loader(
+            dataset, shuffle=True, drop_last=lone_last
+        )  # BatchNorm cannot train on one image
 
     def val_dataloader(self) -> DataLoader:
         return self._loader(self._split("val"))
@@ -112,16 +128,33 @@ class ImageData(LightningDataModule, ABC):
         return self.test_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
-        splits = {name: torch.tensor([key for key, at in self._splits.items() if at == name]) for name in _SPLITS}
-        stored = {"class_names": self.class_names, "image_size": self.image_size, "resize": self.resize}
+        splits = {
+            name: torch.tensor([key for key, at in self._splits.items() if at == name])
+            for name in _SPLITS
+        }
+        stored = {
+            "class_names": self.class_names,
+            "image_size": self.image_size,
+            "resize": self.resize,
+        }
         contents = torch.tensor(list(self._contents.items()), dtype=torch.int64)
-        return {"format_version": _FORMAT_VERSION, **stored, "splits": splits, "contents": contents}
+        return {
+            "format_version": _FORMAT_VERSION,
+            **stored,
+            "splits": splits,
+            "contents": contents,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         format_version(type(self).__name__, state_dict, _FORMAT_VERSION)
-        self.class_names, self._stored_names = state_dict["class_names"], tuple(state_dict["class_names"] or ())
+        self.class_names, self._stored_names = (
+            state_dict["class_names"],
+            tuple(state_dict["class_names"] or ()),
+        )
         self._contents = dict(state_dict["contents"].tolist()) if "contents" in state_dict else {}
-        self._splits = {key: name for name, keys in state_dict["splits"].items() for key in keys.tolist()}
+        self._splits = {
+            key: name for name, keys in state_dict["splits"].items() for key in keys.tolist()
+        }
         trained = {
             "image_size": state_dict["image_size"],
             "resize": state_dict.get("resize", "crop"),
@@ -139,12 +172,19 @@ class ImageData(LightningDataModule, ABC):
         self._is_described = True
         if self.flip:
             flips = "Training mirrors images at random, so left cannot be told from right"
-            if sided := [name for name in self.class_names or () if re.search("(?<![a-z])(left|right)", name.lower())]:
+            if sided := [
+                name
+                for name in self.class_names or ()
+                if re.search("(?<![a-z])(left|right)", name.lower())
+            ]:
                 warnings.warn(
-                    f"{flips}, and a class is named {sided[0]!r}. Set the data's `flip: false`.", stacklevel=1
+                    f"{flips}, and a class is named {sided[0]!r}. Set the data's `flip: false`.",
+                    stacklevel=1,
                 )
             else:
-                rank_zero_info(f"{flips}. For classes such as hands, arrows or letters, set the data's `flip: false`.")
+                rank_zero_info(
+                    f"{flips}. For classes such as hands, arrows or letters, set the data's `flip: false`."
+                )
         entries, are_long = self._listed("train") if self.resize == "crop" else [], []
         for entry in entries[:: len(entries) // _SIZES_READ + 1]:
             with suppress(UsageError):  # it is refused by name when it is loaded
@@ -191,15 +231,23 @@ class ImageData(LightningDataModule, ABC):
         rows = [row for row, key in enumerate(keys) if self._splits[key] == split]
         if split != "train":
             if not rows and self.shares[split]:
-                raise UsageError(f"No image is left for `{split}` that is not trained on. Give it images of its own.")
+                raise UsageError(
+                    f"No image is left for `{split}` that is not trained on. Give it images of its own."
+                )
             self._warn_of_trained(split, [dataset.entries[row] for row in rows])
         return Subset(dataset, rows)
 
     def _warn_of_trained(self, split: str, held_out: list[Entry]) -> None:
         """Warn of held-out images that were trained on, through a copy, a link, a new name or a given split."""
-        trained = {content for key, content in self._contents.items() if self._splits[key] == "train"}
+        trained = {
+            content for key, content in self._contents.items() if self._splits[key] == "train"
+        }
         by_name = self._trained_without_content() if self._splits_share_a_folder else set()
-        if seen := [entry for entry in held_out if of_name(entry) in by_name or of_content(entry) in trained]:
+        if seen := [
+            entry
+            for entry in held_out
+            if of_name(entry) in by_name or of_content(entry) in trained
+        ]:
             warnings.warn(
                 f"{len(seen):,} of the {len(held_out):,} `{split}` images are also training images, such as "
                 f"{seen[0].name}, so their scores are too good. Take them out of `{split}`, or train without them.",
@@ -207,18 +255,28 @@ class ImageData(LightningDataModule, ABC):
             )
 
     def _trained_without_content(self) -> set[int]:
-        return {key for key, split in self._splits.items() if split == "train" and key not in self._contents}
+        return {
+            key
+            for key, split in self._splits.items()
+            if split == "train" and key not in self._contents
+        }
 
     def _assign(self, keys: list[int], dataset: ImageSet) -> None:
         """Split the images that have no split yet. The others keep theirs, whatever was added, moved or removed."""
         given = [name for name in HELD_OUT if self._is_given(name)]
         entries = dict(zip(keys, dataset.entries, strict=True))
-        contents = {key: of_content(entry) for key, entry in entries.items() if key not in self._contents}
+        contents = {
+            key: of_content(entry) for key, entry in entries.items() if key not in self._contents
+        }
         split_of: dict[str, str] = {}
         self._splits.update({key: "train" for key in keys if self._splits.get(key) in given})
         for key, entry in entries.items():
             split = self._splits.get(key)
-            if split and entry.unit is not None and split_of.setdefault(entry.unit, split) != split:
+            if (
+                split
+                and entry.unit is not None
+                and split_of.setdefault(entry.unit, split) != split
+            ):
                 raise UsageError(
                     f"The checkpoint has images of {entry.unit!r} in both {split_of[entry.unit]} and {split}, so its "
                     "held-out scores are too good. Train again with `keep_together`."
@@ -230,29 +288,50 @@ class ImageData(LightningDataModule, ABC):
                 "they were moved or renamed, some are now held out, and the scores are too good. Put them back.",
                 stacklevel=1,
             )
-        known = {**self._contents, **{key: content for key, content in contents.items() if key in self._splits}}
+        known = {
+            **self._contents,
+            **{key: content for key, content in contents.items() if key in self._splits},
+        }
         if unknown:
             units, content_of = _units(dataset), {**known, **contents}
             _warn_of_several_classes(dataset.entries, [content_of[key] for key in keys])
-            split_of.update({unit: self._splits[key] for key, unit in zip(keys, units, strict=True) if key in known})
-            earlier = {known[key]: self._splits[key] for key in sorted(known, key=lambda k: self._splits[k] == "train")}
+            split_of.update(
+                {
+                    unit: self._splits[key]
+                    for key, unit in zip(keys, units, strict=True)
+                    if key in known
+                }
+            )
+            earlier = {
+                known[key]: self._splits[key]
+                for key in sorted(known, key=lambda k: self._splits[k] == "train")
+            }
             for key, unit in zip(keys, units, strict=True):
-                if key not in known and (split := earlier.get(contents[key])):  # under another name
+                if key not in known and (
+                    split := earlier.get(contents[key])
+                ):  # under another name
                     split_of.setdefault(unit, "train" if split in given else split)
             new = self._rarest_class_of(units, dataset, split_of)
             if self.stable_split:
                 identities = {
-                    unit: entries[key].unit or str(content_of[key]) for key, unit in zip(keys, units, strict=True)
+                    unit: entries[key].unit or str(content_of[key])
+                    for key, unit in zip(keys, units, strict=True)
                 }
-                split_of |= self._hashed({unit: identities[unit] for unit in new}, new, given, is_first=not split_of)
+                split_of |= self._hashed(
+                    {unit: identities[unit] for unit in new}, new, given, is_first=not split_of
+                )
             elif new:
                 parts, order = self._draw(torch.tensor(list(new.values())), given), list(new)
-                split_of |= {order[row]: name for name, part in parts.items() for row in part.tolist()}
+                split_of |= {
+                    order[row]: name for name, part in parts.items() for row in part.tolist()
+                }
             for key, unit in zip(keys, units, strict=True):
                 self._splits.setdefault(key, split_of[unit])
         self._contents = {**self._contents, **contents}
 
-    def _rarest_class_of(self, units: list[str], dataset: ImageSet, split_of: dict[str, str]) -> dict[str, int]:
+    def _rarest_class_of(
+        self, units: list[str], dataset: ImageSet, split_of: dict[str, str]
+    ) -> dict[str, int]:
         """Return the class of each unit that has no split yet."""
         frequency, rarest = Counter(strata := dataset.strata), dict[str, int]()
         for unit, label in zip(units, strata, strict=True):
@@ -269,14 +348,18 @@ class ImageData(LightningDataModule, ABC):
         shares, names = self._shares_to_draw(given), [*(self.class_names or ()), "no label"]
         splits = stable_split(identities, shares, self.seed)
         if is_first:
-            fill_empty_splits(splits, {unit: names[label] for unit, label in labels.items()}, shares)
+            fill_empty_splits(
+                splits, {unit: names[label] for unit, label in labels.items()}, shares
+            )
         return splits
 
     def _draw(self, labels: Tensor, given: list[str]) -> dict[str, Tensor]:
         shares = self._shares_to_draw(given)
         counts, sizes = labels.bincount(), {}
         left = counts
-        for name in HELD_OUT:  # at least one image of each class for each split, as long as one stays for training
+        for name in (
+            HELD_OUT
+        ):  # at least one image of each class for each split, as long as one stays for training
             wanted = (counts * shares[name]).round().long().clamp_min(int(shares[name] > 0))
             sizes[name] = wanted.minimum(left - 1).clamp_min(0)
             left = left - sizes[name]
@@ -297,13 +380,20 @@ class ImageData(LightningDataModule, ABC):
     def _loader(self, dataset: Dataset, **options: Any) -> DataLoader:
         workers = self.num_workers
         return DataLoader(
-            dataset, batch_size=self.batch_size, num_workers=workers, persistent_workers=workers > 0, **options
+            dataset,
+            batch_size=self.batch_size,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            **options,
         )
 
 
 def _units(dataset: ImageSet) -> list[str]:
     """Return what keeps each image in one split with others: its patient, or else the file that its links lead to."""
-    return [os.path.realpath(entry.image) if entry.unit is None else entry.unit for entry in dataset.entries]
+    return [
+        os.path.realpath(entry.image) if entry.unit is None else entry.unit
+        for entry in dataset.entries
+    ]
 
 
 def _warn_of_several_classes(entries: list[Entry], contents: list[int]) -> None:

@@ -11,10 +11,12 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 
 RESIZE_MODES = ("crop", "pad", "squash")
-_LONGEST_TO_CROP = 1.6  # of the sides' ratio: a 3:2 photo loses a third to the crop, and a 16:9 one nearly half
+_LONGEST_TO_CROP = (
+    1.6  # of the sides' ratio: a 3:2 photo loses a third to the crop, and a 16:9 one nearly half
+)
 
 
 @contextmanager
@@ -38,7 +40,9 @@ def _register_heif(path: str | Path) -> None:
     try:
         import pillow_heif
     except ImportError as error:
-        raise UsageError(f"The image {path} needs a Pillow plugin: `pip install pillow-heif`.") from error
+        raise UsageError(
+            f"The image {path} needs a Pillow plugin: `pip install pillow-heif`."
+        ) from error
     pillow_heif.register_heif_opener()
 
 
@@ -71,20 +75,33 @@ def read_mask(path: str | Path) -> Tensor:
     """Return booleans, (1, H, W). Foreground is whatever is not black, not transparent and not palette index 0."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.has_transparency_data and not image.mode.startswith("I"):  # 16 bits would be clipped
+        if image.has_transparency_data and not image.mode.startswith(
+            "I"
+        ):  # 16 bits would be clipped
             with_alpha = image.convert("RGBA")
-            image = image if image.mode == "P" and with_alpha.getchannel("A").getextrema()[0] else with_alpha
+            image = (
+                image
+                if image.mode == "P" and with_alpha.getchannel("A").getextrema()[0]
+                else with_alpha
+            )
         values = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "CMYK" else image))
         if image.mode == "RGBA":
             visible = values[..., -1:] > 0
             values = values[..., :-1] * visible
-            values = values if values.any() or visible.all() else visible  # a black shape on a transparent ground
+            values = (
+                values if values.any() or visible.all() else visible
+            )  # a black shape on a transparent ground
         if image.mode == "P":
             values = _palette_foreground(image, path)[..., None]
-        threshold = values.max() / 2 if stored.format == "JPEG" else 0  # compression leaves noise around the edges
+        threshold = (
+            values.max() / 2 if stored.format == "JPEG" else 0
+        )  # compression leaves noise around the edges
         mask = torch.from_numpy(values.max(2) > threshold)[None]
     if not mask.any():
-        warnings.warn(f"The mask {path} marks nothing, so its focused image is blank. Paint the object.", stacklevel=1)
+        warnings.warn(
+            f"The mask {path} marks nothing, so its focused image is blank. Paint the object.",
+            stacklevel=1,
+        )
     return mask
 
 
@@ -116,9 +133,15 @@ def loses_much_to_crop(sides: Sequence[int]) -> bool:
     return max(sides) > _LONGEST_TO_CROP * min(sides)
 
 
-def to_square(planes: Tensor, size: int, resize: str = "crop", *, augment: bool = False, flip: bool = False) -> Tensor:
+def to_square(
+    planes: Tensor, size: int, resize: str = "crop", *, augment: bool = False, flip: bool = False
+) -> Tensor:
     """Return (C, size, size) in [0, 1]. ``augment`` zooms and shifts at random. All planes move together."""
-    square = _cropped(planes, size, augment) if resize == "crop" else _whole(planes, size, resize, augment)
+    square = (
+        _cropped(planes, size, augment)
+        if resize == "crop"
+        else _whole(planes, size, resize, augment)
+    )
     return (square.flip(-1) if augment and flip and torch.rand(()) < 0.5 else square) / 255
 
 
@@ -136,7 +159,14 @@ def _cropped(planes: Tensor, size: int, augment: bool) -> Tensor:
 def _whole(planes: Tensor, size: int, resize: str, augment: bool) -> Tensor:
     """Scale the whole image onto a black square. Augmentation only shrinks it, so that nothing is ever cut off."""
     longer = size * (float(torch.empty(()).uniform_(0.85, 1)) if augment else 1)
-    shares = [side / max(planes.shape[-2:]) if resize == "pad" else 1 for side in planes.shape[-2:]]
+    shares = [
+        side / max(planes.shape[-2:]) if resize == "pad" else 1 for side in planes.shape[-2:]
+    ]
     height, width = (max(1, round(longer * share)) for share in shares)
-    top, left = (int(torch.randint(room + 1, ())) if augment else room // 2 for room in (size - height, size - width))
-    return F.pad(F.resize(planes, [height, width]), [left, top, size - width - left, size - height - top])
+    top, left = (
+        int(torch.randint(room + 1, ())) if augment else room // 2
+        for room in (size - height, size - width)
+    )
+    return F.pad(
+        F.resize(planes, [height, width]), [left, top, size - width - left, size - height - top]
+    )

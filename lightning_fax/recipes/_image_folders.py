@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_set import Entry
 from lightning_fax.recipes._listing import (
@@ -48,15 +48,24 @@ class ImageFolders(ImageData):
     """
 
     def __init__(
-        self, train: str | None = None, *, val: str | None = None, test: str | None = None, **options: Any
+        self,
+        train: str | None = None,
+        *,
+        val: str | None = None,
+        test: str | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self.folders = {"train": train, "val": val, "test": test}
 
     def setup(self, stage: str) -> None:
         train = self.folders["train"]
-        if stage == "fit" or (self.class_names is None and train is not None and Path(train).expanduser().exists()):
-            self.class_names = self._stored_or(_classes(self._folder("train"), self._listed("train")))
+        if stage == "fit" or (
+            self.class_names is None and train is not None and Path(train).expanduser().exists()
+        ):
+            self.class_names = self._stored_or(
+                _classes(self._folder("train"), self._listed("train"))
+            )
 
     def _is_given(self, split: str) -> bool:
         return self.folders[split] is not None
@@ -73,28 +82,39 @@ class ImageFolders(ImageData):
                 f"{root} has no images in class subfolders. Put each image in a folder named for its class."
             )
         if loose := [
-            name for name in os.listdir(root) if is_visible(name) and is_image_file(name) and (root / name).is_file()
+            name
+            for name in os.listdir(root)
+            if is_visible(name) and is_image_file(name) and (root / name).is_file()
         ]:
             warnings.warn(
-                f"{len(loose):,} images in {root} are in no class's subfolder, and are left out.", stacklevel=1
+                f"{len(loose):,} images in {root} are in no class's subfolder, and are left out.",
+                stacklevel=1,
             )
         return sorted(entries, key=lambda entry: (entry.label, entry.name.rpartition("/")))
 
     def _folder(self, split: str) -> Path:
         if (path := self.folders[split]) is None:
-            raise UsageError(f"ImageFolders needs `{split}`, a folder with one subfolder of images for each class.")
+            raise UsageError(
+                f"ImageFolders needs `{split}`, a folder with one subfolder of images for each class."
+            )
         return existing_folder(path)
 
 
 def _classes(root: Path, entries: list[Entry]) -> list[str]:
     labels = sorted({entry.label for entry in entries})
-    if len(labels) < 2 or _are_splits(labels, {entry.label for entry in entries if entry.name.count("/") == 1}):
+    if len(labels) < 2 or _are_splits(
+        labels, {entry.label for entry in entries if entry.name.count("/") == 1}
+    ):
         raise UsageError(
             f"{root} must hold a subfolder of images for each of two or more classes, but holds {labels}. "
             "Point `train` at the folder that has the classes directly inside it."
         )
     _check_lone_splits(root, labels, entries)
-    if empty := [p.name for p in root.iterdir() if p.is_dir() and is_visible(p.name) and clean(p.name) not in labels]:
+    if empty := [
+        p.name
+        for p in root.iterdir()
+        if p.is_dir() and is_visible(p.name) and clean(p.name) not in labels
+    ]:
         warnings.warn(
             f"These folders in {root} hold no images, so they are not taken as classes unless a checkpoint lists "
             f"them: {sorted(empty)}.",
@@ -103,7 +123,9 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
     classes: dict[str, str] = {}
     for label in labels:
         seen = as_seen(label)
-        first = classes.setdefault(seen.casefold() if len(seen) > 1 else seen, label)  # "A" and "a" are two letters
+        first = classes.setdefault(
+            seen.casefold() if len(seen) > 1 else seen, label
+        )  # "A" and "a" are two letters
         if as_seen(first) != seen:
             raise UsageError(
                 f"The folders {first!r} and {label!r} in {root} differ in letter case only. Merge them if they are "
@@ -126,7 +148,10 @@ def _check_lone_splits(root: Path, labels: list[str], entries: list[Entry]) -> N
                     f"has the classes directly inside it. If {label!r} is a class, put one image directly in it."
                 )
         if is_split:
-            warnings.warn(f"{root / label} is taken for a class. If it is a split, move it out.", stacklevel=1)
+            warnings.warn(
+                f"{root / label} is taken for a class. If it is a split, move it out.",
+                stacklevel=1,
+            )
 
 
 def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:
@@ -137,6 +162,10 @@ def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:
     words = [
         word
         for label in labels
-        for word in ([label.casefold()] if label in with_own_images else re.findall("[a-z]+", label.casefold()))
+        for word in (
+            [label.casefold()]
+            if label in with_own_images
+            else re.findall("[a-z]+", label.casefold())
+        )
     ]
     return len({SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) > 1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from lightning_fax._core.checks import UsageError, count
+from lightning_fax._util.checks import UsageError, count
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -35,13 +35,22 @@ class ImageNetwork(nn.Module):
     _usual_size = 224
 
     def __init__(
-        self, architecture: str, num_classes: int, *, pretrained: bool = False, covariate_size: int = 0
+        self,
+        architecture: str,
+        num_classes: int,
+        *,
+        pretrained: bool = False,
+        covariate_size: int = 0,
     ) -> None:
         super().__init__()
         library, _, name = architecture.strip().rpartition("/")
-        self.backbone, width, statistics = (_timm if library.lower() == "timm" else _torchvision)(name, pretrained)
+        self.backbone, width, statistics = (_timm if library.lower() == "timm" else _torchvision)(
+            name, pretrained
+        )
         self.head = nn.Linear(width + covariate_size, count("num_classes", num_classes))
-        self._usual_size = statistics.get("input_size", [getattr(self.backbone, "image_size", 224)])[-1]
+        self._usual_size = statistics.get(
+            "input_size", [getattr(self.backbone, "image_size", 224)]
+        )[-1]
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(statistics[key]).view(3, 1, 1))
 
@@ -50,7 +59,9 @@ class ImageNetwork(nn.Module):
         try:
             return self.backbone(normalised)
         except (AssertionError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or not self._works_at_its_usual_size(normalised):
+            if isinstance(error, torch.OutOfMemoryError) or not self._works_at_its_usual_size(
+                normalised
+            ):
                 raise
             raise UsageError(
                 f"This network takes no images of {images.shape[-2]} by {images.shape[-1]} pixels. Set `image_size` to "
@@ -72,7 +83,10 @@ class ImageNetwork(nn.Module):
         return self.head(torch.cat([self.features(images), *covariates], dim=1))
 
     def __prepare_scriptable__(self) -> nn.Module:
-        own = type(self).forward is ImageNetwork.forward and type(self).features is ImageNetwork.features
+        own = (
+            type(self).forward is ImageNetwork.forward
+            and type(self).features is ImageNetwork.features
+        )
         return _Scriptable(self) if own else self
 
 
@@ -86,7 +100,9 @@ class _Scriptable(nn.Module):
 
     def forward(self, images: Tensor, covariate: Tensor | None = None) -> Tensor:
         features = self.backbone((images - self.mean) / self.std)
-        return self.head(features if covariate is None else torch.cat([features, covariate], dim=1))
+        return self.head(
+            features if covariate is None else torch.cat([features, covariate], dim=1)
+        )
 
 
 def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
@@ -95,9 +111,13 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
     if getattr(network, "aux_logits", False):
         network.aux_logits = False
         network.aux1 = network.aux2 = network.AuxLogits = None
-    linear = [(path, module) for path, module in network.named_modules() if isinstance(module, nn.Linear)]
+    linear = [
+        (path, module) for path, module in network.named_modules() if isinstance(module, nn.Linear)
+    ]
     if not linear:
-        raise UsageError(f"{name} does not end in a linear layer. Choose another architecture, such as resnet18.")
+        raise UsageError(
+            f"{name} does not end in a linear layer. Choose another architecture, such as resnet18."
+        )
     path, head = linear[-1]
     network.set_submodule(path, nn.Identity())
     return network, head.in_features, _IMAGENET
@@ -107,7 +127,9 @@ def _timm(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
     try:
         import timm
     except ImportError as error:
-        raise UsageError(f"The architecture timm/{name} needs timm: `pip install timm`.") from error
+        raise UsageError(
+            f"The architecture timm/{name} needs timm: `pip install timm`."
+        ) from error
     _check_name(name.partition(".")[0], timm.list_models(), "timm")
     if "." in name:
         _check_name(name, timm.list_pretrained(), "timm")
@@ -118,4 +140,6 @@ def _timm(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
 def _check_name(name: str, known: list[str], library: str) -> None:
     if name not in known:
         nearest = difflib.get_close_matches(name, known, n=5, cutoff=0)
-        raise UsageError(f"{library} has no classifier named {name!r}. The nearest names are {', '.join(nearest)}.")
+        raise UsageError(
+            f"{library} has no classifier named {name!r}. The nearest names are {', '.join(nearest)}."
+        )

@@ -8,14 +8,25 @@ from typing import Any
 
 import torch
 
-from lightning_fax._core.checks import UsageError
-from lightning_fax._core.multilabel import UNKNOWN
+from lightning_fax._data.multilabel import UNKNOWN
+from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._finder import Finder
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_set import Entry
-from lightning_fax.recipes._label_cells import empty_cell_flag, flag_of, listed_labels, warn_of_joined_labels
+from lightning_fax.recipes._label_cells import (
+    empty_cell_flag,
+    flag_of,
+    listed_labels,
+    warn_of_joined_labels,
+)
 from lightning_fax.recipes._label_table import is_missing, read_table, whole_number
-from lightning_fax.recipes._listing import SPLIT_NAMES, as_seen, existing_folder, folded, warn_of_look_alikes
+from lightning_fax.recipes._listing import (
+    SPLIT_NAMES,
+    as_seen,
+    existing_folder,
+    folded,
+    warn_of_look_alikes,
+)
 
 
 class ImageTable(ImageData):
@@ -80,13 +91,24 @@ class ImageTable(ImageData):
     ) -> None:
         super().__init__(**options)
         self.images, self.table, self.rename = images, table, rename
-        self.file_column, self.label_column, self.group_column = file_column, label_column, group_column
+        self.file_column, self.label_column, self.group_column = (
+            file_column,
+            label_column,
+            group_column,
+        )
         self.split_column, self.keep_together = split_column, keep_together
         if label_separator is not None and label_columns is not None:
-            raise UsageError("`label_separator` and `label_columns` both say where the labels are. Keep one.")
+            raise UsageError(
+                "`label_separator` and `label_columns` both say where the labels are. Keep one."
+            )
         if label_separator == "" or isinstance(label_columns, str) or label_columns == []:
-            raise UsageError('Give a `label_separator` such as ";", or a list of `label_columns` such as [cat, dog].')
-        self.label_separator, self.label_columns = label_separator, tuple(map(str, label_columns or ()))
+            raise UsageError(
+                'Give a `label_separator` such as ";", or a list of `label_columns` such as [cat, dog].'
+            )
+        self.label_separator, self.label_columns = (
+            label_separator,
+            tuple(map(str, label_columns or ())),
+        )
         self.multilabel = bool(label_separator or label_columns)
         self._entries: list[Entry] = []
 
@@ -95,9 +117,16 @@ class ImageTable(ImageData):
             self._entries = self._read_entries()
         if stage == "fit" or self.class_names is None:
             training = [entry for entry in self._entries if entry.split == "train"]
-            labels = [name for entry in training for name in ([entry.label] if entry.flags is None else entry.flags)]
+            labels = [
+                name
+                for entry in training
+                for name in ([entry.label] if entry.flags is None else entry.flags)
+            ]
             spellings = _spellings(labels)
-            found = [spellings[key] for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))]
+            found = [
+                spellings[key]
+                for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))
+            ]
             warn_of_look_alikes(found, "`rename` one")
             _warn_of_merged_letters(labels, spellings)
             if not self.multilabel:
@@ -114,7 +143,9 @@ class ImageTable(ImageData):
 
     def _listed(self, split: str) -> list[Entry]:
         if not self._is_given(split):
-            raise UsageError(f"The label table {self._paths()[1]} has no row whose split is {split}.")
+            raise UsageError(
+                f"The label table {self._paths()[1]} has no row whose split is {split}."
+            )
         return [entry for entry in self._entries if entry.split == split]
 
     def _targets(self, entries: list[Entry]) -> Any:
@@ -140,9 +171,17 @@ class ImageTable(ImageData):
         folder, table = self._paths()
         images, split_column = Finder(folder), self.split_column or "split"
         label_columns = self.label_columns or [self.label_column]
-        named = (self.file_column, *label_columns, self.group_column, self.split_column, self.keep_together)
+        named = (
+            self.file_column,
+            *label_columns,
+            self.group_column,
+            self.split_column,
+            self.keep_together,
+        )
         may_be_empty = [self.group_column, *(label_columns if self.multilabel else ())]
-        rows = read_table(table, [name for name in (*named, *columns) if name], [split_column], may_be_empty)
+        rows = read_table(
+            table, [name for name in (*named, *columns) if name], [split_column], may_be_empty
+        )
         names = self._new_names(label for row in rows.values() for label in self._labels_in(row))
         empty = empty_cell_flag(rows.values(), self.label_columns, str(table))
         found: dict[Path, tuple[Entry, dict[str, str], str]] = {}
@@ -156,7 +195,9 @@ class ImageTable(ImageData):
                     "labels, list them in one cell, and set `label_separator`."
                 )
             if (split := SPLIT_NAMES.get(folded(row.get(split_column, "train")))) is None:
-                raise UsageError(f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or test.")
+                raise UsageError(
+                    f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or test."
+                )
             flags = self._flags_in(row, names, empty, where)
             group = _group(row[self.group_column]) or "unknown" if self.group_column else None
             if self.keep_together and is_missing(cell := row[self.keep_together]):
@@ -165,7 +206,10 @@ class ImageTable(ImageData):
                     "value of its own if it is not known."
                 )
             unit = folded(_value(row[self.keep_together])) if self.keep_together else None
-            if unit is not None and (first := first_of_unit.setdefault(unit, (split, line)))[0] != split:
+            if (
+                unit is not None
+                and (first := first_of_unit.setdefault(unit, (split, line)))[0] != split
+            ):
                 raise UsageError(
                     f"{where}: `{self.keep_together}` {row[self.keep_together or '']} is in {split} here, and in "
                     f"{first[0]} on line {first[1]}. Give all its rows one split."
@@ -173,30 +217,49 @@ class ImageTable(ImageData):
             label, several = ("", flags) if self.multilabel else (next(iter(flags)), None)
             entry = Entry(name, image, None, label, split, group=group, unit=unit, flags=several)
             found[image] = entry, row, where
-        ordered = sorted(found.values(), key=lambda item: item[0].name.split("/"))  # whatever the order of the rows
+        ordered = sorted(
+            found.values(), key=lambda item: item[0].name.split("/")
+        )  # whatever the order of the rows
         groups = _spellings(entry.group for entry, _, _ in ordered if entry.group)
-        return [(replace(e, group=e.group and groups[folded(e.group)]), row, where) for e, row, where in ordered]
+        return [
+            (replace(e, group=e.group and groups[folded(e.group)]), row, where)
+            for e, row, where in ordered
+        ]
 
     def _labels_in(self, row: dict[str, str]) -> Sequence[str]:
         if self.label_separator:
             return listed_labels(row[self.label_column], self.label_separator)
         return self.label_columns or [row[self.label_column]]
 
-    def _flags_in(self, row: dict[str, str], names: dict[str, str], empty: int, where: str) -> dict[str, int]:
+    def _flags_in(
+        self, row: dict[str, str], names: dict[str, str], empty: int, where: str
+    ) -> dict[str, int]:
         """Return what a row says of each label that it names. Of labels that get one name, "yes" wins, then unknown."""
         flags: dict[str, int] = {}
         for given in self._labels_in(row):
-            if is_missing(label := _value(given)) and folded(label) not in names and not self.label_columns:
-                raise UsageError(f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it.")
+            if (
+                is_missing(label := _value(given))
+                and folded(label) not in names
+                and not self.label_columns
+            ):
+                raise UsageError(
+                    f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it."
+                )
             flag = flag_of(row[given], where) if self.label_columns else 1
             if (name := names.get(folded(label), label)) or not self.multilabel:
-                flags[name] = max(empty if flag is None else flag, flags.get(name, 0), key=[0, UNKNOWN, 1].index)
+                flags[name] = max(
+                    empty if flag is None else flag, flags.get(name, 0), key=[0, UNKNOWN, 1].index
+                )
         return flags
 
     def _new_names(self, labels: Iterable[str]) -> dict[str, str]:
-        names = {folded(_value(str(old))): as_seen(new) for old, new in (self.rename or {}).items()}
+        names = {
+            folded(_value(str(old))): as_seen(new) for old, new in (self.rename or {}).items()
+        }
         present = {folded(_value(label)) for label in labels}
-        if (unused := names.keys() - present) and present - names.keys():  # a table may just lack a class
+        if (
+            unused := names.keys() - present
+        ) and present - names.keys():  # a table may just lack a class
             raise UsageError(
                 f"`rename` has {sorted(unused)}, which no row has as its `{self.label_column}`. "
                 f"The labels that it leaves out are {sorted(present - names.keys())[:20]}."
@@ -205,7 +268,9 @@ class ImageTable(ImageData):
 
 
 def _warn_of_merged_letters(labels: list[str], spellings: dict[str, str]) -> None:
-    if merged := sorted({label for label in labels if len(label) == 1 and label != spellings[folded(label)]}):
+    if merged := sorted(
+        {label for label in labels if len(label) == 1 and label != spellings[folded(label)]}
+    ):
         warnings.warn(
             f"The labels {merged[0]!r} and {spellings[folded(merged[0])]!r} are one class. If they are two letters, "
             "give them longer names in the table.",
@@ -214,7 +279,9 @@ def _warn_of_merged_letters(labels: list[str], spellings: dict[str, str]) -> Non
 
 
 def _group(cell: str) -> str:
-    return "unknown" if is_missing(cell) and cell != "NA" else _value(cell)  # NA may be North America
+    return (
+        "unknown" if is_missing(cell) and cell != "NA" else _value(cell)
+    )  # NA may be North America
 
 
 def _value(cell: str) -> str:

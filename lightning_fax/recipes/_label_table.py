@@ -7,13 +7,26 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._listing import clean, folded
 
 _SEPARATORS = ",;\t|"
 _FORMULA_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-_MISSING = ("", "NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "null", "\\N")  # as R, numpy, pandas and SQL write it
-_WHOLE = re.compile(r"\+?(\d+)(?:[.,](?!000$)0+)?")  # 3 or 3.0, but not 3.000, which may be three thousand
+_MISSING = (
+    "",
+    "NA",
+    "N/A",
+    "n/a",
+    "<NA>",
+    "nan",
+    "NaN",
+    "NULL",
+    "null",
+    "\\N",
+)  # as R, numpy, pandas and SQL write it
+_WHOLE = re.compile(
+    r"\+?(\d+)(?:[.,](?!000$)0+)?"
+)  # 3 or 3.0, but not 3.000, which may be three thousand
 _EXPONENT = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d\d")
 
 
@@ -30,7 +43,10 @@ def whole_number(cell: str) -> str | None:
 
 
 def read_table(
-    path: Path, required: Sequence[str], optional: Sequence[str] = (), may_be_empty: Sequence[str | None] = ()
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    may_be_empty: Sequence[str | None] = (),
 ) -> dict[int, dict[str, str]]:
     """Return the cells of the named columns, by line number.
 
@@ -43,7 +59,10 @@ def read_table(
         raise UsageError(f"Cannot read the label table {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    broken, filled = "", [name for name in required if name not in may_be_empty or required.count(name) > 1]
+    broken, filled = (
+        "",
+        [name for name in required if name not in may_be_empty or required.count(name) > 1],
+    )
     for separator in _SEPARATORS:
         lines = io.StringIO(text)
         reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
@@ -53,13 +72,19 @@ def read_table(
                 if all(_column(name) in header for name in required):
                     names = [name for name in (*required, *optional) if _column(name) in header]
                     if any(header.count(_column(name)) > 1 for name in names):
-                        raise UsageError(f"{path}, line {line}: a column's name appears twice. Rename one.")
-                    return _records(path, _rows(path, lines, separator, reader.line_num), header, names, filled)
+                        raise UsageError(
+                            f"{path}, line {line}: a column's name appears twice. Rename one."
+                        )
+                    return _records(
+                        path, _rows(path, lines, separator, reader.line_num), header, names, filled
+                    )
                 line = reader.line_num + 1
         except csv.Error:  # a cell that never ends
             broken = f" A quote on line {line} does not close."
     first = text.strip().partition("\n")[0][:200]
-    raise UsageError(f"{path} has no header row with the columns {list(required)}. It starts {first!r}.{broken}")
+    raise UsageError(
+        f"{path} has no header row with the columns {list(required)}. It starts {first!r}.{broken}"
+    )
 
 
 def _column(name: str) -> str:
@@ -73,12 +98,18 @@ def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> dict[
         for cells in reader:
             rows[line], line = [clean(cell) for cell in cells], above + reader.line_num + 1
     except csv.Error as error:
-        raise UsageError(f"{path}, line {line}: a quote does not close at its cell's end. Correct it.") from error
+        raise UsageError(
+            f"{path}, line {line}: a quote does not close at its cell's end. Correct it."
+        ) from error
     return rows
 
 
 def _records(
-    path: Path, rows: dict[int, list[str]], header: list[str], names: list[str], required: Sequence[str]
+    path: Path,
+    rows: dict[int, list[str]],
+    header: list[str],
+    names: list[str],
+    required: Sequence[str],
 ) -> dict[int, dict[str, str]]:
     records = {}
     for line, cells in rows.items():
@@ -91,9 +122,15 @@ def _records(
         by_column = dict(zip(header, cells, strict=False))
         records[line] = {name: by_column.get(_column(name), "") for name in names}
         if empty := [name for name in required if not records[line][name]]:
-            raise UsageError(f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row.")
-        if error := next((cell for cell in records[line].values() if _FORMULA_ERROR.fullmatch(cell)), None):
-            raise UsageError(f"{path}, line {line}: {error} is a spreadsheet's error. Correct it, or remove the row.")
+            raise UsageError(
+                f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row."
+            )
+        if error := next(
+            (cell for cell in records[line].values() if _FORMULA_ERROR.fullmatch(cell)), None
+        ):
+            raise UsageError(
+                f"{path}, line {line}: {error} is a spreadsheet's error. Correct it, or remove the row."
+            )
     if not records:
         raise UsageError(f"{path} has no rows below its header.")
     return records

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -27,7 +27,9 @@ _JUNK = (
 def existing_folder(path: str | Path) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        raise UsageError(f"There is no folder {str(path)!r}. Give its path, from the working directory or in full.")
+        raise UsageError(
+            f"There is no folder {str(path)!r}. Give its path, from the working directory or in full."
+        )
     return folder
 
 
@@ -35,7 +37,9 @@ def _refuse(folder: str, error: OSError) -> None:
     raise UsageError(f"Cannot open the folder {error.filename}: {error.strerror}.") from error
 
 
-def images_under(root: Path, unreadable: Callable[[str, OSError], None] = _refuse) -> Iterator[str]:
+def images_under(
+    root: Path, unreadable: Callable[[str, OSError], None] = _refuse
+) -> Iterator[str]:
     """Yield each image's path below ``root``, written with "/". Links are followed, but not in a circle."""
 
     def walk(prefix: str, above: frozenset[str]) -> Iterator[str]:
@@ -63,8 +67,13 @@ def warn_of_look_alikes(names: list[str], way_out: str) -> None:
     first: dict[str, str] = {}
     for name in names:
         plain = re.sub(r"(?<![\d.,])0+(?=\d)", "", name.rstrip(".,;").replace("_", " "))
-        if (other := first.setdefault(folded(plain) if len(plain) > 1 else plain, name)) != name:  # "A" is not "a"
-            warnings.warn(f"{other!r} and {name!r} are two classes. If they are one, {way_out}.", stacklevel=1)
+        if (
+            other := first.setdefault(folded(plain) if len(plain) > 1 else plain, name)
+        ) != name:  # "A" is not "a"
+            warnings.warn(
+                f"{other!r} and {name!r} are two classes. If they are one, {way_out}.",
+                stacklevel=1,
+            )
 
 
 def is_image_file(name: str) -> bool:

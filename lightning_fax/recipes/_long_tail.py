@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from lightning_fax._core import draws
-from lightning_fax._core.checks import UsageError, count, number
-from lightning_fax._core.logits import labels_of
-from lightning_fax._extract.labels import exposed_labels
+from lightning_fax._data.labels import exposed_labels
+from lightning_fax._data.logits import labels_of
+from lightning_fax._util import draws
+from lightning_fax._util.checks import UsageError, count, number
 
 
 def long_tailed(
@@ -45,21 +45,32 @@ def long_tailed(
     samples: Any = dataset
     found = exposed_labels(dataset, 1) if labels is None else labels_of(labels)
     if found is None:
-        found = labels_of(torch.stack([torch.as_tensor(samples[index][1]) for index in range(len(samples))]))
-    sizes = tail_sizes(int((found == 0).sum()) if largest is None else largest, imbalance, int(found.max()) + 1)
+        found = labels_of(
+            torch.stack([torch.as_tensor(samples[index][1]) for index in range(len(samples))])
+        )
+    sizes = tail_sizes(
+        int((found == 0).sum()) if largest is None else largest, imbalance, int(found.max()) + 1
+    )
     (kept,) = split_by_class(found, [sizes], seed)
     return Subset(dataset, kept.tolist())
 
 
 def tail_sizes(largest: int, imbalance: float, num_classes: int) -> list[int]:
     largest, imbalance = count("largest", largest), number("imbalance", imbalance, 1)
-    sizes = [math.floor(largest * imbalance ** (-k / max(num_classes - 1, 1)) + 1e-9) for k in range(num_classes)]
+    sizes = [
+        math.floor(largest * imbalance ** (-k / max(num_classes - 1, 1)) + 1e-9)
+        for k in range(num_classes)
+    ]
     if sizes[-1] == 0:
-        raise UsageError(f"An imbalance of {imbalance:g} from {largest} samples leaves the last class none. Lower it.")
+        raise UsageError(
+            f"An imbalance of {imbalance:g} from {largest} samples leaves the last class none. Lower it."
+        )
     return sizes
 
 
-def split_by_class(labels: Tensor, parts: Sequence[Sequence[int]], seed: int | None) -> list[Tensor]:
+def split_by_class(
+    labels: Tensor, parts: Sequence[Sequence[int]], seed: int | None
+) -> list[Tensor]:
     """Return disjoint indices, with ``parts[p][k]`` samples of class k in part p. With no seed, the first ones."""
     order = torch.arange(len(labels))
     if seed is not None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_fax._core.checks import UsageError, count
+from lightning_fax._util.checks import UsageError, count
 from lightning_fax.recipes._finder import Finder
 from lightning_fax.recipes._image_files import upright_size
 from lightning_fax.recipes._image_set import Entry, ImageSet
@@ -64,7 +64,12 @@ class MaskedImages(ImageTable):
     ) -> None:
         super().__init__("images", table, **options)
         self.mask_suffix = mask_suffix
-        self.root, self.covariate, self.backgrounds, self.masks = root, covariate, backgrounds, masks
+        self.root, self.covariate, self.backgrounds, self.masks = (
+            root,
+            covariate,
+            backgrounds,
+            masks,
+        )
         self.covariate_size = count("covariate_size", covariate_size) if covariate else 0
 
     def _paths(self) -> tuple[Path, Path]:
@@ -78,28 +83,40 @@ class MaskedImages(ImageTable):
             if not (photos := [folder / name for name in images_under(folder)]):
                 raise UsageError(f"`backgrounds` ({self.backgrounds}) holds no images.")
         images = super()._images(split, augment)
-        if any(entry.mask is None for entry in images.entries):  # a batch cannot mix samples with and without
+        if any(
+            entry.mask is None for entry in images.entries
+        ):  # a batch cannot mix samples with and without
             images.entries = [replace(entry, mask=None) for entry in images.entries]
         return replace(images, photos=photos, covariate_size=self.covariate_size, masks=self.masks)
 
     def _read_entries(self) -> list[Entry]:
         rows = self._read_rows(*[self.covariate] if self.covariate else [])
         folder = existing_folder(self.root) / "masks"
-        needed = [entry.split != "test" and bool(self.masks or self.backgrounds) for entry, _, _ in rows]
+        needed = [
+            entry.split != "test" and bool(self.masks or self.backgrounds) for entry, _, _ in rows
+        ]
         masks = Finder(folder) if any(needed) or (self.masks and folder.is_dir()) else None
         return [
-            replace(entry, mask=self._mask_of(entry, masks, need, where), covariate=self._covariate_of(row, where))
+            replace(
+                entry,
+                mask=self._mask_of(entry, masks, need, where),
+                covariate=self._covariate_of(row, where),
+            )
             for (entry, row, where), need in zip(rows, needed, strict=True)
         ]
 
-    def _mask_of(self, entry: Entry, masks: Finder | None, needed: bool, where: str) -> Path | None:
+    def _mask_of(
+        self, entry: Entry, masks: Finder | None, needed: bool, where: str
+    ) -> Path | None:
         stem, _, extension = entry.name.rpartition(".")
         name = f"{stem}{self.mask_suffix}.{extension}"
         if masks is None or not (needed or masks.matches(name)):
             return None
         _, mask = masks.find(name, where, anywhere=False)
         if (size := upright_size(mask)) != (expected := upright_size(entry.image)):
-            raise UsageError(f"The mask {mask} is {size} pixels, but its image is {expected}. Make them the same size.")
+            raise UsageError(
+                f"The mask {mask} is {size} pixels, but its image is {expected}. Make them the same size."
+            )
         return mask
 
     def _covariate_of(self, row: dict[str, str], where: str) -> int | None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._core.checks import UsageError, count
+from lightning_fax._util.checks import UsageError, count
 
 
 class _Pooled(nn.Module):
@@ -86,8 +86,13 @@ class WideResNet(_Pooled):
 
     def __init__(self, num_classes: int = 10, *, depth: int = 28, widen: int = 2) -> None:
         widths = [width * count("widen", widen) for width in (16, 32, 64)]
-        blocks = [_PreActBlock(*shape) for shape in _stages(16, widths, _blocks_a_stage(depth, fixed=4, layers=6))]
-        super().__init__([_conv(3, 16), *blocks, nn.BatchNorm2d(widths[-1]), nn.ReLU()], widths[-1], num_classes)
+        blocks = [
+            _PreActBlock(*shape)
+            for shape in _stages(16, widths, _blocks_a_stage(depth, fixed=4, layers=6))
+        ]
+        super().__init__(
+            [_conv(3, 16), *blocks, nn.BatchNorm2d(widths[-1]), nn.ReLU()], widths[-1], num_classes
+        )
 
 
 class PyramidNet(_Pooled):
@@ -111,7 +116,10 @@ class PyramidNet(_Pooled):
 
     def __init__(self, num_classes: int = 10, *, depth: int = 200, widening: int = 240) -> None:
         per_stage = _blocks_a_stage(depth, fixed=2, layers=9)
-        widths = [16, *(4 * round(16 + widening * k / (3 * per_stage)) for k in range(1, 3 * per_stage + 1))]
+        widths = [
+            16,
+            *(4 * round(16 + widening * k / (3 * per_stage)) for k in range(1, 3 * per_stage + 1)),
+        ]
         blocks = [
             _PyramidBlock(inputs, outputs, stride=2 if k in (per_stage, 2 * per_stage) else 1)
             for k, (inputs, outputs) in enumerate(pairwise(widths))
@@ -141,9 +149,14 @@ class _PreActBlock(nn.Module):
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
         self.body = nn.Sequential(
-            _conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(), _conv(outputs, outputs)
+            _conv(inputs, outputs, stride),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            _conv(outputs, outputs),
         )
-        self.project = _conv(inputs, outputs, stride, size=1) if stride > 1 or inputs != outputs else None
+        self.project = (
+            _conv(inputs, outputs, stride, size=1) if stride > 1 or inputs != outputs else None
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.activate(x)
@@ -157,11 +170,18 @@ class _PyramidBlock(nn.Module):
         self.body = nn.Sequential(
             *(nn.BatchNorm2d(inputs), _conv(inputs, narrow, size=1)),
             *(nn.BatchNorm2d(narrow), nn.ReLU(), _conv(narrow, narrow, stride)),
-            *(nn.BatchNorm2d(narrow), nn.ReLU(), _conv(narrow, outputs, size=1), nn.BatchNorm2d(outputs)),
+            *(
+                nn.BatchNorm2d(narrow),
+                nn.ReLU(),
+                _conv(narrow, outputs, size=1),
+                nn.BatchNorm2d(outputs),
+            ),
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return _add_padded(self.body(x), x if self.stride == 1 else F.avg_pool2d(x, self.stride, ceil_mode=True))
+        return _add_padded(
+            self.body(x), x if self.stride == 1 else F.avg_pool2d(x, self.stride, ceil_mode=True)
+        )
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Conv2d:
@@ -175,10 +195,15 @@ def _add_padded(wide: Tensor, narrow: Tensor) -> Tensor:
 def _stages(stem: int, widths: list[int], blocks: int) -> list[tuple[int, int, int]]:
     """Return each block's input width, output width and stride. Every stage but the first halves the size."""
     outputs = [width for width in widths for _ in range(blocks)]
-    return [(a, b, 2 if k and k % blocks == 0 else 1) for k, (a, b) in enumerate(pairwise([stem, *outputs]))]
+    return [
+        (a, b, 2 if k and k % blocks == 0 else 1)
+        for k, (a, b) in enumerate(pairwise([stem, *outputs]))
+    ]
 
 
 def _blocks_a_stage(depth: int, fixed: int, layers: int) -> int:
     if depth <= fixed or (depth - fixed) % layers:
-        raise UsageError(f"`depth` must be {layers} * n + {fixed}, such as {3 * layers + fixed}, but is {depth}.")
+        raise UsageError(
+            f"`depth` must be {layers} * n + {fixed}, such as {3 * layers + fixed}, but is {depth}."
+        )
     return (depth - fixed) // layers

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._core.checks import count
+from lightning_fax._util.checks import count
 
 
 class SmallConvNet(nn.Module):
@@ -26,10 +26,15 @@ class SmallConvNet(nn.Module):
         torch.Size([2, 10])
     """
 
-    def __init__(self, channels: int = 3, num_classes: int = 10, *, width: int = 16, stride: int = 1) -> None:
+    def __init__(
+        self, channels: int = 3, num_classes: int = 10, *, width: int = 16, stride: int = 1
+    ) -> None:
         super().__init__()
         shapes = [(channels, width, stride), (width, 2 * width, 2), (2 * width, 2 * width, 1)]
-        blocks = [(nn.Conv2d(a, b, 3, step, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU()) for a, b, step in shapes]
+        blocks = [
+            (nn.Conv2d(a, b, 3, step, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU())
+            for a, b, step in shapes
+        ]
         self.features = nn.Sequential(*(layer for block in blocks for layer in block))
         self.pool = nn.AdaptiveAvgPool2d(2)
         self.fc = nn.Linear(8 * width, count("num_classes", num_classes))
@@ -58,7 +63,9 @@ class KimNet(nn.Module):
         super().__init__()
         self.stem = _NormalizedConv(3, 32, kernel_size=5)
         self.features = nn.Sequential(
-            nn.MaxPool2d(3, stride=2, padding=1),  # commutes with the ReLU, which then has a quarter of the work
+            nn.MaxPool2d(
+                3, stride=2, padding=1
+            ),  # commutes with the ReLU, which then has a quarter of the work
             nn.ReLU(inplace=True),
             nn.Conv2d(32, 32, 3, padding=1),
             nn.ReLU(inplace=True),
@@ -90,6 +97,8 @@ class _NormalizedConv(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         planes = torch.cat([self.norm(images.contiguous()), torch.ones_like(images[:, :1])], dim=1)
         weight = self.conv.weight
-        kernel = torch.cat([weight * self.scale, (weight * self.shift).sum(1, keepdim=True)], dim=1)
+        kernel = torch.cat(
+            [weight * self.scale, (weight * self.shift).sum(1, keepdim=True)], dim=1
+        )
         planes = planes.contiguous(memory_format=torch.channels_last)
         return F.conv2d(planes, kernel, self.conv.bias, padding=self.conv.padding)

@@ -4,25 +4,35 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 
-from lightning_fax._core.tables import join_truncated
+from lightning_fax._util.text import join_truncated
 from lightning_fax.recipes._fingerprints import as_fraction
 
 
-def stable_split(identities: Mapping[str, str], shares: Mapping[str, float], seed: int) -> dict[str, str]:
+def stable_split(
+    identities: Mapping[str, str], shares: Mapping[str, float], seed: int
+) -> dict[str, str]:
     """Return the split of each unit, from a hash of what identifies it: its patient, or its file's bytes.
 
     The test data takes the lowest hashes and the validation data the highest, so neither moves with the other's share.
     """
     places = {unit: as_fraction(f"{seed}:{identity}") for unit, identity in identities.items()}
     return {
-        unit: "test" if place < shares["test"] else "val" if place >= 1 - shares["val"] else "train"
+        unit: "test"
+        if place < shares["test"]
+        else "val"
+        if place >= 1 - shares["val"]
+        else "train"
         for unit, place in places.items()
     }
 
 
-def fill_empty_splits(splits: dict[str, str], classes: Mapping[str, str], shares: Mapping[str, float]) -> None:
+def fill_empty_splits(
+    splits: dict[str, str], classes: Mapping[str, str], shares: Mapping[str, float]
+) -> None:
     """Move a unit into each split that a small class has missed by chance, if the class has one to spare."""
-    members: dict[str, dict[str, list[str]]] = defaultdict(lambda: {"train": [], "val": [], "test": []})
+    members: dict[str, dict[str, list[str]]] = defaultdict(
+        lambda: {"train": [], "val": [], "test": []}
+    )
     for unit, split in splits.items():
         members[classes[unit]][split].append(unit)
     small = []

@@ -50,16 +50,26 @@ def command(name, data, *options, **sections):
     return run(name, "--config=run.yaml", "--ckpt_path=net.ckpt", *options)
 
 
-@pytest.mark.parametrize(("split", "samples"), [("test", blobs([40] * 3, 2)), ("val", blobs(VAL_COUNTS, 1))])
+@pytest.mark.parametrize(
+    ("split", "samples"), [("test", blobs([40] * 3, 2)), ("val", blobs(VAL_COUNTS, 1))]
+)
 def test_the_tail_is_found_in_data_that_shows_no_labels(split, samples, capsys):
-    assert command("report", OneSplitAtATime, "--objective=min_head_tail_recall", f"--split={split}") == 0
+    assert (
+        command("report", OneSplitAtATime, "--objective=min_head_tail_recall", f"--split={split}")
+        == 0
+    )
     counts = confusion_of(Net(), samples)
     recall = counts.diagonal() / counts.sum(1)
     assert f"{min(recall[:2].mean(), recall[2]):.4f}" in capsys.readouterr().out
 
 
 def test_compare_writes_its_page_for_such_data():
-    assert command("compare", OneSplitAtATime, "--objective=min_head_tail_recall", "--methods=offsets") == 0
+    assert (
+        command(
+            "compare", OneSplitAtATime, "--objective=min_head_tail_recall", "--methods=offsets"
+        )
+        == 0
+    )
     assert "offsets" in Path("report.html").read_text("utf-8")
 
 

@@ -12,10 +12,10 @@ from torch.utils.data import TensorDataset
 
 from lightning_fax import Audit
 from tests import letter_tokenizers
+from tests.audit.test_audit import sentences
 from tests.commands.running import run, write_config
 from tests.render.reading import Read
 from tests.support import Data
-from tests.workflows.test_audit import sentences
 
 
 class Posts(Data):
@@ -25,7 +25,9 @@ class Posts(Data):
         torch.manual_seed(0)
         texts, labels = zip(*sentences(200, ("", "zebra")), strict=True)
         texts = [*texts[:100], "a zebra in a hat", *texts[101:]]
-        ids = letter_tokenizers.word_pieces()(texts, padding=True, return_tensors="pt")["input_ids"]
+        ids = letter_tokenizers.word_pieces()(texts, padding=True, return_tensors="pt")[
+            "input_ids"
+        ]
         super().__init__(*map(TensorDataset, ids.chunk(2), torch.tensor(labels).chunk(2)), 50)
 
 
@@ -33,13 +35,17 @@ class FindsZ(LightningModule):
     def __init__(self):
         super().__init__()
         self.head = nn.Linear(1, 2)
-        self.head.load_state_dict({"weight": torch.tensor([[0.0], [4.0]]), "bias": torch.tensor([2.0, 0.0])})
+        self.head.load_state_dict(
+            {"weight": torch.tensor([[0.0], [4.0]]), "bias": torch.tensor([2.0, 0.0])}
+        )
 
     def forward(self, ids):
         return self.head((ids == 30).any(1, keepdim=True).float())
 
     def training_step(self, batch):
-        Path("agreement").write_text(str(float((self(batch[0]).argmax(1) == batch[1]).float().mean())))
+        Path("agreement").write_text(
+            str(float((self(batch[0]).argmax(1) == batch[1]).float().mean()))
+        )
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
@@ -57,12 +63,21 @@ def command(name, *options):
 def test_the_printed_focus_goes_straight_into_a_fit(capsys):
     assert command("audit", "--tokenizer", "letters", "--max_rows", 2500) == 0
     printed, page = capsys.readouterr().out, Read("audit.html")
-    assert 'relies on the word "zebra"' in printed and "FaXDataModule" not in printed + page.text["findings"]
+    assert (
+        'relies on the word "zebra"' in printed
+        and "FaXDataModule" not in printed + page.text["findings"]
+    )
     section = re.search(r"^fax:\n(?: .*\n)+", printed, re.MULTILINE)[0]
-    assert yaml.safe_load(section)["fax"]["focus"]["init_args"]["focus"]["init_args"]["words"] == ["zebra"]
+    assert yaml.safe_load(section)["fax"]["focus"]["init_args"]["focus"]["init_args"]["words"] == [
+        "zebra"
+    ]
     assert section in page.text["findings"] and "zebra" in page.text["parts"]
     assert Audit.from_dict(json.loads(Path("audit-findings.json").read_text())).parts[0].suspect
-    assert Path("audit-labels.csv").read_text("utf-8-sig").startswith("split,index,file,given,suggested")
+    assert (
+        Path("audit-labels.csv")
+        .read_text("utf-8-sig")
+        .startswith("split,index,file,given,suggested")
+    )
     Path("fax.yaml").write_text(section)
     assert run("fit", "--config", "run.yaml", "--config", "fax.yaml") == 0
     assert float(Path("agreement").read_text()) < 0.75
@@ -70,10 +85,27 @@ def test_the_printed_focus_goes_straight_into_a_fit(capsys):
 
 def test_own_parts_and_a_page_without_the_data():
     own = "{the start: {class_path: Hide, init_args: {columns: [0, 1, 2]}}}"
-    assert command("audit", "--parts", own, "--max_rows", 2500, "--thumbnails", "false", "--out", "a/b.html") == 0
+    assert (
+        command(
+            "audit",
+            "--parts",
+            own,
+            "--max_rows",
+            2500,
+            "--thumbnails",
+            "false",
+            "--out",
+            "a/b.html",
+        )
+        == 0
+    )
     page = Read("a/b.html")
     assert "the start" in page.text["parts"] and "blockquote" not in dict(page.elements)
-    assert sorted(file.name for file in Path("a").iterdir()) == ["b-findings.json", "b-labels.csv", "b.html"]
+    assert sorted(file.name for file in Path("a").iterdir()) == [
+        "b-findings.json",
+        "b-labels.csv",
+        "b.html",
+    ]
 
 
 def test_the_report_shows_its_worst_mistakes_as_texts():
@@ -85,7 +117,10 @@ def test_the_report_shows_its_worst_mistakes_as_texts():
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [(["--out", "audit.csv"], "must end in .html"), (["--tokenizer", "./no/such/folder"], "could not be loaded")],
+    [
+        (["--out", "audit.csv"], "must end in .html"),
+        (["--tokenizer", "./no/such/folder"], "could not be loaded"),
+    ],
 )
 def test_a_mistake_gets_one_line(options, cause):
     message = command("audit", *options)

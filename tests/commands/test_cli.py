@@ -37,7 +37,10 @@ def squared(progress):
 def fit(text, cli=FaXCLI, *arguments):
     Path("run.yaml").write_text(text, encoding="utf-8")
     return cli(
-        Net, Blobs, args=["fit", "--config", "run.yaml", *arguments], trainer_defaults={**QUIET, "callbacks": [Seen()]}
+        Net,
+        Blobs,
+        args=["fit", "--config", "run.yaml", *arguments],
+        trainer_defaults={**QUIET, "callbacks": [Seen()]},
     )
 
 
@@ -61,7 +64,9 @@ def test_a_project_keeps_its_links_and_its_saved_config_reruns():
         def add_arguments_to_parser(self, parser):
             parser.link_arguments("data.classes", "model.classes")
 
-    first = fit("seed_everything: 1\ndata: {classes: 4}\nfax: {focus: torch.neg, duration: 2}", Linked)
+    first = fit(
+        "seed_everything: 1\ndata: {classes: 4}\nfax: {focus: torch.neg, duration: 2}", Linked
+    )
     assert (first.model.head.out_features, callback(first, "AlphaScheduler").alpha) == (4, 0.5)
     again = fit(Path("lightning_logs/version_0/config.yaml").read_text(), Linked)
     assert torch.equal(again.model.head.weight, first.model.head.weight)
@@ -71,7 +76,10 @@ def test_a_project_keeps_its_links_and_its_saved_config_reruns():
     ("text", "alpha"),
     [
         ("schedule: {class_path: Constant, init_args: {value: 0.3}}", 0.3),
-        ("schedule: {class_path: lightning_fax.schedules.PiecewiseLinear, init_args: {points: [[0.5, 0.1]]}}", 0.1),
+        (
+            "schedule: {class_path: lightning_fax.schedules.PiecewiseLinear, init_args: {points: [[0.5, 0.1]]}}",
+            0.1,
+        ),
         ("schedule: tests.commands.test_cli.squared", 0.25),
         ("interval: Step, duration: 38", 0.5),
     ],
@@ -82,7 +90,9 @@ def test_schedules_from_yaml(text, alpha):
     assert callback(cli, "AlphaScheduler").alpha == alpha
 
 
-@pytest.mark.parametrize("name", ["Grayscale", "RandomColor", "torchvision.transforms.v2.RandomInvert"])
+@pytest.mark.parametrize(
+    "name", ["Grayscale", "RandomColor", "torchvision.transforms.v2.RandomInvert"]
+)
 def test_focuses_by_short_name_or_path(name):
     cli = FaXCLI(Net, Blobs, run=False, args=["--fax.focus", name])
     assert type(cli.datamodule.focusing.focus).__name__ == name.rpartition(".")[2]
@@ -106,18 +116,28 @@ FLOORS = """
         ("tests.commands.test_cli.diagonal_product", "diagonal_product", 0),
         ("{class_path: MinRecall, init_args: {sharpness: 10}}", "min recall", 0),
         ("{class_path: MacroFBeta, init_args: {beta: 2}}", "macro F2", 0),
-        ("{class_path: CostMatrix, init_args: {costs: [[0, 1, 1], [1, 0, 1], [9, 9, 0]]}}", "minus expected cost", 0),
+        (
+            "{class_path: CostMatrix, init_args: {costs: [[0, 1, 1], [1, 0, 1], [9, 9, 0]]}}",
+            "minus expected cost",
+            0,
+        ),
         (FLOORS, "accuracy", 4),
     ],
 )
 @pytest.mark.slow
 def test_objectives_from_yaml(text, title, constraints):
-    cli = fit(f"selmix:\n  lr: 1e-2\n  steps_per_epoch: 3\n  sampling: Proportional\n  objective: {text}")
+    cli = fit(
+        f"selmix:\n  lr: 1e-2\n  steps_per_epoch: 3\n  sampling: Proportional\n  objective: {text}"
+    )
     selmix = callback(cli, "SelMixFineTune")
-    assert (selmix.report.best.objective, len(selmix.report.best.constraints)) == (title, constraints)
+    assert (selmix.report.best.objective, len(selmix.report.best.constraints)) == (
+        title,
+        constraints,
+    )
     assert isinstance(selmix._settings.sampling, sampling.Proportional)
     assert torch.equal(
-        confusion_of(Net.load_from_checkpoint(selmix.best_model_path), Data().val_set), selmix.report.best.confusion
+        confusion_of(Net.load_from_checkpoint(selmix.best_model_path), Data().val_set),
+        selmix.report.best.confusion,
     )
 
 
@@ -139,8 +159,13 @@ def test_a_config_as_windows_saves_it():
     Path("run.yaml").write_bytes(
         "\ufeffselmix:\r\n\r\n  objective: Min Recall\r\n  lr: 1e-3\r\n  class_names: [é, b, c]\r\n".encode()
     )
-    selmix = callback(FaXCLI(Net, Blobs, run=False, args=["--config", "run.yaml"]), "SelMixFineTune")
-    assert (type(selmix._settings.objective), selmix._step_settings.lr) == (objectives.MinRecall, 0.001)
+    selmix = callback(
+        FaXCLI(Net, Blobs, run=False, args=["--config", "run.yaml"]), "SelMixFineTune"
+    )
+    assert (type(selmix._settings.objective), selmix._step_settings.lr) == (
+        objectives.MinRecall,
+        0.001,
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,7 +179,10 @@ def test_a_config_as_windows_saves_it():
         (
             "SelMixDataModule",
             {"steps_per_epoch": 3},
-            {"class_path": "lightning_fax.SelMixFineTune", "init_args": {"objective": "min_recall"}},
+            {
+                "class_path": "lightning_fax.SelMixFineTune",
+                "init_args": {"objective": "min_recall"},
+            },
         ),
     ],
 )
@@ -162,11 +190,18 @@ def test_a_config_as_windows_saves_it():
 def test_class_paths_in_a_stock_cli(wrapper, options, method):
     base = {"class_path": "tests.commands.test_cli.Blobs", "init_args": {"batch_size": 8}}
     data = {"class_path": f"lightning_fax.{wrapper}", "init_args": {"base": base, **options}}
-    Path("run.yaml").write_text(yaml.safe_dump({"data": data, "trainer": {**QUIET, "callbacks": [method]}}))
+    Path("run.yaml").write_text(
+        yaml.safe_dump({"data": data, "trainer": {**QUIET, "callbacks": [method]}})
+    )
     cli = LightningCLI(Net, args=["fit", "--config", "run.yaml"])
     assert cli.datamodule.base.hparams.batch_size == 8
     assert cli.trainer.global_step == (40 if wrapper == "FaXDataModule" else 6)
-    assert torch.load(cli.trainer.checkpoint_callback.best_model_path)["datamodule_hyper_parameters"]["batch_size"] == 8
+    assert (
+        torch.load(cli.trainer.checkpoint_callback.best_model_path)["datamodule_hyper_parameters"][
+            "batch_size"
+        ]
+        == 8
+    )
 
 
 @pytest.mark.parametrize(
@@ -175,11 +210,17 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ("selmix: {objective: worst}", "Unknown objective 'worst'. Choose one of: mean_recall"),
         ("selmix: {head: fc}", "no nn.Linear named 'fc'"),
         ("selmix: {init_from: none.ckpt}", "no such file"),
-        ("selmix: {objective: {class_path: MinRecall, init_args: {sharpness: -1}}}", "must be above 0"),
+        (
+            "selmix: {objective: {class_path: MinRecall, init_args: {sharpness: -1}}}",
+            "must be above 0",
+        ),
         ("fax: {focus: torch.neg, strategy: fade}", "Choose one of: mix"),
         ("fax: {focus: Grayscale}", "needs RGB images"),
         ("fax: {focus: Greyscale}", "Greyscale.*Grayscale"),
-        ("fax: {focus: torch.neg, schedule: {class_path: Step, init_args: {at: 50}}}", r"must be in \[0, 1\]"),
+        (
+            "fax: {focus: torch.neg, schedule: {class_path: Step, init_args: {at: 50}}}",
+            r"must be in \[0, 1\]",
+        ),
         ("selmix: {objektive: min_recall}", "objektive"),
         ("selmix:\ndata: {batch_size: 8}", "section is empty"),
         ("selmix: {}", "`true` for its defaults"),
@@ -188,16 +229,28 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ("fax: {focus: {class_path: Foreground}}", "`fax.focus`.*Foreground.*required: mask_key"),
         ("ckpt_path: none.ckpt", "none.ckpt"),
         ("", "file is empty"),
-        ("trainer: {max_epochs: ten}", "`trainer.max_epochs` must be a whole number, but is 'ten'"),
-        ("trainer: {callbacks: [{class_path: EarlyStoping}]}", "`trainer.callbacks`.*Try EarlyStopping"),
+        (
+            "trainer: {max_epochs: ten}",
+            "`trainer.max_epochs` must be a whole number, but is 'ten'",
+        ),
+        (
+            "trainer: {callbacks: [{class_path: EarlyStoping}]}",
+            "`trainer.callbacks`.*Try EarlyStopping",
+        ),
         ("data: {batchsize: 8}", "option 'data.batchsize'. Try batch_size"),
         ("data: none.yaml", "none.yaml"),
         ("trainer: {precision: 15}", "`trainer.precision` must be .*16-mixed.*but is '15'"),
-        ("fax: {focus: {class_path: Hide, init_args: {colums: 3}}}", "`fax.focus`.*'colums'.*Try columns"),
+        (
+            "fax: {focus: {class_path: Hide, init_args: {colums: 3}}}",
+            "`fax.focus`.*'colums'.*Try columns",
+        ),
         ("fax: {focus: my.module.blur}", "my.module.blur.*No module named 'my'"),
         ("selmx: true", "selmx"),
         ("data: [", "line 2"),
-        ("data: {batch_size: 8}\nmodel: {lr: 1}\ndata: {classes: 3}", "run.yaml gives `data` twice, on lines 1 and 3"),
+        (
+            "data: {batch_size: 8}\nmodel: {lr: 1}\ndata: {classes: 3}",
+            "run.yaml gives `data` twice, on lines 1 and 3",
+        ),
         (
             "trainer:\n  callbacks:\n  - class_path: Timer\n    class_path: Timer",
             "`class_path` twice, on lines 3 and 4",
@@ -225,7 +278,10 @@ def test_a_mistake_ends_with_its_message_and_no_traceback(text, message, capsys)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--selmix.objective=MinRecall", "--selmix.objective.sharpness", "x"], "sharpness` must be a number"),
+        (
+            ["--selmix.objective=MinRecall", "--selmix.objective.sharpness", "x"],
+            "sharpness` must be a number",
+        ),
         (
             ["--selmix.objective=MinRecall", "--selmix.objective.init_args.sharp=1"],
             "'sharp' is not accepted. Try sharpness",
@@ -248,7 +304,9 @@ def test_a_repeated_key_is_found_in_a_sections_file_and_a_merge_is_not_one():
 
 
 def test_a_console_that_is_not_utf8_gets_escapes(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    monkeypatch.setattr(
+        sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    )
     fit("selmix: {steps_per_epoch: 1, class_names: [caf\xe9 \u732b, b, c]}")
     assert b"\ncaf\xe9 \\u732b " in console.buffer.getvalue()
 
@@ -273,7 +331,9 @@ def test_the_digits_chain(monkeypatch, capsys):
         return capsys.readouterr().out
 
     def min_recall(*extra):
-        (line,) = (line for line in run("test", "test", *extra).splitlines() if "test_min_recall" in line)
+        (line,) = (
+            line for line in run("test", "test", *extra).splitlines() if "test_min_recall" in line
+        )
         return float(line.replace("│", " ").split()[-1])
 
     run("fit", "train")
@@ -287,7 +347,9 @@ def test_the_digits_chain(monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_preview_draws_a_config(monkeypatch):
-    command(monkeypatch, "preview", "--config", ROOT / "configs/digits/fax.yaml", "--out", "grid.png")
+    command(
+        monkeypatch, "preview", "--config", ROOT / "configs/digits/fax.yaml", "--out", "grid.png"
+    )
     assert Path("grid.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="a `fax` section"):
         command(monkeypatch, "preview", "--config", ROOT / "configs/digits/train.yaml")
@@ -296,9 +358,17 @@ def test_preview_draws_a_config(monkeypatch):
 @pytest.mark.slow
 def test_the_command_finds_the_users_modules_and_exits_non_zero():
     Path("mine.py").write_text("from tests.support import Net\nclass Mine(Net): pass\n")
-    arguments = ["fit", "--model=mine.Mine", "--data=tests.commands.test_cli.Blobs", "--selmix.head=fc"]
+    arguments = [
+        "fit",
+        "--model=mine.Mine",
+        "--data=tests.commands.test_cli.Blobs",
+        "--selmix.head=fc",
+    ]
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "lightning_fax", *arguments], capture_output=True, text=True, check=False
+        [sys.executable, "-P", "-m", "lightning_fax", *arguments],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("Error: The model has no nn.Linear named 'fc'")
@@ -380,10 +450,14 @@ def test_bounds_priors_and_groups_from_yaml():
         lambda model, _, **options: FaXCLI(model, Sited, **options),
         "--trainer.max_epochs=1",
     )
-    assert [check.at_most for check in callback(cli, "SelMixFineTune").report.best.constraints] == [0, 1, 1, *[0] * 6]
+    assert [
+        check.at_most for check in callback(cli, "SelMixFineTune").report.best.constraints
+    ] == [0, 1, 1, *[0] * 6]
 
 
 def test_selmix_follows_the_focus_of_a_config_with_both_sections():
-    cli = fit("fax: {focus: {class_path: Hide, init_args: {columns: 5}}, duration: 2}\nselmix: {steps_per_epoch: 2}")
+    cli = fit(
+        "fax: {focus: {class_path: Hide, init_args: {columns: 5}}, duration: 2}\nselmix: {steps_per_epoch: 2}"
+    )
     assert (type(cli.datamodule.base).__name__, cli.trainer.global_step) == ("FaXDataModule", 4)
     assert callback(cli, "SelMixFineTune").report.view == "swapped"

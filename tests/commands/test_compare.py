@@ -5,7 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
-from lightning_fax._analysis.rule import CHECKPOINT_KEY, Rule
+from lightning_fax._compare.rule import CHECKPOINT_KEY, Rule
 from lightning_fax.recipes import ImageClassifier, ImageFolders
 from lightning_fax.recipes._image_files import read_image, to_square
 from tests.commands.running import run, write_config
@@ -31,15 +31,27 @@ def compare(*options, callbacks=(), **config):
 @pytest.mark.slow
 def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     floor = ("--objective", "accuracy", "--require", "recall[cat]>=0.95")
-    assert compare(*floor, "--save", "out/tuned.ckpt", callbacks=[WeightAveraging()] * averaged) == 0
+    assert (
+        compare(*floor, "--save", "out/tuned.ckpt", callbacks=[WeightAveraging()] * averaged) == 0
+    )
     tuned, page = Net.load_from_checkpoint("out/tuned.ckpt"), Read("report.html")
     assert page.column("classes", "Recall") == recalls(tuned, Data().test_rows)
-    assert page.column("classes", "Before") == recalls(Net.load_from_checkpoint("net.ckpt"), Data().test_rows)
-    assert [state == "missed" for state in page.column("remedies", "Requirements").values()] == [True, False, False]
+    assert page.column("classes", "Before") == recalls(
+        Net.load_from_checkpoint("net.ckpt"), Data().test_rows
+    )
+    assert [state == "missed" for state in page.column("remedies", "Requirements").values()] == [
+        True,
+        False,
+        False,
+    ]
     counts, mistakes = confusion_of(tuned, Data().test_rows), page.rows["mistakes"][1:]
     assert confusion_of(tuned, Data().val_set)[2, 2] >= 0.95 * 50
-    assert mistakes and all(counts[NAMES.index(true), NAMES.index(taken)] for _, true, taken, _ in mistakes)
-    (tested,) = trainer(*[WeightAveraging()] * averaged).test(Net(), Data(), "out/tuned.ckpt", verbose=False)
+    assert mistakes and all(
+        counts[NAMES.index(true), NAMES.index(taken)] for _, true, taken, _ in mistakes
+    )
+    (tested,) = trainer(*[WeightAveraging()] * averaged).test(
+        Net(), Data(), "out/tuned.ckpt", verbose=False
+    )
     assert tested["test_accuracy"] == pytest.approx(counts.trace() / counts.sum())
     assert run("report", *GIVEN, *floor) == 3
     assert run("report", *GIVEN, *floor, "--ckpt_path", "out/tuned.ckpt", "--split", "val") == 0
@@ -59,7 +71,10 @@ def test_the_checkpoint_and_the_json_file_carry_the_rule():
     stored = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(
         Net.load_from_checkpoint("tuned.ckpt").eval()(inputs)
     )
-    assert f"It refers {stored.referred.double().mean():.1%} of the test cases" in Read("report.html").text[""]
+    assert (
+        f"It refers {stored.referred.double().mean():.1%} of the test cases"
+        in Read("report.html").text[""]
+    )
     assert 0.1 < stored.referred.double().mean() < 0.3
     assert run("compare", *GIVEN, "--methods", "offsets", "--save", "rule.json") == 0
     classes = Rule.load("rule.json")(Net.load_from_checkpoint("net.ckpt").eval()(inputs)).classes
@@ -79,7 +94,9 @@ def test_a_model_that_cannot_be_changed_still_gets_its_page():
     write_config({"class_path": "tests.commands.test_compare.NoBias"})
     torch.save(NoBias().state_dict(), "net.ckpt")
     assert run("compare", *GIVEN) == 0 and "Use " in Read("report.html").text[""]
-    assert "--save rule.json" in run("compare", *GIVEN, "--save", "tuned.ckpt", "--out", "second.html")
+    assert "--save rule.json" in run(
+        "compare", *GIVEN, "--save", "tuned.ckpt", "--out", "second.html"
+    )
     assert Path("second.html").exists() and not Path("tuned.ckpt").exists()
 
 
@@ -87,7 +104,10 @@ def test_a_model_that_cannot_be_changed_still_gets_its_page():
 def test_a_focus_ranks_by_the_swapped_view():
     assert compare(fax={"focus": {"class_path": "Hide", "init_args": {"columns": 0}}}) == 0
     page = Read("report.html")
-    assert "in its swapped view" in page.text["remedies"] and "test data, 165 samples" in page.text[""]
+    assert (
+        "in its swapped view" in page.text["remedies"]
+        and "test data, 165 samples" in page.text[""]
+    )
     assert {row[0][:4] for row in page.rows["views"][1:]} >= {"full", "swap"}
 
 
@@ -98,7 +118,10 @@ class Tabled(Data):
 
 def test_a_file_that_the_data_names_is_an_input_too():
     Path("labels.csv").write_text("file,label")
-    data = {"class_path": "tests.commands.test_compare.Tabled", "init_args": {"table": "labels.csv"}}
+    data = {
+        "class_path": "tests.commands.test_compare.Tabled",
+        "init_args": {"table": "labels.csv"},
+    }
     assert "also an input" in compare("--save", "labels.csv", data=data)
 
 
@@ -129,7 +152,9 @@ def test_save_replaces_only_a_checkpoint():
 @pytest.mark.slow
 def test_what_compare_saves_cannot_resume_and_says_so():
     assert compare("--save", "tuned.ckpt") == 0
-    assert "`--selmix.init_from`" in run("fit", "--config", "run.yaml", "--ckpt_path", "tuned.ckpt")
+    assert "`--selmix.init_from`" in run(
+        "fit", "--config", "run.yaml", "--ckpt_path", "tuned.ckpt"
+    )
 
 
 class Renamed(ImageFolders):
@@ -138,8 +163,13 @@ class Renamed(ImageFolders):
 
 def fit_on_photos():
     class_folders("photos", {"ant": 8, "bee": 8})
-    model = {"class_path": "ImageClassifier", "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False}}
-    write_config(model, {"class_path": "ImageFolders", "init_args": {"train": "photos", "image_size": 8}})
+    model = {
+        "class_path": "ImageClassifier",
+        "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False},
+    }
+    write_config(
+        model, {"class_path": "ImageFolders", "init_args": {"train": "photos", "image_size": 8}}
+    )
     assert run("fit", "--config", "run.yaml") == 0
     next(Path().rglob("*.ckpt")).rename("net.ckpt")
 
@@ -154,7 +184,9 @@ def test_the_saved_checkpoint_lists_every_image_that_its_head_saw():
     renamed = ["--data", "tests.commands.test_compare.Renamed", "--data.seed", 7]
     assert run("compare", *GIVEN, *renamed, "--methods", "refit", "--save", "tuned.ckpt") == 0
     before, after = splits("net.ckpt", "ImageFolders"), splits("tuned.ckpt", "Renamed")
-    assert sum(map(len, after.values())) == 60 and all(before[name] < after[name] for name in before)
+    assert sum(map(len, after.values())) == 60 and all(
+        before[name] < after[name] for name in before
+    )
     assert splits("tuned.ckpt", "ImageFolders") == after
 
 
@@ -162,10 +194,20 @@ def test_the_saved_checkpoint_lists_every_image_that_its_head_saw():
 def test_an_image_classifiers_bare_state_dict_gives_the_same_page_with_a_caution():
     fit_on_photos()
     torch.save(torch.load("net.ckpt")["state_dict"], "bare.pt")
-    assert run("report", *GIVEN) == run("report", *GIVEN, "--ckpt_path", "bare.pt", "--out", "bare.html") == 0
+    assert (
+        run("report", *GIVEN)
+        == run("report", *GIVEN, "--ckpt_path", "bare.pt", "--out", "bare.html")
+        == 0
+    )
     whole, bare = Read("report.html"), Read("bare.html")
-    assert bare.rows["classes"] == whole.rows["classes"] and bare.text["mistakes"] == whole.text["mistakes"]
-    assert "does not list the images" in bare.text[""] and "does not list the images" not in whole.text[""]
+    assert (
+        bare.rows["classes"] == whole.rows["classes"]
+        and bare.text["mistakes"] == whole.text["mistakes"]
+    )
+    assert (
+        "does not list the images" in bare.text[""]
+        and "does not list the images" not in whole.text[""]
+    )
     assert "Configrun.yaml" in whole.text[""] and "Data's trainphotos" in whole.text[""]
 
 
@@ -173,28 +215,59 @@ def test_an_image_classifiers_bare_state_dict_gives_the_same_page_with_a_caution
 def test_classify_and_export_decide_by_the_saved_rule():
     onnxruntime = pytest.importorskip("onnxruntime")
     class_folders("photos", {"ant": 40, "bee": 40})
-    model = {"class_path": "ImageClassifier", "init_args": {"architecture": "timm/test_resnet", "pretrained": False}}
-    write_config(model, {"class_path": "ImageFolders", "init_args": {"train": "photos", "image_size": 8}})
+    model = {
+        "class_path": "ImageClassifier",
+        "init_args": {"architecture": "timm/test_resnet", "pretrained": False},
+    }
+    write_config(
+        model, {"class_path": "ImageFolders", "init_args": {"train": "photos", "image_size": 8}}
+    )
     assert run("fit", "--config", "run.yaml") == 0
     next(Path().rglob("*.ckpt")).rename("net.ckpt")
-    assert run("compare", *GIVEN, "--methods", "offsets", "--refer", 0.3, "--save", "tuned.ckpt") == 0
+    assert (
+        run("compare", *GIVEN, "--methods", "offsets", "--refer", 0.3, "--save", "tuned.ckpt") == 0
+    )
     assert run("classify", "tuned.ckpt", "photos") == 0
     table = pd.read_csv("predictions.csv")
-    assert list(table) == ["file", "class", "ant", "bee", "ant (calibrated)", "bee (calibrated)", "needs review"]
+    assert list(table) == [
+        "file",
+        "class",
+        "ant",
+        "bee",
+        "ant (calibrated)",
+        "bee (calibrated)",
+        "needs review",
+    ]
 
-    images = torch.stack([to_square(read_image(Path("photos", name)), 8, "crop") for name in table.file])
+    images = torch.stack(
+        [to_square(read_image(Path("photos", name)), 8, "crop") for name in table.file]
+    )
     logits = ImageClassifier.load_from_checkpoint("tuned.ckpt").eval()(images).detach()
     expected = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(logits)
-    assert table["bee (calibrated)"].tolist() == pytest.approx(expected.probabilities[:, 1].tolist(), abs=1e-3)
-    assert ((table["needs review"] == "yes") != expected.referred.numpy()).sum() <= 1 < expected.referred.sum() < 79
+    assert table["bee (calibrated)"].tolist() == pytest.approx(
+        expected.probabilities[:, 1].tolist(), abs=1e-3
+    )
+    assert (
+        ((table["needs review"] == "yes") != expected.referred.numpy()).sum()
+        <= 1
+        < expected.referred.sum()
+        < 79
+    )
 
-    assert run("export", "tuned.ckpt") == run("export", "tuned.ckpt", "--out", "plain.pt2", "--decisions", "false") == 0
+    assert (
+        run("export", "tuned.ckpt")
+        == run("export", "tuned.ckpt", "--out", "plain.pt2", "--decisions", "false")
+        == 0
+    )
     assert run("export", "tuned.ckpt", "--out", "deciding.pt2", "--decisions", "true") == 0
     assert torch.allclose(torch.export.load("plain.pt2").module()(images), logits, atol=1e-4)
     by_onnx = onnxruntime.InferenceSession("model.onnx").run(
         ["logits", "probabilities", "referred"], {"images": images.numpy()}
     )
-    for outputs in (map(torch.from_numpy, by_onnx), torch.export.load("deciding.pt2").module()(images)):
+    for outputs in (
+        map(torch.from_numpy, by_onnx),
+        torch.export.load("deciding.pt2").module()(images),
+    ):
         found, probabilities, referred = outputs
         assert torch.allclose(found, logits, atol=1e-4) and torch.allclose(
             probabilities, expected.probabilities, atol=1e-3

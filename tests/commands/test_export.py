@@ -40,7 +40,10 @@ class Averaging(Net):
 
 class Texts(Data):
     def val_dataloader(self):
-        rows = [{"ids": torch.arange(k, k + 4), "mask": torch.ones(4), "labels": k % 3} for k in range(5)]
+        rows = [
+            {"ids": torch.arange(k, k + 4), "mask": torch.ones(4), "labels": k % 3}
+            for k in range(5)
+        ]
         return DataLoader(rows, batch_size=4)
 
 
@@ -53,7 +56,10 @@ class TextNet(Net):
 
     def forward(self, ids, mask, labels=None):
         logits = self.head((self.words(ids) * mask.unsqueeze(-1)).mean(1))
-        return {"logits": logits, "loss": None if labels is None else F.cross_entropy(logits, labels)}
+        return {
+            "logits": logits,
+            "loss": None if labels is None else F.cross_entropy(logits, labels),
+        }
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", self(**batch)["loss"])
@@ -83,7 +89,9 @@ def test_named_inputs_keep_their_names_and_the_labels_are_none_of_them():
     keys = ["--input_key=ids", "--target_key=labels"]
     assert exported(model, "--ckpt_path=net.ckpt", *keys, data=f"{__name__}.Texts") == 0
     inputs = {"ids": torch.randint(10, (3, 4)), "mask": torch.rand(3, 4)}
-    (logits,) = onnxruntime.InferenceSession("model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    (logits,) = onnxruntime.InferenceSession("model.onnx").run(
+        None, {k: v.numpy() for k, v in inputs.items()}
+    )
     assert torch.allclose(torch.tensor(logits), model(**inputs)["logits"], atol=1e-5)
 
 
@@ -93,14 +101,18 @@ def test_a_step_that_changes_the_inputs_gets_a_warning():
 
 
 def test_a_step_whose_logits_are_not_those_of_forward_is_refused():
-    assert "Put all of that into its `forward`" in exported(Averaging(), "net.ckpt", "--out=net.pt2")
+    assert "Put all of that into its `forward`" in exported(
+        Averaging(), "net.ckpt", "--out=net.pt2"
+    )
     assert not Path("net.pt2").exists()
 
 
 def test_a_pt2_file_runs_on_the_device_of_its_inputs(tmp_path):
     class Positions(nn.Module):
         def forward(self, x):
-            steps = torch.arange(3, device=x.device).to(x.device, x.dtype) + torch.tensor([0.5], device=x.device)
+            steps = torch.arange(3, device=x.device).to(x.device, x.dtype) + torch.tensor(
+                [0.5], device=x.device
+            )
             return x.float() + steps + torch.ones(x.shape, device=x.device)
 
     program = export_formats.traced(Positions(), [{"x": torch.rand(4, 3)}])

@@ -26,7 +26,9 @@ CLASSES = {"=red()": 10, "green, pale": 8, "синий": 6}
 @pytest.fixture(autouse=True)
 def run(isolated, monkeypatch):
     def small(name, weights):
-        return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), nn.Linear(36, 2))
+        return nn.Sequential(
+            nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), nn.Linear(36, 2)
+        )
 
     monkeypatch.setattr(models, "get_model", small)
     class_folders("photos", CLASSES)
@@ -47,7 +49,10 @@ def rewrite(change):
 
 
 def as_version_1(checkpoint):
-    kept = {name: checkpoint["ImageClassifier"][name] for name in ("architecture", "class_names", "covariate_size")}
+    kept = {
+        name: checkpoint["ImageClassifier"][name]
+        for name in ("architecture", "class_names", "covariate_size")
+    }
     checkpoint["ImageClassifier"] = {"format_version": 1, **kept}
 
 
@@ -59,7 +64,10 @@ def table(path="predictions.csv"):
 def from_the_manual():
     """Return the manual's function, which runs `model.onnx` without torch."""
     names = {}
-    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL)[1], names)
+    exec(
+        re.search(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL)[1],
+        names,
+    )
     return names
 
 
@@ -68,15 +76,25 @@ def test_classify_gives_the_scores_of_the_models_own_test_loader(run, form):
     model = fitted(weights_only=form == "weights only")
     if form == "version 1":
         rewrite(as_version_1)
-    run("classify", "model.ckpt", "photos", "--batch_size=5", f"--num_workers={int(form == 'whole')}")
+    run(
+        "classify",
+        "model.ckpt",
+        "photos",
+        "--batch_size=5",
+        f"--num_workers={int(form == 'whole')}",
+    )
     data = ImageFolders("photos", test="photos", image_size=8)
     data.setup("test")
     ((images, _),), (header, *rows) = data.test_dataloader(), table()
     expected = model(images).softmax(1)
     assert header == ["file", "class", "'=red()", "green, pale", "синий"]
-    assert [row[0] for row in rows] == [name.replace("=", "'=") for name in data.test_dataloader().dataset.names]
+    assert [row[0] for row in rows] == [
+        name.replace("=", "'=") for name in data.test_dataloader().dataset.names
+    ]
     assert [row[1] for row in rows] == [header[2 + k] for k in expected.argmax(1)]
-    assert torch.allclose(torch.tensor([list(map(float, row[2:])) for row in rows]), expected, atol=1e-5)
+    assert torch.allclose(
+        torch.tensor([list(map(float, row[2:])) for row in rows]), expected, atol=1e-5
+    )
 
 
 def test_what_cannot_be_read_gets_a_row_and_the_rest_is_classified(run, monkeypatch, capsys):
@@ -98,7 +116,9 @@ def test_what_cannot_be_read_gets_a_row_and_the_rest_is_classified(run, monkeypa
     run("classify", "model.ckpt", "new", "--out", "tables/new.csv")
     rows = table("tables/new.csv")[1:]
     assert [row[0] for row in rows if all(row)] == ["a.png", "deep/er/c.JPG", "strip.png"]
-    unreadable = [row[0] for row in rows if row[1].startswith("unreadable: ") and row[2:] == [""] * 3]
+    unreadable = [
+        row[0] for row in rows if row[1].startswith("unreadable: ") and row[2:] == [""] * 3
+    ]
     assert unreadable == ["cut.png", "empty.jpg", "link.png", "closed/"]
     assert "Could not read 4 more" in capsys.readouterr().err
 
@@ -114,21 +134,31 @@ def test_an_interrupted_run_keeps_the_earlier_table(run, monkeypatch):
     monkeypatch.setattr(nn.Flatten, "forward", interrupt)
     with pytest.raises((KeyboardInterrupt, SystemExit)):
         run("classify", "model.ckpt", "photos")
-    assert (sorted(os.listdir()), table()) == (["model.ckpt", "photos", "predictions.csv"], [["earlier"]])
+    assert (sorted(os.listdir()), table()) == (
+        ["model.ckpt", "photos", "predictions.csv"],
+        [["earlier"]],
+    )
 
 
 @pytest.mark.parametrize("suffix", ["onnx", "pt2"])
 @pytest.mark.slow
 def test_an_export_takes_any_batch_and_a_covariate(run, suffix):
     masked_folder("plants")
-    model = fitted(MaskedImages("plants", covariate="age", covariate_size=12, masks=False, image_size=8))
+    model = fitted(
+        MaskedImages("plants", covariate="age", covariate_size=12, masks=False, image_size=8)
+    )
     run("export", "model.ckpt", f"--out=model.{suffix}")
     images, ages = torch.rand(7, 3, 8, 8), torch.eye(12)[5:]
     if suffix == "onnx":
         manual = from_the_manual()
         found, session = manual["metadata"], manual["session"]
-        assert [given.shape for given in session.get_inputs()] == [["batch", 3, 8, 8], ["batch", 12]]
-        logits = torch.tensor(session.run(["logits"], {"images": images.numpy(), "covariate": ages.numpy()})[0])
+        assert [given.shape for given in session.get_inputs()] == [
+            ["batch", 3, 8, 8],
+            ["batch", 12],
+        ]
+        logits = torch.tensor(
+            session.run(["logits"], {"images": images.numpy(), "covariate": ages.numpy()})[0]
+        )
     else:
         found = {"class_names": "", "preprocessing": ""}
         logits = torch.export.load("model.pt2", extra_files=found).module()(images, ages)
@@ -145,7 +175,9 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
     fitted()
     traced = export_formats.traced
     monkeypatch.setattr(
-        export_formats, "traced", lambda network, inputs: traced(nn.Sequential(network, nn.Tanh()), inputs)
+        export_formats,
+        "traced",
+        lambda network, inputs: traced(nn.Sequential(network, nn.Tanh()), inputs),
     )
     with pytest.raises(SystemExit, match="logits differ"):
         run("export", "model.ckpt", "--out=model.pt2")
@@ -165,8 +197,16 @@ def test_an_export_with_other_logits_is_not_kept(run, monkeypatch):
         ("classify photos/синий/0.png photos", None, "another kind of file"),
         ("classify model.ckpt photos --accelerator abacus", None, "not available"),
         ("classify model.ckpt photos", lambda c: c.pop("ImageClassifier"), "not from a plain"),
-        ("classify model.ckpt photos", lambda c: c["state_dict"]["network.head.bias"].fill_(torch.nan), "diverged"),
-        ("classify model.ckpt photos", lambda c: (as_version_1(c), c.pop("ImageFolders")), "give their side"),
+        (
+            "classify model.ckpt photos",
+            lambda c: c["state_dict"]["network.head.bias"].fill_(torch.nan),
+            "diverged",
+        ),
+        (
+            "classify model.ckpt photos",
+            lambda c: (as_version_1(c), c.pop("ImageFolders")),
+            "give their side",
+        ),
         ("export model.ckpt --image_size 20", None, "takes no images of 20 pixels"),
         ("export model.ckpt --out model.ckpt", None, "also an input"),
         ("export model.ckpt --out model.tflite", None, "has no known file ending"),
@@ -187,22 +227,37 @@ SMALL += " --data.image_size=8 --trainer.accelerator=cpu --trainer.logger=false"
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
-def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(run, monkeypatch):
+def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(
+    run, monkeypatch
+):
     Path("photos/empty").mkdir()
     names = sorted([*CLASSES, "empty"])
     with monkeypatch.context() as patch:  # the first release took every folder for a class
-        patch.setattr(ImageFolders, "setup", lambda self, stage: setattr(self, "class_names", names))
+        patch.setattr(
+            ImageFolders, "setup", lambda self, stage: setattr(self, "class_names", names)
+        )
         fitted(ImageFolders("photos", image_size=8, val_share=0.4))
-    rewrite(lambda c: (as_version_1(c), c["ImageFolders"].pop("contents"), c["ImageFolders"].update(format_version=1)))
+    rewrite(
+        lambda c: (
+            as_version_1(c),
+            c["ImageFolders"].pop("contents"),
+            c["ImageFolders"].update(format_version=1),
+        )
+    )
     before = torch.load("model.ckpt")["state_dict"]["network.head.weight"]
     selmix = SelMixFineTune(init_from="model.ckpt", verbose=False)
     for callbacks, path in (([], "model.ckpt"), ([selmix], None)):
         model, data = ImageClassifier(), ImageFolders("photos", image_size=8)
         fit = trainer(*callbacks, max_epochs=torch.load("model.ckpt")["epoch"] + 2)
-        fit.fit(model, SelMixDataModule(data, steps_per_epoch=1) if callbacks else data, ckpt_path=path)
+        fit.fit(
+            model, SelMixDataModule(data, steps_per_epoch=1) if callbacks else data, ckpt_path=path
+        )
         assert model.class_names == data.class_names == names
         assert set(data.train_dataloader().dataset.dataset.targets) == {0, 2, 3}
-        assert any(weight is model.network.head.weight for weight in fit.optimizers[0].param_groups[0]["params"])
+        assert any(
+            weight is model.network.head.weight
+            for weight in fit.optimizers[0].param_groups[0]["params"]
+        )
         assert torch.allclose(model.network.head.weight, before, atol=0.1)
     run("compare", *SMALL.split(), "--ckpt_path=model.ckpt", "--save=tuned.ckpt")
     assert trained.load(Path("tuned.ckpt"), None).class_names == names
@@ -231,17 +286,27 @@ def test_a_first_release_googlenet_is_not_run_on_a_guess(run, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_training_classify_and_the_manual_prepare_an_image_alike(run, resize):
-    model, drawing = fitted(ImageFolders("photos", image_size=8, resize=resize)), noise(5, (48, 12))
+    model, drawing = (
+        fitted(ImageFolders("photos", image_size=8, resize=resize)),
+        noise(5, (48, 12)),
+    )
     save("new/синий/tall.png", np.dstack([drawing, 255 * (drawing[..., 0] > 99)]).astype("uint8"))
     run("classify", "model.ckpt", "new")
     run("export", "model.ckpt", "--out=model.pt2")
     data = ImageFolders("photos", test="new", image_size=8, resize=resize)
     data.setup("test")
     ((images, _),), found = data.test_dataloader(), {"preprocessing": ""}
-    assert list(map(float, table()[1][2:])) == pytest.approx(model(images).softmax(1)[0].tolist(), abs=1e-5)
+    assert list(map(float, table()[1][2:])) == pytest.approx(
+        model(images).softmax(1)[0].tolist(), abs=1e-5
+    )
     torch.export.load("model.pt2", extra_files=found)
     names = {}
-    exec(re.search(r"```py\n(.*?)\nsession", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL)[1], names)
+    exec(
+        re.search(
+            r"```py\n(.*?)\nsession", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL
+        )[1],
+        names,
+    )
     pixels = names["prepare"]("new/синий/tall.png", json.loads(found["preprocessing"]))
     assert torch.allclose(torch.tensor(pixels), images, atol=0.01)
 
@@ -257,9 +322,17 @@ def test_classify_counts_the_images_that_its_crop_cuts(run):
 @pytest.mark.slow
 def test_in_the_second_week_the_first_model_and_its_split_are_kept(run):
     def splits(checkpoint):
-        return {name: set(keys.tolist()) for name, keys in torch.load(checkpoint)["ImageFolders"]["splits"].items()}
+        return {
+            name: set(keys.tolist())
+            for name, keys in torch.load(checkpoint)["ImageFolders"]["splits"].items()
+        }
 
-    fit = ["fit", f"--config={ROOT}/configs/image_folder/train.yaml", "--data.train=many", "--data.image_size=8"]
+    fit = [
+        "fit",
+        f"--config={ROOT}/configs/image_folder/train.yaml",
+        "--data.train=many",
+        "--data.image_size=8",
+    ]
     fit += [
         "--data.num_workers=0",
         "--trainer.accelerator=cpu",
@@ -281,7 +354,9 @@ def test_in_the_second_week_the_first_model_and_its_split_are_kept(run):
 def test_a_tsv_table_has_tabs(run):
     fitted()
     run("classify", "model.ckpt", "photos", "--out=table.tsv")
-    assert Path("table.tsv").read_text("utf-8-sig").startswith("file\tclass\t'=red()\tgreen, pale\t")
+    assert (
+        Path("table.tsv").read_text("utf-8-sig").startswith("file\tclass\t'=red()\tgreen, pale\t")
+    )
 
 
 def test_no_column_of_the_table_is_named_twice(run):
@@ -312,7 +387,11 @@ def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsy
         save(f"data/ham10000/images/ISIC_{k:03}.jpg", (noise(k) // 2 + colour).astype("uint8"))
         rows.append(f"HAM_{k // 2},ISIC_{k:03},{name},{['female', 'male'][k // 2 % 2]}")
     Path("data/ham10000/HAM10000_metadata.csv").write_text("\n".join(rows))
-    config = [f"--config={ROOT}/configs/ham10000.yaml", "--model.architecture=resnet18", "--data.image_size=8"]
+    config = [
+        f"--config={ROOT}/configs/ham10000.yaml",
+        "--model.architecture=resnet18",
+        "--data.image_size=8",
+    ]
     config += ["--data.batch_size=8", "--trainer.accelerator=cpu", "--trainer.logger=false"]
     floor = ["--objective=accuracy", "--require=recall[melanoma]>=0.9"]
 
@@ -320,19 +399,29 @@ def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsy
     tuning = ["--ckpt_path=runs/ham10000/plain.ckpt", "--methods=offsets,refit"]
     run("compare", *config, *floor, *tuning, "--out=compare.html", "--save=tuned.ckpt")
     capsys.readouterr()
-    run("report", *config, *floor, "--ckpt_path=tuned.ckpt", "--split=val")  # it would exit if the floor were broken
+    run(
+        "report", *config, *floor, "--ckpt_path=tuned.ckpt", "--split=val"
+    )  # it would exit if the floor were broken
     run("classify", "tuned.ckpt", "data/ham10000/images")
     run("export", "tuned.ckpt")
 
-    assert all(word in Path("compare.html").read_text("utf-8") for word in ("offsets", "refit", "melanoma", "female"))
+    assert all(
+        word in Path("compare.html").read_text("utf-8")
+        for word in ("offsets", "refit", "melanoma", "female")
+    )
     predicted = dict(row[:2] for row in table()[1:])
     assert len(predicted) == len(labels) and len(set(predicted.values())) > 2
     exported = from_the_manual()["classify"]
     assert {name: exported(f"data/ham10000/images/{name}") for name in predicted} == predicted
 
-    data = ImageTable(**yaml.safe_load((ROOT / "configs/ham10000.yaml").read_text())["data"]["init_args"])
+    data = ImageTable(
+        **yaml.safe_load((ROOT / "configs/ham10000.yaml").read_text())["data"]["init_args"]
+    )
     data.setup("fit")
     held_out = data.val_dataloader().dataset
     files = held_out.dataset
-    hits = [predicted[files.names[row]] == data.class_names[files.targets[row]] for row in held_out.indices]
+    hits = [
+        predicted[files.names[row]] == data.class_names[files.targets[row]]
+        for row in held_out.indices
+    ]
     assert f"accuracy: {sum(hits) / len(hits):.4f}" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from lightning_fax._core.checks import UsageError
+from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import BatchFocus
 from tests.commands.running import run, write_config
 from tests.render.reading import Read
@@ -58,37 +58,56 @@ def test_the_page_describes_the_checkpoint_and_its_surest_mistakes():
     assert page.column("classes", "Recall") == recalls(model, Data().test_rows)
     margins = (model(x).amax(1) - model(x)[range(len(y)), y]).detach()
     by_class = {name: margins.where(y == k, 0) for k, name in enumerate(NAMES)}
-    surest = {f"sample {int(found.argmax())}": name for name, found in by_class.items() if found.any()}
-    assert len(surest) > 1 and dict(list(page.column("mistakes", "True").items())[: len(surest)]) == surest
+    surest = {
+        f"sample {int(found.argmax())}": name for name, found in by_class.items() if found.any()
+    }
+    assert (
+        len(surest) > 1
+        and dict(list(page.column("mistakes", "True").items())[: len(surest)]) == surest
+    )
     assert {file.name for file in Path().iterdir()} == {"run.yaml", "net.ckpt", "report.html"}
 
 
 @pytest.mark.parametrize(("floor", "status", "state"), [(0.01, 0, "holds"), (0.99, 3, "missed")])
 def test_the_status_tells_whether_the_floors_are_met(floor, status, state):
     assert report("--require", "recall[ant]>=0.5", "--require", f"recall[cat]>={floor}") == status
-    assert Read("report.html").column("floors", "Verdict") == {"recall of ant": "holds", "recall of cat": state}
+    assert Read("report.html").column("floors", "Verdict") == {
+        "recall of ant": "holds",
+        "recall of cat": state,
+    }
 
 
 def test_a_module_with_its_own_loaders_and_named_fields():
     keys = ["--input_key", "x", "--target_key", "y"]
     assert report(*keys, model="tests.commands.test_report.OwnData", data=None) == 0
     page = Read("report.html")
-    assert page.column("classes", "Recall") == recalls(Net(), Data().val_set, ["class 0", "class 1", "class 2"])
+    assert page.column("classes", "Recall") == recalls(
+        Net(), Data().val_set, ["class 0", "class 1", "class 2"]
+    )
     assert "validation data, 165 samples" in page.text[""]
 
 
 def test_a_runs_saved_config_gives_its_split_and_no_seed_gives_a_warning():
-    write_config("tests.commands.test_report.Wide", "tests.commands.test_report.Drawn", seed_everything=None)
+    write_config(
+        "tests.commands.test_report.Wide", "tests.commands.test_report.Drawn", seed_everything=None
+    )
     assert run("fit", "--config", "run.yaml", "--model.classes", 4, "--seed_everything", 5) == 0
     (checkpoint,) = Path().rglob("*.ckpt")
     assert run("report", "--config", "run.yaml", "--ckpt_path", checkpoint) == 0
     assert "may have been trained on" in Read("report.html").text[""]
-    assert run("report", "--config", "lightning_logs/version_0/config.yaml", "--ckpt_path", checkpoint) == 0
+    assert (
+        run(
+            "report", "--config", "lightning_logs/version_0/config.yaml", "--ckpt_path", checkpoint
+        )
+        == 0
+    )
     torch.manual_seed(5)
     Wide(4), (data := Drawn()).setup("fit")
     held_out = data.test_rows.dataset.tensors[1][data.test_rows.indices].bincount(minlength=4)
     page = Read("report.html")
-    assert page.column("classes", "Samples") == {f"class {k}": str(int(n)) for k, n in enumerate(held_out)}
+    assert page.column("classes", "Samples") == {
+        f"class {k}": str(int(n)) for k, n in enumerate(held_out)
+    }
     assert "may have been trained on" not in page.text[""]
 
 
@@ -98,7 +117,10 @@ def test_images_give_thumbnails_files_and_the_focuss_views():
         Path("photos", folder := name.strip("<>")).mkdir(parents=True)
         for index in range(8):
             Image.new("RGB", (12, 9), color).save(f"photos/{folder}/{index}.png")
-    model = {"class_path": "ImageClassifier", "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False}}
+    model = {
+        "class_path": "ImageClassifier",
+        "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False},
+    }
     data = {"class_path": "ImageFolders", "init_args": {"train": "elsewhere", "image_size": 8}}
     write_config(model, data, fax={"focus": "Grayscale"})
     given = ["--config", "run.yaml", "--data.train", "photos"]
@@ -107,7 +129,9 @@ def test_images_give_thumbnails_files_and_the_focuss_views():
     assert run("report", *given) == 0
     page = Read("report.html")
     assert [row[0][:4] for row in page.rows["views"][1:]] == ["full", "focu", "swap"]
-    assert len(page.pictures) == 3 * 2 + 1  # two test images in three views; after one step, one of them is wrong
+    assert (
+        len(page.pictures) == 3 * 2 + 1
+    )  # two test images in three views; after one step, one of them is wrong
     assert ".png" in page.text["mistakes"]
     assert run("report", *given, "--thumbnails", "false") == 0
     assert Read("report.html").pictures == []
@@ -138,7 +162,9 @@ def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
     assert Path("report.html").read_text() == "old"
 
 
-@pytest.mark.parametrize("command", ["audit", "report", "compare", "preview", "demo", "classify", "export"])
+@pytest.mark.parametrize(
+    "command", ["audit", "report", "compare", "preview", "demo", "classify", "export"]
+)
 def test_help_is_short_and_has_an_example(command, capsys):
     assert run(command, "--help") == 0
     shown = capsys.readouterr().out
@@ -215,8 +241,21 @@ class Sited(Data):
 
 
 def test_groups_come_from_a_field_of_the_batch():
-    selmix = {"group_key": 2, "drop_keys": [2], "group_names": ["even", "odd"], "objective": "worst_group"}
-    assert report("--require", "recall[2]@odd>=0.99", data="tests.commands.test_report.Sited", selmix=selmix) == 3
+    selmix = {
+        "group_key": 2,
+        "drop_keys": [2],
+        "group_names": ["even", "odd"],
+        "objective": "worst_group",
+    }
+    assert (
+        report(
+            "--require",
+            "recall[2]@odd>=0.99",
+            data="tests.commands.test_report.Sited",
+            selmix=selmix,
+        )
+        == 3
+    )
     x, y = Data().val_set.tensors
     right = (Net().eval()(x).argmax(1) == y).double()
     shown = Read("report.html").rows["groups"]
@@ -227,7 +266,9 @@ def test_groups_come_from_a_field_of_the_batch():
 
 
 class Seeded(Data):
-    def __init__(self, seed: int = 0, shares: tuple[float, float] = (0.5, 0.5), num_workers: int = 0):
+    def __init__(
+        self, seed: int = 0, shares: tuple[float, float] = (0.5, 0.5), num_workers: int = 0
+    ):
         super().__init__()
         self.save_hyperparameters()
 
@@ -244,7 +285,10 @@ def test_the_page_says_where_the_datas_settings_are_not_the_runs(seed):
 @pytest.mark.parametrize("more", [[], ["--require", "recall[bee]>=0.01"]])
 def test_a_config_may_give_one_floor_without_a_list(more):
     assert report(*more, require="recall[cat]>=0.99") == 3
-    assert set(Read("report.html").column("floors", "Verdict")) == {"recall of cat", *["recall of bee"] * bool(more)}
+    assert set(Read("report.html").column("floors", "Verdict")) == {
+        "recall of cat",
+        *["recall of bee"] * bool(more),
+    }
 
 
 class NoBees(Data):
@@ -254,14 +298,18 @@ class NoBees(Data):
 
 @pytest.mark.parametrize(("rate", "sign"), [("recall", ">="), ("recall", "<="), ("F1", ">=")])
 def test_a_floor_without_samples_is_broken_and_shows_no_figure(rate, sign, capsys):
-    assert report("--require", f"{rate}[1]{sign}0.5", data="tests.commands.test_report.NoBees") == 3
+    assert (
+        report("--require", f"{rate}[1]{sign}0.5", data="tests.commands.test_report.NoBees") == 3
+    )
     page = Read("report.html")
     assert page.column("floors", "Value") == {f"{rate} of class 1 (no samples)": "unknown"}
     assert f"Not met: {rate} of class 1 (no samples) is unknown, against" in page.text[""]
     assert "0.0000" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("file", "cause"), [("run.yaml", "another kind of file"), ("bare.pt", "a bare state dict")])
+@pytest.mark.parametrize(
+    ("file", "cause"), [("run.yaml", "another kind of file"), ("bare.pt", "a bare state dict")]
+)
 def test_lightnings_commands_name_a_file_that_is_no_checkpoint(file, cause):
     write_config()
     torch.save(Net().state_dict(), "bare.pt")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lightning_fax._analysis.reports import score
 from lightning_fax._commands.requirements import Requirement, constrained
+from lightning_fax._scoring.scores import score
 
 NAMES = ("7", "basal cell [a, b]", "x>=1")
 COUNTS = torch.tensor([[[9, 1, 0], [2, 8, 0], [0, 0, 10]], [[7, 3, 0], [5, 5, 0], [0, 0, 10]]])
@@ -10,7 +10,9 @@ COUNTS = torch.tensor([[[9, 1, 0], [2, 8, 0], [0, 0, 10]], [[7, 3, 0], [5, 5, 0]
 
 def checks(*texts, objective="accuracy", confidence=None):
     floors = [Requirement.parse(text).constraint(NAMES, confidence) for text in texts]
-    scores = score(constrained(objective, floors).bind(None, NAMES, group_names=["north", "south"]), COUNTS)
+    scores = score(
+        constrained(objective, floors).bind(None, NAMES, group_names=["north", "south"]), COUNTS
+    )
     return [(round(check.value, 3), check.floor, check.met) for check in scores.constraints]
 
 
@@ -37,7 +39,9 @@ def test_a_requirement_means_what_it_says(text, expected):
 
 def test_requirements_join_the_objectives_own_floors_and_take_a_confidence():
     assert len(checks("recall[7]>=0.1", "accuracy>=0.1", objective="mean_recall_coverage")) == 5
-    assert checks("recall[7]>=0.7", confidence=0.95) == [(0.584, 0.7, False)]  # Wilson's, for 16 of 20
+    assert checks("recall[7]>=0.7", confidence=0.95) == [
+        (0.584, 0.7, False)
+    ]  # Wilson's, for 16 of 20
     for text in ("accuracy>=0.8", "recall[7]<=0.85", "gap(recall[7])<=0.25"):
         assert [checks(text, confidence=level)[0][2] for level in (None, 0.95)] == [True, False]
 

@@ -28,8 +28,13 @@ class Simulated:
         from tests.devices import simulator
 
         self.simulator, self.where = simulator, simulator.DEVICE
-        blocking = ("cpu", self.where.type)  # Lightning knows by name which devices need blocking copies
-        monkeypatch.setattr("lightning.fabric.utilities.apply_func._BLOCKING_DEVICE_TYPES", blocking)
+        blocking = (
+            "cpu",
+            self.where.type,
+        )  # Lightning knows by name which devices need blocking copies
+        monkeypatch.setattr(
+            "lightning.fabric.utilities.apply_func._BLOCKING_DEVICE_TYPES", blocking
+        )
 
     def trainer(self, *callbacks, **options):
         if "mixed" in options.get("precision", ""):

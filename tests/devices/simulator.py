@@ -18,7 +18,16 @@ torch.strict.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 DEVICE = torch.device("strict:0")
 COPIES = {"copy_", "_to_copy", "_copy_from"}
 LOOKUPS = {"index", "index_put", "index_put_", "_index_put_impl_"}
-READS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
+READS = {
+    "_local_scalar_dense",
+    "item",
+    "is_nonzero",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+}
 
 
 host = SimpleNamespace(may_wait=True)  # for a value from the device
@@ -31,7 +40,11 @@ class OnDevice(torch.Tensor):
     def __new__(cls, values):
         if values.dtype is torch.float64:
             raise TypeError("This device has no float64.")
-        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        layout = {
+            "strides": values.stride(),
+            "storage_offset": values.storage_offset(),
+            "dtype": values.dtype,
+        }
         with torch.inference_mode(values.is_inference()):
             return cls._make_wrapper_subclass(cls, values.size(), device=DEVICE, **layout)
 
@@ -43,7 +56,9 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        return return_and_correct_aliasing(operator, args, kwargs, execute(operator, *args, **kwargs))
+        return return_and_correct_aliasing(
+            operator, args, kwargs, execute(operator, *args, **kwargs)
+        )
 
     # Torch implements these outside its dispatcher, or refuses them for a subclass.
     def tolist(self):
@@ -67,12 +82,16 @@ class OnDevice(torch.Tensor):
 def execute(operator, *args, **kwargs):
     """Check one call against the rules, and run it on the host's values."""
     name, schema = operator.overloadpacket.__name__, operator._schema.arguments
-    named = {parameter.name: value for parameter, value in zip(schema, args, strict=False)} | kwargs
+    named = {
+        parameter.name: value for parameter, value in zip(schema, args, strict=False)
+    } | kwargs
     leaves_device = named.get("device") is not None and torch.device(named["device"]).type == "cpu"
     if name in COPIES:
         crosses = leaves_device or any(map(_is_on_host, named.values()))
         if crosses and named.get("non_blocking"):
-            raise RuntimeError("A copy with non_blocking=True may be read before it is done. Only CUDA orders it.")
+            raise RuntimeError(
+                "A copy with non_blocking=True may be read before it is done. Only CUDA orders it."
+            )
     else:
         for parameter in schema:
             _check_operand(name, parameter, named.get(parameter.name))
@@ -99,7 +118,11 @@ def _is_on_host(value):
 
 
 def _host_side(value):
-    return torch.device("cpu") if isinstance(value, torch.device) else getattr(value, "on_host", value)
+    return (
+        torch.device("cpu")
+        if isinstance(value, torch.device)
+        else getattr(value, "on_host", value)
+    )
 
 
 # Calls that have no operand on the device yet, such as `torch.ones(3, device=DEVICE)`, arrive here.

@@ -17,17 +17,24 @@ from lightning_fax.objectives import CostMatrix
 from tests.oracle import problem
 from tests.support import Data, Net, Seen, blobs, confusion_of
 
-precisions = pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed", "bf16-true"])
+precisions = pytest.mark.parametrize(
+    "precision", ["32-true", "16-mixed", "bf16-mixed", "bf16-true"]
+)
 
 
 @precisions
 @pytest.mark.parametrize("frozen", [True, False])
 def test_selmix(device, precision, frozen):
-    model, selmix = Net(), SelMixFineTune("min_recall", lr=0.02, freeze_backbone=frozen, verbose=False)
+    model, selmix = (
+        Net(),
+        SelMixFineTune("min_recall", lr=0.02, freeze_backbone=frozen, verbose=False),
+    )
     data = SelMixDataModule(Data(), steps_per_epoch=5, unlabeled=blobs([9] * 3))
     device.trainer(selmix, precision=precision, max_epochs=6).fit(model, data)
     assert selmix.report.best.value > selmix.report.start.value + 0.1
-    assert (confusion_of(model.cpu(), Data().val_set) - selmix.report.best.confusion).abs().sum() <= 6
+    assert (
+        confusion_of(model.cpu(), Data().val_set) - selmix.report.best.confusion
+    ).abs().sum() <= 6
 
 
 @precisions
@@ -43,7 +50,9 @@ def test_fine_tune_head_and_evaluate(device, precision):
 @precisions
 def test_fax(device, precision):
     seen, data = Seen(), FaXDataModule(Data(), focus=torch.ones_like)
-    device.trainer(AlphaScheduler(duration=1), seen, precision=precision, max_epochs=2).fit(Net(), data)
+    device.trainer(AlphaScheduler(duration=1), seen, precision=precision, max_epochs=2).fit(
+        Net(), data
+    )
     assert not seen.inputs(0).is_cpu
     assert (seen.inputs(0) == 1).all()
     assert not (seen.inputs(1) == 1).all(1).any()
@@ -67,7 +76,9 @@ def test_fax(device, precision):
 )
 def test_a_focus_gives_the_cpus_result_and_never_waits(device, chosen):
     def expanded(batch):
-        return expansion.expand(batch, chosen, "mix", focus.FocusContext(0.3, torch.Generator().manual_seed(0)))[0]
+        return expansion.expand(
+            batch, chosen, "mix", focus.FocusContext(0.3, torch.Generator().manual_seed(0))
+        )[0]
 
     batch = [torch.rand(8, 3, 8, 8), torch.arange(8) % 3, (torch.rand(8, 8, 8) > 0.5).float()]
     there = [part.to(device.where) for part in batch]
@@ -90,7 +101,9 @@ def test_mirroring_and_the_swapped_score(device, precision):
 def test_gains_match_the_cpus(device):
     tensors = [tensor.float() for tensor in problem(20, scale=300)]
     there = gain_matrix("min_recall", *(tensor.to(device.where) for tensor in tensors))
-    torch.testing.assert_close(there.cpu(), gain_matrix("min_recall", *tensors), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        there.cpu(), gain_matrix("min_recall", *tensors), rtol=1e-3, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +111,9 @@ def test_gains_match_the_cpus(device):
     [
         lambda weights: CostMatrix(weights[:, None] * (1 - torch.eye(3, device=weights.device))),
         lambda weights: lambda confusion: (confusion.diagonal() * weights).sum(),
-        lambda weights: lambda confusion: confusion.diagonal().to(weights.device).float() @ weights,
+        lambda weights: (
+            lambda confusion: confusion.diagonal().to(weights.device).float() @ weights
+        ),
         lambda weights: lambda confusion: confusion.diagonal()[weights.argmax()] * weights[2],
     ],
 )

@@ -40,7 +40,9 @@ def compiled_whole():
 )
 def test_the_model_itself_is_scored_and_tuned(device, make):
     model, data, twin = make(), Data(), Net()
-    stance = "default" if device.where == "cuda" else "force_eager"  # the compiler cannot trace the simulator
+    stance = (
+        "default" if device.where == "cuda" else "force_eager"
+    )  # the compiler cannot trace the simulator
     with torch.compiler.set_stance(stance):
         scores = evaluate(model, data.val_dataloader(), trainer=device.trainer())
         report = fine_tune_head(model, data, "min_recall", steps=20, trainer=device.trainer())

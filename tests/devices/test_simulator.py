@@ -11,7 +11,16 @@ from tests.support import ROOT
 def test_this_folder_passes_on_the_simulator(request):
     if request.config.getoption("--simulate"):
         pytest.skip("this is that run")
-    command = [sys.executable, "-m", "pytest", "tests/devices", "--simulate", "-q", "-p", "no:cacheprovider"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "tests/devices",
+        "--simulate",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+    ]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
 

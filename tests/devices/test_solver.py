@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_fax._analysis.head_weights import HeadWeights
-from lightning_fax._analysis.logistic import Rows, Solver
+from lightning_fax._compare.logistic import Rows, Solver
+from lightning_fax._model.head import HeadWeights
 from tests.support import blobs
 
 
@@ -16,7 +16,12 @@ class Uploads(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function is torch.Tensor.to and args[0].ndim == 2 and args[0].is_cpu and not result.is_cpu:
+        if (
+            function is torch.Tensor.to
+            and args[0].ndim == 2
+            and args[0].is_cpu
+            and not result.is_cpu
+        ):
             if len(result) > self.room:
                 raise torch.OutOfMemoryError
             self.rows.append(len(result))
@@ -26,9 +31,14 @@ class Uploads(TorchFunctionMode):
 @pytest.mark.parametrize("room", [3000, 2500])
 def test_the_features_go_to_the_device_once_if_they_fit(device, room):
     x, y = blobs([1000, 1000, 1000]).tensors
-    like, rows = HeadWeights(torch.zeros(3, 6), torch.zeros(3), torch.float32), [Rows(x, y, 1.0 * (x[:, 5] > -1))]
+    like, rows = (
+        HeadWeights(torch.zeros(3, 6), torch.zeros(3), torch.float32),
+        [Rows(x, y, 1.0 * (x[:, 5] > -1))],
+    )
     solver = Solver(like.to(device.where), x)
     with Uploads(room) as uploads:
         heads = [solver.fit(rows, penalty) for penalty in (1.0, 10.0)]
     assert (uploads.rows == [3000]) == (room == 3000)
-    torch.testing.assert_close(heads[1].weight.cpu(), Solver(like, x).fit(rows, 10.0).weight, atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        heads[1].weight.cpu(), Solver(like, x).fit(rows, 10.0).weight, atol=0.02, rtol=0
+    )

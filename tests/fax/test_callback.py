@@ -16,7 +16,11 @@ from tests.support import Data, Interrupt, Net, Seen, same_weights, trainer, wei
 ONES = TensorDataset(torch.ones(64, 6), torch.arange(64) % 3)
 ZEROS = TensorDataset(torch.zeros(64, 6), torch.arange(64) % 3)
 SOURCES = {"focus": {"focus": torch.zeros_like}, "focused": {"focused": ZEROS}}
-LOADERS = {"plain": {}, "workers": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
+LOADERS = {
+    "plain": {},
+    "workers": {"num_workers": 2},
+    "persistent": {"num_workers": 2, "persistent_workers": True},
+}
 
 
 def blended(source="focus", **loader):
@@ -41,15 +45,24 @@ def fit(scheduler, data=None, *callbacks, ckpt_path=None, model=None, **options)
 @pytest.mark.slow
 def test_every_sample_carries_its_epochs_alpha_also_after_a_resume(source, loader):
     expected = [epoch / 4 for epoch in range(4) for _ in range(4)]
-    saving = ModelCheckpoint(".", "step{step}", every_n_train_steps=6, save_top_k=-1, auto_insert_metric_name=False)
+    saving = ModelCheckpoint(
+        ".", "step{step}", every_n_train_steps=6, save_top_k=-1, auto_insert_metric_name=False
+    )
     by_epoch = ModelCheckpoint(".", "epoch{epoch}", save_top_k=-1, auto_insert_metric_name=False)
     seen = fit(
-        AlphaScheduler(), blended(source, **LOADERS[loader]), saving, by_epoch, max_epochs=4, enable_checkpointing=True
+        AlphaScheduler(),
+        blended(source, **LOADERS[loader]),
+        saving,
+        by_epoch,
+        max_epochs=4,
+        enable_checkpointing=True,
     )
     assert alphas(seen) == expected
     assert all((batch[0] == 1).all() for batch in seen.held_out)
     for path, done in (("epoch1.ckpt", 8), ("step6.ckpt", 6), ("step12.ckpt", 12)):
-        resumed = fit(AlphaScheduler(), blended(source, **LOADERS[loader]), ckpt_path=path, max_epochs=4)
+        resumed = fit(
+            AlphaScheduler(), blended(source, **LOADERS[loader]), ckpt_path=path, max_epochs=4
+        )
         assert alphas(resumed) == expected[done:], path
 
 
@@ -63,14 +76,21 @@ def test_every_sample_carries_its_epochs_alpha_also_after_a_resume(source, loade
         ({"schedule": lambda progress: progress**2}, {"max_epochs": 2}, [0] * 4 + [0.25] * 4),
         ({"schedule": schedules.Step(0.5, 0.7)}, {"max_epochs": 2}, [0] * 4 + [0.7] * 4),
         ({"interval": "step"}, {"max_epochs": 2}, [step / 8 for step in range(8)]),
-        ({"interval": "step"}, {"max_epochs": 2, "accumulate_grad_batches": 3}, [0, 0, 0, 0.25, 0.5, 0.5, 0.5, 0.75]),
+        (
+            {"interval": "step"},
+            {"max_epochs": 2, "accumulate_grad_batches": 3},
+            [0, 0, 0, 0.25, 0.5, 0.5, 0.5, 0.75],
+        ),
         ({"interval": "step"}, {"max_epochs": -1, "max_steps": 5}, [0, 0.2, 0.4, 0.6, 0.8]),
         ({}, {"max_epochs": None, "max_steps": 6}, [0] * 4 + [0.5] * 2),
         ({}, {"max_epochs": 2, "limit_train_batches": 1}, [0, 0.5]),
         ({}, {"max_epochs": 2, "overfit_batches": 2}, [0, 0, 0.5, 0.5]),
         ({}, {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}, [0] * 4 + [0.5] * 4),
         ({}, {"fast_dev_run": True}, [0]),
-        *(({}, {"max_epochs": 2, "precision": p}, [0] * 4 + [0.5] * 4) for p in ("bf16-mixed", "bf16-true", "64-true")),
+        *(
+            ({}, {"max_epochs": 2, "precision": p}, [0] * 4 + [0.5] * 4)
+            for p in ("bf16-mixed", "bf16-true", "64-true")
+        ),
     ],
 )
 @pytest.mark.slow
@@ -79,7 +99,9 @@ def test_alpha_follows_the_trainer(source, settings, options, expected):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.parametrize(("path", "done"), [("step=10.ckpt", 10), ("step=20.ckpt", 20), ("step=15.ckpt", 15)])
+@pytest.mark.parametrize(
+    ("path", "done"), [("step=10.ckpt", 10), ("step=20.ckpt", 20), ("step=15.ckpt", 15)]
+)
 @pytest.mark.slow
 def test_a_resumed_run_draws_the_same(source, path, done):
     def run(seed, *callbacks, **options):
@@ -87,11 +109,17 @@ def test_a_resumed_run_draws_the_same(source, path, done):
         model, data = Net(), Data()
         given = {"focus": torch.zeros_like} if source == "focus" else {"focused": ZEROS}
         seen = fit(
-            AlphaScheduler(schedules.Linear(0.3, 0.7)), FaXDataModule(data, **given), *callbacks, model=model, **options
+            AlphaScheduler(schedules.Linear(0.3, 0.7)),
+            FaXDataModule(data, **given),
+            *callbacks,
+            model=model,
+            **options,
         )
         return [batch[0].any(1).tolist()[:12] for batch in seen.train], weights(model)
 
-    saving = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=None if done % 10 == 0 else 15)
+    saving = ModelCheckpoint(
+        ".", "{step}", save_top_k=-1, every_n_train_steps=None if done % 10 == 0 else 15
+    )
     draws, final = run(0, saving, enable_checkpointing=True)
     resumed_draws, resumed = run(1, ckpt_path=path)
     assert resumed_draws == draws[done:]
@@ -105,17 +133,23 @@ def test_draws_differ_within_an_accumulated_step_and_leave_the_global_generator_
         trainer(seen, *callbacks, accumulate_grad_batches=4).fit(Net(), data)
         return seen, torch.rand(())
 
-    seen, after = run(FaXDataModule(Data(ONES), focus=torch.zeros_like), AlphaScheduler(schedules.Constant(0.5)))
+    seen, after = run(
+        FaXDataModule(Data(ONES), focus=torch.zeros_like), AlphaScheduler(schedules.Constant(0.5))
+    )
     assert len({tuple(batch[0][:, 0].tolist()) for batch in seen.train}) == 12
     assert after == run(Data(ONES))[1]
 
 
-@pytest.mark.parametrize(("interval", "expected"), [("epoch", [0, 0.5]), ("step", [step / 8 for step in range(8)])])
+@pytest.mark.parametrize(
+    ("interval", "expected"), [("epoch", [0, 0.5]), ("step", [step / 8 for step in range(8)])]
+)
 def test_alpha_is_logged(interval, expected):
     scheduler, logger = AlphaScheduler(interval=interval), CSVLogger(".")
     fit(scheduler, max_epochs=2, logger=logger, log_every_n_steps=1)
     with open(f"{logger.log_dir}/metrics.csv") as file:
-        assert [float(row["fax/alpha"]) for row in csv.DictReader(file) if row["fax/alpha"]] == expected
+        assert [
+            float(row["fax/alpha"]) for row in csv.DictReader(file) if row["fax/alpha"]
+        ] == expected
     assert scheduler.alpha == expected[-1]
 
 
@@ -142,7 +176,9 @@ def test_the_tuner(source):
     seen, model, data = Seen(), Net(), blended(source, batch_size=4)
     run = trainer(AlphaScheduler(), seen, max_epochs=2)
     Tuner(run).lr_find(model, datamodule=data, num_training=15, update_attr=False)
-    size = Tuner(run).scale_batch_size(model, datamodule=data, init_val=8, max_trials=2, steps_per_trial=1)
+    size = Tuner(run).scale_batch_size(
+        model, datamodule=data, init_val=8, max_trials=2, steps_per_trial=1
+    )
     run.fit(model, data)
     assert data.base.batch_size == size == len(seen.train[0][0]) > 4
     assert alphas(seen) == [0] * (64 // size) + [0.5] * (64 // size)
@@ -172,7 +208,12 @@ def test_manual_optimisation_and_compilation():
             self.optimizers().step()
 
     for model in (Manual(), torch.compile(Net(), backend="eager")):
-        assert alphas(fit(AlphaScheduler(interval="step"), model=model, max_epochs=1)) == [0, 0.25, 0.5, 0.75]
+        assert alphas(fit(AlphaScheduler(interval="step"), model=model, max_epochs=1)) == [
+            0,
+            0.25,
+            0.5,
+            0.75,
+        ]
 
 
 class BestAtFirst(Net):
@@ -182,18 +223,35 @@ class BestAtFirst(Net):
 
 def test_early_stopping_and_an_early_best_checkpoint_warn():
     with pytest.warns(UserWarning, match="stopped early, at alpha = 0.20.*hold_back"):
-        fit(AlphaScheduler(), None, EarlyStopping("val_loss", patience=2), model=BestAtFirst(), max_epochs=10)
+        fit(
+            AlphaScheduler(),
+            None,
+            EarlyStopping("val_loss", patience=2),
+            model=BestAtFirst(),
+            max_epochs=10,
+        )
     with pytest.warns(UserWarning, match="best checkpoint by 'val_loss' is from before"):
-        fit(AlphaScheduler(), None, ModelCheckpoint(monitor="val_loss"), model=BestAtFirst(), enable_checkpointing=True)
+        fit(
+            AlphaScheduler(),
+            None,
+            ModelCheckpoint(monitor="val_loss"),
+            model=BestAtFirst(),
+            enable_checkpointing=True,
+        )
 
 
 @pytest.mark.parametrize("crash", [False, True])
 def test_hold_back_waits_for_the_last_tenth(crash):
     def run(*extra, **options):
-        best, stopping = ModelCheckpoint(".", "{epoch}", monitor="val_loss"), EarlyStopping("val_loss", patience=2)
+        best, stopping = (
+            ModelCheckpoint(".", "{epoch}", monitor="val_loss"),
+            EarlyStopping("val_loss", patience=2),
+        )
         scheduler = AlphaScheduler(duration=10, hold_back=True)
         options.update(model=BestAtFirst(), max_epochs=20, enable_checkpointing=True)
-        return fit(scheduler, None, best, stopping, *extra, **options).positions[-1][0], best.best_model_path
+        return fit(scheduler, None, best, stopping, *extra, **options).positions[-1][
+            0
+        ], best.best_model_path
 
     if crash:
         with pytest.raises(RuntimeError, match="interrupted"):
@@ -206,7 +264,10 @@ def test_hold_back_waits_for_the_last_tenth(crash):
 
 def test_runs_that_never_show_a_full_input_warn():
     with pytest.warns(UserWarning, match="random_blend.* shows no full sample"):
-        fit(AlphaScheduler(), FaXDataModule(Data(), focus=torch.zeros_like, strategy="random_blend"))
+        fit(
+            AlphaScheduler(),
+            FaXDataModule(Data(), focus=torch.zeros_like, strategy="random_blend"),
+        )
     with pytest.warns(UserWarning, match="only 3 epoch"):
         fit(AlphaScheduler(duration=50))
 
@@ -223,9 +284,18 @@ def test_runs_that_never_show_a_full_input_warn():
         (lambda: AlphaScheduler(duration=2.5), "whole number"),
         (lambda: AlphaScheduler(schedules.Linear), "an instance"),
         (lambda: AlphaScheduler(interval="batch"), "Choose one of: epoch, step"),
-        (lambda: FaXDataModule(Data(), focus=abs, strategy="fade"), "Choose one of: mix, blend, random_blend"),
+        (
+            lambda: FaXDataModule(Data(), focus=abs, strategy="fade"),
+            "Choose one of: mix, blend, random_blend",
+        ),
         (lambda: FaXDataModule(Data()), "exactly one of"),
-        (lambda: fit(AlphaScheduler(schedules.Constant(1)), FaXDataModule(Data(), focus=lambda x: x[:, :2])), "shape"),
+        (
+            lambda: fit(
+                AlphaScheduler(schedules.Constant(1)),
+                FaXDataModule(Data(), focus=lambda x: x[:, :2]),
+            ),
+            "shape",
+        ),
     ],
 )
 def test_mistakes(run, message):

@@ -12,15 +12,27 @@ from torch.utils.data import TensorDataset
 from torchvision.ops import StochasticDepth
 
 from lightning_fax import AlphaScheduler, FaXDataModule, focus, schedules
-from lightning_fax._core.paired_randomness import PairedRandomness
-from tests.support import Data, Interrupt, Net, Seen, blobs, condition, same_weights, trainer, weights
+from lightning_fax._model.paired_randomness import PairedRandomness
+from tests.support import (
+    Data,
+    Interrupt,
+    Net,
+    Seen,
+    blobs,
+    condition,
+    same_weights,
+    trainer,
+    weights,
+)
 
 HIDE = focus.Hide(columns=[0, 5])
 
 
 def fit(model, *callbacks, alpha=0.0, data=None, wrapper=None, ckpt_path=None, **options):
     schedule = alpha if callable(alpha) else schedules.Constant(alpha)
-    wrapped = FaXDataModule(data or Data(), **{"focus": HIDE, "strategy": "mirror", **(wrapper or {})})
+    wrapped = FaXDataModule(
+        data or Data(), **{"focus": HIDE, "strategy": "mirror", **(wrapper or {})}
+    )
     trainer(AlphaScheduler(schedule), *callbacks, **{"max_epochs": 1, **options}).fit(
         model, wrapped, ckpt_path=ckpt_path
     )
@@ -32,7 +44,10 @@ class Logits(Net):
 
     def training_step(self, batch, batch_idx):
         features = self.body(batch[0])
-        self.seen, self.real = self.head(features), F.linear(features, self.head.weight, self.head.bias)
+        self.seen, self.real = (
+            self.head(features),
+            F.linear(features, self.head.weight, self.head.bias),
+        )
         return F.cross_entropy(self.seen, batch[1])
 
 
@@ -61,7 +76,16 @@ def test_a_leaky_column_is_unlearnt(precision):
     data, leaning = Data(TensorDataset(x, y), shuffle=True), []
     for alpha in (0, 1):
         model = (
-            fit(Net(), alpha=alpha, data=data, max_epochs=5, precision=precision, limit_val_batches=0).float().eval()
+            fit(
+                Net(),
+                alpha=alpha,
+                data=data,
+                max_epochs=5,
+                precision=precision,
+                limit_val_batches=0,
+            )
+            .float()
+            .eval()
         )
         leaning.append((model(x).softmax(1) - model(HIDE(x)).softmax(1)).abs().mean())
     assert leaning[0] < 0.025 < 2 * leaning[0].clamp_min(0.02) < leaning[1]
@@ -74,12 +98,23 @@ def test_every_other_field_is_repeated_and_held_out_batches_are_left_alone():
 
         def validation_step(self, batch, batch_idx):
             features = self.body(batch["x"])
-            assert torch.equal(self.head(features), F.linear(features, self.head.weight, self.head.bias))
+            assert torch.equal(
+                self.head(features), F.linear(features, self.head.weight, self.head.bias)
+            )
 
     samples = [
-        {"x": torch.ones(6), "y": k, "file": f"{k}.png", "size": (k, 7), "keep": torch.eye(6)[k]} for k in (0, 1)
+        {"x": torch.ones(6), "y": k, "file": f"{k}.png", "size": (k, 7), "keep": torch.eye(6)[k]}
+        for k in (0, 1)
     ]
-    seen, keys = Seen(), {"input_key": "x", "target_key": "y", "drop_keys": "keep", "focus": focus.Foreground("keep")}
+    seen, keys = (
+        Seen(),
+        {
+            "input_key": "x",
+            "target_key": "y",
+            "drop_keys": "keep",
+            "focus": focus.Foreground("keep"),
+        },
+    )
     fit(Fields(), seen, data=Data(samples, samples), wrapper=keys, max_epochs=2)
     batch = seen.train[0]
     assert batch["x"].tolist() == [[1] * 6] * 2 + torch.eye(2, 6).tolist()
@@ -89,13 +124,19 @@ def test_every_other_field_is_repeated_and_held_out_batches_are_left_alone():
 
 def test_samples_focused_in_advance_give_the_same_run():
     x, y = Data().train_set.tensors
-    in_advance = fit(Net(), alpha=0.5, wrapper={"focus": None, "focused": TensorDataset(HIDE(x), y)})
+    in_advance = fit(
+        Net(), alpha=0.5, wrapper={"focus": None, "focused": TensorDataset(HIDE(x), y)}
+    )
     assert same_weights(weights(in_advance), weights(fit(Net(), alpha=0.5)))
 
 
 def test_a_run_resumed_inside_an_epoch_ends_the_same():
     options = {"alpha": schedules.Linear(), "max_epochs": 3, "accumulate_grad_batches": 2}
-    data = Data(TensorDataset(*(part[:16].repeat(10, *[1] * (part.ndim - 1)) for part in Data().train_set.tensors)))
+    data = Data(
+        TensorDataset(
+            *(part[:16].repeat(10, *[1] * (part.ndim - 1)) for part in Data().train_set.tensors)
+        )
+    )
     saving = ModelCheckpoint(".", "{step}", every_n_train_steps=7, save_top_k=-1)
     whole = fit(Net(), saving, data=data, enable_checkpointing=True, **options)
     with pytest.warns(UserWarning, match="resuming|resumable"):
@@ -147,7 +188,9 @@ class TwoHeads(Net):
 
     def training_step(self, batch, batch_idx):
         features = self.body(batch[0])
-        return F.cross_entropy(self.head(features), batch[1]) + self.other(features).square().mean()
+        return (
+            F.cross_entropy(self.head(features), batch[1]) + self.other(features).square().mean()
+        )
 
 
 class Gated(Net):
@@ -173,10 +216,26 @@ class BareBackward(TwoHeads):
 @pytest.mark.parametrize(
     ("make", "head", "message"),
     [
-        (lambda: stepping(lambda net, x: F.linear(net.body(x), net.head.weight)), None, "was not called"),
-        (lambda: stepping(lambda net, x: torch.cat([net(part) for part in x.chunk(2)])), None, "not one row for each"),
-        (lambda: stepping(lambda net, x: net(x[torch.randperm(len(x))])), None, "shuffles or mixes"),
-        (lambda: stepping(lambda net, x: net(0.7 * x + 0.3 * x.roll(1, 0))), None, "shuffles or mixes"),
+        (
+            lambda: stepping(lambda net, x: F.linear(net.body(x), net.head.weight)),
+            None,
+            "was not called",
+        ),
+        (
+            lambda: stepping(lambda net, x: torch.cat([net(part) for part in x.chunk(2)])),
+            None,
+            "not one row for each",
+        ),
+        (
+            lambda: stepping(lambda net, x: net(x[torch.randperm(len(x))])),
+            None,
+            "shuffles or mixes",
+        ),
+        (
+            lambda: stepping(lambda net, x: net(0.7 * x + 0.3 * x.roll(1, 0))),
+            None,
+            "shuffles or mixes",
+        ),
         (HeadFirst, None, "also takes the outputs of 'head'"),
         (TwoHeads, None, "also takes the outputs of 'head'"),
         (Gated, None, "also takes the outputs of"),
@@ -188,18 +247,26 @@ def test_a_step_that_would_not_be_mirrored_is_refused(make, head, message):
     model = make()
     with pytest.raises(ValueError, match=message):
         fit(model, wrapper={"head": head})
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert not any(
+        module._forward_hooks or module._forward_pre_hooks for module in model.modules()
+    )
 
 
-@pytest.mark.parametrize("prepare", [lambda x: x / 4 - 1, lambda x: x + torch.randn_like(x), lambda x: x.flip(1)])
+@pytest.mark.parametrize(
+    "prepare", [lambda x: x / 4 - 1, lambda x: x + torch.randn_like(x), lambda x: x.flip(1)]
+)
 def test_a_step_may_prepare_its_inputs(prepare):
-    assert not torch.equal(fit(stepping(lambda net, x: net(prepare(x)))).head.weight, Net().head.weight)
+    assert not torch.equal(
+        fit(stepping(lambda net, x: net(prepare(x)))).head.weight, Net().head.weight
+    )
 
 
 def test_any_submodule_can_be_named_as_the_head():
     model = HeadFirst()
     model.head = nn.Sequential(model.head)
-    assert torch.equal(fit(model, wrapper={"head": ["head"]}).head[0].weight, fit(Net()).head.weight)
+    assert torch.equal(
+        fit(model, wrapper={"head": ["head"]}).head[0].weight, fit(Net()).head.weight
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -207,7 +274,9 @@ def test_gradient_checkpointing_and_a_second_look_without_gradients_change_nothi
     def step(net, x):
         with torch.no_grad():
             net.head(torch.ones(1, 8))
-        return net.head(net.body[1:](checkpoint(net.body[0], x.requires_grad_(), use_reentrant=reentrant)))
+        return net.head(
+            net.body[1:](checkpoint(net.body[0], x.requires_grad_(), use_reentrant=reentrant))
+        )
 
     assert same_weights(weights(fit(stepping(step))), weights(fit(Net())))
 
@@ -249,7 +318,9 @@ class Dropping(Net):
 
 
 @pytest.mark.parametrize(
-    "dropout", [nn.Dropout(0.25), nn.Dropout(0.25, inplace=True), nn.Dropout1d(0.25)], ids=["plain", "in place", "1d"]
+    "dropout",
+    [nn.Dropout(0.25), nn.Dropout(0.25, inplace=True), nn.Dropout1d(0.25)],
+    ids=["plain", "in place", "1d"],
 )
 def test_both_rows_of_a_pair_get_one_dropout_mask(dropout):
     model = fit(Dropping(dropout), data=Data(blobs([100] * 3), batch_size=300))
@@ -269,7 +340,9 @@ def test_paired_dropout_is_the_same_when_compiled_or_checkpointed():
 
     compiled = Dropping(nn.Dropout(0.25))
     compiled.forward = torch.compile(compiled.forward, backend="eager", fullgraph=True)
-    recomputed = Dropping(nn.Dropout(0.25), lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+    recomputed = Dropping(
+        nn.Dropout(0.25), lambda layer, x: checkpoint(layer, x, use_reentrant=False)
+    )
     plain = trained(Dropping(nn.Dropout(0.25)))
     assert same_weights(trained(compiled), plain)
     assert same_weights(trained(recomputed), plain)
@@ -304,8 +377,12 @@ RANDOM_LAYERS = {
     "sequence first": lambda: Applies(lambda _, x: F.dropout(x.transpose(0, 1)).transpose(0, 1)),
     "tokens as rows": lambda: Applies(lambda _, x: F.dropout(x.flatten(0, 1))),
     "in place": lambda: Applies(dropping_in_place),
-    "fused attention": lambda: Applies(lambda _, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)),
-    "multi-head attention": lambda: Applies(attending, nn.MultiheadAttention(2, 2, 0.5, batch_first=True)),
+    "fused attention": lambda: Applies(
+        lambda _, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+    ),
+    "multi-head attention": lambda: Applies(
+        attending, nn.MultiheadAttention(2, 2, 0.5, batch_first=True)
+    ),
 }
 
 
@@ -328,7 +405,9 @@ def test_checkpointing_draws_the_same_masks_again(kind, reentrant):
         torch.manual_seed(0)
         model = stepping(lambda net, x: net.head(call(net.random, net.body(x))))
         model.random = RANDOM_LAYERS[kind]()
-        return weights(fit(model, wrapper={"head": "head"}, limit_train_batches=2, limit_val_batches=0))
+        return weights(
+            fit(model, wrapper={"head": "head"}, limit_train_batches=2, limit_val_batches=0)
+        )
 
     recomputed = trained(lambda layer, x: checkpoint(layer, x, use_reentrant=reentrant))
     torch.testing.assert_close(recomputed, trained(lambda layer, x: layer(x)))
@@ -363,7 +442,9 @@ def test_a_hidden_layer_is_not_taken_for_the_head(last, width):
         fit(ending_in(last, width), limit_val_batches=0)
 
 
-@pytest.mark.parametrize("last", [nn.BatchNorm1d(3), nn.LogSoftmax(1), lambda x: x + torch.tensor([9.0, 0, 0])])
+@pytest.mark.parametrize(
+    "last", [nn.BatchNorm1d(3), nn.LogSoftmax(1), lambda x: x + torch.tensor([9.0, 0, 0])]
+)
 def test_a_norm_layer_or_a_prior_may_follow_the_head(last):
     model = ending_in(last, 3)
     before = model.head.weight.clone()

@@ -40,7 +40,12 @@ def leaky(size, seed, holds=True):
     """Blobs, sorted by class, whose last three columns give the class away or are those of a random sample."""
     x, y = blobs([size] * 3, seed).tensors
     x, y = x[y.argsort()], y.sort().values
-    x[:, 3:] = 4 * torch.eye(3)[y if holds else y[torch.randperm(len(y), generator=torch.Generator().manual_seed(0))]]
+    x[:, 3:] = (
+        4
+        * torch.eye(3)[
+            y if holds else y[torch.randperm(len(y), generator=torch.Generator().manual_seed(0))]
+        ]
+    )
     return TensorDataset(x, y)
 
 
@@ -63,8 +68,12 @@ def accuracy(model, dataset):
     return float(confusion_of(model, dataset).trace()) / len(dataset)
 
 
-@pytest.mark.parametrize(("leak", "verdict"), [(0, "hardly leans"), (0.15, "leans somewhat"), (9, "leans heavily")])
-@pytest.mark.parametrize("chosen", [HIDE, focus.Swapped(HIDE), lambda x: x * (torch.arange(6) < 3)])
+@pytest.mark.parametrize(
+    ("leak", "verdict"), [(0, "hardly leans"), (0.15, "leans somewhat"), (9, "leans heavily")]
+)
+@pytest.mark.parametrize(
+    "chosen", [HIDE, focus.Swapped(HIDE), lambda x: x * (torch.arange(6) < 3)]
+)
 def test_sorted_data_with_the_shortcut_predicts_the_score_without_it(chosen, leak, verdict):
     model, data = reading(1, leak), Leaky()
     found = evaluate_focus(model, FaXDataModule(data, focus=chosen), split="val", views=ALL)
@@ -75,12 +84,17 @@ def test_sorted_data_with_the_shortcut_predicts_the_score_without_it(chosen, lea
 
 
 def test_the_verdict_holds_where_the_scores_are_equal_and_the_result_is_a_dict():
-    found = evaluate_focus(reading(0, 1), FaXDataModule(Leaky(), focus=HIDE), views=["full", "Swapped"])
+    found = evaluate_focus(
+        reading(0, 1), FaXDataModule(Leaky(), focus=HIDE), views=["full", "Swapped"]
+    )
     assert found["full"].value == pytest.approx(found["swapped"].value, abs=0.06)
     assert "leans heavily" in str(found)
     assert isinstance(found, dict)
     assert str(pickle.loads(pickle.dumps(found))) == str(copy.deepcopy(found)) == str(found)
-    assert list(evaluate_focus(reading(0, 1), FaXDataModule(Leaky(), focus=HIDE))) == ["full", "focused"]
+    assert list(evaluate_focus(reading(0, 1), FaXDataModule(Leaky(), focus=HIDE))) == [
+        "full",
+        "focused",
+    ]
 
 
 def test_a_random_focus_scores_the_same_twice_and_leaves_the_generators_alone():
@@ -101,9 +115,14 @@ def test_a_focus_that_changes_nothing_is_named():
 
 def test_donors_are_a_bounded_and_even_sample_of_batches_of_any_width(monkeypatch):
     monkeypatch.setattr(donors, "_MOST", 400)
-    batches = ({"ids": torch.full((50, 2 + k % 3), k), "file": [str(k)] * 50, "epoch": 7} for k in range(100))
+    batches = (
+        {"ids": torch.full((50, 2 + k % 3), k), "file": [str(k)] * 50, "epoch": 7}
+        for k in range(100)
+    )
     sources = []
-    for _, drawn in donors.Donors(batches, "ids").draw(20_000, torch.device("cpu"), torch.Generator().manual_seed(0)):
+    for _, drawn in donors.Donors(batches, "ids").draw(
+        20_000, torch.device("cpu"), torch.Generator().manual_seed(0)
+    ):
         assert drawn["file"] == [str(k) for k in drawn["ids"][:, 0].tolist()]
         assert (drawn["ids"].shape[1], drawn["epoch"]) == (2 + drawn["ids"][0, 0] % 3, 7)
         sources.append(drawn["ids"][:, 0])
@@ -127,8 +146,12 @@ def test_the_figure_of_samples_undoes_a_normalisation_that_the_focus_knows():
     images, norm = torch.rand(2, 3, 4, 4), {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.3, 0.25]}
     samples = TensorDataset(v2.Normalize(**norm)(images), torch.arange(2))
     chosen = focus.Compose([focus.Swapped(focus.Grayscale(**norm))])
-    figure = plots.samples(FaXDataModule(Data(samples), focus=chosen, strategy="mirror"), alphas=[1])
-    assert torch.allclose(torch.tensor(figure.axes[1].images[0].get_array()), images[1].permute(1, 2, 0), atol=1e-5)
+    figure = plots.samples(
+        FaXDataModule(Data(samples), focus=chosen, strategy="mirror"), alphas=[1]
+    )
+    assert torch.allclose(
+        torch.tensor(figure.axes[1].images[0].get_array()), images[1].permute(1, 2, 0), atol=1e-5
+    )
 
 
 class Logged(Callback):
@@ -150,15 +173,21 @@ def test_the_logged_score_is_that_of_the_validated_weights_and_steers_the_callba
         Logged(),
         ModelCheckpoint(monitor="fax/swapped", mode="max"),
     )
-    callbacks = [EMAWeightAveraging(decay=0.8)] * averaged + [EarlyStopping("fax/swapped", mode="max", patience=1)]
+    callbacks = [EMAWeightAveraging(decay=0.8)] * averaged + [
+        EarlyStopping("fax/swapped", mode="max", patience=1)
+    ]
     scheduler = AlphaScheduler(schedules.Constant(1), objective="accuracy")
-    trainer(*callbacks, scheduler, logged, best, enable_checkpointing=True, max_epochs=9).fit(Net(), data)
+    trainer(*callbacks, scheduler, logged, best, enable_checkpointing=True, max_epochs=9).fit(
+        Net(), data
+    )
     assert 1 < len(logged.values) < 9
     assert float(best.best_model_score) == max(logged.values)
     for value, state in zip(logged.values, logged.weights, strict=True):
         model = Net()
         model.load_state_dict(state)
-        assert value == pytest.approx(evaluate_focus(model, data, split="val", views="swapped")["swapped"].value)
+        assert value == pytest.approx(
+            evaluate_focus(model, data, split="val", views="swapped")["swapped"].value
+        )
 
 
 def test_logging_changes_neither_the_training_nor_the_users_metrics():
@@ -173,14 +202,30 @@ def test_logging_changes_neither_the_training_nor_the_users_metrics():
     assert found[0][1] == found[1][1]
 
 
-def compared(make_model=Net, data=None, make_trainer=lambda: trainer(num_sanity_val_steps=0), **options):
-    return compare_focus(make_model, FaXDataModule(data or Leaky(), focus=HIDE), make_trainer=make_trainer, **options)
+def compared(
+    make_model=Net, data=None, make_trainer=lambda: trainer(num_sanity_val_steps=0), **options
+):
+    return compare_focus(
+        make_model,
+        FaXDataModule(data or Leaky(), focus=HIDE),
+        make_trainer=make_trainer,
+        **options,
+    )
 
 
 @pytest.mark.slow
 def test_the_swapped_score_picks_the_run_that_does_best_without_the_shortcut():
-    found = compared(extra_runs={"noise": {"focus": lambda x: x + torch.randn_like(x) * (torch.arange(6) > 2)}})
-    assert list(found.validation) == ["plain", "focused", "mixing", "swapping", "mirroring", "noise"]
+    found = compared(
+        extra_runs={"noise": {"focus": lambda x: x + torch.randn_like(x) * (torch.arange(6) > 2)}}
+    )
+    assert list(found.validation) == [
+        "plain",
+        "focused",
+        "mixing",
+        "swapping",
+        "mirroring",
+        "noise",
+    ]
     assert found.views["full"]["plain"].value > 0.99
     assert found.test[found.best].value > found.test["plain"].value + 0.2
     for name in found.validation:
@@ -204,7 +249,11 @@ class Fits(Callback):
 @pytest.mark.slow
 def test_an_interrupted_comparison_goes_on_and_a_changed_one_does_not():
     fits = Fits()
-    options = {"runs": ["plain", "mirroring"], "seeds": 2, "make_trainer": lambda: trainer(fits, max_epochs=1)}
+    options = {
+        "runs": ["plain", "mirroring"],
+        "seeds": 2,
+        "make_trainer": lambda: trainer(fits, max_epochs=1),
+    }
     whole, fits.fails_at = compared(**options), 8
     with pytest.raises(RuntimeError, match="interrupted"):
         compared(**options)
@@ -224,7 +273,11 @@ def test_runs_that_look_alike_on_the_first_batch_or_differ_inside_a_dict_are_all
 
     fits, data = Fits(), Leaky()
     data.val_set.tensors[0][:64, 3:] = 0
-    options = {"runs": ["focused", "swapping"], "make_trainer": lambda: trainer(fits, max_epochs=1), "folder": "kept"}
+    options = {
+        "runs": ["focused", "swapping"],
+        "make_trainer": lambda: trainer(fits, max_epochs=1),
+        "folder": "kept",
+    }
     for rate, started in ((1, 2), (1, 2), (2, 4)):
         found = compared(lambda rate=rate: make(rate), data, **options)
         assert fits.started == started
@@ -239,16 +292,24 @@ def test_all_seeds_get_one_split_and_may_monitor_the_swapped_score():
             splits.add(tuple(self.val_set.indices))
 
     splits, stop = set(), lambda: trainer(EarlyStopping("fax/swapped", mode="max"), max_epochs=2)
-    found = compared(data=Splitting(), runs=["focused", "plain"], seeds=[3, 4], make_trainer=stop, view="full")
+    found = compared(
+        data=Splitting(), runs=["focused", "plain"], seeds=[3, 4], make_trainer=stop, view="full"
+    )
     assert (found.best, len(splits)) == ("plain", 1)
 
 
 def test_groups_and_names_come_from_a_selmix_wrapper_around_it():
     data = Leaky()
     data.val_set, data.test_set = (
-        TensorDataset(*split.tensors, torch.arange(len(split)) % 2) for split in (data.val_set, data.test_set)
+        TensorDataset(*split.tensors, torch.arange(len(split)) % 2)
+        for split in (data.val_set, data.test_set)
     )
-    options = {"group_key": 2, "drop_keys": 2, "group_names": ["here", "there"], "class_names": list("abc")}
+    options = {
+        "group_key": 2,
+        "drop_keys": 2,
+        "group_names": ["here", "there"],
+        "class_names": list("abc"),
+    }
     nested, stop = SelMixDataModule(FaXDataModule(data, focus=HIDE), **options), []
 
     def make_trainer():
@@ -273,7 +334,10 @@ def test_groups_and_names_come_from_a_selmix_wrapper_around_it():
         ({"make_trainer": lambda: trainer(AlphaScheduler())}, "its own AlphaScheduler"),
         ({"runs": ["mirror"]}, "Choose one of: plain"),
         ({"extra_runs": {"mine": {"alpha": 0}}}, "a dict with some of"),
-        ({"data": FaXDataModule.from_loaders(DataLoader(leaky(4, 0)), focus=HIDE).base}, "validation data"),
+        (
+            {"data": FaXDataModule.from_loaders(DataLoader(leaky(4, 0)), focus=HIDE).base},
+            "validation data",
+        ),
     ],
 )
 def test_mistakes_in_a_comparison(options, message):
@@ -300,18 +364,32 @@ def misleading():
 
 
 def test_no_more_is_promised_than_the_lower_of_the_swapped_and_the_full_score():
-    found = evaluate_focus(reading(1, 1), FaXDataModule(misleading(), focus=HIDE), split="val", views=ALL)
+    found = evaluate_focus(
+        reading(1, 1), FaXDataModule(misleading(), focus=HIDE), split="val", views=ALL
+    )
     assert found["full"].value < found["swapped"].value - 0.1
     assert f"Expect about {found['full'].value:.3f}" in str(found)
     comparison = compared(data=misleading(), runs="plain")
-    assert comparison.estimate == comparison.views["full"]["plain"].value < comparison.validation["plain"].value
+    assert (
+        comparison.estimate
+        == comparison.views["full"]["plain"].value
+        < comparison.validation["plain"].value
+    )
 
 
 def once(make_model=Net, data=None, *callbacks, options=None, **settings):
     def make_trainer():
-        return trainer(*callbacks, max_epochs=1, num_sanity_val_steps=0, limit_val_batches=0, **(options or {}))
+        return trainer(
+            *callbacks,
+            max_epochs=1,
+            num_sanity_val_steps=0,
+            limit_val_batches=0,
+            **(options or {}),
+        )
 
-    return compared(make_model, data, make_trainer, **{"runs": "plain", "folder": "kept", **settings})
+    return compared(
+        make_model, data, make_trainer, **{"runs": "plain", "folder": "kept", **settings}
+    )
 
 
 class Weighted(Net):
@@ -346,7 +424,9 @@ class BuiltInSetup(Net):
         self.head = None
 
     def setup(self, stage):
-        self.head = self.head or nn.Linear(8, len(self.trainer.datamodule.train_set.tensors[1].unique()))
+        self.head = self.head or nn.Linear(
+            8, len(self.trainer.datamodule.train_set.tensors[1].unique())
+        )
 
 
 @pytest.mark.parametrize("make", [Net, BuiltInSetup])
@@ -378,7 +458,10 @@ def test_runs_that_share_a_frozen_backbone_do_not_inherit_its_statistics():
         return model
 
     options = {"runs": ["plain", "focused"], "folder": None}
-    apart, together = once(lambda: make(copy.deepcopy(shared)), **options), once(lambda: make(shared), **options)
+    apart, together = (
+        once(lambda: make(copy.deepcopy(shared)), **options),
+        once(lambda: make(shared), **options),
+    )
     assert together.test == apart.test
     together.apply(model := Net(), "plain")
     assert torch.equal(together.test["plain"].confusion, confusion_of(model, Leaky().test_set))
@@ -389,10 +472,17 @@ def test_repeated_seeds_and_repeated_rows_are_not_more_samples():
 
     def bounds(copies, seeds):
         data = Leaky()
-        data.val_set = TensorDataset(*(part.repeat_interleave(copies, 0) for part in leaky(40, 1, False).tensors))
+        data.val_set = TensorDataset(
+            *(part.repeat_interleave(copies, 0) for part in leaky(40, 1, False).tensors)
+        )
         patients = {"val": torch.arange(120).repeat_interleave(copies)}
         nested = SelMixDataModule(FaXDataModule(data, focus=HIDE), keep_together=patients)
-        options = {"runs": "plain", "view": "full", "seeds": seeds, "make_trainer": lambda: trainer(max_epochs=1)}
+        options = {
+            "runs": "plain",
+            "view": "full",
+            "seeds": seeds,
+            "make_trainer": lambda: trainer(max_epochs=1),
+        }
         found = compare_focus(Net, nested, objective, **options)
         return found.validation["plain"].constraints[0].value, *found.intervals["plain"]
 
@@ -417,7 +507,11 @@ class Freeing(Leaky):
         del self.val_set
 
     def test_dataloader(self):
-        return None if self.fault == "no loader" else DataLoader(TensorDataset(torch.ones(4, 6), torch.full((4,), -1)))
+        return (
+            None
+            if self.fault == "no loader"
+            else DataLoader(TensorDataset(torch.ones(4, 6), torch.full((4,), -1)))
+        )
 
 
 @pytest.mark.parametrize("fault", ["no files", "no loader", "no labels"])
@@ -427,10 +521,14 @@ def test_unusable_test_data_is_left_out(fault):
     assert any("test data" in note for note in found.notes) == (fault != "no loader")
 
 
-@pytest.mark.parametrize("kind", [lambda samples: samples, list], ids=["labels exposed", "labels read"])
+@pytest.mark.parametrize(
+    "kind", [lambda samples: samples, list], ids=["labels exposed", "labels read"]
+)
 def test_the_training_data_tells_head_from_tail(kind):
     data = Data(kind(blobs([40, 5, 30])))
-    found, listed = (once(data=data, objective=o) for o in ("min_head_tail_recall", MinHeadTailRecall(tail=[1])))
+    found, listed = (
+        once(data=data, objective=o) for o in ("min_head_tail_recall", MinHeadTailRecall(tail=[1]))
+    )
     assert found.validation["plain"].value == listed.validation["plain"].value
 
 

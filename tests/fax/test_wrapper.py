@@ -24,18 +24,24 @@ class Anything(Net):
 def shown(data, alpha=0.5, model=None, **options):
     seen = Seen()
     run = trainer(
-        AlphaScheduler(schedules.Constant(alpha)), seen, **{"max_epochs": 1, "limit_val_batches": 0, **options}
+        AlphaScheduler(schedules.Constant(alpha)),
+        seen,
+        **{"max_epochs": 1, "limit_val_batches": 0, **options},
     )
     run.fit(model or Anything(), data)
     return seen
 
 
-@pytest.mark.parametrize("form", [lambda *fields: fields, Sample, lambda *fields: Sample(*fields)._asdict()])
+@pytest.mark.parametrize(
+    "form", [lambda *fields: fields, Sample, lambda *fields: Sample(*fields)._asdict()]
+)
 def test_a_table_with_masked_columns_and_its_mask_dropped_in_every_stage(form):
     class Steps(Net):
         def training_step(self, batch, batch_idx):
             self.batch = batch
-            return super().training_step(list(batch.values()) if isinstance(batch, dict) else batch, 0)
+            return super().training_step(
+                list(batch.values()) if isinstance(batch, dict) else batch, 0
+            )
 
         def validation_step(self, batch, batch_idx):
             assert len(batch) == 2
@@ -43,7 +49,11 @@ def test_a_table_with_masked_columns_and_its_mask_dropped_in_every_stage(form):
     samples = [form(torch.ones(6), k % 3, torch.arange(6) < 2) for k in range(8)]
     x, y, mask = (0, 1, 2) if type(samples[0]) is tuple else Sample._fields
     data = FaXDataModule(
-        Data(samples, samples), focus=focus.Foreground(mask, -1), input_key=x, target_key=y, drop_keys=[mask]
+        Data(samples, samples),
+        focus=focus.Foreground(mask, -1),
+        input_key=x,
+        target_key=y,
+        drop_keys=[mask],
     )
     model = Steps()
     assert len(shown(data, 0, model, limit_val_batches=1).held_out) == 2
@@ -52,13 +62,22 @@ def test_a_table_with_masked_columns_and_its_mask_dropped_in_every_stage(form):
 
 
 def test_token_ids_mix_and_refuse_blending():
-    tokens = [({"ids": torch.tensor([5, 9, 7]), "mask": torch.ones(3, dtype=torch.long)}, 0) for _ in range(32)]
+    tokens = [
+        ({"ids": torch.tensor([5, 9, 7]), "mask": torch.ones(3, dtype=torch.long)}, 0)
+        for _ in range(32)
+    ]
 
     def hide_nines(inputs):
-        return {"ids": inputs["ids"].masked_fill(inputs["ids"] == 9, 1), "mask": (inputs["ids"] != 9).long()}
+        return {
+            "ids": inputs["ids"].masked_fill(inputs["ids"] == 9, 1),
+            "mask": (inputs["ids"] != 9).long(),
+        }
 
     inputs = shown(FaXDataModule(Data(tokens, batch_size=32), focus=hide_nines)).train[0][0]
-    rows = {(*ids, *mask) for ids, mask in zip(inputs["ids"].tolist(), inputs["mask"].tolist(), strict=True)}
+    rows = {
+        (*ids, *mask)
+        for ids, mask in zip(inputs["ids"].tolist(), inputs["mask"].tolist(), strict=True)
+    }
     assert rows == {(5, 9, 7, 1, 1, 1), (5, 1, 7, 1, 0, 1)}
     with pytest.raises(ValueError, match=r"makes no sense for torch.int64"):
         shown(FaXDataModule(Data(tokens), focus=hide_nines, strategy="blend"))
@@ -77,7 +96,10 @@ def test_regression_leans_less_on_a_shortcut():
     target, found = torch.randn(128), []
     data = Data(TensorDataset(torch.stack([target, target], 1), target))
     for schedule in (schedules.Constant(1), schedules.Linear()):
-        model, wrapped = Regression(), FaXDataModule(data, focus=lambda x: x * torch.tensor([1, 0]))
+        model, wrapped = (
+            Regression(),
+            FaXDataModule(data, focus=lambda x: x * torch.tensor([1, 0])),
+        )
         trainer(AlphaScheduler(schedule), max_epochs=10, limit_val_batches=0).fit(model, wrapped)
         found.append(model.line.weight[0].tolist())
     assert found == [pytest.approx([0.5, 0.5], abs=0.03), pytest.approx([1, 0], abs=0.03)]
@@ -97,7 +119,9 @@ class Counting(Dataset):
 
 def test_mixing_unpaired_sets_loads_only_what_it_picks_and_fields_follow():
     full, focused = Counting(1, 400), Counting(0, 7)
-    inputs, index, source = shown(FaXDataModule(Data(full, batch_size=400), focused=focused), 0.25).train[0]
+    inputs, index, source = shown(
+        FaXDataModule(Data(full, batch_size=400), focused=focused), 0.25
+    ).train[0]
     assert (full.loads, focused.loads) == (source.sum(), 400 - source.sum())
     assert full.loads == pytest.approx(100, abs=30)
     assert torch.equal(inputs[:, 0].long(), source)
@@ -147,9 +171,14 @@ def add_ten(self, batch, dataloader_idx):
 @pytest.mark.parametrize("owner", [Data, Anything])
 def test_the_focus_runs_after_the_users_transfer_hook(owner, recwarn):
     hooked = type("Hooked", (owner,), {"on_after_batch_transfer": add_ten})
-    base, model = (hooked if owner is Data else Data)(Counting(1, 4)), hooked() if owner is Anything else None
+    base, model = (
+        (hooked if owner is Data else Data)(Counting(1, 4)),
+        hooked() if owner is Anything else None,
+    )
     assert (shown(FaXDataModule(base, focus=torch.neg), 0, model).inputs() == -11).all()
-    assert not [warning for warning in recwarn if "on_after_batch_transfer" in str(warning.message)]
+    assert not [
+        warning for warning in recwarn if "on_after_batch_transfer" in str(warning.message)
+    ]
 
 
 YAML = """
@@ -180,14 +209,22 @@ class Flat(Net):
 
 class GrayImages(Data):
     def __init__(self):
-        super().__init__(TensorDataset(torch.tensor([0.25, 0.5]).view(2, 1, 1, 1).repeat(1, 3, 2, 4), torch.arange(2)))
+        super().__init__(
+            TensorDataset(
+                torch.tensor([0.25, 0.5]).view(2, 1, 1, 1).repeat(1, 3, 2, 4), torch.arange(2)
+            )
+        )
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_nested_focuses_from_yaml_and_from_the_config_that_the_run_saved():
     Path("run.yaml").write_text(YAML)
-    options = ["--trainer.max_epochs=1", "--trainer.limit_val_batches=0", "--trainer.accelerator=cpu"]
+    options = [
+        "--trainer.max_epochs=1",
+        "--trainer.limit_val_batches=0",
+        "--trainer.accelerator=cpu",
+    ]
     for config in ("run.yaml", "lightning_logs/version_0/config.yaml"):
         cli = FaXCLI(Flat, GrayImages, args=["fit", f"--config={config}", *options])
         assert cli.model.shown[2, 0].tolist() == [[0.25, 0.25, 0.25, 0.5], [1, 1, 1, 1]]

@@ -18,7 +18,9 @@ def test_two_ranks_score_each_sample_once():
     logits = network(x).detach()
     assert scores["test_loss"] == pytest.approx(metrics.log_loss(y, logits.softmax(1)))
     assert scores["test_accuracy"] == pytest.approx(metrics.accuracy_score(y, logits.argmax(1)))
-    assert scores["test_macro_f1"] == pytest.approx(metrics.f1_score(y, logits.argmax(1), average="macro"))
+    assert scores["test_macro_f1"] == pytest.approx(
+        metrics.f1_score(y, logits.argmax(1), average="macro")
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*(torch.jit|to_torchscript)")
@@ -28,7 +30,9 @@ def test_a_script_gives_the_same_logits_and_leaves_the_model_alone(covariates):
     network = ImageNetwork("timm/lcnet_035", 3, covariate_size=2 * len(covariates))
     model, images = Classifier(network).eval(), torch.rand(2, 3, 16, 16)
     model.to_torchscript("model.pt")
-    torch.testing.assert_close(torch.jit.load("model.pt")(images, *covariates), model(images, *covariates))
+    torch.testing.assert_close(
+        torch.jit.load("model.pt")(images, *covariates), model(images, *covariates)
+    )
     assert model.network is network
 
 
@@ -43,6 +47,11 @@ def test_a_checkpoint_remembers_whether_googlenet_rescales_its_input(pretrained,
     monkeypatch.setattr(models, "get_model", small)
     class_folders("train", {"a": 3, "b": 3})
     run = trainer(max_epochs=1)
-    run.fit(ImageClassifier("googlenet", pretrained=pretrained), ImageFolders("train", image_size=2))
+    run.fit(
+        ImageClassifier("googlenet", pretrained=pretrained), ImageFolders("train", image_size=2)
+    )
     run.save_checkpoint("model.ckpt")
-    assert ImageClassifier.load_from_checkpoint("model.ckpt").network.backbone.transform_input is pretrained
+    assert (
+        ImageClassifier.load_from_checkpoint("model.ckpt").network.backbone.transform_input
+        is pretrained
+    )

@@ -30,18 +30,27 @@ def files(data, split):
 
 
 def contents(data):
-    return [{file.read_bytes() for file in files(data, split)} for split in ("train", "val", "test")]
+    return [
+        {file.read_bytes() for file in files(data, split)} for split in ("train", "val", "test")
+    ]
 
 
 def table(split_of=lambda file: "train", **options):
-    rows = [f"{f.parent.name}/{f.name},{f.parent.name},{split_of(f)}" for f in Path("photos").glob("*/*")]
+    rows = [
+        f"{f.parent.name}/{f.name},{f.parent.name},{split_of(f)}"
+        for f in Path("photos").glob("*/*")
+    ]
     Path("table.csv").write_text("\n".join(["file,label,split", *rows]))
     return ImageTable("photos", "table.csv", image_size=16, **options)
 
 
 def state_of(data, version):
     state = data.state_dict()
-    return state if version == 2 else {**{k: v for k, v in state.items() if k != "contents"}, "format_version": 1}
+    return (
+        state
+        if version == 2
+        else {**{k: v for k, v in state.items() if k != "contents"}, "format_version": 1}
+    )
 
 
 @pytest.mark.filterwarnings("error")
@@ -56,7 +65,9 @@ def test_moved_and_renamed_images_keep_their_split():
 def test_a_first_release_checkpoint_counts_what_has_gone_and_come():
     for k, file in enumerate(files(first := ready(), "train")[:4]):
         file.rename(f"photos/b/moved {k}.png")
-    with pytest.warns(UserWarning, match="4 of the checkpoint's training images are gone, and 4 images are new"):
+    with pytest.warns(
+        UserWarning, match="4 of the checkpoint's training images are gone, and 4 images are new"
+    ):
         ready(state=state_of(first, 1)).test_dataloader()
 
 
@@ -68,7 +79,9 @@ def test_a_given_split_is_held_against_the_checkpoint(version, recwarn):
     ready(ImageFolders("photos", test="new", image_size=16), state).test_dataloader()
     assert not recwarn.list
     shutil.copy(trained[0], "new/a/copy.png")
-    with pytest.warns(UserWarning, match="1 of the 6 `test` images are also training images, such as a/copy.png"):
+    with pytest.warns(
+        UserWarning, match="1 of the 6 `test` images are also training images, such as a/copy.png"
+    ):
         ready(ImageFolders("photos", test="new", image_size=16), state).test_dataloader()
     given = [*trained[:3], *files(first, "test")]
     with pytest.warns(UserWarning, match="3 of the 9 `test` images"):

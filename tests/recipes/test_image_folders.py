@@ -52,7 +52,10 @@ def test_untidy_files_give_what_a_clean_one_does():
     data, samples = loaded(val="val")
     assert data.class_names == ["a", "crème brûlée"]
     assert [label for _, label in samples] == [1] * 10
-    assert all(torch.equal(image, torch.tensor(GRAY[:, 2:18]).permute(2, 0, 1) / 255) for image, _ in samples)
+    assert all(
+        torch.equal(image, torch.tensor(GRAY[:, 2:18]).permute(2, 0, 1) / 255)
+        for image, _ in samples
+    )
 
 
 def test_a_missing_class_shifts_no_index_and_an_unknown_one_is_named():
@@ -69,7 +72,10 @@ def test_the_split_is_by_class_seeded_and_disjoint():
 
     def indices(seed):
         data = loaded(seed=seed)[0]
-        return [getattr(data, f"{split}_dataloader")().dataset.indices for split in ("train", "val", "test")]
+        return [
+            getattr(data, f"{split}_dataloader")().dataset.indices
+            for split in ("train", "val", "test")
+        ]
 
     assert sorted(index for split in indices(0) for index in split) == list(range(23))
     assert [sum(index >= 20 for index in split) for split in indices(0)] == [1, 1, 1]
@@ -96,7 +102,12 @@ def test_the_parent_of_the_splits_is_not_taken_for_classes():
 @pytest.mark.slow
 def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeypatch, capsys):
     def run(subcommand, name, *extra):
-        small = ["--data.image_size=16", "--data.batch_size=8", "--data.num_workers=0", "--model.pretrained=false"]
+        small = [
+            "--data.image_size=16",
+            "--data.batch_size=8",
+            "--data.num_workers=0",
+            "--model.pretrained=false",
+        ]
         config = ROOT / f"configs/image_folder/{name}.yaml"
         command(
             monkeypatch,
@@ -125,7 +136,9 @@ def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeyp
 
     save("new/red/0.png", GRAY)
     data = ImageFolders(test="new", image_size=16)
-    trainer().test(ImageClassifier(), data, ckpt_path="runs/image_folder/selmix.ckpt", verbose=False)
+    trainer().test(
+        ImageClassifier(), data, ckpt_path="runs/image_folder/selmix.ckpt", verbose=False
+    )
     assert data.test_dataloader().dataset.targets == [2]
     shutil.move("data/images/red", "data/images/amber")
     with pytest.raises(SystemExit, match="differ in their classes"):
@@ -150,7 +163,10 @@ def test_a_checkpoint_keeps_each_images_split():
     first, run = ImageFolders("train", image_size=16), trainer(max_epochs=1)
     run.fit(model(), first)
     run.save_checkpoint("plain.ckpt")
-    trained, held_out = names(first, "train"), {split: names(first, split) for split in ("val", "test")}
+    trained, held_out = (
+        names(first, "train"),
+        {split: names(first, split) for split in ("val", "test")},
+    )
     Path("train", min(trained)).unlink()
     save("train/a/00 added.png", GRAY)
 
@@ -181,7 +197,9 @@ def test_32_bit_images_are_refused_by_name(dtype):
         loaded(val="val")
 
 
-@pytest.mark.parametrize("splits", [("TRAIN", "dev"), ("seg_train", "seg_test"), ("training set", "validation set")])
+@pytest.mark.parametrize(
+    "splits", [("TRAIN", "dev"), ("seg_train", "seg_test"), ("training set", "validation set")]
+)
 def test_split_folders_under_other_names_are_no_classes(splits):
     for split in splits:
         class_folders(f"train/{split}", {"a": 1, "b": 1})
@@ -189,7 +207,9 @@ def test_split_folders_under_other_names_are_no_classes(splits):
         loaded()
 
 
-@pytest.mark.parametrize("names", [["bullet train", "test tube"], ["invalid", "valid"], ["A", "a"]])
+@pytest.mark.parametrize(
+    "names", [["bullet train", "test tube"], ["invalid", "valid"], ["A", "a"]]
+)
 def test_classes_that_only_look_like_a_mistake(names):
     class_folders("train", dict.fromkeys(names, 3))
     data, samples = loaded()
@@ -238,7 +258,9 @@ def test_strays_are_skipped_and_links_are_followed_once():
     Path("train/b/linked").symlink_to(Path("elsewhere").absolute())
     Path("train/b/circle").symlink_to(Path("train").absolute())
     Path("train/c").symlink_to("unmounted")
-    with pytest.warns(UserWarning, match=r"c leads nowhere|lists them: \['untitled'\]|also training") as caught:
+    with pytest.warns(
+        UserWarning, match=r"c leads nowhere|lists them: \['untitled'\]|also training"
+    ) as caught:
         data, _ = loaded(val="train", test="train")
     assert len({str(warning.message) for warning in caught}) == 3
     assert data.class_names == ["a", "b"]
@@ -248,7 +270,10 @@ def test_strays_are_skipped_and_links_are_followed_once():
 def test_spellings_that_look_alike_merge_and_letter_case_is_refused():
     class_folders("train", {"sea lion": 2, "sea\u00a0lion ": 2, "seal": 1})
     data, samples = loaded(val="train")
-    assert (data.class_names, sorted(label for _, label in samples)) == (["sea lion", "seal"], [0, 0, 0, 0, 1])
+    assert (data.class_names, sorted(label for _, label in samples)) == (
+        ["sea lion", "seal"],
+        [0, 0, 0, 0, 1],
+    )
     class_folders("train", {"Seal": 1})
     with pytest.raises(ValueError, match="'Seal' and 'seal'"):
         loaded()
@@ -270,8 +295,12 @@ def test_a_turned_tiff_is_upright(compression):
 
 
 def test_heic_is_read_with_its_plugin_and_names_it_without(monkeypatch):
-    pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (32, 16), (0, 0, 200))).save("phone.HEIC")
-    assert read_image("phone.HEIC").float().mean((1, 2)).tolist() == pytest.approx([0, 0, 200], abs=4)
+    pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (32, 16), (0, 0, 200))).save(
+        "phone.HEIC"
+    )
+    assert read_image("phone.HEIC").float().mean((1, 2)).tolist() == pytest.approx(
+        [0, 0, 200], abs=4
+    )
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(ValueError, match="pip install pillow-heif"):
         read_image("phone.HEIC")

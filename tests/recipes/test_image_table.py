@@ -5,11 +5,21 @@ import pytest
 from lightning_fax.recipes import ImageTable
 from tests.recipes.files import noise, save
 
-COLUMNS = {"file_column": "scan", "label_column": "finding", "group_column": "site", "keep_together": "patient"}
+COLUMNS = {
+    "file_column": "scan",
+    "label_column": "finding",
+    "group_column": "site",
+    "keep_together": "patient",
+}
 # Patients have one to four scans, and some have both findings.
 PATIENTS = [patient for patient in range(20) for _ in range(1 + patient % 4)]
 ROWS = [
-    {"patient": f"P{patient}", "scan": f"s.{k:02}", "finding": "bad" if k % 5 == 0 else "ok", "site": "AB"[patient % 2]}
+    {
+        "patient": f"P{patient}",
+        "scan": f"s.{k:02}",
+        "finding": "bad" if k % 5 == 0 else "ok",
+        "site": "AB"[patient % 2],
+    }
     for k, patient in enumerate(PATIENTS)
 ]
 
@@ -21,7 +31,9 @@ def scans(isolated):
 
 
 def loaded(rows=ROWS, state=None, **options):
-    Path("table.csv").write_text("\n".join(map(",".join, [rows[0], *(row.values() for row in rows)])), "utf-8")
+    Path("table.csv").write_text(
+        "\n".join(map(",".join, [rows[0], *(row.values() for row in rows)])), "utf-8"
+    )
     data = ImageTable("scans", "table.csv", image_size=4, **{**COLUMNS, **options})
     data.setup("fit")
     if state:
@@ -35,23 +47,32 @@ def read(data):
     for split in ("train", "val", "test"):
         dataset = getattr(data, f"{split}_dataloader")().dataset
         whole = getattr(dataset, "dataset", dataset)
-        for row, (_, label) in zip(getattr(dataset, "indices", range(len(whole))), dataset, strict=True):
+        for row, (_, label) in zip(
+            getattr(dataset, "indices", range(len(whole))), dataset, strict=True
+        ):
             assert Path(whole.files[row]).stem not in found
             found[Path(whole.files[row]).stem] = split, data.class_names[label], whole.groups[row]
     return found
 
 
 def splits_by_patient(found):
-    return [{found[row["scan"]][0] for row in ROWS if row["patient"] == f"P{k}"} for k in range(20)]
+    return [
+        {found[row["scan"]][0] for row in ROWS if row["patient"] == f"P{k}"} for k in range(20)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_scan_has_its_rows_values_and_a_patient_has_one_split(seed):
     found = read(loaded(seed=seed))
-    assert {scan: cells[1:] for scan, cells in found.items()} == {r["scan"]: (r["finding"], r["site"]) for r in ROWS}
+    assert {scan: cells[1:] for scan, cells in found.items()} == {
+        r["scan"]: (r["finding"], r["site"]) for r in ROWS
+    }
     assert all(len(splits) == 1 for splits in splits_by_patient(found))
     assert len({cells[:2] for cells in found.values()}) == 6
-    assert any(len(splits) > 1 for splits in splits_by_patient(read(loaded(seed=seed, keep_together=None))))
+    assert any(
+        len(splits) > 1
+        for splits in splits_by_patient(read(loaded(seed=seed, keep_together=None)))
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +86,10 @@ def test_each_scan_has_its_rows_values_and_a_patient_has_one_split(seed):
     ],
 )
 def test_a_file_is_found_however_its_path_is_written(written):
-    rows = [{**row, "scan": written.format(**row, part=k % 2, here=Path.cwd())} for k, row in enumerate(ROWS)]
+    rows = [
+        {**row, "scan": written.format(**row, part=k % 2, here=Path.cwd())}
+        for k, row in enumerate(ROWS)
+    ]
     assert read(loaded(rows[::-1])) == read(loaded())
 
 
@@ -89,26 +113,37 @@ def test_a_new_scan_joins_its_patient_and_a_checkpoint_that_leaked_is_refused():
 
 
 def test_a_given_test_split_is_kept_and_validation_is_drawn_by_patient():
-    rows = [{**row, "fold": "Testing" if k < 4 else "train"} for row, k in zip(ROWS, PATIENTS, strict=True)]
+    rows = [
+        {**row, "fold": "Testing" if k < 4 else "train"}
+        for row, k in zip(ROWS, PATIENTS, strict=True)
+    ]
     splits = splits_by_patient(read(loaded(rows, split_column="fold")))
     assert splits[:4] == [{"test"}] * 4
     assert {"".join(split) for split in splits[4:]} == {"train", "val"}
-    with pytest.raises(ValueError, match="line 4: `patient` P1 is in test here, and in train on line 3"):
+    with pytest.raises(
+        ValueError, match="line 4: `patient` P1 is in test here, and in train on line 3"
+    ):
         loaded([rows[0], {**rows[1], "fold": "train"}, *rows[2:]], split_column="fold")
 
 
 def test_a_header_in_words_and_full_width_letters_read_the_same_and_a_stray_stop_is_named():
-    rows = [{"Patient ID": r["patient"], **{k: r[k] for k in ("scan", "finding", "site")}} for r in ROWS]
+    rows = [
+        {"Patient ID": r["patient"], **{k: r[k] for k in ("scan", "finding", "site")}}
+        for r in ROWS
+    ]
     rows[-1]["finding"] = "\uff4f\uff4b"
     assert read(loaded(rows, keep_together="patient_id")) == read(loaded())
     with pytest.warns(UserWarning, match=r"'ok' and 'ok\.' are two classes"):
         loaded([*ROWS[:-1], {**ROWS[-1], "finding": "ok."}])
 
 
-@pytest.mark.parametrize(("labels", "message"), [(("1", "01"), "are two classes"), (("A", "a"), "are one class")])
+@pytest.mark.parametrize(
+    ("labels", "message"), [(("1", "01"), "are two classes"), (("A", "a"), "are one class")]
+)
 def test_labels_that_may_be_one_or_two_are_named_and_missing_groups_are_one(labels, message):
     rows = [
-        {**row, "finding": label, "site": site} for row, label, site in zip(ROWS, labels, ("nan", ""), strict=False)
+        {**row, "finding": label, "site": site}
+        for row, label, site in zip(ROWS, labels, ("nan", ""), strict=False)
     ]
     with pytest.warns(UserWarning, match=message):
         found = read(loaded([*rows, *ROWS[2:]]))
@@ -124,7 +159,11 @@ def test_rename_names_and_merges_labels():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({}, {"group_column": "sight"}, "no header row with the columns .*sight.* It starts 'patient,scan"),
+        (
+            {},
+            {"group_column": "sight"},
+            "no header row with the columns .*sight.* It starts 'patient,scan",
+        ),
         ({}, {"split_column": "fold"}, "no header row"),
         ({}, {"rename": {"bed": "tumour"}}, r"`rename` has \['bed'\]"),
         ({}, {"rename": {"bad": "ok"}}, "two or more classes"),

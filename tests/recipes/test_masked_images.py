@@ -15,14 +15,18 @@ MASK = np.arange(48).reshape(6, 8) % 5 == 0
 
 
 def samples(split="val", **options):
-    data = MaskedImages("plants", covariate="age", covariate_size=12, image_size=16, val_share=0.5, **options)
+    data = MaskedImages(
+        "plants", covariate="age", covariate_size=12, image_size=16, val_share=0.5, **options
+    )
     data.setup("fit")
     return data.class_names, list(getattr(data, f"{split}_dataloader")().dataset)
 
 
 def summary(**options):
     names, found = samples(**options)
-    return names, [(float(image.sum()), label, int(age.argmax())) for image, label, age, _ in found]
+    return names, [
+        (float(image.sum()), label, int(age.argmax())) for image, label, age, _ in found
+    ]
 
 
 def palette(indices, colors):
@@ -42,12 +46,23 @@ def palette(indices, colors):
         np.stack([255 * MASK] * 3 + [0 * MASK + 255], 2).astype(np.uint8),
         palette(MASK, [0, 0, 0, 128, 0, 0]),
         palette(~MASK, [255, 255, 255, 0, 0, 0]),
-        np.stack([255 * MASK] * 3 + [255 * (np.arange(48).reshape(6, 8) != 1)], 2).astype(np.uint8),
+        np.stack([255 * MASK] * 3 + [255 * (np.arange(48).reshape(6, 8) != 1)], 2).astype(
+            np.uint8
+        ),
         np.stack([0 * MASK] * 3 + [255 * MASK], 2).astype(np.uint8),
         np.stack([0 * MASK + 255] * 3 + [255 * MASK], 2).astype(np.uint8),
     ],
     ids=[
-        *("bool", "0/1", "0/255", "16 bits", "green", "opaque", "palette", "palette with black last"),
+        *(
+            "bool",
+            "0/1",
+            "0/255",
+            "16 bits",
+            "green",
+            "opaque",
+            "palette",
+            "palette with black last",
+        ),
         *("one transparent pixel", "black on transparent", "white on transparent"),
     ],
 )
@@ -82,7 +97,9 @@ def test_only_training_images_are_pasted():
         lambda text: "Plants, 2024\n\n" + text.replace("file,label,age", "File,LABEL,Age"),
         lambda text: text.replace("\n", "\n\n,,\n"),
         lambda text: text.replace(".png", ""),
-        lambda text: text.replace(",10\n", ",1.000000000000000000e+01\n").replace(",11\n", ",1.1E+01\n"),
+        lambda text: text.replace(",10\n", ",1.000000000000000000e+01\n").replace(
+            ",11\n", ",1.1E+01\n"
+        ),
         lambda text: text.replace("sain,2", "\u200bsain\u00a0,2.0000"),
         lambda text: text.replace("sain,2", "Sain,2.0").replace("leaf 3.png", "LEAF 3.PNG"),
         lambda text: "\n".join([text.splitlines()[0], *text.splitlines()[:0:-1]]),
@@ -124,7 +141,9 @@ def test_a_fault_is_named_before_training(damage, message):
         MaskedImages("plants", covariate="age", covariate_size=12).setup("fit")
 
 
-@pytest.mark.parametrize(("name", "color", "mode"), [("a.jpg", (0, 100, 0), None), ("a.tif", (255, 255, 255), "CMYK")])
+@pytest.mark.parametrize(
+    ("name", "color", "mode"), [("a.jpg", (0, 100, 0), None), ("a.tif", (255, 255, 255), "CMYK")]
+)
 def test_dark_jpeg_and_cmyk_masks(name, color, mode):
     half = np.tile(np.arange(32) < 16, (32, 1))
     save(name, (half[..., None] * color).astype(np.uint8), mode)
@@ -137,10 +156,14 @@ def test_an_empty_mask_is_named():
         read_mask("blank.png")
 
 
-@pytest.mark.parametrize(("cell", "message"), [('"sain', "a quote does not close"), ("#N/A", "#N/A is a spreadsheet")])
+@pytest.mark.parametrize(
+    ("cell", "message"), [('"sain', "a quote does not close"), ("#N/A", "#N/A is a spreadsheet")]
+)
 def test_a_broken_label_makes_no_class(cell, message):
     masked_folder("plants")
-    TABLE.write_text(TABLE.read_text("utf-8").replace("leaf 4.png,sain", f"leaf 4.png,{cell}"), "utf-8")
+    TABLE.write_text(
+        TABLE.read_text("utf-8").replace("leaf 4.png,sain", f"leaf 4.png,{cell}"), "utf-8"
+    )
     with pytest.raises(ValueError, match=f"line 6: {message}"):
         samples()
 
@@ -187,10 +210,16 @@ def test_masks_and_backgrounds_behind_links():
 def test_test_images_need_no_masks_and_a_run_without_masks_needs_none():
     masked_folder("plants", 6)
     splits = ["split", "train", "train", "val", "val", "test", "test"]
-    TABLE.write_text("\n".join(map(",".join, zip(TABLE.read_text("utf-8").splitlines(), splits, strict=True))), "utf-8")
+    TABLE.write_text(
+        "\n".join(map(",".join, zip(TABLE.read_text("utf-8").splitlines(), splits, strict=True))),
+        "utf-8",
+    )
     assert [mask.shape for *_, mask in samples("test")[1]] == [(1, 16, 16)] * 2
     Path("plants/masks/leaf 5.png").unlink()
-    assert [(label, mask.shape) for _, label, _, mask in samples("test")[1]] == [(1, (0, 16, 16)), (0, (0, 16, 16))]
+    assert [(label, mask.shape) for _, label, _, mask in samples("test")[1]] == [
+        (1, (0, 16, 16)),
+        (0, (0, 16, 16)),
+    ]
     shutil.rmtree("plants/masks")
     assert [len(sample) for sample in samples("train", masks=False)[1]] == [3, 3]
 
@@ -198,7 +227,12 @@ def test_test_images_need_no_masks_and_a_run_without_masks_needs_none():
 def test_columns_the_table_and_the_masks_may_have_other_names():
     masked_folder("plants")
     expected = summary()
-    Path("plants/published.csv").write_text(TABLE.read_text("utf-8").replace("file,label", "id,dx"), "utf-8")
+    Path("plants/published.csv").write_text(
+        TABLE.read_text("utf-8").replace("file,label", "id,dx"), "utf-8"
+    )
     for mask in list(Path("plants/masks").iterdir()):
         mask.rename(mask.with_stem(f"{mask.stem}_cut"))
-    assert summary(table="published.csv", file_column="id", label_column="dx", mask_suffix="_cut") == expected
+    assert (
+        summary(table="published.csv", file_column="id", label_column="dx", mask_suffix="_cut")
+        == expected
+    )

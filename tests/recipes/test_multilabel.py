@@ -33,7 +33,9 @@ def table(header, cells, **options):
     Path("labels.csv").write_text("\n".join([f"file,{header}", *rows]), "utf-8")
     data = ImageTable("photos", "labels.csv", val_share=0, test_share=0, image_size=8, **options)
     data.setup("fit")
-    return data.class_names, [torch.as_tensor(sample[1]).tolist() for sample in data.train_dataloader().dataset]
+    return data.class_names, [
+        torch.as_tensor(sample[1]).tolist() for sample in data.train_dataloader().dataset
+    ]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,10 @@ def table(header, cells, **options):
         (["cat ; dog;", "", "Dog;dog"], {"label_separator": ";"}),
         (["cat  dog", "", "dog"], {"label_separator": " "}),
         (["\"['cat', 'dog']\"", "[]", "['dog']"], {"label_separator": ","}),
-        (["cat|dog", "No Finding", "pup"], {"label_separator": "|", "rename": {"No Finding": "", "pup": "dog"}}),
+        (
+            ["cat|dog", "No Finding", "pup"],
+            {"label_separator": "|", "rename": {"No Finding": "", "pup": "dog"}},
+        ),
     ],
 )
 def test_a_list_in_one_cell(cells, options):
@@ -75,7 +80,10 @@ def test_joined_labels_get_a_warning_that_names_the_option(joined):
 
 @pytest.mark.filterwarnings("error")
 def test_names_of_several_words_get_none():
-    assert len(table("label", ["basal cell carcinoma", "squamous cell carcinoma", "carcinoma"])[0]) == 3
+    assert (
+        len(table("label", ["basal cell carcinoma", "squamous cell carcinoma", "carcinoma"])[0])
+        == 3
+    )
 
 
 def test_a_copy_in_two_class_folders_gets_a_warning_that_names_the_option():
@@ -94,8 +102,16 @@ def test_the_commands_need_no_python(monkeypatch, capsys):
     monkeypatch.setattr(models, "get_model", small)
     flags = photos(96)
     listed = [";".join(np.array(COLOURS)[row == 1]) for row in flags]
-    pd.DataFrame({"file": [f"{index:02}" for index in range(96)], "label": listed}).to_csv("labels.csv", index=False)
-    options = {"images": "photos", "table": "labels.csv", "label_separator": ";", "image_size": 8, "val_share": 0.4}
+    pd.DataFrame({"file": [f"{index:02}" for index in range(96)], "label": listed}).to_csv(
+        "labels.csv", index=False
+    )
+    options = {
+        "images": "photos",
+        "table": "labels.csv",
+        "label_separator": ";",
+        "image_size": 8,
+        "val_share": 0.4,
+    }
     write_config(
         {"class_path": "lightning_fax.recipes.ImageClassifier", "init_args": {"lr": 0.5}},
         {"class_path": "lightning_fax.recipes.ImageTable", "init_args": options},
@@ -103,7 +119,19 @@ def test_the_commands_need_no_python(monkeypatch, capsys):
     )
     assert run("fit", "-c", "run.yaml") == 0
     given = ["-c", "run.yaml", "--ckpt_path", next(Path("checkpoints").iterdir())]
-    assert run("compare", *given, "--require", "recall[red]>=0.8", "--refer", "0.1", "--save", "tuned.ckpt") == 0
+    assert (
+        run(
+            "compare",
+            *given,
+            "--require",
+            "recall[red]>=0.8",
+            "--refer",
+            "0.1",
+            "--save",
+            "tuned.ckpt",
+        )
+        == 0
+    )
     assert "Best for macro F1" in Path("report.html").read_text("utf-8")
 
     capsys.readouterr()
@@ -115,10 +143,14 @@ def test_the_commands_need_no_python(monkeypatch, capsys):
     assert run("classify", "tuned.ckpt", "photos") == 0
     found = pd.read_csv("predictions.csv", keep_default_na=False).sort_values("file")
     assert metrics.f1_score(flags, found[COLOURS] > 0.5, average="macro") > 0.95
-    assert found.labels.tolist() == [";".join(np.array(COLOURS)[row]) for row in found[COLOURS].to_numpy() > 0.5]
+    assert found.labels.tolist() == [
+        ";".join(np.array(COLOURS)[row]) for row in found[COLOURS].to_numpy() > 0.5
+    ]
     assert metrics.roc_auc_score(flags[:, 2], found["red (calibrated)"]) > 0.95
 
     assert run("export", "tuned.ckpt", "--out", "model.pt2") == 0
     metadata = {"multilabel": ""}
-    _, probabilities, _ = torch.export.load("model.pt2", extra_files=metadata).module()(torch.ones(2, 3, 8, 8))
+    _, probabilities, _ = torch.export.load("model.pt2", extra_files=metadata).module()(
+        torch.ones(2, 3, 8, 8)
+    )
     assert json.loads(metadata["multilabel"]) and (probabilities > 0.5).all()

@@ -18,8 +18,14 @@ from tests.support import ROOT, trainer
 
 def splits(data):
     data.setup("fit")
-    subsets = {split: getattr(data, f"{split}_dataloader")().dataset for split in ("train", "val", "test")}
-    return {subset.dataset.names[row]: split for split, subset in subsets.items() for row in subset.indices}
+    subsets = {
+        split: getattr(data, f"{split}_dataloader")().dataset for split in ("train", "val", "test")
+    }
+    return {
+        subset.dataset.names[row]: split
+        for split, subset in subsets.items()
+        for row in subset.indices
+    }
 
 
 def lesion_table(count):
@@ -28,7 +34,9 @@ def lesion_table(count):
     Path("labels.csv").write_text(
         "file,label,lesion\n" + "".join(f"{k},{k // 3 % 2},L{k // 3}\n" for k in range(count))
     )
-    return ImageTable("images", "labels.csv", keep_together="lesion", stable_split=True, image_size=8)
+    return ImageTable(
+        "images", "labels.csv", keep_together="lesion", stable_split=True, image_size=8
+    )
 
 
 def test_a_stable_split_survives_new_renamed_and_relabelled_images():
@@ -60,9 +68,15 @@ def test_a_small_class_is_in_every_split_and_is_named():
 
 
 def test_a_table_hands_its_lesions_to_compare():
-    data, model = lesion_table(200), torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+    data, model = (
+        lesion_table(200),
+        torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2)),
+    )
     lesions = {int(name[:-4]) // 3 for name, split in splits(data).items() if split == "val"}
-    with pytest.raises(ValueError, match=f"there are {len(lesions)} once the rows that belong together count as one"):
+    with pytest.raises(
+        ValueError,
+        match=f"there are {len(lesions)} once the rows that belong together count as one",
+    ):
         compare(model, data, methods=["offsets"], trainer=trainer())
 
 
@@ -94,8 +108,14 @@ def test_pad_and_squash_keep_both_ends_of_a_tall_photo(resize, area, augment):
 
 
 def described(caplog, **options):
-    data, model = ImageFolders("photos", image_size=8, **options), ImageClassifier("timm/test_resnet", pretrained=False)
-    with warnings.catch_warnings(record=True) as caught, caplog.at_level(logging.INFO, "lightning.pytorch"):
+    data, model = (
+        ImageFolders("photos", image_size=8, **options),
+        ImageClassifier("timm/test_resnet", pretrained=False),
+    )
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        caplog.at_level(logging.INFO, "lightning.pytorch"),
+    ):
         warnings.simplefilter("always")
         caplog.clear()
         trainer(max_epochs=1, limit_val_batches=0).fit(model, data)
@@ -107,8 +127,14 @@ def test_training_says_what_flips_and_crops_hide(caplog):
     assert "arrows or letters" in (text := described(caplog)) and "tall or wide" not in text
     for k in range(4):
         save(f"photos/left_hand/{k}.png", noise(k, (32, 18)))
-    assert "named 'left_hand'" in (text := described(caplog)) and "About 33% of the images are so tall" in text
-    assert "mirrors" not in (text := described(caplog, flip=False, resize="pad")) and "tall or wide" not in text
+    assert (
+        "named 'left_hand'" in (text := described(caplog))
+        and "About 33% of the images are so tall" in text
+    )
+    assert (
+        "mirrors" not in (text := described(caplog, flip=False, resize="pad"))
+        and "tall or wide" not in text
+    )
 
 
 def test_a_network_that_needs_one_size_names_it():

@@ -5,7 +5,14 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import TensorDataset
 
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, evaluate_focus, focus
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    SelMixFineTune,
+    evaluate_focus,
+    focus,
+)
 from tests.selmix.test_groups import leaning, sites
 from tests.support import Data, Net, confusion_of, same_weights, trainer, tune, weights
 
@@ -26,32 +33,46 @@ def accuracy(model):
 
 def test_it_takes_the_shortcut_out_where_full_inputs_leave_it_in():
     tune(plain := leaning(), leaky(), objective="mean_recall", lr=0.05)
-    report = tune(model := leaning(), hiding(leaky()), objective="mean_recall", lr=0.05, offsets=True).report
+    report = tune(
+        model := leaning(), hiding(leaky()), objective="mean_recall", lr=0.05, offsets=True
+    ).report
     assert accuracy(model) > accuracy(plain) + 0.2
     assert report.view == "swapped"
     assert report.best.value == pytest.approx(accuracy(model), abs=0.07)
     assert torch.equal(
         report.best.confusion,
-        evaluate_focus(model, hiding(leaky()), split="val", views=["swapped"])["swapped"].confusion,
+        evaluate_focus(model, hiding(leaky()), split="val", views=["swapped"])[
+            "swapped"
+        ].confusion,
     )
 
 
 def test_the_inner_keys_hold_and_other_stages_see_full_inputs():
-    data = Data(*(TensorDataset(x, torch.arange(6).ne(2).expand_as(x), y) for x, y in (leaky().val_set.tensors,) * 2))
+    data = Data(
+        *(
+            TensorDataset(x, torch.arange(6).ne(2).expand_as(x), y)
+            for x, y in (leaky().val_set.tensors,) * 2
+        )
+    )
     nested = SelMixDataModule(
-        FaXDataModule(data, focus=focus.Foreground(1), target_key=2, drop_keys=1), steps_per_epoch=9
+        FaXDataModule(data, focus=focus.Foreground(1), target_key=2, drop_keys=1),
+        steps_per_epoch=9,
     )
     model, run = leaning(), trainer(SelMixFineTune(lr=0.05, verbose=False))
     run.fit(model, nested)
     assert accuracy(model) > 0.8
     (tested,) = run.test(model, nested, verbose=False)
-    assert tested["test_accuracy"] == pytest.approx(int(confusion_of(model, leaky().val_set, 2).trace()) / 300)
+    assert tested["test_accuracy"] == pytest.approx(
+        int(confusion_of(model, leaky().val_set, 2).trace()) / 300
+    )
 
 
 def test_a_resumed_run_equals_an_unbroken_one():
     def fit(*callbacks, ckpt_path=None):
         model, data = leaning(), SelMixDataModule(hiding(leaky()), steps_per_epoch=4)
-        run = trainer(selmix := SelMixFineTune(lr=0.02, verbose=False), *callbacks, enable_checkpointing=True)
+        run = trainer(
+            selmix := SelMixFineTune(lr=0.02, verbose=False), *callbacks, enable_checkpointing=True
+        )
         run.fit(model, data, ckpt_path=ckpt_path)
         return selmix.report, weights(model)
 
@@ -84,7 +105,9 @@ def test_evaluate_focus_takes_the_outer_wrappers_groups_and_names():
 def test_a_sample_and_its_focused_form_get_one_dropout_mask():
     model, kept = leaning(), []
     model.body = torch.nn.Sequential(model.body, torch.nn.Softplus(), torch.nn.Dropout(0.5))
-    model.body.register_forward_hook(lambda body, _, out: kept.append(out != 0) if out.requires_grad else None)
+    model.body.register_forward_hook(
+        lambda body, _, out: kept.append(out != 0) if out.requires_grad else None
+    )
     tune(model, hiding(leaky()), lr=0.05, freeze_backbone=False)
     assert torch.cat(kept).float().mean() == pytest.approx(0.5, abs=0.05)
     assert all(torch.equal(*rows.chunk(2)) for rows in kept)

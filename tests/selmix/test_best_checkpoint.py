@@ -35,7 +35,11 @@ def test_a_run_that_starts_while_another_writes_takes_another_name():
     class Overtake(Callback):
         def on_save_checkpoint(self, *_):
             if not others:
-                others.append(tune(Net(), None, ModelCheckpoint("out", save_top_k=0), lr=1e-9, options=SAVING))
+                others.append(
+                    tune(
+                        Net(), None, ModelCheckpoint("out", save_top_k=0), lr=1e-9, options=SAVING
+                    )
+                )
 
     others, model = [], Net()
     first = tune(model, None, Overtake(), ModelCheckpoint("out", save_top_k=0), options=SAVING)
@@ -59,7 +63,13 @@ def test_no_checkpoint_callback_writes_over_init_from(settings, start, new):
     trainer(ModelCheckpoint("out", **settings), max_epochs=2, **SAVING).fit(Net(), Data())
     before = start.read_bytes()
     with pytest.warns(UserWarning, match=f"writes .*{new}.ckpt instead"):
-        tune(Net(), None, ModelCheckpoint("out", **settings), init_from=start, options={**SAVING, "max_epochs": 2})
+        tune(
+            Net(),
+            None,
+            ModelCheckpoint("out", **settings),
+            init_from=start,
+            options={**SAVING, "max_epochs": 2},
+        )
     assert start.read_bytes() == before
     assert "SelMixFineTune" in str(list(torch.load(f"out/{new}.ckpt")["callbacks"]))
 
@@ -67,8 +77,13 @@ def test_no_checkpoint_callback_writes_over_init_from(settings, start, new):
 def test_init_from_outlives_a_callback_that_writes_after_an_exception():
     trainer(ModelCheckpoint(".", "on_exception"), max_epochs=1, **SAVING).fit(Net(), Data())
     before = Path("on_exception.ckpt").read_bytes()
-    with pytest.warns(UserWarning, match="on_exception-v1.ckpt instead"), pytest.raises(ValueError, match="resumes"):
-        tune(Net(), None, OnExceptionCheckpoint("."), init_from="on_exception.ckpt", options=SAVING)
+    with (
+        pytest.warns(UserWarning, match="on_exception-v1.ckpt instead"),
+        pytest.raises(ValueError, match="resumes"),
+    ):
+        tune(
+            Net(), None, OnExceptionCheckpoint("."), init_from="on_exception.ckpt", options=SAVING
+        )
     assert Path("on_exception.ckpt").read_bytes() == before
 
 

@@ -34,7 +34,9 @@ class Rounds(Callback):
         self.gains, self.distributions = [], []
 
     def on_validation_end(self, trainer, module):
-        selmix = next(callback for callback in trainer.callbacks if isinstance(callback, SelMixFineTune))
+        selmix = next(
+            callback for callback in trainer.callbacks if isinstance(callback, SelMixFineTune)
+        )
         self.gains.append(selmix.gain.clone())
         self.distributions.append(selmix.pair_distribution.clone())
 
@@ -44,7 +46,9 @@ def recall_of(model):
     return counts.diagonal() / counts.sum(1)
 
 
-@pytest.mark.parametrize("objective", ["min_recall", "mean_recall", lambda c: (c.diagonal() / c.sum(1)).prod()])
+@pytest.mark.parametrize(
+    "objective", ["min_recall", "mean_recall", lambda c: (c.diagonal() / c.sum(1)).prod()]
+)
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.slow
 def test_the_worst_class_rises_and_only_the_head_changes(objective, bias):
@@ -55,7 +59,10 @@ def test_the_worst_class_rises_and_only_the_head_changes(objective, bias):
     assert torch.equal(report.start.confusion, confusion_of(Net(bias=bias), Data().val_set))
     assert torch.equal(report.best.confusion, confusion_of(model, Data().val_set))
     assert (len(report.values), report.values[report.best_round]) == (7, max(report.values))
-    assert all(torch.equal(value, before[name]) != name.startswith("head") for name, value in weights(model).items())
+    assert all(
+        torch.equal(value, before[name]) != name.startswith("head")
+        for name, value in weights(model).items()
+    )
     assert condition(model) == state
 
 
@@ -68,7 +75,9 @@ def test_gains_are_the_theorems_for_the_validation_data():
     counts = confusion_of(model, Data().val_set)
     assert torch.equal(selmix.confusion, counts)
     assert torch.allclose(
-        selmix.gain, gains_by_autograd(objectives.MeanRecall(), counts, prototypes, *head, 0.7), atol=1e-6
+        selmix.gain,
+        gains_by_autograd(objectives.MeanRecall(), counts, prototypes, *head, 0.7),
+        atol=1e-6,
     )
 
 
@@ -76,9 +85,13 @@ def test_the_default_averages_over_rounds_and_the_published_rule_does_not():
     tune(Net(), None, rounds := Rounds())
     fresh = [(2 * gain / gain.abs().max()).exp() * (gain > 0) for gain in rounds.gains]
     assert torch.allclose(rounds.distributions[0], fresh[0] / fresh[0].sum())
-    assert torch.allclose(rounds.distributions[1], 0.7 * rounds.distributions[0] + 0.3 * fresh[1] / fresh[1].sum())
+    assert torch.allclose(
+        rounds.distributions[1], 0.7 * rounds.distributions[0] + 0.3 * fresh[1] / fresh[1].sum()
+    )
     selmix = tune(Net(), sampling=sampling.Softmax(10))
-    assert torch.allclose(selmix.pair_distribution.flatten(), (10 * selmix.gain).flatten().softmax(0))
+    assert torch.allclose(
+        selmix.pair_distribution.flatten(), (10 * selmix.gain).flatten().softmax(0)
+    )
 
 
 @pytest.mark.parametrize("loader", [{}, {"num_workers": 2, "persistent_workers": True}])
@@ -92,8 +105,15 @@ def test_each_round_draws_from_its_own_distribution_and_the_head_sees_mixed_feat
     model, seen = Net(), Seen()
     model.body = nn.Identity()
     model.head = nn.Linear(6, 3)
-    model.head.register_forward_hook(lambda layer, args, _: heads.append(args[0].detach()) if layer.training else None)
-    tune(model, Data(TensorDataset(F.one_hot(labels, 6).float(), labels), **loader), seen, sampling=next_pair)
+    model.head.register_forward_hook(
+        lambda layer, args, _: heads.append(args[0].detach()) if layer.training else None
+    )
+    tune(
+        model,
+        Data(TensorDataset(F.one_hot(labels, 6).float(), labels), **loader),
+        seen,
+        sampling=next_pair,
+    )
     assert len(heads) == 15
     for (x, y), (epoch, _), mixed in zip(seen.train, seen.positions, heads, strict=True):
         anchor, partner = [(0, 1), (1, 2), (2, 0)][epoch]
@@ -107,28 +127,43 @@ def test_each_round_draws_from_its_own_distribution_and_the_head_sees_mixed_feat
 def test_a_harmful_run_gives_back_the_start_in_memory_and_on_disk():
     model, selmix = (
         Net(),
-        SelMixFineTune("accuracy", lr=50, sampling=lambda gain: torch.diag(torch.tensor([1, 0, 0])), offsets=False),
+        SelMixFineTune(
+            "accuracy",
+            lr=50,
+            sampling=lambda gain: torch.diag(torch.tensor([1, 0, 0])),
+            offsets=False,
+        ),
     )
     before, run = weights(model), trainer(selmix, enable_checkpointing=True)
     run.fit(model, SelMixDataModule(Data()))
     assert max(selmix.report.values[1:]) < selmix.report.values[0]
     assert same_weights(weights(model), before)
     (scores,) = run.test(model, Data(), ckpt_path="best", verbose=False)
-    assert scores["test_accuracy"] == pytest.approx(confusion_of(Net(), Data().test_rows).trace() / 165)
+    assert scores["test_accuracy"] == pytest.approx(
+        confusion_of(Net(), Data().test_rows).trace() / 165
+    )
     assert same_weights(weights(Net.load_from_checkpoint(selmix.best_model_path)), before)
 
 
 def test_best_means_ours_beside_the_users_monitor_and_no_file_is_overwritten():
     with pytest.warns(UserWarning, match="now means SelMix's best round"):
         first = tune(
-            Net(), None, own := ModelCheckpoint("out", monitor="val_loss"), options={"enable_checkpointing": True}
+            Net(),
+            None,
+            own := ModelCheckpoint("out", monitor="val_loss"),
+            options={"enable_checkpointing": True},
         )
     second = tune(
-        Net(), None, ModelCheckpoint("out"), init_from=first.best_model_path, options={"enable_checkpointing": True}
+        Net(),
+        None,
+        ModelCheckpoint("out"),
+        init_from=first.best_model_path,
+        options={"enable_checkpointing": True},
     )
     assert len({own.best_model_path, first.best_model_path, second.best_model_path}) == 3
     assert torch.equal(
-        confusion_of(Net.load_from_checkpoint(first.best_model_path), Data().val_set), first.report.best.confusion
+        confusion_of(Net.load_from_checkpoint(first.best_model_path), Data().val_set),
+        first.report.best.confusion,
     )
     assert second.report.start == first.report.best
 
@@ -146,7 +181,9 @@ def test_an_interruption_leaves_the_best_weights_and_nothing_else(error):
     model.body[2].eval()
     state = condition(model)
     with pytest.raises((RuntimeError, SystemExit)):
-        trainer(selmix, Interrupt(7, error)).fit(model, SelMixDataModule(Data(), steps_per_epoch=5))
+        trainer(selmix, Interrupt(7, error)).fit(
+            model, SelMixDataModule(Data(), steps_per_epoch=5)
+        )
     assert condition(model) == state
     assert torch.equal(confusion_of(model, Data().val_set), selmix.report.best.confusion)
 
@@ -170,7 +207,9 @@ def test_progress_reaches_the_logger_the_bar_and_the_closing_table(capsys):
 def test_a_floor_is_met_or_named():
     def floored(*floors):
         objective = objectives.Constrained("accuracy", floors)
-        return tune(Net(), objective=objective, wrapper={"class_names": "abc"}, options={"max_epochs": 6}).report
+        return tune(
+            Net(), objective=objective, wrapper={"class_names": "abc"}, options={"max_epochs": 6}
+        ).report
 
     report = floored(objectives.RecallAtLeast(0.95, classes="c"))
     assert report.start.recall[2] < 0.5
@@ -185,7 +224,10 @@ def test_lr_replaces_the_modules_scheduler_with_a_cosine():
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
             return [optimizer], [
-                {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 4), "interval": "step"}
+                {
+                    "scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 4),
+                    "interval": "step",
+                }
             ]
 
         def on_before_optimizer_step(self, optimizer):
@@ -193,7 +235,9 @@ def test_lr_replaces_the_modules_scheduler_with_a_cosine():
 
     rates = []
     tune(OneCycle(), lr=0.2)
-    assert rates == pytest.approx([0.1 * (1 + math.cos(math.pi * step / 15)) for step in range(15)])
+    assert rates == pytest.approx(
+        [0.1 * (1 + math.cos(math.pi * step / 15)) for step in range(15)]
+    )
 
 
 @pytest.mark.parametrize(("lr", "rate"), [(None, 0.05), (0.2, 0.2)])
@@ -207,7 +251,9 @@ def test_a_trainable_backbone_moves_at_a_tenth_with_fixed_statistics(lr, rate):
     tune(model, lr=lr, freeze_backbone=False, restore_best=False, options={"max_steps": 1})
     for (name, new), old in zip(model.named_parameters(), start.parameters(), strict=True):
         assert new.grad.any()
-        assert torch.allclose(old - new, new.grad * rate * (1 if name.startswith("head") else 0.1), atol=1e-6)
+        assert torch.allclose(
+            old - new, new.grad * rate * (1 if name.startswith("head") else 0.1), atol=1e-6
+        )
     assert not model.body[1].running_mean.any()
 
 
@@ -230,7 +276,11 @@ def test_init_from_loads_a_head_built_in_setup():
 def test_init_from_mistakes(tmp_path):
     torch.save(Net(classes=4).state_dict(), "other.ckpt")
     (tmp_path / "cut.ckpt").write_bytes((tmp_path / "other.ckpt").read_bytes()[:500])
-    for path, message in (("none.ckpt", "no such file"), ("other.ckpt", "does not fit"), ("cut.ckpt", "is damaged")):
+    for path, message in (
+        ("none.ckpt", "no such file"),
+        ("other.ckpt", "does not fit"),
+        ("cut.ckpt", "is damaged"),
+    ):
         with pytest.raises(ValueError, match=message):
             tune(Net(), init_from=path)
 
@@ -240,7 +290,9 @@ def test_outside_fit_init_from_needs_a_checkpoint(stage):
     path = tune(Net(), best_path="best.ckpt").best_model_path
     with pytest.raises(ValueError, match="would score untrained weights"):
         getattr(trainer(SelMixFineTune(init_from=path)), stage)(Net(), Data())
-    assert getattr(trainer(SelMixFineTune(init_from="gone.ckpt")), stage)(Net(), Data(), ckpt_path=path)
+    assert getattr(trainer(SelMixFineTune(init_from="gone.ckpt")), stage)(
+        Net(), Data(), ckpt_path=path
+    )
 
 
 def run_with(*callbacks, data=None):
@@ -258,7 +310,10 @@ def run_with(*callbacks, data=None):
         (lambda m: tune(m, objective=objectives.CostMatrix(torch.eye(2))), "2 by 2"),
         (
             lambda m: tune(
-                m, objective=objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes="x")])
+                m,
+                objective=objectives.Constrained(
+                    "accuracy", [objectives.RecallAtLeast(0.9, classes="x")]
+                ),
             ),
             "no names",
         ),
@@ -267,7 +322,10 @@ def run_with(*callbacks, data=None):
         (lambda m: tune(m, Data(val=blobs([9] * 4))), "validation labels run from 0 to 3"),
         (lambda m: tune(m, Data(val=[])), "validation loader gave no batch"),
         (lambda m: tune(m, options={"limit_val_batches": 0}), "turns validation off"),
-        (lambda m: tune(m, options={"check_val_every_n_epoch": 2}), "One epoch is one SelMix round"),
+        (
+            lambda m: tune(m, options={"check_val_every_n_epoch": 2}),
+            "One epoch is one SelMix round",
+        ),
         (lambda m: tune(m, options={"val_check_interval": 0.5}), "One epoch is one SelMix round"),
         (lambda m: tune(m, wrapper={"unlabeled": []}), "pool is empty"),
         (lambda m: tune(m, wrapper={"batch_size": 7}), "must be even"),

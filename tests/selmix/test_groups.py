@@ -14,7 +14,9 @@ from tests.support import Data, Net, Seen, blobs, same_weights, tune, weights
 def sites(counts, seed, aligned):
     """Column 2 tells the site, and the site mostly tells the class."""
     x, y = blobs(counts, seed).tensors
-    site = torch.where(torch.rand(len(y), generator=torch.Generator().manual_seed(seed)) < aligned, y, 1 - y)
+    site = torch.where(
+        torch.rand(len(y), generator=torch.Generator().manual_seed(seed)) < aligned, y, 1 - y
+    )
     return x + 4 * torch.eye(6)[2] * (site[:, None] - 0.5), y, site
 
 
@@ -30,7 +32,9 @@ def leaning():
 
 def by_hand(model, groups=VAL[2], size=2):
     counts = torch.zeros(size, 2, 2, dtype=torch.long)
-    for group, label, predicted in zip(groups, VAL[1], model.eval()(VAL[0]).argmax(1), strict=True):
+    for group, label, predicted in zip(
+        groups, VAL[1], model.eval()(VAL[0]).argmax(1), strict=True
+    ):
         counts[group, label, predicted] += 1
     return counts
 
@@ -60,7 +64,15 @@ FORMS = {
     "whole floats": (lambda: in_field(torch.Tensor.float), {**MIDDLE, "group_names": NAMES}),
     "strings": (lambda: in_field(as_text), MIDDLE),
     "lists": (plain, {"groups": {"Train": TRAIN[2], "val": VAL[2].numpy()}, "group_names": NAMES}),
-    "series": (plain, {"groups": {"train": as_text(TRAIN[2]), "val": pd.Series(as_text(VAL[2]), range(300, 79, -1))}}),
+    "series": (
+        plain,
+        {
+            "groups": {
+                "train": as_text(TRAIN[2]),
+                "val": pd.Series(as_text(VAL[2]), range(300, 79, -1)),
+            }
+        },
+    ),
     "attribute": (as_attribute, {}),
 }
 
@@ -93,15 +105,24 @@ def test_every_form_gives_the_hand_count_and_the_same_run(form):
 
 def test_crossed_fields_and_missing_groups():
     age = (VAL[0][:, 5] > 0).long()
-    samples = [(x, y, NAMES[s], float("nan") if a else 10.0) for x, y, s, a in zip(*VAL, age, strict=True)]
+    samples = [
+        (x, y, NAMES[s], float("nan") if a else 10.0) for x, y, s, a in zip(*VAL, age, strict=True)
+    ]
     scores = evaluate(leaning(), DataLoader(samples, 50), group_key=(2, 3), drop_keys=(2, 3))
-    assert list(scores.groups) == ["north / 10", "north / missing", "south / 10", "south / missing"]
+    assert list(scores.groups) == [
+        "north / 10",
+        "north / missing",
+        "south / 10",
+        "south / missing",
+    ]
     assert torch.equal(scores.counts, by_hand(leaning(), 2 * VAL[2] + age, 4))
 
 
 def test_pairs_are_drawn_between_cells():
     def one_pair(gain):
-        return torch.sparse_coo_tensor([[1], [2]], [1.0], (4, 4)).to_dense()  # class 1 in north, class 0 in south
+        return torch.sparse_coo_tensor(
+            [[1], [2]], [1.0], (4, 4)
+        ).to_dense()  # class 1 in north, class 0 in south
 
     steered(*FORMS["lists"], seen := Seen(), sampling=one_pair)
     rows = rows_in(seen.inputs(), TRAIN[0])
@@ -109,11 +130,15 @@ def test_pairs_are_drawn_between_cells():
     assert torch.cat([y for _, y in seen.train]).unique().tolist() == [1]
 
 
-@pytest.mark.parametrize("options", [{"groups": VAL[2]}, {"group_key": -1, "drop_keys": -1}], ids=["list", "field"])
+@pytest.mark.parametrize(
+    "options", [{"groups": VAL[2]}, {"group_key": -1, "drop_keys": -1}], ids=["list", "field"]
+)
 @pytest.mark.slow
 def test_groups_in_the_validation_data_alone(options):
     def build():
-        return Data(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[: 2 if "groups" in options else 3]))
+        return Data(
+            TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[: 2 if "groups" in options else 3])
+        )
 
     model, selmix = steered(build, options)
     assert selmix.gain.shape == (2, 2)
@@ -124,19 +149,25 @@ def test_groups_in_the_validation_data_alone(options):
 def test_groups_change_nothing_for_an_objective_that_does_not_read_them():
     grouped, selmix = steered(*FORMS["strings"], objective="mean_recall")
     assert list(selmix.report.best.groups) == NAMES
-    assert torch.allclose(grouped.head.weight, steered(plain, {}, objective="mean_recall")[0].head.weight, atol=1e-5)
+    assert torch.allclose(
+        grouped.head.weight, steered(plain, {}, objective="mean_recall")[0].head.weight, atol=1e-5
+    )
 
 
 def test_one_group_gives_the_gain_of_the_classes():
     options = {"groups": {"train": ["all"] * 300, "val": ["all"] * 221}}
     assert torch.allclose(
-        steered(plain, options)[1].gain, steered(plain, {}, objective="min_recall")[1].gain, atol=1e-5
+        steered(plain, options)[1].gain,
+        steered(plain, {}, objective="min_recall")[1].gain,
+        atol=1e-5,
     )
 
 
 def test_a_floor_for_each_group_is_met():
     objective = Constrained("accuracy", [RecallAtLeast(0.97, classes=1, groups="each")])
-    model, _ = steered(*FORMS["strings"], objective=objective, options={"max_epochs": 1}, offsets=True)
+    model, _ = steered(
+        *FORMS["strings"], objective=objective, options={"max_epochs": 1}, offsets=True
+    )
     found = by_hand(model)[:, 1]
     assert (found[:, 1] / found.sum(1)).min() >= 0.97
 
@@ -179,7 +210,11 @@ class Shuffled(Data):
         (plain, {"groups": {"valid": VAL[2]}}, "Choose one of: train, val, test"),
         (plain, {"groups": VAL[2], "group_names": ["north"]}, "has 1 names"),
         (plain, {"groups": VAL[2], "group_key": 2}, "Keep one"),
-        (lambda: Shuffled(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[:2])), {"groups": VAL[2]}, "loader shuffles"),
+        (
+            lambda: Shuffled(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[:2])),
+            {"groups": VAL[2]},
+            "loader shuffles",
+        ),
         (
             lambda: Data(TensorDataset(*TRAIN[:2]), blobs([4, 4])),
             {"groups": [0, 1, 2, 3, 4] + [0] * 3},
@@ -203,7 +238,9 @@ def test_an_attribute_of_ids_is_left_aside():
 def test_a_list_cannot_follow_a_collate_that_sorts():
     data = Data(TensorDataset(*TRAIN[:2]), TensorDataset(*VAL[:2]), collate_fn=sorting)
     with pytest.raises(ValueError, match="sorts or drops samples"):
-        evaluate(leaning(), data.val_dataloader(), datamodule=SelMixDataModule(data, groups=VAL[2]))
+        evaluate(
+            leaning(), data.val_dataloader(), datamodule=SelMixDataModule(data, groups=VAL[2])
+        )
 
 
 def test_a_step_may_pop_the_group_and_keys_may_be_repeated():
@@ -217,9 +254,16 @@ def test_a_step_may_pop_the_group_and_keys_may_be_repeated():
         [{"x": x, "y": y, "site": s} for x, y, s in zip(*VAL, strict=True)],
     )
     data = SelMixDataModule(Data(val=samples), group_key="site", **keys)
-    assert torch.equal(evaluate(Popping(2), data.val_dataloader(), datamodule=data, **keys).counts, by_hand(Net(2)))
+    assert torch.equal(
+        evaluate(Popping(2), data.val_dataloader(), datamodule=data, **keys).counts,
+        by_hand(Net(2)),
+    )
     with pytest.warns(UserWarning, match="no field .'sight'., so there are no groups"):
-        evaluate(Popping(2), data.val_dataloader(), datamodule=SelMixDataModule(data.base, group_key="sight", **keys))
+        evaluate(
+            Popping(2),
+            data.val_dataloader(),
+            datamodule=SelMixDataModule(data.base, group_key="sight", **keys),
+        )
 
 
 def test_sites_that_are_held_out_for_validation_are_drawn_by_class():
@@ -228,12 +272,18 @@ def test_sites_that_are_held_out_for_validation_are_drawn_by_class():
     assert selmix.report == steered(plain, {"groups": VAL[2]})[1].report
 
 
-@pytest.mark.parametrize("names", [None, ["none here", "north", "south", "east"]], ids=["one missing", "one absent"])
+@pytest.mark.parametrize(
+    "names", [None, ["none here", "north", "south", "east"]], ids=["one missing", "one absent"]
+)
 def test_a_number_means_that_group(names):
     site = (VAL[2] + 1).double()
     site[:20] = 3
     site[20] = 1 if names else torch.nan
     objective = Constrained("accuracy", [RecallAtLeast(0.9, classes=0, groups=[2])])
     loader, rows = DataLoader(TensorDataset(*VAL[:2], site), 64), (site == 2) & (VAL[1] == 0)
-    (check,) = evaluate(leaning(), loader, objective, group_key=2, drop_keys=2, group_names=names).constraints
-    assert check.value == pytest.approx(float((leaning().eval()(VAL[0][rows]).argmax(1) == 0).double().mean()))
+    (check,) = evaluate(
+        leaning(), loader, objective, group_key=2, drop_keys=2, group_names=names
+    ).constraints
+    assert check.value == pytest.approx(
+        float((leaning().eval()(VAL[0][rows]).argmax(1) == 0).double().mean())
+    )

@@ -36,8 +36,14 @@ def images():
     [
         (lambda: torchvision.models.resnet18(num_classes=3), "fc"),
         (lambda: torchvision.models.mobilenet_v3_small(num_classes=3), "classifier.3"),
-        (lambda: timm.create_model("vit_tiny_patch16_224", num_classes=3, img_size=32, depth=1), "head"),
-        (lambda: timm.create_model("convnext_atto", num_classes=3, depths=(1, 1, 1, 1)), "head.fc"),
+        (
+            lambda: timm.create_model("vit_tiny_patch16_224", num_classes=3, img_size=32, depth=1),
+            "head",
+        ),
+        (
+            lambda: timm.create_model("convnext_atto", num_classes=3, depths=(1, 1, 1, 1)),
+            "head.fc",
+        ),
     ],
 )
 @pytest.mark.slow
@@ -45,14 +51,20 @@ def test_the_head_of_a_library_network_is_found(build, head):
     model, data = ObjectiveWrapper(build()), images()
     before = weights(model)
     selmix = tune(model, data, restore_best=False, options={"max_epochs": 1})
-    changed = {name for name, value in weights(model).items() if not torch.equal(value, before[name])}
+    changed = {
+        name for name, value in weights(model).items() if not torch.equal(value, before[name])
+    }
     assert changed == {f"network.{head}.weight", f"network.{head}.bias"}
     assert torch.equal(selmix.confusion, confusion_of(model, data.val_set))
 
 
 def test_a_network_with_two_heads_is_scored_by_its_output():
-    model = ObjectiveWrapper(timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1))
-    assert torch.equal(tune(model, data := images()).report.best.confusion, confusion_of(model, data.val_set))
+    model = ObjectiveWrapper(
+        timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, img_size=32, depth=1)
+    )
+    assert torch.equal(
+        tune(model, data := images()).report.best.confusion, confusion_of(model, data.val_set)
+    )
 
 
 def test_a_network_with_no_linear_layer_is_refused():
@@ -72,15 +84,27 @@ class Binary(Net):
 
 
 def test_a_single_logit_is_a_head_with_a_row_of_zeros():
-    data = Data(*(TensorDataset(x, (y == 0).float()) for x, y in (blobs(n).tensors for n in ([8, 90], [60, 60]))))
+    data = Data(
+        *(
+            TensorDataset(x, (y == 0).float())
+            for x, y in (blobs(n).tensors for n in ([8, 90], [60, 60]))
+        )
+    )
     model, (x, y) = Binary(), data.val_set.tensors
     selmix = tune(model, data, objective="mean_recall", smoothing=0, restore_best=False)
     features = model.eval().body(x).detach().double()
     counts = (2 * y.long() + (model(x)[:, 0] > 0)).bincount().view(2, 2)
-    head = F.pad(model.head.weight.detach().double(), (0, 0, 1, 0)), F.pad(model.head.bias.detach().double(), (1, 0))
+    head = (
+        F.pad(model.head.weight.detach().double(), (0, 0, 1, 0)),
+        F.pad(model.head.bias.detach().double(), (1, 0)),
+    )
     prototypes = torch.stack([features[y == k].mean(0) for k in (0, 1)])
     assert torch.equal(selmix.confusion, counts)
-    assert torch.allclose(selmix.gain, gains_by_autograd(objectives.MeanRecall(), counts, prototypes, *head), atol=1e-6)
+    assert torch.allclose(
+        selmix.gain,
+        gains_by_autograd(objectives.MeanRecall(), counts, prototypes, *head),
+        atol=1e-6,
+    )
     for report in (selmix.report, fine_tune_head(Binary(), data, steps=100, lr=0.05)):
         assert report.best.value > report.start.value + 0.05
 
@@ -93,9 +117,13 @@ class Text(Net):
         self.embed = nn.Embedding.from_pretrained(8 * torch.eye(6))
 
     def forward(self, input_ids, attention_mask, labels=None):
-        pooled = (self.embed(input_ids) * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
+        pooled = (self.embed(input_ids) * attention_mask[..., None]).sum(1) / attention_mask.sum(
+            1, keepdim=True
+        )
         logits = super().forward(pooled)
-        return SimpleNamespace(logits=logits, loss=None if labels is None else F.cross_entropy(logits, labels))
+        return SimpleNamespace(
+            logits=logits, loss=None if labels is None else F.cross_entropy(logits, labels)
+        )
 
     def training_step(self, batch, batch_idx):
         return self(**batch).loss
@@ -104,7 +132,9 @@ class Text(Net):
 
 
 def padded(samples):
-    ids = pad_sequence([sample["input_ids"] for sample in samples], batch_first=True, padding_value=-1)
+    ids = pad_sequence(
+        [sample["input_ids"] for sample in samples], batch_first=True, padding_value=-1
+    )
     return {
         "input_ids": ids.clamp_min(0),
         "attention_mask": ids >= 0,
@@ -115,7 +145,8 @@ def padded(samples):
 def texts(counts):
     labels = blobs(counts).tensors[1].tolist()
     return [
-        {"input_ids": F.pad(torch.randint(6, (3 + k % 5,)), (1, 0), value=y), "labels": y} for k, y in enumerate(labels)
+        {"input_ids": F.pad(torch.randint(6, (3 + k % 5,)), (1, 0), value=y), "labels": y}
+        for k, y in enumerate(labels)
     ]
 
 
@@ -151,7 +182,9 @@ class Shuffles(Net):
 
 class OwnMixup(Net):
     def training_step(self, batch, batch_idx):
-        return super().training_step([0.9 * batch[0] + 0.1 * batch[0].roll(1, 0), batch[1]], batch_idx)
+        return super().training_step(
+            [0.9 * batch[0] + 0.1 * batch[0].roll(1, 0), batch[1]], batch_idx
+        )
 
 
 class ShufflesOnTransfer(Net):
@@ -166,7 +199,9 @@ class Auxiliary(Net):
 
     def training_step(self, batch, batch_idx):
         features = self.body(batch[0])
-        return F.cross_entropy(self.head(features), batch[1]) + F.cross_entropy(self.auxiliary(features), batch[1])
+        return F.cross_entropy(self.head(features), batch[1]) + F.cross_entropy(
+            self.auxiliary(features), batch[1]
+        )
 
 
 class TestTimeAugmentation(Net):
@@ -195,7 +230,9 @@ class AdjustedInForward(Net):
 class Cosine(Net):
     def __init__(self):
         super().__init__()
-        self.head.forward = lambda features: F.linear(F.normalize(features), F.normalize(self.head.weight))
+        self.head.forward = lambda features: F.linear(
+            F.normalize(features), F.normalize(self.head.weight)
+        )
 
 
 class HeadDefinedFirst(Net):
@@ -225,7 +262,11 @@ class HeadNotOptimised(Net):
         (FunctionalInTraining, {}, "is not called"),
         (Shuffles, {}, "shuffles or mixes the rows"),
         (OwnMixup, {}, "shuffles or mixes the rows"),
-        (ShufflesOnTransfer, {"sampling": torch.ones_like}, "a transfer hook or `collate_fn` shuffles"),
+        (
+            ShufflesOnTransfer,
+            {"sampling": torch.ones_like},
+            "a transfer hook or `collate_fn` shuffles",
+        ),
         (Auxiliary, {}, "'auxiliary' is not called.*candidates"),
         (Auxiliary, {"head": "head", "freeze_backbone": False}, "auxiliary classifier"),
         (TestTimeAugmentation, {}, "called 2 times a batch"),
@@ -250,7 +291,8 @@ def test_returned_logits_are_the_ones_scored(kind):
     model.validation_step = lambda batch, batch_idx: {"logits": model.logits(batch[0])}
     report, (x, y) = tune(model).report, Data().val_set.tensors
     assert torch.equal(
-        report.best.confusion.flatten(), (3 * y + model.eval().logits(x).argmax(1)).bincount(minlength=9)
+        report.best.confusion.flatten(),
+        (3 * y + model.eval().logits(x).argmax(1)).bincount(minlength=9),
     )
 
 
@@ -261,7 +303,9 @@ class Harmless(Net):
         return (self.head(F.dropout(self.body(x.mul_(1)), 0.1, self.training)) / 2).log_softmax(1)
 
     def training_step(self, batch, batch_idx):
-        return F.nll_loss(self(batch[0]), batch[1]) + 1e-4 * sum(p.square().sum() for p in self.parameters())
+        return F.nll_loss(self(batch[0]), batch[1]) + 1e-4 * sum(
+            p.square().sum() for p in self.parameters()
+        )
 
 
 @pytest.mark.parametrize("frozen", [True, False])

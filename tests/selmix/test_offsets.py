@@ -62,7 +62,11 @@ def test_the_result_is_the_same_in_the_report_in_memory_and_on_disk(precision):
     model, options = Net(), {"precision": precision, "max_epochs": 1}
     selmix = tune(model, objective=FLOORED, lr=1e-3, best_path="best.ckpt", options=options)
     report = selmix.report
-    assert (min(report.violations) > 0.3, report.best.violation, len(report.offsets)) == (True, 0, 3)
+    assert (min(report.violations) > 0.3, report.best.violation, len(report.offsets)) == (
+        True,
+        0,
+        3,
+    )
     assert same_weights(weights(model.float()), weights(Net.load_from_checkpoint("best.ckpt")))
     assert tune(model, objective=FLOORED, options=options).report.start == report.best
 
@@ -91,10 +95,14 @@ def test_offsets_that_the_head_ignores_are_left_out():
 def test_a_finished_run_goes_on_from_its_weights_without_offsets():
     def fit(epochs, ckpt_path=None):
         model, selmix = Net(lr=1e-3), SelMixFineTune(FLOORED, verbose=False)
-        run = trainer(selmix, ModelCheckpoint(save_top_k=0), max_epochs=epochs, enable_checkpointing=True)
+        run = trainer(
+            selmix, ModelCheckpoint(save_top_k=0), max_epochs=epochs, enable_checkpointing=True
+        )
         run.fit(model, SelMixDataModule(Data(), steps_per_epoch=5), ckpt_path=ckpt_path)
         run.save_checkpoint(f"after-{epochs}.ckpt")
-        assert same_weights(weights(Net.load_from_checkpoint(selmix.best_model_path)), weights(model))
+        assert same_weights(
+            weights(Net.load_from_checkpoint(selmix.best_model_path)), weights(model)
+        )
         return selmix.report, weights(model)
 
     short, whole = fit(2), fit(4)
@@ -113,17 +121,22 @@ def test_offsets_do_no_harm_at_a_hundred_classes_with_fifty_rows_each(run):
     means = 0.6 * torch.randn(100, 16, generator=rng)
     train, validation, test = (
         TensorDataset(
-            means.repeat(rows, 1) + torch.randn(100 * rows, 16, generator=rng), torch.arange(100).repeat(rows)
+            means.repeat(rows, 1) + torch.randn(100 * rows, 16, generator=rng),
+            torch.arange(100).repeat(rows),
         )
         for rows in (20, 50, 200)
     )
 
     def recalls(offsets):
         model = Classifier(head := torch.nn.Linear(16, 100))
-        data = SelMixDataModule.from_datasets(train, validation, batch_size=1000, steps_per_epoch=2)
+        data = SelMixDataModule.from_datasets(
+            train, validation, batch_size=1000, steps_per_epoch=2
+        )
         head.load_state_dict({"weight": means, "bias": -means.square().sum(1) / 2})
         if run == "callback":
-            trainer(SelMixFineTune(lr=3e-3, offsets=offsets, verbose=False), max_epochs=1).fit(model, data)
+            trainer(SelMixFineTune(lr=3e-3, offsets=offsets, verbose=False), max_epochs=1).fit(
+                model, data
+            )
         else:
             fine_tune_head(model, data, steps=2, offsets=offsets, verbose=False)
         return confusion_of(model, test, 100).diag() / 200

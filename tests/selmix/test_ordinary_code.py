@@ -14,7 +14,17 @@ from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, evaluate, fine_tune_head
 from tests.selmix.test_wrapper import TRAIN, Exposing, rows_in
-from tests.support import Data, Net, Seen, blobs, confusion_of, same_weights, trainer, tune, weights
+from tests.support import (
+    Data,
+    Net,
+    Seen,
+    blobs,
+    confusion_of,
+    same_weights,
+    trainer,
+    tune,
+    weights,
+)
 
 
 @dataclass
@@ -45,13 +55,20 @@ class ByAttribute(Net):
 @pytest.mark.parametrize("kind", [Record, Movable])
 @pytest.mark.slow
 def test_batches_that_are_objects(kind):
-    data, keys = Data(collate_fn=lambda samples: kind(*default_collate(samples))), {"input_key": "x", "target_key": "y"}
-    assert tune(ByAttribute(), data, wrapper=keys).report == tune(Net()).report
-    assert fine_tune_head(ByAttribute(), SelMixDataModule(data, **keys), steps=9) == fine_tune_head(
-        Net(), Data(), steps=9
+    data, keys = (
+        Data(collate_fn=lambda samples: kind(*default_collate(samples))),
+        {"input_key": "x", "target_key": "y"},
     )
-    assert evaluate(ByAttribute(), data.val_dataloader(), **keys) == evaluate(Net(), Data().val_dataloader())
-    trainer(AlphaScheduler()).fit(ours := ByAttribute(), FaXDataModule(data, focus=torch.neg, **keys))
+    assert tune(ByAttribute(), data, wrapper=keys).report == tune(Net()).report
+    assert fine_tune_head(
+        ByAttribute(), SelMixDataModule(data, **keys), steps=9
+    ) == fine_tune_head(Net(), Data(), steps=9)
+    assert evaluate(ByAttribute(), data.val_dataloader(), **keys) == evaluate(
+        Net(), Data().val_dataloader()
+    )
+    trainer(AlphaScheduler()).fit(
+        ours := ByAttribute(), FaXDataModule(data, focus=torch.neg, **keys)
+    )
     trainer(AlphaScheduler()).fit(plain := Net(), FaXDataModule(Data(), focus=torch.neg))
     assert same_weights(weights(ours), weights(plain))
 
@@ -71,7 +88,13 @@ def test_labels_that_change_between_epochs(exposed):
         return torch.tensor([[0, 0, 0], [1, 1, 1], [0, 0, 0]])
 
     labels, history, seen = TRAIN.tensors[1].clone(), [], Seen()
-    tune(Net(), Data(Relabelling(labels if exposed else None)), Relabel(), seen, sampling=anchor_of_class_one)
+    tune(
+        Net(),
+        Data(Relabelling(labels if exposed else None)),
+        Relabel(),
+        seen,
+        sampling=anchor_of_class_one,
+    )
     assert len(seen.train) == 15
     for epoch, then in enumerate(history):
         assert (then[rows_in(seen.inputs(epoch)[::2], TRAIN.tensors[0])] == 1).all()
@@ -88,9 +111,16 @@ class NeedsHandle(TensorDataset):
 
 
 def test_a_worker_init_fn_prepares_the_users_data_sets():
-    data, other = Data(NeedsHandle(*TRAIN.tensors), num_workers=1, worker_init_fn=open_handle), blobs([9] * 3)
-    ours = tune(Net(), data, wrapper={"unlabeled": NeedsHandle(*other.tensors)}, options={"max_epochs": 1})
-    assert ours.report == tune(Net(), wrapper={"unlabeled": other}, options={"max_epochs": 1}).report
+    data, other = (
+        Data(NeedsHandle(*TRAIN.tensors), num_workers=1, worker_init_fn=open_handle),
+        blobs([9] * 3),
+    )
+    ours = tune(
+        Net(), data, wrapper={"unlabeled": NeedsHandle(*other.tensors)}, options={"max_epochs": 1}
+    )
+    assert (
+        ours.report == tune(Net(), wrapper={"unlabeled": other}, options={"max_epochs": 1}).report
+    )
     (run := trainer(AlphaScheduler(), max_epochs=1)).fit(
         Net(), FaXDataModule(data, focused=NeedsHandle(*other.tensors))
     )
@@ -102,7 +132,10 @@ def test_with_lr_the_modules_scheduler_tells_the_true_rate():
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
+            return {
+                "optimizer": optimizer,
+                "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"},
+            }
 
         def on_before_optimizer_step(self, optimizer):
             assert self.lr_schedulers().get_last_lr() == [optimizer.param_groups[0]["lr"]]
@@ -135,14 +168,24 @@ class Late(Net):
         before = copy.deepcopy(watched)
         super().optimizer_step(*args)
         if watched[0].grad is not None:
-            body, head = ((now - old).norm() / now.grad.norm() for now, old in zip(watched, before, strict=True))
+            body, head = (
+                (now - old).norm() / now.grad.norm()
+                for now, old in zip(watched, before, strict=True)
+            )
             self.shares.append((body / head).item())
 
 
 @pytest.mark.parametrize("by_hook", [True, False], ids=["own hook", "BackboneFinetuning"])
 def test_a_backbone_that_is_unfrozen_during_the_fit_is_slowed(by_hook):
     callbacks = [] if by_hook else [BackboneFinetuning(1, train_bn=False)]
-    tune(model := Late(by_hook), None, *callbacks, lr=0.3, freeze_backbone=False, backbone_lr_scale=0.2)
+    tune(
+        model := Late(by_hook),
+        None,
+        *callbacks,
+        lr=0.3,
+        freeze_backbone=False,
+        backbone_lr_scale=0.2,
+    )
     assert model.shares == pytest.approx([0.2] * 10, rel=0.02)
 
 
@@ -169,7 +212,10 @@ def test_a_backbone_that_is_built_in_setup_gets_no_gradients():
             self.body = Net().body
 
         def on_after_backward(self):
-            assert [name for name, p in self.named_parameters() if p.grad is not None] == ["head.weight", "head.bias"]
+            assert [name for name, p in self.named_parameters() if p.grad is not None] == [
+                "head.weight",
+                "head.bias",
+            ]
 
     tune(model := Built())
     assert all(parameter.requires_grad for parameter in model.parameters())
@@ -184,7 +230,11 @@ class Recurrent(Net):
 
     def forward(self, x):
         lengths = 3 + (x[:, 0] > 0) + (x[:, 1] > 0)
-        return self.head(self.body(pack_padded_sequence(x[..., None], lengths, True, enforce_sorted=False))[1][-1])
+        return self.head(
+            self.body(pack_padded_sequence(x[..., None], lengths, True, enforce_sorted=False))[1][
+                -1
+            ]
+        )
 
 
 def preparing(function):
@@ -202,7 +252,9 @@ def preparing(function):
         lambda: preparing(lambda x: (x - x.mean(0)) / x.max()),
         lambda: preparing(lambda x: torch.from_numpy(x.numpy() * 2)),
         lambda: preparing(lambda x: F.dropout(x) + torch.randn_like(x)),
-        lambda: preparing(lambda x, rng=torch.Generator(): x + torch.randn(x.shape, generator=rng)),  # noqa: B008
+        lambda: preparing(
+            lambda x, rng=torch.Generator(): x + torch.randn(x.shape, generator=rng)
+        ),  # noqa: B008
     ],
     ids=["packed", "batch statistics", "numpy", "noise", "own generator"],
 )
@@ -238,7 +290,14 @@ def test_a_mixup_of_the_users_own_is_refused(model, data):
 
 def test_the_optimiser_shows_the_true_rate_of_a_backbone_that_joins_it_later():
     model = Late(by_hook=False)
-    tune(model, None, BackboneFinetuning(1, train_bn=False), lr=0.3, freeze_backbone=False, backbone_lr_scale=0.2)
+    tune(
+        model,
+        None,
+        BackboneFinetuning(1, train_bn=False),
+        lr=0.3,
+        freeze_backbone=False,
+        backbone_lr_scale=0.2,
+    )
     head, backbone = (group["lr"] for group in model.trainer.optimizers[0].param_groups)
     assert backbone == pytest.approx(0.2 * head)
 
@@ -268,11 +327,16 @@ def test_a_module_with_its_own_moving_average_is_trained_in_one_copy_and_scored_
     report = tune(model := Averaged(predicts), head=head, lr=0.1, offsets=True).report
     assert len(set(report.values)) > 1
     assert predicts == "average" or report.values == tune(Net(), lr=0.1).report.values
-    assert torch.equal(report.best.confusion, confusion_of(getattr(model, predicts), Data().val_set))
+    assert torch.equal(
+        report.best.confusion, confusion_of(getattr(model, predicts), Data().val_set)
+    )
 
 
 def test_validation_rows_that_the_loss_ignores_are_left_out():
     x, y = Data().val_set.tensors
     known = torch.arange(len(y)) % 4 > 0
     marked, removed = TensorDataset(x, y.where(known, -100)), TensorDataset(x[known], y[known])
-    assert tune(Net(), Data(val=marked), offsets=True).report.values == tune(Net(), Data(val=removed)).report.values
+    assert (
+        tune(Net(), Data(val=marked), offsets=True).report.values
+        == tune(Net(), Data(val=removed)).report.values
+    )

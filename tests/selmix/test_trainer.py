@@ -13,7 +13,18 @@ from torch.utils.data import DataLoader
 
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune
 from lightning_fax.objectives import Constrained, RecallAtLeast
-from tests.support import Data, Net, Seen, blobs, condition, confusion_of, same_weights, trainer, tune, weights
+from tests.support import (
+    Data,
+    Net,
+    Seen,
+    blobs,
+    condition,
+    confusion_of,
+    same_weights,
+    trainer,
+    tune,
+    weights,
+)
 
 POOL = blobs([20] * 3, seed=5).tensors[0]
 
@@ -43,7 +54,9 @@ def test_trainer_options(options, pool):
     assert (report.best.confusion - confusion_of(model, Data().val_set)).abs().sum() <= slack
 
 
-@pytest.mark.parametrize("options", [{"fast_dev_run": True}, {"overfit_batches": 2}, {"limit_val_batches": 1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"fast_dev_run": True}, {"overfit_batches": 2}, {"limit_val_batches": 1}], ids=str
+)
 def test_short_runs(options):
     model, seen = Net(), Seen()
     selmix = tune(model, None, seen, options=options, restore_best=False)
@@ -85,7 +98,12 @@ def test_workers_started_by_spawn_change_nothing():
 
 def test_early_stopping_ends_with_the_best_round():
     model = Net()
-    report = tune(model, None, EarlyStopping("selmix/score", mode="max", patience=2), options={"max_epochs": 50}).report
+    report = tune(
+        model,
+        None,
+        EarlyStopping("selmix/score", mode="max", patience=2),
+        options={"max_epochs": 50},
+    ).report
     assert len(report.values) == report.best_round + 3
     assert torch.equal(confusion_of(model, Data().val_set), report.best.confusion)
 
@@ -95,11 +113,18 @@ def test_early_stopping_ends_with_the_best_round():
 @pytest.mark.slow
 def test_weight_averaging(ours_first, offsets):
     torch.save(Net().state_dict(), "trained.ckpt")
-    objective = Constrained("min_recall", [RecallAtLeast(0.98, classes=2)]) if offsets else "min_recall"
-    model, selmix = Net(), SelMixFineTune(objective, init_from="trained.ckpt", lr=0.5, offsets=offsets)
+    objective = (
+        Constrained("min_recall", [RecallAtLeast(0.98, classes=2)]) if offsets else "min_recall"
+    )
+    model, selmix = (
+        Net(),
+        SelMixFineTune(objective, init_from="trained.ckpt", lr=0.5, offsets=offsets),
+    )
     torch.nn.init.zeros_(model.head.weight)
     callbacks = [selmix, EMAWeightAveraging(decay=0.7)][:: 1 if ours_first else -1]
-    trainer(*callbacks, max_epochs=8, enable_checkpointing=True).fit(model, SelMixDataModule(Data(), steps_per_epoch=5))
+    trainer(*callbacks, max_epochs=8, enable_checkpointing=True).fit(
+        model, SelMixDataModule(Data(), steps_per_epoch=5)
+    )
     assert selmix.report.offsets if offsets else 0 < selmix.report.best_round < 8
     assert torch.equal(selmix.report.start.confusion, confusion_of(Net(), Data().val_set))
     assert torch.equal(selmix.report.best.confusion, confusion_of(model, Data().val_set))
@@ -108,10 +133,17 @@ def test_weight_averaging(ours_first, offsets):
 
 @pytest.mark.slow
 def test_the_tuner():
-    model, selmix, data, seen = Net(), SelMixFineTune("min_recall"), SelMixDataModule(Data(), steps_per_epoch=5), Seen()
+    model, selmix, data, seen = (
+        Net(),
+        SelMixFineTune("min_recall"),
+        SelMixDataModule(Data(), steps_per_epoch=5),
+        Seen(),
+    )
     run, state = trainer(selmix, seen), condition(model)
     Tuner(run).lr_find(model, datamodule=data, num_training=15, update_attr=False)
-    size = Tuner(run).scale_batch_size(model, datamodule=data, init_val=8, max_trials=2, steps_per_trial=1)
+    size = Tuner(run).scale_batch_size(
+        model, datamodule=data, init_val=8, max_trials=2, steps_per_trial=1
+    )
     assert condition(model) == state
     run.fit(model, data)
     assert [len(x) for x, _ in seen.train] == [size] * 15
@@ -127,7 +159,11 @@ def test_the_first_of_several_validation_loaders_steers():
 
 
 def test_a_second_fit_and_a_validate_between():
-    model, selmix, data = Net(), SelMixFineTune("min_recall"), SelMixDataModule(Data(), steps_per_epoch=5)
+    model, selmix, data = (
+        Net(),
+        SelMixFineTune("min_recall"),
+        SelMixDataModule(Data(), steps_per_epoch=5),
+    )
     (run := trainer(selmix)).fit(model, data)
     first = selmix.report
     run.validate(model, data, verbose=False)
@@ -153,7 +189,9 @@ def resumable(*callbacks, seed=0, ckpt_path=None, pool=None, objective="min_reca
     model, seen = Net(), Seen()
     selmix = SelMixFineTune(objective, lr=0.5, pseudo_label_every=2, **settings)
     run = trainer(selmix, seen, *callbacks, max_epochs=6, enable_checkpointing=True)
-    run.fit(model, SelMixDataModule(Data(), steps_per_epoch=5, unlabeled=pool), ckpt_path=ckpt_path)
+    run.fit(
+        model, SelMixDataModule(Data(), steps_per_epoch=5, unlabeled=pool), ckpt_path=ckpt_path
+    )
     return model, selmix, seen, run
 
 
@@ -165,18 +203,29 @@ def test_a_resumed_run_equals_an_unbroken_one(settings):
     by_epoch = ModelCheckpoint("epochs", "{step}", save_top_k=-1)
     by_step = ModelCheckpoint("steps", "{step}", save_top_k=-1, every_n_train_steps=1)
     model, selmix, seen, _ = resumable(by_epoch, by_step, **settings)
-    for folder, done in (("epochs", 5), ("epochs", 15), ("epochs", 25), ("steps", 12), ("steps", 15), ("steps", 20)):
+    for folder, done in (
+        ("epochs", 5),
+        ("epochs", 15),
+        ("epochs", 25),
+        ("steps", 12),
+        ("steps", 15),
+        ("steps", 20),
+    ):
         again, resumed, later, _ = resumable(
             seed=9, ckpt_path=f"{folder}/step={done}.ckpt", init_from="ignored", **settings
         )
         assert torch.equal(later.inputs(), seen.inputs()[done * 16 :]), (folder, done)
         assert resumed.report == selmix.report
         assert same_weights(weights(again), weights(model))
-        assert same_weights(weights(Net.load_from_checkpoint(resumed.best_model_path)), weights(model))
+        assert same_weights(
+            weights(Net.load_from_checkpoint(resumed.best_model_path)), weights(model)
+        )
 
 
 def test_a_skipped_round_of_averaged_weights_warns():
-    resumable(ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=15), EMAWeightAveraging())
+    resumable(
+        ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=15), EMAWeightAveraging()
+    )
     with pytest.warns(UserWarning, match="skips that round's validation"):
         selmix = resumable(EMAWeightAveraging(), ckpt_path="step=15.ckpt")[1]
     assert len(selmix.report.values) == 6
@@ -230,5 +279,7 @@ tune(Net(), best_path="best.ckpt")
 
 @pytest.mark.slow
 def test_a_job_killed_while_it_writes_leaves_the_last_checkpoint_whole():
-    assert subprocess.run([sys.executable, "-c", KILLED], check=False, timeout=300).returncode == -9
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED], check=False, timeout=300).returncode == -9
+    )
     assert same_weights(weights(Net.load_from_checkpoint("best.ckpt")), weights(Net()))

@@ -7,8 +7,8 @@ import torch
 from torch.utils import data as d
 
 from lightning_fax import SelMixDataModule, fine_tune_head, objectives
-from lightning_fax._core import limits
-from lightning_fax._extract.labels import exposed_labels
+from lightning_fax._data.labels import exposed_labels
+from lightning_fax._util import limits
 from tests.support import TRAIN_COUNTS, Data, Net, Seen, blobs, same_weights, tune, weights
 
 TRAIN = blobs(TRAIN_COUNTS)
@@ -23,7 +23,12 @@ def rows_in(inputs, table):
 
 
 @pytest.mark.parametrize(
-    "sampler", [d.SubsetRandomSampler(range(80)), d.WeightedRandomSampler([1] * 80 + [0] * 76, 50), list(range(80))]
+    "sampler",
+    [
+        d.SubsetRandomSampler(range(80)),
+        d.WeightedRandomSampler([1] * 80 + [0] * 76, 50),
+        list(range(80)),
+    ],
 )
 def test_held_out_rows_are_never_drawn(sampler):
     tune(Net(), Data(sampler=sampler), seen := Seen(), sampling=torch.ones_like)
@@ -77,7 +82,9 @@ def test_loaders_that_would_be_silently_wrong(data, message):
 
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_an_absent_class_is_masked(split):
-    with pytest.warns(UserWarning, match=f"The {split}[a-z]* data has no sample of 1 of the head's 3 classes"):
+    with pytest.warns(
+        UserWarning, match=f"The {split}[a-z]* data has no sample of 1 of the head's 3 classes"
+    ):
         selmix = tune(Net(), Data(**{split: blobs([50, 0, 50])}), seen := Seen())
     assert selmix.pair_distribution[::2, ::2].sum() == pytest.approx(1)
     assert 1 not in torch.cat([y for _, y in seen.train])
@@ -97,7 +104,10 @@ def test_other_labels_take_one_pass_with_a_bar(capsys):
     hidden, given, expected = Exposing(None), Exposing(None), tune(Net()).report
     assert tune(Net(), Data(hidden)).report == expected
     assert tune(Net(), Data(given), wrapper={"labels": TRAIN.tensors[1]}).report == expected
-    assert (hidden.loads, given.loads) == (len(TRAIN) + 16 * 16, 16 * 16)  # 15 steps, and the check of the rows
+    assert (hidden.loads, given.loads) == (
+        len(TRAIN) + 16 * 16,
+        16 * 16,
+    )  # 15 steps, and the check of the rows
     assert capsys.readouterr().err.count("Reading labels:   0%") == 1
 
 
@@ -125,7 +135,13 @@ def test_partners_come_from_the_pool_by_the_models_own_labels():
         return torch.tensor([[0, 0, 1], [0, 0, 0], [0, 0, 0]])
 
     pool, seen = POOL.tensors[0], Seen()
-    tune(Net(), None, seen, sampling=partner_of_class_two, wrapper={"unlabeled": POOL, "batch_size": 64})
+    tune(
+        Net(),
+        None,
+        seen,
+        sampling=partner_of_class_two,
+        wrapper={"unlabeled": POOL, "batch_size": 64},
+    )
     taken_for_two = (Net().eval()(pool).argmax(1) == 2).nonzero()[:, 0]
     assert set(taken_for_two.tolist()) != set((POOL.tensors[1] == 2).nonzero()[:, 0].tolist())
     assert set(rows_in(seen.inputs(0)[1::2], pool).tolist()) == set(taken_for_two.tolist())
@@ -154,7 +170,13 @@ def test_the_pools_own_labels_never_matter(cached):
     def tuned(pool):
         model = Net()
         if cached:
-            fine_tune_head(model, SelMixDataModule(Data(), unlabeled=pool), "min_recall", steps=100, offsets=False)
+            fine_tune_head(
+                model,
+                SelMixDataModule(Data(), unlabeled=pool),
+                "min_recall",
+                steps=100,
+                offsets=False,
+            )
         else:
             tune(model, wrapper={"unlabeled": pool})
         return weights(model)
@@ -178,7 +200,9 @@ def test_pseudo_labels_come_from_the_modules_own_step():
             self(batch[0].flip(1))
 
     selmix = tune(Flipping(), wrapper={"unlabeled": POOL}, pseudo_label_every=9)
-    assert torch.equal(selmix.state_dict()["pseudo_labels"], Net().eval()(POOL.tensors[0].flip(1)).argmax(1))
+    assert torch.equal(
+        selmix.state_dict()["pseudo_labels"], Net().eval()(POOL.tensors[0].flip(1)).argmax(1)
+    )
 
 
 def test_limits():
@@ -196,6 +220,10 @@ def test_training_rows_that_the_loss_ignores_are_never_drawn():
 
 
 def test_the_callback_says_that_its_confidence_takes_rows_as_independent():
-    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.5, confidence=0.95)])
+    objective = objectives.Constrained(
+        "accuracy", [objectives.RecallAtLeast(0.5, confidence=0.95)]
+    )
     with pytest.warns(UserWarning, match="does not allow for `keep_together`"):
-        tune(Net(), objective=objective, wrapper={"keep_together": {"val": torch.arange(165) // 5}})
+        tune(
+            Net(), objective=objective, wrapper={"keep_together": {"val": torch.arange(165) // 5}}
+        )

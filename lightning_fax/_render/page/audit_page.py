@@ -37,19 +37,35 @@ def render(
     anchors = {heading: heading.split()[-1].lower() for heading in filled}
     body = [
         (element("p", warning, class_="warning") for warning in warnings),
-        element("nav", (element("a", heading, href=f"#{anchor}") for heading, anchor in anchors.items())),
+        element(
+            "nav",
+            (element("a", heading, href=f"#{anchor}") for heading, anchor in anchors.items()),
+        ),
         element("section", element("h2", "Findings"), _findings(audit, found), id="findings"),
-        (element("section", element("h2", heading), parts, id=anchors[heading]) for heading, parts in filled.items()),
+        (
+            element("section", element("h2", heading), parts, id=anchors[heading])
+            for heading, parts in filled.items()
+        ),
     ]
-    return frame(title, {"Checked": audit_text.samples_read(audit), **(facts or {})}, body, styles=("audit.css",))
+    return frame(
+        title,
+        {"Checked": audit_text.samples_read(audit), **(facts or {})},
+        body,
+        styles=("audit.css",),
+    )
 
 
 def _findings(audit: Stored, found: Sequence[Finding]) -> Parts:
     if not found:
         yield element("p", audit_text.NOTHING, class_="finding")
-        yield lead("That does not prove that the model has no shortcut. The end of this page lists what was tried.")
+        yield lead(
+            "That does not prove that the model has no shortcut. The end of this page lists what was tried."
+        )
     if len(found) > 1:
-        links = (element("a", name(one.headline, 300), href=f"#finding-{k}") for k, one in enumerate(found, 1))
+        links = (
+            element("a", name(one.headline, 300), href=f"#finding-{k}")
+            for k, one in enumerate(found, 1)
+        )
         yield element("ol", (element("li", link) for link in links))
     for number, finding in enumerate(found, 1):
         section = audit[finding.section]
@@ -59,15 +75,22 @@ def _findings(audit: Stored, found: Sequence[Finding]) -> Parts:
             examples = _gallery([*map(_figure, section[finding.rank]["examples"])])
         else:
             shown = section[: _UP_FRONT[finding.section]]
-            examples = _label_examples(shown, audit) if finding.section == "suspect_labels" else _copy_examples(shown)
+            examples = (
+                _label_examples(shown, audit)
+                if finding.section == "suspect_labels"
+                else _copy_examples(shown)
+            )
         yield element(
             "article",
             element("h3", f"{number}. ", name(finding.headline, 300)),
             element("p", finding.detail),
             examples,
-            lead(audit_text.RELIANCE) if finding.section == "parts" and finding.rank == 0 else None,
+            lead(audit_text.RELIANCE)
+            if finding.section == "parts" and finding.rank == 0
+            else None,
             element("p", element("b", "Next: "), _with_code(finding.next_step)),
-            finding.code and element("pre", ([line, Markup("\n")] for line in finding.code.splitlines())),
+            finding.code
+            and element("pre", ([line, Markup("\n")] for line in finding.code.splitlines())),
             class_="finding",
             id=f"finding-{number}",
         )
@@ -76,7 +99,11 @@ def _findings(audit: Stored, found: Sequence[Finding]) -> Parts:
 def _parts(audit: Stored, already_shown: int) -> Parts:
     def line(part: Stored) -> Markup:
         verdict = audit_text.verdict(part)
-        towards = None if part["label"] is None else aside(" towards ", name(audit["class_names"][part["label"]]))
+        towards = (
+            None
+            if part["label"] is None
+            else aside(" towards ", name(audit["class_names"][part["label"]]))
+        )
         ends = [max(end, 0) for end in part["interval"]]
         return row(
             [
@@ -84,7 +111,8 @@ def _parts(audit: Stored, already_shown: int) -> Parts:
                 towards,
                 " ",
                 verdict and element("span", verdict, class_=f"state {'bad' * part['suspect']}"),
-                part["explained_by"] and element("div", aside("by ", name(part["explained_by"], 200))),
+                part["explained_by"]
+                and element("div", aside("by ", name(part["explained_by"], 200))),
             ],
             f"{part['pull']:z.2f}",
             aside(audit_text.interval(part)),
@@ -101,7 +129,9 @@ def _parts(audit: Stored, already_shown: int) -> Parts:
     )
     yield table(["Part", "Pull", "95% interval", charts.axis()], map(line, parts))
     for part in (part for part in parts[already_shown:] if part["examples"]):
-        yield element("details", element("summary", "Examples for ", name(part["name"], 120)), _swaps(part))
+        yield element(
+            "details", element("summary", "Examples for ", name(part["name"], 120)), _swaps(part)
+        )
 
 
 def _slices(audit: Stored) -> Parts:
@@ -136,7 +166,10 @@ def _labels(audit: Stored) -> Parts:
         row(
             name(_place(one), 100),
             *(
-                [name(audit["class_names"][one[which]], 40), aside(f" {one[f'{which}_probability']:.1%}")]
+                [
+                    name(audit["class_names"][one[which]], 40),
+                    aside(f" {one[f'{which}_probability']:.1%}"),
+                ]
                 for which in ("given", "suggested")
             ),
         )
@@ -150,7 +183,10 @@ def _labels(audit: Stored) -> Parts:
 def _copies(audit: Stored) -> Parts:
     if not (copies := audit["copies"]):
         return
-    yield lead("Held-out samples that are nearly the same as one in another split, closest first.", _cut(len(copies)))
+    yield lead(
+        "Held-out samples that are nearly the same as one in another split, closest first.",
+        _cut(len(copies)),
+    )
     rows = (
         row(
             name(_place(one), 100),
@@ -176,7 +212,10 @@ def _swaps(part: Stored) -> Markup | None:
     roles = ("Sample", "Donor", "With the donor's part")
     return _gallery(
         [
-            [_figure(example, role, "predicted ") for example, role in zip(triple, roles, strict=True)]
+            [
+                _figure(example, role, "predicted ")
+                for example, role in zip(triple, roles, strict=True)
+            ]
             for triple in part["examples"]
         ]
     )
@@ -185,7 +224,11 @@ def _swaps(part: Stored) -> Markup | None:
 def _label_examples(suspects: Sequence[Stored], audit: Stored) -> Markup | None:
     def figure(one: Stored) -> Markup:
         given, suggested = (audit["class_names"][one[which]] for which in ("given", "suggested"))
-        return _figure({**one["example"], "caption": f"{given}, but looks like {suggested}"}, _place(one), "labelled ")
+        return _figure(
+            {**one["example"], "caption": f"{given}, but looks like {suggested}"},
+            _place(one),
+            "labelled ",
+        )
 
     return _gallery([figure(one) for one in suspects if one["example"]])
 
@@ -202,17 +245,27 @@ def _copy_examples(copies: Sequence[Stored]) -> Markup | None:
 
 def _gallery(items: Sequence[Any]) -> Markup | None:
     """Each item is a figure, or a list of figures that belong together."""
-    return element("div", (element("div", item) for item in items), class_="examples") if items else None
+    return (
+        element("div", (element("div", item) for item in items), class_="examples")
+        if items
+        else None
+    )
 
 
 def _figure(example: Stored, heading: str | None = None, verb: str = "") -> Markup:
     if example["picture"]:
         shown = element("img", src=example["picture"], alt=heading or "A sample")
     else:
-        lines = (element("div", _highlighted(line, example["marked"])) for line in (example["text"] or "").split("\n"))
+        lines = (
+            element("div", _highlighted(line, example["marked"]))
+            for line in (example["text"] or "").split("\n")
+        )
         shown = element("blockquote", lines, dir="auto")
     caption = element(
-        "figcaption", heading and element("div", aside(name(heading, 60))), verb, name(example["caption"])
+        "figcaption",
+        heading and element("div", aside(name(heading, 60))),
+        verb,
+        name(example["caption"]),
     )
     return element("figure", shown, caption)
 
@@ -220,17 +273,26 @@ def _figure(example: Stored, heading: str | None = None, verb: str = "") -> Mark
 def _highlighted(text: str, words: Sequence[str]) -> list[Any]:
     if not words:
         return [text]
-    pieces = re.split(rf"(?<!\w)({'|'.join(map(re.escape, words))})(?!\w)", text, flags=re.IGNORECASE)
+    pieces = re.split(
+        rf"(?<!\w)({'|'.join(map(re.escape, words))})(?!\w)", text, flags=re.IGNORECASE
+    )
     return [element("mark", piece) if number % 2 else piece for number, piece in enumerate(pieces)]
 
 
 def _with_code(sentence: str) -> list[Any]:
-    return [element("code", piece) if number % 2 else piece for number, piece in enumerate(sentence.split("`"))]
+    return [
+        element("code", piece) if number % 2 else piece
+        for number, piece in enumerate(sentence.split("`"))
+    ]
 
 
 def _place(one: Stored, side: str = "") -> str:
     file = one[f"{side}file"]
-    sample = PurePath(*PurePath(file).parts[-2:]).as_posix() if file else f"sample {one[f'{side}index']}"
+    sample = (
+        PurePath(*PurePath(file).parts[-2:]).as_posix()
+        if file
+        else f"sample {one[f'{side}index']}"
+    )
     return f"{one[f'{side}split']}: {sample}"
 
 

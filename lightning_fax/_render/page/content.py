@@ -77,4 +77,6 @@ class Page:
 
     @property
     def names(self) -> Sequence[str]:
-        return self.scores["class_names"] or [f"class {k}" for k in range(len(self.scores["support"]))]
+        return self.scores["class_names"] or [
+            f"class {k}" for k in range(len(self.scores["support"]))
+        ]

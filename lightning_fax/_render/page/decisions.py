@@ -7,7 +7,11 @@ from lightning_fax._render.page import charts
 from lightning_fax._render.page.content import Page
 from lightning_fax._render.page.markup import Markup, element, lead, name, number, row, table
 
-_CURVES = {"rule": "the rule's probabilities", "uncalibrated": "softmax of the pick", "as_is": "softmax before"}
+_CURVES = {
+    "rule": "the rule's probabilities",
+    "uncalibrated": "softmax of the pick",
+    "as_is": "softmax before",
+}
 
 
 def levels(page: Page) -> Iterator[Markup]:
@@ -19,7 +23,9 @@ def levels(page: Page) -> Iterator[Markup]:
         "were tuned for them. These values are a little optimistic, so go by their differences. The dashed line is the "
         "level that you asked for."
     )
-    chart = charts.lines({objective: found["points"]}, f"required {found['subject']}", objective, found["floor"])
+    chart = charts.lines(
+        {objective: found["points"]}, f"required {found['subject']}", objective, found["floor"]
+    )
     rows = (row(f"{level:.3g}", number(value)) for level, value in found["points"])
     yield element("div", chart, table(["Required level", name(objective)], rows), class_="beside")
 
@@ -30,18 +36,31 @@ def probabilities(page: Page) -> Iterator[Markup]:
     subject = [" of ", name(page.names[1])] if len(page.names) == 2 else " of the likeliest class"
     caveat, function = "The decided class need not be the likeliest", "softmax"
     if page.multilabel:
-        subject, caveat, function = " of each label", "A label may be given at a probability below 0.5", "sigmoid"
+        subject, caveat, function = (
+            " of each label",
+            "A label may be given at a probability below 0.5",
+            "sigmoid",
+        )
     yield lead(
         f"On the {found['split']} data, the probability",
         subject,
         f" against how often it comes true. Points on the diagonal are calibrated. {caveat}, because the objective "
         "sets what each mistake costs.",
     )
-    shown = {key: title.replace("softmax", function) for key, title in _CURVES.items() if key in found["bins"]}
-    series = {title: [point[:2] for point in found["bins"][key] if point[2] >= 5] for key, title in shown.items()}
+    shown = {
+        key: title.replace("softmax", function)
+        for key, title in _CURVES.items()
+        if key in found["bins"]
+    }
+    series = {
+        title: [point[:2] for point in found["bins"][key] if point[2] >= 5]
+        for key, title in shown.items()
+    }
     rows = (row(title.capitalize(), number(found["errors"][key])) for key, title in shown.items())
     chart = charts.lines(series, "stated probability", "observed frequency", diagonal=True)
-    yield element("div", chart, table(["Probabilities", "Calibration error"], rows), class_="beside")
+    yield element(
+        "div", chart, table(["Probabilities", "Calibration error"], rows), class_="beside"
+    )
 
 
 def referral(page: Page) -> Iterator[Markup]:
@@ -51,9 +70,13 @@ def referral(page: Page) -> Iterator[Markup]:
     yield lead(
         "The objective on the validation cases that are kept, if those nearest the decision boundary go to a person. "
         "The thresholds stay as they are.",
-        " The dashed line is the share that you asked for." if asked else " Nothing is referred now.",
+        " The dashed line is the share that you asked for."
+        if asked
+        else " Nothing is referred now.",
     )
-    chart = charts.lines({objective: points}, "share of the cases referred", objective, asked or None)
+    chart = charts.lines(
+        {objective: points}, "share of the cases referred", objective, asked or None
+    )
     rows = (row(f"{share:.0%}", number(value)) for share, value in points)
     yield element("div", chart, table(["Referred", name(objective)], rows), class_="beside")
 

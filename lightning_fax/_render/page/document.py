@@ -31,20 +31,39 @@ def write(page: Page, path: Path) -> None:
 
 
 def render(page: Page) -> str:
-    filled = {title: (part.__name__, parts) for title, part in _SECTIONS.items() if (parts := list(part(page)))}
-    kinds = f"with {len(page.names):,} labels" if page.multilabel else f"in {len(page.names):,} classes"
-    facts = {"Scored on": f"{page.data}, {sections.samples(page.scores)} samples {kinds}", **page.facts}
+    filled = {
+        title: (part.__name__, parts)
+        for title, part in _SECTIONS.items()
+        if (parts := list(part(page)))
+    }
+    kinds = (
+        f"with {len(page.names):,} labels"
+        if page.multilabel
+        else f"in {len(page.names):,} classes"
+    )
+    facts = {
+        "Scored on": f"{page.data}, {sections.samples(page.scores)} samples {kinds}",
+        **page.facts,
+    }
     body = [
         sections.headline(page),
-        element("nav", (element("a", title, href=f"#{key}") for title, (key, _) in filled.items())),
-        (element("section", element("h2", title), parts, id=key) for title, (key, parts) in filled.items()),
+        element(
+            "nav", (element("a", title, href=f"#{key}") for title, (key, _) in filled.items())
+        ),
+        (
+            element("section", element("h2", title), parts, id=key)
+            for title, (key, parts) in filled.items()
+        ),
     ]
     return frame(page.title, facts, body)
 
 
 def frame(title: str, facts: Mapping[str, str], body: Any, styles: Sequence[str] = ()) -> str:
     """Return a whole page around ``body``. ``styles`` names further style sheets in this folder."""
-    sheets = (resources.files(__package__).joinpath(sheet).read_text("utf-8") for sheet in ("style.css", *styles))
+    sheets = (
+        resources.files(__package__).joinpath(sheet).read_text("utf-8")
+        for sheet in ("style.css", *styles)
+    )
     head = element(
         "head",
         element("meta", charset="utf-8"),
@@ -53,6 +72,11 @@ def frame(title: str, facts: Mapping[str, str], body: Any, styles: Sequence[str]
         element("title", title),
         element("style", map(Markup, sheets)),
     )
-    listed = element("dl", ([element("dt", key), element("dd", name(value, 200))] for key, value in facts.items()))
-    whole = element("body", element("h1", title), listed, body, element("footer", "Made with lightning-fax."))
+    listed = element(
+        "dl",
+        ([element("dt", key), element("dd", name(value, 200))] for key, value in facts.items()),
+    )
+    whole = element(
+        "body", element("h1", title), listed, body, element("footer", "Made with lightning-fax.")
+    )
     return f"<!doctype html>\n{element('html', head, whole, lang='en')}\n"

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lightning_fax._core.tables import plain
+from lightning_fax._util.text import plain
 
 _EMPTY = ("img", "meta")
 _LONGEST = 2000
@@ -20,13 +20,20 @@ def element(name: str, /, *children: Any, **attributes: Any) -> Markup:
     >>> element("p", "<b>", element("i", 1), class_="a", title=None)
     '<p class="a">&lt;b&gt;<i>1</i></p>'
     """
-    rounded = {key: round(value, 2) if isinstance(value, float) else value for key, value in attributes.items()}
+    rounded = {
+        key: round(value, 2) if isinstance(value, float) else value
+        for key, value in attributes.items()
+    }
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in rounded.items()
         if value is not None
     )
-    return Markup(f"<{name}{written}>" if name in _EMPTY else f"<{name}{written}>{_joined(children)}</{name}>")
+    return Markup(
+        f"<{name}{written}>"
+        if name in _EMPTY
+        else f"<{name}{written}>{_joined(children)}</{name}>"
+    )
 
 
 def _joined(child: Any) -> str:
@@ -39,11 +46,18 @@ def _joined(child: Any) -> str:
 
 def table(header: Sequence[Any], rows: Iterable[Markup], kind: str | None = None) -> Markup:
     head = element("thead", element("tr", (element("th", cell, scope="col") for cell in header)))
-    return element("div", element("table", head, element("tbody", rows), class_=kind), class_="scrolls")
+    return element(
+        "div", element("table", head, element("tbody", rows), class_=kind), class_="scrolls"
+    )
 
 
 def row(heading: Any, *cells: Any, kind: str | None = None) -> Markup:
-    return element("tr", element("th", heading, scope="row"), (element("td", cell) for cell in cells), class_=kind)
+    return element(
+        "tr",
+        element("th", heading, scope="row"),
+        (element("td", cell) for cell in cells),
+        class_=kind,
+    )
 
 
 def name(text: str, width: int = 80) -> Markup:

@@ -31,7 +31,9 @@ def displayable(images: Tensor) -> Tensor:
 
 def thumbnail(image: Tensor, region: Sequence[int] | None = None) -> str:
     """Return a data URL. ``region`` is the (top, left, height, width) of a box to outline."""
-    values = image.detach().cpu().float().nan_to_num(0, 0, 0) / (255 if image.dtype is torch.uint8 else 1)
+    values = image.detach().cpu().float().nan_to_num(0, 0, 0) / (
+        255 if image.dtype is torch.uint8 else 1
+    )
     pixels = (displayable(values) * 255).round().byte().expand(3, -1, -1)
     picture, buffer = Image.fromarray(pixels.permute(1, 2, 0).numpy()), io.BytesIO()
     kind = "png" if max(picture.size) <= _SHARP else "jpeg"
@@ -39,6 +41,8 @@ def thumbnail(image: Tensor, region: Sequence[int] | None = None) -> str:
     if region is not None:
         picture = ImageOps.contain(picture, (_SIDE, _SIDE), Image.Resampling.NEAREST)
         top, left, height, width = (side * picture.width / image.shape[-1] for side in region)
-        ImageDraw.Draw(picture).rectangle((left, top, left + width - 1, top + height - 1), outline=_OUTLINE, width=2)
+        ImageDraw.Draw(picture).rectangle(
+            (left, top, left + width - 1, top + height - 1), outline=_OUTLINE, width=2
+        )
     picture.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -6,11 +6,21 @@ from typing import Any
 
 import torch
 
-from lightning_fax._core import rates
 from lightning_fax._render.page import charts
 from lightning_fax._render.page.content import Mistake, Page, Stored
-from lightning_fax._render.page.markup import Markup, aside, element, lead, name, number, row, span, table
+from lightning_fax._render.page.markup import (
+    Markup,
+    aside,
+    element,
+    lead,
+    name,
+    number,
+    row,
+    span,
+    table,
+)
 from lightning_fax._render.summary import described
+from lightning_fax._util import rates
 from lightning_fax.objectives._base import NO_SAMPLES
 
 Parts = Iterator[Markup]
@@ -29,7 +39,9 @@ _VIEWS = {
 
 
 def headline(page: Page) -> Parts:
-    def tile(label: Any, value: float | None, ends: Sequence[float] | None, before: float | None) -> Markup:
+    def tile(
+        label: Any, value: float | None, ends: Sequence[float] | None, before: float | None
+    ) -> Markup:
         return element(
             "div",
             element("div", label, class_="label"),
@@ -48,13 +60,30 @@ def headline(page: Page) -> Parts:
         )
     ]
     if page.multilabel:
-        means = {key: title for key, title in _LABEL_MEANS.items() if title.lower() != scores["objective"].lower()}
-        tiles += [tile(title, scores[key], None, before[key] if before else None) for key, title in means.items()]
+        means = {
+            key: title
+            for key, title in _LABEL_MEANS.items()
+            if title.lower() != scores["objective"].lower()
+        }
+        tiles += [
+            tile(title, scores[key], None, before[key] if before else None)
+            for key, title in means.items()
+        ]
     elif scores["objective"] != "accuracy":
-        tiles.append(tile("Accuracy", *_accuracy(scores), _accuracy(before)[0] if before else None))
+        tiles.append(
+            tile("Accuracy", *_accuracy(scores), _accuracy(before)[0] if before else None)
+        )
     if scores["objective"] != "mean recall":
-        tiles.append(tile("Mean recall", _mean_recall(scores), None, _mean_recall(before) if before else None))
-    lowest = scores["recall"][worst], scores["interval"][worst], before["recall"][worst] if before else None
+        tiles.append(
+            tile(
+                "Mean recall", _mean_recall(scores), None, _mean_recall(before) if before else None
+            )
+        )
+    lowest = (
+        scores["recall"][worst],
+        scores["interval"][worst],
+        before["recall"][worst] if before else None,
+    )
     tiles.append(tile(["Lowest recall: ", name(page.names[worst], 40)], *lowest))
     if page.summary:
         yield element("p", page.summary, class_="summary")
@@ -66,9 +95,19 @@ def headline(page: Page) -> Parts:
 def floors(page: Page) -> Parts:
     if not (checks := page.scores["constraints"]):
         return
-    checks = sorted(checks, key=lambda check: (_VERDICTS.index(check["verdict"]), abs(check["value"] - check["floor"])))
+    checks = sorted(
+        checks,
+        key=lambda check: (
+            _VERDICTS.index(check["verdict"]),
+            abs(check["value"] - check["floor"]),
+        ),
+    )
     promised = page.remedies.stored.get("requirements") if page.remedies else None
-    before = {check["subject"]: check["observed"] for check in page.before["constraints"]} if page.before else {}
+    before = (
+        {check["subject"]: check["observed"] for check in page.before["constraints"]}
+        if page.before
+        else {}
+    )
     yield lead(
         f"On the {page.data}. A requirement holds, is not confirmed (met, but within the noise) or is missed.",
         " Test data is judged by its own value." if page.data.startswith("test") else "",
@@ -81,13 +120,20 @@ def floors(page: Page) -> Parts:
             *([aside(number(before.get(check["subject"])))] if before else []),
             "unknown" if check["name"].endswith(NO_SAMPLES) else f"{check['observed']:.4f}",
             check["interval"] and span(check["interval"]),
-            [_state(check["verdict"]), check["rows_needed"] and aside(f" needs about {check['rows_needed']:,} rows")],
+            [
+                _state(check["verdict"]),
+                check["rows_needed"] and aside(f" needs about {check['rows_needed']:,} rows"),
+            ],
             *([_state(promised.get(check["subject"], ""))] if promised else []),
         )
         for check in checks[:_CELLS]
     )
     header = ["Rate", "Required", *(["Before"] if before else []), "Value", "Interval", "Verdict"]
-    yield table([*header, "As tuned on validation data"] if promised else header, rows, None if promised else "narrow")
+    yield table(
+        [*header, "As tuned on validation data"] if promised else header,
+        rows,
+        None if promised else "narrow",
+    )
 
 
 def remedies(page: Page) -> Parts:
@@ -98,17 +144,28 @@ def remedies(page: Page) -> Parts:
     scale = (min(ends), max(ends))
     view = f", in its {stored['view']} view" if stored["view"] else ""
     unused = " Test scores had no part in the choice." if stored["test"] else ""
-    yield lead(f"Each method is scored on validation data that it did not learn from{view}.", unused)
+    yield lead(
+        f"Each method is scored on validation data that it did not learn from{view}.", unused
+    )
     rows = (
         row(
-            [name(method), " ", _state(verdict), element("div", described(method, page.multilabel), class_="aside")],
+            [
+                name(method),
+                " ",
+                _state(verdict),
+                element("div", described(method, page.multilabel), class_="aside"),
+            ],
             value,
             aside(interval),
-            charts.interval(stored["validation"][method]["value"], stored["intervals"][method], scale=scale),
+            charts.interval(
+                stored["validation"][method]["value"], stored["intervals"][method], scale=scale
+            ),
             *map(_state, rest),
             kind="chosen" if method == stored["best"] else None,
         )
-        for method, (_, value, interval, *rest, verdict) in zip(stored["validation"], given.rows, strict=True)
+        for method, (_, value, interval, *rest, verdict) in zip(
+            stored["validation"], given.rows, strict=True
+        )
     )
     header = [title[0].upper() + title[1:] for title in given.header[:-1]]
     yield table([*header[:3], charts.axis(scale), *header[3:]], rows, "remedies")
@@ -147,7 +204,9 @@ def _rates(page: Page, kind: str) -> Parts:
             *([aside(number(before["recall"][k]))] if before else []),
             number(recall),
             None if recall is None else span(scores["interval"][k]),
-            charts.interval(recall, scores["interval"][k], before["recall"][k] if before else None),
+            charts.interval(
+                recall, scores["interval"][k], before["recall"][k] if before else None
+            ),
             number(precision),
             None if precision is None else span(scores["precision_interval"][k]),
             *([number(scores["f1"][k])] if page.multilabel else []),
@@ -171,7 +230,9 @@ def groups(page: Page) -> Parts:
         return
     lowest = sorted(each.items(), key=lambda item: (item[1]["value"] is None, item[1]["value"]))
     yield lead("The same scores within each group.", _cut(len(each), _CELLS, "lowest"))
-    yield _summaries("Group", [(name(group), scores) for group, scores in lowest[:_CELLS]], page.names)
+    yield _summaries(
+        "Group", [(name(group), scores) for group, scores in lowest[:_CELLS]], page.names
+    )
 
     cells, before = page.scores["cells"], {}
     if page.before:
@@ -184,17 +245,27 @@ def groups(page: Page) -> Parts:
             *([aside(number(before.get((cell["group"], cell["label"]))))] if before else []),
             number(cell["recall"]),
             span(cell["interval"]),
-            charts.interval(cell["recall"], cell["interval"], before.get((cell["group"], cell["label"]))),
+            charts.interval(
+                cell["recall"], cell["interval"], before.get((cell["group"], cell["label"]))
+            ),
         )
         for cell in sorted(cells, key=order)[:_CELLS]
     )
     kind = "label" if page.multilabel else "class"
     yield element("h3", f"Each {kind} within each group")
     yield lead(
-        "Where two intervals overlap widely, the data cannot tell them apart.", _cut(len(cells), _CELLS, "lowest")
+        "Where two intervals overlap widely, the data cannot tell them apart.",
+        _cut(len(cells), _CELLS, "lowest"),
     )
     yield table(
-        [f"{kind.title()} and group", "Samples", *(["Before"] if before else []), "Recall", "Interval", charts.axis()],
+        [
+            f"{kind.title()} and group",
+            "Samples",
+            *(["Before"] if before else []),
+            "Recall",
+            "Interval",
+            charts.axis(),
+        ],
         rows,
     )
 
@@ -203,18 +274,31 @@ def confusion(page: Page) -> Parts:
     if page.multilabel:
         return
     counts, support, names = page.scores["confusion"], page.scores["support"], page.names
-    wrong = ((n, i, j) for i, line in enumerate(counts) for j, n in enumerate(line) if n and i != j)
+    wrong = (
+        (n, i, j) for i, line in enumerate(counts) for j, n in enumerate(line) if n and i != j
+    )
     commonest, shown = heapq.nlargest(_MATRIX // 4, wrong), list(range(len(names)))
     which = ""
     if len(names) > _MATRIX:
         shown = sorted({k for _, *pair in commonest for k in pair}) or shown[:_MATRIX]
         which = f" These are the {len(shown)} most confused of {len(names):,} classes."
-    legend = lead("Each row is a true class. Blue is right and orange is wrong, darker for more of the row.", which)
+    legend = lead(
+        "Each row is a true class. Blue is right and orange is wrong, darker for more of the row.",
+        which,
+    )
     rows = [
-        row([name(names[i], 40), aside(" taken for "), name(names[j], 40)], f"{n:,}", f"{n / support[i]:.0%}")
+        row(
+            [name(names[i], 40), aside(" taken for "), name(names[j], 40)],
+            f"{n:,}",
+            f"{n / support[i]:.0%}",
+        )
         for n, i, j in commonest[: max(_CONFUSIONS, min(len(names) // 4, 2 * _CONFUSIONS))]
     ]
-    listed = table(["Commonest mistakes", "Samples", "Of the class"], rows) if rows and len(names) > 2 else None
+    listed = (
+        table(["Commonest mistakes", "Samples", "Of the class"], rows)
+        if rows and len(names) > 2
+        else None
+    )
     yield legend
     yield element("div", charts.matrix(counts, names, shown), listed, class_="beside")
 
@@ -224,7 +308,9 @@ def mistakes(page: Page) -> Parts:
         return
     names = page.names
     kind = "label" if page.multilabel else "class"
-    yield lead(f"The mistakes that the model was surest of, taken from each {kind} in turn. Some may be wrong labels.")
+    yield lead(
+        f"The mistakes that the model was surest of, taken from each {kind} in turn. Some may be wrong labels."
+    )
 
     def predicted(one: Mistake, width: int) -> Any:
         if page.multilabel:
@@ -233,11 +319,21 @@ def mistakes(page: Page) -> Parts:
 
     if not all(mistake.picture for mistake in page.mistakes):
         rows = (
-            row(name(one.source, 120), name(names[one.label]), predicted(one, 80), f"{one.confidence:.0%}")
+            row(
+                name(one.source, 120),
+                name(names[one.label]),
+                predicted(one, 80),
+                f"{one.confidence:.0%}",
+            )
             for one in page.mistakes
         )
         yield table(
-            ["Sample", *(["Label", "Mistake"] if page.multilabel else ["True", "Predicted"]), "Confidence"], rows
+            [
+                "Sample",
+                *(["Label", "Mistake"] if page.multilabel else ["True", "Predicted"]),
+                "Confidence",
+            ],
+            rows,
         )
         return
     taken_for = None if page.multilabel else aside("taken for ")
@@ -265,10 +361,15 @@ def views(page: Page) -> Parts:
         "A model that does worse without the part that the focus removes leans on that part. If the part is a "
         "shortcut that will not hold in use, go by the swapped view."
     )
-    labelled = [([view, element("div", _VIEWS.get(view), class_="aside")], found) for view, found in page.views.items()]
+    labelled = [
+        ([view, element("div", _VIEWS.get(view), class_="aside")], found)
+        for view, found in page.views.items()
+    ]
     yield _summaries("View", labelled, page.names)
     for view, pictures in page.examples.items():
-        images = (element("img", src=picture, alt=f"A sample in the {view} view") for picture in pictures)
+        images = (
+            element("img", src=picture, alt=f"A sample in the {view} view") for picture in pictures
+        )
         yield element("div", element("span", view), images, class_="strip")
 
 
@@ -298,7 +399,13 @@ def _summaries(kind: str, entries: Sequence[tuple[Any, Stored]], names: Sequence
 
 
 def _state(text: str) -> Markup | str:
-    tones = {"best": "good", "tied": "", "holds": "good", "not confirmed": "doubt", "missed": "bad"}
+    tones = {
+        "best": "good",
+        "tied": "",
+        "holds": "good",
+        "not confirmed": "doubt",
+        "missed": "bad",
+    }
     return element("span", text, class_=f"state {tones[text]}") if text in tones else text
 
 
@@ -307,7 +414,10 @@ def _cut(total: int, most: int, which: str) -> str:
 
 
 def _by_recall(scores: Stored) -> list[int]:
-    return sorted(range(len(scores["recall"])), key=lambda k: 2 if scores["recall"][k] is None else scores["recall"][k])
+    return sorted(
+        range(len(scores["recall"])),
+        key=lambda k: 2 if scores["recall"][k] is None else scores["recall"][k],
+    )
 
 
 def _accuracy(scores: Stored) -> tuple[float, list[float]]:

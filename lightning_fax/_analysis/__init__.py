@@ -1,1 +1,0 @@
-"""Plain torch on a model's outputs: counts, folds, remedies, offsets and estimates."""

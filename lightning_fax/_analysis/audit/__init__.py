@@ -1,1 +1,0 @@
-"""What ``audit`` looks for: parts that predictions follow, failing slices, wrong labels and near copies."""

@@ -1,0 +1,1 @@
+"""``audit``: parts that predictions follow, failing slices, wrong labels and copies."""

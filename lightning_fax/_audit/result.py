@@ -1,0 +1,112 @@
+"""The result of ``audit``."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_fax._audit.findings import Copy, Example, Part, Slice, SuspectLabel
+from lightning_fax._render import audit_text
+from lightning_fax._render.page import audit_page
+from lightning_fax._util.checks import UsageError, format_version
+from lightning_fax._util.files import AnyPath, atomic_write
+
+FORMAT_VERSION = 1
+_FINDINGS = {"parts": Part, "slices": Slice, "suspect_labels": SuspectLabel, "copies": Copy}
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """What ``audit`` found. Print it for a summary, or save it as a page with examples.
+
+    Attributes:
+        parts: The parts of the inputs whose pull was measured. The suspect ones come first, and the strongest first
+            among those. Each has ``name``, ``pull``, ``interval``, ``suspect`` and a ``focus`` for ``FaXDataModule``.
+        slices: Subsets of a class on which the model fails more often than chance explains, with the largest effect
+            first. Each has ``name``, ``label``, ``size``, ``error_rate`` and ``error_rate_elsewhere``.
+        suspect_labels: Samples whose label is probably wrong, likeliest first. Each has ``split``, ``index``,
+            ``given``, ``suggested`` and ``file``.
+        copies: Held-out samples with a near copy in another split, closest first. Each has ``split``, ``index``,
+            ``other_split``, ``other_index`` and ``similarity``.
+        class_names: The name of each class. The findings give classes by their index into this list. With several
+            labels a sample, it has the labels, then "not" and each label, and last "no label".
+        samples: How many samples of each split were read.
+        tried: What was checked, in sentences.
+        notes: Which checks were left out or limited, and why.
+        altered_rows: On how many altered samples the model was run.
+        batch_keys: The ``input_key`` and ``target_key`` that ``FaXDataModule`` needs, where they are not its defaults.
+
+    Examples:
+        >>> stored = Audit([], [], [], [], class_names=["cat", "dog"], samples={"validation": 80}).to_dict()
+        >>> Audit.from_dict(stored).class_names
+        ['cat', 'dog']
+    """
+
+    parts: list[Part]
+    slices: list[Slice]
+    suspect_labels: list[SuspectLabel]
+    copies: list[Copy]
+    class_names: list[str]
+    samples: dict[str, int]
+    tried: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    altered_rows: int = 0
+    batch_keys: dict[str, int | str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return audit_text.summary(self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the audit as plain values that JSON can hold, with a ``format_version``."""
+        return {
+            "format_version": FORMAT_VERSION,
+            **json.loads(json.dumps(dataclasses.asdict(self))),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Audit":
+        """Rebuild an audit from what ``to_dict`` returned, or from a saved JSON file's content.
+
+        Raises:
+            ValueError: If a later release wrote it.
+        """
+        format_version("Audit", stored, FORMAT_VERSION)
+        findings = {
+            name: [_rebuilt(kind, one) for one in stored[name]] for name, kind in _FINDINGS.items()
+        }
+        return cls(
+            **{**{one.name: stored[one.name] for one in dataclasses.fields(cls)}, **findings}
+        )
+
+    def save(self, path: AnyPath) -> None:
+        """Write the audit to a file, whose suffix decides what it holds.
+
+        Args:
+            path: Ends in ".html" for the page, ".json" for ``to_dict()``, or ".csv" for the suspect labels. The page
+                and the JSON file contain some of your images or texts, unless the audit had ``examples=False``.
+
+        Raises:
+            ValueError: If the suffix is another, or the file cannot be written there.
+        """
+        writers = {".html": audit_page.render, ".json": json.dumps, ".csv": audit_text.labels_csv}
+        if (suffix := Path(path).suffix.lower()) not in writers:
+            raise UsageError(
+                f"{path} must end in .html (the page), .json (everything) or .csv (the suspect labels)."
+            )
+        with atomic_write(path) as draft:
+            draft.write_text(
+                writers[suffix](self.to_dict()), "utf-8", "backslashreplace", newline=""
+            )  # type: ignore[operator]
+
+
+def _rebuilt(kind: Any, stored: Mapping[str, Any]) -> Any:
+    def restored(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(restored, value))
+        return (
+            _rebuilt(Example, value) if isinstance(value, dict) and "caption" in value else value
+        )
+
+    return kind(**{name: restored(value) for name, value in stored.items()})

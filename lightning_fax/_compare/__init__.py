@@ -1,0 +1,1 @@
+"""``compare``: the remedies, their cross-fitting, the verdict and the decision rule."""

@@ -1,1 +1,0 @@
-"""Argument checks, batch fields, seeded draws and text tables."""

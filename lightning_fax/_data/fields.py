@@ -1,0 +1,186 @@
+"""Read, replace and drop the fields of a batch, which keeps its type.
+
+A batch is a tuple, a list, a mapping, a dataclass or any object with attributes that Lightning can move.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_fax._util.checks import UsageError
+
+Key = int | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a user's batches keep what. Keys count the fields before any is dropped."""
+
+    input_key: Key = 0
+    target_keys: tuple[Key, ...] = (1,)
+    drop_keys: tuple[Key, ...] = ()
+    class_names: tuple[str, ...] | None = None
+    group_keys: tuple[Key, ...] = ()
+    groups: Any = dataclasses.field(
+        default=None, compare=False
+    )  # one a sample, or a mapping from split to that
+    group_names: tuple[str, ...] | None = None
+    overlapping_groups: bool = False
+    keep_together: Any = dataclasses.field(
+        default=None, compare=False
+    )  # a key, or values in the form of `groups`
+    multilabel: bool | None = (
+        None  # whether a sample has several labels; None leaves it to the targets
+    )
+
+    @property
+    def unit_key(self) -> Key | None:
+        """The field whose value keeps rows together, where the batches have one."""
+        return self.keep_together if isinstance(self.keep_together, int | str) else None
+
+    def inputs(self, batch: Any) -> Any:
+        return get(batch, self.input_key, "input_key")
+
+    def targets(self, batch: Any) -> Any:
+        return get(batch, self.target_keys[0], "target_key")
+
+    def has_extra(self, batch: Any, key: Key) -> bool:
+        """Return whether ``key`` picks a field other than the inputs and the targets.
+
+        In a batch that lacks its last field, the key -1 would pick the targets.
+        """
+        main = [
+            locate(batch, other)
+            for other in (self.input_key, *self.target_keys)
+            if has(batch, other)
+        ]
+        return has(batch, key) and locate(batch, key) not in main
+
+    def dropped(self, batch: Any, strict: bool = False) -> Any:
+        """Return the batch as the user's step gets it. Any split may lack the groups, and held-out ones the masks."""
+        needed = [
+            key
+            for key in self.drop_keys
+            if strict and key not in (*self.group_keys, self.unit_key)
+        ]
+        return drop(
+            batch, [key for key in self.drop_keys if key in needed or self.has_extra(batch, key)]
+        )
+
+
+def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
+    return (keys,) if isinstance(keys, int | str) else tuple(keys)
+
+
+def has_fields(batch: Any) -> bool:
+    return isinstance(batch, Mapping | tuple | list) or _has_attributes(batch)
+
+
+def keys_of(batch: Any) -> list[Key]:
+    """Return the keys of a batch's fields. A batch with no fields, such as a bare tensor, is its own field 0."""
+    if isinstance(batch, Mapping):
+        return list(batch)
+    if not _has_attributes(batch):
+        return list(range(len(batch))) if has_fields(batch) else [0]
+    if dataclasses.is_dataclass(batch):
+        return [field.name for field in dataclasses.fields(batch)]
+    return list(
+        batch.keys()
+        if hasattr(batch, "keys")
+        else getattr(batch, "__slots__", None) or vars(batch)
+    )
+
+
+def locate(batch: Any, key: Key, argument: str = "key") -> Key:
+    """Return the entry of ``keys_of(batch)`` that ``key`` means. ``argument`` names the setting in the error."""
+    keys = keys_of(batch)
+    names = getattr(batch, "_fields", ()) if isinstance(batch, tuple) else ()
+    if key in keys:
+        return key
+    if key in names:
+        return names.index(key)
+    ordered = dataclasses.is_dataclass(batch) or not _has_attributes(batch)
+    if (
+        isinstance(key, int)
+        and ordered
+        and not isinstance(batch, Mapping)
+        and -len(keys) <= key < len(keys)
+    ):
+        return keys[key]
+    raise UsageError(
+        f"The batch ({type(batch).__name__}) has no field {key!r}. Set `{argument}` to one of {list(names) or keys}."
+    )
+
+
+def get(batch: Any, key: Key, argument: str = "key") -> Any:
+    position = locate(batch, key, argument)
+    if _has_attributes(batch):
+        return getattr(batch, str(position))
+    return batch[position] if has_fields(batch) else batch
+
+
+def replace(batch: Any, changes: Mapping[Key, Any]) -> Any:
+    """Return a shallow copy of ``batch`` with other values in some fields."""
+    located = {locate(batch, key): value for key, value in changes.items()}
+    if _has_attributes(batch):
+        result, assign = (
+            copy.copy(batch),
+            object.__setattr__ if dataclasses.is_dataclass(batch) else setattr,
+        )
+        for name, value in located.items():
+            assign(result, str(name), value)
+        return result
+    if not has_fields(batch):
+        return located.get(0, batch)
+    return _like(batch, {key: located.get(key, batch[key]) for key in keys_of(batch)})
+
+
+def drop(batch: Any, keys: Iterable[Key]) -> Any:
+    """Return a shallow copy of ``batch`` without some fields. An object's attributes become None."""
+    dropped = {locate(batch, key, "drop_keys") for key in keys}
+    if not dropped:
+        return batch
+    if _has_attributes(batch):
+        return replace(batch, dict.fromkeys(dropped))
+    return _like(batch, {key: batch[key] for key in keys_of(batch) if key not in dropped})
+
+
+def has(batch: Any, key: Key) -> bool:
+    try:
+        locate(batch, key)
+    except UsageError:
+        return False
+    return True
+
+
+def _has_attributes(batch: Any) -> bool:
+    if isinstance(batch, Tensor | Mapping | tuple | list):
+        return False
+    return dataclasses.is_dataclass(batch) or callable(getattr(batch, "to", None))
+
+
+def _like(batch: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(batch, MutableMapping):
+        result = copy.copy(batch)  # keeps what a subclass holds besides its items
+        for key in batch.keys() - fields.keys():
+            del result[key]
+        result.update(fields)
+        return result
+    kind: Any = type(batch)
+    if isinstance(batch, Mapping):
+        return kind(fields)
+    if hasattr(batch, "_fields"):
+        if len(fields) < len(batch):
+            kind = _shorter_named_tuple(kind.__name__, tuple(batch._fields[i] for i in fields))
+        return kind(*fields.values())
+    return kind(fields.values())
+
+
+@cache
+def _shorter_named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    factory: Any = NamedTuple
+    return factory(name, [(field, Any) for field in fields])

@@ -1,0 +1,44 @@
+"""What both callbacks need from the Trainer that they join."""
+
+import sys
+from typing import TypeVar
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_fax._data.wrapper import Wrapper
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.trainer import callbacks_of, datamodule_of
+
+W = TypeVar("W", bound=Wrapper)
+
+
+def wrapper_for(callback: Callback, trainer: Trainer, kind: type[W]) -> W:
+    data, name = datamodule_of(trainer), kind.callback_name
+    if isinstance(data, Wrapper) and isinstance(data.base, kind):
+        raise UsageError(
+            f"{name} has no part in a fit on {data}, which uses the focus by itself. Remove it."
+        )
+    if not isinstance(data, kind):
+        raise UsageError(
+            f"{name} needs its wrapper. Pass `{kind.__name__}(datamodule, ...)` to `fit`; for bare loaders, use "
+            f"`{kind.__name__}.from_loaders(...)`."
+        )
+    if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
+        raise UsageError(f"The Trainer has more than one {name}. Keep one.")
+    return data
+
+
+def shared_seed(trainer: Trainer) -> int:
+    """Return rank 0's seed, which ``seed_everything`` sets, without drawing from the global generator."""
+    return trainer.strategy.broadcast(torch.initial_seed() % 2**63)
+
+
+def warn_of_old_namespace(callback: Callback) -> None:
+    """Warn if ``pytorch_lightning`` is imported: its Trainer rejects our callbacks before we can explain why."""
+    if "pytorch_lightning" in sys.modules:
+        rank_zero_warn(
+            f"`pytorch_lightning` is imported, but {type(callback).__name__} works only with a `lightning.pytorch` "
+            'Trainer. If yours fails with "Expected a parent", import `lightning.pytorch` instead.'
+        )

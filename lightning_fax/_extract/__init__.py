@@ -1,1 +1,0 @@
-"""The only code that runs a user's model over a loader. It also installs a head."""

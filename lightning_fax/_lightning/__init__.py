@@ -1,1 +1,0 @@
-"""All that we assume about Lightning."""

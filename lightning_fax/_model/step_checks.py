@@ -1,0 +1,126 @@
+"""Measuring what a user's ``training_step`` does with a batch. Mirroring and SelMix both pair a batch's rows."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lightning_fax._model.changes import Changes
+from lightning_fax._model.quiet import attach_quietly
+from lightning_fax._model.transfer import transferred
+from lightning_fax._util import draws
+from lightning_fax._util.trainer import datamodule_of
+
+_TRIES = 3
+
+
+def shards_weights(trainer: Trainer) -> bool:
+    """Return whether each process holds only a part of the weights, so that we cannot call the module ourselves."""
+    return isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy)
+
+
+def row_orders(size: int) -> list[list[int]]:
+    """Return the order of a batch's rows as it is, and then a few in which half of the rows have changed places."""
+    generator, orders = draws.generator("rows"), torch.arange(size).repeat(1 + _TRIES, 1)
+    for order in orders[1:]:
+        places = torch.randperm(size, generator=generator)[: size // 2]
+        order[places] = places.roll(-1)
+    return orders.tolist()
+
+
+def rows_are_mixed(
+    trainer: Trainer, layer: nn.Module, size: int, batches: Iterable[Any], *, transfer: bool
+) -> bool:
+    """Return whether the training step shuffles or mixes the rows of a batch before they reach ``layer``.
+
+    ``batches`` are one batch in each of the ``row_orders(size)``, and with ``transfer`` they have yet to go through the
+    transfer hooks. The rows that kept their place must keep their features. That leaves every statistic of the batch
+    alone, and needs no gradient, so it works for token ids too. If the check cannot run, the answer is no.
+    """
+    unchanged, *orders = torch.tensor(row_orders(size))
+
+    def features(batch: Any, rows: Tensor) -> Tensor:
+        with torch.no_grad():
+            return layer_inputs(trainer, layer, batch, transfer=transfer)[rows]  # type: ignore[index]
+
+    with suppress(Exception), isolate_rng(), Changes() as changes:
+        for module in trainer.lightning_module.modules():
+            # Dropout masks may follow a sequence's place by length, and batch statistics follow the noise of all rows.
+            if isinstance(module, nn.Dropout | nn.RNNBase) or hasattr(
+                module, "track_running_stats"
+            ):
+                changes.set(module, "training", False)
+        batch, *others = batches
+        for other, order in zip(others, orders, strict=True):
+            still = order == unchanged
+            with isolate_rng():
+                before = features(batch, still)
+            with isolate_rng():
+                changed = _differ(before, features(other, still))
+            if changed and not _differ(before, features(batch, still)):
+                return True
+            torch.rand(
+                1
+            )  # the next try meets other draws, in case a mixup fires only now and then
+    return False
+
+
+class _LayerReached(BaseException):
+    """Ends a step at a layer, before it can log or optimise. A user's `except Exception` lets it pass."""
+
+
+def layer_inputs(
+    trainer: Trainer, layer: nn.Module, batch: Any, *, transfer: bool
+) -> Tensor | None:
+    """Run the training step as far as ``layer``, leaving no trace. Return its input, or None if it is not called.
+
+    With gradients enabled, a call under ``torch.no_grad`` does not count, such as that of a teacher network.
+    """
+    needs_gradients = torch.is_grad_enabled()
+
+    def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.is_grad_enabled() or not needs_gradients:
+            raise _LayerReached(args[0].detach().float().cpu())
+
+    data, module = datamodule_of(trainer), trainer.lightning_module
+    try:
+        with warnings.catch_warnings(action="ignore"), Changes() as changes:
+            quiet = attach_quietly(module, trainer, data, changes, training=True)
+            changes.enter_context(layer.register_forward_pre_hook(stop, prepend=True))
+            batch = (
+                transferred(copy.deepcopy(batch), quiet, data)
+                if transfer
+                else copy.deepcopy(batch)
+            )
+            with trainer.precision_plugin.forward_context():
+                module.training_step(
+                    *(batch, 0)[: len(inspect.signature(module.training_step).parameters)]
+                )
+    except _LayerReached as reached:
+        return reached.args[0]
+    return None
+
+
+def upstream(nodes: Iterable[Any], stops: Container[Any] = ()) -> set[Any]:
+    """Return the nodes of autograd's graph that ``nodes`` depend on, without passing through ``stops``."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found and node not in stops:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def _differ(features: Tensor, others: Tensor) -> bool:
+    return bool(
+        (features - others).norm()
+        > 0.03 * (features - features.mean(0)).norm() + 1e-4 * features.norm()
+    )

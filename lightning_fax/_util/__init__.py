@@ -1,0 +1,1 @@
+"""Argument checks, files, seeded draws, and what we read from a Trainer."""

@@ -1,1 +1,0 @@
-"""The functions that join the steps: extract a model's outputs, analyse them, and return a result."""

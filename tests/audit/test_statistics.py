@@ -1,0 +1,93 @@
+"""The audit's statistics, against SciPy and against simulations whose truth is known."""
+
+import pytest
+import torch
+from scipy import stats
+from torch.nn import functional as F
+
+from lightning_fax._audit import slices
+from lightning_fax._audit.copies import near_copies
+from lightning_fax._audit.inputs import Attribute
+from lightning_fax._audit.labels import find_wrong_labels
+from lightning_fax._audit.swaps import Pairs, Pull
+from lightning_fax._audit.tables import one_hot_groups
+
+
+def test_fishers_test_and_the_correction_agree_with_scipy():
+    tables = [(20, 9, 200, 30), (5, 5, 40, 5), (20_000, 6200, 50_000, 15_000), (50, 30, 60, 33)]
+    found = slices.fisher(*torch.tensor(tables).double().T)
+    expected = [
+        stats.hypergeom.sf(wrong - 1, total, all_wrong, size)
+        for size, wrong, total, all_wrong in tables
+    ]
+    assert found.tolist() == pytest.approx(expected, rel=1e-6)
+    p_values = torch.rand(50, dtype=torch.float64) ** 3
+    assert slices.adjusted(p_values).tolist() == pytest.approx(
+        stats.false_discovery_control(p_values).tolist()
+    )
+
+
+def test_a_slice_is_found_once_and_chance_is_not():
+    labels, members = torch.arange(1200) % 2, torch.rand(200, 1200) < 0.2
+    members[1] = members[0] & (torch.rand(1200) < 0.9)
+    attributes = [Attribute(str(number), rows) for number, rows in enumerate(members)]
+    alarms = sum(
+        bool(slices.find_slices(attributes, labels, torch.rand(1200) < 0.2, None)[0])
+        for _ in range(40)
+    )
+    assert alarms <= 4
+    is_wrong = torch.rand(1200) < 0.1 + 0.5 * (members[0] & (labels == 1))
+    ((found, _, _), *rest), tested = slices.find_slices(attributes, labels, is_wrong, None)
+    assert not any(other.slice.name in ("0", "1") for other in rest)
+    inside = members[int(found.name)] & (labels == 1)
+    assert (found.name in ("0", "1"), found.label, found.size, tested) == (
+        True,
+        1,
+        inside.sum(),
+        400,
+    )
+    assert found.error_rate == pytest.approx(float(is_wrong[inside].float().mean()))
+    assert found.error_rate_elsewhere == pytest.approx(
+        float(is_wrong[~inside & (labels == 1)].float().mean())
+    )
+
+
+def test_the_rows_of_one_patient_count_once():
+    units = torch.arange(600) // 10
+    attributes = [Attribute(str(k), (torch.rand(60) < 0.3)[units]) for k in range(30)]
+    labels, is_wrong = torch.zeros(600, dtype=torch.long), (torch.rand(60) < 0.3)[units]
+    assert slices.find_slices(attributes, labels, is_wrong, None)[0]
+    assert not slices.find_slices(attributes, labels, is_wrong, units)[0]
+
+
+def test_the_interval_of_a_pull_covers_the_truth_when_donors_repeat():
+    covered = 0
+    for _ in range(300):
+        pairs = Pairs(
+            torch.randint(500, (400,)), torch.randint(30, (400,)), torch.randint(500, (400,))
+        )
+        followed = (torch.rand(30) < 0.5)[pairs.donors] & (torch.rand(400) < 0.8)
+        low, high = Pull(pairs, followed, torch.rand(400) < 0.1).interval
+        covered += low <= 0.3 <= high
+    assert covered >= 0.91 * 300
+
+
+def test_changed_labels_are_found_and_an_unsure_model_doubts_none():
+    true = torch.arange(1500) % 3
+    given, features = torch.cat([(true[:60] + 1) % 3, true[60:]]), torch.randn(1500, 8)
+    doubts = find_wrong_labels(features + 4 * F.one_hot(true, 8), given, 3)
+    assert (doubts.rows < 60).sum() >= max(54, 0.9 * len(doubts.rows))
+    assert torch.equal(doubts.suggested[:40], true[doubts.rows[:40]])
+    assert len(find_wrong_labels(features + F.one_hot(true, 8), true, 3).rows) <= 2
+
+
+def test_samples_that_are_all_alike_are_no_copies():
+    others = 10 + torch.randn(300, 64)
+    own = torch.cat([others[7:8] + 0.1 * torch.randn(1, 64), 10 + torch.randn(50, 64)])
+    assert {row: match for row, (match, _) in near_copies(own, others, 0.35).items()} == {0: 7}
+
+
+def test_one_hot_columns_go_together_and_rare_flags_do_not():
+    first, second = F.one_hot(torch.randint(3, (400,))), F.one_hot(torch.randint(4, (400,)))[:, 1:]
+    table = torch.column_stack([first * 2.5 - 1, second, torch.randn(400), torch.eye(400)[:, :2]])
+    assert one_hot_groups(table) == [[0, 1, 2], [3, 4, 5], [6], [7], [8]]

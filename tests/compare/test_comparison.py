@@ -1,0 +1,176 @@
+import csv
+import json
+import math
+import pickle
+
+import pytest
+import torch
+from sklearn.metrics import balanced_accuracy_score
+
+from lightning_fax import Comparison, objectives
+from lightning_fax._compare.ranking import Trial, build_comparison
+from lightning_fax._render.summary import summary
+from lightning_fax._scoring.scores import score, score_rows
+
+LABELS = torch.arange(1000) % 2
+ROWS = torch.arange(1000)
+
+
+def wrong_at(rows):
+    return LABELS ^ rows.long()
+
+
+def comparison(objective=None, names=("a", "b"), **predictions):
+    trials = {
+        name: found if isinstance(found, Trial) else Trial(found, 1.0)
+        for name, found in predictions.items()
+    }
+    return build_comparison(
+        (objective or objectives.MeanRecall()).bind(None, names), trials, LABELS, 2
+    )
+
+
+def test_scores_and_intervals_match_the_textbook():
+    found = comparison(plain=wrong_at(ROWS < 200))
+    assert found.validation["plain"].value == pytest.approx(
+        balanced_accuracy_score(LABELS, wrong_at(ROWS < 200))
+    )
+    radius = 1.96 * math.sqrt(0.8 * 0.2 / 1000)
+    assert found.intervals["plain"] == pytest.approx((0.8 - radius, 0.8 + radius), abs=0.005)
+
+
+def test_the_bootstrap_is_paired():
+    """Both trail by 15 samples. One errs wherever the best does, and the other elsewhere."""
+    found = comparison(
+        nested=wrong_at(ROWS < 215), apart=wrong_at(ROWS >= 785), ours=wrong_at(ROWS < 200)
+    )
+    assert (found.best, found.tied) == ("ours", ("apart",))
+    assert "cannot tell apart from ours" in str(found)
+    assert "it raises mean recall from 0.785 to 0.800" in str(found)
+
+
+def test_of_equal_values_the_most_accurate_is_best_and_then_the_first():
+    both, one, worse = (
+        wrong_at(ROWS < 200),
+        *(wrong_at((n > ROWS) & (LABELS == 0)) for n in (200, 202)),
+    )
+    assert comparison(objectives.MinRecall(), both=both, one=one, again=one).best == "one"
+    assert comparison(objectives.MinRecall(), worse=worse, both=both).best == "both"
+
+
+def test_seeds_that_disagree_widen_the_interval():
+    alike, unlike = (
+        torch.stack([wrong_at(n > ROWS) for n in sizes]) for sizes in ((200, 200), (0, 400))
+    )
+    found = comparison(alike=alike, unlike=unlike)
+    assert (
+        found.validation["alike"].value == found.validation["unlike"].value == pytest.approx(0.8)
+    )
+    assert found.intervals["unlike"][0] < 0.7 < found.intervals["alike"][0]
+
+
+def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
+    good, bad = (score(objective, torch.tensor([[5, 5], [10 - hits, hits]])) for hits in (9, 8))
+    found = comparison(
+        objective,
+        broken=Trial(LABELS, 0, final=bad),
+        lower=Trial(wrong_at((ROWS < 600) & (LABELS == 0)), 0, final=good, test=good),
+        just_missed=Trial(wrong_at(ROWS < 110), 0, final=good, test=bad),
+    )
+    assert found.best == "just_missed"
+    assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
+    assert "recall of b is 0.890, against at least 0.900: missed" in str(found)
+    nearest = comparison(
+        objective, far=wrong_at((ROWS < 300) & (LABELS == 1)), near=wrong_at(ROWS < 200)
+    )
+    assert nearest.best == "near"
+    assert "no method meets the requirements" in summary(nearest)
+
+
+def test_files_hold_it_all_and_names_stay_text(tmp_path):
+    found = comparison(
+        names=("=1+1", "<b>é"), **{"@x": wrong_at(ROWS == 1), "<i>": wrong_at(ROWS == 0)}
+    )
+    found.save(tmp_path / "c.json")
+    assert Comparison.from_dict(json.loads((tmp_path / "c.json").read_text())) == found
+    found.save(tmp_path / "c.CSV")
+    with open(tmp_path / "c.CSV", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [(row["method"], row["worst_class"]) for row in rows] == [
+        ("'@x", "<b>é"),
+        ("<i>", "'=1+1"),
+    ]
+    assert float(rows[0]["validation_accuracy"]) == 0.999
+    assert "<i>" not in found._repr_html_()
+    assert ">&lt;i&gt;</th>" in found._repr_html_()
+    with pytest.raises(ValueError, match=r"\.json, \.csv"):
+        found.save(tmp_path / "c.xlsx")
+    with pytest.raises(ValueError, match="no weights"):
+        pickle.loads(pickle.dumps(found)).apply(torch.nn.Identity())
+
+
+def test_a_class_that_is_always_found_still_has_an_interval():
+    labels = (torch.arange(10) == 0).long()
+    found = build_comparison(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
+    assert found.intervals["perfect"][0] < 0.8
+
+
+@pytest.mark.parametrize(
+    ("final", "unseen", "test", "verdict", "advice"),
+    [
+        (990, 990, 905, "holds", "It can be shipped"),
+        (990, 990, 899, "holds", "missed on the test data"),
+        (905, 905, 990, "not confirmed", "if the requirements are strict"),
+        (990, 890, 990, "not confirmed", "if the requirements are strict"),
+        (990, 800, 990, "missed", "only on the validation rows that it was tuned on"),
+        (890, 890, 990, "missed", "no method meets the requirements"),
+    ],
+)
+def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test, verdict, advice):
+    labels = torch.arange(2000) // 1000
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
+
+    def predicted(hits):
+        return (torch.arange(2000) >= 2000 - hits).long()
+
+    on_test = score_rows(objective, labels, predicted(test), 2, test=True)
+    trial = Trial(
+        predicted(unseen), 0, on_test, final=score_rows(objective, labels, predicted(final), 2)
+    )
+    found = build_comparison(objective, {"offsets": trial}, labels, 2)
+    assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": final >= 900})
+    assert advice in summary(found)
+    assert (
+        f"On validation rows that it had not seen, recall of class 1 is {unseen / 1000:.3f}"
+        in str(found)
+    )
+    assert f"On the test data, recall of class 1 is {test / 1000:.3f}" in str(found)
+
+
+def test_a_remedy_that_misses_on_unseen_rows_cannot_beat_an_untouched_model_that_does_not():
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
+    met = score(objective, torch.tensor([[5, 5], [1, 9]]))
+    tuned = Trial(wrong_at((ROWS < 120) & (LABELS == 1)), 0, final=met)
+    assert (
+        comparison(objective, as_is=wrong_at((ROWS < 600) & (LABELS == 0)), offsets=tuned).best
+        == "as_is"
+    )
+
+
+@pytest.mark.parametrize(("extra", "best"), [(5, "keeping"), (60, "wiping")])
+def test_only_a_lead_beyond_the_noise_may_cost_a_class(extra, best):
+    """Both meet the floor on class 2. One finds 20 of the 40 samples of class 1, and the other none."""
+    labels = torch.arange(3).repeat_interleave(torch.tensor([860, 40, 100]))
+
+    def trial(*hits):
+        found = [torch.arange(size) < n for size, n in zip((860, 40, 100), hits, strict=True)]
+        return Trial(labels.where(torch.cat(found), (labels + 1) % 3), 0)
+
+    trials = {
+        "as_is": trial(850, 30, 20),
+        "keeping": trial(600, 20, 95),
+        "wiping": trial(620 + extra, 0, 95),
+    }
+    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=2)])
+    assert build_comparison(objective, trials, labels, 3).best == best

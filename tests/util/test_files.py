@@ -1,0 +1,121 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import atomic_write, check_output, csv_text
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (tmp_path / "out.csv").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "out.csv") as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out.csv": "old"}
+
+
+def test_a_write_makes_its_folder_and_takes_its_side_files_along(tmp_path):
+    with atomic_write(tmp_path / "new" / "model.onnx") as draft:
+        draft.write_text("graph")
+        draft.with_suffix(".data").write_text("weights")
+    written = {file.name: file.read_text() for file in (tmp_path / "new").iterdir()}
+    assert written == {"model.onnx": "graph", "model.data": "weights"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("in.ckpt", "also an input"),
+        ("link", "also an input"),
+        (".", "is a folder"),
+        ("in.ckpt/x", "not a folder"),
+    ],
+)
+def test_an_input_or_a_folder_is_not_overwritten(tmp_path, name, cause):
+    (given := tmp_path / "in.ckpt").write_text("weights")
+    (tmp_path / "link").symlink_to(given)
+    with (
+        pytest.raises(UsageError, match=cause),
+        atomic_write(tmp_path / name, inputs=[None, given]) as draft,
+    ):
+        draft.write_text("result")
+    assert given.read_text() == "weights"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a;=1+1;.png", "a\t@x", 'a;"=1', "a\n-1", "a;'b", "007", "1-2", "1e5", "MARCH1", "3/4"],
+)
+def test_no_part_of_a_name_starts_a_formula_or_becomes_a_number(name):
+    cell = csv_text(name)
+    assert not any(
+        part.lstrip('"')[:1] in tuple("=+-@0123456789M") for part in re.split("[;\t\n]", cell)
+    )
+    assert re.sub("(^|[;\t\n])'", r"\1", cell) == name
+
+
+@pytest.mark.parametrize(
+    "name", ["0", "17", "007.png", "2024/1.jpg", "a;b", "mayfly", "marker1", "x-ray", ""]
+)
+def test_an_ordinary_name_stays_as_it_is(name):
+    assert csv_text(name) == name
+
+
+def test_a_name_with_a_final_slash_is_a_folder():
+    with pytest.raises(UsageError, match="is a folder"):
+        check_output("results/")
+
+
+def test_a_draft_lies_in_a_folder_with_ordinary_permissions(tmp_path):
+    (tmp_path / "ordinary").mkdir()
+    with atomic_write("out.csv") as draft:
+        assert draft.parent.stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+        draft.touch()
+
+
+def locked(*_):
+    raise PermissionError(
+        13, "The process cannot access the file"
+    )  # as Windows answers while Excel has it open
+
+
+def test_a_file_that_is_open_elsewhere_is_refused_before_the_work(monkeypatch):
+    Path("out.csv").write_text("old")
+    monkeypatch.setattr(Path, "open", locked)
+    with pytest.raises(UsageError, match="open in another program"), atomic_write("out.csv"):
+        pytest.fail("The work was started.")
+
+
+def test_a_result_is_kept_if_its_file_was_opened_during_the_work(monkeypatch):
+    Path("out.csv").write_text("old")
+    with pytest.raises(UsageError, match="kept as") as refusal, atomic_write("out.csv") as draft:
+        draft.write_text("new")
+        monkeypatch.setattr(Path, "replace", locked)
+    kept = Path(str(refusal.value).rpartition("kept as ")[2].removesuffix("."))
+    assert (Path("out.csv").read_text(), kept.read_text()) == ("old", "new")
+
+
+@pytest.mark.parametrize(
+    "write", [lambda tensor, path: path.write_bytes(tensor.numpy().tobytes()), torch.save]
+)
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, write):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with (
+        pytest.raises(UsageError, match=r"Cannot write out\.ckpt") as failure,
+        atomic_write("out.ckpt") as draft,
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            write(torch.zeros(100_000), draft)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(failure.value, OSError)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_input_that_is_missing_is_not_called_a_failed_write():
+    with pytest.raises(FileNotFoundError), atomic_write("out.csv"):
+        Path("missing.png").read_bytes()

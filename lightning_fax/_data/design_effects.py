@@ -1,69 +1,70 @@
 """How many rows count as one independent sample, where a patient, a user or a day has several.
 
-``units`` gives each row's patient as an integer. The number of rows that count as one is Kish's design effect.
+That number is Kish's design effect.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_fax._data.groups import Overlap
+from lightning_fax._data.targets import Targets
 from lightning_fax._util.rates import ratio
-from lightning_fax.objectives._classes import DesignEffects
 
 
-def largest_effects(
-    labels: Tensor,
-    units: Tensor,
-    groups: Tensor | None,
-    shape: tuple[int, int],
-    overlap: Overlap | None,
-) -> DesignEffects:
-    """Return the design effects if each unit's rows were all right or all wrong together.
+class DesignEffects(NamedTuple):
+    """The design effects that a confidence bound must allow for.
 
-    These hold for any predictions, so a search cannot gain by making a unit's rows disagree. ``shape`` is G by K.
+    Attributes:
+        by_class: 1 by K, over all groups.
+        by_cell: G by K, within each of the user's groups.
+        across_classes: A further factor for values that span classes, where a patient has rows of several.
+        negatives: With several labels a sample, the effect among the rows that lack a label.
     """
-    if labels.ndim == 2:
-        effects = _by_flag(labels == 1, units, groups, shape, overlap)
-        return DesignEffects(
-            effects[:1], effects[1:], 1.0, float(design_effect(0 * units, units, 1))
-        )
-    effects = _by_scope(labels, units, groups, shape, overlap)
-    whole, in_class = (
-        values.unique(return_counts=True)[1] for values in (units, units * shape[1] + labels)
+
+    by_class: Tensor
+    by_cell: Tensor
+    across_classes: float = 1.0
+    negatives: float = 1.0
+
+
+def largest_effects(targets: Targets) -> DesignEffects | None:
+    """Return the design effects if each unit's rows were all right or all wrong together, or None without units.
+
+    These hold for any predictions, so a search cannot gain by making a unit's rows disagree.
+    """
+    task, units = targets.task, targets.units
+    if units is None:
+        return None
+    rows, classes = task.occurrences(targets.labels)
+    effects = _by_scope(targets, rows, classes)
+    whole = units.unique(return_counts=True)[1].square().sum()
+    in_class = (units[rows] * task.num_classes + classes).unique(return_counts=True)[1]
+    return task.choose(
+        one_class=DesignEffects(effects[:1], effects[1:], float(whole / in_class.square().sum())),
+        tags=DesignEffects(effects[:1], effects[1:], negatives=int(whole) / len(units)),
     )
-    return DesignEffects(effects[:1], effects[1:], float((whole**2).sum() / (in_class**2).sum()))
 
 
-def observed_effects(
-    labels: Tensor,
-    predicted: Tensor,
-    units: Tensor,
-    groups: Tensor | None,
-    shape: tuple[int, int],
-    overlap: Overlap | None,
-) -> Tensor:
+def observed_effects(targets: Targets, predicted: Tensor) -> Tensor:
     """Return the design effects of each recall and each precision: 2 by (all rows, then each group) by K."""
-    if labels.ndim == 2:
-        counted = (labels == 1, (predicted == 1) & (labels >= 0))
-        return torch.stack(
-            [
-                _by_flag(flags, units, groups, shape, overlap, labels == predicted)
-                for flags in counted
-            ]
-        )
-    correct = (labels == predicted).double()
-    return torch.stack(
-        [
-            _by_scope(classes, units, groups, shape, overlap, correct)
-            for classes in (labels, predicted)
-        ]
-    )
+    task = targets.task
+    rows, classes = task.occurrences(targets.labels)
+    found = task.at(predicted, rows, classes)
+    of_recall = _by_scope(targets, rows, classes, found.double())
+
+    rows, classes = task.occurrences(predicted)
+    right = task.at(targets.labels, rows, classes)
+    known = right >= 0
+    of_precision = _by_scope(targets, rows[known], classes[known], right[known].double())
+    return torch.stack([of_recall, of_precision])
 
 
 def design_effect(bins: Tensor, units: Tensor, size: int, correct: Tensor | None = None) -> Tensor:
     """Return the design effect of a rate within each of ``size`` bins. Without ``correct``, it is the largest one."""
     pairs, pair_of_row = (units * size + bins).unique(return_inverse=True)
-    rows, bin_of_pair = pair_of_row.bincount().double(), pairs % size
+    rows = pair_of_row.bincount().double()
+    bin_of_pair = pairs % size
 
     def total(values: Tensor) -> Tensor:
         return bin_of_pair.bincount(values, size)
@@ -73,45 +74,29 @@ def design_effect(bins: Tensor, units: Tensor, size: int, correct: Tensor | None
         return largest
     hits = pair_of_row.bincount(correct)
     rate = ratio(total(hits), total(rows))
-    # A few errors cannot show whether errors come together, so add one unit that is all right and one all wrong.
+    # A few errors cannot show whether errors come together. So add one unit that is all right, and
+    # one that is all wrong.
     added = largest * (rate**2 + (1 - rate) ** 2)
     between_units = total((hits - rate[bin_of_pair] * rows) ** 2) + added * largest
-    return (
-        (between_units / (total(rows) * rate * (1 - rate) + added)).clamp_min(1).minimum(largest)
-    )
-
-
-def _by_flag(
-    flags: Tensor,
-    units: Tensor,
-    groups: Tensor | None,
-    shape: tuple[int, int],
-    overlap: Overlap | None,
-    correct: Tensor | None = None,
-) -> Tensor:
-    """Return ``_by_scope`` for several labels a sample, where each flag that is set counts as a row of its label."""
-    rows, labels = flags.nonzero().T
-    outcomes = None if correct is None else correct[rows, labels].double()
-    return _by_scope(
-        labels, units[rows], None if groups is None else groups[rows], shape, overlap, outcomes
-    )
+    between_rows = total(rows) * rate * (1 - rate) + added
+    return (between_units / between_rows).clamp_min(1).minimum(largest)
 
 
 def _by_scope(
-    classes: Tensor,
-    units: Tensor,
-    groups: Tensor | None,
-    shape: tuple[int, int],
-    overlap: Overlap | None,
-    correct: Tensor | None = None,
+    targets: Targets, rows: Tensor, classes: Tensor, correct: Tensor | None = None
 ) -> Tensor:
     """Return each class's design effect over all rows, and then within each of the user's groups."""
-    (num_groups, size), pooled = shape, design_effect(classes, units, shape[1], correct)[None]
-    if groups is None:
+    assert targets.units is not None
+    size = targets.task.num_classes
+    units = targets.units[rows]
+    pooled = design_effect(classes, units, size, correct)[None]
+    if targets.groups is None:
         return pooled
-    rows = torch.arange(len(classes))
-    if overlap:
-        (groups, rows), num_groups = overlap.members[:, groups].nonzero().T, len(overlap.names)
-    outcomes = None if correct is None else correct[rows]
-    within = design_effect(groups * size + classes[rows], units[rows], num_groups * size, outcomes)
+    places, groups = targets.groups.memberships(rows)
+    within = design_effect(
+        groups * size + classes[places],
+        units[places],
+        len(targets.groups.names) * size,
+        None if correct is None else correct[places],
+    )
     return torch.cat([pooled, within.view(-1, size)])

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_fax._util.checks import UsageError
+from lightning_fax._util.checks import UsageError, choice
 
 Key = int | str
+SPLITS = ("train", "val", "test")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +26,55 @@ class Layout:
     drop_keys: tuple[Key, ...] = ()
     class_names: tuple[str, ...] | None = None
     group_keys: tuple[Key, ...] = ()
-    groups: Any = dataclasses.field(
-        default=None, compare=False
-    )  # one a sample, or a mapping from split to that
+    # One value for each sample, or a mapping from a split to such values.
+    groups: Any = dataclasses.field(default=None, compare=False)
     group_names: tuple[str, ...] | None = None
     overlapping_groups: bool = False
-    keep_together: Any = dataclasses.field(
-        default=None, compare=False
-    )  # a key, or values in the form of `groups`
-    multilabel: bool | None = (
-        None  # whether a sample has several labels; None leaves it to the targets
-    )
+    # A key, or values in the form of `groups`.
+    keep_together: Any = dataclasses.field(default=None, compare=False)
+    multilabel: bool | None = None  # None leaves it to the targets
+
+    def with_options(
+        self,
+        *,
+        class_names: Sequence[str] | None = None,
+        group_key: Key | Sequence[Key] | None = None,
+        groups: Any = None,
+        group_names: Sequence[str] | None = None,
+        overlapping_groups: bool = False,
+        keep_together: Any = None,
+        drop_keys: Key | Sequence[Key] = (),
+        multilabel: bool | None = None,
+    ) -> "Layout":
+        """Return this layout with the options that a user has set. The others stay as they are."""
+        if group_key is not None and groups is not None:
+            raise UsageError("`group_key` and `groups` both give the groups. Keep one.")
+        names = None if group_names is None else tuple(map(str, group_names))
+        if names is not None and (isinstance(group_names, str) or len(set(names)) < len(names)):
+            raise UsageError(
+                f"`group_names` must list a different name for each group, but is {group_names!r}."
+            )
+        options: dict[str, Any] = {
+            "class_names": None if class_names is None else tuple(map(str, class_names)),
+            "groups": _by_split(groups),
+            "group_names": names,
+            "overlapping_groups": overlapping_groups or None,
+            "keep_together": _by_split(keep_together),
+            "drop_keys": tuple(dict.fromkeys((*self.drop_keys, *as_keys(drop_keys)))),
+            "multilabel": multilabel,
+        }
+        changes = {name: value for name, value in options.items() if value is not None}
+        if group_key is not None:
+            changes |= {"group_keys": as_keys(group_key), "groups": None, "group_names": names}
+        return dataclasses.replace(self, **changes)
+
+    def require_groups(self, has_groups: bool) -> None:
+        """Refuse held-out batches that lack the field which ``group_key`` names."""
+        if self.group_keys and not has_groups:
+            raise UsageError(
+                f"`group_key` is {list(self.group_keys)}, but the held-out batches have no such "
+                "field besides their inputs and targets. Add it to the samples, or name another."
+            )
 
     @property
     def unit_key(self) -> Key | None:
@@ -74,6 +113,12 @@ class Layout:
 
 def as_keys(keys: Key | Sequence[Key]) -> tuple[Key, ...]:
     return (keys,) if isinstance(keys, int | str) else tuple(keys)
+
+
+def _by_split(values: Any) -> Any:
+    if isinstance(values, Mapping):
+        return {choice("split", split, SPLITS): part for split, part in values.items()}
+    return values
 
 
 def has_fields(batch: Any) -> bool:

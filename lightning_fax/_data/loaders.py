@@ -1,6 +1,7 @@
 """Reading chosen samples of a user's DataLoader, with its own collate function and workers."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,14 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils import data
 
+from lightning_fax._data.fields import Layout
 from lightning_fax._data.relay import fetch, loader_like
+from lightning_fax._data.task import parse_targets
+from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
+
+_PROBED = 32  # samples that show whether a `collate_fn` sorts
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 @dataclass(frozen=True)
@@ -75,3 +82,30 @@ def _iterates_as(sampler: Any, *kinds: Any) -> bool:
     return any(
         isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__ for kind in kinds
     )
+
+
+def keeps_order(layout: Layout, loader: Any) -> bool:
+    """Return whether the loader's rows come in the order of its batch sampler, the same on every pass."""
+    return samples_alike(loader) and collates_in_order(layout, loader)
+
+
+def samples_alike(loader: Any) -> bool:
+    """Return whether the loader's batch sampler gives the same batches on every pass."""
+    batches = getattr(loader, "batch_sampler", None)
+    if batches is None or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    is_random = isinstance(getattr(batches, "sampler", None), _RANDOM_SAMPLERS)
+    return not is_random and list(batches) == list(batches)
+
+
+def collates_in_order(layout: Layout, loader: Any) -> bool:
+    """Return whether the loader's ``collate_fn`` leaves the samples in their order. If that cannot be told, it does."""
+    if loader.collate_fn is data.default_collate:
+        return True
+    with suppress(Exception), isolate_rng():
+        drawn = torch.randint(len(loader.dataset), (_PROBED,), generator=draws.generator("order"))
+        samples = fetch(loader.dataset, drawn.tolist())
+        task, together = parse_targets(layout.targets(loader.collate_fn(list(samples))))
+        alone = [task.parse(layout.targets(loader.collate_fn([sample]))) for sample in samples]
+        return torch.equal(together, torch.cat(alone))
+    return True

@@ -1,17 +1,29 @@
-"""What a model gave for the rows of one split."""
+"""What a model gave for the rows of one split, and the one parser of users' labels and logits."""
 
-from collections.abc import Hashable
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_fax._data.fields import Layout
-from lightning_fax._data.groups import named
-from lightning_fax._data.logits import PROBABILITIES, by_class, labels_of, like_probabilities
-from lightning_fax._data.multilabel import as_flags
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.row_keys import group_keys, unit_codes, unit_keys
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass, Task, parse_targets, refuse_class_minus_one
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.text import join_truncated
+
+PASS_FORWARD = "Pass `forward=`, a function (model, batch) that returns the logits."
+SINGLE_PROBABILITY = (
+    "The model's single output always lies in [0, 1], like a probability. It is read as a logit, "
+    "so all above 0 counts as class 1. Score the value before the sigmoid, or `torch.logit` of "
+    "the output."
+)
 
 
 class Outputs:
@@ -41,6 +53,14 @@ class Outputs:
         3
     """
 
+    targets: Targets
+    logits: Tensor | None  # always logits, also where the model gave probabilities
+    features: Tensor | None
+    probabilities: Tensor | None = None  # what the model gave, where that was probabilities
+    labels_are_names = False  # if so, they are numbered in sorted order until `with_task`
+    logit_names: tuple[str, ...] = ()  # the columns of a table of logits
+    label_names: tuple[str, ...] = ()  # the columns of a table of labels
+
     def __init__(
         self,
         labels: Any,
@@ -52,56 +72,149 @@ class Outputs:
         keep_together: Any = None,
         multilabel: bool | None = None,
     ) -> None:
-        self.labels = _labels(labels, multilabel)
-        given = {
-            "logits": logits,
-            "features": features,
-            "groups": groups,
-            "keep_together": keep_together,
-        }
-        for name, values in given.items():
-            if values is not None and (
-                rows := values.shape[0] if hasattr(values, "shape") else len(values)
-            ) != len(self):
-                raise UsageError(f"`{name}` has {rows} rows, but there are {len(self)} labels.")
-        self.logits = None if logits is None else as_logits(logits)
+        task, parsed = _parse_labels(labels, multilabel)
+        check_lengths(
+            len(parsed),
+            logits=logits,
+            features=features,
+            groups=groups,
+            keep_together=keep_together,
+        )
+        self.labels_are_names = task.class_names is not None
+        self.logit_names = _column_names(logits)
+        self.label_names = _column_names(labels)
+        self.targets = Targets(task, parsed)
+        if groups is not None:
+            keys = group_keys([groups], Layout(overlapping_groups=overlapping_groups))
+            self.targets = replace(self.targets, groups=Groups.of(keys))
+        if keep_together is not None:
+            self.targets = replace(self.targets, units=unit_codes(unit_keys(keep_together)))
         self.features = None if features is None else as_features(features)
-        self.groups = (
-            None
-            if groups is None
-            else named([groups], Layout(overlapping_groups=overlapping_groups))
-        )
-        self.keep_together = None if keep_together is None else unit_values(keep_together)
-        self._logit_names = [str(name) for name in getattr(logits, "columns", ())]
-        self._label_names = label_names(labels, logits) if self.multilabel else None
-        self._index: Tensor | None = (
-            None  # each row's place in its data set, where the rows were read from one
-        )
+        self.logits = None if logits is None else as_logits(logits)
+        self._settle_probabilities()
+
+    @classmethod
+    def of(
+        cls,
+        targets: Targets,
+        logits: Tensor | None = None,
+        features: Tensor | None = None,
+        probabilities: Tensor | None = None,
+    ) -> "Outputs":
+        """Return the outputs for tensors that are in our form already. Nothing is parsed or guessed."""
+        outputs = cls.__new__(cls)
+        outputs.targets = targets
+        outputs.logits = logits
+        outputs.features = features
+        outputs.probabilities = probabilities
+        return outputs
 
     @property
-    def multilabel(self) -> bool:
-        """Whether a sample has several labels."""
-        return isinstance(self.labels, Tensor) and self.labels.ndim == 2
+    def task(self) -> Task:
+        return self.targets.task
+
+    @property
+    def labels(self) -> Tensor:
+        return self.targets.labels
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.targets)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Outputs":
+        tensors = self.logits, self.features, self.probabilities
+        return Outputs.of(self.targets[rows], *(t if t is None else t[rows] for t in tensors))
 
     def __repr__(self) -> str:
-        held = [
-            name
-            for name in ("logits", "features", "groups", "keep_together")
-            if getattr(self, name) is not None
-        ]
-        return f"Outputs({len(self):,} rows with {', '.join(['labels', *held])})"
+        parts = {
+            "labels": self.labels,
+            "logits": self.logits,
+            "features": self.features,
+            "groups": self.targets.groups,
+            "keep_together": self.targets.units,
+        }
+        held = ", ".join(name for name, part in parts.items() if part is not None)
+        return f"Outputs({len(self):,} rows with {held})"
+
+    def with_targets(self, **changes: Any) -> "Outputs":
+        """Return these outputs with some fields of their ``Targets`` changed."""
+        changed = copy.copy(self)
+        changed.targets = replace(self.targets, **changes)
+        return changed
+
+    def with_task(self, task: Task, what: str = "labels") -> "Outputs":
+        """Return the labelled rows, checked against the classes of ``task`` and numbered as it numbers them."""
+        labels = self.labels
+        if self.labels_are_names:
+            labels = _places(self.task.class_names or (), task.class_names or (), what)[labels]
+        outputs = self.with_targets(task=task, labels=labels)
+        outputs.labels_are_names = False
+        labelled = task.is_labelled(labels)
+        if not labelled.all():
+            outputs = outputs[labelled]
+        task.check(outputs.labels, what)
+        return outputs
+
+    def settled(self) -> "Outputs":
+        """Return a whole pass's outputs with logits, if the model turns out to have given probabilities."""
+        outputs = copy.copy(self)
+        outputs._settle_probabilities()
+        return outputs
+
+    def _settle_probabilities(self) -> None:
+        if self.probabilities is not None or self.logits is None:
+            return
+        if self.task.are_probabilities(self.logits):
+            self.probabilities = self.logits
+            self.logits = self.task.to_logits(self.logits)
+
+
+def check_lengths(rows: int, **columns: Any) -> None:
+    """Refuse an argument that does not have an entry for each of the labels."""
+    for name, values in columns.items():
+        if values is not None:
+            found = values.shape[0] if hasattr(values, "shape") else len(values)
+            if found != rows:
+                raise UsageError(f"`{name}` has {found} rows, but there are {rows} labels.")
+
+
+def logits_field(output: Any) -> Any:
+    """Take the logits out of a mapping or a Hugging Face-style output."""
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    return getattr(output, "logits", output)
+
+
+def by_class(output: Any, rows: int, num_classes: int | None = None) -> Tensor:
+    """Return a model's output as N by K logits. A single logit l stands for (0, l)."""
+    logits = logits_field(output)
+    if isinstance(logits, np.ndarray):
+        logits = torch.tensor(logits)
+    if isinstance(logits, Tensor):
+        if rows == 1 == logits.ndim:  # after `squeeze()`
+            logits = logits[None]
+        if logits.numel() == rows:
+            logits = F.pad(logits.reshape(rows, 1), (1, 0))
+        if logits.ndim == 2 and logits.shape == (rows, num_classes or logits.shape[1]):
+            return logits
+        found = f"the shape {tuple(logits.shape)}"
+    else:
+        found = f"a {type(output).__name__}"
+    raise UsageError(
+        f"Expected logits of shape ({rows}, {num_classes or 'K'}), but got {found}. {PASS_FORWARD}"
+    )
+
+
+def is_single_probability(logits: Tensor) -> bool:
+    """Return whether these logits come, through ``by_class``, from a single output that stays in [0, 1]."""
+    if logits.shape[1] != 2:
+        return False
+    first, second = logits.T
+    return bool(((first == 0) & (second >= 0) & (second <= 1)).all())
 
 
 def as_logits(values: Any) -> Tensor:
     """Return a user's logits or probabilities as an N by K tensor on the host."""
-    numbers = _numbers("logits", values)
-    if numbers.ndim not in (1, 2):
-        raise UsageError(
-            f"`logits` must have one row for each sample, but its shape is {tuple(numbers.shape)}."
-        )
+    numbers = _numbers("logits", values, ndims=(1, 2))
     logits = by_class(numbers, len(numbers))
     if len(logits) and not logits.amax(1).isfinite().all():
         raise UsageError("The model gives NaN or infinite logits. Look for NaN in the inputs.")
@@ -110,11 +223,7 @@ def as_logits(values: Any) -> Tensor:
 
 def as_features(values: Any) -> Tensor:
     """Return a user's embeddings as an N by D tensor on the host."""
-    features = _numbers("features", values)
-    if features.ndim != 2:
-        raise UsageError(
-            f"`features` must have one row for each sample, but its shape is {tuple(features.shape)}."
-        )
+    features = _numbers("features", values, ndims=(2,))
     if features.numel() and not torch.stack(features.aminmax()).isfinite().all():
         raise UsageError(
             "`features` holds NaN or infinite values. Fill them in, or leave those rows out."
@@ -122,80 +231,65 @@ def as_features(values: Any) -> Tensor:
     return features
 
 
-def check_not_probability(logits: Tensor) -> None:
-    """Refuse a single output that looks like a probability, since it would be read as a logit."""
-    if like_probabilities(logits):
-        raise UsageError(PROBABILITIES)
-
-
-def label_names(labels: Any, logits: Any) -> list[str] | None:
-    """Return the column names of a table of labels, or else of logits. If both have the same, the order must agree."""
-    own, of_logits = (
-        [str(name) for name in getattr(table, "columns", ())] for table in (labels, logits)
-    )
-    if own != of_logits and sorted(own) == sorted(of_logits):
-        raise UsageError(
-            "The labels and the logits have the same columns in different orders. Put them in one order."
-        )
-    return own or of_logits or None
-
-
-def unit_values(values: Any) -> list[Hashable]:
-    """Return the values of ``keep_together`` as a list. A row whose value is missing stands alone."""
-    listed = np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=object)
-    if listed.ndim == 2 and listed.shape[1] == 1:
-        listed = listed[:, 0]
-    if listed.ndim != 1:
-        raise UsageError(
-            "`keep_together` must give one value for each sample, such as a patient's number."
-        )
-    return [
-        object() if str(value).strip() in ("", "None", "nan", "<NA>", "NaT") else value
-        for value in listed
-    ]
-
-
-def unit_numbers(values: list[Hashable] | None) -> Tensor | None:
-    """Return each row's unit as a number from 0."""
-    if values is None:
-        return None
-    numbers: dict[Hashable, int] = {}
-    return torch.tensor(
-        [numbers.setdefault(value, len(numbers)) for value in values], dtype=torch.long
-    )
-
-
-def _labels(labels: Any, multilabel: bool | None) -> Tensor | list[str]:
+def _parse_labels(labels: Any, multilabel: bool | None) -> tuple[Task, Tensor]:
+    """Return the task and the labels. Names are numbered in sorted order, and the task then holds them."""
     if isinstance(labels, Tensor):
-        return labels_of(labels.detach().cpu(), multilabel)
-    if multilabel or as_flags(labels) is not None:
-        return labels_of(labels, multilabel)
-    try:
-        array = np.asarray(labels)
-    except ValueError as error:
+        labels = labels.detach().cpu()
+    elif not multilabel and not hasattr(labels, "toarray"):
+        try:
+            array = np.asarray(labels)
+        except ValueError as error:
+            raise UsageError(
+                "The rows of `labels` differ in length. Give several labels a sample as a table "
+                "with a column of 0 and 1 for each label, as scikit-learn's MultiLabelBinarizer "
+                "makes it."
+            ) from error
+        values = array.reshape(-1).tolist() if array.dtype.kind in "OUS" else []
+        if any(isinstance(value, str) for value in values):
+            return _numbered(values, len(array))
+        if not hasattr(labels, "columns"):
+            labels = array.tolist() if values else array.copy()
+    task, parsed = parse_targets(labels, multilabel)
+    refuse_class_minus_one(task.distinct_classes(parsed))
+    return task, parsed
+
+
+def _numbered(values: list[Any], rows: int) -> tuple[Task, Tensor]:
+    if len(values) != rows or not all(isinstance(value, str) for value in values):
         raise UsageError(
-            "The rows of `labels` differ in length. Give several labels a sample as a table with a column of 0 and 1 "
-            "for each label, as scikit-learn's MultiLabelBinarizer makes it."
-        ) from error
-    if array.dtype.kind not in "OUS":
-        return labels_of(array.copy())
-    values = array.reshape(-1).tolist()
-    if not any(isinstance(value, str) for value in values):
-        return labels_of(array.tolist())
-    if len(values) != len(array) or not all(isinstance(value, str) for value in values):
-        raise UsageError(
-            "Some labels are names and others are missing or numbers. Leave out the unlabelled rows."
+            "Some labels are names and others are missing or numbers. Leave out the unlabelled "
+            "rows."
         )
-    return values
+    names = tuple(sorted(set(values)))
+    return OneClass(len(names), names), _places(values, names, "labels")
 
 
-def _numbers(name: str, values: Any) -> Tensor:
-    """Return a tensor on the host, in float32 unless the values came as float64 tensors."""
+def _places(labels: Sequence[str], class_names: Sequence[str], what: str) -> Tensor:
+    places = {name: place for place, name in enumerate(class_names)}
+    if unknown := [repr(label) for label in labels if label not in places]:
+        raise UsageError(
+            f"The {what} {join_truncated(unknown)} are not among the classes "
+            f"({join_truncated(class_names)}). Check their spelling, and `class_names`."
+        )
+    return torch.tensor([places[label] for label in labels], dtype=torch.long)
+
+
+def _column_names(table: Any) -> tuple[str, ...]:
+    return tuple(map(str, getattr(table, "columns", ())))
+
+
+def _numbers(name: str, values: Any, ndims: tuple[int, ...]) -> Tensor:
+    """Return a tensor on the host, in float32 unless the values came as a float64 tensor."""
     if isinstance(values, Tensor):
-        return values.detach().cpu().to(torch.promote_types(values.dtype, torch.float32))
-    try:
-        return torch.from_numpy(
-            np.array(values.toarray() if hasattr(values, "toarray") else values, dtype=np.float32)
+        numbers = values.detach().cpu().to(torch.promote_types(values.dtype, torch.float32))
+    else:
+        dense = values.toarray() if hasattr(values, "toarray") else values
+        try:
+            numbers = torch.from_numpy(np.array(dense, dtype=np.float32))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"`{name}` must hold numbers only: {error}") from error
+    if numbers.ndim not in ndims:
+        raise UsageError(
+            f"`{name}` must have one row for each sample, but its shape is {tuple(numbers.shape)}."
         )
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"`{name}` must hold numbers only: {error}") from error
+    return numbers

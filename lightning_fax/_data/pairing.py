@@ -1,11 +1,9 @@
 """What both callbacks need from the Trainer that they join."""
 
-import sys
 from typing import TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._util.checks import UsageError
@@ -33,12 +31,3 @@ def wrapper_for(callback: Callback, trainer: Trainer, kind: type[W]) -> W:
 def shared_seed(trainer: Trainer) -> int:
     """Return rank 0's seed, which ``seed_everything`` sets, without drawing from the global generator."""
     return trainer.strategy.broadcast(torch.initial_seed() % 2**63)
-
-
-def warn_of_old_namespace(callback: Callback) -> None:
-    """Warn if ``pytorch_lightning`` is imported: its Trainer rejects our callbacks before we can explain why."""
-    if "pytorch_lightning" in sys.modules:
-        rank_zero_warn(
-            f"`pytorch_lightning` is imported, but {type(callback).__name__} works only with a `lightning.pytorch` "
-            'Trainer. If yours fails with "Expected a parent", import `lightning.pytorch` instead.'
-        )

@@ -1,135 +1,126 @@
 """Checking that a user's saved ``Outputs`` fit together, and finding their classes."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from lightning_fax._data.multilabel import are_probabilities, from_probabilities
-from lightning_fax._data.outputs import Outputs, check_not_probability
+from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.splits import Splits
+from lightning_fax._data.task import Task
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 
+_PASS_NAMES = "Pass `class_names`, in the order of the logits' columns."
 
-def splits_of(
+
+def saved_splits(
     validation: Outputs,
     train: Outputs | None,
     test: Outputs | None,
     class_names: Sequence[str] | None,
     use_groups: bool,
 ) -> Splits:
-    given = {
-        name: o
-        for name, o in {"validation": validation, "train": train, "test": test}.items()
-        if o is not None
-    }
-    for name, outputs in given.items():
-        if not isinstance(outputs, Outputs):
-            raise UsageError(
-                f"`{name}` must be an `Outputs(labels, logits=...)`, but is a {type(outputs).__name__}."
-            )
-    if validation.logits is None and validation.features is None:
-        raise UsageError(
-            "The validation outputs have neither `logits` nor `features`. Give one or both."
-        )
-    _check_widths(given)
-    if any(outputs.multilabel for outputs in given.values()):
-        return _multilabel_splits(given, class_names)
-    if validation.logits is not None:
-        check_not_probability(validation.logits)
-    labels = [outputs.labels for outputs in given.values()]
-    named = sorted({label for part in labels if not isinstance(part, Tensor) for label in part})
-    has_columns = bool(named) and set(named) <= set(validation._logit_names)
-    names = (
-        class_names
-        if class_names is not None
-        else validation._logit_names
-        if has_columns
-        else named or None
-    )
-    if validation.logits is not None:
-        size = validation.logits.shape[1]
-    else:
-        size = (
-            len(names)
-            if names is not None
-            else max(2, *(int(torch.as_tensor(part).max()) + 1 for part in labels))
-        )
-    is_guessed = (
-        class_names is None and bool(named) and not has_columns and validation.logits is not None
-    )
-    if is_guessed and len(named) != size:
-        raise UsageError(
-            f"The labels name {len(named)} classes, and the logits have {size}. {_PASS_NAMES}"
-        )
-    splits = Splits.of(validation, size, names)
-    splits = _with_order_checked(splits) if is_guessed else splits
-    splits = splits if train is None else splits.with_training(train, use_groups)
+    """Return the splits that ``compare_outputs`` was given."""
+    named = {"validation": validation, "train": train, "test": test}
+    given = {name: outputs for name, outputs in named.items() if outputs is not None}
+    _check_alike(given)
+    task, notes = task_of(list(given.values()), class_names)
+    splits = Splits.of(validation, task).noting(*notes)
+    if train is not None:
+        splits = splits.with_training(train, use_groups)
     return splits if test is None else splits.with_test(test)
 
 
-_PASS_NAMES = "Pass `class_names`, in the order of the logits' columns."
+def task_of(given: list[Outputs], class_names: Sequence[str] | None) -> tuple[Task, list[str]]:
+    """Return the task of some splits, with its classes, and a note if their order had to be guessed.
+
+    The first split's logits give the number of classes.
+    """
+    find = given[0].task.choose(one_class=_find_classes, tags=_find_tags)
+    return find(given, class_names)
 
 
-def _multilabel_splits(given: dict[str, Outputs], class_names: Sequence[str] | None) -> Splits:
-    if single := [name for name, outputs in given.items() if not outputs.multilabel]:
-        raise UsageError(
-            f"Each row of the {single[0]} outputs has one class, and another split has several labels a sample. Give "
-            "each a table of labels, with `multilabel=True`."
-        )
-    if len(names := {tuple(o._label_names) for o in given.values() if o._label_names}) > 1:
+def _find_tags(given: list[Outputs], names: Sequence[str] | None) -> tuple[Task, list[str]]:
+    columns = set()
+    for outputs in given:
+        of_labels, of_logits = outputs.label_names, outputs.logit_names
+        if of_labels != of_logits and sorted(of_labels) == sorted(of_logits):
+            raise UsageError(
+                "The labels and the logits have the same columns in different orders. Put them "
+                "in one order."
+            )
+        columns.add(of_labels or of_logits)
+    columns.discard(())
+    if len(columns) > 1:
         raise UsageError(
             "The splits differ in the names or the order of their label columns. Make them alike."
         )
-    logits = given["validation"].logits
-    if are_squashed := logits is not None and are_probabilities(logits):
-        given = {name: copy.copy(outputs) for name, outputs in given.items()}
-        for outputs in given.values():
-            outputs.logits = None if outputs.logits is None else from_probabilities(outputs.logits)
-    size = (torch.as_tensor(given["validation"].labels) if logits is None else logits).shape[1]
-    splits = Splits.of(
-        given["validation"], size, next(iter(names), None) if class_names is None else class_names
-    )
-    splits = splits.with_training(given["train"], False) if "train" in given else splits
-    return replace(
-        splits.with_test(given["test"]) if "test" in given else splits,
-        from_probabilities=are_squashed,
-    )
+    first = given[0]
+    size = (first.labels if first.logits is None else first.logits).shape[1]
+    return first.task.with_classes(size, next(iter(columns), None) if names is None else names), []
 
 
-def _check_widths(given: dict[str, Outputs]) -> None:
-    for kind in ("logits", "features"):
-        held = {
-            name: values.shape[1]
-            for name, o in given.items()
-            if (values := getattr(o, kind)) is not None
-        }
-        if len(set(held.values())) > 1:
+def _find_classes(given: list[Outputs], names: Sequence[str] | None) -> tuple[Task, list[str]]:
+    first = given[0]
+    named = sorted({name for outputs in given for name in outputs.task.class_names or ()})
+    if names is None and named and set(named) <= set(first.logit_names):
+        names = first.logit_names
+    if first.logits is None:
+        names = named or None if names is None else names
+        highest = max(int(outputs.labels.max()) for outputs in given)
+        size = max(2, highest + 1) if names is None else len(names)
+        return first.task.with_classes(size, names), []
+    size = first.logits.shape[1]
+    if names is not None or not named:
+        return first.task.with_classes(size, names), []
+
+    # The columns are taken to be in sorted order, as in scikit-learn, if the logits bear that out.
+    if len(named) != size:
+        raise UsageError(
+            f"The labels name {len(named)} classes, and the logits have {size}. {_PASS_NAMES}"
+        )
+    task = first.task.with_classes(size, named)
+    labelled = first.with_task(task)
+    assert labelled.logits is not None
+    sizes = labelled.targets.class_counts()
+    sums = torch.zeros(size, size).index_add_(
+        0, labelled.labels, labelled.logits.float().softmax(1)
+    )
+    favoured = (sums / sizes.clamp_min(1)[:, None]).argmax(0)
+    if (favoured != torch.arange(size))[sizes > 0].any():
+        raise UsageError(
+            "The labels are names, and the logits do not seem to be in their sorted order. "
+            + _PASS_NAMES
+        )
+    order = join_truncated(named)
+    return task, [f"The columns of the logits were taken to be the sorted labels: {order}."]
+
+
+def _check_alike(given: dict[str, Outputs]) -> None:
+    for name, outputs in given.items():
+        if not isinstance(outputs, Outputs):
             raise UsageError(
-                f"The `{kind}` of the splits differ in their number of columns: {held}."
+                f"`{name}` must be an `Outputs(labels, logits=...)`, but is a "
+                f"{type(outputs).__name__}."
             )
-        if "validation" in held and "test" in given and "test" not in held:
+    if given["validation"].logits is None and given["validation"].features is None:
+        raise UsageError(
+            "The validation outputs have neither `logits` nor `features`. Give one or both."
+        )
+    for kind in ("logits", "features"):
+        tables = {name: getattr(outputs, kind) for name, outputs in given.items()}
+        widths = {name: table.shape[1] for name, table in tables.items() if table is not None}
+        if len(set(widths.values())) > 1:
+            raise UsageError(
+                f"The `{kind}` of the splits differ in their number of columns: {widths}."
+            )
+        if "validation" in widths and "test" in given and "test" not in widths:
             raise UsageError(
                 f"The validation outputs have `{kind}`, so the test outputs need them too."
             )
-
-
-def _with_order_checked(splits: Splits) -> Splits:
-    """The columns are taken to be in sorted order, as in scikit-learn, if each is highest for its own class."""
-    logits, labels = splits.validation.logits, splits.validation.labels
-    assert logits is not None
-    chosen = torch.zeros(splits.num_classes, splits.num_classes).index_add_(
-        0, labels, logits.float().softmax(1)
-    )
-    present = labels.bincount(minlength=splits.num_classes)
-    if ((chosen / present.clamp_min(1)[:, None]).argmax(0) != torch.arange(splits.num_classes))[
-        present > 0
-    ].any():
+    by_noun = {outputs.task.noun: name for name, outputs in given.items()}
+    if len(by_noun) > 1:
         raise UsageError(
-            f"The labels are names, and the logits do not seem to be in their sorted order. {_PASS_NAMES}"
+            f"Each row of the {by_noun['class']} outputs has one class, and another split has "
+            "several labels a sample. Give each a table of labels, with `multilabel=True`."
         )
-    order = join_truncated(splits.class_names or ())
-    return splits.noting(f"The columns of the logits were taken to be the sorted labels: {order}.")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fax._data.groups import Overlap
+from lightning_fax._data.groups import Groups
 from lightning_fax._util import rates
 
 
@@ -57,14 +57,11 @@ class Tally(NamedTuple):
             known=tables.sum((-2, -1)),
         )
 
-    @classmethod
-    def of_counts(cls, counts: Tensor, matrices: bool, multilabel: bool = False) -> "Tally":
-        """Take the counts that ``of`` or ``of_labels`` does. Whole matrices are kept only on request."""
-        whole = cls.of_labels(counts) if multilabel else cls.of(counts)
-        total = int(whole.pooled().sizes)
-        return (whole if matrices else whole._replace(matrices=None))._mapped(
-            lambda part, _: part.double() / total
-        )
+    def shares(self, keep_matrices: bool) -> "Tally":
+        """Turn counts into shares of all samples. Whole matrices are large, and are kept only on request."""
+        total = int(self.pooled().sizes)
+        counts = self if keep_matrices else self._replace(matrices=None)
+        return counts._mapped(lambda part, _: part.double() / total)
 
     @property
     def sizes(self) -> Tensor:
@@ -112,13 +109,11 @@ class Tally(NamedTuple):
             else self._mapped(lambda part, dim: part.sum(dim, keepdim=True))
         )
 
-    def by_group(self, overlap: Overlap | None) -> "Tally":
+    def by_group(self, groups: Groups | None) -> "Tally":
         """Return the tally of the user's groups, where this one is of their combinations."""
-        return (
-            self
-            if overlap is None or self.overlapping
-            else self._mapped(overlap.add_up)._replace(overlapping=True)
-        )
+        if groups is None or groups.members is None or self.overlapping:
+            return self
+        return self._mapped(groups.add_up)._replace(overlapping=True)
 
     def group(self, index: int) -> "Tally":
         """Return one group as a data set of its own."""

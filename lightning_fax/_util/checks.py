@@ -1,7 +1,7 @@
 """The error for a user's mistake, and the argument checks that raise it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
@@ -42,13 +42,3 @@ def choice(name: str, value: Any, valid: Collection[str]) -> str:
     if spelled not in valid:
         raise UsageError(f"Unknown {name} {value!r}. Choose one of: {', '.join(valid)}.")
     return spelled
-
-
-def format_version(owner: str, state: Mapping[str, Any], newest: int) -> None:
-    """Refuse stored state that a later release wrote."""
-    found = state.get("format_version")
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise UsageError(
-            f"The stored state of {owner} has format version {found!r}, and this release reads up to {newest}. "
-            "Upgrade lightning_fax to open it."
-        )

@@ -23,10 +23,6 @@ _NUMBER_OR_DATE = re.compile(
 _WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")  # a spreadsheet shows these as they are
 
 
-class WriteError(UsageError, OSError):
-    """A result could not be written. Code that catches ``OSError`` catches this too."""
-
-
 def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
     """Return ``path`` with its links followed, if a result may be written there. Call it before long work."""
     target = Path(path).expanduser().resolve()
@@ -37,17 +33,11 @@ def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
         raise UsageError(
             f"{path} is also an input, and would be lost. Give another name for the result."
         )
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"Cannot write {path}: {folder} is not a folder that you may write to.")
-    if target.exists():
-        try:
-            target.open("r+b").close()
-        except OSError as error:
-            raise WriteError(
-                f"Cannot replace {path}: it is read-only, or open in another program such as Excel. Close it, or give "
-                "another name."
-            ) from error
+    nearest = next(place for place in (target, *target.parents) if place.exists())
+    if (nearest != target and not nearest.is_dir()) or not os.access(nearest, os.W_OK):
+        raise UsageError(
+            f"Cannot write {path}: you may not write to {nearest}. Give another name."
+        )
     return target
 
 
@@ -55,53 +45,26 @@ def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
 def atomic_write(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Iterator[Path]:
     """Yield a path to write to, which replaces ``path`` when the block ends without an error.
 
-    It has the same name in a hidden folder, so a writer that goes by the suffix works. Files written beside it, such as
-    an ONNX model's external weights, move with it. If the finished file cannot replace the old one, it is kept in a
-    folder that the error names.
+    It has the same name in a folder of its own, so a writer that goes by the suffix works. Files written beside it,
+    such as an ONNX model's external weights, move with it. A finished file that cannot replace the old one stays in
+    that folder, which the ``OSError`` names.
     """
     inputs = list(inputs)
     target = check_output(path, inputs)
-    folder = target.with_name(f".partial-{secrets.token_hex(4)}")
+    # On Windows, a file would keep the owner-only permissions of a folder from `tempfile`.
+    folder = target.with_name(f"unsaved-{secrets.token_hex(4)}")
+    folder.mkdir(parents=True)
     try:
-        folder.mkdir(
-            parents=True
-        )  # on Windows, a file would keep the owner-only permissions of a `tempfile` folder
         yield folder / target.name
-        _move_into_place(folder, target, inputs)
-    except (OSError, RuntimeError) as error:
-        if cause := _cause_of_failed_write(error, folder):
-            raise WriteError(
-                f"Cannot write {path}: {cause}. Free some space, or give another folder."
-            ) from error
-        raise
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _move_into_place(folder: Path, target: Path, inputs: list[AnyPath | None]) -> None:
-    files = sorted(
-        folder.iterdir(), key=lambda file: file.name == target.name
-    )  # the named file goes last
-    try:
+        # The named file goes last, so that it never stands without the others.
+        files = sorted(folder.iterdir(), key=lambda file: file.name == target.name)
         places = [check_output(target.with_name(file.name), inputs) for file in files]
-        for file, place in zip(files, places, strict=True):
-            file.replace(place)
-    except OSError as error:
-        kept = folder.rename(folder.with_name(folder.name.replace(".partial", "unsaved")))
-        raise WriteError(
-            f"Cannot replace {target}, which may be open in another program such as Excel. The result is kept as "
-            f"{kept / target.name}."
-        ) from error
-
-
-def _cause_of_failed_write(error: Exception, folder: Path) -> str | None:
-    """Return why a write in ``folder`` failed, or None if the error is another one, such as an unreadable input."""
-    if isinstance(error, OSError):
-        is_ours = error.filename is None or Path(str(error.filename)).is_relative_to(folder)
-        return error.strerror if is_ours else None
-    return (
-        "the disk may be full" if "inline_container" in str(error) else None
-    )  # from torch's own archive writer
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    for file, place in zip(files, places, strict=True):
+        os.replace(file, place)
+    folder.rmdir()
 
 
 def csv_text(text: str) -> str:

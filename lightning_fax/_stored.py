@@ -1,0 +1,105 @@
+"""Every stored format, and its migrations.
+
+What we store is a dict of tensors and plain values with a ``format_version``. ``stamped`` adds that number, and
+``migrated`` brings a dict of any release to today's form, so no other module knows of earlier ones. To change a format,
+raise ``FORMAT_VERSION``, add a migration, and add files of the last release to ``tests/stored/``.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import AnyPath, atomic_write
+
+FORMAT_VERSION = 4
+
+State = dict[str, Any]
+
+
+def stamped(state: Mapping[str, Any]) -> State:
+    """Return ``state`` with today's format version."""
+    return {"format_version": FORMAT_VERSION, **state}
+
+
+def migrated(kind: str, stored: Mapping[str, Any]) -> State:
+    """Return what some release stored, in today's form and without its version.
+
+    Args:
+        kind: The public name of what stored it, such as "Scores" or "AlphaScheduler".
+        stored: The stored dict. Results that it holds in turn are migrated when they are opened.
+
+    Raises:
+        UsageError: If a later release wrote it.
+    """
+    state = dict(stored)
+    version = state.pop("format_version", None)
+    if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
+        raise UsageError(
+            f"The stored state of {kind} has format version {version!r}, and this release reads "
+            f"up to {FORMAT_VERSION}. Upgrade lightning_fax to open it."
+        )
+    if version < 4 and kind in _TO_VERSION_4:
+        state = _TO_VERSION_4[kind](state)
+    return state
+
+
+def save(path: AnyPath, writers: Mapping[str, Callable[[], str]]) -> None:
+    """Write a result as text. ``writers`` gives that text for each suffix that the result can have."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in writers:
+        raise UsageError(
+            f"The suffix gives the format, so {path} must end in {' or '.join(writers)}."
+        )
+    text = writers[suffix]()
+    with atomic_write(path) as draft:
+        # A file name that is not valid Unicode is written as its escape.
+        draft.write_text(text, "utf-8", "backslashreplace", newline="")
+
+
+def as_json(state: Mapping[str, Any]) -> str:
+    return json.dumps(state, allow_nan=False)
+
+
+def _adding(**defaults: Any) -> Callable[[State], State]:
+    """Return the migration that fills in the entries which earlier versions may lack."""
+    return lambda state: defaults | state
+
+
+def _scores(state: State) -> State:
+    state = {
+        # Version 2 added groups.
+        "group_names": None,
+        "group_counts": None,
+        "group_values": [],
+        # Version 3 added units, seeds and overlapping groups.
+        "design_effects": None,
+        "runs": 1,
+        "combination_counts": None,
+        **state,
+    }
+    # Version 3 wrote a combination of groups as the text 'groups ["a", "b"]'.
+    names = state.pop("combination_names", None)
+    state["combinations"] = names and [json.loads(name.removeprefix("groups ")) for name in names]
+    return state
+
+
+def _comparison(state: State) -> State:
+    # Versions 1 and 2 say only whether the requirements were met.
+    met = state["floors_met"]
+    verdicts = {name: "not confirmed" if met[name] else "missed" for name in met}
+    state = {"estimate": None, "refer": 0.0, "final": None, "details": {}, **state}
+    return {**state, "verdicts": state.get("verdicts") or verdicts}
+
+
+_TO_VERSION_4: dict[str, Callable[[State], State]] = {
+    "Scores": _scores,
+    "Report": _adding(offsets=None, notes=[], view=None),
+    "Comparison": _comparison,
+    "Rule": _adding(multilabel=False, takes_probabilities=False),
+    "SelMixFineTune": _adding(result=None),
+    # Versions 1 and 2 always cropped.
+    "ImageData": _adding(resize="crop", contents=None),
+    "ImageClassifier": _adding(resize="crop", image_size=None, multilabel=False, pretrained=None),
+}

@@ -48,7 +48,11 @@ from tests.support import ROOT, Data, Net, Seen, blobs, confusion_of, trainer
 def load_pickle(path):
     """Every pickle is read here. One that ends in .pt was written by `torch.save`."""
     with open(path, "rb") as file:
-        return torch.load(file, weights_only=False) if Path(path).suffix == ".pt" else pickle.load(file)
+        return (
+            torch.load(file, weights_only=False)
+            if Path(path).suffix == ".pt"
+            else pickle.load(file)
+        )
 
 
 STORED = ROOT / "tests/stored/release-3"
@@ -64,7 +68,10 @@ PICKLED_RESULTS = [
     *(name for name in RESULTS if name.startswith("scores")),
     *("report-groups", "comparison-groups", "comparison-labels", "audit-table", "audit-text"),
 ]
-RULES = [f"rule-{name}" for name in ("logits", "features", "applied", "binary", "labels", "probabilities", "command")]
+RULES = [
+    f"rule-{name}"
+    for name in ("logits", "features", "applied", "binary", "labels", "probabilities", "command")
+]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # The public attributes of each kind of result, and of the findings and checks within them.
@@ -104,11 +111,18 @@ def values_of(found):
         return values_of({**attributes(found, Scores), "constraints": checks, "groups": groups})
     if isinstance(found, Comparison):
         tables = {"validation": found.validation, "test": found.test, **found.views}
-        rows = {key: [[name, one.value, one.counts] for name, one in table.items()] for key, table in tables.items()}
-        return values_of({**attributes(found, Comparison), **rows, "of_best": found.validation[found.best]})
+        rows = {
+            key: [[name, one.value, one.counts] for name, one in table.items()]
+            for key, table in tables.items()
+        }
+        return values_of(
+            {**attributes(found, Comparison), **rows, "of_best": found.validation[found.best]}
+        )
     if isinstance(found, Audit):
         kinds = ("parts", "slices", "suspect_labels", "copies")
-        findings = {kind: [attributes(one, kind) for one in getattr(found, kind)] for kind in kinds}
+        findings = {
+            kind: [attributes(one, kind) for one in getattr(found, kind)] for kind in kinds
+        }
         return values_of({**attributes(found, Audit), **findings})
     if isinstance(found, Report | Rule):
         return values_of(attributes(found, Report if isinstance(found, Report) else Rule))
@@ -135,13 +149,18 @@ def assert_holds(now, then, tolerance=1e-6, place="result"):
         for index, pair in enumerate(zip(now, then, strict=True)):
             assert_holds(*pair, tolerance, f"{place}[{index}]")
     else:
-        assert now == (pytest.approx(then, abs=tolerance, nan_ok=True) if isinstance(then, float) else then), place
+        assert now == (
+            pytest.approx(then, abs=tolerance, nan_ok=True) if isinstance(then, float) else then
+        ), place
 
 
 def command(*arguments):
     """Run `python -m lightning_fax` in this process. An error or a missed requirement raises SystemExit."""
     argv = ["lightning-fax", *map(str, arguments)]
-    with mock.patch.multiple(sys, argv=argv, path=list(sys.path)), mock.patch.object(warnings, "formatwarning"):
+    with (
+        mock.patch.multiple(sys, argv=argv, path=list(sys.path)),
+        mock.patch.object(warnings, "formatwarning"),
+    ):
         runpy.run_module("lightning_fax", run_name="__main__")
 
 
@@ -178,7 +197,12 @@ def test_a_result_opens_whole_from_a_pickle(name):
 def test_results_open_whole_from_torch_save():
     stored = load_pickle(STORED / "results.pt")
     check_rule(stored.pop("rule-labels"), "rule-labels")
-    assert list(stored) == ["scores-overlapping", "report-view", "comparison-focus", "audit-images"]
+    assert list(stored) == [
+        "scores-overlapping",
+        "report-view",
+        "comparison-focus",
+        "audit-images",
+    ]
     for name, result in stored.items():
         check_result(result, name)
 
@@ -198,7 +222,9 @@ def test_a_stored_audit_gives_the_focuses_that_it_found(kind):
 
 def decisions_of(rule, inputs):
     decided = rule(torch.tensor(inputs))
-    return values_of({name: getattr(decided, name) for name in ("classes", "probabilities", "referred")})
+    return values_of(
+        {name: getattr(decided, name) for name in ("classes", "probabilities", "referred")}
+    )
 
 
 def check_rule(rule, name):
@@ -235,7 +261,10 @@ def summary_of(outputs):
     """Return what the rows hold, and what a comparison that needs all of it makes of them."""
     objective = "macro_f1" if outputs.multilabel else "worst_group"
     scores = compare_outputs(outputs, objective, methods="offsets").validation["as_is"]
-    sums = [None if part is None else part.double().sum(0) for part in (outputs.logits, outputs.features)]
+    sums = [
+        None if part is None else part.double().sum(0)
+        for part in (outputs.logits, outputs.features)
+    ]
     return values_of({"rows": len(outputs), "sums": sums, "scores": scores})
 
 
@@ -252,13 +281,23 @@ def grouped(counts, seed):
 
 def scored_by(objective):
     x, y, groups, _ = grouped((60, 55, 50), 1).tensors
-    scores = evaluate_logits(x[:, :3], y, objective, groups=groups, class_names=NAMES, train_counts=[120, 30, 6])
-    return values_of([scores.value, scores.violation, [[check.bound, check.verdict] for check in scores.constraints]])
+    scores = evaluate_logits(
+        x[:, :3], y, objective, groups=groups, class_names=NAMES, train_counts=[120, 30, 6]
+    )
+    return values_of(
+        [
+            scores.value,
+            scores.violation,
+            [[check.bound, check.verdict] for check in scores.constraints],
+        ]
+    )
 
 
 def test_pickled_objectives_and_a_half_filled_metric_score_as_they_did():
     stored, (x, y) = load_pickle(STORED / "objectives.pkl"), blobs([20] * 3, 5).tensors
-    assert_holds([scored_by(objective) for objective in stored["objectives"]], expected()["objectives"])
+    assert_holds(
+        [scored_by(objective) for objective in stored["objectives"]], expected()["objectives"]
+    )
     stored["metric"].update(x[30:, :3], y[30:])
     assert float(stored["metric"].compute()) == pytest.approx(expected()["metric"])
 
@@ -271,7 +310,9 @@ def fax_run():
 
 
 def pool_run(**options):
-    objective = objectives.Constrained("mean_recall", [objectives.RecallAtLeast(0.6, classes="c", confidence=0.9)])
+    objective = objectives.Constrained(
+        "mean_recall", [objectives.RecallAtLeast(0.6, classes="c", confidence=0.9)]
+    )
     data = SelMixDataModule(Data(), steps_per_epoch=5, unlabeled=blobs([9] * 3), class_names=NAMES)
     return SelMixFineTune(objective, lr=0.05, verbose=False, **options), data
 
@@ -279,7 +320,9 @@ def pool_run(**options):
 def groups_run():
     base = Data(grouped((120, 30, 12), 0), grouped((60, 55, 50), 1))
     names = {"class_names": NAMES, "group_names": ["north", "south"]}
-    data = SelMixDataModule(base, steps_per_epoch=5, group_key=2, keep_together=3, drop_keys=(2, 3), **names)
+    data = SelMixDataModule(
+        base, steps_per_epoch=5, group_key=2, keep_together=3, drop_keys=(2, 3), **names
+    )
     return SelMixFineTune("worst_group", lr=0.05, verbose=False), data
 
 
@@ -290,7 +333,9 @@ def fitted(callback, data, checkpoint=None, *callbacks):
     """Train for four epochs, and return the last weights and the sum of each batch's inputs."""
     model, seen = Net(), Seen()
     trainer(callback, seen, *callbacks, max_epochs=4).fit(model, data, ckpt_path=checkpoint)
-    return values_of({"weights": model.state_dict(), "batches": [batch[0].sum() for batch in seen.train]})
+    return values_of(
+        {"weights": model.state_dict(), "batches": [batch[0].sum() for batch in seen.train]}
+    )
 
 
 @pytest.mark.parametrize(
@@ -313,7 +358,10 @@ def test_a_resumed_run_goes_on_as_the_unbroken_run_did(run, name):
 
 def test_the_best_checkpoint_holds_the_result():
     model = Net.load_from_checkpoint(STORED / "selmix-best.ckpt")
-    assert confusion_of(model, Data().val_set).tolist() == expected()["report-pool"]["best"]["confusion"]
+    assert (
+        confusion_of(model, Data().val_set).tolist()
+        == expected()["report-pool"]["best"]["confusion"]
+    )
 
 
 @pytest.mark.parametrize("run", ["fax", "groups"])
@@ -330,18 +378,25 @@ def test_a_pickled_callback_and_wrapper_keep_their_state_and_settings(run):
 def focus_comparison(folder):
     data = FaXDataModule(Data(), focus=focus.Hide(columns=[5]))
     make_trainer = functools.partial(trainer, max_epochs=1)
-    return compare_focus(Net, data, runs=["plain", "swapping"], make_trainer=make_trainer, folder=folder)
+    return compare_focus(
+        Net, data, runs=["plain", "swapping"], make_trainer=make_trainer, folder=folder
+    )
 
 
 def test_a_folder_of_compare_focus_runs_gives_the_same_results_and_is_kept():
     shutil.copytree(STORED / "compare_focus", "runs")
     found, then = values_of(focus_comparison("runs")), expected()["comparison-focus"]
     assert_holds(found, {key: then[key] for key in ("best", "validation", "test")})
-    assert all(Path("runs", run.name).read_bytes() == run.read_bytes() for run in (STORED / "compare_focus").iterdir())
+    assert all(
+        Path("runs", run.name).read_bytes() == run.read_bytes()
+        for run in (STORED / "compare_focus").iterdir()
+    )
 
 
 def rule_of(checkpoint):
-    Path("inner.json").write_text(json.dumps(torch.load(checkpoint, weights_only=True)["lightning_fax.Rule"]))
+    Path("inner.json").write_text(
+        json.dumps(torch.load(checkpoint, weights_only=True)["lightning_fax.Rule"])
+    )
     return Rule.load("inner.json")
 
 
@@ -358,13 +413,17 @@ def write_photos():
     rows = ["file,label,site,patient,tags"]
     for index in range(72):
         label = index // 2 % 3
-        pixels = (np.arange(16 * 20 * 3) * (2 * index + 7) % 97).reshape(16, 20, 3) + index * 13 % 40
+        pixels = (np.arange(16 * 20 * 3) * (2 * index + 7) % 97).reshape(
+            16, 20, 3
+        ) + index * 13 % 40
         path = Path("photos", ["ant", "bee", "cat"][label], f"{index}.png")
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((pixels + 90 * np.eye(3)[label]).astype(np.uint8)).save(path)
         tags = ";".join(["red"] * (label == 0) + ["warm"] * (label < 2))
         site = ["north", "south"][index // 6 % 2]
-        rows.append(f"{path.parent.name}/{path.name},{path.parent.name},{site},p{index // 2},{tags}")
+        rows.append(
+            f"{path.parent.name}/{path.name},{path.parent.name},{site},p{index // 2},{tags}"
+        )
     Path("photos.csv").write_text("\n".join(rows) + "\n")
 
 
@@ -394,15 +453,22 @@ def test_an_image_checkpoint_classifies_as_it_did(name):
 def held_out_of(data):
     """Know each held-out image by the mean of its pixels, which needs nothing but the loaders."""
     loaders = {"val": data.val_dataloader(), "test": data.test_dataloader()}
-    return {name: sorted(float(x.mean()) for batch in loader for x in batch[0]) for name, loader in loaders.items()}
+    return {
+        name: sorted(float(x.mean()) for batch in loader for x in batch[0])
+        for name, loader in loaders.items()
+    }
 
 
 @pytest.mark.parametrize("name", ["images.ckpt", "images-tuned.ckpt"])
 def test_an_image_checkpoint_keeps_its_split(name):
     write_photos()
     settings = yaml.safe_load((STORED / "images-config.yaml").read_text())["data"]["init_args"]
-    given = {key: settings[key] for key in ("group_column", "keep_together", "image_size", "val_share")}
-    data = recipes.ImageTable("photos", "photos.csv", **given, num_workers=0, seed=7)  # this seed has another split
+    given = {
+        key: settings[key] for key in ("group_column", "keep_together", "image_size", "val_share")
+    }
+    data = recipes.ImageTable(
+        "photos", "photos.csv", **given, num_workers=0, seed=7
+    )  # this seed has another split
     trainer().test(recipes.ImageClassifier(), data, ckpt_path=unpacked(name), verbose=False)
     assert_holds(held_out_of(data), expected()["held_out"], 1e-5)
 
@@ -416,21 +482,31 @@ def test_a_saved_config_for_images_draws_the_split_that_it_drew():
 
 def outcome_of(cli):
     """Return what shows that each setting of a config took effect."""
-    reports = [callback.report for callback in cli.trainer.callbacks if isinstance(callback, SelMixFineTune)]
-    return values_of({"steps": cli.trainer.global_step, "weights": cli.model.state_dict(), "reports": reports})
+    reports = [
+        callback.report
+        for callback in cli.trainer.callbacks
+        if isinstance(callback, SelMixFineTune)
+    ]
+    return values_of(
+        {"steps": cli.trainer.global_step, "weights": cli.model.state_dict(), "reports": reports}
+    )
 
 
 @pytest.mark.parametrize("name", ["fax-config.yaml", "selmix-config.yaml"])
 @pytest.mark.slow
 def test_a_saved_config_trains_as_it_did(name):
-    assert_holds(outcome_of(FaXCLI(args=["fit", f"--config={STORED / name}"])), expected()[name], 1e-4)
+    assert_holds(
+        outcome_of(FaXCLI(args=["fit", f"--config={STORED / name}"])), expected()[name], 1e-4
+    )
 
 
 def shipped_run(config):
     """Run a CIFAR config for one step on a few small images, from untrained weights."""
     for name, size in (("train", 80), ("test", 20)):
         images = (np.arange(size * 192) * 7919 % 251).astype(np.uint8).reshape(size, 8, 8, 3)
-        np.savez(name, images=images, labels=np.arange(size) % 10, classes=[f"c{k}" for k in range(10)])
+        np.savez(
+            name, images=images, labels=np.arange(size) % 10, classes=[f"c{k}" for k in range(10)]
+        )
     Path("runs/supervised/cifar10").mkdir(parents=True)
     weights = recipes.Classifier(recipes.ResNet32(num_classes=10)).state_dict()
     torch.save({"state_dict": weights}, "runs/supervised/cifar10/first_stage.ckpt")
@@ -439,7 +515,11 @@ def shipped_run(config):
         "trainer": "accelerator=cpu max_epochs=1 enable_progress_bar=false logger=false enable_checkpointing=false",
         "selmix": "batch_size=4 steps_per_epoch=1 verbose=false",
     }
-    overrides = [f"--{section}.{setting}" for section, settings in small.items() for setting in settings.split()]
+    overrides = [
+        f"--{section}.{setting}"
+        for section, settings in small.items()
+        for setting in settings.split()
+    ]
     found = outcome_of(FaXCLI(args=["fit", f"--config={config}", *overrides]))
     (report,) = found["reports"]
     floors = [[check["subject"], check["floor"]] for check in report["start"]["constraints"]]

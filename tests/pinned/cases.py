@@ -18,7 +18,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch import (
+    Callback,
+    LightningDataModule,
+    LightningModule,
+    Trainer,
+    seed_everything,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -43,7 +49,12 @@ def variants(**options):
     """Register one case for each variant, whose dict gives the function's arguments."""
 
     def register(function):
-        CASES.update({f"{function.__name__}_{name}": partial(function, **given) for name, given in options.items()})
+        CASES.update(
+            {
+                f"{function.__name__}_{name}": partial(function, **given)
+                for name, given in options.items()
+            }
+        )
         return function
 
     return register
@@ -53,7 +64,11 @@ def run(name):
     """Return a case's results, which do not depend on the cases that ran before it."""
     torch.set_num_threads(1)
     seed_everything(0, verbose=False)
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), warnings.catch_warnings(action="ignore"):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        chdir(folder),
+        warnings.catch_warnings(action="ignore"),
+    ):
         return CASES[name]()
 
 
@@ -65,7 +80,9 @@ def fields(result, names):
 
 
 def brief(scores):
-    checks = [fields(one, "observed bound floor met verdict rows_needed") for one in scores.constraints]
+    checks = [
+        fields(one, "observed bound floor met verdict rows_needed") for one in scores.constraints
+    ]
     return {**fields(scores, "value violation counts"), "constraints": checks}
 
 
@@ -73,22 +90,41 @@ def pinned(result):
     """Return plain values, fit for JSON."""
     match result:
         case fax.Scores():
-            rates = fields(result, "accuracy support recall precision f1 interval precision_interval")
-            return pinned({**brief(result), **rates, "groups": {k: one.value for k, one in result.groups.items()}})
+            rates = fields(
+                result, "accuracy support recall precision f1 interval precision_interval"
+            )
+            return pinned(
+                {
+                    **brief(result),
+                    **rates,
+                    "groups": {k: one.value for k, one in result.groups.items()},
+                }
+            )
         case fax.Report():
             rounds = fields(result, "best_round values violations offsets view")
             return pinned({**rounds, "start": brief(result.start), "best": brief(result.best)})
         case fax.Comparison():
             kept = fields(result, "best estimate intervals floors_met verdicts refer view offsets")
             splits = {"validation": result.validation, "test": result.test, **result.views}
-            kept |= {split: {k: brief(one) for k, one in scores.items()} for split, scores in splits.items()}
-            return pinned({**kept, "tied": sorted(result.tied), "requirements": list(result.requirements.values())})
+            kept |= {
+                split: {k: brief(one) for k, one in scores.items()}
+                for split, scores in splits.items()
+            }
+            return pinned(
+                {
+                    **kept,
+                    "tied": sorted(result.tied),
+                    "requirements": list(result.requirements.values()),
+                }
+            )
         case fax.Rule():
             return pinned(fields(result, "takes class_names multilabel"))
         case fax.Audit():
             return pinned(findings(result))
         case nn.Module():
-            return pinned({name: checksum(weights) for name, weights in result.state_dict().items()})
+            return pinned(
+                {name: checksum(weights) for name, weights in result.state_dict().items()}
+            )
         case torch.Tensor() | np.ndarray():
             return pinned(result.tolist())
         case dict():
@@ -103,7 +139,10 @@ def pinned(result):
 def checksum(values):
     """Return the mean size, and a projection that also changes when entries trade places."""
     values = values.detach().double().flatten()
-    return [values.abs().mean(), values @ torch.arange(len(values)).double().cos() / len(values) ** 0.5]
+    return [
+        values.abs().mean(),
+        values @ torch.arange(len(values)).double().cos() / len(values) ** 0.5,
+    ]
 
 
 def findings(found):
@@ -114,15 +153,30 @@ def findings(found):
     return {
         "samples": found.samples,
         "parts": [
-            {"focus": hidden(one), **fields(one, "pull interval suspect label"), "explained": bool(one.explained_by)}
+            {
+                "focus": hidden(one),
+                **fields(one, "pull interval suspect label"),
+                "explained": bool(one.explained_by),
+            }
             for one in found.parts
         ],
-        "slices": [fields(one, "label size error_rate error_rate_elsewhere q_value is_group") for one in found.slices],
+        "slices": [
+            fields(one, "label size error_rate error_rate_elsewhere q_value is_group")
+            for one in found.slices
+        ],
         "labels": sorted(
-            [one.split, one.index, one.given, one.suggested, one.suggested_probability] for one in found.suspect_labels
+            [one.split, one.index, one.given, one.suggested, one.suggested_probability]
+            for one in found.suspect_labels
         ),
         "copies": sorted(
-            [one.split, one.index, one.other_split, one.other_index, one.same_label, one.similarity]
+            [
+                one.split,
+                one.index,
+                one.other_split,
+                one.other_index,
+                one.same_label,
+                one.similarity,
+            ]
             for one in found.copies
         ),
     }
@@ -156,7 +210,9 @@ def table(split, classes=3, multilabel=False):
     sites = (random.rand(size) < 0.4).astype(np.int64)
     inputs = random.randn(size, 6) * (1 + 0.3 * sites[:, None])
     inputs[:, :3] += 2.0 * flags
-    inputs[:, 5] = 0.5 * inputs[:, 5] + 0.5 * (random.permutation(labels) if split == "test" else labels)
+    inputs[:, 5] = 0.5 * inputs[:, 5] + 0.5 * (
+        random.permutation(labels) if split == "test" else labels
+    )
     return {
         "inputs": floats(inputs),
         "labels": floats(flags) if multilabel else torch.tensor(labels),
@@ -171,7 +227,9 @@ class Data(LightningDataModule):
         super().__init__()
         self.class_names = class_names
         keys = ["inputs", "labels", *extra]
-        self.sets = {split: TensorDataset(*(rows[key] for key in keys)) for split, rows in splits.items()}
+        self.sets = {
+            split: TensorDataset(*(rows[key] for key in keys)) for split, rows in splits.items()
+        }
 
     def train_dataloader(self):
         return DataLoader(self.sets["train"], 50, shuffle=True)
@@ -229,8 +287,12 @@ def problem(classes=3, multilabel=False):
 
 
 def trainer(*callbacks, epochs=3):
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    return Trainer(accelerator="cpu", devices=1, max_epochs=epochs, callbacks=list(callbacks), **quiet)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    return Trainer(
+        accelerator="cpu", devices=1, max_epochs=epochs, callbacks=list(callbacks), **quiet
+    )
 
 
 def wrapped(splits, extra=None, class_names=NAMES, **options):
@@ -248,7 +310,8 @@ def wrapped(splits, extra=None, class_names=NAMES, **options):
 def roles(rows, extra):
     """Return the same as arguments of `Outputs` and `evaluate_logits`."""
     about = [
-        [name for name, flag in zip(["young", "urban"], row, strict=True) if flag] for row in rows["about"].tolist()
+        [name for name, flag in zip(["young", "urban"], row, strict=True) if flag]
+        for row in rows["about"].tolist()
     ]
     return {
         None: {},
@@ -281,7 +344,9 @@ class OwnGroupObjective(obj.Objective):
     needs_groups = True
 
     def __call__(self, confusion):
-        return (confusion.diagonal(dim1=1, dim2=2).sum(1) / confusion.sum((1, 2)).clamp_min(1e-9)).min()
+        return (
+            confusion.diagonal(dim1=1, dim2=2).sum(1) / confusion.sum((1, 2)).clamp_min(1e-9)
+        ).min()
 
 
 # compare and compare_outputs
@@ -293,10 +358,22 @@ FAIR = obj.Constrained("accuracy", [obj.GapAtMost(obj.Recall("dog"), 0.1)])
 
 @variants(
     plain={"objective": "min_recall"},
-    groups={"objective": "worst_group", "extra": "sites", "methods": ["reweighted", "dfr", "selmix"]},
-    overlapping_groups={"objective": "worst_group", "extra": "about", "methods": ["offsets", "reweighted"]},
+    groups={
+        "objective": "worst_group",
+        "extra": "sites",
+        "methods": ["reweighted", "dfr", "selmix"],
+    },
+    overlapping_groups={
+        "objective": "worst_group",
+        "extra": "about",
+        "methods": ["offsets", "reweighted"],
+    },
     keep_together={"objective": "mean_recall", "extra": "patients", "methods": ["offsets", "dfr"]},
-    confidence_and_refer={"objective": fox(0.6, confidence=0.95), "refer": 0.1, "methods": ["balanced"]},
+    confidence_and_refer={
+        "objective": fox(0.6, confidence=0.95),
+        "refer": 0.1,
+        "methods": ["balanced"],
+    },
     one_logit={"objective": "min_recall", "classes": 2, "methods": ["offsets", "balanced"]},
     multilabel={"objective": "macro_f1", "multilabel": True},
     shortcut={"objective": "mean_recall", "shortcut": True, "methods": ["offsets", "balanced"]},
@@ -309,7 +386,10 @@ def compare_model(objective, extra=None, classes=3, multilabel=False, shortcut=F
     results = {"comparison": comparison}
     for method in comparison.validation:
         rule = comparison.apply(changed := copy.deepcopy(model), method)
-        results[method] = {**decided(rule, changed(splits["test"]["inputs"]).detach()), "head": changed.head}
+        results[method] = {
+            **decided(rule, changed(splits["test"]["inputs"]).detach()),
+            "head": changed.head,
+        }
     return results
 
 
@@ -326,7 +406,10 @@ def compare_model(objective, extra=None, classes=3, multilabel=False, shortcut=F
     overlapping_groups={"objective": fox(0.6, groups="each"), "extra": "about"},
     keep_together={"objective": fox(0.5, confidence=0.95), "extra": "patients"},
     requirement={"objective": fox()},
-    requirement_missed={"objective": obj.Constrained("accuracy", [obj.RecallAtLeast(0.97)]), "classes": 2},
+    requirement_missed={
+        "objective": obj.Constrained("accuracy", [obj.RecallAtLeast(0.97)]),
+        "classes": 2,
+    },
     confidence={"objective": fox(confidence=0.95)},
     refer={"objective": fox(), "refer": 0.15, "methods": ["offsets"]},
     at_prior={"objective": obj.AtPrior(obj.MacroFBeta(), {"fox": 0.03})},
@@ -334,11 +417,22 @@ def compare_model(objective, extra=None, classes=3, multilabel=False, shortcut=F
     own_function={"objective": few_missed_foxes},
     own_subclass={"objective": OwnObjective()},
     multilabel={"objective": "micro_f1", "multilabel": True},
-    multilabel_confidence={"objective": PRECISE, "multilabel": True, "given": ["logits", "features"]},
-    multilabel_probabilities={"objective": "macro_f1", "multilabel": True, "given": ["probabilities"], "refer": 0.1},
+    multilabel_confidence={
+        "objective": PRECISE,
+        "multilabel": True,
+        "given": ["logits", "features"],
+    },
+    multilabel_probabilities={
+        "objective": "macro_f1",
+        "multilabel": True,
+        "given": ["probabilities"],
+        "refer": 0.1,
+    },
     multilabel_groups={"objective": fox(groups="each"), "multilabel": True, "extra": "sites"},
 )
-def compare_outputs(objective, extra=None, classes=3, multilabel=False, given=("logits",), splits=SIZES, **options):
+def compare_outputs(
+    objective, extra=None, classes=3, multilabel=False, given=("logits",), splits=SIZES, **options
+):
     model, rows = problem(classes, multilabel)
 
     @torch.no_grad()
@@ -352,7 +446,9 @@ def compare_outputs(objective, extra=None, classes=3, multilabel=False, given=("
         return fax.Outputs(rows[split]["labels"], **values, **roles(rows[split], extra))
 
     others = {split: outputs(split) for split in splits if split != "val"}
-    comparison = fax.compare_outputs(outputs("val"), objective, class_names=NAMES[:classes], **others, **options)
+    comparison = fax.compare_outputs(
+        outputs("val"), objective, class_names=NAMES[:classes], **others, **options
+    )
     test = outputs("test")
     comparison.rule().save("rule.json")
     rules = {method: decided(comparison.rule(method), test) for method in comparison.validation}
@@ -387,7 +483,11 @@ SCORED_BY_ROW = {
 def evaluate_model(objective, extra=None, classes=3, multilabel=False):
     model, splits = problem(classes, multilabel)
     data = wrapped(splits, extra, NAMES[:classes])
-    return {"scores": fax.evaluate(model, data.test_dataloader(), objective, datamodule=data, trainer=trainer())}
+    return {
+        "scores": fax.evaluate(
+            model, data.test_dataloader(), objective, datamodule=data, trainer=trainer()
+        )
+    }
 
 
 @variants(**SCORED, **SCORED_BY_ROW)
@@ -397,13 +497,19 @@ def evaluate_logits(objective, extra=None, classes=3, multilabel=False):
     if multilabel:
         rows["labels"][::7, 1] = -1  # unknown
     logits, options = model(rows["inputs"]).detach().numpy(), roles(rows, extra)
-    return {"scores": fax.evaluate_logits(logits, rows["labels"], objective, class_names=NAMES[:classes], **options)}
+    return {
+        "scores": fax.evaluate_logits(
+            logits, rows["labels"], objective, class_names=NAMES[:classes], **options
+        )
+    }
 
 
 @variants(**SCORED)
 def evaluate_metric(objective, extra=None, multilabel=False):
     model, splits = problem(multilabel=multilabel)
-    metric = fax.ObjectiveMetric(objective, 3, class_names=NAMES, group_names=SITES if extra else None)
+    metric = fax.ObjectiveMetric(
+        objective, 3, class_names=NAMES, group_names=SITES if extra else None
+    )
     for inputs, *others in Data(splits, *([extra] if extra else [])).val_dataloader():
         metric.update(model(inputs).detach(), *others)
     return {"value": metric.compute(), "scores": metric.scores()}
@@ -429,21 +535,33 @@ OBJECTIVES = {
     "specificity": obj.Specificity("dog"),
     "cost_matrix": obj.CostMatrix([[0, 1, 2], [3, 0, 1], [8, 4, 0]]),
     "worst_group": obj.WorstGroup(),
-    "at_prior": obj.AtPrior(obj.Constrained("macro_f1", [obj.PrecisionAtLeast(0.4)]), {"fox": 0.02}),
+    "at_prior": obj.AtPrior(
+        obj.Constrained("macro_f1", [obj.PrecisionAtLeast(0.4)]), {"fox": 0.02}
+    ),
     "recall_at_least": fox(),
     "recall_at_least_confidence": fox(confidence=0.95),
     "recall_at_least_groups": fox(groups="each"),
     "precision_at_least": PRECISE,
     "coverage_at_least": obj.Constrained("mean_recall", [obj.CoverageAtLeast()]),
-    "coverage_at_least_head_tail": obj.Constrained("hmean_recall", [obj.CoverageAtLeast(head_tail=True)]),
+    "coverage_at_least_head_tail": obj.Constrained(
+        "hmean_recall", [obj.CoverageAtLeast(head_tail=True)]
+    ),
     "at_least": obj.Constrained(obj.Recall("fox"), [obj.AtLeast(obj.Specificity("fox"), 0.95)]),
-    "at_least_groups": obj.Constrained("accuracy", [obj.AtLeast("mean_recall", 0.7, groups=["south"])]),
-    "at_most": obj.Constrained(few_missed_foxes, [obj.AtMost(lambda confusion: confusion[:, 0].sum(), 0.5)]),
+    "at_least_groups": obj.Constrained(
+        "accuracy", [obj.AtLeast("mean_recall", 0.7, groups=["south"])]
+    ),
+    "at_most": obj.Constrained(
+        few_missed_foxes, [obj.AtMost(lambda confusion: confusion[:, 0].sum(), 0.5)]
+    ),
     "gap_at_most": FAIR,
-    "gap_at_most_confidence": obj.Constrained("accuracy", [obj.GapAtMost(obj.Recall("dog"), 0.1, confidence=0.95)]),
+    "gap_at_most_confidence": obj.Constrained(
+        "accuracy", [obj.GapAtMost(obj.Recall("dog"), 0.1, confidence=0.95)]
+    ),
     "several_bounds": BOUNDS,
     "own_subclass": OwnObjective(),
-    "own_subclass_constrained": obj.Constrained(OwnObjective(), [obj.RecallAtLeast(0.8, classes="dog")]),
+    "own_subclass_constrained": obj.Constrained(
+        OwnObjective(), [obj.RecallAtLeast(0.8, classes="dog")]
+    ),
     "own_subclass_groups": OwnGroupObjective(),
 }
 
@@ -451,12 +569,22 @@ OBJECTIVES = {
 @variants(**{name: {"given": given} for name, given in OBJECTIVES.items()})
 def objective(given):
     results = {}
-    for name, counts in {"usual": torch.tensor(COUNTS), "neglected": torch.tensor(NEGLECTED)}.items():
+    for name, counts in {
+        "usual": torch.tensor(COUNTS),
+        "neglected": torch.tensor(NEGLECTED),
+    }.items():
         bound = given.bind([240, 110, 50], NAMES, sample_size=int(counts.sum()), group_names=SITES)
-        joint = ((counts if bound.needs_groups else counts.sum(0)).double() / counts.sum()).requires_grad_()
+        joint = (
+            (counts if bound.needs_groups else counts.sum(0)).double() / counts.sum()
+        ).requires_grad_()
         surrogate = bound.surrogate(joint)
-        sites, labels, predicted = torch.ones_like(counts).nonzero().repeat_interleave(counts.flatten(), 0).T
-        logits, groups = 2.0 * F.one_hot(predicted, 3) - 1, [SITES[site] for site in sites.tolist()]
+        sites, labels, predicted = (
+            torch.ones_like(counts).nonzero().repeat_interleave(counts.flatten(), 0).T
+        )
+        logits, groups = (
+            2.0 * F.one_hot(predicted, 3) - 1,
+            [SITES[site] for site in sites.tolist()],
+        )
         scores = fax.evaluate_logits(
             logits, labels, given, groups=groups, class_names=NAMES, train_counts=[240, 110, 50]
         )
@@ -465,7 +593,11 @@ def objective(given):
             "surrogate": surrogate,
             "gradient": torch.autograd.grad(surrogate, joint)[0],
             "violation": bound.violation(joint),
-            "with_groups": [scores.value, scores.violation, *(one.value for one in scores.groups.values())],
+            "with_groups": [
+                scores.value,
+                scores.violation,
+                *(one.value for one in scores.groups.values()),
+            ],
         }
     return results
 
@@ -476,8 +608,15 @@ def objective_names():
     logits, labels = model(splits["val"]["inputs"]).detach(), splits["val"]["labels"]
     names = ["accuracy", "macro_f1", "micro_f1", "min_coverage", "min_head_tail_recall"]
     names += [f"{mean}_recall" for mean in ["mean", "min", "hmean", "gmean"]]
-    names += [f"{mean}_recall{part}_coverage" for mean in ["mean", "hmean"] for part in ["", "_head_tail"]]
-    scores = {name: fax.evaluate_logits(logits, labels, name, train_counts=[240, 110, 50]) for name in names}
+    names += [
+        f"{mean}_recall{part}_coverage"
+        for mean in ["mean", "hmean"]
+        for part in ["", "_head_tail"]
+    ]
+    scores = {
+        name: fax.evaluate_logits(logits, labels, name, train_counts=[240, 110, 50])
+        for name in names
+    }
     return {name: [one.value, one.violation] for name, one in scores.items()}
 
 
@@ -492,13 +631,22 @@ TUNED = {
     "requirement": {"objective": fox(0.7, confidence=0.95)},
     "shortcut": {"objective": "mean_recall", "shortcut": True, "offsets": False},
 }
-PUBLISHED = {"sampling": sampling.Softmax(), "smoothing": 0, "freeze_backbone": False, "offsets": False}
+PUBLISHED = {
+    "sampling": sampling.Softmax(),
+    "smoothing": 0,
+    "freeze_backbone": False,
+    "offsets": False,
+}
 
 
 def pairs(splits, extra=None, pool=False, shortcut=False):
     if shortcut:
-        return fax.SelMixDataModule(fax.FaXDataModule(Data(splits), focus=SHORTCUT), steps_per_epoch=8)
-    return wrapped(splits, extra, steps_per_epoch=8, unlabeled=splits["test"]["inputs"] if pool else None)
+        return fax.SelMixDataModule(
+            fax.FaXDataModule(Data(splits), focus=SHORTCUT), steps_per_epoch=8
+        )
+    return wrapped(
+        splits, extra, steps_per_epoch=8, unlabeled=splits["test"]["inputs"] if pool else None
+    )
 
 
 @variants(**TUNED, published={"objective": "hmean_recall", **PUBLISHED})
@@ -509,11 +657,20 @@ def selmix_callback(objective, extra=None, pool=False, shortcut=False, **options
     return {"model": model, **fields(selmix, "report confusion gain pair_distribution")}
 
 
-@variants(**TUNED, proportional={"objective": "gmean_recall", "sampling": sampling.Proportional(), "beta_min": 0.8})
+@variants(
+    **TUNED,
+    proportional={
+        "objective": "gmean_recall",
+        "sampling": sampling.Proportional(),
+        "beta_min": 0.8,
+    },
+)
 def selmix_head(objective, extra=None, pool=False, shortcut=False, **options):
     model, splits = problem()
     data = pairs(splits, extra, pool, shortcut)
-    report = fax.fine_tune_head(model, data, objective, steps=40, lr=0.03, trainer=trainer(), verbose=False, **options)
+    report = fax.fine_tune_head(
+        model, data, objective, steps=40, lr=0.03, trainer=trainer(), verbose=False, **options
+    )
     return {"model": model, "report": report}
 
 
@@ -537,21 +694,30 @@ class Logged(Callback):
         self.epochs = []
 
     def on_train_epoch_end(self, trainer, module):
-        self.epochs.append({key: float(value) for key, value in trainer.callback_metrics.items() if "fax/" in key})
+        self.epochs.append(
+            {key: float(value) for key, value in trainer.callback_metrics.items() if "fax/" in key}
+        )
 
 
 @variants(
     mix={},
-    mix_by_step={"scheduler": {"schedule": schedules.PiecewiseLinear([(0.5, 0.2)]), "interval": "step"}},
+    mix_by_step={
+        "scheduler": {"schedule": schedules.PiecewiseLinear([(0.5, 0.2)]), "interval": "step"}
+    },
     blend={"strategy": "blend", "scheduler": {"schedule": schedules.Linear(0.2, 0.9)}},
     random_blend={"strategy": "random_blend", "scheduler": {"duration": 2}},
     mirror={"strategy": "mirror", "scheduler": {"schedule": schedules.Step(0.5, 0.5)}},
-    swap={"focus": focus.Swapped(SHORTCUT), "scheduler": {"schedule": schedules.Constant(0), "objective": "accuracy"}},
+    swap={
+        "focus": focus.Swapped(SHORTCUT),
+        "scheduler": {"schedule": schedules.Constant(0), "objective": "accuracy"},
+    },
     mixup={"focus": focus.MixUp(3)},
 )
 def fax_table(scheduler=None, **options):
     model, logged = Model(), Logged()
-    data = fax.FaXDataModule(Data({split: table(split) for split in SIZES}), **{"focus": SHORTCUT, **options})
+    data = fax.FaXDataModule(
+        Data({split: table(split) for split in SIZES}), **{"focus": SHORTCUT, **options}
+    )
     trainer(fax.AlphaScheduler(**scheduler or {}), logged).fit(model, data)
     return {"model": model, "logged": logged.epochs}
 
@@ -565,7 +731,10 @@ def fax_table(scheduler=None, **options):
     colour_jitter={"focus": focus.ColorJitter()},
 )
 def fax_images(**options):
-    model, data = Model(192, 2), Data({split: images(split) for split in SIZES}, "masks", class_names=NAMES[:2])
+    model, data = (
+        Model(192, 2),
+        Data({split: images(split) for split in SIZES}, "masks", class_names=NAMES[:2]),
+    )
     trainer(fax.AlphaScheduler(), epochs=2).fit(model, fax.FaXDataModule(data, **options))
     return {"model": model}
 
@@ -574,7 +743,11 @@ def fax_images(**options):
 def fax_evaluate_focus():
     model, splits = problem()
     data, views = fax.FaXDataModule(Data(splits), focus=SHORTCUT), ["full", "focused", "swapped"]
-    return {"views": fax.evaluate_focus(model, data, "mean_recall", split="val", views=views, trainer=trainer())}
+    return {
+        "views": fax.evaluate_focus(
+            model, data, "mean_recall", split="val", views=views, trainer=trainer()
+        )
+    }
 
 
 @case
@@ -599,7 +772,10 @@ def spoiled(splits, classes):
 @case
 def audit_images():
     splits = spoiled({split: images(split) for split in SIZES}, 2)
-    model, data = trained(Model(192, 2), splits["train"], lr=0.1), Data(splits, class_names=NAMES[:2])
+    model, data = (
+        trained(Model(192, 2), splits["train"], lr=0.1),
+        Data(splits, class_names=NAMES[:2]),
+    )
     return {"audit": fax.audit(model, data, trainer=trainer(), max_rows=2500)}
 
 
@@ -613,7 +789,11 @@ def audit_table():
     rows["inputs"][misled, 5] += 7
     model, data = trained(Model(), splits["train"]), wrapped(spoiled(splits, 3), "sites")
     own = {"the evidence": focus.Hide(columns=[0, 1, 2])}
-    return {"audit": fax.audit(model, data, trainer=trainer(), column_names=list("abcdef"), parts=own, max_rows=2500)}
+    return {
+        "audit": fax.audit(
+            model, data, trainer=trainer(), column_names=list("abcdef"), parts=own, max_rows=2500
+        )
+    }
 
 
 @case
@@ -628,7 +808,9 @@ def audit_texts():
         return {"inputs": torch.tensor(tokens), "labels": torch.tensor(labels)}
 
     splits = spoiled({split: texts(split) for split in SIZES}, 2)
-    model = trained(Model(8, 2, nn.EmbeddingBag(60, 8, mode="sum", padding_idx=0)), splits["train"], steps=60)
+    model = trained(
+        Model(8, 2, nn.EmbeddingBag(60, 8, mode="sum", padding_idx=0)), splits["train"], steps=60
+    )
     words = ["[PAD]", "purr", "bark", "never", *(f"word{index}" for index in range(4, 60))]
     data = Data(splits, class_names=NAMES[:2])
     return {"audit": fax.audit(model, data, trainer=trainer(), tokenizer=words, max_rows=2500)}
@@ -640,7 +822,9 @@ def rewrite(starts):
     stored |= {name: pinned(run(name)) for name in CASES if name.startswith(starts or "")}
     blocks = []
     for name in CASES:
-        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in stored[name].items())
+        lines = ",\n".join(
+            f'  "{key}": {json.dumps(value)}' for key, value in stored[name].items()
+        )
         blocks.append(f' "{name}": {{\n{lines}\n }}')
     RESULTS.write_text("{\n" + ",\n".join(blocks) + "\n}\n")
 

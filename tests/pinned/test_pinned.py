@@ -10,14 +10,22 @@ from tests.pinned.cases import CASES, RESULTS, pinned, run
 STORED = json.loads(RESULTS.read_text())
 TOLERANCE = 1e-5
 # An iterative fit stops at a slightly different point on another CPU, and these values come from one.
-FITTED = {"head": 2e-3, "probabilities": 2e-3, "mean_probabilities": 2e-3, "offsets": 2e-3, "labels": 2e-3}
+FITTED = {
+    "head": 2e-3,
+    "probabilities": 2e-3,
+    "mean_probabilities": 2e-3,
+    "offsets": 2e-3,
+    "labels": 2e-3,
+}
 
 
 def differences(found, stored, path, tolerance=TOLERANCE):
     """Yield a line for each value that differs. Counts, names and flags must be equal."""
     if isinstance(found, dict) and isinstance(stored, dict) and found.keys() == stored.keys():
         for key in stored:
-            yield from differences(found[key], stored[key], f"{path}.{key}", FITTED.get(key, tolerance))
+            yield from differences(
+                found[key], stored[key], f"{path}.{key}", FITTED.get(key, tolerance)
+            )
     elif isinstance(found, list) and isinstance(stored, list) and len(found) == len(stored):
         for index, pair in enumerate(zip(found, stored, strict=True)):
             yield from differences(*pair, f"{path}[{index}]", tolerance)

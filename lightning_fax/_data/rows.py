@@ -31,6 +31,27 @@ def tensors_in(value: Any) -> list[Tensor]:
     ]
 
 
+def map_tensors(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
+    """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
+    if isinstance(first, Tensor):
+        return function(first, *others)
+    if not is_container(first):
+        return first
+    keys = fields.keys_of(first)
+    if any(not fields.has_fields(other) or fields.keys_of(other) != keys for other in others):
+        raise UsageError(f"The focus must return inputs with the same fields as it got: {keys}.")
+    mapped = {
+        key: map_tensors(function, *(fields.get(part, key) for part in (first, *others)))
+        for key in keys
+    }
+    return fields.replace(first, mapped)
+
+
+def moved_to(batch: Any, device: torch.device | str) -> Any:
+    """Return the batch with all its tensors on ``device``."""
+    return map_tensors(lambda tensor: tensor.to(device), batch)
+
+
 def count(inputs: Any) -> int:
     """Return the number of samples in a batch's input field."""
     sizes = {len(tensor) for tensor in tensors_in(inputs) if tensor.ndim}

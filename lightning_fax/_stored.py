@@ -101,5 +101,7 @@ _TO_VERSION_4: dict[str, Callable[[State], State]] = {
     "SelMixFineTune": _adding(result=None),
     # Versions 1 and 2 always cropped.
     "ImageData": _adding(resize="crop", contents=None),
-    "ImageClassifier": _adding(resize="crop", image_size=None, multilabel=False, pretrained=None),
+    "ImageClassifier": _adding(
+        resize="crop", image_size=None, multilabel=False, pretrained=None, own_forward=False
+    ),
 }

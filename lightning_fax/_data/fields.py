@@ -157,7 +157,8 @@ def locate(batch: Any, key: Key, argument: str = "key") -> Key:
     ):
         return keys[key]
     raise UsageError(
-        f"The batch ({type(batch).__name__}) has no field {key!r}. Set `{argument}` to one of {list(names) or keys}."
+        f"The batch ({type(batch).__name__}) has no field {key!r}. Set `{argument}` to one of "
+        f"{list(names) or keys}."
     )
 
 

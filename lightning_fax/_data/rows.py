@@ -57,8 +57,9 @@ def count(inputs: Any) -> int:
     sizes = {len(tensor) for tensor in tensors_in(inputs) if tensor.ndim}
     if len(sizes) != 1:
         raise UsageError(
-            f"FaX needs inputs that are tensors with one row a sample, but got a {type(inputs).__name__} that is not. "
-            "Check `input_key`, and pad or stack the samples in `collate_fn`."
+            "FaX needs inputs that are tensors with one row a sample, but got a "
+            f"{type(inputs).__name__} that is not. Check `input_key`, and pad or stack the "
+            "samples in `collate_fn`."
         )
     return sizes.pop()
 

@@ -34,9 +34,10 @@ def setup_keeping_split(data: LightningDataModule, stage: str) -> None:
     if any(_differ(first[name], _datasets(vars(data).get(name)), unseeded) for name in replaced):
         vars(data).update({name: old for name, old in earlier.items() if old is not None})
         warnings.warn(
-            f"{type(data).__name__}.setup makes {', '.join(replaced)} anew from unseeded random numbers, so the "
-            "earlier ones were kept. `Trainer.test` will draw again, and may score samples that were trained on. Give "
-            "the split its own seed, as in `random_split(..., generator=torch.Generator().manual_seed(0))`.",
+            f"{type(data).__name__}.setup makes {', '.join(replaced)} anew from unseeded random "
+            "numbers, so the earlier ones were kept. `Trainer.test` will draw again, and may "
+            "score samples that were trained on. Give the split its own seed, as in "
+            "`random_split(..., generator=torch.Generator().manual_seed(0))`.",
             stacklevel=2,
         )
 

@@ -101,6 +101,15 @@ class Task(ABC):
         """Return a mask of the rows that were not referred to a person."""
         return self.is_labelled(predicted)
 
+    def predict(self, logits: Tensor) -> Tensor:
+        """Return each row's prediction, and refuse NaN."""
+        if logits.amax(1).isnan().any():
+            raise UsageError(
+                "The model gives NaN logits. Look for NaN in the inputs, or lower the learning "
+                "rate."
+            )
+        return self.decide(logits)
+
     def distinct_classes(self, labels: Tensor) -> set[int]:
         """Return the classes that occur, the negative ones included."""
         _, classes = self.occurrences(labels)
@@ -131,8 +140,8 @@ class Task(ABC):
         """Return a number for each row, by which the rows are spread evenly over folds."""
 
     @abstractmethod
-    def predict(self, logits: Tensor) -> Tensor:
-        """Return each row's prediction."""
+    def decide(self, logits: Tensor) -> Tensor:
+        """Return each row's prediction. No branch depends on the values, so this can be exported."""
 
     @abstractmethod
     def margins(self, logits: Tensor) -> Tensor:
@@ -246,10 +255,8 @@ class OneClass(Task):
     def strata(self, labels: Tensor) -> Tensor:
         return labels
 
-    def predict(self, logits: Tensor) -> Tensor:
-        best, classes = logits.max(1)
-        _refuse_nan(best)
-        return classes
+    def decide(self, logits: Tensor) -> Tensor:
+        return logits.max(1).indices  # on a CPU, this is quicker than `argmax`
 
     def margins(self, logits: Tensor) -> Tensor:
         best = logits.topk(2).values
@@ -353,9 +360,8 @@ class Tags(Task):
         without_label = torch.full((len(labels),), self.num_classes)
         return without_label.scatter_reduce(0, rows, rarity[classes], "amin")
 
-    def predict(self, logits: Tensor) -> Tensor:
-        _refuse_nan(logits.amax(1))
-        return (logits > 0).view(torch.int8)
+    def decide(self, logits: Tensor) -> Tensor:
+        return (logits > 0).to(torch.int8)
 
     def margins(self, logits: Tensor) -> Tensor:
         return logits.abs().amin(1)
@@ -432,11 +438,4 @@ def refuse_class_minus_one(seen: set[int], renumbered: bool = False) -> None:
         raise UsageError(
             f"The labels run from -1 to {max(seen)}, and -1 seems to be a class, but a negative "
             "label marks a row to leave out. Number the classes from 0 in the data."
-        )
-
-
-def _refuse_nan(best_logits: Tensor) -> None:
-    if best_logits.isnan().any():
-        raise UsageError(
-            "The model gives NaN logits. Look for NaN in the inputs, or lower the learning rate."
         )

@@ -54,8 +54,9 @@ class Wrapper(LightningDataModule):
             base.callback_name == self.callback_name or not self.may_nest
         ):
             raise UsageError(
-                f"{name} cannot wrap a {type(base).__name__}. The methods go one after the other: train with "
-                "FaXDataModule(data), then fine-tune with SelMixDataModule(FaXDataModule(data))."
+                f"{name} cannot wrap a {type(base).__name__}. The methods go one after the "
+                "other: train with FaXDataModule(data), then fine-tune with "
+                "SelMixDataModule(FaXDataModule(data))."
             )
         refuse_old_namespace(base)
         if not isinstance(base, LightningDataModule):
@@ -198,8 +199,9 @@ def layout_of(data: Any) -> Layout:
 def refuse_old_namespace(value: Any) -> None:
     if any(kind.__module__.startswith("pytorch_lightning.") for kind in type(value).__mro__):
         raise UsageError(
-            f"{type(value).__name__} is built on `pytorch_lightning`, and lightning_fax on `lightning.pytorch`. "
-            "The two cannot be mixed: replace `import pytorch_lightning` with `import lightning.pytorch` in your code."
+            f"{type(value).__name__} is built on `pytorch_lightning`, and lightning_fax on "
+            "`lightning.pytorch`. The two cannot be mixed: replace `import pytorch_lightning` "
+            "with `import lightning.pytorch` in your code."
         )
 
 

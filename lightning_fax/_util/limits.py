@@ -35,7 +35,8 @@ def check_pool(size: int) -> None:
         raise UsageError("The unlabeled pool is empty. Give it samples, or leave `unlabeled` out.")
     if size > MAX_POOL:
         raise UsageError(
-            f"The unlabeled pool has {size:,} samples, and the limit is {MAX_POOL:,}. Pass a Subset of it."
+            f"The unlabeled pool has {size:,} samples, and the limit is {MAX_POOL:,}. Pass a "
+            "Subset of it."
         )
 
 
@@ -43,5 +44,6 @@ def check_memory(needed: int, what: str, way_out: str) -> None:
     usable = _USABLE_SHARE * psutil.virtual_memory().available
     if needed > usable:
         raise UsageError(
-            f"{what} would take {needed / 1e9:,.1f} GB of memory, and {usable / 1e9:,.1f} GB is free. {way_out}"
+            f"{what} would take {needed / 1e9:,.1f} GB of memory, and {usable / 1e9:,.1f} GB is "
+            f"free. {way_out}"
         )

@@ -25,11 +25,8 @@ class Views:
         strong = normalize(self.distort(_shifted(image, self.flip)))
         size = image.shape[-1]
         top, left = torch.randint(size, (2,)).tolist()
-        strong[
-            :,
-            max(top - size // 4, 0) : top + size // 4,
-            max(left - size // 4, 0) : left + size // 4,
-        ] = 0
+        reach = size // 4
+        strong[:, max(top - reach, 0) : top + reach, max(left - reach, 0) : left + reach] = 0
         return normalize(_shifted(image, self.flip)), strong
 
 

@@ -15,6 +15,8 @@ from lightning_fax._util.checks import UsageError, count
 from lightning_fax.recipes._augment import Views, normalize, shift_and_flip
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
+_SOURCES = {10: datasets.CIFAR10, 100: datasets.CIFAR100}
+
 
 @dataclass
 class Images(Dataset):
@@ -71,16 +73,12 @@ class CIFAR(LightningDataModule):
         super().__init__()
         if num_classes not in (10, 100):
             raise UsageError(f"CIFAR has 10 or 100 classes, but `num_classes` is {num_classes!r}.")
-        self.root, self.num_classes, self.files = (
-            root,
-            num_classes,
-            {True: train_file, False: test_file},
-        )
-        self.val_size, self.batch_size, self.num_workers = (
-            count("val_size", val_size, low=0),
-            batch_size,
-            num_workers,
-        )
+        self.root = root
+        self.num_classes = num_classes
+        self.files = {"train": train_file, "test": test_file}
+        self.val_size = count("val_size", val_size, low=0)
+        self.batch_size = batch_size
+        self.num_workers = num_workers
         self.class_names: list[str] | None = None
 
     def prepare_data(self) -> None:
@@ -88,19 +86,14 @@ class CIFAR(LightningDataModule):
             _SOURCES[self.num_classes](self.root, train=False, download=True)
 
     def setup(self, stage: str) -> None:
-        images, labels, self.class_names = self._load(train=False)
-        held_out = [self.val_size // self.num_classes] * self.num_classes
-        rest = (
-            (labels.bincount(minlength=self.num_classes) - torch.tensor(held_out))
-            .clamp_min(0)
-            .tolist()
-        )
-        splits = split_by_class(labels, [held_out, rest], seed=None)
-        self.val_set, self.test_set = (
-            Images(images[rows], labels[rows], normalize) for rows in splits
-        )
+        images, labels = self._load("test")
+        val_sizes = [self.val_size // self.num_classes] * self.num_classes
+        rest = (labels.bincount(minlength=self.num_classes) - val_sizes[0]).clamp_min(0)
+        val, test = split_by_class(labels, [val_sizes, rest.tolist()], seed=None)
+        self.val_set = Images(images[val], labels[val], normalize)
+        self.test_set = Images(images[test], labels[test], normalize)
         if stage == "fit":
-            self._set_training(*self._load(train=True)[:2])
+            self._set_training(*self._load("train"))
 
     def train_dataloader(self) -> Any:
         return self._loader(self.train_set, self.batch_size, train=True)
@@ -114,22 +107,35 @@ class CIFAR(LightningDataModule):
     def _set_training(self, images: Tensor, labels: Tensor) -> None:
         self.train_set = Images(images, labels, shift_and_flip)
 
-    def _load(self, train: bool) -> tuple[Tensor, Tensor, list[str]]:
-        images, labels, names = _read(self.root, self.num_classes, self.files[train], train)
+    def _load(self, split: str) -> tuple[Tensor, Tensor]:
+        """Return the images and the labels of "train" or "test", and take the class names from them."""
+        file = self.files[split]
+        if file is None:
+            source = _SOURCES[self.num_classes](self.root, train=split == "train")
+            images, labels, names = source.data, source.targets, source.classes
+        else:
+            try:
+                with np.load(file) as arrays:
+                    images, labels = arrays["images"], arrays["labels"]
+                    names = arrays["classes"].tolist()
+            except (OSError, KeyError, ValueError) as error:
+                raise UsageError(
+                    f"{file} must be an .npz file with `images`, `labels` and `classes`: {error}"
+                ) from error
         if len(names) != self.num_classes:
             raise UsageError(
-                f"{self.files[train]} has {len(names)} classes, but `num_classes` is {self.num_classes}."
+                f"{file} has {len(names)} classes, but `num_classes` is {self.num_classes}."
             )
-        return images, labels, list(names)
+        self.class_names = list(names)
+        return torch.as_tensor(images).permute(0, 3, 1, 2), torch.as_tensor(labels).long()
 
     def _loader(self, dataset: Dataset, batch_size: int, train: bool = False) -> DataLoader:
-        workers = self.num_workers
         return DataLoader(
             dataset,
             batch_size=batch_size,
             shuffle=train,
-            num_workers=workers,
-            persistent_workers=workers > 0,
+            num_workers=self.num_workers,
+            persistent_workers=self.num_workers > 0,
         )
 
 
@@ -175,8 +181,11 @@ class LongTailedCIFAR(CIFAR):
         super().__init__(root, val_size=val_size, **options)
         if unlabeled_ratio and not unlabeled_largest:
             raise UsageError("`unlabeled_ratio` needs a pool. Set `unlabeled_largest` too.")
-        self.imbalance, self.largest, self.seed = imbalance, largest, seed
-        self.unlabeled_largest, self.unlabeled_ratio = unlabeled_largest, unlabeled_ratio
+        self.imbalance = imbalance
+        self.largest = largest
+        self.unlabeled_largest = unlabeled_largest
+        self.unlabeled_ratio = unlabeled_ratio
+        self.seed = seed
         self.unlabeled: Images | None = None
 
     def train_dataloader(self) -> Any:
@@ -192,35 +201,9 @@ class LongTailedCIFAR(CIFAR):
     def _set_training(self, images: Tensor, labels: Tensor) -> None:
         largest = self.largest or int((labels == 0).sum()) - self.unlabeled_largest
         self.train_counts = tail_sizes(largest, self.imbalance, self.num_classes)
-        pooled = (
-            [tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes)]
-            if self.unlabeled_largest
-            else []
-        )
-        rows, *pool = split_by_class(labels, [self.train_counts, *pooled], self.seed)
+        sizes = [self.train_counts]
+        if self.unlabeled_largest:
+            sizes.append(tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes))
+        rows, *pool = split_by_class(labels, sizes, self.seed)
         super()._set_training(images[rows], labels[rows])
         self.unlabeled = Images(images[pool[0]], None, shift_and_flip) if pool else None
-
-
-_SOURCES = {10: datasets.CIFAR10, 100: datasets.CIFAR100}
-
-
-def _read(
-    root: str, num_classes: int, file: str | None, train: bool
-) -> tuple[Tensor, Tensor, list[str]]:
-    if file is None:
-        source = _SOURCES[num_classes](root, train=train)
-        images, labels, names = source.data, source.targets, source.classes
-    else:
-        try:
-            with np.load(file) as arrays:
-                images, labels, names = (
-                    arrays["images"],
-                    arrays["labels"],
-                    arrays["classes"].tolist(),
-                )
-        except (OSError, KeyError, ValueError) as error:
-            raise UsageError(
-                f"{file} must be an .npz file with `images`, `labels` and `classes`: {error}"
-            ) from error
-    return torch.as_tensor(images).permute(0, 3, 1, 2), torch.as_tensor(labels).long(), names

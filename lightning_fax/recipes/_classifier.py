@@ -1,6 +1,7 @@
 """A plain LightningModule around any network."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_fax._data.task import Task
 from lightning_fax._scoring.metric import ObjectiveMetric
 from lightning_fax._util.checks import choice
 from lightning_fax._util.ranks import distributed_sampler, real_rows
@@ -39,8 +41,6 @@ class Classifier(LightningModule):
         torch.Size([2, 3])
     """
 
-    multilabel = False  # for pickles of earlier releases
-
     def __init__(
         self,
         network: nn.Module,
@@ -54,10 +54,14 @@ class Classifier(LightningModule):
         multilabel: bool = False,
     ) -> None:
         super().__init__()
-        self.network, self.multilabel = network, multilabel
+        self.network = network
+        self.multilabel = multilabel
         self.optimizer = choice("optimizer", optimizer, ("sgd", "adam"))
-        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
-        self.milestones, self.warmup_epochs = tuple(milestones), warmup_epochs
+        self.lr = lr
+        self.momentum = momentum
+        self.weight_decay = weight_decay
+        self.milestones = tuple(milestones)
+        self.warmup_epochs = warmup_epochs
         self._test_counts: ObjectiveMetric | None = None
 
     def forward(self, inputs: Tensor, *covariates: Tensor) -> Tensor:
@@ -81,16 +85,16 @@ class Classifier(LightningModule):
     def test_step(self, batch: Any, batch_idx: int) -> None:
         logits, targets = self._score(batch, batch_idx, "test")
         if self._test_counts is None:
-            self._test_counts = ObjectiveMetric(
-                "macro_f1", logits.shape[1], multilabel=self.multilabel
-            ).to(self.device)
+            metric = ObjectiveMetric("macro_f1", logits.shape[1], multilabel=self.multilabel)
+            self._test_counts = metric.to(self.device)
         if len(targets):
             self._test_counts.update(logits, targets)
 
     def on_test_epoch_end(self) -> None:
         if self._test_counts is None:
             return
-        scores, self._test_counts = self._test_counts.scores(), None
+        scores = self._test_counts.scores()
+        self._test_counts = None
         present = scores.support > 0
         values = {
             "test_mean_recall": float(scores.recall[present].mean()),
@@ -105,32 +109,23 @@ class Classifier(LightningModule):
         return self._decided(self(inputs, *covariates))
 
     def configure_optimizers(self) -> Any:
-        optimizer: torch.optim.Optimizer
-        if self.optimizer == "adam":
-            optimizer = torch.optim.Adam(
-                self.parameters(), self.lr, weight_decay=self.weight_decay
-            )
-        else:
-            optimizer = torch.optim.SGD(
-                self.parameters(), self.lr, self.momentum, weight_decay=self.weight_decay
-            )
-        return [optimizer], [
-            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: self._rate_factor(epoch))
-        ]
+        kind: Any = torch.optim.Adam
+        if self.optimizer == "sgd":
+            kind = partial(torch.optim.SGD, momentum=self.momentum)
+        optimizer = kind(self.parameters(), self.lr, weight_decay=self.weight_decay)
+        # A bound method would put the whole module into the scheduler's state.
+        rates = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda epoch: self._rate_factor(epoch)
+        )
+        return [optimizer], [rates]
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if not self.multilabel:
-            return F.cross_entropy(logits, targets)
-        known = (targets >= 0).to(
-            logits
-        )  # a sum over the labels, so that the rates that suit classes still do
-        losses = F.binary_cross_entropy_with_logits(
-            logits, (targets == 1).to(logits), known, reduction="none"
-        )
-        return losses.sum(1).mean()
+        loss = Task.of(self.multilabel).choose(one_class=F.cross_entropy, tags=_known_labels_loss)
+        return loss(logits, targets)
 
     def _decided(self, logits: Tensor) -> Tensor:
-        return (logits > 0).long() if self.multilabel else logits.argmax(1)
+        # `Task.predict` would read the logits back from the device to look for NaN.
+        return Task.of(self.multilabel).decide(logits).long()
 
     def _rate_factor(self, epoch: int) -> float:
         if epoch < self.warmup_epochs:
@@ -142,26 +137,34 @@ class Classifier(LightningModule):
         logits = self(inputs, *covariates)
         ranks = 1
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            ranks = (
-                self.trainer.world_size
-            )  # Lightning averages the ranks' sample counts as whole numbers
-            loader = (
-                self.trainer.test_dataloaders if split == "test" else self.trainer.val_dataloaders
-            )
-            if _ends_in_padding(first_of(loader), batch_idx):
-                logits, targets = logits[:-1], targets[:-1]
-        decisions = (targets >= 0).sum().clamp_min(1) if self.multilabel else max(len(targets), 1)
+            ranks = self.trainer.world_size
+            loaders = getattr(self.trainer, f"{split}_dataloaders")
+            if _ends_in_padding(first_of(loaders), batch_idx):
+                logits = logits[:-1]
+                targets = targets[:-1]
+        right = (self._decided(logits) == targets).sum()
+        decisions = (targets >= 0).sum().clamp_min(1)
         scores = {
             f"{split}_loss": self._loss(logits, targets) if len(targets) else logits.sum(),
-            f"{split}_accuracy": (self._decided(logits) == targets).sum() / decisions,
+            f"{split}_accuracy": right / decisions,
         }
+        # Lightning averages the ranks' batch sizes as whole numbers, so give it a multiple.
         self.log_dict(scores, prog_bar=True, sync_dist=True, batch_size=len(targets) * ranks)
         return logits, targets
+
+
+def _known_labels_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the binary cross-entropy, summed over the labels so that the rates that suit classes still do."""
+    known = (targets >= 0).to(logits)
+    given = (targets == 1).to(logits)
+    losses = F.binary_cross_entropy_with_logits(logits, given, known, reduction="none")
+    return losses.sum(1).mean()
 
 
 def _ends_in_padding(loader: Any, batch_idx: int) -> bool:
     """Return whether this batch ends with the duplicate sample that a DistributedSampler adds to even out the ranks."""
     sampler = distributed_sampler(loader)
-    return sampler is not None and real_rows(sampler) < min(
-        len(sampler), (batch_idx + 1) * (loader.batch_size or 1)
-    )
+    if sampler is None:
+        return False
+    rows_so_far = (batch_idx + 1) * (loader.batch_size or 1)
+    return real_rows(sampler) < min(len(sampler), rows_so_far)

@@ -37,17 +37,15 @@ def colorize(
     palette = torch.tensor(MEANS, dtype=torch.float64) / 255
     if coloring == "average":
         means = palette.mean(0).expand(len(labels), 3)
+    elif coloring == "biased":
+        means = palette[labels]
     else:
-        means = palette[
-            labels
-            if coloring == "biased"
-            else torch.randint(10, labels.shape, generator=generator)
-        ]
+        means = palette[torch.randint(10, labels.shape, generator=generator)]
     std = math.sqrt(variance)
-    low, high = torch.special.ndtr(-means / std), torch.special.ndtr((1 - means) / std)
-    quantiles = low + (high - low) * torch.rand(
-        means.shape, generator=generator, dtype=torch.float64
-    )
+    low = torch.special.ndtr(-means / std)
+    high = torch.special.ndtr((1 - means) / std)
+    uniform = torch.rand(means.shape, generator=generator, dtype=torch.float64)
+    quantiles = low + (high - low) * uniform
     colors = (means + std * torch.special.ndtri(quantiles)).clamp(0, 1).float()
     return TensorDataset(gray[:, None] * colors[:, :, None, None], labels)
 
@@ -86,7 +84,9 @@ class ColoredMNIST(LightningDataModule):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.root, self.batch_size, self.seed = root, batch_size, seed
+        self.root = root
+        self.batch_size = batch_size
+        self.seed = seed
         self.variance = positive("variance", variance)
         self.test_coloring = choice("test_coloring", test_coloring, TEST_COLORINGS)
         self.train_size = None if train_size is None else count("train_size", train_size)
@@ -96,39 +96,30 @@ class ColoredMNIST(LightningDataModule):
         self._digits(train=False, download=True)
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(
-            self._colored("train", "biased"), batch_size=self.batch_size, shuffle=True
-        )
+        return self._loader("train", "biased")
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return (
-            DataLoader(self._colored("val", self.test_coloring), batch_size=self.batch_size)
-            if self.val_size
-            else []
-        )
+        return self._loader("val", self.test_coloring) if self.val_size else []
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self._colored("test", self.test_coloring), batch_size=self.batch_size)
+        return self._loader("test", self.test_coloring)
 
     def _digits(self, train: bool, download: bool = False) -> tuple[Tensor, Tensor]:
         digits = MNIST(self.root, train=train, download=download)
         return digits.data, digits.targets
 
-    def _colored(self, split: str, coloring: str) -> TensorDataset:
+    def _loader(self, split: str, coloring: str) -> DataLoader:
         images, labels = self._digits(train=split != "test")
         rows = torch.arange(len(labels))
         if split != "test":
             train_size = self.train_size or len(labels) - self.val_size
             if not 0 < train_size <= len(labels) - self.val_size:
                 raise UsageError(
-                    f"`train_size` and `val_size` ask for more than the {len(labels)} training images."
+                    f"`train_size` and `val_size` ask for more than the {len(labels)} training "
+                    "images."
                 )
             order = torch.randperm(len(labels), generator=draws.generator(self.seed, "split"))
             rows = order[:train_size] if split == "train" else order[-self.val_size :]
-        return colorize(
-            images[rows] / 255,
-            labels[rows],
-            coloring,
-            self.variance,
-            draws.generator(self.seed, split),
-        )
+        generator = draws.generator(self.seed, split)
+        colored = colorize(images[rows] / 255, labels[rows], coloring, self.variance, generator)
+        return DataLoader(colored, batch_size=self.batch_size, shuffle=split == "train")

@@ -24,7 +24,9 @@ def load_digits() -> tuple[Tensor, Tensor]:
 class _Digits(LightningDataModule):
     def __init__(self, train_counts: list[int], val_size: int, batch_size: int, seed: int) -> None:
         super().__init__()
-        self.train_counts, self.batch_size, self.seed = train_counts, batch_size, seed
+        self.train_counts = train_counts
+        self.batch_size = batch_size
+        self.seed = seed
         self.class_names = [f"digit {k}" for k in range(10)]
         images, labels = load_digits()
         test_size = _SMALLEST_CLASS - max(train_counts) - val_size

@@ -68,11 +68,9 @@ class DigitsOnPhotos(MaskedImages):
         root = Path(self.root).expanduser()
         if (root / "labels.csv").exists():
             return
-        rng, scenes, (digits, labels) = (
-            draws.generator("digits on photos"),
-            _scenes(),
-            load_digits(),
-        )
+        generator = draws.generator("digits on photos")
+        scenes = _scenes()
+        digits, labels = load_digits()
         for index, scene in enumerate(scenes):
             _save(scene, root / "backgrounds" / f"{index}.png")
         sizes = {
@@ -81,24 +79,21 @@ class DigitsOnPhotos(MaskedImages):
             "test": self.per_class * 5 // 11,
         }
         rows = [["file", "label", "split", "age"]]
-        for split, indices in zip(
-            sizes, split_by_class(labels, [[n] * 10 for n in sizes.values()], 0), strict=True
-        ):
+        parts = split_by_class(labels, [[size] * 10 for size in sizes.values()], seed=0)
+        for split, indices in zip(sizes, parts, strict=True):
             for index in indices.tolist():
-                label, name = int(labels[index]), f"{index:04}.png"
-                scene = scenes[
-                    label if split == "train" else int(torch.randint(10, (), generator=rng))
-                ]
-                top, left = torch.randint(_SCENE - _SIZE, (2,), generator=rng).tolist()
+                label = int(labels[index])
+                scene = (
+                    label if split == "train" else int(torch.randint(10, (), generator=generator))
+                )
+                top, left = torch.randint(_SCENE - _SIZE, (2,), generator=generator).tolist()
+                age = int(torch.randint(_AGES, (), generator=generator))
+                background = F.crop(scenes[scene], top, left, _SIZE, _SIZE)
                 mask = F.pad(F.resize(digits[index, None], [_SIZE - 8]), [4]) > 0.45
-                _save(
-                    F.crop(scene, top, left, _SIZE, _SIZE).masked_fill(mask, 1),
-                    root / "images" / name,
-                )
+                name = f"{index:04}.png"
+                _save(background.masked_fill(mask, 1), root / "images" / name)
                 _save(mask.float(), root / "masks" / name)
-                rows.append(
-                    [name, str(label), split, str(int(torch.randint(_AGES, (), generator=rng)))]
-                )
+                rows.append([name, str(label), split, str(age)])
         with (root / "labels.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows)
 

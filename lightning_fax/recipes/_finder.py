@@ -15,7 +15,8 @@ class Finder:
         self._exact: dict[str, Path] = {}
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for found in images_under(root):
-            self._exact[name := clean(found)] = root / found
+            name = clean(found)
+            self._exact[name] = root / found
             self._by_stem[_loose(name).rpartition("/")[2]].append(name)
         self._folder = root.absolute().as_posix()
 
@@ -44,7 +45,8 @@ class Finder:
         if len(found) != 1:
             problem = f"fits several files, {found[:5]}," if found else "is missing"
             raise UsageError(
-                f"{where}: {as_seen(written)} {problem} in {self.root}. Correct the row, or the files."
+                f"{where}: {as_seen(written)} {problem} in {self.root}. Correct the row, or the "
+                "files."
             )
         return found[0], self._exact[found[0]]
 

@@ -53,7 +53,8 @@ class FixMatch(Classifier):
         weight_decay: float = 5e-4,
     ) -> None:
         super().__init__(network, lr=lr, weight_decay=weight_decay)
-        self.threshold, self.logit_adjusted = fraction("threshold", threshold), logit_adjusted
+        self.threshold = fraction("threshold", threshold)
+        self.logit_adjusted = logit_adjusted
         self.log_prior: Tensor | float = 0.0
 
     def on_fit_start(self) -> None:
@@ -68,17 +69,17 @@ class FixMatch(Classifier):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if not isinstance(batch, dict):
             raise UsageError(
-                "FixMatch needs labelled and unlabeled batches: set the DataModule's `unlabeled_ratio`."
+                "FixMatch needs labelled and unlabeled batches: set the DataModule's "
+                "`unlabeled_ratio`."
             )
-        (images, labels), (weak, strong) = batch["labelled"], batch["unlabeled"]
-        logits = self(
-            torch.cat([images, weak, strong])
-        )  # one call, so that BatchNorm sees all three
+        images, labels = batch["labelled"]
+        weak, strong = batch["unlabeled"]
+        # One call, so that BatchNorm sees all three.
+        logits = self(torch.cat([images, weak, strong]))
         labelled, on_weak, on_strong = logits.split([len(images), len(weak), len(strong)])
         confidence, guesses = on_weak.detach().softmax(1).max(1)
-        consistency = (
-            F.cross_entropy(on_strong, guesses, reduction="none") * (confidence >= self.threshold)
-        ).mean()
+        losses = F.cross_entropy(on_strong, guesses, reduction="none")
+        consistency = (losses * (confidence >= self.threshold)).mean()
         loss = F.cross_entropy(labelled + self.log_prior, labels) + consistency
         self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
         return loss

@@ -1,22 +1,27 @@
 """A classifier that takes its classes from the data."""
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from lightning_fax._data.wrapper import unwrapped
-from lightning_fax._model import checkpoints
-from lightning_fax._util.checks import UsageError, format_version
+from lightning_fax._stored import migrated, stamped
+from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_network import ImageNetwork
 from lightning_fax.recipes._listing import folded
 
-_FORMAT_VERSION = 3
 _KEY = "ImageClassifier"
+
+
+def settings_in(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return what an ``ImageClassifier`` stored of itself, or None for the checkpoint of another module."""
+    return migrated(_KEY, checkpoint[_KEY]) if _KEY in checkpoint else None
 
 
 class ImageClassifier(Classifier):
@@ -41,22 +46,23 @@ class ImageClassifier(Classifier):
         'resnet18'
     """
 
-    _image_size: int | None = None  # known only for the package's own DataModules
-    _resize = "crop"
-
     def __init__(
         self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any
     ) -> None:
         super().__init__(nn.Identity(), **options)
-        self.architecture, self.pretrained = architecture, pretrained
+        self.architecture = architecture
+        self.pretrained = pretrained
         self.class_names: list[str] | None = None
         self.covariate_size = 0
+        self.image_size: int | None = None  # known only for the package's own DataModules
+        self.resize = "crop"
 
     def setup(self, stage: str) -> None:
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
-            self._image_size = getattr(self._image_data(), "image_size", None)
-            self._resize = getattr(self._image_data(), "resize", "crop")
+            data = self._image_data()
+            self.image_size = data.image_size if data else None
+            self.resize = data.resize if data else "crop"
 
     def on_train_start(self) -> None:
         self._follow_data(may_build=False)
@@ -71,41 +77,44 @@ class ImageClassifier(Classifier):
         self._follow_data(may_build=False)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = ("architecture", "pretrained", "class_names", "covariate_size", "multilabel")
-        checkpoint[_KEY] = {
-            "format_version": _FORMAT_VERSION,
-            **{name: getattr(self, name) for name in stored},
-            "image_size": self._image_size,
-            "resize": self._resize,
+        settings = {
+            "architecture": self.architecture,
+            "pretrained": self.pretrained,
+            "class_names": self.class_names,
+            "covariate_size": self.covariate_size,
+            "multilabel": self.multilabel,
+            "image_size": self.image_size,
+            "resize": self.resize,
             "own_forward": type(self).forward is not Classifier.forward,
         }
+        checkpoint[_KEY] = stamped(settings)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if _KEY not in checkpoint:
+        stored = settings_in(checkpoint)
+        if stored is None:
             raise UsageError(
-                "This checkpoint is not from an ImageClassifier. Load it with the module that wrote it."
+                "This checkpoint is not from an ImageClassifier. Load it with the module that "
+                "wrote it."
             )
-        stored = checkpoint[_KEY]
-        format_version(_KEY, stored, _FORMAT_VERSION)
+        data = self._image_data()
+        data_key = data.state_key_in(checkpoint) if data else None
         if self.class_names is None:
-            self.architecture, self._image_size = stored["architecture"], stored.get("image_size")
-            self._resize = stored.get("resize", "crop")  # versions 1 and 2 always cropped
-        elif (data := self._image_data()) is not None and checkpoints.data_state(
-            checkpoint, data
-        ) is not None:
+            self.architecture = stored["architecture"]
+            self.image_size = stored["image_size"]
+            self.resize = stored["resize"]
+        elif data_key is not None:
             self._widen(stored["class_names"])
         self._build(
-            stored["class_names"],
-            stored["covariate_size"],
-            stored.get("multilabel", False),
-            pretrained=False,
+            stored["class_names"], stored["covariate_size"], stored["multilabel"], pretrained=False
         )
-        self.pretrained = stored.get("pretrained", self.pretrained)  # version 1 lacks it
-        if hasattr(
-            self.network.backbone, "transform_input"
-        ):  # GoogLeNet and Inception rescale for their weights
+        if stored["pretrained"] is not None:
+            self.pretrained = stored["pretrained"]
+        # GoogLeNet and Inception rescale their inputs for their pretrained weights.
+        if hasattr(self.network.backbone, "transform_input"):
             self.network.backbone.transform_input = self.pretrained
-        self._hand_over_split(checkpoint)
+        # Lightning does not find a split that another class of DataModule has stored.
+        if data and data_key and data_key != type(data).__qualname__:
+            data.load_state_dict(checkpoint[data_key])
 
     def _image_data(self) -> ImageData | None:
         with suppress(RuntimeError):  # without a Trainer
@@ -117,20 +126,8 @@ class ImageClassifier(Classifier):
         """Replace the head by a wider one if a resumed checkpoint has classes that now have no images."""
         is_wider = Counter(map(folded, self.class_names or [])) < Counter(map(folded, names))
         if is_wider and isinstance(self.network, ImageNetwork):
-            self.network.head, self.class_names = (
-                nn.Linear(self.network.head.in_features, len(names)),
-                names,
-            )
-
-    def _hand_over_split(self, checkpoint: dict[str, Any]) -> None:
-        """Load the checkpoint's split if another class of DataModule stored it, which Lightning would not find."""
-        data = self._image_data()
-        if (
-            data
-            and type(data).__qualname__ not in checkpoint
-            and (state := checkpoints.data_state(checkpoint, data))
-        ):
-            data.load_state_dict(state)
+            self.network.head = nn.Linear(self.network.head.in_features, len(names))
+            self.class_names = names
 
     def _follow_data(self, may_build: bool) -> None:
         data = datamodule_of(self.trainer)
@@ -141,9 +138,8 @@ class ImageClassifier(Classifier):
             )
         if names is not None:
             multilabel = getattr(data, "multilabel", self.multilabel)
-            self._build(
-                list(names), getattr(data, "covariate_size", 0), multilabel, self.pretrained
-            )
+            covariate_size = getattr(data, "covariate_size", 0)
+            self._build(list(names), covariate_size, multilabel, self.pretrained)
         elif self.class_names is None:
             raise UsageError(
                 "ImageClassifier needs a DataModule with `class_names`, such as ImageFolders."
@@ -156,18 +152,17 @@ class ImageClassifier(Classifier):
             self.network = ImageNetwork(
                 self.architecture, len(names), pretrained=pretrained, covariate_size=covariate_size
             )
-            self.class_names, self.covariate_size, self.multilabel = (
-                names,
-                covariate_size,
-                multilabel,
-            )
+            self.class_names = names
+            self.covariate_size = covariate_size
+            self.multilabel = multilabel
         elif multilabel != self.multilabel:
             raise UsageError(
-                "Of the data and the trained weights, one has several labels an image and the other one class. Set "
-                "the data's `label_separator` or `label_columns` as in training."
+                "Of the data and the trained weights, one has several labels an image and the "
+                "other one class. Set the data's `label_separator` or `label_columns` as in "
+                "training."
             )
         elif list(map(folded, names)) != list(map(folded, self.class_names)):
             raise UsageError(
-                f"The data and the trained weights differ in their classes: {self.class_names} and {names}. "
-                "Use data with the classes that the model was trained on."
+                f"The data and the trained weights differ in their classes: {self.class_names} "
+                f"and {names}. Use data with the classes that the model was trained on."
             )

@@ -14,9 +14,8 @@ from torchvision.transforms.v2 import functional as F
 from lightning_fax._util.checks import UsageError
 
 RESIZE_MODES = ("crop", "pad", "squash")
-_LONGEST_TO_CROP = (
-    1.6  # of the sides' ratio: a 3:2 photo loses a third to the crop, and a 16:9 one nearly half
-)
+# The ratio of the sides. A 3:2 photo loses a third to the crop, and a 16:9 one nearly half.
+_LONGEST_TO_CROP = 1.6
 
 
 @contextmanager
@@ -32,7 +31,8 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
         raise UsageError(
-            f"Cannot read the image {path}: {getattr(error, 'strerror', None) or cause}. Repair it, or remove it."
+            f"Cannot read the image {path}: {getattr(error, 'strerror', None) or cause}. Repair "
+            "it, or remove it."
         ) from error
 
 
@@ -52,7 +52,8 @@ def read_image(path: str | Path) -> Tensor:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F" or (image.mode == "I" and stored.format == "TIFF"):
             raise UsageError(
-                f"The image {path} holds 32-bit values, whose range is unknown. Save it with 8 or 16 bits."
+                f"The image {path} holds 32-bit values, whose range is unknown. Save it with 8 "
+                "or 16 bits."
             )
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -65,7 +66,8 @@ def _on_white(image: Image.Image, path: str | Path) -> Image.Image:
     shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if shown.getcolors(1) and not image.getchannel("A").getcolors(1):
         warnings.warn(
-            f"{path} is white on a transparent background, so it is read as blank. Save it with a dark background.",
+            f"{path} is white on a transparent background, so it is read as blank. Save it with "
+            "a dark background.",
             stacklevel=1,
         )
     return shown
@@ -75,27 +77,22 @@ def read_mask(path: str | Path) -> Tensor:
     """Return booleans, (1, H, W). Foreground is whatever is not black, not transparent and not palette index 0."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.has_transparency_data and not image.mode.startswith(
-            "I"
-        ):  # 16 bits would be clipped
+        is_16_bit = image.mode.startswith("I")  # `convert` would clip it
+        if image.has_transparency_data and not is_16_bit:
             with_alpha = image.convert("RGBA")
-            image = (
-                image
-                if image.mode == "P" and with_alpha.getchannel("A").getextrema()[0]
-                else with_alpha
-            )
+            # A palette in which nothing is fully transparent is read by its indices.
+            if image.mode != "P" or not with_alpha.getchannel("A").getextrema()[0]:
+                image = with_alpha
         values = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "CMYK" else image))
         if image.mode == "RGBA":
             visible = values[..., -1:] > 0
             values = values[..., :-1] * visible
-            values = (
-                values if values.any() or visible.all() else visible
-            )  # a black shape on a transparent ground
+            if not values.any() and not visible.all():  # a black shape on a transparent ground
+                values = visible
         if image.mode == "P":
             values = _palette_foreground(image, path)[..., None]
-        threshold = (
-            values.max() / 2 if stored.format == "JPEG" else 0
-        )  # compression leaves noise around the edges
+        # Compression leaves noise around the edges.
+        threshold = values.max() / 2 if stored.format == "JPEG" else 0
         mask = torch.from_numpy(values.max(2) > threshold)[None]
     if not mask.any():
         warnings.warn(
@@ -110,14 +107,15 @@ def _palette_foreground(image: Image.Image, path: str | Path) -> np.ndarray:
 
     Labelling tools give the background index 0, in any colour. Image editors paint it black, at any index.
     """
-    by_index, by_colour = np.asarray(image) > 0, np.asarray(image.convert("RGB")).max(2) > 0
+    by_index = np.asarray(image) > 0
+    by_colour = np.asarray(image.convert("RGB")).max(2) > 0
     if by_colour.all() or not by_colour.any():
         return by_index
     edge = np.concatenate([by_colour[0], by_colour[-1], by_colour[:, 0], by_colour[:, -1]])
     if by_colour[~by_index].any() and edge.mean() >= 0.5:
         raise UsageError(
-            f"The background of the mask {path} could be its palette's index 0, or its black part. Save it in gray, "
-            "with a white object on black."
+            f"The background of the mask {path} could be its palette's index 0, or its black "
+            "part. Save it in gray, with a white object on black."
         )
     return by_colour
 
@@ -137,12 +135,13 @@ def to_square(
     planes: Tensor, size: int, resize: str = "crop", *, augment: bool = False, flip: bool = False
 ) -> Tensor:
     """Return (C, size, size) in [0, 1]. ``augment`` zooms and shifts at random. All planes move together."""
-    square = (
-        _cropped(planes, size, augment)
-        if resize == "crop"
-        else _whole(planes, size, resize, augment)
-    )
-    return (square.flip(-1) if augment and flip and torch.rand(()) < 0.5 else square) / 255
+    if resize == "crop":
+        square = _cropped(planes, size, augment)
+    else:
+        square = _whole(planes, size, resize, augment)
+    if augment and flip and torch.rand(()) < 0.5:
+        square = square.flip(-1)
+    return square / 255
 
 
 def _cropped(planes: Tensor, size: int, augment: bool) -> Tensor:
@@ -159,14 +158,12 @@ def _cropped(planes: Tensor, size: int, augment: bool) -> Tensor:
 def _whole(planes: Tensor, size: int, resize: str, augment: bool) -> Tensor:
     """Scale the whole image onto a black square. Augmentation only shrinks it, so that nothing is ever cut off."""
     longer = size * (float(torch.empty(()).uniform_(0.85, 1)) if augment else 1)
-    shares = [
-        side / max(planes.shape[-2:]) if resize == "pad" else 1 for side in planes.shape[-2:]
-    ]
+    sides = planes.shape[-2:]
+    shares = [side / max(sides) if resize == "pad" else 1 for side in sides]
     height, width = (max(1, round(longer * share)) for share in shares)
     top, left = (
         int(torch.randint(room + 1, ())) if augment else room // 2
         for room in (size - height, size - width)
     )
-    return F.pad(
-        F.resize(planes, [height, width]), [left, top, size - width - left, size - height - top]
-    )
+    margins = [left, top, size - width - left, size - height - top]
+    return F.pad(F.resize(planes, [height, width]), margins)

@@ -60,12 +60,10 @@ class ImageFolders(ImageData):
 
     def setup(self, stage: str) -> None:
         train = self.folders["train"]
-        if stage == "fit" or (
-            self.class_names is None and train is not None and Path(train).expanduser().exists()
-        ):
-            self.class_names = self._stored_or(
-                _classes(self._folder("train"), self._listed("train"))
-            )
+        has_training = train is not None and Path(train).expanduser().exists()
+        if stage == "fit" or (self.class_names is None and has_training):
+            found = _classes(self._folder("train"), self._listed("train"))
+            self.class_names = self._stored_or(found)
 
     def _is_given(self, split: str) -> bool:
         return self.folders[split] is not None
@@ -79,13 +77,12 @@ class ImageFolders(ImageData):
         ]
         if not entries:
             raise UsageError(
-                f"{root} has no images in class subfolders. Put each image in a folder named for its class."
+                f"{root} has no images in class subfolders. Put each image in a folder named for "
+                "its class."
             )
-        if loose := [
-            name
-            for name in os.listdir(root)
-            if is_visible(name) and is_image_file(name) and (root / name).is_file()
-        ]:
+        names = filter(is_visible, os.listdir(root))
+        loose = [name for name in names if is_image_file(name) and (root / name).is_file()]
+        if loose:
             warnings.warn(
                 f"{len(loose):,} images in {root} are in no class's subfolder, and are left out.",
                 stacklevel=1,
@@ -95,41 +92,38 @@ class ImageFolders(ImageData):
     def _folder(self, split: str) -> Path:
         if (path := self.folders[split]) is None:
             raise UsageError(
-                f"ImageFolders needs `{split}`, a folder with one subfolder of images for each class."
+                f"ImageFolders needs `{split}`, a folder with one subfolder of images for each "
+                "class."
             )
         return existing_folder(path)
 
 
 def _classes(root: Path, entries: list[Entry]) -> list[str]:
     labels = sorted({entry.label for entry in entries})
-    if len(labels) < 2 or _are_splits(
-        labels, {entry.label for entry in entries if entry.name.count("/") == 1}
-    ):
+    with_own_images = {entry.label for entry in entries if entry.name.count("/") == 1}
+    if len(labels) < 2 or _are_splits(labels, with_own_images):
         raise UsageError(
-            f"{root} must hold a subfolder of images for each of two or more classes, but holds {labels}. "
-            "Point `train` at the folder that has the classes directly inside it."
+            f"{root} must hold a subfolder of images for each of two or more classes, but holds "
+            f"{labels}. Point `train` at the folder that has the classes directly inside it."
         )
     _check_lone_splits(root, labels, entries)
-    if empty := [
-        p.name
-        for p in root.iterdir()
-        if p.is_dir() and is_visible(p.name) and clean(p.name) not in labels
-    ]:
+    folders = [path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name)]
+    empty = [name for name in folders if clean(name) not in labels]
+    if empty:
         warnings.warn(
-            f"These folders in {root} hold no images, so they are not taken as classes unless a checkpoint lists "
-            f"them: {sorted(empty)}.",
+            f"These folders in {root} hold no images, so they are not taken as classes unless a "
+            f"checkpoint lists them: {sorted(empty)}.",
             stacklevel=1,
         )
     classes: dict[str, str] = {}
     for label in labels:
         seen = as_seen(label)
-        first = classes.setdefault(
-            seen.casefold() if len(seen) > 1 else seen, label
-        )  # "A" and "a" are two letters
+        key = seen.casefold() if len(seen) > 1 else seen  # "A" and "a" are two letters
+        first = classes.setdefault(key, label)
         if as_seen(first) != seen:
             raise UsageError(
-                f"The folders {first!r} and {label!r} in {root} differ in letter case only. Merge them if they are "
-                "one class, or else rename one."
+                f"The folders {first!r} and {label!r} in {root} differ in letter case only. "
+                "Merge them if they are one class, or else rename one."
             )
     warn_of_look_alikes(list(classes.values()), "merge their folders")
     return list(classes.values())
@@ -144,8 +138,9 @@ def _check_lone_splits(root: Path, labels: list[str], entries: list[Entry]) -> N
             is_split = min(map(len, paths)) > 2 and len({path[1] for path in paths}) > 1
             if is_split and len(labels) <= 3:
                 raise UsageError(
-                    f"{root / label} holds only subfolders, so it looks like a split. Point `train` at the folder that "
-                    f"has the classes directly inside it. If {label!r} is a class, put one image directly in it."
+                    f"{root / label} holds only subfolders, so it looks like a split. Point "
+                    "`train` at the folder that has the classes directly inside it. If "
+                    f"{label!r} is a class, put one image directly in it."
                 )
         if is_split:
             warnings.warn(
@@ -159,13 +154,8 @@ def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:
 
     "valid" names a split. So does "seg_train", if it holds nothing but subfolders.
     """
-    words = [
-        word
-        for label in labels
-        for word in (
-            [label.casefold()]
-            if label in with_own_images
-            else re.findall("[a-z]+", label.casefold())
-        )
-    ]
+    words = []
+    for label in labels:
+        name = label.casefold()
+        words += [name] if label in with_own_images else re.findall("[a-z]+", name)
     return len({SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}) > 1

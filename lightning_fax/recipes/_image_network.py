@@ -32,7 +32,6 @@ class ImageNetwork(nn.Module):
 
     mean: Tensor
     std: Tensor
-    _usual_size = 224
 
     def __init__(
         self,
@@ -44,13 +43,11 @@ class ImageNetwork(nn.Module):
     ) -> None:
         super().__init__()
         library, _, name = architecture.strip().rpartition("/")
-        self.backbone, width, statistics = (_timm if library.lower() == "timm" else _torchvision)(
-            name, pretrained
-        )
+        build = _timm if library.lower() == "timm" else _torchvision
+        self.backbone, width, statistics = build(name, pretrained)
         self.head = nn.Linear(width + covariate_size, count("num_classes", num_classes))
-        self._usual_size = statistics.get(
-            "input_size", [getattr(self.backbone, "image_size", 224)]
-        )[-1]
+        input_size = statistics.get("input_size", [getattr(self.backbone, "image_size", 224)])
+        self._usual_size = input_size[-1]
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(statistics[key]).view(3, 1, 1))
 
@@ -59,13 +56,12 @@ class ImageNetwork(nn.Module):
         try:
             return self.backbone(normalised)
         except (AssertionError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or not self._works_at_its_usual_size(
-                normalised
-            ):
+            out_of_memory = isinstance(error, torch.OutOfMemoryError)
+            if out_of_memory or not self._works_at_its_usual_size(normalised):
                 raise
             raise UsageError(
-                f"This network takes no images of {images.shape[-2]} by {images.shape[-1]} pixels. Set `image_size` to "
-                f"{self._usual_size}, the size that it was made for."
+                f"This network takes no images of {images.shape[-2]} by {images.shape[-1]} "
+                f"pixels. Set `image_size` to {self._usual_size}, the size that it was made for."
             ) from error
 
     def _works_at_its_usual_size(self, images: Tensor) -> bool:
@@ -77,17 +73,15 @@ class ImageNetwork(nn.Module):
     def forward(self, images: Tensor, *covariates: Tensor) -> Tensor:
         if any(covariate.ndim != 2 for covariate in covariates):
             raise UsageError(
-                "The batch still holds its masks. Remove them with `drop_keys: [-1]` in the `fax` section, or "
-                "without FaX, with `masks: false` for the data."
+                "The batch still holds its masks. Remove them with `drop_keys: [-1]` in the "
+                "`fax` section, or without FaX, with `masks: false` for the data."
             )
         return self.head(torch.cat([self.features(images), *covariates], dim=1))
 
     def __prepare_scriptable__(self) -> nn.Module:
-        own = (
-            type(self).forward is ImageNetwork.forward
-            and type(self).features is ImageNetwork.features
-        )
-        return _Scriptable(self) if own else self
+        own_forward = type(self).forward is not ImageNetwork.forward
+        own_features = type(self).features is not ImageNetwork.features
+        return self if own_forward or own_features else _Scriptable(self)
 
 
 class _Scriptable(nn.Module):
@@ -95,14 +89,17 @@ class _Scriptable(nn.Module):
 
     def __init__(self, network: ImageNetwork) -> None:
         super().__init__()
-        self.backbone, self.head, self.training = network.backbone, network.head, network.training
-        self.mean, self.std = nn.Buffer(network.mean), nn.Buffer(network.std)
+        self.backbone = network.backbone
+        self.head = network.head
+        self.training = network.training
+        self.mean = nn.Buffer(network.mean)
+        self.std = nn.Buffer(network.std)
 
     def forward(self, images: Tensor, covariate: Tensor | None = None) -> Tensor:
         features = self.backbone((images - self.mean) / self.std)
-        return self.head(
-            features if covariate is None else torch.cat([features, covariate], dim=1)
-        )
+        if covariate is not None:
+            features = torch.cat([features, covariate], dim=1)
+        return self.head(features)
 
 
 def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
@@ -116,7 +113,8 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
     ]
     if not linear:
         raise UsageError(
-            f"{name} does not end in a linear layer. Choose another architecture, such as resnet18."
+            f"{name} does not end in a linear layer. Choose another architecture, such as "
+            "resnet18."
         )
     path, head = linear[-1]
     network.set_submodule(path, nn.Identity())
@@ -141,5 +139,6 @@ def _check_name(name: str, known: list[str], library: str) -> None:
     if name not in known:
         nearest = difflib.get_close_matches(name, known, n=5, cutoff=0)
         raise UsageError(
-            f"{library} has no classifier named {name!r}. The nearest names are {', '.join(nearest)}."
+            f"{library} has no classifier named {name!r}. The nearest names are "
+            f"{', '.join(nearest)}."
         )

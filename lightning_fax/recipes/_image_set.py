@@ -23,9 +23,8 @@ class Entry:
     covariate: int | None = None
     group: str | None = None
     unit: str | None = None  # images of one unit share a split
-    flags: Mapping[str, int] | None = field(
-        default=None, compare=False
-    )  # with several labels, in place of `label`
+    # With several labels, this stands in place of `label`.
+    flags: Mapping[str, int] | None = field(default=None, compare=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -88,9 +87,9 @@ class ImageSet(Dataset):
         if self.photos:
             photo = read_image(self.photos[int(torch.randint(len(self.photos), ()))])
             image = image.where(mask, to_square(photo, self.size, augment=True, flip=True))
-        one_hot = (
-            []
-            if entry.covariate is None
-            else [(torch.arange(self.covariate_size) == entry.covariate).float()]
-        )
-        return image, self.targets[index], *one_hot, *[mask] * self.masks
+        sample = [image, self.targets[index]]
+        if entry.covariate is not None:
+            sample.append((torch.arange(self.covariate_size) == entry.covariate).float())
+        if self.masks:
+            sample.append(mask)
+        return tuple(sample)

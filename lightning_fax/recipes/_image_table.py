@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_fax._data.multilabel import UNKNOWN
+from lightning_fax._data.flags import UNKNOWN
 from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._finder import Finder
 from lightning_fax.recipes._image_data import ImageData
@@ -65,15 +65,6 @@ class ImageTable(ImageData):
 
     _splits_share_a_folder = True
 
-    # For pickles of a MaskedImages that had none of these.
-    table, file_column, label_column = "labels.csv", "file", "label"
-    group_column: str | None = None
-    split_column: str | None = None
-    keep_together: str | None = None
-    rename: dict[Any, str] | None = None
-    label_separator: str | None = None
-    label_columns: Sequence[str] = ()
-
     def __init__(
         self,
         images: str,
@@ -90,13 +81,14 @@ class ImageTable(ImageData):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.images, self.table, self.rename = images, table, rename
-        self.file_column, self.label_column, self.group_column = (
-            file_column,
-            label_column,
-            group_column,
-        )
-        self.split_column, self.keep_together = split_column, keep_together
+        self.images = images
+        self.table = table
+        self.file_column = file_column
+        self.label_column = label_column
+        self.group_column = group_column
+        self.split_column = split_column
+        self.keep_together = keep_together
+        self.rename = rename
         if label_separator is not None and label_columns is not None:
             raise UsageError(
                 "`label_separator` and `label_columns` both say where the labels are. Keep one."
@@ -105,10 +97,8 @@ class ImageTable(ImageData):
             raise UsageError(
                 'Give a `label_separator` such as ";", or a list of `label_columns` such as [cat, dog].'
             )
-        self.label_separator, self.label_columns = (
-            label_separator,
-            tuple(map(str, label_columns or ())),
-        )
+        self.label_separator = label_separator
+        self.label_columns = tuple(map(str, label_columns or ()))
         self.multilabel = bool(label_separator or label_columns)
         self._entries: list[Entry] = []
 
@@ -116,27 +106,27 @@ class ImageTable(ImageData):
         if not self._entries:
             self._entries = self._read_entries()
         if stage == "fit" or self.class_names is None:
-            training = [entry for entry in self._entries if entry.split == "train"]
-            labels = [
-                name
-                for entry in training
-                for name in ([entry.label] if entry.flags is None else entry.flags)
-            ]
-            spellings = _spellings(labels)
-            found = [
-                spellings[key]
-                for key in sorted(spellings, key=lambda k: (len(k) * k.isdigit(), k))
-            ]
-            warn_of_look_alikes(found, "`rename` one")
-            _warn_of_merged_letters(labels, spellings)
-            if not self.multilabel:
-                warn_of_joined_labels(found)
-            self.class_names = self._stored_or(found)
+            self.class_names = self._stored_or(self._classes_in_training())
         if stage == "fit" and len(self.class_names) < 2:
             raise UsageError(
-                f"Training needs two or more classes, but the training rows of {self._paths()[1]} have "
-                f"{self.class_names} in `{self.label_column}`."
+                "Training needs two or more classes, but the training rows of "
+                f"{self._paths()[1]} have {self.class_names} in `{self.label_column}`."
             )
+
+    def _classes_in_training(self) -> list[str]:
+        labels: list[str] = []
+        for entry in self._entries:
+            if entry.split == "train":
+                labels += [entry.label] if entry.flags is None else entry.flags
+        spellings = _spellings(labels)
+        # Numbers are sorted by their length first, so that 2 comes before 10.
+        keys = sorted(spellings, key=lambda key: (len(key) * key.isdigit(), key))
+        names = [spellings[key] for key in keys]
+        warn_of_look_alikes(names, "`rename` one")
+        _warn_of_merged_letters(labels, spellings)
+        if not self.multilabel:
+            warn_of_joined_labels(names)
+        return names
 
     def _is_given(self, split: str) -> bool:
         return any(entry.split == split for entry in self._entries)
@@ -169,7 +159,8 @@ class ImageTable(ImageData):
     def _read_rows(self, *columns: str) -> list[tuple[Entry, dict[str, str], str]]:
         """Return each row's entry, its cells and its place. ``columns`` are required too."""
         folder, table = self._paths()
-        images, split_column = Finder(folder), self.split_column or "split"
+        images = Finder(folder)
+        split_column = self.split_column or "split"
         label_columns = self.label_columns or [self.label_column]
         named = (
             self.file_column,
@@ -179,9 +170,8 @@ class ImageTable(ImageData):
             self.keep_together,
         )
         may_be_empty = [self.group_column, *(label_columns if self.multilabel else ())]
-        rows = read_table(
-            table, [name for name in (*named, *columns) if name], [split_column], may_be_empty
-        )
+        required = [name for name in (*named, *columns) if name]
+        rows = read_table(table, required, [split_column], may_be_empty)
         names = self._new_names(label for row in rows.values() for label in self._labels_in(row))
         empty = empty_cell_flag(rows.values(), self.label_columns, str(table))
         found: dict[Path, tuple[Entry, dict[str, str], str]] = {}
@@ -191,40 +181,49 @@ class ImageTable(ImageData):
             name, image = images.find(row[self.file_column], where)
             if image in found:
                 raise UsageError(
-                    f"{where}: {row[self.file_column]} is listed twice. Keep one row for each image. If it has several "
-                    "labels, list them in one cell, and set `label_separator`."
+                    f"{where}: {row[self.file_column]} is listed twice. Keep one row for each "
+                    "image. If it has several labels, list them in one cell, and set "
+                    "`label_separator`."
                 )
-            if (split := SPLIT_NAMES.get(folded(row.get(split_column, "train")))) is None:
+            split = SPLIT_NAMES.get(folded(row.get(split_column, "train")))
+            if split is None:
                 raise UsageError(
-                    f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or test."
+                    f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or "
+                    "test."
                 )
             flags = self._flags_in(row, names, empty, where)
             group = _group(row[self.group_column]) or "unknown" if self.group_column else None
-            if self.keep_together and is_missing(cell := row[self.keep_together]):
-                raise UsageError(
-                    f"{where}: `{self.keep_together}` is {cell}, which marks a missing value. Fill it in, with a "
-                    "value of its own if it is not known."
-                )
-            unit = folded(_value(row[self.keep_together])) if self.keep_together else None
-            if (
-                unit is not None
-                and (first := first_of_unit.setdefault(unit, (split, line)))[0] != split
-            ):
-                raise UsageError(
-                    f"{where}: `{self.keep_together}` {row[self.keep_together or '']} is in {split} here, and in "
-                    f"{first[0]} on line {first[1]}. Give all its rows one split."
-                )
+            unit = self._unit_in(row, where)
+            if unit is not None:
+                first_split, first_line = first_of_unit.setdefault(unit, (split, line))
+                if first_split != split:
+                    raise UsageError(
+                        f"{where}: `{self.keep_together}` {row[self.keep_together or '']} is in "
+                        f"{split} here, and in {first_split} on line {first_line}. Give all its "
+                        "rows one split."
+                    )
             label, several = ("", flags) if self.multilabel else (next(iter(flags)), None)
             entry = Entry(name, image, None, label, split, group=group, unit=unit, flags=several)
             found[image] = entry, row, where
-        ordered = sorted(
-            found.values(), key=lambda item: item[0].name.split("/")
-        )  # whatever the order of the rows
+
+        # The result must not depend on the order of the rows.
+        ordered = sorted(found.values(), key=lambda item: item[0].name.split("/"))
         groups = _spellings(entry.group for entry, _, _ in ordered if entry.group)
         return [
-            (replace(e, group=e.group and groups[folded(e.group)]), row, where)
-            for e, row, where in ordered
+            (replace(entry, group=entry.group and groups[folded(entry.group)]), row, where)
+            for entry, row, where in ordered
         ]
+
+    def _unit_in(self, row: dict[str, str], where: str) -> str | None:
+        if not self.keep_together:
+            return None
+        cell = row[self.keep_together]
+        if is_missing(cell):
+            raise UsageError(
+                f"{where}: `{self.keep_together}` is {cell}, which marks a missing value. Fill it "
+                "in, with a value of its own if it is not known."
+            )
+        return folded(_value(cell))
 
     def _labels_in(self, row: dict[str, str]) -> Sequence[str]:
         if self.label_separator:
@@ -237,19 +236,17 @@ class ImageTable(ImageData):
         """Return what a row says of each label that it names. Of labels that get one name, "yes" wins, then unknown."""
         flags: dict[str, int] = {}
         for given in self._labels_in(row):
-            if (
-                is_missing(label := _value(given))
-                and folded(label) not in names
-                and not self.label_columns
-            ):
+            label = _value(given)
+            if is_missing(label) and folded(label) not in names and not self.label_columns:
                 raise UsageError(
-                    f"{where}: the label {label} marks a missing value. Fill it in, or `rename` it."
+                    f"{where}: the label {label} marks a missing value. Fill it in, or `rename` "
+                    "it."
                 )
             flag = flag_of(row[given], where) if self.label_columns else 1
-            if (name := names.get(folded(label), label)) or not self.multilabel:
-                flags[name] = max(
-                    empty if flag is None else flag, flags.get(name, 0), key=[0, UNKNOWN, 1].index
-                )
+            flag = empty if flag is None else flag
+            name = names.get(folded(label), label)
+            if name or not self.multilabel:  # the new name "" drops one of several labels
+                flags[name] = max(flag, flags.get(name, 0), key=[0, UNKNOWN, 1].index)
         return flags
 
     def _new_names(self, labels: Iterable[str]) -> dict[str, str]:
@@ -257,9 +254,9 @@ class ImageTable(ImageData):
             folded(_value(str(old))): as_seen(new) for old, new in (self.rename or {}).items()
         }
         present = {folded(_value(label)) for label in labels}
-        if (
-            unused := names.keys() - present
-        ) and present - names.keys():  # a table may just lack a class
+        unused = names.keys() - present
+        # If every label is renamed, the table may just lack a class.
+        if unused and present - names.keys():
             raise UsageError(
                 f"`rename` has {sorted(unused)}, which no row has as its `{self.label_column}`. "
                 f"The labels that it leaves out are {sorted(present - names.keys())[:20]}."
@@ -268,20 +265,19 @@ class ImageTable(ImageData):
 
 
 def _warn_of_merged_letters(labels: list[str], spellings: dict[str, str]) -> None:
-    if merged := sorted(
-        {label for label in labels if len(label) == 1 and label != spellings[folded(label)]}
-    ):
+    letters = {label for label in labels if len(label) == 1}
+    merged = sorted(letter for letter in letters if letter != spellings[folded(letter)])
+    if merged:
         warnings.warn(
-            f"The labels {merged[0]!r} and {spellings[folded(merged[0])]!r} are one class. If they are two letters, "
-            "give them longer names in the table.",
+            f"The labels {merged[0]!r} and {spellings[folded(merged[0])]!r} are one class. If "
+            "they are two letters, give them longer names in the table.",
             stacklevel=1,
         )
 
 
 def _group(cell: str) -> str:
-    return (
-        "unknown" if is_missing(cell) and cell != "NA" else _value(cell)
-    )  # NA may be North America
+    is_unknown = is_missing(cell) and cell != "NA"  # NA may be North America
+    return "unknown" if is_unknown else _value(cell)
 
 
 def _value(cell: str) -> str:

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from lightning_fax._data.multilabel import UNKNOWN
+from lightning_fax._data.flags import UNKNOWN
 from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._label_table import is_missing
 from lightning_fax.recipes._listing import folded
@@ -20,10 +20,10 @@ _NUMBER = re.compile(r"(0|1|-1)([.,]0+)?")
 def listed_labels(cell: str, separator: str) -> list[str]:
     """Split a cell into its labels. It may also be a list as Python writes it, such as ['cat', 'dog']."""
     if cell.startswith("[") and cell.endswith("]"):
-        return [
-            label for part in cell[1:-1].split(separator) if (label := part.strip().strip("'\""))
-        ]
-    return [label for part in cell.split(separator) if (label := part.strip())]
+        labels = [part.strip().strip("'\"") for part in cell[1:-1].split(separator)]
+    else:
+        labels = [part.strip() for part in cell.split(separator)]
+    return [label for label in labels if label]
 
 
 def flag_of(cell: str, where: str) -> int | None:
@@ -34,7 +34,8 @@ def flag_of(cell: str, where: str) -> int | None:
         return int(number[1])
     if folded(cell) not in _WORDS:
         raise UsageError(
-            f"{where} is {cell!r}. Write 1 if the image has the label, 0 if not, and -1 if it is unknown."
+            f"{where} is {cell!r}. Write 1 if the image has the label, 0 if not, and -1 if it is "
+            "unknown."
         )
     return _WORDS[folded(cell)]
 
@@ -57,14 +58,14 @@ def warn_of_joined_labels(classes: Collection[str]) -> None:
         }
         uses = Counter(part for listed in parts.values() for part in listed)
         for name, listed in parts.items():
-            is_list = (
-                any(uses[part] > 1 for part in listed)
-                if separator in ";|"
-                else alone.issuperset(listed)
-            )
+            if separator in ";|":
+                is_list = any(uses[part] > 1 for part in listed)
+            else:
+                is_list = alone.issuperset(listed)
             if len(listed) > 1 and is_list:
                 warnings.warn(
-                    f"{name!r} looks like several labels, but is read as one class of its own. If an image may have "
+                    f"{name!r} looks like several labels, but is read as one class of its own. "
+                    "If an image may have "
                     f'several labels, set the data\'s `label_separator: "{separator}"`.',
                     stacklevel=1,
                 )

@@ -12,21 +12,10 @@ from lightning_fax.recipes._listing import clean, folded
 
 _SEPARATORS = ",;\t|"
 _FORMULA_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-_MISSING = (
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "<NA>",
-    "nan",
-    "NaN",
-    "NULL",
-    "null",
-    "\\N",
-)  # as R, numpy, pandas and SQL write it
-_WHOLE = re.compile(
-    r"\+?(\d+)(?:[.,](?!000$)0+)?"
-)  # 3 or 3.0, but not 3.000, which may be three thousand
+# A missing value, as R, numpy, pandas and SQL write it.
+_MISSING = ("", "NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "null", "\\N")
+# 3 or 3.0, but not 3.000, which may be three thousand.
+_WHOLE = re.compile(r"\+?(\d+)(?:[.,](?!000$)0+)?")
 _EXPONENT = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d\d")
 
 
@@ -59,13 +48,12 @@ def read_table(
         raise UsageError(f"Cannot read the label table {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UsageError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    broken, filled = (
-        "",
-        [name for name in required if name not in may_be_empty or required.count(name) > 1],
-    )
+    filled = [name for name in required if name not in may_be_empty or required.count(name) > 1]
+    broken = ""
     for separator in _SEPARATORS:
         lines = io.StringIO(text)
-        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        line = 1
         try:
             for cells in reader:
                 header = [_column(cell) for cell in cells]
@@ -75,9 +63,8 @@ def read_table(
                         raise UsageError(
                             f"{path}, line {line}: a column's name appears twice. Rename one."
                         )
-                    return _records(
-                        path, _rows(path, lines, separator, reader.line_num), header, names, filled
-                    )
+                    rows = _rows(path, lines, separator, reader.line_num)
+                    return _records(path, rows, header, names, filled)
                 line = reader.line_num + 1
         except csv.Error:  # a cell that never ends
             broken = f" A quote on line {line} does not close."
@@ -92,11 +79,13 @@ def _column(name: str) -> str:
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> dict[int, list[str]]:
-    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), {}
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    rows = {}
     line = above + 1
     try:
         for cells in reader:
-            rows[line], line = [clean(cell) for cell in cells], above + reader.line_num + 1
+            rows[line] = [clean(cell) for cell in cells]
+            line = above + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
             f"{path}, line {line}: a quote does not close at its cell's end. Correct it."
@@ -117,7 +106,8 @@ def _records(
             continue
         if any(cells[len(header) :]):
             raise UsageError(
-                f"{path}, line {line}: more cells than the header has. Quote cells that hold the separator."
+                f"{path}, line {line}: more cells than the header has. Quote cells that hold the "
+                "separator."
             )
         by_column = dict(zip(header, cells, strict=False))
         records[line] = {name: by_column.get(_column(name), "") for name in names}
@@ -125,12 +115,12 @@ def _records(
             raise UsageError(
                 f"{path}, line {line}: `{empty[0]}` is empty. Fill it in, or remove the row."
             )
-        if error := next(
-            (cell for cell in records[line].values() if _FORMULA_ERROR.fullmatch(cell)), None
-        ):
-            raise UsageError(
-                f"{path}, line {line}: {error} is a spreadsheet's error. Correct it, or remove the row."
-            )
+        for cell in records[line].values():
+            if _FORMULA_ERROR.fullmatch(cell):
+                raise UsageError(
+                    f"{path}, line {line}: {cell} is a spreadsheet's error. Correct it, or remove "
+                    "the row."
+                )
     if not records:
         raise UsageError(f"{path} has no rows below its header.")
     return records

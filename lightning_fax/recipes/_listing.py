@@ -28,7 +28,8 @@ def existing_folder(path: str | Path) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         raise UsageError(
-            f"There is no folder {str(path)!r}. Give its path, from the working directory or in full."
+            f"There is no folder {str(path)!r}. Give its path, from the working directory or in "
+            "full."
         )
     return folder
 
@@ -43,7 +44,8 @@ def images_under(
     """Yield each image's path below ``root``, written with "/". Links are followed, but not in a circle."""
 
     def walk(prefix: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(root / prefix)) in above:
+        real = os.path.realpath(root / prefix)
+        if real in above:
             return
         try:
             names = sorted(os.listdir(root / prefix), key=clean)
@@ -67,9 +69,9 @@ def warn_of_look_alikes(names: list[str], way_out: str) -> None:
     first: dict[str, str] = {}
     for name in names:
         plain = re.sub(r"(?<![\d.,])0+(?=\d)", "", name.rstrip(".,;").replace("_", " "))
-        if (
-            other := first.setdefault(folded(plain) if len(plain) > 1 else plain, name)
-        ) != name:  # "A" is not "a"
+        key = folded(plain) if len(plain) > 1 else plain  # "A" is not "a"
+        other = first.setdefault(key, name)
+        if other != name:
             warnings.warn(
                 f"{other!r} and {name!r} are two classes. If they are one, {way_out}.",
                 stacklevel=1,

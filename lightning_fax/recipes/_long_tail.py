@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from lightning_fax._data.labels import exposed_labels
-from lightning_fax._data.logits import labels_of
+from lightning_fax._data.columns import labels_in
+from lightning_fax._data.task import OneClass
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError, count, number
 
@@ -43,27 +43,28 @@ def long_tailed(
         111
     """
     samples: Any = dataset
-    found = exposed_labels(dataset, 1) if labels is None else labels_of(labels)
-    if found is None:
-        found = labels_of(
-            torch.stack([torch.as_tensor(samples[index][1]) for index in range(len(samples))])
-        )
-    sizes = tail_sizes(
-        int((found == 0).sum()) if largest is None else largest, imbalance, int(found.max()) + 1
-    )
+    given = labels_in(dataset, 1) if labels is None else labels
+    if given is None:
+        given = torch.stack([torch.as_tensor(samples[index][1]) for index in range(len(samples))])
+    found = OneClass().parse(given)
+    if largest is None:
+        largest = int((found == 0).sum())
+    sizes = tail_sizes(largest, imbalance, int(found.max()) + 1)
     (kept,) = split_by_class(found, [sizes], seed)
     return Subset(dataset, kept.tolist())
 
 
 def tail_sizes(largest: int, imbalance: float, num_classes: int) -> list[int]:
-    largest, imbalance = count("largest", largest), number("imbalance", imbalance, 1)
+    largest = count("largest", largest)
+    imbalance = number("imbalance", imbalance, 1)
     sizes = [
         math.floor(largest * imbalance ** (-k / max(num_classes - 1, 1)) + 1e-9)
         for k in range(num_classes)
     ]
     if sizes[-1] == 0:
         raise UsageError(
-            f"An imbalance of {imbalance:g} from {largest} samples leaves the last class none. Lower it."
+            f"An imbalance of {imbalance:g} from {largest} samples leaves the last class none. "
+            "Lower it."
         )
     return sizes
 
@@ -75,12 +76,14 @@ def split_by_class(
     order = torch.arange(len(labels))
     if seed is not None:
         order = torch.randperm(len(labels), generator=draws.generator(seed, "split"))
-    shuffled, pieces = labels[order], []
+    shuffled = labels[order]
+    pieces = []
     for label, sizes in enumerate(zip(*parts, strict=True)):
         members = order[shuffled == label]
         if sum(sizes) > len(members):
             raise UsageError(
-                f"Class {label} has {len(members)} samples, and {sum(sizes)} are asked for. Ask for fewer."
+                f"Class {label} has {len(members)} samples, and {sum(sizes)} are asked for. Ask "
+                "for fewer."
             )
         pieces.append(members[: sum(sizes)].split(list(sizes)))
     return [torch.cat(part).sort().values for part in zip(*pieces, strict=True)]

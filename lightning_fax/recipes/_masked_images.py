@@ -12,8 +12,6 @@ from lightning_fax.recipes._image_table import ImageTable
 from lightning_fax.recipes._label_table import whole_number
 from lightning_fax.recipes._listing import existing_folder, images_under
 
-_Entry = Entry  # as the first release's pickles name it
-
 
 class MaskedImages(ImageTable):
     """Samples are (image, label, mask), or (image, label, one-hot covariate, mask). Images are in [0, 1].
@@ -48,8 +46,6 @@ class MaskedImages(ImageTable):
         torch.Size([16, 16])
     """
 
-    mask_suffix = ""
-
     def __init__(
         self,
         root: str,
@@ -64,12 +60,10 @@ class MaskedImages(ImageTable):
     ) -> None:
         super().__init__("images", table, **options)
         self.mask_suffix = mask_suffix
-        self.root, self.covariate, self.backgrounds, self.masks = (
-            root,
-            covariate,
-            backgrounds,
-            masks,
-        )
+        self.root = root
+        self.covariate = covariate
+        self.backgrounds = backgrounds
+        self.masks = masks
         self.covariate_size = count("covariate_size", covariate_size) if covariate else 0
 
     def _paths(self) -> tuple[Path, Path]:
@@ -80,12 +74,12 @@ class MaskedImages(ImageTable):
         photos = []
         if self.backgrounds and augment:
             folder = existing_folder(self.backgrounds)
-            if not (photos := [folder / name for name in images_under(folder)]):
+            photos = [folder / name for name in images_under(folder)]
+            if not photos:
                 raise UsageError(f"`backgrounds` ({self.backgrounds}) holds no images.")
         images = super()._images(split, augment)
-        if any(
-            entry.mask is None for entry in images.entries
-        ):  # a batch cannot mix samples with and without
+        # A batch cannot mix samples with and without a mask.
+        if any(entry.mask is None for entry in images.entries):
             images.entries = [replace(entry, mask=None) for entry in images.entries]
         return replace(images, photos=photos, covariate_size=self.covariate_size, masks=self.masks)
 
@@ -113,9 +107,12 @@ class MaskedImages(ImageTable):
         if masks is None or not (needed or masks.matches(name)):
             return None
         _, mask = masks.find(name, where, anywhere=False)
-        if (size := upright_size(mask)) != (expected := upright_size(entry.image)):
+        size = upright_size(mask)
+        expected = upright_size(entry.image)
+        if size != expected:
             raise UsageError(
-                f"The mask {mask} is {size} pixels, but its image is {expected}. Make them the same size."
+                f"The mask {mask} is {size} pixels, but its image is {expected}. Make them the "
+                "same size."
             )
         return mask
 
@@ -125,7 +122,7 @@ class MaskedImages(ImageTable):
         number = whole_number(row[self.covariate])
         if not number or int(number) >= self.covariate_size:
             raise UsageError(
-                f"{where}: `{self.covariate}` is {row[self.covariate]!r}. It must be a whole number from 0 to "
-                f"{self.covariate_size - 1}; `covariate_size` sets that range."
+                f"{where}: `{self.covariate}` is {row[self.covariate]!r}. It must be a whole "
+                f"number from 0 to {self.covariate_size - 1}; `covariate_size` sets that range."
             )
         return int(number)

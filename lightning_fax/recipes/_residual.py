@@ -204,6 +204,7 @@ def _stages(stem: int, widths: list[int], blocks: int) -> list[tuple[int, int, i
 def _blocks_a_stage(depth: int, fixed: int, layers: int) -> int:
     if depth <= fixed or (depth - fixed) % layers:
         raise UsageError(
-            f"`depth` must be {layers} * n + {fixed}, such as {3 * layers + fixed}, but is {depth}."
+            f"`depth` must be {layers} * n + {fixed}, such as {3 * layers + fixed}, but is "
+            f"{depth}."
         )
     return (depth - fixed) // layers

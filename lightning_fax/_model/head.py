@@ -1,105 +1,119 @@
-"""A head's weights, apart from any model."""
+"""What every remedy returns: the weights of a linear head, or offsets for a model's logits."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._data.logits import by_class, predictions
-from lightning_fax._data.splits import Split
+from lightning_fax._data.outputs import Outputs, by_class
+from lightning_fax._data.task import OneClass, Task
 
 CHUNK = 2048  # rows at a time, which bounds the temporaries
 
 
 @dataclass(frozen=True)
-class HeadWeights:
-    """The weight and bias of a linear head, shaped as in the model, where a single row stands for two classes.
+class Head:
+    """Turns a model's features, or its logits, into new logits.
 
-    It computes in float32 or more, but holds only values that the layer's own ``dtype`` can hold. So it predicts as
-    the model will.
+    It computes in float32 or more, but holds only values that the model's layer can hold. So it predicts as the model
+    will once the head is installed.
+
+    Attributes:
+        weight: The weight, shaped as in the model, where a single row stands for two classes. With None, the head
+            takes the model's own logits and adds the bias to them.
+        bias: The bias, or None if the layer has none.
+        dtype: The type of the layer's parameters.
+        half: The 16-bit type to which the model rounds the layer's inputs and outputs, if any.
+
+    Examples:
+        >>> logits = torch.tensor([[2.0, 1.0]])
+        >>> Head.unchanged(logits).shifted(torch.tensor([0.0, 1.5])).predict(logits)
+        tensor([1])
     """
 
-    takes: ClassVar[str] = "features"
-
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
-    dtype: torch.dtype
-    half: torch.dtype | None = None  # what the model rounds the layer's inputs and outputs to
+    dtype: torch.dtype = torch.float32
+    half: torch.dtype | None = None
 
-    def to(self, device: torch.device | str) -> "HeadWeights":
-        return replace(
-            self,
-            weight=self.weight.to(device),
-            bias=None if self.bias is None else self.bias.to(device),
-        )
+    @classmethod
+    def unchanged(cls, logits: Tensor) -> "Head":
+        """Return the head that leaves these logits as they are."""
+        return cls(None, logits.new_zeros(logits.shape[1]), logits.dtype)
+
+    @property
+    def takes(self) -> str:
+        """What the head is applied to: "features" or "logits"."""
+        return "logits" if self.weight is None else "features"
 
     @property
     def num_classes(self) -> int:
-        return max(len(self.weight), 2)
+        rows = self.bias if self.weight is None else self.weight
+        assert rows is not None
+        return max(len(rows), 2)
 
-    def holding(self, weight: Tensor, bias: Tensor | None) -> "HeadWeights":
+    def to(self, device: torch.device | str) -> "Head":
+        weight = None if self.weight is None else self.weight.to(device)
+        bias = None if self.bias is None else self.bias.to(device)
+        return replace(self, weight=weight, bias=bias)
+
+    def holding(self, weight: Tensor, bias: Tensor | None) -> "Head":
         """Return a head like this one with other values, which may have a row for each class."""
+        own = self.weight
+        assert own is not None
 
         def stored(values: Tensor) -> Tensor:
-            values = values if len(values) == len(self.weight) else values.diff(dim=0)
-            return values.detach().to(self.dtype).to(self.weight, copy=True)
+            if len(values) != len(own):
+                values = values.diff(dim=0)  # two classes share a single logit
+            return values.detach().to(self.dtype).to(own, copy=True)
 
         return replace(self, weight=stored(weight), bias=None if bias is None else stored(bias))
 
-    def shifted(self, offsets: Tensor) -> "HeadWeights":
-        """Add one offset a class."""
+    def shifted(self, offsets: Tensor) -> "Head":
+        """Return this head with one offset a class added to its bias."""
         assert self.bias is not None, "a head with no bias gets no offsets"
-        offsets = offsets if len(offsets) == len(self.bias) else offsets.diff()
-        return replace(self, bias=(self.bias + offsets.to(self.bias)).to(self.dtype).to(self.bias))
+        if len(offsets) != len(self.bias):
+            offsets = offsets.diff()
+        bias = self.bias + offsets.to(self.bias)
+        return replace(self, bias=bias.to(self.dtype).to(self.bias))
 
-    def offsets_from(self, start: "HeadWeights") -> Tensor:
+    def offsets_from(self, start: "Head") -> Tensor:
         """Return what was added to each class's bias, which is 0 for a bias of minus infinity."""
         assert self.bias is not None and start.bias is not None
-        return F.pad((self.bias - start.bias).nan_to_num(), (self.num_classes - len(self.bias), 0))
+        added = (self.bias - start.bias).nan_to_num()
+        return F.pad(added, (self.num_classes - len(added), 0))
 
-    def logits(self, features: Tensor) -> Tensor:
-        """Return N by K logits, on the host."""
-        return torch.cat([self._logits(rows).cpu() for rows in features.split(CHUNK)])
+    def logits(self, rows: Outputs | Tensor) -> Tensor:
+        """Return N by K logits on the host. A tensor must hold what the head ``takes``."""
+        return torch.cat([self._logits(chunk).cpu() for chunk in self._chunks(rows)])
 
-    def logits_of(self, split: Split) -> Tensor:
-        """Return its logits for a split's rows, from their features or their logits, whichever it takes."""
-        return self.logits(getattr(split, self.takes))
+    def predict(self, rows: Outputs | Tensor, task: Task | None = None) -> Tensor:
+        """Return each row's prediction on the host, without holding all the logits at once."""
+        task = rows.task if isinstance(rows, Outputs) else task or OneClass()
+        return torch.cat([task.predict(self._logits(chunk)).cpu() for chunk in self._chunks(rows)])
 
-    def classes_of(self, split: Split) -> Tensor:
-        return self.predict(getattr(split, self.takes))
-
-    def predict(self, features: Tensor) -> Tensor:
-        return torch.cat([predictions(self._logits(rows)).cpu() for rows in features.split(CHUNK)])
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {
-            name: value.to("cpu", self.dtype)
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor)
-        }
+    def _chunks(self, rows: Outputs | Tensor) -> tuple[Tensor, ...]:
+        values = getattr(rows, self.takes) if isinstance(rows, Outputs) else rows
+        return values.split(CHUNK)
 
     def _logits(self, rows: Tensor) -> Tensor:
+        weight = self.weight
+        if weight is None:
+            return rows if self.bias is None else rows + self.bias
+
         def rounded(values: Tensor) -> Tensor:
-            return values.to(self.half or values.dtype).to(self.weight)
+            return values.to(self.half or values.dtype).to(weight)
 
         bias = None if self.bias is None else rounded(self.bias)
-        return by_class(rounded(F.linear(rounded(rows), rounded(self.weight), bias)), len(rows))
+        logits = F.linear(rounded(rows), rounded(weight), bias)
+        return by_class(rounded(logits), len(rows))
 
 
-class Shift(HeadWeights):
-    """One offset a class, added to the model's own logits. It stands in for a head whose weights are not known."""
-
-    takes = "logits"
-
-    @classmethod
-    def zero(cls, logits: Tensor) -> "Shift":
-        return cls(
-            logits.new_zeros(logits.shape[1], 0), logits.new_zeros(logits.shape[1]), logits.dtype
-        )
-
-    def _logits(self, rows: Tensor) -> Tensor:
-        is_softmax = len(rows) and rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.01
-        rows = rows.clamp_min(torch.finfo(rows.dtype).tiny).log() if is_softmax else rows
-        return rows if self.bias is None else rows + self.bias
+def by_class_weights(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return W and b in float64 on the host, with a row for each class. A single logit w is W = [0; w]."""
+    weight = weight.detach().cpu().double()
+    bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().cpu().double()
+    if len(weight) == 1:
+        return F.pad(weight, (0, 0, 1, 0)), F.pad(bias, (1, 0))
+    return weight, bias

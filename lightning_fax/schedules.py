@@ -106,11 +106,11 @@ class PiecewiseLinear:
     """
 
     def __init__(self, points: Sequence[Sequence[float]]) -> None:
-        if len(points) == 0 or any(
-            not isinstance(point, Sequence) or len(point) != 2 for point in points
-        ):
+        are_pairs = [isinstance(point, Sequence) and len(point) == 2 for point in points]
+        if not are_pairs or not all(are_pairs):
             raise UsageError(
-                f"`points` must hold pairs (progress, alpha), such as [(0.8, 0.5)], but is {points!r}."
+                "`points` must hold pairs (progress, alpha), such as [(0.8, 0.5)], but is "
+                f"{points!r}."
             )
         given = [
             (fraction("a point's progress", at), fraction("a point's alpha", alpha))
@@ -120,7 +120,8 @@ class PiecewiseLinear:
             raise UsageError(
                 f"`points` must be in order of strictly increasing progress, but is {points!r}."
             )
-        self.points = tuple(sorted({0.0: 0.0, 1.0: 1.0, **dict(given)}.items()))
+        with_ends = {0.0: 0.0, 1.0: 1.0} | dict(given)
+        self.points = tuple(sorted(with_ends.items()))
 
     def __call__(self, progress: float) -> float:
         for (left, low), (right, high) in pairwise(self.points):

@@ -1,18 +1,16 @@
-"""The full form of a focus, which sees the whole batch."""
+"""The base classes of the focuses, and the helpers that they share."""
 
-import pickle
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_fax._data import fields, rows
 from lightning_fax._data.fields import Key
+from lightning_fax._data.setting_up import generator_states
 from lightning_fax._util.checks import UsageError
 
 ROUNDING = 0.02  # how far low-precision colours may stray from [0, 1]
@@ -78,27 +76,28 @@ class BatchFocus(ABC):
         """Return a batch that is left unfocused. With ``changes_targets``, give its targets the focused ones' form."""
         return batch
 
-    def _check_values(self, batch: Any, context: FocusContext) -> None:  # noqa: B027
-        """Run the checks that wait for the device. Only a fit's first batch gets them."""
+    def check_values(self, batch: Any, context: FocusContext) -> None:  # noqa: B027
+        """Run the checks that have to wait for the device. Only the first batch gets them."""
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
-        """Return ``batch``, each row with the removed part of its row in ``donors``. Neither is changed.
-
-        A random focus already shows that part meaning nothing, and a difference of two draws is no input at all.
-        """
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        """Return ``batch``, each row with the removed part of its row in ``donors``. Neither argument is changed."""
         before = _random_states(context)
-        focused = self(with_copied_inputs(batch, context), context)
-        if before != _random_states(context):
+        focused = apply_to_copy(self, batch, context)
+        if _random_states(context) != before:
+            # A random focus already makes that part meaningless, and the difference between two
+            # of its draws would not look like any input.
             return focused
-        full, bare = (
+        swapped = rows.map_tensors(
+            _add_removed_part,
+            context.inputs(focused),
             context.inputs(donors),
-            context.inputs(self(with_copied_inputs(donors, context), context)),
+            context.inputs(apply_to_copy(self, donors, context)),
         )
-        return context.with_inputs(batch, _with_removed_part(context.inputs(focused), full, bare))
+        return context.with_inputs(batch, swapped)
 
 
 class Normalized:
-    """For a focus that works on colours, and so must undo the inputs' normalisation and do it again."""
+    """The base class of the built-in focuses that may have to undo the inputs' normalisation and apply it again."""
 
     def __init__(
         self, *, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
@@ -107,81 +106,64 @@ class Normalized:
             raise UsageError("Give both `mean` and `std` of your normalisation, or neither.")
         if std is not None and not (torch.as_tensor(std) > 0).all():
             raise UsageError(f"`std` must be above 0, but is {std!r}.")
-        self.mean, self.std = mean, std
+        self.mean = mean
+        self.std = std
 
-    def _undone(self, inputs: Tensor) -> Tensor:
-        if self.mean is None or self.std is None or not inputs.is_floating_point():
+    def denormalize(self, inputs: Tensor) -> Tensor:
+        """Return the inputs in their original colours."""
+        if self.mean is None or not inputs.is_floating_point():
             return inputs
-        return inputs * per_channel("std", self.std, inputs) + per_channel(
-            "mean", self.mean, inputs
-        )
+        std = per_channel("std", self.std, inputs)
+        return inputs * std + per_channel("mean", self.mean, inputs)
 
-    def _redone(self, values: Tensor, like: Tensor) -> Tensor:
-        if self.mean is None or self.std is None or not like.is_floating_point():
-            return values
-        return (values - per_channel("mean", self.mean, like)) / per_channel("std", self.std, like)
-
-
-def with_copied_inputs(batch: Any, context: FocusContext) -> Any:
-    """A focus may work in place, so it gets a copy."""
-    return context.with_inputs(batch, map_tensors(Tensor.clone, context.inputs(batch)))
+    def _normalize(self, colors: Tensor, like: Tensor) -> Tensor:
+        if self.mean is None or not like.is_floating_point():
+            return colors
+        return (colors - per_channel("mean", self.mean, like)) / per_channel("std", self.std, like)
 
 
-def map_tensors(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
-    """Apply ``function`` to matching tensors. An input field may be a container, such as a tokeniser's output."""
-    if isinstance(first, Tensor):
-        return function(first, *others)
-    if not rows.is_container(first):
-        return first
-    keys = fields.keys_of(first)
-    if any(not fields.has_fields(other) or fields.keys_of(other) != keys for other in others):
-        raise UsageError(f"The focus must return inputs with the same fields as it got: {keys}.")
-    return fields.replace(
-        first,
-        {
-            key: map_tensors(function, *(fields.get(part, key) for part in (first, *others)))
-            for key in keys
-        },
-    )
+def apply_to_copy(focus: BatchFocus, batch: Any, context: FocusContext) -> Any:
+    """Return the focused batch. The focus gets a copy of the inputs, so it may work in place."""
+    copied = rows.map_tensors(Tensor.clone, context.inputs(batch))
+    return focus(context.with_inputs(batch, copied), context)
 
 
-def _random_states(context: FocusContext) -> bytes:
-    return pickle.dumps(
-        (context.generator.get_state().numpy(), np.random.get_state(), random.getstate())
-    )
-
-
-def _with_removed_part(focused: Any, donor: Any, bare_donor: Any) -> Any:
-    def swap(own: Tensor, full: Tensor, bare: Tensor) -> Tensor:
-        full, bare = (rows.fitted(tensor, own.shape[1:]) for tensor in (full, bare))
-        if own.dtype == torch.uint8:
-            return (own.short() + full - bare).clamp(0, 255).byte()
-        # Where both were given one fill, the donor's value is exact, even if it is NaN or an id.
-        summed = own + (full - bare) if own.is_floating_point() else full
-        return torch.where(
-            (full == bare) | bare.isnan(), own, torch.where(own == bare, full, summed)
-        )
-
-    return map_tensors(swap, focused, donor, bare_donor)
-
-
-def per_channel(name: str, values: float | Sequence[float], like: Tensor) -> Tensor:
+def per_channel(name: str, values: Any, like: Tensor) -> Tensor:
     """Return one number, or one for each channel, as a tensor that broadcasts over the batch ``like``."""
-    tensor = torch.tensor(values, dtype=like.dtype).reshape(-1, *[1] * (like.ndim - 2))
+    tensor = beside(like, values, like.dtype).reshape(-1, *[1] * (like.ndim - 2))
     if len(tensor) not in (1, like.shape[1]):
         raise UsageError(
             f"`{name}` has {len(tensor)} values, but the inputs have {like.shape[1]} channels. "
             "Give one value, or one for each channel."
         )
-    return tensor.to(like.device, non_blocking=like.is_cuda)
+    return tensor
 
 
-def beside(like: Tensor, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+def beside(like: Tensor, values: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Return ``values`` as a tensor on the device of ``like``, without waiting for that device."""
     return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=like.is_cuda)
 
 
 def describe(value: Any) -> str:
-    return (
-        f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    )
+    """Return a tensor's shape, or another value's type, for a message."""
+    if isinstance(value, Tensor):
+        return f"shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _random_states(context: FocusContext) -> tuple[bytes, bytes]:
+    return context.generator.get_state().numpy().tobytes(), generator_states()
+
+
+def _add_removed_part(focused: Tensor, donor: Tensor, focused_donor: Tensor) -> Tensor:
+    """Return focused + donor - focused_donor, as far as the dtype allows."""
+    donor = rows.fitted(donor, focused.shape[1:])
+    focused_donor = rows.fitted(focused_donor, focused.shape[1:])
+    if focused.dtype == torch.uint8:
+        return (focused.short() + donor - focused_donor).clamp(0, 255).byte()
+    # Other integers are ids, which cannot be added.
+    summed = focused + (donor - focused_donor) if focused.is_floating_point() else donor
+    # Where both got the same fill, take the donor's value exactly, even if it is NaN.
+    swapped = torch.where(focused == focused_donor, donor, summed)
+    nothing_removed = (donor == focused_donor) | focused_donor.isnan()
+    return torch.where(nothing_removed, focused, swapped)

@@ -8,51 +8,58 @@ from torch import Tensor
 
 from lightning_fax._data import rows
 from lightning_fax._util.checks import UsageError, fraction, number
-from lightning_fax.focus._base import ROUNDING, BatchFocus, FocusContext, Normalized, describe
+from lightning_fax.focus._base import (
+    ROUNDING,
+    BatchFocus,
+    FocusContext,
+    Normalized,
+    beside,
+    describe,
+)
 
-_DARK = 0.1  # of an image's mean; a pixel below it has too little light to show a hue
+# A pixel below this share of its image's mean has too little light to show a hue.
+_DARK = 0.1
 
 
 class _ColorFocus(Normalized):
-    def _to_colors(self, images: Any) -> Tensor:
-        if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] != 3:
-            raise UsageError(
-                f"{type(self).__name__} needs RGB images of shape (N, 3, H, W), but the inputs have "
-                f"{describe(images)}. Check `input_key`, or pass a focus of your own."
-            )
-        return self._undone(images) if images.is_floating_point() else images / 255
+    """The base class of the focuses that work on RGB colours in [0, 1], whatever the inputs' units are."""
 
-    def _to_inputs(self, colors: Tensor, like: Tensor) -> Tensor:
-        return (
-            self._redone(colors, like)
-            if like.is_floating_point()
-            else (colors * 255).round().to(like.dtype)
-        )
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        """Give each pixel's luminance the donor's hue and saturation there, or its mean ones where it is dark."""
+        inputs = context.inputs(batch)
+        own = self._to_colors(inputs)
+        other = rows.fitted(self._to_colors(context.inputs(donors)), inputs.shape[1:])
+        luminance = _luminance(own)
+        lit = other + _DARK * other.mean((2, 3), keepdim=True) + 1e-4
+        tinted = (luminance * lit / _luminance(lit)).clamp(0, 1)
+        # Values outside [0, 1] are in unknown units, in which only differences have a meaning.
+        shifted = luminance + other - _luminance(other)
+        swapped = torch.where(_are_colors(own) & _are_colors(other), tinted, shifted)
+        return context.with_inputs(batch, self._to_inputs(swapped, inputs))
 
-    def _check_range(self, images: Any) -> None:
-        low, high = (float(value) for value in self._to_colors(images).aminmax())
+    def check_values(self, batch: Any, context: FocusContext) -> None:
+        """Refuse normalised images. Grayscale works in any units, so it is not asked."""
+        low, high = map(float, self._to_colors(context.inputs(batch)).aminmax())
         if low < -ROUNDING or high > 1 + ROUNDING:
             name = type(self).__name__
             raise UsageError(
-                f"{name} needs colours in [0, 1], but the inputs run from {low:.3g} to {high:.3g}. "
-                f"If they are normalised, pass the same values as `{name}(mean=..., std=...)`."
+                f"{name} needs colours in [0, 1], but the inputs run from {low:.3g} to "
+                f"{high:.3g}. If they are normalised, pass the same values as "
+                f"`{name}(mean=..., std=...)`."
             )
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
-        """Give each pixel's luminance the donor's hue and saturation there, or its mean ones where it is dark."""
-        inputs = context.inputs(batch)
-        own, other = (
-            self._to_colors(inputs),
-            rows.fitted(self._to_colors(context.inputs(donors)), inputs.shape[1:]),
-        )
-        lit = other + _DARK * other.mean((2, 3), keepdim=True) + 1e-4
-        tinted = (_luminance(own) * lit / _luminance(lit)).clamp(0, 1)
-        # Values outside [0, 1] are in unknown units, in which only differences have a meaning.
-        are_colors = (
-            torch.maximum((own - 0.5).abs(), (other - 0.5).abs()) <= 0.5 + ROUNDING
-        ).all()
-        swapped = torch.where(are_colors, tinted, _luminance(own) + other - _luminance(other))
-        return context.with_inputs(batch, self._to_inputs(swapped, inputs))
+    def _to_colors(self, images: Any) -> Tensor:
+        if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] != 3:
+            raise UsageError(
+                f"{type(self).__name__} needs RGB images of shape (N, 3, H, W), but the inputs "
+                f"have {describe(images)}. Check `input_key`, or pass a focus of your own."
+            )
+        return self.denormalize(images) if images.is_floating_point() else images / 255
+
+    def _to_inputs(self, colors: Tensor, like: Tensor) -> Tensor:
+        if like.is_floating_point():
+            return self._normalize(colors, like)
+        return (colors * 255).round().to(like.dtype)
 
 
 class Grayscale(_ColorFocus):
@@ -104,11 +111,8 @@ class RandomColor(_ColorFocus, BatchFocus):
         brightness = self._to_colors(inputs).amax(1, keepdim=True)
         peak = brightness.amax((2, 3), keepdim=True).clamp_min(1e-4)
         color = torch.rand(len(inputs), 3, 1, 1, generator=context.generator)
-        color = color.to(brightness, non_blocking=brightness.is_cuda)
+        color = beside(brightness, color, brightness.dtype)
         return context.with_inputs(batch, self._to_inputs(brightness * (color / peak), inputs))
-
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
-        self._check_range(context.inputs(batch))
 
 
 class ColorJitter(_ColorFocus, BatchFocus):
@@ -147,31 +151,31 @@ class ColorJitter(_ColorFocus, BatchFocus):
         std: Sequence[float] | None = None,
     ) -> None:
         super().__init__(mean=mean, std=std)
-        self.brightness, self.contrast = (
-            fraction("brightness", brightness),
-            fraction("contrast", contrast),
-        )
-        self.saturation, self.hue = fraction("saturation", saturation), number("hue", hue, 0, 0.5)
+        self.brightness = fraction("brightness", brightness)
+        self.contrast = fraction("contrast", contrast)
+        self.saturation = fraction("saturation", saturation)
+        self.hue = number("hue", hue, 0, 0.5)
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs = context.inputs(batch)
         colors = self._to_colors(inputs)
-        reach = torch.tensor([self.brightness, self.contrast, self.saturation, self.hue])
-        drawn = (2 * torch.rand(len(inputs), 4, generator=context.generator) - 1) * reach
-        brighter, harder, richer, turn = drawn.T[..., None, None, None].to(
-            colors, non_blocking=colors.is_cuda
-        )
-        colors = (colors * (1 + brighter)).clamp(0, 1)
-        colors = (
-            colors + harder * (colors - _luminance(colors).mean((2, 3), keepdim=True))
-        ).clamp(0, 1)
-        colors = (colors + richer * (colors - _luminance(colors))).clamp(0, 1)
-        return context.with_inputs(
-            batch, self._to_inputs(_turned(colors, turn) if self.hue else colors, inputs)
-        )
+        strengths = torch.tensor([self.brightness, self.contrast, self.saturation, self.hue])
+        drawn = (2 * torch.rand(len(inputs), 4, generator=context.generator) - 1) * strengths
+        drawn = beside(colors, drawn, colors.dtype)
+        brightness, contrast, saturation, hue = drawn.T[..., None, None, None]
 
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
-        self._check_range(context.inputs(batch))
+        colors = (colors * (1 + brightness)).clamp(0, 1)
+        mean_gray = _luminance(colors).mean((2, 3), keepdim=True)
+        colors = (colors + contrast * (colors - mean_gray)).clamp(0, 1)
+        colors = (colors + saturation * (colors - _luminance(colors))).clamp(0, 1)
+        if self.hue:
+            colors = _turn_hue(colors, hue)
+        return context.with_inputs(batch, self._to_inputs(colors, inputs))
+
+
+def _are_colors(values: Tensor) -> Tensor:
+    """Return whether all values lie in [0, 1]. The answer is a tensor, so that nothing waits for the device."""
+    return ((values - 0.5).abs() <= 0.5 + ROUNDING).all()
 
 
 def _luminance(colors: Tensor) -> Tensor:
@@ -179,11 +183,12 @@ def _luminance(colors: Tensor) -> Tensor:
     return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def _turned(colors: Tensor, turn: Tensor) -> Tensor:
-    """Add ``turn`` to the hue of HSV. ``sixths`` is the hue in sixths of the circle."""
+def _turn_hue(colors: Tensor, turn: Tensor) -> Tensor:
+    """Convert to HSV, add ``turn`` to the hue as a share of the circle, and convert back."""
     red, green, blue = colors.split(1, dim=1)
     value = colors.amax(1, keepdim=True)
     chroma = value - colors.amin(1, keepdim=True)
+    # The hue is counted in sixths of the circle, from the strongest channel.
     not_red = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sixths = torch.where(value == red, green - blue, not_red) / chroma.clamp_min(1e-6) + 6 * turn
     phases = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_fax._data import fields, rows
 from lightning_fax._util.checks import UsageError
-from lightning_fax.focus._base import BatchFocus, FocusContext, Normalized, with_copied_inputs
+from lightning_fax.focus._base import BatchFocus, FocusContext, Normalized, apply_to_copy
 from lightning_fax.focus._color import Grayscale
 from lightning_fax.focus._functions import as_batch_focus
 from lightning_fax.focus._hide import Hide
@@ -17,7 +17,9 @@ from lightning_fax.focus._photometric import Blur, FixedExposure
 
 # A config may give the classes that are named here, and their subclasses, by their short names.
 AnyFocus = BatchFocus | Grayscale | Hide | Blur | FixedExposure | Callable[..., Any]
-_ONE_CLASS = 16  # rows; a shuffled batch of fewer is often of one class
+
+# A smaller batch is often of one class even if the data is shuffled.
+_LARGE_BATCH = 16
 
 
 class Swapped(BatchFocus):
@@ -43,7 +45,8 @@ class Swapped(BatchFocus):
     def __init__(self, focus: AnyFocus) -> None:
         if as_batch_focus(focus).changes_targets:
             raise UsageError(
-                f"{type(focus).__name__} mixes samples and removes nothing, so there is nothing to swap."
+                f"{type(focus).__name__} mixes samples and removes nothing, so there is nothing "
+                "to swap."
             )
         self.focus = focus
 
@@ -53,21 +56,22 @@ class Swapped(BatchFocus):
             return as_batch_focus(self.focus)(batch, context)
         order = torch.randperm(size, generator=context.generator)
         donors = order.roll(1)[order.argsort()]  # one cycle, so that no sample is its own donor
-        return self._swap(batch, rows.take(batch, size, donors), context)
+        return self.swap_removed_part(batch, rows.take(batch, size, donors), context)
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
-        return as_batch_focus(self.focus)._swap(batch, donors, context)
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        return as_batch_focus(self.focus).swap_removed_part(batch, donors, context)
 
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
-        as_batch_focus(self.focus)._check_values(batch, context)
-        key, size = context.target_keys[0], rows.count(context.inputs(batch))
-        targets = fields.get(batch, key) if fields.has(batch, key) else None
-        if size == 1 or (
-            size >= _ONE_CLASS and isinstance(targets, Tensor) and (targets == targets[:1]).all()
-        ):
+    def check_values(self, batch: Any, context: FocusContext) -> None:
+        as_batch_focus(self.focus).check_values(batch, context)
+        size = rows.count(context.inputs(batch))
+        key = context.target_keys[0]
+        targets: Any = fields.get(batch, key) if fields.has(batch, key) else None
+        is_telling = size >= _LARGE_BATCH and isinstance(targets, Tensor)
+        if size == 1 or (is_telling and (targets == targets[:1]).all()):
             warnings.warn(
-                "Swapped takes its donors from the same batch, and the first batch has only one class. If the "
-                "training data is sorted, the shortcut stays: use `shuffle=True`, and batches of several samples.",
+                "Swapped takes its donors from the same batch, and the first batch has only one "
+                "class. If the training data is sorted, the shortcut stays: use `shuffle=True`, "
+                "and batches of several samples.",
                 stacklevel=2,
             )
 
@@ -97,9 +101,8 @@ class Compose(BatchFocus):
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         for part in self._parts():
-            batch = part(
-                with_copied_inputs(batch, context), context
-            )  # the last result may be an expanded view
+            # Each part gets a copy, since the one before may have returned an expanded view.
+            batch = apply_to_copy(part, batch, context)
         return batch
 
     def clean(self, batch: Any, context: FocusContext) -> Any:
@@ -107,15 +110,15 @@ class Compose(BatchFocus):
             batch = part.clean(batch, context)
         return batch
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
         for part in self._parts():
-            batch = part._swap(batch, donors, context)
+            batch = part.swap_removed_part(batch, donors, context)
         return batch
 
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
+    def check_values(self, batch: Any, context: FocusContext) -> None:
         for part in self._parts():
-            part._check_values(batch, context)
-            batch = part(with_copied_inputs(batch, context), context)
+            part.check_values(batch, context)
+            batch = apply_to_copy(part, batch, context)
 
     def _parts(self) -> list[BatchFocus]:
         return [as_batch_focus(focus) for focus in self.focuses]
@@ -128,9 +131,13 @@ def without_swapping(focus: Any) -> Any:
     return without_swapping(focus.focus) if isinstance(focus, Swapped) else focus
 
 
-def normalization_of(focus: Any) -> Normalized | None:
-    """Return the first part of ``focus`` that was told the inputs' normalisation."""
-    focus = without_swapping(focus)
+def denormalized(focus: Any, inputs: Any) -> Any:
+    """Return images in their original colours, if some part of ``focus`` was told their normalisation."""
+    part = _normalized_part(without_swapping(focus))
+    return part.denormalize(inputs) if part and isinstance(inputs, Tensor) else inputs
+
+
+def _normalized_part(focus: Any) -> Normalized | None:
     if isinstance(focus, Compose):
-        return next(filter(None, map(normalization_of, focus.focuses)), None)
+        return next(filter(None, map(_normalized_part, focus.focuses)), None)
     return focus if isinstance(focus, Normalized) and focus.mean is not None else None

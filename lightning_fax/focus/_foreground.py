@@ -31,35 +31,43 @@ class Foreground(BatchFocus):
     """
 
     def __init__(self, mask_key: int | str, fill: float | Sequence[float] = 0.0) -> None:
-        self.mask_key, self.fill = mask_key, fill
+        self.mask_key = mask_key
+        self.fill = fill
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
         inputs = context.inputs(batch)
-        keep = foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
-        return context.with_inputs(
-            batch, torch.where(keep, inputs, per_channel("fill", self.fill, inputs))
-        )
+        is_object = self._mask(batch, inputs)
+        fill = per_channel("fill", self.fill, inputs)
+        return context.with_inputs(batch, torch.where(is_object, inputs, fill))
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
-        """Put each foreground on the donor's background, in which its mean colour covers the donor's own object."""
-        inputs, other = context.inputs(batch), context.inputs(donors)
-        keep = foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
-        hole = foreground_of(fields.get(donors, self.mask_key), other)
-        cover = per_channel("fill", self.fill, inputs)
-        if inputs.ndim > 2:
-            area = (~hole).flatten(2).sum(2)
-            mean = other.masked_fill(hole, 0).flatten(2).sum(2, dtype=torch.float32) / area
-            shape = (len(other), -1, *[1] * (other.ndim - 2))
-            cover = torch.where(area.view(shape) > 0, mean.view(shape).to(other.dtype), cover)
-        background = rows.fitted(torch.where(hole, cover, other), inputs.shape[1:])
-        return context.with_inputs(batch, torch.where(keep, inputs, background))
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        inputs = context.inputs(batch)
+        is_object = self._mask(batch, inputs)
+        background = self._background(donors, context.inputs(donors))
+        background = rows.fitted(background, inputs.shape[1:])
+        return context.with_inputs(batch, torch.where(is_object, inputs, background))
+
+    def _mask(self, batch: Any, inputs: Any) -> Tensor:
+        return foreground_of(fields.get(batch, self.mask_key, "mask_key"), inputs)
+
+    def _background(self, batch: Any, images: Tensor) -> Tensor:
+        """Return the images with each object covered by the mean colour of its background."""
+        is_object = self._mask(batch, images)
+        cover = per_channel("fill", self.fill, images)
+        if images.ndim > 2:
+            pixels = tuple(range(2, images.ndim))
+            area = (~is_object).sum(pixels, keepdim=True)
+            total = images.masked_fill(is_object, 0).sum(pixels, keepdim=True, dtype=torch.float32)
+            cover = torch.where(area > 0, (total / area).to(images.dtype), cover)
+        return torch.where(is_object, cover, images)
 
 
 def foreground_of(mask: Any, inputs: Any) -> Tensor:
     """Return ``mask`` as booleans that broadcast over ``inputs``."""
     if isinstance(mask, Tensor) and isinstance(inputs, Tensor) and inputs.ndim > 1:
+        lacks_channels = 1 < mask.ndim == inputs.ndim - 1
+        shaped = mask.unsqueeze(1) if lacks_channels else mask
         one_channel = (len(inputs), 1, *inputs.shape[2:])
-        shaped = mask.unsqueeze(1) if 1 < mask.ndim == inputs.ndim - 1 else mask
         if shaped.shape == inputs.shape or (inputs.ndim > 2 and shaped.shape == one_channel):
             return shaped != 0
     raise UsageError(

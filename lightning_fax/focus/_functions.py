@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from lightning_fax.focus._base import (
     BatchFocus,
     FocusContext,
     Normalized,
+    apply_to_copy,
     describe,
-    with_copied_inputs,
 )
 
-_COPIES, _TRIES = 8, 4
+# To tell that a function draws once for a whole batch takes this many samples and calls.
+_FEWEST_COPIES = 8
+_TRIES = 4
 
 
 class PerSample(Normalized, BatchFocus):
@@ -51,8 +54,8 @@ class PerSample(Normalized, BatchFocus):
         super().__init__(mean=mean, std=std)
         if isinstance(transform, type | BatchFocus | Normalized) or not callable(transform):
             raise UsageError(
-                f"`transform` must be a function of one sample, such as `v2.RandomRotation(30)`, but is {transform!r}. "
-                "The built-in focuses already treat each sample by itself."
+                "`transform` must be a function of one sample, such as `v2.RandomRotation(30)`, "
+                f"but is {transform!r}. The built-in focuses already treat each sample by itself."
             )
         self.transform = transform
 
@@ -60,106 +63,116 @@ class PerSample(Normalized, BatchFocus):
         inputs = context.inputs(batch)
         if not isinstance(inputs, Tensor):
             raise UsageError(
-                f"PerSample needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`."
+                f"PerSample needs a tensor of inputs, but got {describe(inputs)}. Check "
+                "`input_key`."
             )
         with _drawing_from(context.generator):
-            results = [self.transform(sample) for sample in self._undone(inputs)]
+            results = [self.transform(sample) for sample in self.denormalize(inputs)]
         for result in results:
             if not isinstance(result, Tensor) or result.shape != inputs.shape[1:]:
                 raise UsageError(
-                    f"The transform turned a sample of {describe(inputs[0])} into {describe(result)}. "
-                    "It must keep the shape."
+                    f"The transform turned a sample of {describe(inputs[0])} into "
+                    f"{describe(result)}. It must keep the shape."
                 )
-        return context.with_inputs(batch, self._redone(torch.stack(results), inputs))
+        return context.with_inputs(batch, self._normalize(torch.stack(results), inputs))
 
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
-        after = context.inputs(self(with_copied_inputs(batch, context), context))
-        _warn_of_clamping(self._undone(context.inputs(batch)), self._undone(after))
+    def check_values(self, batch: Any, context: FocusContext) -> None:
+        focused = _focused_inputs(self, batch, context)
+        _warn_of_clamping(self.denormalize(context.inputs(batch)), self.denormalize(focused))
 
 
-class _Function(BatchFocus):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+def as_batch_focus(focus: Any) -> BatchFocus:
+    """Return a ``BatchFocus`` for anything that a user may give as a focus."""
+    if isinstance(focus, type) or not callable(focus):
+        raise UsageError(
+            "`focus` must be a function or an instance, such as `focus.Grayscale()`, but is "
+            f"{focus!r}."
+        )
+    if isinstance(focus, BatchFocus):
+        return focus
+    if isinstance(focus, Normalized):
+        return _BuiltIn(focus)
+    return _Transform(focus) if _is_torchvision(focus) else _Function(focus)
+
+
+@dataclass
+class _BuiltIn(BatchFocus):
+    """One of our own functions of the inputs. It draws nothing, and has its own way to swap."""
+
+    function: Any
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
-        if isinstance(self.function, Normalized):  # our own, which draw nothing
-            return context.with_inputs(batch, self.function(context.inputs(batch)))
+        return context.with_inputs(batch, self.function(context.inputs(batch)))
+
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        return self.function.swap_removed_part(batch, donors, context)
+
+
+@dataclass
+class _Function(BatchFocus):
+    """A user's function of a batch of inputs."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, batch: Any, context: FocusContext) -> Any:
         with _drawing_from(context.generator):
             return context.with_inputs(batch, self.function(context.inputs(batch)))
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
-        return getattr(self.function, "_swap", super()._swap)(batch, donors, context)
-
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
+    def check_values(self, batch: Any, context: FocusContext) -> None:
         inputs = context.inputs(batch)
-        if not isinstance(inputs, Tensor) or isinstance(self.function, Normalized):
+        if not isinstance(inputs, Tensor):
             return
-        _warn_of_clamping(
-            inputs, context.inputs(self(with_copied_inputs(batch, context), context))
-        )
-        copies = context.with_inputs(batch, inputs[:1].expand_as(inputs))
-        try:
-            tries = [
-                context.inputs(self(with_copied_inputs(copies, context), context))
-                for _ in range(_TRIES)
-            ]
-        except (
-            Exception
-        ):  # a function of the whole batch, such as whitening, may need different rows
-            return
-        if len(inputs) < _COPIES or any(
-            getattr(result, "shape", None) != inputs.shape for result in tries
-        ):
-            return
-        results = torch.stack(tries).nan_to_num()
-        if (results == results[:, :1]).all() and (results != results[:1]).any():
+        _warn_of_clamping(inputs, _focused_inputs(self, batch, context))
+        if len(inputs) >= _FEWEST_COPIES and self._draws_once_a_batch(batch, context):
             warnings.warn(
-                "The focus draws once for the whole batch, so its samples all change alike. Wrap the transform in "
-                "`focus.PerSample` to draw for each sample.",
+                "The focus draws once for the whole batch, so its samples all change alike. Wrap "
+                "the transform in `focus.PerSample` to draw for each sample.",
                 stacklevel=2,
             )
 
+    def _draws_once_a_batch(self, batch: Any, context: FocusContext) -> bool:
+        """Return whether copies of one sample come out equal within each call, but differ between calls."""
+        inputs = context.inputs(batch)
+        copies = context.with_inputs(batch, inputs[:1].expand_as(inputs))
+        try:
+            tries = [_focused_inputs(self, copies, context) for _ in range(_TRIES)]
+            results = torch.stack(tries).nan_to_num()
+        except Exception:
+            # A function of the whole batch, such as whitening, may need rows that differ.
+            return False
+        if results.shape[1:] != inputs.shape:
+            return False
+        return bool((results == results[:, :1]).all() and (results != results[:1]).any())
+
 
 class _Transform(_Function):
-    """A torchvision transform draws once a call. If it draws at all, each sample gets a call of its own."""
+    """A torchvision transform, which draws once a call. If it draws at all, each sample gets a call of its own."""
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
-        inputs, before = context.inputs(batch), context.generator.get_state()
+        inputs = context.inputs(batch)
         if isinstance(inputs, Tensor) and inputs.ndim > 3:
+            before = context.generator.get_state()
             super().__call__(context.with_inputs(batch, inputs[:1].clone()), context)
             if not torch.equal(before, context.generator.get_state()):
                 return PerSample(self.function)(batch, context)
         return super().__call__(batch, context)
 
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
-        _warn_of_clamping(
-            context.inputs(batch),
-            context.inputs(self(with_copied_inputs(batch, context), context)),
-        )
-
-
-def as_batch_focus(focus: Any) -> BatchFocus:
-    if isinstance(focus, type) or not callable(focus):
-        raise UsageError(
-            f"`focus` must be a function or an instance, such as `focus.Grayscale()`, but is {focus!r}."
-        )
-    if isinstance(focus, BatchFocus):
-        return focus
-    return _Transform(focus) if _is_torchvision(focus) else _Function(focus)
+    def check_values(self, batch: Any, context: FocusContext) -> None:
+        _warn_of_clamping(context.inputs(batch), _focused_inputs(self, batch, context))
 
 
 def _is_torchvision(transform: Any) -> bool:
-    """Whether all its steps are torchvision's own. One of the user's may need the batch dimension."""
-    steps = (
-        list(transform)
-        if type(transform) is nn.Sequential
-        else getattr(transform, "transforms", None)
-    )
+    """Return whether all steps of a transform are torchvision's own. A user's step may need the batch dimension."""
     kind = type(transform)
-    ours = kind is nn.Sequential or (
-        kind.__module__.startswith("torchvision.transforms") and kind.__name__ != "Lambda"
-    )
-    return ours and all(map(_is_torchvision, steps or ()))
+    if kind is nn.Sequential:
+        return all(map(_is_torchvision, transform))
+    if not kind.__module__.startswith("torchvision.transforms") or kind.__name__ == "Lambda":
+        return False
+    return all(map(_is_torchvision, getattr(transform, "transforms", ())))
+
+
+def _focused_inputs(focus: BatchFocus, batch: Any, context: FocusContext) -> Any:
+    return context.inputs(apply_to_copy(focus, batch, context))
 
 
 @contextmanager
@@ -175,19 +188,18 @@ def _drawing_from(generator: torch.Generator) -> Iterator[None]:
 
 
 def _warn_of_clamping(before: Any, after: Any) -> None:
-    if (
-        not isinstance(before, Tensor)
-        or before.ndim != 4
-        or getattr(after, "shape", None) != before.shape
-    ):
+    """Warn if a focus has cut normalised images down to [0, 1], as torchvision's colour transforms do."""
+    are_images = isinstance(before, Tensor) and before.ndim == 4
+    if not are_images or getattr(after, "shape", None) != before.shape:
         return
-    (low, high), (new_low, new_high) = (
-        images.flatten(1).float().aminmax(dim=1) for images in (before, after)
-    )
-    strayed = (low < -ROUNDING) | (high > 1 + ROUNDING)
-    if (strayed & (new_low > -1e-4) & (new_high < 1 + 1e-4) & (new_high > new_low)).any():
+    low, high = before.flatten(1).float().aminmax(dim=1)
+    new_low, new_high = after.flatten(1).float().aminmax(dim=1)
+    was_outside = (low < -ROUNDING) | (high > 1 + ROUNDING)
+    is_inside = (new_low > -1e-4) & (new_high < 1 + 1e-4)
+    if (was_outside & is_inside & (new_high > new_low)).any():
         warnings.warn(
-            f"The focus clamps to [0, 1] images that run from {low.min():.3g} to {high.max():.3g}. If they are "
-            "normalised, give `mean` and `std` to `focus.PerSample(transform, ...)` or to `focus.ColorJitter`.",
+            f"The focus clamps to [0, 1] images that run from {low.min():.3g} to "
+            f"{high.max():.3g}. If they are normalised, give `mean` and `std` to "
+            "`focus.PerSample(transform, ...)` or to `focus.ColorJitter`.",
             stacklevel=2,
         )

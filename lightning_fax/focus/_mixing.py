@@ -6,74 +6,75 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_fax._data import fields
 from lightning_fax._util.checks import UsageError, count
-from lightning_fax.focus._base import BatchFocus, FocusContext, describe
+from lightning_fax.focus._base import BatchFocus, FocusContext, beside, describe
 
 
 class _PairedRows(BatchFocus):
+    """The base class of the focuses that combine each sample, and its targets, with another of the batch."""
+
     changes_targets = True
 
     def __init__(self, num_classes: int) -> None:
         self.num_classes = count("num_classes", num_classes, low=2)
 
-    @abstractmethod
-    def _combine(
-        self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator
-    ) -> tuple[Tensor, float]:
-        """Return the combined inputs, and the share that ``inputs`` really has in them."""
-
     def __call__(self, batch: Any, context: FocusContext) -> Any:
-        inputs, rng = context.inputs(batch), context.generator
-        share = (1 - context.alpha) * float(torch.rand((), generator=rng)) + context.alpha
-        order = torch.randperm(len(inputs), generator=rng).to(
-            inputs.device, non_blocking=inputs.is_cuda
-        )
-        combined, share = self._combine(inputs, inputs[order], share, rng)
-        targets = {
-            key: soft[order].lerp(soft, share)
-            for key, soft in self._soft_targets(batch, context).items()
-        }
-        return fields.replace(batch, {context.input_key: combined, **targets})
+        inputs = context.inputs(batch)
+        generator = context.generator
+        share = (1 - context.alpha) * float(torch.rand((), generator=generator)) + context.alpha
+        partners = beside(inputs, torch.randperm(len(inputs), generator=generator))
+        combined, share = self._combine(inputs, inputs[partners], share, generator)
+        changes = {context.input_key: combined}
+        for key, targets in self._soft_targets(batch, context).items():
+            changes[key] = targets[partners].lerp(targets, share)
+        return fields.replace(batch, changes)
 
     def clean(self, batch: Any, context: FocusContext) -> Any:
         return fields.replace(batch, self._soft_targets(batch, context))
 
-    def _soft_targets(self, batch: Any, context: FocusContext) -> dict[fields.Key, Tensor]:
+    def check_values(self, batch: Any, context: FocusContext) -> None:
+        name = type(self).__name__
         inputs = context.inputs(batch)
-        dtype = torch.promote_types(inputs.dtype, torch.float32)
-        targets = {key: fields.get(batch, key, "target_key") for key in context.target_keys}
-        return {
-            key: (
-                target
-                if target.ndim == 2
-                else torch.nn.functional.one_hot(target.long(), self.num_classes)
-            ).to(dtype)
-            for key, target in targets.items()
-        }
-
-    def _check_values(self, batch: Any, context: FocusContext) -> None:
-        name, inputs = type(self).__name__, context.inputs(batch)
         if not isinstance(inputs, Tensor):
             raise UsageError(
                 f"{name} needs a tensor of inputs, but got {describe(inputs)}. Check `input_key`."
             )
         for key in context.target_keys:
-            target = fields.get(batch, key, "target_key")
-            if not self._fits(target):
+            targets = fields.get(batch, key, "target_key")
+            if not self._can_mix(targets):
                 raise UsageError(
-                    f"{name} needs class indices from 0 to {self.num_classes - 1}, or probabilities of shape "
-                    f"(N, {self.num_classes}), but field {key!r} ({describe(target)}) holds something else. "
-                    "Check `num_classes` and `target_key`."
+                    f"{name} needs class indices from 0 to {self.num_classes - 1}, or "
+                    f"probabilities of shape (N, {self.num_classes}), but field {key!r} "
+                    f"({describe(targets)}) holds something else. Check `num_classes` and "
+                    "`target_key`."
                 )
 
-    def _fits(self, target: Any) -> bool:
-        if not isinstance(target, Tensor):
+    @abstractmethod
+    def _combine(
+        self, inputs: Tensor, others: Tensor, share: float, generator: torch.Generator
+    ) -> tuple[Tensor, float]:
+        """Return the combined inputs, and the share that ``inputs`` really has in them."""
+
+    def _soft_targets(self, batch: Any, context: FocusContext) -> dict[fields.Key, Tensor]:
+        """Return each field of targets as class probabilities."""
+        dtype = torch.promote_types(context.inputs(batch).dtype, torch.float32)
+        soft = {}
+        for key in context.target_keys:
+            targets = fields.get(batch, key, "target_key")
+            if targets.ndim != 2:
+                targets = F.one_hot(targets.long(), self.num_classes)
+            soft[key] = targets.to(dtype)
+        return soft
+
+    def _can_mix(self, targets: Any) -> bool:
+        if not isinstance(targets, Tensor):
             return False
-        if target.ndim == 1 and not target.is_floating_point():
-            return bool(((target >= 0) & (target < self.num_classes)).all())
-        return target.shape[1:] == (self.num_classes,)
+        if targets.ndim == 1 and not targets.is_floating_point():
+            return bool(((targets >= 0) & (targets < self.num_classes)).all())
+        return targets.shape[1:] == (self.num_classes,)
 
 
 class MixUp(_PairedRows):
@@ -96,7 +97,7 @@ class MixUp(_PairedRows):
     """
 
     def _combine(
-        self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator
+        self, inputs: Tensor, others: Tensor, share: float, generator: torch.Generator
     ) -> tuple[Tensor, float]:
         if not inputs.is_floating_point():
             raise UsageError(
@@ -124,18 +125,24 @@ class CutMix(_PairedRows):
     """
 
     def _combine(
-        self, inputs: Tensor, others: Tensor, share: float, rng: torch.Generator
+        self, inputs: Tensor, others: Tensor, share: float, generator: torch.Generator
     ) -> tuple[Tensor, float]:
         if inputs.ndim < 4:
             raise UsageError(
-                f"CutMix needs images of shape (N, C, H, W), but the inputs have {describe(inputs)}."
+                "CutMix needs images of shape (N, C, H, W), but the inputs have "
+                f"{describe(inputs)}."
             )
-        rows, columns = (_span(size, math.sqrt(1 - share), rng) for size in inputs.shape[-2:])
-        combined, box = inputs.clone(), others[..., rows, columns]
+        side = math.sqrt(1 - share)
+        rows = _random_span(inputs.shape[-2], side, generator)
+        columns = _random_span(inputs.shape[-1], side, generator)
+        box = others[..., rows, columns]
+        combined = inputs.clone()
         combined[..., rows, columns] = box
         return combined, 1 - box.numel() / inputs.numel()
 
 
-def _span(size: int, share: float, rng: torch.Generator) -> slice:
-    center, half = int(torch.randint(size, (), generator=rng)), int(size * share) // 2
-    return slice(max(center - half, 0), min(center + half, size))
+def _random_span(size: int, share: float, generator: torch.Generator) -> slice:
+    """Return a span around a random centre that covers ``share`` of a side, or less where it meets an edge."""
+    center = int(torch.randint(size, (), generator=generator))
+    half = int(size * share) // 2
+    return slice(max(center - half, 0), center + half)

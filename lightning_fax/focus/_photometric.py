@@ -13,32 +13,29 @@ from lightning_fax.focus._base import FocusContext, Normalized, describe
 
 
 class _Photometric(Normalized):
-    """These focuses are linear, so they work alike on normalised and on plain images."""
+    """The base class of the linear focuses, which work alike on normalised and on plain images."""
 
-    def _as_float(self, images: Any) -> Tensor:
-        if not isinstance(images, Tensor) or images.ndim < 3:
-            raise UsageError(
-                f"{type(self).__name__} needs images whose last two dimensions are height and width, but the inputs "
-                f"have {describe(images)}. Check `input_key`."
-            )
-        return images.to(torch.promote_types(images.dtype, torch.float32))
-
-    def _as_inputs(self, values: Tensor, like: Tensor) -> Tensor:
-        if not like.is_floating_point():
-            values = values.round().clamp(torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max)
-        return values.to(like.dtype)
+    def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
+        inputs = context.inputs(batch)
+        own = self._as_float(inputs)
+        other = self._as_float(context.inputs(donors))
+        # The units are unknown, so stay within the values that occur.
+        low = torch.minimum(own.min(), other.min())
+        high = torch.maximum(own.max(), other.max())
+        swapped = self._combined(own, other).clamp(low, high)
+        return context.with_inputs(batch, _with_dtype(swapped, inputs.dtype))
 
     def _combined(self, own: Tensor, other: Tensor) -> Tensor:
         """Return the images ``own`` with what this focus removes from the images ``other``."""
         raise NotImplementedError
 
-    def _swap(self, batch: Any, donors: Any, context: FocusContext) -> Any:
-        inputs = context.inputs(batch)
-        own, other = self._as_float(inputs), self._as_float(context.inputs(donors))
-        low, high = torch.minimum(own.min(), other.min()), torch.maximum(own.max(), other.max())
-        return context.with_inputs(
-            batch, self._as_inputs(self._combined(own, other).clamp(low, high), inputs)
-        )
+    def _as_float(self, images: Any) -> Tensor:
+        if not isinstance(images, Tensor) or images.ndim < 3:
+            raise UsageError(
+                f"{type(self).__name__} needs images whose last two dimensions are height and "
+                f"width, but the inputs have {describe(images)}. Check `input_key`."
+            )
+        return images.to(torch.promote_types(images.dtype, torch.float32))
 
 
 class Blur(_Photometric):
@@ -66,13 +63,14 @@ class Blur(_Photometric):
         images = self._as_float(inputs)
         radius = min(math.ceil(3 * self.sigma), min(images.shape[-2:]) - 1)
         steps = torch.arange(-radius, radius + 1, dtype=images.dtype, device=images.device)
-        planes = F.pad(
-            images.flatten(1, -3) if images.ndim > 3 else images[:, None], [radius] * 4, "reflect"
-        )
-        kernel = (-0.5 * (steps / self.sigma) ** 2).softmax(0).expand(planes.shape[1], 1, 1, -1)
-        for weights in (kernel, kernel.mT):
-            planes = F.conv2d(planes, weights, groups=planes.shape[1])
-        return self._as_inputs(planes.reshape(inputs.shape), inputs)
+        planes = images.reshape(len(images), -1, *images.shape[-2:])
+        planes = F.pad(planes, [radius] * 4, "reflect")
+        channels = planes.shape[1]
+        # A Gaussian is separable: blur along the rows, and then along the columns.
+        kernel = (-0.5 * (steps / self.sigma) ** 2).softmax(0).expand(channels, 1, 1, -1)
+        planes = F.conv2d(planes, kernel, groups=channels)
+        planes = F.conv2d(planes, kernel.mT, groups=channels)
+        return _with_dtype(planes.reshape(inputs.shape), inputs.dtype)
 
     def _combined(self, own: Tensor, other: Tensor) -> Tensor:
         return self(own) + rows.fitted(other - self(other), own.shape[1:])
@@ -101,27 +99,30 @@ class FixedExposure(_Photometric):
         self, *, brightness: float = 0.5, contrast: float = 0.2, per_channel: bool = False
     ) -> None:
         super().__init__()
-        self.brightness, self.contrast = (
-            number("brightness", brightness),
-            positive("contrast", contrast),
-        )
+        self.brightness = number("brightness", brightness)
+        self.contrast = positive("contrast", contrast)
         self.per_channel = per_channel
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self._as_inputs(
-            self._exposed(self._as_float(inputs), self.contrast, self.brightness), inputs
-        )
+        standardized = self._standardized(self._as_float(inputs))
+        return _with_dtype(standardized * self.contrast + self.brightness, inputs.dtype)
 
     def _combined(self, own: Tensor, other: Tensor) -> Tensor:
-        return self._exposed(own, *self._exposure(other))
+        contrast, brightness = self._exposure(other)
+        return self._standardized(own) * contrast + brightness
+
+    def _standardized(self, images: Tensor) -> Tensor:
+        contrast, brightness = self._exposure(images)
+        return (images - brightness) / contrast.clamp_min(1e-6)
 
     def _exposure(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return each image's contrast and brightness."""
         first = 2 if self.per_channel and images.ndim > 3 else 1
         return torch.std_mean(images, tuple(range(first, images.ndim)), correction=0, keepdim=True)
 
-    def _exposed(
-        self, images: Tensor, contrast: Tensor | float, brightness: Tensor | float
-    ) -> Tensor:
-        own_contrast, own_brightness = self._exposure(images)
-        return (images - own_brightness) / own_contrast.clamp_min(1e-6) * contrast + brightness
+
+def _with_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        values = values.round().clamp(limits.min, limits.max)
+    return values.to(dtype)

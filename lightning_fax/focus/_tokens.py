@@ -17,48 +17,71 @@ def is_not_padding(ids: Tensor, pad_id: int, *holders: Any) -> Tensor:
     for holder in holders:
         if fields.has(holder, MASK):
             return fields.get(holder, MASK) != 0
+    # Only the run of `pad_id` at the end is padding.
     return (ids != pad_id).flip(-1).cumsum(-1).flip(-1) > 0
 
 
+def with_mask(holder: Any, is_text: Tensor) -> Any:
+    """Return a batch, or its inputs, with another attention mask."""
+    return fields.replace(holder, {MASK: is_text.to(fields.get(holder, MASK).dtype)})
+
+
 def is_among(values: Tensor, listed: Collection[int]) -> Tensor:
-    """Like ``torch.isin``, which waits for the device once the list is long."""
+    """Return what ``torch.isin`` does, which would wait for the device once the list is long."""
     ordered = beside(values, sorted(listed))
-    return (
-        ordered[
-            torch.searchsorted(ordered, values.long().contiguous()).clamp_max(len(ordered) - 1)
-        ]
-        == values
-    )
+    places = torch.searchsorted(ordered, values.long().contiguous())
+    return ordered[places.clamp_max(len(ordered) - 1)] == values
 
 
 def spliced(
-    own: Tensor, mine: Tensor, real: Tensor, other: Tensor, theirs: Tensor, pad: int
+    ids: Tensor,
+    is_text: Tensor,
+    is_removed: Tensor,
+    donor_ids: Tensor,
+    is_given: Tensor,
+    pad_id: int,
 ) -> tuple[Tensor, Tensor]:
-    """Return the ids ``own`` with the donor's hidden tokens in place of their own, and which of them are no padding.
+    """Return each text with its donor's given tokens in place of its removed ones, and the new mask of its tokens.
 
-    With equally many, each takes its counterpart's place. Otherwise the text's own go, and the donor's come in where
-    the donor has its first, but before the text's last token, which may mark its end. A text that grows too long
-    loses the tokens before that one. Nothing is left to show how many the text had.
+    With equally many, each token takes its counterpart's place. Otherwise the removed tokens are cut out and the given
+    ones are inserted, so that nothing shows how many the text had.
     """
-    width, places = own.shape[-1], torch.arange(own.shape[-1], device=own.device)
-    kept, given = real & ~mine, theirs.sum(-1, keepdim=True)
-    in_order = other.gather(-1, (~theirs).byte().argsort(dim=-1, stable=True))
-    replaced = torch.where(
-        mine, in_order.gather(-1, (mine.cumsum(-1) - 1).clamp(0, other.shape[-1] - 1)), own
+    given_first = donor_ids.gather(-1, (~is_given).byte().argsort(dim=-1, stable=True))
+    counterparts = (is_removed.cumsum(-1) - 1).clamp(0, donor_ids.shape[-1] - 1)
+    replaced = torch.where(is_removed, given_first.gather(-1, counterparts), ids)
+
+    joined, length = _inserted(ids, is_text & ~is_removed, donor_ids, is_given)
+    width = ids.shape[-1]
+    pads_on_left = (~is_text[..., 0]).any()
+    places = torch.arange(width, device=ids.device) - (width - length) * pads_on_left
+    is_filled = (places >= 0) & (places < length)
+    padded = joined.gather(-1, places.clamp_min(0)).masked_fill(~is_filled, pad_id)
+
+    equally_many = is_removed.sum(-1, keepdim=True) == is_given.sum(-1, keepdim=True)
+    return (
+        torch.where(equally_many, replaced, padded),
+        torch.where(equally_many, is_text, is_filled),
     )
 
-    rank, length = kept.cumsum(-1) - 1, kept.sum(-1, keepdim=True)
-    kept &= (rank < width - given - 1) | (rank == length - 1)
-    entry = torch.minimum(theirs.byte().argmax(-1, keepdim=True), length - 1)
-    last = 2 * width + 2
-    order = torch.cat(
-        [torch.where(kept, 2 * rank + 1, last), torch.where(theirs, 2 * entry, last)], -1
-    )
-    joined = torch.cat([own, other], -1).gather(-1, order.argsort(dim=-1, stable=True))
-    total = (kept.sum(-1, keepdim=True) + given).clamp_max(width)
-    places = places - (width - total) * (~real[..., 0]).any()  # a tokeniser may pad on the left
-    filled = (places >= 0) & (places < total)
-    joined = joined.gather(-1, places.clamp_min(0)).masked_fill(~filled, pad)
 
-    equal = mine.sum(-1, keepdim=True) == given
-    return torch.where(equal, replaced, joined), torch.where(equal, real, filled)
+def _inserted(
+    ids: Tensor, is_kept: Tensor, donor_ids: Tensor, is_given: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return rows that start with the kept and the given tokens, and how many those are.
+
+    The given tokens go where the donor has its first, but before the text's last token, which may mark its end. A text
+    that grows too long loses the tokens before that one.
+    """
+    width = ids.shape[-1]
+    num_given = is_given.sum(-1, keepdim=True)
+    rank = is_kept.cumsum(-1) - 1
+    last_rank = rank[..., -1:]
+    is_kept = is_kept & ((rank < width - num_given - 1) | (rank == last_rank))
+    entry = torch.minimum(is_given.byte().argmax(-1, keepdim=True), last_rank)
+
+    # Kept tokens get odd sort keys, and the given ones an even key between two of those.
+    unused = 2 * width + 2
+    keys = [torch.where(is_kept, 2 * rank + 1, unused), torch.where(is_given, 2 * entry, unused)]
+    order = torch.cat(keys, -1).argsort(dim=-1, stable=True)
+    length = (is_kept.sum(-1, keepdim=True) + num_given).clamp_max(width)
+    return torch.cat([ids, donor_ids], -1).gather(-1, order), length

@@ -50,41 +50,42 @@ class Words(Hide):
         if not self.words:
             raise UsageError("`words` is empty. Give at least one word.")
         spellings: set[tuple[int, ...]] = set()
+        self._edges = None
         for word in self.words:
-            spellings |= (
-                vocabulary.spellings(word)
-                if isinstance(word, str)
-                else {whole_numbers("words", word)}
-            )
+            if isinstance(word, str):
+                spellings |= vocabulary.spellings(word)
+                self._edges = vocabulary.all_edges
+            else:
+                spellings.add(whole_numbers("words", word))
+        # One table for each number of tokens, with a spelling in each row.
         self._by_length = [
             torch.tensor([ids for ids in sorted(spellings) if len(ids) == length])
-            for length in {*map(len, spellings)}
+            for length in set(map(len, spellings))
         ]
-        self._edges = (
-            vocabulary.all_edges if any(isinstance(word, str) for word in self.words) else None
-        )
-        pad_id = vocabulary.pad_id or 0 if pad_id is None else pad_id
-        super().__init__(
-            token_ids=sorted({*sum(spellings, ())}), fill=fill, key=key, pad_id=pad_id
-        )
+        if pad_id is None:
+            pad_id = vocabulary.pad_id or 0
+        token_ids = sorted(set().union(*spellings))
+        super().__init__(token_ids=token_ids, fill=fill, key=key, pad_id=pad_id)
 
     def _is_hidden(self, ids: Tensor, is_text: Tensor) -> Tensor:
-        hidden, width = torch.zeros_like(is_text), ids.shape[-1]
-        inside_word = hidden[..., 1:].clone()  # for each gap between two tokens
-        if self._edges is not None:
-            joins, ends_in_letter = beside(ids, self._edges, torch.bool)[
-                :, ids.clamp(0, self._edges.shape[1] - 1)
-            ]
-            inside_word = ends_in_letter[..., :-1] & joins[..., 1:]
-        is_break = F.pad(~inside_word, (1, 1), value=True)
+        is_hidden = torch.zeros_like(is_text)
+        is_break = self._word_breaks(ids)
         for spellings in self._by_length:
-            if (length := spellings.shape[1]) <= width:
-                starts = (
-                    (ids.unfold(-1, length, 1)[..., None, :] == beside(ids, spellings))
-                    .all(-1)
-                    .any(-1)
-                )
-                starts &= is_break[..., :-length] & is_break[..., length:]
-                for offset in range(length):
-                    hidden[..., offset : offset + starts.shape[-1]] |= starts
-        return hidden
+            length = spellings.shape[1]
+            if length > ids.shape[-1]:
+                continue
+            windows = ids.unfold(-1, length, 1)[..., None, :]
+            starts = (windows == beside(ids, spellings)).all(-1).any(-1)
+            starts &= is_break[..., :-length] & is_break[..., length:]
+            for offset in range(length):
+                is_hidden[..., offset : offset + starts.shape[-1]] |= starts
+        return is_hidden
+
+    def _word_breaks(self, ids: Tensor) -> Tensor:
+        """Return whether a word can begin or end before each token, and after the last."""
+        inside_word = torch.zeros_like(ids[..., 1:], dtype=torch.bool)
+        if self._edges is not None:
+            known_ids = ids.clamp(0, self._edges.shape[1] - 1)
+            starts_with_letter, ends_in_letter = beside(ids, self._edges)[:, known_ids]
+            inside_word = ends_in_letter[..., :-1] & starts_with_letter[..., 1:]
+        return F.pad(~inside_word, (1, 1), value=True)

@@ -1,4 +1,4 @@
-"""The kinds of finding that an audit lists. They hold plain values only, so that they can be stored as JSON."""
+"""The kinds of finding that an audit lists. They hold only plain values, so that JSON can store them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -51,7 +51,8 @@ class Part:
         """The focus for ``FaXDataModule`` that swaps this part between training samples, so that it says nothing."""
         if self.config is None:
             raise UsageError(
-                f"The part {self.name!r} was one of your own, and a stored audit does not hold its focus."
+                f"The part {self.name!r} was one of your own, and a stored audit does not hold "
+                "its focus."
             )
         return focuses.Swapped(built_focus(self.config["init_args"]["focus"]))
 
@@ -91,7 +92,7 @@ class SuspectLabel:
         given: The index of the class that it is labelled as.
         suggested: The index of the class that it most likely has.
         given_probability: The probability of the given label, by a classifier that was not fitted to this sample.
-        suggested_probability: That of the suggested label.
+        suggested_probability: The probability of the suggested label, by the same classifier.
         file: The sample's file, where the data set lists its files.
         example: The sample itself, for the first few.
     """
@@ -136,7 +137,8 @@ class Copy:
 def focus_config(kind: str, **arguments: Any) -> dict[str, Any]:
     """Return a focus as a config gives it. Arguments that are None are left to their defaults."""
     given = {name: value for name, value in arguments.items() if value is not None}
-    return {"class_path": f"{focuses.__name__}.{kind}", **({"init_args": given} if given else {})}
+    config = {"class_path": f"{focuses.__name__}.{kind}"}
+    return {**config, "init_args": given} if given else config
 
 
 def built_focus(config: Mapping[str, Any]) -> Any:
@@ -144,6 +146,7 @@ def built_focus(config: Mapping[str, Any]) -> Any:
     module, _, kind = config["class_path"].rpartition(".")
     if module != focuses.__name__ or kind not in _FOUND_FOCUSES:
         raise UsageError(
-            f"The stored audit names {config['class_path']!r}, which is not a focus that an audit finds."
+            f"The stored audit names {config['class_path']!r}, which is not a focus that an "
+            "audit finds."
         )
     return getattr(focuses, kind)(**config.get("init_args", {}))

@@ -1,10 +1,11 @@
 """What an audit needs to know about one kind of input. Images, tables and texts each fill this in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,11 +21,12 @@ class Candidate:
 
     Attributes:
         name: What the part is.
-        config: The focus that hides it, as a config gives it.
+        config: The focus that hides it, as a config gives it. None for a part of the user's own.
         usual_pull: The most that a part of this size and kind pulls when it is no shortcut.
         preference: Multiplies the pull where suspects are ranked. It is higher for narrower parts.
         donors: Marks the rows of the pool that have the part, all of one class. None means that every row has it.
         marked: The words to highlight in its examples.
+        own_focus: The focus that hides a part of the user's own.
     """
 
     name: str
@@ -33,15 +35,27 @@ class Candidate:
     preference: float = 1.0
     donors: Tensor | None = None
     marked: tuple[str, ...] = ()
+    own_focus: Any = None
 
     @cached_property
     def focus(self) -> Any:
-        assert self.config is not None, "a user's own part is given its focus"
-        return built_focus(self.config)
+        return built_focus(self.config) if self.config else self.own_focus
+
+    def argument(self, name: str) -> Any:
+        """Return an argument of the part's focus, or None if its config has no such one."""
+        return self.config and self.config.get("init_args", {}).get(name)
 
 
-class Attribute(NamedTuple):
-    """Something that some validation samples have in common, and by which a slice can be named."""
+@dataclass(frozen=True)
+class Attribute:
+    """Something that some validation samples have in common, and by which a slice can be named.
+
+    Attributes:
+        name: What they have in common.
+        members: A mask of those samples.
+        marked: The word or the column that it is about, which examples highlight.
+        is_group: Whether it is one of the data's groups.
+    """
 
     name: str
     members: Tensor
@@ -52,39 +66,47 @@ class Attribute(NamedTuple):
 class Inputs:
     """One field of the model's inputs. This base class stands for a kind that has no checks of its own.
 
-    ``key`` is the field's key within the inputs, or None if the inputs have only this field.
+    Attributes:
+        layout: Where a batch has its inputs.
+        key: The field's key within the inputs, or None if the inputs have only this field.
+        tried: Which parts are tried, for the reader. It is empty if ``candidates`` must not be called.
+        why_no_parts: The note for a kind that is known, but whose parts cannot be tried.
+        copy_distance: How far apart the unit-length fingerprints of two copies may lie. None if there are none.
+        can_show: Whether ``example`` shows the sample, and not only a caption.
     """
 
-    tried = ""  # what is searched for parts
-    why_no_parts = ""  # or else why nothing is
-    copy_distance = 0.0  # how far apart the unit-length fingerprints of two copies may lie
+    tried = ""
+    why_no_parts = ""
+    copy_distance: float | None = None
+    can_show = False
 
     def __init__(self, layout: Layout, key: Key | None) -> None:
-        self.layout, self.key = layout, key
+        self.layout = layout
+        self.key = key
 
     def values(self, batch: Any) -> Any:
         inputs = self.layout.inputs(batch)
         return inputs if self.key is None else fields.get(inputs, self.key)
 
     def accepts(self, batch: Any) -> bool:
-        """Whether a later batch is of the kind that the first one was."""
+        """Return whether a later batch is of the kind that the first one was."""
         return True
 
-    def fingerprints(self, batch: Any) -> Tensor | None:
-        """Return a short vector for each row, which nearly stays the same in a copy of it."""
+    def fingerprints(self, batch: Any) -> Tensor:
+        """Return a short vector for each row, which is nearly the same in a copy of that row."""
+        raise NotImplementedError
+
+    def describe(self, batch: Any) -> Any:
+        """Return what ``attributes`` needs to know about the rows of a batch."""
         return None
 
-    def descriptions(self, batch: Any) -> list[Any]:
-        """Return what ``attributes`` needs to know about each row."""
-        return []
+    def attributes(self, descriptions: list[Any], files: Sequence[str]) -> Iterable[Attribute]:
+        """Return the ways to slice a split, given what ``describe`` returned for each batch, and any files."""
+        return ()
 
-    def attributes(self, descriptions: list[Any]) -> Iterator[Attribute]:
-        yield from ()
-
-    def candidates(self, swaps: Swaps, notes: list[str]) -> Iterator[Candidate]:
-        """Yield the parts to measure. A search may run the model, and ``notes`` is told what it left out."""
-        notes.extend(filter(None, [self.why_no_parts]))
-        yield from ()
+    def candidates(self, swaps: Swaps, notes: list[str]) -> Iterable[Candidate]:
+        """Return the parts to measure. A search may run the model, and adds to ``notes`` what it left out."""
+        raise NotImplementedError
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         """Return the first row of ``batch`` as the page shows it."""
@@ -94,9 +116,17 @@ class Inputs:
 class Signals(Inputs):
     """Numbers that are neither an image nor a table, such as audio. They are checked for copies only."""
 
-    why_no_parts = "The inputs look like a signal, such as audio. They give no slices, and only parts of your own are tried."
+    why_no_parts = (
+        "The inputs look like a signal, such as audio. They give no slices, and only parts of "
+        "your own are tried."
+    )
     copy_distance = 0.35
 
     def fingerprints(self, batch: Any) -> Tensor:
         means = F.adaptive_avg_pool1d(self.values(batch).flatten(1).float().nan_to_num(), 256)
         return means - means.mean(1, keepdim=True)
+
+
+def cut_points(values: Tensor, shares: Sequence[float] = (0.1, 0.25, 0.5, 0.75, 0.9)) -> Tensor:
+    """Return the distinct quantiles at which a measure is cut into slices."""
+    return values.nanquantile(torch.tensor(shares), interpolation="lower").unique()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_fax._audit.images import ChannelsLastImages, Images
 from lightning_fax._audit.inputs import Inputs, Signals
-from lightning_fax._audit.tables import MAX_COLUMNS, Table
+from lightning_fax._audit.tables import Table
 from lightning_fax._audit.texts import Texts, Tokens, padding_id
 from lightning_fax._data import fields, rows
 from lightning_fax._data.fields import Key, Layout
@@ -17,6 +17,7 @@ from lightning_fax.focus._base import describe
 from lightning_fax.focus._tokens import MASK
 
 _BESIDE_TOKENS = (MASK, "token_type_ids", "position_ids", "special_tokens_mask", "pixel_mask")
+_MOST_COLUMNS = 4096  # a wider input without column names is taken for a signal, such as audio
 
 
 def inputs_of(
@@ -25,77 +26,102 @@ def inputs_of(
     layout: Layout,
     vocabulary: Vocabulary,
     column_names: Sequence[str] | None = None,
-    notes: list[str] | None = None,
-) -> list[Inputs]:
-    """Return the fields of the inputs that have checks of their own, or else one ``Inputs`` that has none."""
-    inputs, found, notes = layout.inputs(batch), [], [] if notes is None else notes
+) -> tuple[list[Inputs], list[str]]:
+    """Return the fields of the inputs that have checks of their own, and notes on the other fields.
+
+    If no field has such checks, the list holds one plain ``Inputs``.
+
+    Raises:
+        UsageError: If there are column names, but no table of that width.
+    """
+    inputs = layout.inputs(batch)
     keys: Sequence[Key | None] = fields.keys_of(inputs) if rows.is_container(inputs) else [None]
-    for key in (key for key in keys if key not in _BESIDE_TOKENS):
-        if kind := _kind_of(batch, size, layout, key, vocabulary, column_names):
-            found.append(kind)
+    found = []
+    notes = []
+    for key in keys:
+        if key in _BESIDE_TOKENS:
+            continue
+        field = Inputs(layout, key)
+        if known := _of_known_kind(field, batch, size, vocabulary, column_names):
+            found.append(known)
         else:
             which = "The inputs" if key is None else f"The inputs in {key!r}"
             notes.append(
-                f"{which} ({describe(Inputs(layout, key).values(batch))}) are neither images, nor a table, nor texts, "
-                "so they were not searched."
+                f"{which} ({describe(field.values(batch))}) are neither images, nor a table, nor "
+                "texts, so they were not searched."
             )
-    if column_names and not any(isinstance(kind, Table) and kind.is_named for kind in found):
-        shapes = " and ".join(describe(tensor) for tensor in rows.tensors_in(inputs)) or describe(
-            inputs
-        )
+
+    if column_names and not any(isinstance(field, Table) and field.is_named for field in found):
+        shapes = " and ".join(map(describe, rows.tensors_in(inputs) or [inputs]))
         raise UsageError(
-            f"There are {len(column_names)} column names, but the inputs have {shapes}. Give one name for each "
-            "column that the model gets, after any one-hot encoding."
+            f"There are {len(column_names)} column names, but the inputs have {shapes}. Give one "
+            "name for each column that the model gets, after any one-hot encoding."
         )
+
     shown = layout.dropped(batch)
-    others = [
+    others = ", ".join(
         repr(key)
         for key in fields.keys_of(shown)
         if key not in _BESIDE_TOKENS
         and layout.has_extra(shown, key)
         and isinstance(fields.get(shown, key), Tensor)
-    ]
+    )
     if others:
         notes.append(
-            f"Only the inputs were searched, and not the batch's other fields ({', '.join(others)})."
+            f"Only the inputs were searched, and not the batch's other fields ({others})."
         )
-    return found or [Inputs(layout, None)]
+    return found or [Inputs(layout, None)], notes
 
 
-def _kind_of(
+def texts_in(batch: Any, size: int, layout: Layout, vocabulary: Vocabulary) -> list[str] | None:
+    """Return a batch's inputs as texts, or None if they are neither strings nor the ids of a known vocabulary."""
+    (field, *_), _ = inputs_of(batch, size, layout, vocabulary)
+    if isinstance(field, Tokens) and not vocabulary.is_known:
+        return None
+    return field.texts(batch) if isinstance(field, Texts) else None
+
+
+def _of_known_kind(
+    field: Inputs,
     batch: Any,
     size: int,
-    layout: Layout,
-    key: Key | None,
     vocabulary: Vocabulary,
-    names: Sequence[str] | None,
+    column_names: Sequence[str] | None,
 ) -> Inputs | None:
-    values = Inputs(layout, key).values(batch)
-    if (
-        isinstance(values, list | tuple)
-        and len(values) == size
-        and all(isinstance(text, str) for text in values)
-    ):
-        return Texts(layout, key)
+    """Return the field as the kind that its values show, or None if they are of none."""
+    place = field.layout, field.key
+    values = field.values(batch)
+    if isinstance(values, list | tuple):
+        are_texts = len(values) == size and all(isinstance(text, str) for text in values)
+        return Texts(*place) if are_texts else None
     if not isinstance(values, Tensor) or values.ndim < 2 or len(values) != size:
         return None
     if values.is_sparse or values.is_nested or values.is_complex():
         return None
-    if names and len(names) == values.shape[-1]:
-        return Table(layout, key, values.shape[-1], names)
-    if values.ndim == 2 and not values.is_floating_point() and values.max() > 1:
-        has_mask = fields.has(layout.inputs(batch), MASK) or fields.has(batch, MASK)
-        if (
-            vocabulary.is_known
-            or has_mask
-            or "input_ids" in (key, layout.input_key)
-            or padding_id(values) is not None
-        ):
-            return Tokens(layout, key, vocabulary, batch)
-    for kind in (Images, ChannelsLastImages):
-        if kind.fits(values):
-            return kind(layout, key)
-    is_table = values.shape[-1] <= MAX_COLUMNS and (
-        values.ndim == 2 or values.shape[-1] < values.shape[-2]
+
+    width = values.shape[-1]
+    if column_names and len(column_names) == width:
+        return Table(*place, width, column_names)
+    if _are_token_ids(field, batch, vocabulary):
+        return Tokens(*place, vocabulary, batch)
+    for images in (Images(*place), ChannelsLastImages(*place)):
+        if images.accepts(batch):
+            return images
+    # A series of rows has more steps than columns, where a signal has few channels of many values.
+    if width <= _MOST_COLUMNS and (values.ndim == 2 or width < values.shape[-2]):
+        return Table(*place, width)
+    return Signals(*place)
+
+
+def _are_token_ids(field: Inputs, batch: Any, vocabulary: Vocabulary) -> bool:
+    """Return whether the values are rows of integers, and something shows that they are not a table."""
+    values = field.values(batch)
+    if values.ndim != 2 or values.is_floating_point() or values.max() <= 1:
+        return False
+    return (
+        vocabulary.is_known
+        or fields.has(field.layout.inputs(batch), MASK)
+        or fields.has(batch, MASK)
+        or "input_ids" in (field.key, field.layout.input_key)
+        or padding_id(values) is not None
     )
-    return Table(layout, key, values.shape[-1], None) if is_table else Signals(layout, key)

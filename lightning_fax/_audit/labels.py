@@ -1,144 +1,199 @@
-"""Finding labels that are probably wrong, with a linear head that never saw the row it judges."""
+"""Finding labels that are probably wrong, with a linear head that never saw the row that it judges."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._compare.logistic import Rows, Solver
-from lightning_fax._data.folds import FOLDS, dealing_order
-from lightning_fax._model.head import HeadWeights
+from lightning_fax._audit.findings import SuspectLabel
+from lightning_fax._audit.reading import AuditData
+from lightning_fax._compare.logistic import Solver, head_of_zeros
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._data.row_keys import unit_codes
+from lightning_fax._data.targets import FOLDS, Targets, dealing_order
+from lightning_fax._model.head import Head
 
-FEWEST_ROWS = 40
+_FEWEST_ROWS = 40
 _PENALTIES = (300.0, 30.0, 3.0)
 _LIKELY_WRONG = 0.5
-_FITTED_VALUES = 2_000_000  # rows times classes, beyond which the share of wrong labels is fitted to some rows only
+_FITTED_VALUES = 2_000_000  # the noise model is fitted to at most so many rows times classes
+_ILLUSTRATED = 18  # the first suspects have examples
 
 
-class Doubts(NamedTuple):
-    """The suspect rows, likeliest first, each with its suggested class and the probabilities of both classes."""
+class Doubt(NamedTuple):
+    """A row whose label is more likely wrong than right. The classes are numbered as ``Classes`` numbers them."""
 
-    rows: Tensor
-    suggested: Tensor
-    given_probability: Tensor
-    suggested_probability: Tensor
+    row: int
+    given: int
+    suggested: int
+    given_probability: float
+    suggested_probability: float
+    priority: float  # higher for a likelier mistake
 
 
-def find_wrong_labels(
-    features: Tensor, labels: Tensor, num_classes: int, units: Tensor | None = None
-) -> Doubts:
-    """Fit heads out of fold, estimate which labels are wrong, and do both once more with less weight on those."""
-    like = HeadWeights(
-        features.new_zeros(num_classes, features.shape[1]),
-        features.new_zeros(num_classes),
-        features.dtype,
+def check_labels(data: AuditData) -> list[SuspectLabel]:
+    """Return the samples of all splits whose label is probably wrong, likeliest first."""
+    places = [(split, row) for split in data.splits.values() for row in range(len(split.outputs))]
+    if len(places) < _FEWEST_ROWS:
+        data.notes.append(f"Labels were not checked, because that needs {_FEWEST_ROWS} samples.")
+        return []
+    if data.no_head:
+        data.notes.append(
+            f"Labels were checked from the logits alone, which finds fewer. {data.no_head}"
+        )
+    data.tried.append(
+        f"Labels: {len(places):,} samples, each judged by a last layer that was fitted without it."
     )
-    solver, folds = Solver(like, features), dealing_order(labels, units) % FOLDS
-    heads: dict[int, HeadWeights] = {}
-    weights, logits = torch.ones(len(labels)), features.new_zeros(len(labels), num_classes)
 
-    def fitted(fold: int, penalty: float, start: HeadWeights | None) -> HeadWeights:
-        rows = folds != fold
-        return solver.fit([Rows(features[rows], labels[rows], weights[rows])], penalty, start)
+    suspects = []
+    for rank, doubt in enumerate(find_wrong_labels(_all_rows(data))):
+        split, row = places[doubt.row]
+        suspect = SuspectLabel(
+            split=split.name,
+            index=split.index[row],
+            given=doubt.given,
+            suggested=doubt.suggested,
+            given_probability=doubt.given_probability,
+            suggested_probability=doubt.suggested_probability,
+            file=split.file(row),
+            example=data.example(split, row) if rank < _ILLUSTRATED else None,
+        )
+        suspects.append(suspect)
+    return suspects
 
-    tried: dict[float, HeadWeights] = {}
-    for penalty in _PENALTIES:
-        tried[penalty] = fitted(0, penalty, next(reversed(tried.values()), None))
-    held_out = features[folds == 0], labels[folds == 0]
-    penalty = min(
-        tried,
-        key=lambda each: float(F.cross_entropy(tried[each].logits(held_out[0]), held_out[1])),
-    )
-    for _ in range(2):
-        for fold in folds.unique().tolist():
-            heads[fold] = fitted(fold, penalty, heads.get(fold))
-            logits[folds == fold] = heads[fold].logits(features[folds == fold])
-        probabilities, chance_wrong = _with_noise_model(logits.float(), labels)
-        weights = (1 - chance_wrong).clamp_min(0.01)
+
+def find_wrong_labels(rows: Outputs) -> list[Doubt]:
+    """Return the doubts about the labels of rows with features, likeliest first.
+
+    Heads are fitted out of fold, and a model of label noise then tells a wrong label from an unsure head.
+    """
+    search = rows.task.choose(one_class=_doubted_classes, tags=_doubted_tags)
+    return sorted(search(rows), key=lambda doubt: -doubt.priority)
+
+
+def _doubted_classes(rows: Outputs) -> list[Doubt]:
+    """Judge each row's class, and do so once more with heads that give less weight to the doubtful rows."""
+    folds = _Folds(rows, strata=rows.labels)
+    penalty, _ = folds.best_penalty(on=[0])
+    folds.heads.clear()
+    _, chance_wrong = _noise_model(folds.logits(penalty), rows.labels)
+    folds.weights = (1 - chance_wrong).clamp_min(0.01)
+    return _doubts(folds.logits(penalty), rows.labels)
+
+
+def _doubted_tags(rows: Outputs) -> list[Doubt]:
+    """Judge each label as a task with two classes, on the rows where it is known."""
+    folds = _Folds(rows, strata=(rows.labels == 1).sum(1))
+    _, logits = folds.best_penalty(on=range(FOLDS))
+    doubts = []
+    for label, flags in enumerate(rows.labels.T):
+        known = (flags >= 0).nonzero()[:, 0]
+        if len(known) == 0:
+            continue
+        classes = rows.task.num_classes + label, label  # for the flags 0 and 1
+        for row, given, suggested, *figures in _doubts(
+            F.pad(logits[known, label, None], (1, 0)), flags[known].long()
+        ):
+            doubts.append(Doubt(int(known[row]), classes[given], classes[suggested], *figures))
+    return doubts
+
+
+class _Folds:
+    """Fits a head for each fold on the other folds. Each fit starts from that fold's last head."""
+
+    def __init__(self, rows: Outputs, strata: Tensor) -> None:
+        self.heads: dict[int, Head] = {}
+        self.weights = torch.ones(len(rows))
+        self._rows = rows
+        self._folds = dealing_order(strata, rows.targets.units) % FOLDS
+        self._solver = Solver(head_of_zeros(rows), rows)
+
+    def logits(self, penalty: float, on: Iterable[int] = range(FOLDS)) -> Tensor:
+        """Return each row's logits by the head that did not see it. Rows of folds other than ``on`` get zeros."""
+        logits = torch.zeros(len(self._rows), self._rows.task.num_classes)
+        for fold in on:
+            is_held = self._folds == fold
+            if is_held.any():
+                others = self._rows, self.weights * ~is_held
+                self.heads[fold] = self._solver.fit([others], penalty, self.heads.get(fold))
+                logits[is_held] = self.heads[fold].logits(self._rows[is_held])
+        return logits
+
+    def best_penalty(self, on: Iterable[int]) -> tuple[float, Tensor]:
+        """Return the penalty with the least loss on some folds, and its logits."""
+        tried = ((penalty, self.logits(penalty, on)) for penalty in _PENALTIES)
+        loss = self._rows.task.loss
+        return min(
+            tried, key=lambda one: float(loss(one[1], self._rows.labels).sum(dtype=torch.float64))
+        )
+
+
+def _doubts(logits: Tensor, labels: Tensor) -> list[Doubt]:
+    probabilities, chance_wrong = _noise_model(logits, labels)
     best, suggested = probabilities.max(1)
     given = probabilities.gather(1, labels[:, None])[:, 0]
-    (rows,) = ((chance_wrong > _LIKELY_WRONG) & (suggested != labels)).nonzero().T
-    rows = rows[
-        (chance_wrong[rows].double() - 1e-3 * given[rows].double().log1p()).argsort(
-            descending=True
-        )
-    ]
-    return Doubts(rows, suggested[rows], given[rows], best[rows])
+    # The chance is 1 for many rows, which then go by how little their label is believed.
+    priority = chance_wrong.double() - 1e-3 * given.double().log1p()
+    is_doubted = (chance_wrong > _LIKELY_WRONG) & (suggested != labels)
+    columns = torch.arange(len(labels)), labels, suggested, given, best, priority
+    return list(map(Doubt, *(column[is_doubted].tolist() for column in columns)))
 
 
-def find_wrong_flags(
-    features: Tensor, flags: Tensor, units: Tensor | None = None
-) -> tuple[Doubts, Tensor]:
-    """Do the same for several labels a sample, each as two classes. Also return the class that each row was given.
-
-    Of L labels, having label k is class k, and lacking it is class L + k.
-    """
-    size, signed = flags.shape[1], (flags == 1).float() - (flags == 0).float()
-    like = HeadWeights(
-        features.new_zeros(size, features.shape[1]), features.new_zeros(size), features.dtype
-    )
-    solver, folds = Solver(like, features), dealing_order((flags == 1).sum(1), units) % FOLDS
-    heads: dict[int, HeadWeights] = {}
-    tried = []
-    for penalty in _PENALTIES:
-        logits = features.new_zeros(flags.shape)
-        for fold in folds.unique().tolist():
-            heads[fold] = solver.fit(
-                [Rows(features, signed, (folds != fold).float())], penalty, heads.get(fold)
-            )
-            logits[folds == fold] = heads[fold].logits(features[folds == fold])
-        tried.append(logits)
-    logits, found = min(tried, key=lambda each: float(F.softplus(-signed * each).sum())), []
-    for label in (flags >= 0).any(0).nonzero()[:, 0].tolist():
-        (known,) = (flags[:, label] >= 0).nonzero().T
-        given = flags[known, label].long()
-        probabilities, chance_wrong = _with_noise_model(
-            F.pad(logits[known, label, None].float(), (1, 0)), given
-        )
-        believed = probabilities.gather(1, given[:, None])[:, 0]
-        columns = known, label + size * given, believed, chance_wrong
-        found.append(
-            [column[(chance_wrong > _LIKELY_WRONG) & (believed < 0.5)] for column in columns]
-        )
-    rows, suggested, believed, chance_wrong = map(torch.cat, zip(*found, strict=True))
-    order = chance_wrong.argsort(descending=True)
-    doubts = Doubts(rows[order], suggested[order], believed[order], 1 - believed[order])
-    return doubts, (doubts.suggested + size) % (2 * size)
-
-
-def _with_noise_model(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _noise_model(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's probabilities of its true class, and the probability that its label is wrong.
 
     A label is taken to be either drawn from the head's calibrated probabilities, or a slip that has nothing to do with
     the sample. The calibration, the share of slips and their classes are fitted by maximum likelihood. So a model that
     is merely unsure casts no doubt on any label.
     """
-    num_classes = logits.shape[1]
-    scale, offsets, slips = (
-        torch.zeros(size, requires_grad=True) for size in (1, num_classes, num_classes)
-    )
+    log_scale = torch.zeros(1, requires_grad=True)
+    offsets = torch.zeros(logits.shape[1], requires_grad=True)
+    slip_classes = torch.zeros(logits.shape[1], requires_grad=True)
     slip_odds = torch.tensor(-3.0, requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [log_scale, offsets, slip_classes, slip_odds], max_iter=40, line_search_fn="strong_wolfe"
+    )
 
-    def log_chances(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        classes = (logits[rows] * scale.exp() + offsets).log_softmax(1)
-        drawn = F.logsigmoid(-slip_odds) + classes.gather(1, labels[rows, None])[:, 0]
-        return classes, drawn, F.logsigmoid(slip_odds) + slips.log_softmax(0)[labels[rows]]
+    def log_chances(step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For every ``step``-th row: of each true class, of a drawn label, and of a slipped one."""
+        given = labels[::step]
+        classes = (logits[::step] * log_scale.exp() + offsets).log_softmax(1)
+        drawn = F.logsigmoid(-slip_odds) + classes.gather(1, given[:, None])[:, 0]
+        slipped = F.logsigmoid(slip_odds) + slip_classes.log_softmax(0)[given]
+        return classes, drawn, slipped
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        _, drawn, slipped = log_chances(slice(None, None, 1 + logits.numel() // _FITTED_VALUES))
-        priors = sum(part.square().sum() for part in (scale, offsets, slips, (slip_odds + 4) / 2))
+        _, drawn, slipped = log_chances(step=1 + logits.numel() // _FITTED_VALUES)
+        deviations = log_scale, offsets, slip_classes, (slip_odds + 4) / 2
+        priors = sum(deviation.square().sum() for deviation in deviations)
         value = (priors - torch.logaddexp(drawn, slipped).sum()) / len(drawn)
         value.backward()
         return value
 
-    optimizer = torch.optim.LBFGS(
-        [scale, offsets, slips, slip_odds], max_iter=40, line_search_fn="strong_wolfe"
-    )
-    with torch.enable_grad():
-        optimizer.step(loss)
+    optimizer.step(loss)  # which turns gradients on for the loss
     with torch.no_grad():
-        classes, drawn, slipped = log_chances(slice(None))
-        slipped_to_other = 1 - classes.gather(1, labels[:, None])[:, 0].exp()
-        return classes.exp(), (slipped - drawn).sigmoid() * slipped_to_other
+        classes, drawn, slipped = log_chances(step=1)
+    probabilities = classes.exp()
+    # A slip can land on the true class.
+    is_other = 1 - probabilities.gather(1, labels[:, None])[:, 0]
+    return probabilities, (slipped - drawn).sigmoid() * is_other
+
+
+def _all_rows(data: AuditData) -> Outputs:
+    """Return the rows of all splits together. Where the model has no head, its logits serve as features."""
+    labels = []
+    features = []
+    units = []
+    for name, split in data.splits.items():
+        outputs = split.outputs
+        values = outputs.logits if data.no_head else outputs.features
+        assert values is not None
+        features.append(values.float().nan_to_num(neginf=-100))
+        labels.append(outputs.labels)
+        own = outputs.targets.units
+        units += [(name, unit) for unit in (range(len(outputs)) if own is None else own.tolist())]
+    targets = Targets(data.classes.task, torch.cat(labels), units=unit_codes(units))
+    return Outputs.of(targets, features=torch.cat(features))

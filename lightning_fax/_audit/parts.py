@@ -1,5 +1,6 @@
 """Measuring the candidate parts, and deciding which of them are suspect."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,26 +10,29 @@ import torch
 
 from lightning_fax._audit.findings import Example, Part, focus_config
 from lightning_fax._audit.inputs import Candidate, Inputs
+from lightning_fax._audit.reading import AuditData
 from lightning_fax._audit.swaps import OutOfRows, Pull, Swaps
 from lightning_fax._data import rows
+from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import plain
 from lightning_fax.focus import Swapped
 from lightning_fax.focus._combined import without_swapping
 
-MAX_OWN_PARTS = 50
-_PAIRS, _PAIRS_OF_ALL_OWN_PARTS, _PAIRS_OF_ONE_CLASS, _PAIRS_TO_EXPLAIN = 400, 2000, 200, 150
+_MOST_OWN_PARTS = 50
+_FEWEST_IN_POOL = 16
 _LEAST_AGREEMENT = 0.9
-_USUAL_PULL_OF_OWN = 0.25
-_UNEXPLAINED_SHARE = (
-    0.5  # of its pull, which a part must keep beside the narrower suspects to stay a suspect
-)
-_ILLUSTRATED, _EXAMPLES = 5, 4
+_PAIRS = 400
+_PAIRS_OF_ONE_CLASS = 200
+_PAIRS_OF_ALL_OWN_PARTS = 2000
+_PAIRS_TO_EXPLAIN = 150
+_ILLUSTRATED = 5  # the first parts have examples, even if they are not suspect
+_EXAMPLES = 4
 
 
 @dataclass
 class _Measured:
     candidate: Candidate
-    inputs: Inputs
+    field: Inputs
     pull: Pull
     explained_by: str | None = None
 
@@ -37,135 +41,175 @@ class _Measured:
         return self.explained_by is None and self.pull.interval[0] > self.candidate.usual_pull
 
 
-def find_parts(
-    swaps: Swaps,
-    inputs: Sequence[Inputs],
-    own: Mapping[str, Any],
-    names: Sequence[str] | None,
-    notes: list[str],
-) -> list[Part]:
-    """Return the measured parts: first the suspects, then the others, each with the strongest first.
-
-    ``names`` are the classes' names for the examples' captions. With None, there are no examples.
-    """
-    measured: list[_Measured] = []
-    try:
-        if swaps.agreement() < _LEAST_AGREEMENT:
-            notes.append(
-                "No parts were tried, because a sample's prediction changes from one batch to another."
-            )
-            return []
-        measured.extend(_own_parts(swaps, inputs[0], own, notes))
-        for field in inputs:
-            for candidate in field.candidates(swaps, notes):
-                if any(
-                    one.suspect and one.candidate.config == candidate.config for one in measured
-                ):
-                    continue
-                # These pairs are not those of the search, whose luck would make the pull of its winner too high.
-                pairs = swaps.pairs(
-                    _PAIRS if candidate.donors is None else _PAIRS_OF_ONE_CLASS,
-                    "pull",
-                    candidate.donors,
-                )
-                measured.append(_Measured(candidate, field, swaps.pull(candidate.focus, pairs)))
-    except OutOfRows:
-        notes.append(
-            f"The search for parts stopped at its limit of {swaps.max_rows:,} rows. Raise `max_rows` (`--max_rows` in "
-            "the command) for more."
+def own_parts(parts: Any) -> list[Candidate]:
+    """Return the candidates for the user's argument ``parts``."""
+    if parts is None:
+        return []
+    if not isinstance(parts, Mapping):
+        raise UsageError(
+            "`parts` must be a dict from a name to a focus, such as "
+            '{"the logo": focus.Hide(region=...)}.'
         )
-    except (
-        IndexError,
-        RuntimeError,
-    ) as error:  # a model may need fields to agree that a swap has changed
-        notes.append(
-            f"The search for parts stopped, as a batch of altered samples raised {plain(repr(error), 300)}."
+    if len(parts) > _MOST_OWN_PARTS:
+        raise UsageError(
+            f"`parts` has {len(parts)} entries, and the limit is {_MOST_OWN_PARTS}. Join some "
+            "with `focus.Compose`."
         )
-    measured.sort(key=lambda one: (not one.suspect, -one.pull.value * one.candidate.preference))
-    with suppress(OutOfRows):  # the remaining suspects stay suspect
-        _explain(swaps, [one for one in measured if one.suspect])
-    others = sorted((one for one in measured if not one.suspect), key=lambda one: -one.pull.value)
-    ranked = [one for one in measured if one.suspect] + others
+    # `Swapped` refuses a focus that has nothing to swap.
     return [
-        _part(
-            swaps,
-            one,
-            _examples(swaps, one, names) if names and (one.suspect or rank < _ILLUSTRATED) else (),
+        Candidate(
+            str(name), None, 0.25, preference=1.5, own_focus=without_swapping(Swapped(focus))
         )
-        for rank, one in enumerate(ranked)
+        for name, focus in parts.items()
     ]
 
 
-def _own_parts(
-    swaps: Swaps, inputs: Inputs, own: Mapping[str, Any], notes: list[str]
-) -> Iterator[_Measured]:
-    for name, focus in own.items():
-        candidate = Candidate(name, None, _USUAL_PULL_OF_OWN, preference=1.5)
-        candidate.focus = without_swapping(focus)
+def check_parts(
+    data: AuditData, own: Sequence[Candidate], max_rows: int
+) -> tuple[list[Part], int]:
+    """Return the measured parts, and the number of altered samples that the model was run on.
+
+    The suspects come first and then the others, each with the strongest first.
+    """
+    data.notes += [field.why_no_parts for field in data.inputs if field.why_no_parts]
+    kinds = list(dict.fromkeys(field.tried for field in data.inputs if field.tried))
+    if own:
+        kinds.append("your own parts")
+    if not kinds:
+        return [], 0
+
+    pool, share = data.pool()
+    if len(pool) < _FEWEST_IN_POOL:
+        data.notes.append(
+            f"No parts were tried, because only {len(pool)} samples have the same shape."
+        )
+        return [], 0
+    if len(pool.strata.unique()) < 2:
+        data.notes.append(
+            "No parts were tried, because the model predicts the same class for every sample."
+        )
+        return [], 0
+    if share < 1:
+        data.notes.append(
+            f"The samples differ in shape. Parts were tried on the commonest one ({share:.0%})."
+        )
+
+    with data.runner.progress((), "Trying parts", max_rows) as bar:
+        swaps = Swaps(data.runner, pool, data.batch_size, max_rows, bar.update)
+        measured = _ranked(swaps, _measure_all(data, swaps, own))
+    data.tried.append(f"Parts: {'; '.join(kinds)}. That took {swaps.rows_used:,} altered samples.")
+
+    parts = []
+    for rank, one in enumerate(measured):
+        is_shown = data.has_examples and (one.suspect or rank < _ILLUSTRATED)
+        examples = _examples(swaps, one, data.classes.names) if is_shown else ()
+        parts.append(_as_finding(swaps, one, tuple(examples)))
+    return parts, swaps.rows_used
+
+
+def _measure_all(data: AuditData, swaps: Swaps, own: Sequence[Candidate]) -> list[_Measured]:
+    """Measure the user's parts and then each field's, until the rows run out or the model fails."""
+    measured: list[_Measured] = []
+    try:
+        if swaps.agreement() < _LEAST_AGREEMENT:
+            data.notes.append(
+                "No parts were tried, because a sample's prediction changes from one batch to "
+                "another."
+            )
+            return []
+        measured.extend(_measure_own(data, swaps, own))
+        for field in data.inputs:
+            for candidate in field.candidates(swaps, data.notes) if field.tried else ():
+                # Two searches may end at the same box.
+                if candidate.config in [one.candidate.config for one in measured if one.suspect]:
+                    continue
+                # Fresh pairs, since the luck of a search makes the pull of its winner too high.
+                number = _PAIRS if candidate.donors is None else _PAIRS_OF_ONE_CLASS
+                pairs = swaps.pairs(number, "pull", candidate.donors)
+                measured.append(_Measured(candidate, field, swaps.pull(candidate.focus, pairs)))
+    except OutOfRows:
+        data.notes.append(
+            f"The search for parts stopped at its limit of {swaps.max_rows:,} rows. Raise "
+            "`max_rows` (`--max_rows` in the command) for more."
+        )
+    except (IndexError, RuntimeError) as error:
+        # A model may need fields to agree that a swap has changed.
+        data.notes.append(
+            "The search for parts stopped, as a batch of altered samples raised "
+            f"{plain(repr(error), 300)}."
+        )
+    return measured
+
+
+def _measure_own(data: AuditData, swaps: Swaps, own: Sequence[Candidate]) -> Iterator[_Measured]:
+    for candidate in own:
         pairs = swaps.pairs(min(_PAIRS, _PAIRS_OF_ALL_OWN_PARTS // len(own)), "pull")
         first, second = (
-            swaps.altered(candidate.focus, pairs.samples[:64], other[:64]) for other in pairs[1:]
+            rows.tensors_in(swaps.altered(candidate.focus, pairs.samples[:64], givers[:64]))
+            for givers in (pairs.donors, pairs.controls)
         )
-        if all(map(torch.equal, rows.tensors_in(first), rows.tensors_in(second))):
-            notes.append(
-                f"Your part {name!r} was not measured, because its focus takes nothing from the donor. It must remove "
-                "something that differs between samples, and must not draw random numbers."
+        if all(map(torch.equal, first, second)):
+            data.notes.append(
+                f"Your part {candidate.name!r} was not measured, because its focus takes nothing "
+                "from the donor. It must remove something that differs between samples, and must "
+                "not draw random numbers."
             )
         else:
-            yield _Measured(candidate, inputs, swaps.pull(candidate.focus, pairs))
+            yield _Measured(candidate, data.inputs[0], swaps.pull(candidate.focus, pairs))
+
+
+def _ranked(swaps: Swaps, measured: Sequence[_Measured]) -> list[_Measured]:
+    """Return the suspects that no stronger ones explain, and then all other parts by their pull."""
+    preferred = sorted(
+        measured, key=lambda one: (not one.suspect, -one.pull.value * one.candidate.preference)
+    )
+    with suppress(OutOfRows):  # the remaining suspects stay suspect
+        _explain(swaps, [one for one in preferred if one.suspect])
+    return sorted(preferred, key=lambda one: -math.inf if one.suspect else -one.pull.value)
 
 
 def _explain(swaps: Swaps, suspects: Sequence[_Measured]) -> None:
-    """A coloured patch also pulls as colour and as texture. Measure each suspect again, with the earlier ones kept."""
-    standing = list(suspects[:1])
+    """Measure each suspect again while the earlier ones stay in place, and mark it if it loses half its pull.
+
+    A coloured patch, for example, also pulls as colour and as texture.
+    """
+    standing = [one.candidate for one in suspects[:1]]
     for one in suspects[1:]:
-        pairs = swaps.pairs(_PAIRS_TO_EXPLAIN, "explain", one.candidate.donors)
-        rest = swaps.pull(
-            one.candidate.focus, pairs, [earlier.candidate.focus for earlier in standing]
-        ).value
-        if rest > max(_UNEXPLAINED_SHARE * one.pull.value, one.candidate.usual_pull):
-            standing.append(one)
+        candidate = one.candidate
+        pairs = swaps.pairs(_PAIRS_TO_EXPLAIN, "explain", candidate.donors)
+        rest = swaps.pull(candidate.focus, pairs, kept=[earlier.focus for earlier in standing])
+        if rest.value > max(one.pull.value / 2, candidate.usual_pull):
+            standing.append(candidate)
         else:
-            one.explained_by = " and ".join(earlier.candidate.name for earlier in standing)
+            one.explained_by = " and ".join(earlier.name for earlier in standing)
 
 
-def _examples(
-    swaps: Swaps, one: _Measured, names: Sequence[str]
-) -> tuple[tuple[Example, ...], ...]:
-    """Return pairs in which the prediction followed the donor, and did not move with the control."""
-    pairs, found = one.pull.pairs, []
-    for pair in (one.pull.followed & ~one.pull.followed_control).nonzero()[:_EXAMPLES]:
-        sample, donor = pairs.samples[pair], pairs.donors[pair]
-        batches = (
-            swaps.rows_of(sample),
-            swaps.rows_of(donor),
-            swaps.altered(one.candidate.focus, sample, donor),
+def _examples(swaps: Swaps, one: _Measured, names: Sequence[str]) -> Iterator[tuple[Example, ...]]:
+    """Yield a sample, a donor and the altered sample, where the prediction followed the donor and not the control."""
+    pull = one.pull
+    for pair in (pull.followed & ~pull.followed_control).nonzero()[:_EXAMPLES]:
+        sample = pull.pairs.samples[pair]
+        donor = pull.pairs.donors[pair]
+        altered = swaps.altered(one.candidate.focus, sample, donor)
+        shown = (swaps.rows_of(sample), sample), (swaps.rows_of(donor), donor), (altered, donor)
+        yield tuple(
+            one.field.example(batch, names[swaps.predicted[row]], one.candidate)
+            for batch, row in shown
         )
-        classes = [names[int(swaps.predicted[row])] for row in (sample, donor, donor)]
-        found.append(
-            tuple(
-                one.inputs.example(*shown, one.candidate)
-                for shown in zip(batches, classes, strict=True)
-            )
-        )
-    return tuple(found)
 
 
-def _part(swaps: Swaps, one: _Measured, examples: tuple[tuple[Example, ...], ...]) -> Part:
-    candidate, pull = one.candidate, one.pull
-    label = None if candidate.donors is None else int(swaps.predicted[pull.pairs.donors[0]])
-    config = candidate.config and focus_config("Swapped", focus=candidate.config)
+def _as_finding(swaps: Swaps, one: _Measured, examples: tuple[tuple[Example, ...], ...]) -> Part:
+    candidate = one.candidate
     part = Part(
-        candidate.name,
-        pull.value,
-        pull.interval,
-        one.suspect,
-        label,
-        one.explained_by,
-        examples,
-        config,
+        name=candidate.name,
+        pull=one.pull.value,
+        interval=one.pull.interval,
+        suspect=one.suspect,
+        label=None if candidate.donors is None else int(swaps.predicted[candidate.donors][0]),
+        explained_by=one.explained_by,
+        examples=examples,
+        config=candidate.config and focus_config("Swapped", focus=candidate.config),
     )
-    vars(part)["focus"] = Swapped(
-        candidate.focus
-    )  # fills the cached property, which a user's own part needs
+    # This fills the cached property, which cannot build the focus of a user's own part.
+    vars(part)["focus"] = Swapped(candidate.focus)
     return part

@@ -1,229 +1,208 @@
-"""The pass over the data for an audit. Besides the outputs, it keeps what the audit needs to know about the inputs."""
+"""The audit's one pass over the data. Besides the outputs, it keeps what the checks need to know of the inputs."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from lightning_fax._audit.classes import Classes
+from lightning_fax._audit.findings import Example
 from lightning_fax._audit.inputs import Inputs
 from lightning_fax._audit.kinds import inputs_of
-from lightning_fax._audit.pool import Pool
-from lightning_fax._audit.swaps import Swaps, predicted_classes
-from lightning_fax._data import rows
-from lightning_fax._data.files import files_of
-from lightning_fax._data.loaders import PlainBatches, batches_at, is_indexed, reachable_indices
+from lightning_fax._audit.texts import Tokens
+from lightning_fax._data import fields, rows
+from lightning_fax._data.columns import files_in
+from lightning_fax._data.loaders import PlainBatches
 from lightning_fax._data.outputs import Outputs
-from lightning_fax._data.splits import NOT_SCORED, Splits
+from lightning_fax._data.reservoir import Reservoir, Sample
+from lightning_fax._data.splits import NOT_SCORED
 from lightning_fax._data.vocabulary import Vocabulary
-from lightning_fax._model.extraction import Extraction
-from lightning_fax._model.reading import Pass, Reader
-from lightning_fax._model.runner import Read, Runner
-from lightning_fax._util import draws
-from lightning_fax._util.seeding import seeded
+from lightning_fax._model.collector import Batch
+from lightning_fax._model.passes import Pass
+from lightning_fax._model.reading import SplitReader
+from lightning_fax._model.runner import Runner
+from lightning_fax._util.checks import UsageError
 
-SPLIT_NAMES = {"train": "train", "val": "validation", "test": "test"}
-_FEWEST_IN_POOL = 16
+_SPLIT_NAMES = {"train": "train", "val": "validation", "test": "test"}
 
 
-@dataclass
 class AuditedSplit:
-    """The rows of one split that were read. The two dicts have an entry for each field of the inputs."""
-
-    plan: Pass = field(init=False)
-    outputs: Outputs = field(init=False)
-    size: int = 0
-    fingerprints: dict[Inputs, list[Tensor]] = field(default_factory=dict)
-    descriptions: dict[Inputs, list[Any]] = field(default_factory=dict)
-
-    @property
-    def labels(self) -> Tensor:
-        return torch.as_tensor(self.outputs.labels)
-
-    @cached_property
-    def index(self) -> list[int]:
-        assert self.outputs._index is not None
-        return self.outputs._index.tolist()
-
-    @cached_property
-    def can_fetch(self) -> bool:
-        """Whether ``index`` gives places in a data set, and not just in the order of reading."""
-        return self.plan.indices is not None and -1 not in self.index
-
-    @cached_property
-    def files(self) -> list[str]:
-        listed = files_of(self.plan.loader.dataset) if self.can_fetch else []
-        return [listed[index] for index in self.index] if listed else []
-
-    def sample(self, row: int) -> Any:
-        """Load one row again, as a batch that has not yet been through the transfer hooks."""
-        return PlainBatches(self.plan.loader.dataset, self.plan.loader.collate_fn)[
-            [self.index[row]]
-        ]
-
-    @cached_property
-    def is_augmented(self) -> bool:
-        """Whether loading a sample twice gives different tensors."""
-        if not self.can_fetch:
-            return False
-        with seeded(0):
-            loads = [
-                [rows.tensors_in(self.sample(row)) for _ in range(2)]
-                for row in range(min(8, self.size))
-            ]
-        return not all(all(map(_same, *both)) for both in loads)
-
-
-class AuditExtraction(Extraction):
-    """Reads at most ``max_samples`` rows of each split. Every process does the whole work.
+    """The labelled rows that were read of one split.
 
     Attributes:
+        name: "train", "validation" or "test".
+        outputs: What the model gave for the rows.
+        index: Each row's place in the data set or, where rows cannot be loaded again, in the pass.
+        can_load: Whether a row can be loaded again.
+        files: Each row's file, or none where the data set does not list them.
+    """
+
+    def __init__(self, name: str, outputs: Outputs, plan: Pass) -> None:
+        assert outputs.targets.index is not None
+        self.name = name
+        self.outputs = outputs
+        self.index: list[int] = outputs.targets.index.tolist()
+        self.can_load = plan.indices is not None and -1 not in self.index
+        self._loader = plan.loader
+        listed = files_in(plan.loader.dataset) if self.can_load else []
+        self.files = [listed[index] for index in self.index] if listed else []
+
+    def file(self, row: int) -> str | None:
+        return self.files[row] if self.files else None
+
+    def load(self, row: int) -> Any:
+        """Load one row again, as a batch that has not yet been through the transfer hooks."""
+        batches = PlainBatches(self._loader.dataset, self._loader.collate_fn)
+        return batches[[self.index[row]]]
+
+
+class AuditData:
+    """Runs the model once over all splits, and holds what the checks need. They add to ``tried`` and ``notes``.
+
+    The arguments are those of ``audit``. ``needs_pool`` keeps samples to swap even if no input has parts to try.
+
+    Attributes:
+        splits: The splits that were read, by name, with the training data first.
+        classes: The classes that findings are about.
         inputs: The fields of the inputs, each with the checks for its kind.
-        read: The splits that were read, by their names in an ``Audit``, with the training data first.
+        fingerprints: For a field and a split's name, the fingerprints of each batch.
+        descriptions: For a field, the description of each validation batch.
+        batch_size: The most rows that the model got at once.
+        no_head: Why the outputs have no features, if they have none.
+        tried: What was checked, in sentences.
         notes: What was left out, and why.
     """
 
-    def read_all(
+    def __init__(
         self,
-        vocabulary: Vocabulary,
+        runner: Runner,
+        tokenizer: Any,
         column_names: Sequence[str] | None,
         max_samples: int,
-        has_own_parts: bool,
-    ) -> Splits:
+        needs_pool: bool,
+        examples: bool,
+    ) -> None:
+        self.runner = runner
+        self.has_examples = examples
         self.inputs: list[Inputs] = []
+        self.fingerprints = defaultdict[tuple[Inputs, str], list[Tensor]](list)
+        self.descriptions = defaultdict[Inputs, list[Any]](list)
+        self.batch_size = 1
+        self.tried: list[str] = []
         self.notes: list[str] = []
-        self.shared, self._max_samples, self._pool = False, max_samples, Pool()
-        self._has_own_parts = has_own_parts
-        self._find_inputs = partial(
-            inputs_of, vocabulary=vocabulary, column_names=column_names, notes=self.notes
-        )
-        self._splits = {split: AuditedSplit() for split in SPLIT_NAMES}
-        self.find_head(None, with_training=False)
-        splits = self.validation(partial(self._watch, "val"))
-        if self.loaders["train"] is not None:
-            splits = self.with_training(splits, False, partial(self._watch, "train"))
-        splits = self.with_test(splits, partial(self._watch, "test"))
-        present = {
-            "train": self.loaders["train"] is not None,
-            "val": True,
-            "test": splits.test is not None,
-        }
-        self.read = {
-            name: self._splits[split] for split, name in SPLIT_NAMES.items() if present[split]
-        }
+        self._needs_pool = needs_pool
+        self._reservoir = Reservoir("pool", max_rows=4096, max_bytes=2**28)
+
+        # The reader sets the data up, which may be what gives it a tokenizer or column names.
+        reader = SplitReader(runner, max_samples=max_samples, each=self._watch)
+        self._vocabulary = Vocabulary.of(tokenizer, runner.source.base, runner.model)
+        self._column_names = _column_names(column_names, runner.source.base)
+
+        read = reader.read_validation(with_training=False)
+        read = reader.read_training(read, use_groups=False)
+        read = reader.read_test(read)
+        self.classes = Classes.of(read.task)
+        self.no_head = reader.no_head
+        self.splits: dict[str, AuditedSplit] = {}
+        for split, name in _SPLIT_NAMES.items():
+            if split in reader.outputs and (split != "test" or read.test is not None):
+                outputs = reader.outputs[split]
+                self.splits[name] = AuditedSplit(name, outputs, reader.passes[split])
+                if split in reader.sampled:
+                    self.notes.append(_sampling_note(name, len(outputs), reader.sampled[split]))
+
+        for note in read.notes:
+            self.notes.append(note.replace(NOT_SCORED, "The test data was not checked."))
         self.notes += [
-            note.replace(NOT_SCORED, "The test data was not checked.") for note in splits.notes
+            f"The {name} split is not read from a data set by index, so its findings have no "
+            "examples, and their indices count the samples in the order in which they came."
+            for name, split in self.splits.items()
+            if not split.can_load
         ]
-        return splits
 
-    def swaps(self, runner: Runner, max_rows: int, progress: Callable[[int], Any]) -> Swaps | None:
-        """Return what runs the model on altered samples, or None with a note if that cannot be done."""
+    def pool(self) -> tuple[Sample, float]:
+        """Return a sample of training and validation rows to swap, even over the predicted classes.
 
-        def predict(batches: Iterable[Any]) -> Tensor:
-            found = []
-            for read in runner.read(batches, keep_ignored=True, ready=True):
-                found.append(predicted_classes(read.logits, read.labels.ndim == 2))
-                progress(len(read.logits))
-            return torch.cat(found)
+        It has the rows of the commonest shape. The second result is their share of all that were sampled.
+        """
+        by_shape = self._reservoir.by_shape()
+        sizes = [sum(map(len, parts)) for parts in by_shape]
+        parts = by_shape[sizes.index(max(sizes))]
+        pool = Sample.join(parts)
+        # Joining pads with zeros, which need not be the id that the model takes for padding.
+        for field in self._token_fields():
+            blocks = field.values(pool.batch).split([len(part) for part in parts])
+            for ids, part in zip(blocks, parts, strict=True):
+                ids[:, field.values(part.batch).shape[1] :] = field.pad_id
+        return pool, len(pool) / sum(sizes)
 
-        pool, predicted, share = self._pool.joined(self.inputs)
-        device = runner.trainer.strategy.root_device
-        swaps = Swaps(
-            pool, predicted, predict, self.layout, self._pool.batch_size, max_rows, device
-        )
-        if len(predicted) < _FEWEST_IN_POOL:
-            problem = f"only {len(predicted)} samples have the same shape"
-        elif len(predicted.unique()) < 2:
-            problem = "the model predicts the same class for every sample"
-        else:
-            if share < 1:
-                self.notes.append(
-                    f"The samples differ in shape. Parts were tried on the commonest one ({share:.0%})."
-                )
-            return swaps
-        self.notes.append(f"No parts were tried, because {problem}.")
-        return None
+    def example(self, split: AuditedSplit, row: int, caption: str = "") -> Example | None:
+        """Load a row again, and return it as the page shows it. Return None if it cannot or may not be shown."""
+        field = self.inputs[0]
+        if not (self.has_examples and split.can_load and field.can_show):
+            return None
+        return field.example(self.runner.transferred(split.load(row)), caption)
 
-    def _watch(self, split: str, read: Read) -> None:
-        found, batch, size = self._splits[split], read.batch, len(read.labels)
+    def _watch(self, split: str, read: Batch) -> None:
+        """Keep what the checks need of a batch's labelled rows."""
+        outputs = read.counted
+        size = len(outputs)
         if size == 0:
             return
-        if read.kept is not None:
+        batch = read.data
+        if size < len(read.kept):
             batch = rows.take(batch, len(read.kept), read.kept.nonzero()[:, 0])
-        self.inputs = self.inputs or self._find_inputs(batch, size, self.layout)
-        for number, inputs in enumerate(self.inputs):
-            if not inputs.accepts(batch):
+        if not self.inputs:
+            self.inputs, notes = inputs_of(
+                batch, size, self.runner.layout, self._vocabulary, self._column_names
+            )
+            self.notes += notes
+
+        for number, field in enumerate(self.inputs):
+            if not field.accepts(batch):
+                self.inputs[number] = Inputs(field.layout, field.key)
                 self.notes.append(
                     "The inputs change their form between batches, so some checks were left out."
                 )
-                self.inputs[number] = Inputs(self.layout, inputs.key)
-            elif (fingerprints := inputs.fingerprints(batch)) is not None:
-                found.fingerprints.setdefault(inputs, []).append(fingerprints.cpu())
+            elif field.copy_distance is not None:
+                fingerprints = field.fingerprints(batch).cpu()
+                self.fingerprints[field, _SPLIT_NAMES[split]].append(fingerprints)
                 if split == "val":
-                    found.descriptions.setdefault(inputs, []).extend(inputs.descriptions(batch))
-        found.size += size
-        if split != "test" and (
-            self._has_own_parts or any(inputs.tried for inputs in self.inputs)
-        ):
-            self._pool.add(batch, predicted_classes(read.logits, read.labels.ndim == 2))
+                    self.descriptions[field].append(field.describe(batch))
 
-    @contextmanager
-    def _reading(self) -> Iterator[tuple[Runner, Reader]]:
-        with super()._reading() as (runner, _):
-            yield runner, _SamplingReader(runner, self._splits, self._max_samples, self.notes)
+        if split != "test" and (self._needs_pool or any(field.tried for field in self.inputs)):
+            assert outputs.logits is not None
+            predicted = Classes.of(outputs.task).predicted(outputs.logits)
+            self._reservoir.add(batch, size, self._shape_of(batch), predicted)
+            self.batch_size = max(self.batch_size, size)
+
+    def _shape_of(self, batch: Any) -> Hashable:
+        """Return a key that batches share if they can be joined. Texts of any length can, as they are padded."""
+        has_tokens = bool(self._token_fields())
+        sizes = [
+            tensor.ndim if has_tokens and not tensor.is_floating_point() else tensor.shape[1:]
+            for tensor in rows.tensors_in(batch)
+        ]
+        return *fields.keys_of(batch), *sizes
+
+    def _token_fields(self) -> list[Tokens]:
+        return [field for field in self.inputs if isinstance(field, Tokens)]
 
 
-class _SamplingReader(Reader):
-    """Reads a random subset of a large data set, or the start of a stream, and hands the outputs to ``splits``."""
-
-    def __init__(
-        self, runner: Runner, splits: dict[str, AuditedSplit], most: int, notes: list[str]
-    ) -> None:
-        super().__init__(runner)
-        self._splits, self._most, self._notes = splits, most, notes
-
-    def plan(self, loader: Any, split: str) -> Pass:
-        plan = super().plan(loader, split)
-        if plan.indices is not None:
-            reachable, size = (
-                torch.tensor([*itertools.chain(*plan.indices)]),
-                max(map(len, plan.indices), default=1),
-            )
-        elif is_indexed(loader) and (known := reachable_indices(loader)) is not None:
-            reachable, size = known, loader.batch_size or 1
-        else:
-            return plan._replace(batches=self._start_of(plan))
-        if len(reachable) > self._most:
-            self._note(split, f"a random {self._most:,} of the {len(reachable):,}")
-            order = torch.randperm(len(reachable), generator=draws.generator("audit", split))
-            reachable = reachable[order[: self._most]].sort().values
-        elif split != "train":
-            return plan
-        indices = [batch.tolist() for batch in reachable.split(size)]
-        return Pass(loader, split, batches_at(loader, indices), plan.indices and indices)
-
-    def outputs(self, plan: Pass, **options: Any) -> list[Outputs]:
-        views = super().outputs(plan, **options)
-        self._splits[plan.split].plan, self._splits[plan.split].outputs = plan, views[0]
-        return views
-
-    def _start_of(self, plan: Pass) -> Iterator[Any]:
-        for batch in plan.batches:
-            if (size := self._splits[plan.split].size) >= self._most:
-                self._note(plan.split, f"the first {size:,}")
-                return
-            yield batch
-
-    def _note(self, split: str, which: str) -> None:
-        self._notes.append(
-            f"Only {which} samples of the {SPLIT_NAMES[split]} split were read, so wrong labels and copies among the "
-            "others are missed. Raise `max_samples` (`--max_samples` in the command) to read more."
+def _column_names(given: Any, datamodule: Any) -> list[str] | None:
+    names = getattr(datamodule, "column_names", None) if given is None else given
+    if isinstance(names, str):
+        raise UsageError(
+            "`column_names` must be a list with one name for each column, but is the text "
+            f"{names!r}."
         )
+    return None if names is None else list(map(str, names))
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.nan_to_num(), second.nan_to_num())
+def _sampling_note(split: str, size: int, total: int | None) -> str:
+    which = f"the first {size:,}" if total is None else f"a random {size:,} of the {total:,}"
+    return (
+        f"Only {which} samples of the {split} split were read, so wrong labels and copies among "
+        "the others are missed. Raise `max_samples` (`--max_samples` in the command) to read more."
+    )

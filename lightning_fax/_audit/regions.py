@@ -1,28 +1,30 @@
-"""Searching an image for the box or strip that pulls hardest for its size."""
+"""Searching images for the box or strip that pulls hardest for its size."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from functools import cache
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_fax._audit.classes import spread_between_classes
 from lightning_fax._audit.swaps import Swaps
+from lightning_fax._data.fields import Key
 from lightning_fax.focus import Hide
 
 _SEARCH_PAIRS = 72
-_PULL_OF_ANY_BOX, _PULL_BY_SHARE = 0.15, 2.0
-_WORTH_REFINING = (
-    -0.05
-)  # a box of the grid is far larger than the patch in it, so it may pull less than is usual
+# A box of the grid is far larger than the patch in it, so it may pull less than is usual.
+_WORTH_REFINING = -0.05
 _TIE_BONUS = 0.1
 _MAP_SIDE = 96
 _RESERVE = 0.25  # the share of the rows that refining must leave for the final measurements
 
 
 class Box(NamedTuple):
+    """A rectangle of pixels, which does not include the row ``bottom`` and the column ``right``."""
+
     top: int
     left: int
     bottom: int
@@ -30,139 +32,160 @@ class Box(NamedTuple):
 
     @property
     def region(self) -> list[int]:
+        """The box as ``Hide`` takes it: top, left, height and width."""
         return [self.top, self.left, self.bottom - self.top, self.right - self.left]
 
     def overlaps(self, other: "Box") -> bool:
-        rows = max(self.top, other.top) < min(self.bottom, other.bottom)
-        return rows and max(self.left, other.left) < min(self.right, other.right)
+        shares_rows = max(self.top, other.top) < min(self.bottom, other.bottom)
+        shares_columns = max(self.left, other.left) < min(self.right, other.right)
+        return shares_rows and shares_columns
 
     def name(self, height: int, width: int) -> str:
-        across, down = (
-            self.right - self.left >= 0.75 * width,
-            self.bottom - self.top >= 0.75 * height,
-        )
-        row = ("top", "", "bottom")[3 * (self.top + self.bottom) // (2 * height)]
-        column = ("left", "", "right")[3 * (self.left + self.right) // (2 * width)]
-        place = f"{row} {column}".strip()
-        shape = f"the {'strip' if across != down else 'box'} {f'at the {place}' if place else 'in the middle'}"
-        return f"{shape} (rows {self.top}-{self.bottom - 1}, columns {self.left}-{self.right - 1})"
-
-
-def central_share(box: Box, height: int, width: int) -> float:
-    """Return the box's share of the image, with more weight on the middle, where the object usually is."""
-
-    def before(place: float) -> float:
-        return place * (0.25 + 0.75 * place * (3 - 2 * place))
-
-    return (before(box.bottom / height) - before(box.top / height)) * (
-        before(box.right / width) - before(box.left / width)
-    )
+        """Return the box in words, for an image of this size."""
+        top, left, bottom, right = self
+        is_wide = right - left >= 0.75 * width
+        is_tall = bottom - top >= 0.75 * height
+        shape = "box" if is_wide == is_tall else "strip"
+        # The third of the image in which the box's centre lies.
+        row = ("top", "", "bottom")[3 * (top + bottom) // (2 * height)]
+        column = ("left", "", "right")[3 * (left + right) // (2 * width)]
+        corner = f"{row} {column}".strip()
+        place = f"at the {corner}" if corner else "in the middle"
+        return f"the {shape} {place} (rows {top}-{bottom - 1}, columns {left}-{right - 1})"
 
 
 def usual_pull(share: float) -> float:
-    return _PULL_OF_ANY_BOX + _PULL_BY_SHARE * share
+    """Return the most that a region with this share of the image pulls when it is no shortcut."""
+    return 0.15 + 2.0 * share
 
 
-def strongest_boxes(swaps: Swaps, images: Tensor, key: int | str | None) -> Iterator[Box]:
-    """Yield the box whose pull most exceeds the usual one, and a second box elsewhere if that is promising too."""
-    height, width = images.shape[-2:]
-    pairs = swaps.pairs(_SEARCH_PAIRS, "search")
+class BoxSearch:
+    """Finds boxes that the predictions follow, by swapping them and by how their pixels go with the classes.
 
-    @cache
-    def excess(box: Box) -> float:
-        pull = swaps.pull(Hide(region=box.region, key=key), pairs).value
-        return pull - usual_pull(central_share(box, height, width))
+    Args:
+        swaps: Runs the model on altered samples.
+        planes: The pool's images, of the shape (N, C, H, W).
+        key: The images' key within the inputs.
+    """
 
-    grid = sorted(_grid(height, width), key=excess, reverse=True)
-    # A model may use only some of a tag, and learn the rest once that is swapped. The pixels show all of it.
-    tied = _brightest_box(_ties(images, swaps.predicted).sum(0), height, width)
-    first = _refined(grid[0], excess, swaps, height, width)
-    first = tied if excess(tied) + _TIE_BONUS * (excess(tied) > 0) > excess(first) else first
-    yield first
-    second = next((box for box in grid if not box.overlaps(first)), None)
-    if second is not None and excess(second) > _WORTH_REFINING:
-        yield _refined(second, excess, swaps, height, width)
+    def __init__(self, swaps: Swaps, planes: Tensor, key: Key | None) -> None:
+        self.size = planes.shape[2:]
+        self._swaps = swaps
+        self._key = key
+        self._pairs = swaps.pairs(_SEARCH_PAIRS, "search")
+        self._ties = _ties(planes, swaps.predicted)
+        self._excesses: dict[Box, float] = {}
+
+    def share(self, box: Box) -> float:
+        """Return the box's share of the image, with more weight on the middle, where the object usually is."""
+        height, width = self.size
+        down = _weight_before(box.bottom / height) - _weight_before(box.top / height)
+        across = _weight_before(box.right / width) - _weight_before(box.left / width)
+        return down * across
+
+    def strongest_boxes(self) -> list[Box]:
+        """Return the box whose pull most exceeds the usual one, and a second one elsewhere if that is promising."""
+        grid = sorted(self._grid(), key=self._excess, reverse=True)
+        first = self._refined(grid[0])
+
+        # A model may use only some of a tag, and learn the rest once that is swapped. The pixels
+        # show all of it, so their box is preferred if it pulls at all.
+        tied = self._brightest_box(self._ties.sum(0))
+        bonus = _TIE_BONUS if self._excess(tied) > 0 else 0
+        if self._excess(tied) + bonus > self._excess(first):
+            first = tied
+
+        second = next((box for box in grid if not box.overlaps(first)), None)
+        if second is None or self._excess(second) <= _WORTH_REFINING:
+            return [first]
+        return [first, self._refined(second)]
+
+    def box_of_one_class(self) -> tuple[Box, int]:
+        """Return the box and the class that are most tied to each other, as a watermark is to its class."""
+        ties = self._ties.flatten(1)
+        label = int((ties.amax(1) - ties.median(1).values).argmax())
+        return self._brightest_box(self._ties[label]), label
+
+    def _excess(self, box: Box) -> float:
+        """Return by how much the box's pull exceeds the usual one. Each box is measured only once."""
+        if box not in self._excesses:
+            pull = self._swaps.pull(Hide(region=box.region, key=self._key), self._pairs)
+            self._excesses[box] = pull.value - usual_pull(self.share(box))
+        return self._excesses[box]
+
+    def _grid(self) -> Iterator[Box]:
+        """Yield 4 by 4 overlapping boxes, four strips across and four strips down."""
+        # All are in 24ths of a side.
+        spans = [(start, start + 9) for start in (0, 5, 10, 15)]
+        strips = [(start, start + 6) for start in (0, 6, 12, 18)]
+        whole = [(0, 24)]
+        for rows, columns in ((spans, spans), (strips, whole), (whole, strips)):
+            for (top, bottom), (left, right) in itertools.product(rows, columns):
+                yield self._scaled(Box(top, left, bottom, right), 24, 24)
+
+    def _refined(self, box: Box) -> Box:
+        """Move one side at a time while that helps, in ever smaller steps, and then add a margin."""
+        for step, side, direction in itertools.product((1 / 8, 1 / 16), range(4), (-1, 1)):
+            while self._swaps.share_left > _RESERVE:
+                other = self._moved(box, side, direction * step)
+                if min(other.region[2:]) < 1 or self._excess(other) <= self._excess(box):
+                    break
+                box = other
+        if min(self.size) >= 24:
+            for side in range(4):
+                box = self._moved(box, side, 1 / 32)
+        return box
+
+    def _moved(self, box: Box, side: int, share: float) -> Box:
+        """Move a side outwards by a share of the image, or inwards if the share is negative."""
+        limit = self.size[side % 2]
+        pixels = max(1, round(abs(share) * limit))
+        is_bottom_or_right = side > 1
+        sides = list(box)
+        sides[side] += pixels if (share > 0) == is_bottom_or_right else -pixels
+        sides[side] = min(max(sides[side], 0), limit)
+        return Box(*sides)
+
+    def _brightest_box(self, ties: Tensor) -> Box:
+        """Return the box in which a map lies furthest, in sum, above a level between its usual value and its peak."""
+        usual = ties.quantile(0.4)
+        above = (ties - usual - 0.3 * (ties.max() - usual)).nan_to_num()
+        sums = F.pad(above, (1, 0, 1, 0)).cumsum(0).cumsum(1)
+
+        # bands[top, bottom, right] is the sum over those rows, up to that column. The best left
+        # side of a box is where that sum is lowest before its right side.
+        bands = sums[None] - sums[:, None]
+        lowest, lefts = bands.cummin(2)
+        is_band = torch.ones(len(sums), len(sums)).triu(1).bool()[..., None]
+        best = (bands - lowest).where(is_band, -1).argmax()
+        top, bottom, right = map(int, torch.unravel_index(best, bands.shape))
+        left = int(lefts[top, bottom, right])
+        if left >= right:  # nothing lies above the level
+            left = 0
+            right = ties.shape[1]
+        return self._scaled(Box(top, left, bottom, right), *ties.shape)
+
+    def _scaled(self, box: Box, rows: int, columns: int) -> Box:
+        """Return the pixels that a box covers, given in cells of a grid over the image."""
+        height, width = self.size
+        return Box(
+            box.top * height // rows,
+            box.left * width // columns,
+            math.ceil(box.bottom * height / rows),
+            math.ceil(box.right * width / columns),
+        )
 
 
-def box_of_one_class(images: Tensor, predicted: Tensor) -> tuple[Box, int]:
-    """Return the box and the class that are most tied to each other, as a watermark is to the one class that has it."""
-    ties = _ties(images, predicted).flatten(1)
-    label = int((ties.amax(1) - ties.median(1).values).argmax())
-    height, width = images.shape[-2:]
-    return _brightest_box(ties[label].view(min(height, _MAP_SIDE), -1), height, width), label
+def _weight_before(place: float) -> float:
+    """Return the share of a side's weight that lies before a place from 0 to 1."""
+    return place * (0.25 + 0.75 * place * (3 - 2 * place))
 
 
-def _grid(height: int, width: int) -> Iterator[Box]:
-    """Yield 4 by 4 overlapping boxes, four strips across and four strips down."""
-    spans = [(start, start + 9) for start in (0, 5, 10, 15)]
-    strips, whole = [(start, start + 6) for start in (0, 6, 12, 18)], [(0, 24)]
-    for rows, columns in ((spans, spans), (strips, whole), (whole, strips)):
-        for (top, bottom), (left, right) in itertools.product(rows, columns):
-            yield Box(
-                top * height // 24,
-                left * width // 24,
-                -(-bottom * height // 24),
-                -(-right * width // 24),
-            )
-
-
-def _refined(
-    box: Box, excess: Callable[[Box], float], swaps: Swaps, height: int, width: int
-) -> Box:
-    """Move one side at a time while that helps, in ever smaller steps. The result has one last step as a margin."""
-    limits = (height, width) * 2
-
-    def moved(box: Box, side: int, share: float) -> Box:
-        step = max(1, round(abs(share) * limits[side])) * (1 if (share > 0) == (side > 1) else -1)
-        return box._replace(**{box._fields[side]: min(max(box[side] + step, 0), limits[side])})
-
-    for share, side, direction in itertools.product((1 / 8, 1 / 16), range(4), (-1, 1)):
-        while swaps.share_left > _RESERVE:
-            other = moved(box, side, direction * share)
-            if min(other.region[2:]) < 1 or excess(other) <= excess(box):
-                break
-            box = other
-    for side in range(4):
-        box = moved(box, side, 1 / 32) if min(height, width) >= 24 else box
-    return box
-
-
-def _ties(images: Tensor, predicted: Tensor) -> Tensor:
-    """Return a map for each class: the share of each pixel's variance that lies between that class and the mean."""
-    size = min(images.shape[-2], _MAP_SIDE), min(images.shape[-1], _MAP_SIDE)
-    planes = F.adaptive_avg_pool2d(
-        images.reshape(len(images), -1, *images.shape[-2:]).float(), size
-    )
-    variance, mean = torch.var_mean(planes, 0)
-    counts = predicted.bincount().view(-1, 1, 1, 1)
-    sums = (
-        planes.new_zeros(len(counts), *mean.shape).index_add_(0, predicted, planes) - counts * mean
-    )
-    return (
-        sums.square() / (counts.clamp_min(1) * len(planes) * (variance + 0.01 * variance.mean()))
-    ).mean(1)
-
-
-def _brightest_box(ties: Tensor, height: int, width: int) -> Box:
-    """Return the box with the greatest sum of how far ``ties`` lies above a level between its usual and its peak."""
-    usual = ties.flatten().quantile(0.4)
-    above = (
-        F.pad(ties - usual - 0.3 * (ties.max() - usual), (1, 0, 1, 0))
-        .nan_to_num()
-        .cumsum(0)
-        .cumsum(1)
-    )
-    bands = above[None] - above[:, None]  # by top, bottom and right
-    lowest, lefts = bands.cummin(2)
-    is_band = torch.ones(len(above), len(above)).triu(1).bool()[..., None]
-    top, bottom, right = map(
-        int, torch.unravel_index((bands - lowest).where(is_band, -1).argmax(), bands.shape)
-    )
-    left, (rows, columns) = int(lefts[top, bottom, right]), ties.shape
-    left, right = (left, right) if left < right else (0, columns)
-    return Box(
-        top * height // rows,
-        left * width // columns,
-        -(-bottom * height // rows),
-        -(-right * width // columns),
-    )
+def _ties(planes: Tensor, predicted: Tensor) -> Tensor:
+    """Return a map for each class: the share of each pixel's variance that the class's mean explains."""
+    height, width = planes.shape[2:]
+    small = F.adaptive_avg_pool2d(planes, (min(height, _MAP_SIDE), min(width, _MAP_SIDE)))
+    variance, mean = torch.var_mean(small, 0)
+    explained = spread_between_classes(small.sub_(mean), predicted) / len(small)
+    # The addition keeps a pixel that hardly varies from standing out.
+    return (explained / (variance + 0.01 * variance.mean())).mean(1)

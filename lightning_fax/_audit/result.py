@@ -4,16 +4,12 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from lightning_fax import _stored
 from lightning_fax._audit.findings import Copy, Example, Part, Slice, SuspectLabel
-from lightning_fax._render import audit_text
-from lightning_fax._render.page import audit_page
-from lightning_fax._util.checks import UsageError, format_version
-from lightning_fax._util.files import AnyPath, atomic_write
+from lightning_fax._util.files import AnyPath
 
-FORMAT_VERSION = 1
 _FINDINGS = {"parts": Part, "slices": Slice, "suspect_labels": SuspectLabel, "copies": Copy}
 
 
@@ -56,14 +52,14 @@ class Audit:
     batch_keys: dict[str, int | str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return audit_text.summary(self.to_dict())
+        from lightning_fax._render import audit as render
+
+        return render.text(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as plain values that JSON can hold, with a ``format_version``."""
-        return {
-            "format_version": FORMAT_VERSION,
-            **json.loads(json.dumps(dataclasses.asdict(self))),
-        }
+        # The way through JSON turns every tuple into a list.
+        return _stored.stamped(json.loads(json.dumps(dataclasses.asdict(self))))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Audit":
@@ -72,13 +68,16 @@ class Audit:
         Raises:
             ValueError: If a later release wrote it.
         """
-        format_version("Audit", stored, FORMAT_VERSION)
-        findings = {
-            name: [_rebuilt(kind, one) for one in stored[name]] for name, kind in _FINDINGS.items()
-        }
-        return cls(
-            **{**{one.name: stored[one.name] for one in dataclasses.fields(cls)}, **findings}
-        )
+        state = _stored.migrated("Audit", stored)
+        for name, kind in _FINDINGS.items():
+            state[name] = [_rebuilt(kind, finding) for finding in state[name]]
+        return cls(**{entry.name: state[entry.name] for entry in dataclasses.fields(cls)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(self.from_dict(state)))
 
     def save(self, path: AnyPath) -> None:
         """Write the audit to a file, whose suffix decides what it holds.
@@ -90,23 +89,23 @@ class Audit:
         Raises:
             ValueError: If the suffix is another, or the file cannot be written there.
         """
-        writers = {".html": audit_page.render, ".json": json.dumps, ".csv": audit_text.labels_csv}
-        if (suffix := Path(path).suffix.lower()) not in writers:
-            raise UsageError(
-                f"{path} must end in .html (the page), .json (everything) or .csv (the suspect labels)."
-            )
-        with atomic_write(path) as draft:
-            draft.write_text(
-                writers[suffix](self.to_dict()), "utf-8", "backslashreplace", newline=""
-            )  # type: ignore[operator]
+        from lightning_fax._render import audit as render
+
+        writers = {
+            ".html": lambda: render.html(self),
+            ".json": lambda: _stored.as_json(self.to_dict()),
+            ".csv": lambda: render.labels_csv(self),
+        }
+        _stored.save(path, writers)
 
 
 def _rebuilt(kind: Any, stored: Mapping[str, Any]) -> Any:
-    def restored(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(restored, value))
-        return (
-            _rebuilt(Example, value) if isinstance(value, dict) and "caption" in value else value
-        )
+    """Return the finding or the example that was stored as a dict."""
+    return kind(**{name: _restored(value) for name, value in stored.items()})
 
-    return kind(**{name: restored(value) for name, value in stored.items()})
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_restored, value))
+    is_example = isinstance(value, dict) and "caption" in value
+    return _rebuilt(Example, value) if is_example else value

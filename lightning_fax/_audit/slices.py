@@ -1,114 +1,137 @@
 """Finding named subsets of a class on which the model fails more often than chance explains."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lightning_fax._audit.findings import Slice
 from lightning_fax._audit.inputs import Attribute
+from lightning_fax._audit.reading import AuditData, AuditedSplit
+from lightning_fax._data.groups import describe
 from lightning_fax._util import draws, rates
 
-FALSE_DISCOVERY_RATE = 0.05
+_FALSE_DISCOVERY_RATE = 0.05
 _FEWEST = 5  # samples of the class, both inside a slice and outside it
 _LEAST_GAP = 0.05  # with much data, a difference can be certain and still too small to act on
 _OVERLAP = 0.6  # a slice repeats an earlier one if this share of its mistakes lie in that one
 _MOST = 30
-_TAIL_TERMS = 600  # over ten standard deviations of a count among 50,000 rows
+_ILLUSTRATED = 3  # the first slices have examples
+_EXAMPLES = 4
 
 
-class FoundSlice(NamedTuple):
+@dataclass(frozen=True)
+class FoundSlice:
+    """A slice, with the attribute that names it and its wrongly predicted rows."""
+
     slice: Slice
     attribute: Attribute
-    mistakes: Tensor  # its wrongly predicted rows
+    mistakes: Tensor
+
+    def repeats(self, earlier: "FoundSlice") -> bool:
+        """Return whether an earlier slice already tells of these mistakes. A group is always listed."""
+        if self.slice.is_group or self.slice.label != earlier.slice.label:
+            return False
+        shared = int(torch.isin(self.mistakes, earlier.mistakes).sum())
+        # Two ranges of one column tell the same story as soon as they share a mistake.
+        if self.attribute.marked and self.attribute.marked == earlier.attribute.marked:
+            return shared > 0
+        return shared >= _OVERLAP * len(self.mistakes)
+
+
+def check_slices(data: AuditData) -> list[Slice]:
+    """Return the failing slices of the validation data, with examples of their mistakes."""
+    split = data.splits["validation"]
+    outputs = split.outputs
+    assert outputs.logits is not None
+    predicted = outputs.task.predict(outputs.logits)
+    by_class = data.classes.members(outputs.labels)
+    is_wrong = by_class & ~data.classes.members(predicted)
+    attributes = list(_attributes(data, split))
+    found, tested = find_slices(attributes, by_class, is_wrong, outputs.targets.units)
+    data.tried.append(
+        f"Slices: {tested:,} subsets of a class, on the validation data's "
+        f"{int(is_wrong.count_nonzero()):,} mistakes."
+    )
+
+    slices = [one.slice for one in found]
+    for rank, one in enumerate(found[:_ILLUSTRATED]):
+        examples = []
+        for row in one.mistakes[:_EXAMPLES].tolist():
+            caption = f"taken for {data.classes.describe(predicted[row])}"
+            if example := data.example(split, row, caption):
+                examples.append(replace(example, marked=one.attribute.marked))
+        slices[rank] = replace(one.slice, examples=tuple(examples))
+    return slices
 
 
 def find_slices(
-    attributes: Sequence[Attribute], labels: Tensor, is_wrong: Tensor, units: Tensor | None
+    attributes: Sequence[Attribute], by_class: Tensor, is_wrong: Tensor, units: Tensor | None
 ) -> tuple[list[FoundSlice], int]:
     """Return the slices with the largest effect first, and the number that were tested.
 
-    Each attribute is tested within each class by Fisher's exact test, with Benjamini and Hochberg's correction. Rows
-    of one patient or user are not independent, so with ``units`` the test counts one row of each unit and class.
-    With several labels a sample, ``is_wrong`` has a column for each, and the classes are having and lacking each.
+    Each attribute is tested within each class by Fisher's exact test, with Benjamini and Hochberg's correction.
+
+    Args:
+        attributes: The ways to slice the rows.
+        by_class: A table of classes by rows: whether the row is of the class.
+        is_wrong: A table of the same shape: whether the row is of the class, and was not predicted so.
+        units: Each row's patient or user. Their rows are not independent, so a test counts only one of each.
     """
+    from scipy import stats
+
     if not attributes:
         return [], 0
     members = torch.stack([attribute.members for attribute in attributes])
-    if labels.ndim == 2:
-        by_class, is_wrong = torch.cat([labels.T == 1, labels.T == 0]), is_wrong.T.repeat(2, 1)
-        counted = (
-            by_class
-            if units is None
-            else torch.stack([_one_of_each(units, row.long()) for row in by_class])
-        )
-    else:
-        by_class = labels == torch.arange(int(labels.max()) + 1)[:, None]
-        counted, is_wrong = (
-            by_class if units is None else _one_of_each(units, labels),
-            is_wrong.expand_as(by_class),
-        )
-    tested = _counts(members, by_class & counted, is_wrong)
-    which, classes = ((tested[0] >= _FEWEST) & (tested[2] - tested[0] >= _FEWEST)).nonzero().T
-    q_values = adjusted(fisher(*tested[:, which, classes]))
+
+    counted = by_class if units is None else _one_row_of_each_unit(by_class, units)
+    counts = _counts(members, counted, is_wrong)
+    size, _, total, _ = counts
+    which, classes = ((size >= _FEWEST) & (total - size >= _FEWEST)).nonzero().T
+    size, wrong, total, all_wrong = counts[:, which, classes]
+    # The one-sided test: the chance of at least so many mistakes among rows drawn at random.
+    p_values = stats.hypergeom.sf(wrong - 1, total, all_wrong, size)
+    q_values = torch.as_tensor(stats.false_discovery_control(p_values))
+
+    # The error rates are those of all rows.
     size, wrong, total, all_wrong = _counts(members, by_class, is_wrong)[:, which, classes]
-    inside, elsewhere = wrong / size, (all_wrong - wrong) / (total - size)
-    certain_gap = (
-        rates.wilson(inside, size, 0.95)[:, 0] - rates.wilson(elsewhere, total - size, 0.95)[:, 1]
-    )
-    (found,) = (
-        ((q_values <= FALSE_DISCOVERY_RATE) & (inside - elsewhere >= _LEAST_GAP)).nonzero().T
-    )
+    inside = wrong / size
+    elsewhere = (all_wrong - wrong) / (total - size)
+    at_least = rates.wilson(inside, size, 0.95)[:, 0]
+    at_most = rates.wilson(elsewhere, total - size, 0.95)[:, 1]
+    order = (at_least - at_most).argsort(descending=True, stable=True)
+    is_found = (q_values <= _FALSE_DISCOVERY_RATE) & (inside - elsewhere >= _LEAST_GAP)
+
     slices: list[FoundSlice] = []
-    for test in found[certain_gap[found].argsort(descending=True, stable=True)].tolist():
-        attribute, label = attributes[which[test]], int(classes[test])
-        (mistakes,) = (attribute.members & is_wrong[label] & by_class[label]).nonzero().T
-        of_class = (earlier for earlier in slices if earlier.slice.label == label)
-        if attribute.is_group or not any(
-            _repeats(attribute, mistakes, earlier) for earlier in of_class
-        ):
-            figures = (float(values[test]) for values in (inside, elsewhere, q_values))
-            one = Slice(
-                attribute.name, label, int(size[test]), *figures, is_group=attribute.is_group
-            )  # type: ignore[misc, arg-type]
-            slices.append(FoundSlice(one, attribute, mistakes))
+    for test in order[is_found[order]].tolist():
+        attribute = attributes[which[test]]
+        finding = Slice(
+            name=attribute.name,
+            label=int(classes[test]),
+            size=int(size[test]),
+            error_rate=float(inside[test]),
+            error_rate_elsewhere=float(elsewhere[test]),
+            q_value=float(q_values[test]),
+            is_group=attribute.is_group,
+        )
+        mistakes = (attribute.members & is_wrong[finding.label]).nonzero()[:, 0]
+        found = FoundSlice(finding, attribute, mistakes)
+        if not any(map(found.repeats, slices)):
+            slices.append(found)
         if len(slices) == _MOST:
             break
     return slices, len(q_values)
 
 
-def fisher(size: Tensor, wrong: Tensor, total: Tensor, all_wrong: Tensor) -> Tensor:
-    """Return the chance of at least ``wrong`` mistakes in ``size`` rows drawn from ``total`` with ``all_wrong``.
-
-    Where ``wrong`` is not above its expectation, 1 is returned in its place.
-    """
-
-    def log_choose(n: Tensor, k: Tensor) -> Tensor:
-        return (
-            (n + 1).lgamma() - (k + 1).lgamma() - (n - k + 1).lgamma()
-        )  # minus infinity where k > n
-
-    chances = torch.ones_like(size)
-    for tests in (wrong * total > size * all_wrong).nonzero()[:, 0].split(2048):
-        drawn, least, rows, marked = (
-            values[tests, None] for values in (size, wrong, total, all_wrong)
-        )
-        counts = least + torch.arange(min(_TAIL_TERMS, int(size.max()) + 1) if len(tests) else 0)
-        terms = (
-            log_choose(marked, counts)
-            + log_choose(rows - marked, drawn - counts)
-            - log_choose(rows, drawn)
-        )
-        chances[tests] = terms.exp().sum(1)
-    return chances
-
-
-def adjusted(p_values: Tensor) -> Tensor:
-    """Return Benjamini and Hochberg's adjusted p-values."""
-    ordered, order = p_values.sort()
-    scaled = ordered * len(ordered) / torch.arange(1, len(ordered) + 1)
-    return scaled.flip(0).cummin(0).values.flip(0).clamp_max(1)[order.argsort()]
+def _attributes(data: AuditData, split: AuditedSplit) -> Iterator[Attribute]:
+    groups = split.outputs.targets.groups
+    if groups is not None:
+        for code in dict.fromkeys(groups.codes.tolist()):
+            name = f"the group {describe(groups.keys[code])}"
+            yield Attribute(name, groups.codes == code, is_group=True)
+    for field in data.inputs:
+        yield from field.attributes(data.descriptions[field], split.files)
 
 
 def _counts(members: Tensor, by_class: Tensor, is_wrong: Tensor) -> Tensor:
@@ -121,14 +144,10 @@ def _counts(members: Tensor, by_class: Tensor, is_wrong: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(size, wrong, total, all_wrong)).double()
 
 
-def _one_of_each(units: Tensor, labels: Tensor) -> Tensor:
-    cells = (units * (int(labels.max()) + 1) + labels).unique(return_inverse=True)[1]
-    ranks = torch.randperm(len(cells), generator=draws.generator("slices"))
-    return ranks == torch.zeros_like(ranks).scatter_reduce(0, cells, ranks, "amax")[cells]
-
-
-def _repeats(attribute: Attribute, mistakes: Tensor, earlier: FoundSlice) -> bool:
-    """Two ranges of one column tell the same story as soon as they share a mistake."""
-    shared = int(torch.isin(mistakes, earlier.mistakes).sum())
-    is_same_column = bool(attribute.marked) and attribute.marked == earlier.attribute.marked
-    return shared >= (1 if is_same_column else _OVERLAP * len(mistakes))
+def _one_row_of_each_unit(by_class: Tensor, units: Tensor) -> Tensor:
+    """Return ``by_class`` with only one row, chosen at random, for each unit within each class."""
+    classes, rows = by_class.nonzero().T
+    _, cells = (units[rows] * len(by_class) + classes).unique(return_inverse=True)
+    ranks = torch.randperm(len(units), generator=draws.generator("slices"))[rows]
+    highest = torch.zeros_like(ranks).scatter_reduce(0, cells, ranks, "amax")
+    return by_class.index_put((classes, rows), ranks == highest[cells])

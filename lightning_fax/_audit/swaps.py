@@ -8,33 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fax._audit.classes import Classes
 from lightning_fax._data import rows
-from lightning_fax._data.fields import Layout
-from lightning_fax._data.logits import predictions
+from lightning_fax._data.reservoir import Sample
+from lightning_fax._model.runner import Runner
 from lightning_fax._util import draws
 from lightning_fax.focus import FocusContext
-from lightning_fax.focus._base import map_tensors
 from lightning_fax.focus._functions import as_batch_focus
 
 DEFAULT_MAX_ROWS = 25_000
 _FEWEST_PAIRS = 8
-_SMALL_CLASS = 10  # a class with fewer samples in the pool is drawn less often, so that they are not used over and over
-
-
-def predicted_classes(logits: Tensor, multilabel: bool = False) -> Tensor:
-    """Return, on the host, the class that each row counts as predicted for.
-
-    With several labels a sample, that is its strongest label, or the last of ``multilabel_classes`` if it gets none.
-    """
-    classes = predictions(logits)
-    return (
-        classes.where(logits.amax(1) > 0, 2 * logits.shape[1]) if multilabel else classes
-    ).cpu()
-
-
-def multilabel_classes(labels: Sequence[str]) -> list[str]:
-    """Return the classes that findings name where a sample has several labels: having each, lacking each, and none."""
-    return [*labels, *(f"not {label}" for label in labels), "no label"]
+# A class with fewer rows in the pool is drawn less often, so that they are not used over and over.
+_SMALL_CLASS = 10
 
 
 class OutOfRows(Exception):
@@ -69,9 +54,8 @@ class Pull:
         shared = sum(
             float(role.bincount(centred).square().sum()) - independent for role in self.pairs
         )
-        radius = (
-            1.96 * math.sqrt(independent + max(shared, 0) + 2) / len(centred)
-        )  # the 2 keeps a pull of 1 uncertain
+        # The 2 keeps a pull of 1 uncertain.
+        radius = 1.96 * math.sqrt(independent + max(shared, 0) + 2) / len(centred)
         return max(self.value - radius, -1), min(self.value + radius, 1)
 
 
@@ -79,84 +63,105 @@ class Swaps:
     """Runs the model on altered samples from a pool, and keeps count of the rows.
 
     Args:
-        pool: One batch with all the samples, on the host.
-        predicted: The class that the model predicts for each of them.
-        predict: Returns the predicted classes for some batches.
-        layout: Where a batch has its inputs and targets.
+        runner: Runs the model. The focuses run on its device, as they do in training.
+        pool: The samples, whose strata are their predicted classes.
         batch_size: The most rows to give the model at once.
         max_rows: The most rows to give it in all. Below the default, every measurement uses fewer pairs.
-        device: Where the focuses run, as they do in training.
+        progress: Is told the size of each batch that the model has got.
+
+    Attributes:
+        pool: One batch with all the samples, on the host.
+        predicted: The class that the model predicts for each of them.
     """
 
     def __init__(
         self,
-        pool: Any,
-        predicted: Tensor,
-        predict: Callable[[Iterable[Any]], Tensor],
-        layout: Layout,
+        runner: Runner,
+        pool: Sample,
         batch_size: int,
         max_rows: int,
-        device: torch.device,
+        progress: Callable[[int], Any],
     ) -> None:
-        self.pool, self.predicted, self.layout = pool, predicted, layout
-        self.max_rows, self.rows_used = max_rows, 0
-        self._predict, self._batch_size, self._device = predict, batch_size, device
+        self.pool = pool.batch
+        self.predicted = pool.strata
+        self.max_rows = max_rows
+        self.rows_used = 0
+        self._runner = runner
+        self._batch_size = batch_size
+        self._progress = progress
 
     @property
     def share_left(self) -> float:
         return 1 - self.rows_used / self.max_rows
 
     def rows_of(self, index: Tensor) -> Any:
-        return map_tensors(
-            lambda tensor: tensor.to(self._device),
-            rows.take(self.pool, len(self.predicted), index),
-        )
+        """Return some rows of the pool as a batch on the device."""
+        batch = rows.take(self.pool, len(self.predicted), index)
+        return rows.moved_to(batch, self._runner.trainer.strategy.root_device)
 
     def pairs(self, number: int, purpose: str, donors: Tensor | None = None) -> Pairs:
-        """Draw pairs evenly over the predicted classes. ``donors`` marks the rows, all of one class, to draw from."""
+        """Draw pairs evenly over the predicted classes.
+
+        Args:
+            number: How many to draw at the default ``max_rows``.
+            purpose: Seeds the draws, so that all parts are measured on the same pairs.
+            donors: A mask of the rows, all of one class, to draw the donors from. By default, any row can be one.
+        """
         number = max(_FEWEST_PAIRS, number * self.max_rows // DEFAULT_MAX_ROWS)
-        generator, classes = draws.generator("audit", purpose), self.predicted
+        generator = draws.generator("audit", purpose)
+        classes = self.predicted
         weights = 1 / classes.bincount()[classes].clamp_min(_SMALL_CLASS)
 
-        def one_each(chances: Tensor) -> Tensor:
-            totals = chances.double().cumsum(1)
-            drawn = (1 - torch.rand(number, 1, generator=generator)) * totals[:, -1:]
-            return torch.searchsorted(totals, drawn)[:, 0]
-
-        given = one_each((weights if donors is None else donors).expand(number, -1))
-        samples = one_each(weights * (classes != classes[given, None]))
-        alike = (classes == classes[samples, None]).float()
-        return Pairs(samples, given, one_each(alike.scatter(1, samples[:, None], 1e-6)))
+        chances = weights if donors is None else donors
+        givers = _one_of_each_row(chances.expand(number, -1), generator)
+        samples = _one_of_each_row(weights * (classes != classes[givers, None]), generator)
+        # A sample is its own control only if its class has no other row.
+        alike = (classes == classes[samples, None]).float().scatter(1, samples[:, None], 1e-6)
+        return Pairs(samples, givers, _one_of_each_row(alike, generator))
 
     def altered(
         self, focus: Any, samples: Tensor, donors: Tensor, kept: Sequence[Any] = ()
     ) -> Any:
-        """Return the samples with the donors' part, except for the parts of the focuses ``kept``."""
-        context = FocusContext(
-            0.0, draws.generator("audit"), self.layout.input_key, self.layout.target_keys
-        )
+        """Return the samples with the donors' part, except for the parts that the focuses ``kept`` hide."""
+        layout = self._runner.layout
+        context = FocusContext(0.0, draws.generator("audit"), layout.input_key, layout.target_keys)
         own = self.rows_of(samples)
-        batch = as_batch_focus(focus)._swap(own, self.rows_of(donors), context)
+        batch = as_batch_focus(focus).swap_removed_part(own, self.rows_of(donors), context)
         for narrower in kept:
-            batch = as_batch_focus(narrower)._swap(batch, own, context)
+            batch = as_batch_focus(narrower).swap_removed_part(batch, own, context)
         return batch
 
     def pull(self, focus: Any, pairs: Pairs, kept: Sequence[Any] = ()) -> Pull:
-        samples, donors = pairs.samples.repeat(2), torch.cat([pairs.donors, pairs.controls])
+        """Give each sample the part of its donor, and then that of its control."""
+        samples = pairs.samples.repeat(2)
+        donors = torch.cat([pairs.donors, pairs.controls])
         chunks = zip(samples.split(self._batch_size), donors.split(self._batch_size), strict=True)
-        predicted = self._run(
-            (self.altered(focus, *chunk, kept) for chunk in chunks), len(samples)
-        )
-        return Pull(pairs, *(predicted.view(2, -1) == self.predicted[pairs.donors]))
+        batches = (self.altered(focus, *chunk, kept) for chunk in chunks)
+        predicted = self._predict(batches, len(samples))
+        followed, followed_control = predicted.view(2, -1) == self.predicted[pairs.donors]
+        return Pull(pairs, followed, followed_control)
 
     def agreement(self) -> float:
         """Return how often some unaltered samples are predicted as they were in the batches that they came from."""
         samples = self.pairs(128, "check").samples
-        predicted = self._run(map(self.rows_of, samples.split(self._batch_size)), len(samples))
+        predicted = self._predict(map(self.rows_of, samples.split(self._batch_size)), len(samples))
         return float((predicted == self.predicted[samples]).float().mean())
 
-    def _run(self, batches: Iterable[Any], size: int) -> Tensor:
+    def _predict(self, batches: Iterable[Any], size: int) -> Tensor:
         if self.rows_used + size > self.max_rows:
             raise OutOfRows
         self.rows_used += size
-        return self._predict(batches)
+        predicted = []
+        for batch in self._runner.run(batches, ready=True):
+            logits = batch.outputs.logits
+            assert logits is not None
+            predicted.append(Classes.of(batch.outputs.task).predicted(logits))
+            self._progress(len(logits))
+        return torch.cat(predicted)
+
+
+def _one_of_each_row(chances: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a column for each row, in proportion to its entries."""
+    totals = chances.double().cumsum(1)
+    drawn = (1 - torch.rand(len(totals), 1, generator=generator)) * totals[:, -1:]
+    return torch.searchsorted(totals, drawn)[:, 0]

@@ -9,17 +9,32 @@ from torch import Tensor
 
 from lightning_fax._util.checks import UsageError
 
-_FIRST_IDEOGRAPH = (
-    "\u2e80"  # scripts from here on put no spaces between words, so each token counts as a word
-)
+# The scripts from here on put no spaces between words, so each of their tokens counts as a word.
+_FIRST_IDEOGRAPH = "\u2e80"
 
 
 class Vocabulary:
-    """Wraps a tokenizer with ``decode``, a list of words, a dict from word to id, or None, which shows ids as "#7"."""
+    """Turns token ids into words and back.
+
+    Args:
+        tokenizer: An object with ``decode``, a list of words, a dict from word to id, or None, which shows ids as "#7".
+        name: The name by which Hugging Face loads the tokenizer, if it was given so.
+
+    Attributes:
+        is_known: Whether there is a tokenizer.
+        pad_id: The id that pads texts, if the tokenizer tells.
+        special_ids: The ids that are no part of a text, such as that of [CLS].
+    """
 
     def __init__(self, tokenizer: Any, name: str | None = None) -> None:
-        self.name, self.is_known = name, tokenizer is not None
-        self._tokenizer, self._words = None, {}
+        self.name = name
+        self.is_known = tokenizer is not None
+        self.pad_id: int | None = getattr(tokenizer, "pad_token_id", None)
+        self.special_ids = set(getattr(tokenizer, "all_special_ids", ()))
+        self.special_ids.discard(getattr(tokenizer, "unk_token_id", None))
+        self._tokenizer: Any = None
+        self._words: dict[int, str] = {}
+        self._edges_of: dict[int, tuple[bool, bool]] = {}
         if isinstance(tokenizer, Mapping):
             self._words = {int(index): str(word) for word, index in tokenizer.items()}
         elif isinstance(tokenizer, Sequence):
@@ -28,18 +43,17 @@ class Vocabulary:
             self._tokenizer = tokenizer
         elif tokenizer is not None:
             raise UsageError(
-                "`tokenizer` must be a Hugging Face tokenizer or its name, an object with `decode(ids)`, a list of "
-                f"words in the order of their ids, or a dict from word to id, but is a {type(tokenizer).__name__}."
+                "`tokenizer` must be a Hugging Face tokenizer or its name, an object with "
+                "`decode(ids)`, a list of words in the order of their ids, or a dict from word to "
+                f"id, but is a {type(tokenizer).__name__}."
             )
-        self.pad_id: int | None = getattr(tokenizer, "pad_token_id", None)
-        self.special_ids = {*getattr(tokenizer, "all_special_ids", ())} - {
-            getattr(tokenizer, "unk_token_id", None)
-        }
-        self._edges_of: dict[int, tuple[bool, bool]] = {}
 
     @classmethod
     def of(cls, tokenizer: Any, *owners: Any) -> "Vocabulary":
-        """A string names a Hugging Face tokenizer. None stands for the first ``tokenizer`` attribute of ``owners``."""
+        """Return the vocabulary for a user's ``tokenizer`` argument.
+
+        A string names a Hugging Face tokenizer. None stands for the first ``tokenizer`` attribute of ``owners``.
+        """
         if tokenizer is None:
             held = (getattr(owner, "tokenizer", None) for owner in owners)
             tokenizer = next((found for found in held if hasattr(found, "decode")), None)
@@ -53,43 +67,54 @@ class Vocabulary:
         return self._tokenizer.decode(ids).strip()
 
     def words(self, ids: Iterable[int]) -> list[tuple[int, ...]]:
-        """Group a text's tokens into words."""
+        """Group a text's tokens into words, and leave the special tokens out."""
         words: list[tuple[int, ...]] = []
+        is_open = False  # whether the last token ended in a letter
         for index in ids:
-            continues = bool(words) and self._edges(words[-1][-1])[1] and self._edges(index)[0]
-            words.append((*words.pop(), index) if continues else (index,))
-        return [word for word in words if word[0] not in self.special_ids]
+            continues, ends_in_letter = self._edges(index)
+            if is_open and continues:
+                words[-1] += (index,)
+            elif index not in self.special_ids:
+                words.append((index,))
+            is_open = ends_in_letter
+        return words
 
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """Return the ids of ``word`` in each letter case, at the start of a text and after a space."""
         forms = {word, word.lower(), word.upper(), word.capitalize()}
-        if self._tokenizer is not None and hasattr(self._tokenizer, "all_special_ids"):
-            encode, unknown = self._tokenizer.encode, self._tokenizer.unk_token_id
+        if hasattr(self._tokenizer, "all_special_ids"):
+            unknown = self._tokenizer.unk_token_id
             found = [
-                encode(space + form, add_special_tokens=False)
+                self._tokenizer.encode(space + form, add_special_tokens=False)
                 for form in forms
                 for space in ("", " ")
             ]
         elif self._words:
-            ids, unknown = {known: index for index, known in self._words.items()}, None
+            unknown = None
+            ids = {known: index for index, known in self._words.items()}
             found = [
-                [ids[form]] if form in ids else [ids.get(part) for part in form.split()]
-                for form in forms
+                [ids[form]] if form in ids else [*map(ids.get, form.split())] for form in forms
             ]
         else:
             raise UsageError(
-                f"To find {word!r} by its text, pass `tokenizer=`: a Hugging Face tokenizer or its name, a list of "
-                "words or a dict from word to id. Otherwise give each word as the list of its token ids."
+                f"To find {word!r} by its text, pass `tokenizer=`: a Hugging Face tokenizer or "
+                "its name, a list of words or a dict from word to id. Otherwise give each word as "
+                "the list of its token ids."
             )
-        if not (known := {tuple(ids) for ids in found if ids and unknown not in ids}):
+        spellings = {tuple(ids) for ids in found if ids and unknown not in ids}
+        if not spellings:
             raise UsageError(
-                f"The tokenizer does not know {word!r}, so the model cannot rely on it. Leave it out."
+                f"The tokenizer does not know {word!r}, so the model cannot rely on it. Leave it "
+                "out."
             )
-        return known
+        return spellings
 
     @cached_property
     def all_edges(self) -> Tensor | None:
-        """``_edges`` of every id, as two rows. It is None where each token is a whole word."""
+        """Two rows, by id: whether a token can continue a word, and whether it ends in a letter.
+
+        It is None where each token is a whole word.
+        """
         if self._tokenizer is None:
             return None
         return torch.tensor([self._edges(index) for index in range(len(self._tokenizer))]).T
@@ -102,7 +127,8 @@ class Vocabulary:
         if self._tokenizer is None or index in self.special_ids:
             return False, False
         if index not in self._edges_of:
-            piece = self._tokenizer.decode([index, index])[len(self._tokenizer.decode([index])) :]
+            alone = self._tokenizer.decode([index])
+            piece = self._tokenizer.decode([index, index])[len(alone) :]
             self._edges_of[index] = _is_letter(piece[:1]), _is_letter(piece[-1:])
         return self._edges_of[index]
 
@@ -118,7 +144,8 @@ def _pretrained(name: str) -> Vocabulary:
 
         return Vocabulary(AutoTokenizer.from_pretrained(name), name)
     except (ImportError, OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
         raise UsageError(
-            f"The tokenizer {name!r} could not be loaded. Give the name or the folder of a Hugging Face tokenizer, "
-            f"and install `transformers`. The cause: {str(error).partition(chr(10))[0]}"
+            f"The tokenizer {name!r} could not be loaded. Give the name or the folder of a "
+            f"Hugging Face tokenizer, and install `transformers`. The cause: {cause}"
         ) from error

@@ -1,1 +1,1 @@
-"""Focus-and-eXpand: its maths, its wrapper and its callback."""
+"""Focus-and-eXpand. The paper's algorithm is in ``expansion``, and ``callback`` and ``wrapper`` run it in a fit."""

@@ -1,16 +1,16 @@
-"""The eXpand step: combine a focused batch with the full one (section 3.2 and appendix D.2 of the paper)."""
+"""The FaX algorithm: focus a batch, and expand it towards the full one (section 3.2 and appendix D.2 of the paper)."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_fax._data import fields
-from lightning_fax._data import rows as _rows
+from lightning_fax._data import fields, rows
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import BatchFocus, FocusContext
-from lightning_fax.focus._base import describe, map_tensors, with_copied_inputs
+from lightning_fax.focus._base import apply_to_copy, beside, describe
 from lightning_fax.focus._functions import as_batch_focus
 
 STRATEGIES = ("mix", "blend", "random_blend", "mirror")
@@ -18,17 +18,10 @@ STRATEGIES = ("mix", "blend", "random_blend", "mirror")
 Focus = BatchFocus | Callable[..., Any]
 
 
-def full_weights(strategy: str, alpha: float, rows: int, generator: torch.Generator) -> Tensor:
-    """Return the full input's weight in each row: a coin for "mix", alpha for "blend", U(0, alpha) otherwise."""
-    if strategy == "blend" or alpha == 1:
-        return torch.full((rows,), alpha, dtype=torch.float64)
-    draws = torch.rand(rows, generator=generator, dtype=torch.float64)
-    return (draws < alpha).double() if strategy == "mix" else draws * alpha
-
-
 def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> Any:
     """Return the batch that the model trains on at ``context.alpha``."""
     if isinstance(focus, BatchFocus) and focus.changes_targets:
+        # Mixup and CutMix apply to a whole batch or not at all (appendix C).
         if torch.rand((), generator=context.generator) < context.alpha:
             return focus.clean(batch, context)
         return focus_all(batch, focus, context)
@@ -38,108 +31,75 @@ def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> An
 
 
 def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
-    """Return the fully focused batch. The focus gets a copy of the inputs, so it may work in place."""
-    focused = as_batch_focus(focus)(with_copied_inputs(batch, context), context)
+    """Return the batch with every sample focused."""
+    focused = apply_to_copy(as_batch_focus(focus), batch, context)
     if fields.keys_of(focused) != fields.keys_of(batch):
         raise UsageError(
-            f"{type(focus).__name__} must return the whole batch, with the fields {fields.keys_of(batch)}. "
-            "Return `context.with_inputs(batch, focused)`, and remove fields with `drop_keys`."
+            f"{type(focus).__name__} must return the whole batch, with the fields "
+            f"{fields.keys_of(batch)}. Return `context.with_inputs(batch, focused)`, and remove "
+            "fields with `drop_keys`."
         )
     return conformed(batch, focused, context)
 
 
-def conformed(batch: Any, changed: Any, context: FocusContext) -> Any:
-    """Return ``changed``, if its inputs have the shape of the batch's, and with their dtype."""
-    return context.with_inputs(
-        changed, map_tensors(_conformed, context.inputs(batch), context.inputs(changed))
-    )
-
-
 def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> Any:
-    """Mix or blend two batches row by row. Fields other than the inputs follow the chosen row and are never blended.
-
-    For mirroring, the focused rows follow the full ones, and alpha acts later, on the head's outputs.
-    """
+    """Combine the full and the focused form of a batch, row by row."""
     inputs = context.inputs(full)
+    size = rows.count(inputs)
     if strategy == "mirror":
-        return _rows.concat([full, focused], _rows.count(inputs))
-    weights = full_weights(strategy, context.alpha, _rows.count(inputs), context.generator)
+        # The model sees both forms. Alpha acts later, on the outputs of its head.
+        return rows.concat([full, focused], size)
+    weights = full_weights(strategy, context.alpha, size, context.generator)
     if strategy != "mix":
-        return context.with_inputs(
-            full, map_tensors(lambda a, b: _blend(a, b, weights), inputs, context.inputs(focused))
-        )
-    pairs = {
-        key: (fields.get(full, key), fields.get(focused, key)) for key in fields.keys_of(full)
-    }
-    changed = {key: pair for key, pair in pairs.items() if pair[0] is not pair[1]}
-    return fields.replace(
-        full,
-        {
-            key: map_tensors(lambda a, b: _mix(a, b, weights), *pair)
-            for key, pair in changed.items()
-        },
-    )
+        blended = rows.map_tensors(partial(_blend, weights), inputs, context.inputs(focused))
+        return context.with_inputs(full, blended)
+    # Every field that the focus has changed follows the chosen row.
+    mixed = {}
+    for key in fields.keys_of(full):
+        before = fields.get(full, key)
+        after = fields.get(focused, key)
+        if after is not before:
+            mixed[key] = rows.map_tensors(partial(_mix, weights), before, after)
+    return fields.replace(full, mixed)
 
 
-def check_first_batch(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> None:
-    """Try the focus out, whatever alpha is, with the checks that are too slow for every step."""
-    as_batch_focus(focus)._check_values(batch, context)
-    present = [key for key in context.target_keys if fields.has(batch, key)]
-    targets = [fields.get(batch, key) for key in present]
-    copies = {
-        key: value.clone()
-        for key, value in zip(present, targets, strict=True)
-        if isinstance(value, Tensor)
-    }
-    focused = focus_all(fields.replace(batch, copies), focus, context)
-    if isinstance(focus, BatchFocus) and focus.changes_targets:
-        return
-    if not all(
-        same(target, fields.get(focused, key))
-        for key, target in zip(present, targets, strict=True)
-    ):
-        raise UsageError(
-            f"{type(focus).__name__} changed the targets. Set `changes_targets = True` on its class."
-        )
-    combine(batch, focused, strategy, context)
+def full_weights(strategy: str, alpha: float, size: int, generator: torch.Generator) -> Tensor:
+    """Return the full input's weight in each row: alpha for "blend", a coin for "mix", and otherwise U(0, alpha)."""
+    if strategy == "blend" or alpha == 1:
+        return torch.full((size,), alpha, dtype=torch.float64)
+    uniform = torch.rand(size, generator=generator, dtype=torch.float64)
+    return (uniform < alpha).double() if strategy == "mix" else uniform * alpha
 
 
-def same(left: Any, right: Any) -> bool:
-    """Whether two samples or fields hold equal values. NaN equals NaN."""
-    if fields.has_fields(left) and fields.has_fields(right):
-        keys = fields.keys_of(left)
-        return keys == fields.keys_of(right) and all(
-            same(fields.get(left, key), fields.get(right, key)) for key in keys
-        )
-    if hasattr(left, "shape") and hasattr(right, "shape"):
-        return left.shape == right.shape and bool(
-            ((left == right) | ((left != left) & (right != right))).all()
-        )
-    return bool(left == right)
+def conformed(batch: Any, changed: Any, context: FocusContext) -> Any:
+    """Return ``changed`` with the dtype of the batch's inputs. Refuse it if its inputs have another shape."""
+    inputs = rows.map_tensors(_like, context.inputs(batch), context.inputs(changed))
+    return context.with_inputs(changed, inputs)
 
 
-def _mix(full: Tensor, focused: Tensor, weights: Tensor) -> Tensor:
-    return torch.where(_by_row(weights.bool(), full), full, focused)
+def _mix(weights: Tensor, full: Tensor, focused: Tensor) -> Tensor:
+    return torch.where(_by_row(weights, full, torch.bool), full, focused)
 
 
-def _blend(full: Tensor, focused: Tensor, weights: Tensor) -> Tensor:
+def _blend(weights: Tensor, full: Tensor, focused: Tensor) -> Tensor:
     if not full.is_floating_point():
         raise UsageError(
             f"Blending interpolates the inputs, which makes no sense for {full.dtype} values. "
             'Use `strategy="mix"`, or convert the inputs to float.'
         )
-    return _conformed(full, focused).lerp(full, _by_row(weights.to(full.dtype), full))
+    return _like(full, focused).lerp(full, _by_row(weights, full, full.dtype))
 
 
-def _by_row(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like.device, non_blocking=like.is_cuda).reshape(-1, *[1] * (like.ndim - 1))
+def _by_row(weights: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+    return beside(inputs, weights, dtype).reshape(-1, *[1] * (inputs.ndim - 1))
 
 
-def _conformed(full: Tensor, focused: Any) -> Tensor:
+def _like(full: Tensor, focused: Any) -> Tensor:
     if not isinstance(focused, Tensor) or focused.shape != full.shape:
         raise UsageError(
-            f"The focus turned inputs of {describe(full)} into {describe(focused)}. It must keep the shape: put a "
-            "neutral value in place of what it removes (for a gray image, repeat the channel)."
+            f"The focus turned inputs of {describe(full)} into {describe(focused)}. It must keep "
+            "the shape: put a neutral value in place of what it removes (for a gray image, repeat "
+            "the channel)."
         )
     if focused.is_floating_point() and not full.is_floating_point():
         raise UsageError(

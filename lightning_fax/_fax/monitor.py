@@ -1,112 +1,100 @@
 """The swapped validation score inside a fit, for ``ModelCheckpoint`` and ``EarlyStopping`` to monitor."""
 
-import itertools
 import math
-from collections.abc import Iterable
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_fax._data import group_lists, groups
-from lightning_fax._data.counts import Counts
-from lightning_fax._data.labels import class_names_of
-from lightning_fax._data.logits import is_counted
-from lightning_fax._data.wrapper import Wrapper, unwrapped
-from lightning_fax._fax.donors import Donors
-from lightning_fax._fax.focusing import Focusing, with_batch_index
-from lightning_fax._model.runner import running
-from lightning_fax._model.step_checks import shards_weights
-from lightning_fax._scoring.scores import score
+from lightning_fax._data.reservoir import Reservoir
+from lightning_fax._data.source import Source
+from lightning_fax._data.wrapper import Wrapper
+from lightning_fax._fax.focusing import for_one_pass
+from lightning_fax._fax.wrapper import focusing_of
+from lightning_fax._model.collector import Collector
+from lightning_fax._model.passes import Pass
+from lightning_fax._model.runner import Runner
+from lightning_fax._model.training_step import shards_weights
+from lightning_fax._scoring.score import score_table
 from lightning_fax._util import limits, ranks
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of
-from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import with_group_names
+from lightning_fax.objectives._base import BoundObjective
 
-NAME = "fax/swapped"
+SWAPPED_SCORE = "fax/swapped"
 
 
 def require_whole_weights(trainer: Trainer, needed_by: str) -> None:
     if shards_weights(trainer):
         raise UsageError(
             f"{needed_by} runs the module outside the Trainer's loop, which does not work under "
-            f"{type(trainer.strategy).__name__}, as each process holds only a part of the weights. Use "
-            '`strategy="ddp"`, or train with a plain `AlphaScheduler()` and call `evaluate_focus` on the saved model.'
+            f"{type(trainer.strategy).__name__}, as each process holds only a part of the "
+            'weights. Use `strategy="ddp"`, or train with a plain `AlphaScheduler()` and call '
+            "`evaluate_focus` on the saved model."
         )
 
 
-class SwappedScore:
-    """Reads the first validation loader once more after Lightning has, each rank its own share."""
+class SwappedScore(Callback):
+    """Logs an objective's value on the swapped view of the first validation loader.
 
-    def __init__(self, objective: Objective, data: Wrapper, focusing: Focusing) -> None:
-        focusing.require_views("`AlphaScheduler(objective=...)`")
-        self._objective, self._data, self._focusing = objective, data, focusing
-        self._donors: Donors | None = None
-        self._counts: Counts | None = None
+    It reads that loader once more after Lightning has, each process its own share. The focus, the groups and the class
+    names are those of ``data``, which need not be the wrapper that the fit trains on.
+    """
 
-    def after_batch(self, trainer: Trainer, module: LightningModule, index: int) -> None:
-        """Measure after the loader's last batch: at the epoch's end, averaged weights may be swapped out already."""
-        if index + 1 == trainer.num_val_batches[0]:
-            self._counts = self._count_swapped(trainer, module)
+    def __init__(self, objective: BoundObjective, data: Wrapper) -> None:
+        self._objective = objective
+        self._source = Source(data)
+        self._focusing = focusing_of(data)
+        self._focusing.require_views("`AlphaScheduler(objective=...)`")
+        self._donors: Reservoir | None = None
+        self._collector: Collector | None = None
 
-    def log(self, trainer: Trainer, module: LightningModule) -> None:
-        counts, self._counts = self._counts or self._count_swapped(trainer, module), None
-        layout, dataset = (
-            self._data.batch_layout,
-            getattr(first_of(trainer.val_dataloaders), "dataset", None),
-        )
-        if self._objective.needs_groups:
-            seen = (
-                trainer.strategy.broadcast(counts.group_names, rank)
-                for rank in range(trainer.world_size)
-            )
-            counts.arrange(groups.in_order(itertools.chain(*seen), layout))
-        confusion = ranks.summed(trainer, counts.confusion)
-        names = layout.class_names or class_names_of(
-            confusion.shape[-1], unwrapped(self._data), dataset
-        )
-        scores = score(
-            with_group_names(self._objective.bind(class_names=names), counts.group_names),
-            confusion,
-        )
-        module.log(NAME, scores.value, prog_bar=True, sync_dist=True, reduce_fx="max")
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if dataloader_idx != 0 or trainer.sanity_checking:
+            return
+        # By the epoch's end, averaged weights may have been swapped out again.
+        if batch_idx + 1 == trainer.num_val_batches[0]:
+            self._collector = self._count(trainer, pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        # A stream's last batch is not known ahead, so a stream is counted here.
+        collector = self._collector or self._count(trainer, pl_module)
+        self._collector = None
+        collector.join_ranks(trainer)
+        counts = collector.counts()
+
+        num_classes = counts.task.num_classes
+        dataset = getattr(first_of(trainer.val_dataloaders), "dataset", None)
+        names = self._source.class_names(num_classes, pl_module, held_out=dataset)
+        task = counts.task.with_classes(num_classes, names)
+        scores = score_table(self._objective, task, counts.confusion, counts.groups)
+
+        pl_module.log(SWAPPED_SCORE, scores.value, prog_bar=True, sync_dist=True, reduce_fx="max")
         if scores.constraints:
-            module.log(f"{NAME}_violation", scores.violation, sync_dist=True, reduce_fx="max")
+            name = f"{SWAPPED_SCORE}_violation"
+            pl_module.log(name, scores.violation, sync_dist=True, reduce_fx="max")
 
-    def _count_swapped(self, trainer: Trainer, module: LightningModule) -> Counts:
-        loader, limit, counts = (
-            first_of(trainer.val_dataloaders),
-            trainer.num_val_batches[0],
-            Counts(),
-        )
-        left, grouped = (
-            ranks.real_rows(ranks.distributed_sampler(loader)),
-            self._objective.needs_groups,
-        )
-        with (
-            ranks.failing_together(trainer),
-            running(module, trainer, self._data, verbose=False) as runner,
-        ):
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._donors = None
+
+    def _count(self, trainer: Trainer, module: LightningModule) -> Collector:
+        runner = Runner(module, self._source, trainer, verbose=False)
+        with ranks.failing_together(trainer), runner:
             if self._donors is None:
-                whole = (
-                    _first_batches(loader, limit) if math.isinf(limits.size_of(loader)) else loader
-                )
-                self._donors = self._focusing.donors(whole, runner.transferred)
-            view = with_batch_index(self._focusing.swapped_batch, self._donors)
-            listed = group_lists.by_batch(runner.layout, runner.data, loader) if grouped else None
-            for read in runner.read(
-                _first_batches(loader, limit), None, view, listed, keep_ignored=True
-            ):
-                real = (
-                    torch.arange(len(read.labels)) < left
-                )  # the others are the sampler's duplicates
-                left -= len(real)
-                kept = read.only(real & is_counted(read.labels, runner.ignored_labels))
-                counts.add(kept.labels, kept.logits, groups=kept.groups if grouped else None)
-        return counts
-
-
-def _first_batches(loader: Iterable[Any], limit: float) -> Iterable[Any]:
-    """A generator, so that the loader draws its seed only once the global generator is set aside."""
-    yield from itertools.islice(loader, None if math.isinf(limit) else int(limit))
+                # Donors come from the whole loader, unless it may have no end.
+                plan = Pass.of_fit(trainer)
+                batches = plan.batches if math.isinf(limits.size_of(plan.loader)) else plan.loader
+                self._donors = self._focusing.donors(batches, runner.transferred)
+            view = for_one_pass(self._focusing.swapped_batch, self._donors)
+            return runner.collect(
+                Pass.of_fit(trainer), keep="counts", view=view, groups=self._objective.needs_groups
+            )

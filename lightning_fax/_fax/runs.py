@@ -1,276 +1,184 @@
-"""The training runs of a comparison: what each one is, and how it is trained and scored."""
+"""The training runs of ``compare_focus``: what each one is, and how it is trained, kept and scored."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_fax._data.labels import exposed_labels
-from lightning_fax._data.loaders import is_indexed, reachable_indices
-from lightning_fax._data.logits import is_counted, labels_of
-from lightning_fax._data.relay import fetch
-from lightning_fax._data.setting_up import setup_keeping_split
+from lightning_fax._data.source import Source
 from lightning_fax._data.splits import NOT_SCORED
 from lightning_fax._data.wrapper import Wrapper, unwrapped
-from lightning_fax._fax import expansion, monitor
 from lightning_fax._fax.callback import AlphaScheduler
-from lightning_fax._fax.stored_runs import TrainedRun, described, fingerprint
-from lightning_fax._fax.views import Scored, fax_wrapper, scored
-from lightning_fax._fax.wrapper import FaXDataModule
+from lightning_fax._fax.monitor import SWAPPED_SCORE, SwappedScore
+from lightning_fax._fax.plan import Schedule, check_schedule
+from lightning_fax._fax.views import ScoredView, score_view
+from lightning_fax._fax.wrapper import FaXDataModule, focusing_of
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.runner import running, whole_loader
-from lightning_fax._util import draws
+from lightning_fax._model.runner import Runner, whole_loader
+from lightning_fax._stored import migrated, stamped
 from lightning_fax._util.checks import UsageError, choice
-from lightning_fax._util.seeding import seeded
-from lightning_fax._util.trainer import callbacks_of, first_of
+from lightning_fax._util.draws import seeded
+from lightning_fax._util.files import AnyPath, atomic_write
+from lightning_fax._util.trainer import callbacks_of
 from lightning_fax.focus import Swapped
 from lightning_fax.focus._combined import without_swapping
-from lightning_fax.objectives import Objective
+from lightning_fax.objectives._base import BoundObjective
 from lightning_fax.schedules import Constant, Linear
 
+# The views of the validation data that can pick the best run, and when each one should.
 RANKED_VIEWS = {
     "swapped": "will be unrelated to the class",
     "full": "will stay as informative as it is in this data",
 }
+# Every `setup` runs under this seed, so a random split is the same for all runs and seeds.
+SPLIT_SEED = 0
 _OPTIONS = ("focus", "strategy", "mirror_scale", "schedule")
-_SPLIT_SEED = 0
-_COMPARED_SAMPLES = 16
 
 
 class _FixedSplit(FaXDataModule):
-    """Every run, with any seed, gets the same samples from a ``setup`` that splits them at random."""
-
     def _setup_base(self, stage: str) -> None:
-        with seeded(_SPLIT_SEED):
+        with seeded(SPLIT_SEED):
             self.base.setup(stage)
 
 
-@dataclass
-class RunScores:
-    """One run's predictions on today's data. ``views`` has the two views of the validation data, and maybe "test"."""
+@dataclass(frozen=True)
+class TrainedRun:
+    """The weights that one run with one seed ended with, and how long it trained."""
 
-    views: dict[str, Scored] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    state_dict: dict[str, Any]
+    seconds: float
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as draft:
+            torch.save(stamped(vars(self)), draft)
+
+    @classmethod
+    def load(cls, path: Path) -> "TrainedRun | None":
+        """Return the stored run, or None if there is no such file or it cannot be read."""
+        if not path.exists():
+            return None
+        try:
+            state = migrated("compare_focus", torch.load(path, "cpu", weights_only=True))
+            return cls(state["state_dict"], state["seconds"])
+        except UsageError:
+            raise
+        except Exception:  # the unpickler raises whatever the bytes lead it to
+            warnings.warn(
+                f"The stored run {path} is damaged, or holds objects other than tensors and plain "
+                "values. It is trained again.",
+                stacklevel=3,
+            )
+            return None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What one run with one seed predicts.
+
+    Attributes:
+        views: The ``RANKED_VIEWS`` of the validation data, and "test" for the test data as it is.
+        note: Why the test data could not be scored.
+        seconds: How long the run trained.
+        is_reused: Whether an earlier call trained it.
+    """
+
+    views: dict[str, ScoredView]
+    note: str | None
+    seconds: float
+    is_reused: bool
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """One way to train. ``data`` gives its training batches, and ``scoring``, the user's wrapper, the scored views."""
+    """One way to train.
 
-    name: str
+    Attributes:
+        data: Gives the training batches.
+        schedule: Gives alpha.
+        scored_data: The user's wrapper. Its focus gives the scored views, whichever focus the run trains with.
+    """
+
     data: FaXDataModule
-    schedule: Callable[[float], float]
-    scoring: Wrapper
+    schedule: Schedule
+    scored_data: Wrapper
 
-    def fingerprint(
-        self, model: LightningModule, trainer: Trainer, objective: Objective, seed: int
-    ) -> str:
-        """A focus may be any function, so it is known by its settings and by what it makes of a validation batch."""
-        own, scoring, base = self.data.focusing, fax_wrapper(self.scoring).focusing, self.data.base
-        with seeded(_SPLIT_SEED), running(model, trainer, self.scoring) as runner, torch.no_grad():
-            base.prepare_data()
-            base.setup("fit")
-            loader = (
-                whole_loader(base.val_dataloader())
-                if is_overridden("val_dataloader", base)
-                else None
-            )
-            if loader is None or (batch := next(iter(loader), None)) is None:
-                raise UsageError(
-                    "`compare_focus` ranks the runs on validation data. Give the DataModule a `val_dataloader`."
-                )
-            batch = runner.transferred(batch)
-            focused = expansion.focus_all(batch, own.focus, own.context(0.0, draws.generator()))  # type: ignore[arg-type]
-            batches = described([batch, focused, scoring.focused_batch(batch)])
-            loaders = [
-                self._described_loader(found)
-                for found in (first_of(base.train_dataloader()), loader)
-            ]
-        alphas = [float(self.schedule(step / 100)) for step in range(101)]
-        mirror = (own.mirror_scale, own.heads) if own.strategy == "mirror" else None
-        monitored = (
-            (objective, self.scoring.batch_layout) if _monitors_swapped_score(trainer) else None
-        )
-        settings = described([own.focus, scoring.focus, monitored, base.hparams], objects=True)
-        return fingerprint(
-            model,
-            trainer,
-            self.name,
-            seed,
-            own.strategy,
-            mirror,
-            alphas,
-            settings,
-            loaders,
-            batches,
-        )
-
-    def with_train_counts(
-        self, model: LightningModule, trainer: Trainer, objective: Objective
-    ) -> Objective:
-        """Tell the objective how many training samples each class has, unless the data is a stream of unknown size."""
-        layout = self.scoring.batch_layout
-        with (
-            suppress(UsageError),
-            seeded(_SPLIT_SEED),
-            running(model, trainer, self.scoring) as runner,
-        ):
-            loader = first_of(self.data.base.train_dataloader())
-            if objective._classes.train_counts is not None or not _size(loader):
-                return objective
-            labels = (
-                exposed_labels(loader.dataset, layout.target_keys[0])
-                if is_indexed(loader)
-                else None
-            )
-            if labels is None:
-                labels = torch.cat(
-                    [
-                        labels_of(layout.targets(runner.transferred(batch))).cpu()
-                        for batch in loader
-                    ]
-                )
-            elif (indices := reachable_indices(loader)) is not None:
-                labels = labels[indices]
-            return objective.bind(
-                labels[is_counted(labels, runner.ignored_labels)].bincount().tolist()
-            )
-        return objective
-
-    def train(self, model: LightningModule, trainer: Trainer, objective: Objective) -> TrainedRun:
-        monitored = objective if _monitors_swapped_score(trainer) else None
-        callbacks_of(trainer).insert(0, _Scheduler(self.schedule, monitored, self.scoring))
+    def train(
+        self, model: LightningModule, trainer: Trainer, objective: BoundObjective
+    ) -> TrainedRun:
+        callbacks = callbacks_of(trainer)
+        monitors = [str(getattr(callback, "monitor", "")) for callback in callbacks]
+        if any(monitor.startswith(SWAPPED_SCORE) for monitor in monitors):
+            callbacks.insert(0, SwappedScore(objective, self.scored_data))
+        callbacks.insert(0, AlphaScheduler(self.schedule))
         start = time.perf_counter()
         trainer.fit(model, self.data)
         if trainer.interrupted:
             raise KeyboardInterrupt
         state = model.state_dict()
-        state.update(
-            {
-                name: value.to("cpu", copy=True)
-                for name, value in state.items()
-                if isinstance(value, Tensor)
-            }
-        )
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                state[name] = value.to("cpu", copy=True)
         return TrainedRun(state, time.perf_counter() - start)
+
+    def set_up(self, model: LightningModule, trainer: Trainer) -> None:
+        """Call the hooks with which a fit starts, for a model that takes stored weights and is not fitted."""
+        set_up_split(Source(self.data), "train")
+        with Changes() as changes, seeded(SPLIT_SEED):
+            changes.callback(setattr, model, "trainer", None)
+            model.trainer = trainer
+            vars(trainer).setdefault("datamodule", None)
+            changes.set(trainer, "datamodule", self.data)
+            model.setup("fit")
+            model.configure_model()
 
     def load(self, model: nn.Module, trainer: Trainer, weights: dict[str, Any]) -> None:
         """Load a run's weights. A new model first builds the layers that its ``setup`` or ``configure_model`` make."""
         if isinstance(model, LightningModule) and model.state_dict().keys() != weights.keys():
             self.set_up(model, trainer)
-        own = model.state_dict()
-        built = [
-            key
-            for key, value in own.items()
-            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-        ]
-        if own.keys() != weights.keys() or any(
-            own[key].shape != weights[key].shape for key in built
-        ):
+        if not _fit_into(weights, model.state_dict()):
             raise UsageError(
-                "This model's weights differ in name or shape from the run's. Pass `make_model()`."
+                "This model's weights differ in name or shape from the run's. Pass "
+                "`make_model()`, or use another `folder` if the model has changed."
             )
         model.load_state_dict(weights)
 
-    def set_up(self, model: LightningModule, trainer: Trainer) -> None:
-        """Call the hooks with which a fit starts, for a model that takes stored weights and is not fitted."""
-        with Changes() as changes, seeded(_SPLIT_SEED):
-            changes.callback(setattr, model, "trainer", None)
-            model.trainer = trainer
-            changes.callback(setattr, trainer, "datamodule", getattr(trainer, "datamodule", None))
-            vars(trainer)["datamodule"] = self.data
-            self.data.base.setup("fit")
-            model.setup("fit")
-            model.configure_model()
-
-    def score(self, model: LightningModule, trainer: Trainer, objective: Objective) -> RunScores:
-        """Read each split straight after its own ``setup``, as the fit's ``teardown`` may have freed it."""
-        found, focusing, base = RunScores(), fax_wrapper(self.scoring).focusing, self.data.base
-        with running(model, trainer, self.scoring) as runner:
-            with seeded(_SPLIT_SEED):
-                base.setup("fit")
-            loader = whole_loader(base.val_dataloader())
-            found.views = {
-                view: scored(runner, focusing, loader, objective, view, "val")
-                for view in RANKED_VIEWS
+    def score(
+        self, model: LightningModule, trainer: Trainer, objective: BoundObjective
+    ) -> tuple[dict[str, ScoredView], str | None]:
+        """Return the ``views`` and the ``note`` of a ``RunResult``."""
+        # The fit's `teardown` may have freed the data, so it is set up anew.
+        source = Source(self.scored_data)
+        with Runner(model, source, trainer) as runner:
+            set_up_split(source, "val")
+            loader = whole_loader(source.loader("val"))
+            views = {
+                view: score_view(runner, loader, objective, view, "val") for view in RANKED_VIEWS
             }
-            if not is_overridden("test_dataloader", base):
-                return found
             try:
-                with seeded(_SPLIT_SEED):
-                    setup_keeping_split(base, "test")
-                if (loader := whole_loader(base.test_dataloader())) is not None and _size(
-                    loader
-                ) != 0:
-                    found.views["test"] = scored(
-                        runner, focusing, loader, objective, "full", "test"
-                    )
-            except (
-                Exception
-            ) as error:  # a fit never runs the test data's code, and the choice does not need it
-                found.notes.append(f"{NOT_SCORED} {type(error).__name__}: {error}")
-        return found
-
-    def _described_loader(self, loader: Any) -> Any:
-        """Return a loader's settings, its labels and a few of its samples. Iterating over it might use up a stream."""
-        settings = [
-            _size(loader),
-            getattr(loader, "batch_size", None),
-            getattr(loader, "collate_fn", None),
-        ]
-        if not is_indexed(loader) or not (size := _size(loader.dataset)):
-            return described(settings)
-        samples, labels = None, None
-        with suppress(
-            Exception
-        ):  # a data set may be indexed by other keys than numbers, or need a worker's set-up
-            labels = exposed_labels(loader.dataset, self.scoring.batch_layout.target_keys[0], None)
-            samples = fetch(
-                loader.dataset, torch.linspace(0, size - 1, _COMPARED_SAMPLES).long().tolist()
-            )
-        sampler = (
-            type(loader.sampler),
-            getattr(loader.sampler, "weights", None),
-            reachable_indices(loader),
-        )
-        return described([settings, size, sampler, labels, samples])
+                if source.has("test"):
+                    set_up_split(source, "test")
+                if source.has_samples("test"):
+                    loader = whole_loader(source.loader("test"))
+                    views["test"] = score_view(runner, loader, objective, "full", "test")
+            except Exception as error:
+                # A fit never runs the test data's code, and the choice does not need it.
+                return views, f"{NOT_SCORED} {type(error).__name__}: {error}"
+        return views, None
 
 
-def _monitors_swapped_score(trainer: Trainer) -> bool:
-    return any(
-        str(getattr(callback, "monitor", "")).startswith(monitor.NAME)
-        for callback in callbacks_of(trainer)
-    )
-
-
-class _Scheduler(AlphaScheduler):
-    """Logs the score under the comparison's focus, whichever the run trains with."""
-
-    def __init__(
-        self, schedule: Callable[..., Any], objective: Objective | None, scoring: Wrapper
-    ) -> None:
-        super().__init__(schedule, objective=objective)
-        self._scoring = scoring
-
-    @property
-    def state_key(self) -> str:
-        return AlphaScheduler.__qualname__
-
-    def _swapped_score(self, trainer: Trainer, objective: Objective) -> monitor.SwappedScore:
-        return monitor.SwappedScore(objective, self._scoring, fax_wrapper(self._scoring).focusing)
-
-
-def run_plans(
-    data: Wrapper, runs: Sequence[str] | None, extra: Mapping[str, Any]
+def plan_runs(
+    data: Wrapper, runs: Sequence[str] | None, extra_runs: Mapping[str, Any]
 ) -> dict[str, RunPlan]:
-    own, layout = fax_wrapper(data).focusing, data.batch_layout
-    hiding = without_swapping(own.focus)
+    """Return the plans, by name, of the built-in runs that the user chose and of the user's own."""
+    focusing = focusing_of(data)
+    hiding = without_swapping(focusing.focus)
     built_in: dict[str, dict[str, Any]] = {
         "plain": {"schedule": Constant(1)},
         "focused": {},
@@ -278,38 +186,58 @@ def run_plans(
         "swapping": {"focus": Swapped(hiding)},
         "mirroring": {"strategy": "mirror"},
     }
-    names = [
-        choice("run", name, built_in) for name in ([runs] if isinstance(runs, str) else runs or ())
-    ]
-    chosen = {name: options for name, options in built_in.items() if runs is None or name in names}
-    for name, options in extra.items():
+    chosen = built_in
+    if runs is not None:
+        listed = [runs] if isinstance(runs, str) else runs
+        names = [choice("run", name, built_in) for name in listed]
+        chosen = {name: options for name, options in built_in.items() if name in names}
+    for name, options in extra_runs.items():
         if name in built_in or not isinstance(options, Mapping) or options.keys() - set(_OPTIONS):
             raise UsageError(
-                f"The extra run {name!r} needs a name of its own, and a dict with some of {_OPTIONS}."
+                f"The extra run {name!r} needs a name of its own, and a dict with some of "
+                f"{_OPTIONS}."
             )
-    if not chosen and not extra:
+    if not chosen and not extra_runs:
         raise UsageError(f"`runs` is empty. Name some of: {', '.join(built_in)}.")
-    keys = {"input_key": layout.input_key, "target_key": layout.target_keys}
+
+    defaults = {
+        "focus": hiding,
+        "schedule": Constant(0),
+        "mirror_scale": focusing.mirror_scale,
+        "head": focusing.heads,
+        "input_key": data.batch_layout.input_key,
+        "target_key": data.batch_layout.target_keys,
+    }
     plans = {}
-    for name, options in {**chosen, **extra}.items():
-        settings = {
-            "focus": hiding,
-            "mirror_scale": own.mirror_scale,
-            "head": own.heads,
-            **keys,
-            **options,
-        }
-        AlphaScheduler(
-            schedule := settings.pop("schedule", Constant(0))
-        )  # refuses a bad one before any training
-        wrapped = _FixedSplit(unwrapped(data), **settings)
-        wrapped.batch_layout = layout
-        plans[str(name)] = RunPlan(str(name), wrapped, schedule, data)
+    for name, options in {**chosen, **extra_runs}.items():
+        settings = {**defaults, **options}
+        schedule = settings.pop("schedule")
+        check_schedule(schedule)
+        wrapper = _FixedSplit(unwrapped(data), **settings)
+        wrapper.batch_layout = data.batch_layout
+        plans[str(name)] = RunPlan(wrapper, schedule, data)
     return plans
 
 
-def _size(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
+def run_path(folder: AnyPath, name: str, seed: int) -> Path:
+    """Return the file that keeps a run. Earlier releases named theirs by a hash, so those are never replaced."""
+    # Capitals are marked, since many file systems do not tell them from small letters.
+    marked = "".join(f"^{letter}" if letter.isupper() else letter for letter in name)
+    return Path(folder).expanduser() / f"{quote(marked, safe='^')}-seed{seed}.pt"
+
+
+def set_up_split(source: Source, split: str) -> None:
+    """Set the data up as each fit does. Setting up the test data must leave that split of the others alone."""
+    with seeded(SPLIT_SEED):
+        source.prepare()
+    with seeded(SPLIT_SEED):
+        source.set_up(split, keep_split=split == "test")
+
+
+def _fit_into(weights: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Return whether ``weights`` have the names and shapes of a model's state. A lazy layer takes any shape."""
+    return state.keys() == weights.keys() and all(
+        value.shape == weights[name].shape
+        for name, value in state.items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    )

@@ -1,122 +1,83 @@
-"""A model's scores on the views of one data set, and what they say of the shortcut."""
+"""A model's scores on the views of one data set, and how much its predictions depend on the shortcut."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from torch import Tensor
 
+from lightning_fax._data.task import Task
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util.text import plain, table
+from lightning_fax._stored import migrated, stamped
 
-VIEWS = {
-    "full": "as they are",
-    "focused": "without what the focus removes",
-    "swapped": "with that part from another sample",
-}
-_GRADES = ((0.1, "hardly leans"), (0.3, "leans somewhat"), (float("inf"), "leans heavily"))
+# A grade ends where the changed predictions reach this share of what chance would change.
+_GRADE_LIMITS = (0.1, 0.3)
 
 
-class Reliance(NamedTuple):
-    """How the predictions change on the samples that a view alters. A rare word alters few, and may decide them all."""
+@dataclass(frozen=True)
+class Reliance:
+    """How the predictions of some samples change from the full view to another.
+
+    The shares are of the predicted classes. With several labels a sample, those are the labels that either view gives.
+
+    Attributes:
+        samples: The number of samples.
+        changed: The share that changes.
+        by_chance: The share that would change if the new predictions were unrelated to the old.
+    """
 
     samples: int
     changed: float
-    by_chance: (
-        float  # the share that would change if the new predictions were unrelated to the old
-    )
+    by_chance: float
 
     @classmethod
-    def of(cls, before: Tensor, after: Tensor) -> "Reliance":
-        if len(before) == 0:
-            return cls(0, 0.0, 0.0)
-        if (
-            before.ndim == 2
-        ):  # several labels a sample: the shares are of the labels that either view gives
-            old, new = before.double().mean(0), after.double().mean(0)
-            given, changed = (
-                float((old + new).sum()) or 1.0,
-                float((before != after).sum()) / len(before),
-            )
-            return cls(
-                len(before), changed / given, float((old + new - 2 * old * new).sum()) / given
-            )
-        size = int(max(before.max(), after.max())) + 1
-        old, new = (
-            found.bincount(minlength=size).double() / len(found) for found in (before, after)
-        )
-        return cls(len(before), float((before != after).double().mean()), 1 - float(old @ new))
+    def of(cls, task: Task, before: Tensor, after: Tensor) -> "Reliance":
+        samples = len(before)
+        old_counts = task.class_counts(before)
+        new_counts = task.class_counts(after)
+        total = int(old_counts.sum() + new_counts.sum())
+        if total == 0:
+            return cls(samples, 0.0, 0.0)
+        # A class that both views predict for a sample is in the total twice.
+        shared = 2 * int(task.at(after, *task.occurrences(before)).sum())
+        shared_by_chance = 2 * int(old_counts @ new_counts) / samples
+        return cls(samples, (total - shared) / total, (total - shared_by_chance) / total)
+
+    @property
+    def grade(self) -> int:
+        """How much the model leans on the shortcut: 0 for hardly, 1 for somewhat and 2 for heavily."""
+        return sum(self.changed > limit * max(self.by_chance, 1e-9) for limit in _GRADE_LIMITS)
+
+
+@dataclass(frozen=True)
+class ViewDetails:
+    """How each view's predictions differ from those on full inputs.
+
+    Attributes:
+        changed: By view, the share of all predictions that change.
+        reliance: By view, the same for the samples that it alters. A rare word alters few, and may decide them all.
+    """
+
+    changed: dict[str, float]
+    reliance: dict[str, Reliance]
 
 
 class ViewScores(dict[str, Scores]):
     """A dict from a view's name to its ``Scores``. It prints as a table, with a verdict in words."""
 
-    _reliance: Mapping[str, Reliance] = MappingProxyType(
-        {}
-    )  # pickles of earlier releases have none
-
-    def __init__(
-        self,
-        scores: Mapping[str, Scores],
-        changed: Mapping[str, float],
-        reliance: Mapping[str, Reliance] | None = None,
-    ) -> None:
-        """``changed`` has, for a view, the share of its predictions that differ from those on full inputs."""
+    def __init__(self, scores: Mapping[str, Scores], details: ViewDetails) -> None:
         super().__init__(scores)
-        self._changed, self._reliance = dict(changed), dict(reliance or {})
+        self.details = details
 
     def __str__(self) -> str:
-        title = plain(next(iter(self.values())).objective, 40)
-        rows = [
-            [
-                f"{name}: {VIEWS.get(name, '')}",
-                f"{scores.value:.3f}",
-                f"{scores.recall.nan_to_num(1).min():.3f}",
-                f"{self._changed[name]:.1%}" if name in self._changed else "-",
-            ]
-            for name, scores in self.items()
-        ]
-        worst = "worst label" if next(iter(self.values())).multilabel else "worst class"
-        return "\n".join(
-            [table(["inputs", title, worst, "predictions changed"], rows), *self._verdict()]
-        )
+        from lightning_fax._render import views
 
-    def _verdict(self) -> list[str]:
-        lines, view = [], "swapped" if "swapped" in self else "focused"
-        # The scores can be equal by chance, so go by the predictions, against what unrelated ones would give.
-        if (found := self._reliance_in(view)) and found.samples:
-            grade = next(
-                words
-                for limit, words in _GRADES
-                if found.changed <= limit * max(found.by_chance, 1e-9)
-            )
-            how = "Swapping" if view == "swapped" else "Removing"
-            lines.append(
-                f"The model {grade} on what the focus removes. {how} it alters {found.samples:,} samples, and changes "
-                f"{found.changed:.0%} of their predictions (unrelated ones would differ in {found.by_chance:.0%})."
-            )
-        if view != "swapped":
-            return [
-                *lines,
-                'For the score where that part is unrelated to the class, add "swapped" to `views`.',
-            ]
-        lowest = min(self[name].value for name in ("swapped", "full") if name in self)
-        lines.append(
-            f"Expect {'about' if 'full' in self else 'at most'} {lowest:.3f} where that part is unrelated to the "
-            "class. A shortcut that the focus leaves in is not seen."
-        )
-        if lowest < self["swapped"].value:
-            lines.append(
-                "That is the full score, the lower of the two: swapped samples can flatter a model."
-            )
-        return lines
+        return views.text(self)
 
-    def _reliance_in(self, view: str) -> Reliance | None:
-        if view in self._reliance or view not in self._changed or "full" not in self:
-            return self._reliance.get(view)
-        old, new = (
-            self[name].confusion.sum(0).double() for name in ("full", view)
-        )  # an old pickle counts all samples
-        return Reliance(
-            int(old.sum()), self._changed[view], 1 - float(old @ new / old.sum() / new.sum())
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped(asdict(self.details))
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state = migrated("ViewScores", stored)
+        reliance = {view: Reliance(**entry) for view, entry in state["reliance"].items()}
+        self.details = ViewDetails(state["changed"], reliance)

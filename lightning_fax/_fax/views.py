@@ -1,44 +1,51 @@
-"""Focused inputs outside training: to score a model on them, or to look at them."""
+"""Scores a model on the full, the focused and the swapped view of held-out data."""
 
-import dataclasses
-import itertools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lightning_fax._data.row_values import RowValues
-from lightning_fax._data.rows import count, tensors_in
-from lightning_fax._data.setting_up import setup_keeping_split
+from lightning_fax._data import rows
+from lightning_fax._data.source import Source
+from lightning_fax._data.targets import Targets
 from lightning_fax._data.wrapper import Wrapper
-from lightning_fax._fax import expansion
-from lightning_fax._fax.focused import Request
-from lightning_fax._fax.focusing import Focusing, with_batch_index
-from lightning_fax._fax.view_scores import VIEWS, Reliance, ViewScores
-from lightning_fax._fax.wrapper import FaXDataModule
-from lightning_fax._model.runner import Read, Runner, running, whole_loader
-from lightning_fax._scoring.evaluate import scores_of
+from lightning_fax._fax.checks import differs
+from lightning_fax._fax.focusing import for_one_pass
+from lightning_fax._fax.view_scores import Reliance, ViewDetails, ViewScores
+from lightning_fax._fax.wrapper import focusing_of
+from lightning_fax._model.collector import Batch
+from lightning_fax._model.runner import Runner, whole_loader
+from lightning_fax._scoring.evaluate import score_loader
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util import draws
-from lightning_fax._util.checks import UsageError, choice, fraction
-from lightning_fax._util.seeding import seeded
-from lightning_fax.focus._combined import normalization_of
+from lightning_fax._util.checks import UsageError, choice
+from lightning_fax._util.draws import seeded
 from lightning_fax.objectives import Objective
-from lightning_fax.objectives._constrained import as_objective
+from lightning_fax.objectives._base import BoundObjective
+from lightning_fax.objectives._binding import bind
+
+VIEWS = ("full", "focused", "swapped")
 
 
-class Scored(NamedTuple):
-    """One view's scores and rows. ``altered`` marks the rows whose inputs differ from the full ones."""
+@dataclass(frozen=True)
+class ScoredView:
+    """A model's scores on one view, and the labelled rows behind them.
+
+    Attributes:
+        scores: The scores.
+        targets: The rows' labels, groups and units.
+        predicted: Each row's prediction.
+        altered: A mask of the rows whose inputs differ from the full ones.
+        units: Each row's ``keep_together`` value, where the data has them.
+        ignored: How many rows were left out for their label.
+    """
 
     scores: Scores
-    labels: Tensor
+    targets: Targets
     predicted: Tensor
-    groups: list[str]
     altered: Tensor
     units: list[Hashable] | None
     ignored: int
@@ -83,150 +90,92 @@ def evaluate_focus(
         >>> scores["full"].value, scores["focused"].value
         (1.0, 0.5)
     """
-    data, split = fax_wrapper(datamodule), choice("split", split, ("test", "val"))
-    names = dict.fromkeys(
-        choice("view", name, VIEWS) for name in ([views] if isinstance(views, str) else views)
-    )
+    focusing_of(datamodule).require_views("`evaluate_focus`")
+    split = choice("split", split, ("test", "val"))
+    listed = [views] if isinstance(views, str) else views
+    names = dict.fromkeys(choice("view", name, VIEWS) for name in listed)
     if not names:
         raise UsageError(f"`views` is empty. Name some of: {', '.join(VIEWS)}.")
-    data.focusing.require_views("`evaluate_focus`")
-    resolved = as_objective(objective)
-    with running(model, trainer, datamodule, forward=forward) as runner:
-        data.base.prepare_data()
-        setup_keeping_split(data.base, "test" if split == "test" else "validate")
-        has_split = is_overridden(f"{split}_dataloader", data.base)
-        if (
-            not has_split
-            or (loader := whole_loader(getattr(data, f"{split}_dataloader")())) is None
-        ):
+    bound = bind(objective)
+    with Runner(model, Source(datamodule), trainer, forward) as runner:
+        loader = runner.source.loader(split)
+        if loader is None:
             raise UsageError(
-                f"The DataModule gives no `{split}_dataloader`. Add one, or choose another `split`."
+                f"The DataModule gives no `{split}_dataloader`. Add one, or choose another "
+                "`split`."
             )
-        found = {
-            name: scored(runner, data.focusing, loader, resolved, name, split) for name in names
-        }
-    full = found.get("full")
-    changed, reliance = {}, {}
-    for name, view in found.items():
-        if full is not None and name != "full" and torch.equal(view.labels, full.labels):
-            changed[name] = Reliance.of(full.predicted, view.predicted).changed
-            reliance[name] = Reliance.of(
-                full.predicted[view.altered], view.predicted[view.altered]
-            )
-    return ViewScores({name: view.scores for name, view in found.items()}, changed, reliance)
+        return score_views(runner, whole_loader(loader), bound, names, split)
 
 
-def scored(
+def score_views(
     runner: Runner,
-    focusing: Focusing,
     loader: Any,
-    objective: Objective,
-    name: str,
+    objective: Objective | BoundObjective,
+    names: Iterable[str] = VIEWS,
     split: str | None = None,
-) -> Scored:
-    """Score one view. Seeded, so that every model and every view meets the same samples in the same order."""
-    labels, predicted, altered = [], [], []
-    groups: list[str] = []
-    view = (
-        focusing.swapper(loader, runner.transferred)
-        if name == "swapped"
-        else with_batch_index(focusing.focused_batch)
-    )
-    values = RowValues(runner.layout, runner.data, loader, split)
+) -> ViewScores:
+    """Score some views of a loader under the focus of the runner's data, and compare each with the full one."""
+    with runner:
+        views = {name: score_view(runner, loader, bind(objective), name, split) for name in names}
+    details = ViewDetails(changed={}, reliance={})
+    full = views.get("full")
+    for name, view in views.items():
+        # A loader with a random state of its own may give each view other rows.
+        if full and view is not full and torch.equal(view.targets.labels, full.targets.labels):
+            task = full.targets.task
+            details.changed[name] = Reliance.of(task, full.predicted, view.predicted).changed
+            details.reliance[name] = Reliance.of(
+                task, full.predicted[view.altered], view.predicted[view.altered]
+            )
+    return ViewScores({name: view.scores for name, view in views.items()}, details)
 
-    def watched(batch: Any) -> Any:
+
+def score_view(
+    runner: Runner, loader: Any, objective: BoundObjective, name: str, split: str | None
+) -> ScoredView:
+    """Score one view. The pass is seeded, so every model and every view meets the same samples in the same order."""
+    focusing = focusing_of(runner.source.data)
+    if name == "swapped":
+        view = focusing.swapper(loader, runner.transferred)
+    else:
+        view = for_one_pass(focusing.focused_batch)
+    masks = []
+
+    def show(batch: Any) -> Any:
         shown = view(batch)
-        altered.append(
-            _rows_that_differ(focusing.layout.inputs(batch), focusing.layout.inputs(shown))
-        )
+        masks.append(_altered_rows(runner.layout.inputs(batch), runner.layout.inputs(shown)))
         return shown
 
-    def keep(read: Read) -> None:
-        values(read)
-        labels.append(read.labels)
-        predicted.append(read.predicted)
-        groups.extend(read.groups or ())
-        if name == "full":
-            altered.append(torch.zeros(len(read.labels), dtype=torch.bool))
-        elif read.kept is not None:
-            altered[-1] = altered[-1][read.kept]
+    def keep_labelled(batch: Batch) -> None:
+        masks[-1] = masks[-1][batch.kept]
 
-    names = runner.layout.class_names
+    watching: dict[str, Any] = {} if name == "full" else {"view": show, "each": keep_labelled}
     with seeded(0):
-        scores = scores_of(
-            runner, loader, objective, names, None if name == "full" else watched, each=keep
-        )
-    if name != "full" and not torch.cat(altered).any():
+        found = score_loader(runner, loader, objective, split=split, keep_rows=True, **watching)
+    altered = torch.cat(masks) if masks else torch.zeros(len(found.targets), dtype=torch.bool)
+    if name != "full" and not altered.any():
         warnings.warn(
-            f"The {name} view equals the full one for every sample, so its score says nothing of a shortcut. Check "
-            "that the focus points at the right field, columns, region or tokens.",
+            f"The {name} view equals the full one for every sample, so its score says nothing of "
+            "a shortcut. Check that the focus points at the right field, columns, region or "
+            "tokens.",
             stacklevel=4,
         )
-    return Scored(
-        scores,
-        torch.cat(labels),
-        torch.cat(predicted),
-        groups,
-        torch.cat(altered),
-        values.units,
-        values.ignored,
+    collector = found.collector
+    return ScoredView(
+        found.scores,
+        found.targets,
+        found.predicted,
+        altered,
+        collector.unit_keys,
+        collector.ignored,
     )
 
 
-def _rows_that_differ(inputs: Any, others: Any) -> Tensor:
-    differ = torch.zeros(count(inputs), dtype=torch.bool)
-    for left, right in zip(tensors_in(inputs), tensors_in(others), strict=True):
-        if left.ndim:
-            differ |= (
-                ((left != right) & ~(left.isnan() & right.isnan()))
-                .reshape(len(differ), -1)
-                .any(1)
-                .cpu()
-            )
-    return differ
-
-
-def training_views(
-    datamodule: FaXDataModule, alphas: Sequence[float], rows: int, model: nn.Module | None
-) -> list[Any]:
-    """Return, for each alpha, the same training samples' inputs as the model would get them, but not normalised."""
-    data, alphas = fax_wrapper(datamodule), [fraction("an alpha", alpha) for alpha in alphas]
-    focus, strategy = data.focusing.focus, data.focusing.strategy
-    strategy = (
-        "mix" if strategy == "mirror" else strategy
-    )  # a mirrored batch holds both forms at any alpha
-    with isolate_rng(), torch.no_grad(), running(model or nn.Identity(), None, data) as runner:
-        data.base.prepare_data()
-        setup_keeping_split(data.base, "fit")
-        loader = data.train_dataloader()
-        if focus is None:
-            builder = dataclasses.replace(loader.builder, strategy=strategy)
-            indices = list(
-                itertools.islice(itertools.chain.from_iterable(loader.batch_sampler), rows)
-            )
-            batches = [runner.transferred(builder[Request(indices, alpha, 0)]) for alpha in alphas]
-        else:
-            batch = runner.transferred(next(iter(loader)))
-            contexts = [
-                data.focusing.context(alpha, draws.generator("views")) for alpha in (0.0, *alphas)
-            ]
-            expansion.check_first_batch(batch, focus, strategy, contexts[0])
-            batches = [
-                expansion.expand(batch, focus, strategy, context) for context in contexts[1:]
-            ]
-    shown, known = [data.batch_layout.inputs(batch) for batch in batches], normalization_of(focus)
-    return [
-        known._undone(inputs) if known and isinstance(inputs, Tensor) else inputs
-        for inputs in shown
-    ]
-
-
-def fax_wrapper(datamodule: Any) -> FaXDataModule:
-    """Return the FaX wrapper, which may be inside a SelMix one."""
-    if isinstance(datamodule, Wrapper) and isinstance(datamodule.base, FaXDataModule):
-        return datamodule.base
-    if not isinstance(datamodule, FaXDataModule):
-        raise UsageError(
-            f"This needs a FaXDataModule (in a config, a `fax` section), but got {type(datamodule).__name__}."
-        )
-    return datamodule
+def _altered_rows(inputs: Any, shown: Any) -> Tensor:
+    """Return a mask, on the host, of the rows in which two forms of a batch's inputs differ."""
+    size = rows.count(inputs)
+    altered = torch.zeros(size, dtype=torch.bool)
+    for before, after in zip(rows.tensors_in(inputs), rows.tensors_in(shown), strict=True):
+        if before.ndim:
+            altered |= differs(before, after).reshape(size, -1).any(1).cpu()
+    return altered

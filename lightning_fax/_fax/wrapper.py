@@ -12,6 +12,7 @@ from lightning_fax._data.position import Position
 from lightning_fax._data.relay import RelayLoader, indexable_loader, worker_settings
 from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax import expansion
+from lightning_fax._fax.checks import check_first_batch
 from lightning_fax._fax.focused import FocusedBatches, Request
 from lightning_fax._fax.focusing import Focusing
 from lightning_fax._fax.plan import AlphaPlan
@@ -75,27 +76,26 @@ class FaXDataModule(Wrapper):
         mirror_scale: float = 2.0,
         head: str | Sequence[str] | None = None,
     ) -> None:
-        self.batch_layout = fields.Layout(
-            input_key, fields.as_keys(target_key), fields.as_keys(drop_keys)
-        )
-        strategy, scale = (
-            choice("strategy", strategy, expansion.STRATEGIES),
-            positive("mirror_scale", mirror_scale),
-        )
-        _check_source(focus, focused, strategy)
+        layout = fields.Layout(input_key, fields.as_keys(target_key), fields.as_keys(drop_keys))
+        strategy = choice("strategy", strategy, expansion.STRATEGIES)
+        mirror_scale = positive("mirror_scale", mirror_scale)
         heads = (head,) if isinstance(head, str) else tuple(head or ())
-        self.focusing = Focusing(focus, focused, strategy, self.batch_layout, scale, heads)
-        self._doubled: Any = None
+        _check_focus(focus, focused, strategy)
+        self.batch_layout = layout
+        self.focusing = Focusing(focus, focused, strategy, layout, mirror_scale, heads)
         self._plan: AlphaPlan | None = None
-        self._next: Position | None = None
+        self._next_batch: Position | None = None
+        self._mirrored_inputs: Any = None
         super().__init__(base)
 
     def follow_alpha_plan(self, plan: AlphaPlan) -> None:
-        self._plan, self._next = plan, None
+        self._plan = plan
+        self._next_batch = None
 
     def take_mirrored_inputs(self) -> Any:
         """Return the inputs of the batch that is to be mirrored, whose place in it ``drop_keys`` may have moved."""
-        inputs, self._doubled = self._doubled, None
+        inputs = self._mirrored_inputs
+        self._mirrored_inputs = None
         return inputs
 
     def train_dataloader(self) -> Any:
@@ -103,99 +103,96 @@ class FaXDataModule(Wrapper):
         if self.focusing.focused is None:
             return loader
         loader = indexable_loader(loader, "`focused=`", "Use `focus=`, which works on any batch.")
-        builder = FocusedBatches(
-            loader.dataset,
-            self.focusing.focused,
-            loader.collate_fn,
-            self.focusing.strategy,
-            self.batch_layout.input_key,
-            self.batch_layout.target_keys,
-        )
+        builder = FocusedBatches(loader.dataset, loader.collate_fn, self.focusing)
         builder.check()
+        options = worker_settings(loader)
         batches = loader.batch_sampler
-        order: dict[str, Any] = {"batch_sampler": batches}
-        if (
-            type(batches) is BatchSampler
-        ):  # Lightning shards a sampler, and rebuilds a plain BatchSampler from these
-            order = {
-                "sampler": batches.sampler,
-                "batch_size": batches.batch_size,
-                "drop_last": batches.drop_last,
-            }
+        if type(batches) is BatchSampler:
+            # Lightning shards a sampler, and rebuilds a plain BatchSampler from these three.
+            options["sampler"] = batches.sampler
+            options["batch_size"] = batches.batch_size
+            options["drop_last"] = batches.drop_last
+        else:
+            options["batch_sampler"] = batches
         return RelayLoader(
-            loader.dataset,
-            planner=self._requests,
-            builder=builder,
-            length=None,
-            **order,
-            **worker_settings(loader),
+            loader.dataset, planner=self._requests, builder=builder, length=None, **options
         )
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._as_user_leaves_it(batch, dataloader_idx)
-        if self.focusing.focus is not None and self.trainer is not None and self.trainer.training:
-            batch = self._expanded(batch, self.focusing.focus)
-        if (
-            self.focusing.strategy == "mirror"
-            and self.trainer is not None
-            and self.trainer.training
-        ):
-            self._doubled = self.batch_layout.inputs(batch)
+        if self.trainer is not None and self.trainer.training:
+            if self.focusing.focus is not None:
+                batch = self._expanded(batch, self.focusing.focus)
+            if self.focusing.strategy == "mirror":
+                self._mirrored_inputs = self.batch_layout.inputs(batch)
         return self._without_dropped(batch)
 
-    def _running(self) -> tuple[Trainer, AlphaPlan]:
+    def _expanded(self, batch: Any, focus: expansion.Focus) -> Any:
+        """Return a training batch at the current alpha, for ``focus=``."""
+        trainer, plan = self._running_fit()
+        strategy = self.focusing.strategy
+        if self._next_batch is None:
+            context = self.focusing.context(0.0, draws.generator())
+            with isolate_rng():
+                check_first_batch(batch, focus, strategy, context)
+            self._next_batch = plan.start
+        # This runs before Lightning announces the batch's index, so count along.
+        epoch = trainer.current_epoch
+        index = self._next_batch.first_batch(epoch)
+        self._next_batch = Position(epoch, index + 1)
+        alpha = plan.alpha(epoch, trainer.global_step)
+        context = self.focusing.context(alpha, plan.generator(trainer, index))
+        return expansion.expand(batch, focus, strategy, context)
+
+    def _requests(self, base_batches: Iterable[list[int]]) -> Iterator[Request]:
+        """Yield what the workers need for each batch of this epoch, for ``focused=``."""
+        trainer, plan = self._running_fit()
+        epoch = trainer.current_epoch
+        first = plan.start.first_batch(epoch)
+        # Workers run ahead of the Trainer, so count the steps from the epoch's start.
+        batches_per_step = trainer.accumulate_grad_batches
+        start_step = trainer.global_step - first // batches_per_step
+        for index, indices in enumerate(base_batches, first):
+            alpha = plan.alpha(epoch, start_step + index // batches_per_step)
+            yield Request(list(indices), alpha, plan.generator(trainer, index).initial_seed())
+
+    def _running_fit(self) -> tuple[Trainer, AlphaPlan]:
         if self.trainer is None or self._plan is None:
             raise UsageError(
-                "FaXDataModule gives training batches only inside `Trainer.fit`, with an AlphaScheduler."
+                "FaXDataModule gives training batches only inside `Trainer.fit`, with an "
+                "AlphaScheduler."
             )
         return self.trainer, self._plan
 
-    def _expanded(self, batch: Any, focus: expansion.Focus) -> Any:
-        trainer, plan = self._running()
-        epoch = trainer.current_epoch
-        if self._next is None:
-            with isolate_rng():
-                expansion.check_first_batch(
-                    batch,
-                    focus,
-                    self.focusing.strategy,
-                    self.focusing.context(0.0, draws.generator()),
-                )
-        # This hook runs before Lightning announces the batch's index, so count along.
-        index = (self._next or plan.start).first_batch(epoch)
-        self._next = Position(epoch, index + 1)
-        context = self.focusing.context(
-            plan.alpha(epoch, trainer.global_step),
-            plan.generator(epoch, index, trainer.global_rank),
-        )
-        return expansion.expand(batch, focus, self.focusing.strategy, context)
 
-    def _requests(self, base_batches: Iterable[list[int]]) -> Iterator[Request]:
-        trainer, plan = self._running()
-        epoch, per_step = trainer.current_epoch, trainer.accumulate_grad_batches
-        first = plan.start.first_batch(epoch)
-        epoch_step = (
-            trainer.global_step - first // per_step
-        )  # workers run ahead of the Trainer's own count
-        for index, indices in enumerate(base_batches, first):
-            seed = plan.generator(epoch, index, trainer.global_rank).initial_seed()
-            yield Request(list(indices), plan.alpha(epoch, epoch_step + index // per_step), seed)
+def fax_wrapper(datamodule: Any) -> FaXDataModule:
+    """Return the FaX wrapper, which may be inside a SelMix one."""
+    if isinstance(datamodule, FaXDataModule):
+        return datamodule
+    if isinstance(datamodule, Wrapper) and isinstance(datamodule.base, FaXDataModule):
+        return datamodule.base
+    raise UsageError(
+        "This needs a FaXDataModule (in a config, a `fax` section), but got "
+        f"{type(datamodule).__name__}."
+    )
 
 
-def _check_source(focus: Any, focused: Any, strategy: str) -> None:
+def focusing_of(datamodule: Any) -> Focusing:
+    return fax_wrapper(datamodule).focusing
+
+
+def _check_focus(focus: Any, focused: Any, strategy: str) -> None:
     if (focus is None) == (focused is None):
         raise UsageError(
-            "FaXDataModule needs exactly one of `focus=` (such as `focus.Grayscale()`) and `focused=` (a data set "
-            "of focused samples)."
+            "FaXDataModule needs exactly one of `focus=` (such as `focus.Grayscale()`) and "
+            "`focused=` (a data set of focused samples)."
         )
     if focus is None:
-        if (
-            not hasattr(focused, "__len__")
-            or not hasattr(focused, "__getitem__")
-            or len(focused) == 0
-        ):
+        is_map_style = hasattr(focused, "__len__") and hasattr(focused, "__getitem__")
+        if not is_map_style or len(focused) == 0:
             raise UsageError("`focused` must be a map-style data set with at least one sample.")
     elif as_batch_focus(focus).changes_targets and strategy != "mix":
         raise UsageError(
-            f'{type(focus).__name__} changes the targets, so it cannot be blended or mirrored. Use `strategy="mix"`.'
+            f"{type(focus).__name__} changes the targets, so it cannot be blended or mirrored. "
+            'Use `strategy="mix"`.'
         )

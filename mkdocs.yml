@@ -22,7 +22,7 @@ plugins:
             docstring_style: google
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
-            filters: ["!^_", "!^on_", "!^take_mirrored_inputs$", "^__call__$"]
+            filters: ["!^_", "!^on_", "!^take_mirrored_inputs$", "!^swap_removed_part$", "!^check_values$", "!^details$", "^__call__$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -65,7 +65,7 @@ nav:
       - speed.md
       - limits.md
   - Reference:
-      - All names: api.md
+      - api.md
       - reference/main.md
       - reference/focus.md
       - reference/objectives.md

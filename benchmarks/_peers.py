@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import make_scorer
@@ -17,10 +20,11 @@ from torch.nn import functional as F
 
 from benchmarks._heads import first_stage
 from benchmarks._real_tasks import Split, Task
-from lightning_fax import Scores
+from lightning_fax import Outputs, Scores
 from lightning_fax._compare.offsets import search_offsets
-from lightning_fax._scoring.scores import score
-from lightning_fax.objectives._constrained import as_objective
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
 
 CS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 1.0)
 STRENGTHS = [tenths / 10 for tenths in range(21)]
@@ -39,17 +43,18 @@ class Judge:
 
     def __init__(self, task: Task, objective: Any) -> None:
         self.task = task
-        self.objective = as_objective(objective).bind(
-            task.train.labels.bincount(), task.classes, group_names=task.group_names
-        )
+        counts = task.train.labels.bincount()
+        self.objective = bind(objective, self.targets(task.validation), train_counts=counts)
+
+    def targets(self, split: Split) -> Targets:
+        classes = OneClass(len(self.task.classes), tuple(self.task.classes))
+        groups = None
+        if self.task.group_names:
+            groups = replace(Groups.from_keys(self.task.group_names), codes=split.groups)
+        return Targets(classes, split.labels, groups)
 
     def scores(self, split: Split, predicted: Tensor) -> Scores:
-        size, groups = len(self.task.classes), len(self.task.group_names or ())
-        cells = split.labels + size * split.groups if groups else split.labels
-        counts = (cells * size + predicted).bincount(minlength=max(groups, 1) * size**2)
-        return score(
-            self.objective, counts.view(-1, size, size) if groups else counts.view(size, size)
-        )
+        return score(self.objective, self.targets(split), predicted)
 
     def rank(self, logits: Logits) -> tuple[float, float]:
         found = self.scores(self.task.validation, logits.validation.argmax(1))
@@ -59,7 +64,8 @@ class Judge:
         return max(candidates, key=self.rank)
 
     def offsets(self, logits: Logits) -> Tensor:
-        return search_offsets(self.objective, logits.validation, *self.task.validation[1:])
+        outputs = Outputs.of(self.targets(self.task.validation), logits.validation)
+        return search_offsets(self.objective, outputs)
 
     def with_offsets(self, logits: Logits) -> Logits:
         return logits.shifted(self.offsets(logits))

@@ -30,7 +30,9 @@ def arguments(description: str | None, seeds: Iterable[int] = (0, 1, 2)) -> argp
         "--results", type=Path, default=RESULTS, help="an empty folder reruns everything"
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=list(seeds))
-    parser.add_argument("--only", default="", help="run only the rows whose name holds this text")
+    parser.add_argument(
+        "--only", default="", help="run only the tables or rows whose name holds this text"
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
@@ -69,7 +71,7 @@ def cell(
 ) -> None:
     """Call ``run`` and store the scores that it returns, unless they are stored for these settings already."""
     identity = json.loads(json.dumps({"row": row, "seed": seed, "settings": settings}))
-    if args.only not in row or any(
+    if args.only not in f"{table} {row}" or any(
         identity.items() <= line.items() for line in read(table, args.results)
     ):
         return

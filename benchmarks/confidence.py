@@ -5,11 +5,14 @@ Bounds on other objectives take `compare_outputs` seconds a draw, so those rows 
 """
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from statistics import mean
 from typing import Any, NamedTuple
 
 import torch
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 from mapie.risk_control import BinaryClassificationController
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
@@ -17,9 +20,8 @@ from torch import Tensor
 from benchmarks._runs import arguments, cell
 from lightning_fax import Outputs, Scores, compare_outputs, evaluate_logits
 from lightning_fax._compare.offsets import search_offsets
-from lightning_fax._scoring.estimates import with_sample_size
+from lightning_fax._data.task import OneClass
 from lightning_fax._scoring.ordering import rank_key
-from lightning_fax._scoring.scores import score_rows
 from lightning_fax.objectives import (
     AtLeast,
     AtMost,
@@ -30,7 +32,6 @@ from lightning_fax.objectives import (
     RecallAtLeast,
     Specificity,
 )
-from lightning_fax.objectives._variants import with_confidence
 
 SETTINGS = {
     "draws": 300,
@@ -52,7 +53,7 @@ MAPIE_TESTS = {
 
 
 class Case(NamedTuple):
-    objective: Constrained
+    objective: Callable[..., Constrained]  # takes the `confidence` of its requirements
     rows: int = 600
     groups: int = 0
     per_patient: int = 1
@@ -63,30 +64,34 @@ class Case(NamedTuple):
 
 CASES = {
     "recall": Case(
-        Constrained(Specificity(1), [RecallAtLeast(0.85, classes=1)]), mapie=("recall", 0.85)
+        lambda **sure: Constrained(Specificity(1), [RecallAtLeast(0.85, classes=1, **sure)]),
+        mapie=("recall", 0.85),
     ),
     "precision": Case(
-        Constrained(Recall(1), [PrecisionAtLeast(0.8, classes=1)]), mapie=("precision", 0.8)
+        lambda **sure: Constrained(Recall(1), [PrecisionAtLeast(0.8, classes=1, **sure)]),
+        mapie=("precision", 0.8),
     ),
     "recall in 3 groups, five rows a patient": Case(
-        Constrained("accuracy", [RecallAtLeast(0.8, classes=1, groups="each")]),
+        lambda **sure: Constrained(
+            "accuracy", [RecallAtLeast(0.8, classes=1, groups="each", **sure)]
+        ),
         3000,
         groups=3,
         per_patient=5,
     ),
     "specificity in 2 groups and a ceiling": Case(
-        Constrained(
+        lambda **sure: Constrained(
             Recall(1),
             [
-                AtLeast(Specificity(1), 0.85, groups="each"),
-                AtMost(lambda joint: joint[:, 1].sum(), 0.35),
+                AtLeast(Specificity(1), 0.85, groups="each", **sure),
+                AtMost(lambda joint: joint[:, 1].sum(), 0.35, **sure),
             ],
         ),
         groups=2,
         direct=True,
     ),
     "gap": Case(
-        Constrained("accuracy", [GapAtMost(Recall(1), 0.15)]),
+        lambda **sure: Constrained("accuracy", [GapAtMost(Recall(1), 0.15, **sure)]),
         1200,
         2,
         separations=(2.6, 1.8),
@@ -121,10 +126,10 @@ def one_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
         split["logits"] = torch.tensor(model.decision_function(split["features"].numpy()))
 
     def truth(margins: Tensor) -> Scores:
-        return evaluate_logits(margins, test["labels"], case.objective, groups=test["groups"])
+        return evaluate_logits(margins, test["labels"], case.objective(), groups=test["groups"])
 
     outputs = {"train": Outputs(**train), "test": Outputs(**test), "methods": METHODS}
-    found = compare_outputs(Outputs(**validation), with_confidence(case.objective), **outputs)
+    found = compare_outputs(Outputs(**validation), case.objective(confidence=0.95), **outputs)
     results = {
         name: (found.floors_met[method], _all_true(found.test[method]), found.test[method].value)
         for name, method in {"pick": found.best, "offsets": "offsets"}.items()
@@ -147,28 +152,21 @@ def one_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
 def one_direct_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
     """Tune the thresholds of three models, and pick the best on the very rows that tuned them."""
     validation, test = sample(case, case.rows), sample(case, int(SETTINGS["test"]))
-    labels, rows = (
-        validation["labels"],
-        {"groups": validation["groups"], "num_groups": case.groups},
-    )
-    objective, tuned = with_sample_size(with_confidence(case.objective), labels, 2, **rows), []
+    given = Outputs(validation["labels"], groups=validation["groups"])
+    targets = given.with_task(OneClass(2)).targets
+    objective = bind(case.objective(confidence=0.95), targets, picked=True)
+    tuned = []
     for _ in METHODS:
         train = sample(case, int(SETTINGS["train"]))
         model = LogisticRegression().fit(train["features"].numpy(), train["labels"].numpy())
         logits = torch.tensor(model.predict_log_proba(validation["features"].numpy()))
-        offsets = search_offsets(objective, logits, labels, validation["groups"])
-        tuned.append(
-            (
-                score_rows(objective, labels, (logits + offsets).argmax(1), 2, **rows),
-                model,
-                offsets,
-            )
-        )
+        offsets = search_offsets(objective, Outputs.of(targets, logits))
+        tuned.append((score(objective, targets, (logits + offsets).argmax(1)), model, offsets))
     scores, model, offsets = max(tuned, key=lambda result: rank_key(result[0]))
     margins = (
         torch.tensor(model.decision_function(test["features"].numpy())) + offsets[1] - offsets[0]
     )
-    truth = evaluate_logits(margins, test["labels"], case.objective, groups=test["groups"])
+    truth = evaluate_logits(margins, test["labels"], case.objective(), groups=test["groups"])
     return {"pick": (not scores.violation, _all_true(truth), truth.value)}
 
 

@@ -1,16 +1,21 @@
 """How often the 95% intervals hold the truth, and how often equal remedies are all tied, on simulated predictions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from statistics import NormalDist, mean
 from typing import Any, NamedTuple
 
 import torch
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 from torch import Tensor
 
 from benchmarks._runs import arguments, cell
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
 from lightning_fax._scoring.estimates import estimate, interval_of
-from lightning_fax._scoring.scores import score_rows
 from lightning_fax.objectives import Constrained, GapAtMost, Objective, Recall
 from lightning_fax.objectives._constrained import as_objective
 
@@ -30,8 +35,8 @@ class Case(NamedTuple):
         eye, recalls = torch.eye(size), self.recalls.double()[..., None]
         return (eye * recalls + (1 - eye) * (1 - recalls) / (size - 1)) / self.recalls.numel()
 
-    def draw(self, per_patient: int, remedies: int = 1) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """Return the labels, each remedy's predictions, and the groups and patients of the rows."""
+    def draw(self, per_patient: int, remedies: int = 1) -> tuple[Targets, Tensor]:
+        """Return the labels with their groups and patients, and each remedy's predictions."""
         num_groups, size = self.recalls.shape
         cells = torch.arange(self.recalls.numel()).repeat_interleave(self.rows)
         patients, labels = torch.arange(len(cells)) // per_patient, cells % size
@@ -45,9 +50,9 @@ class Case(NamedTuple):
             [NormalDist().inv_cdf(recall) for recall in self.recalls.flatten().tolist()]
         )
         mistaken = (labels + torch.randint(1, size, labels.shape)[patients]) % size
-        rows = {"groups": cells // size, "num_groups": num_groups} if num_groups > 1 else {}
-        units = patients if per_patient > 1 else None
-        return labels, labels.where(difficulty < limits[cells], mistaken), {**rows, "units": units}
+        groups = Groups.of([*map(str, (cells // size).tolist())]) if num_groups > 1 else None
+        targets = Targets(OneClass(size), labels, groups, patients if per_patient > 1 else None)
+        return targets, labels.where(difficulty < limits[cells], mistaken)
 
 
 def _mixed(shared: Tensor, own: Tensor, correlation: float) -> Tensor:
@@ -85,19 +90,18 @@ TIES = {
 
 
 def coverage(case: Case, per_patient: int) -> dict[str, float]:
-    size, is_gap = case.recalls.shape[1], case.objective is GAP
+    bound = bind(case.objective)
+    is_gap = case.objective is GAP
     truth = (
         case.recalls[:, 1].max() - case.recalls[:, 1].min()
         if is_gap
         else case.objective(_scored(case))
     )
 
-    def interval(labels: Tensor, predicted: Tensor, rows: dict[str, Any]) -> Any:
+    def interval(targets: Targets, predicted: Tensor) -> Any:
         if is_gap:
-            return (
-                score_rows(case.objective, labels, predicted, size, **rows).constraints[0].interval
-            )
-        return interval_of(case.objective, labels, predicted, size, **rows)
+            return score(bound, targets, predicted).constraints[0].interval
+        return interval_of(bound, targets, predicted)
 
     def summary(find: Callable[..., Any], prefix: str = "") -> dict[str, float]:
         ends = [find(*case.draw(per_patient)) for _ in range(int(SETTINGS["draws"]))]
@@ -110,25 +114,21 @@ def coverage(case: Case, per_patient: int) -> dict[str, float]:
     if per_patient == 1:
         return summary(interval)
     undeclared = summary(
-        lambda labels, found, rows: interval(labels, found, {**rows, "units": None}), "undeclared_"
+        lambda targets, found: interval(replace(targets, units=None), found), "undeclared_"
     )
     return summary(interval) | undeclared
 
 
 def ties(case: Case, per_patient: int) -> dict[str, float]:
     """The flattery is measured against one remedy's score, which for a minimum is itself below the truth."""
-    size, results = case.recalls.shape[1], []
+    bound = bind(case.objective)
+    results = []
     for _ in range(int(SETTINGS["draws"])):
-        labels, predicted, rows = case.draw(per_patient, int(SETTINGS["remedies"]))
+        targets, predicted = case.draw(per_patient, int(SETTINGS["remedies"]))
         methods = {str(number): found for number, found in enumerate(predicted)}
-        values = {
-            name: score_rows(case.objective, labels, found, size).value
-            for name, found in methods.items()
-        }
+        values = {name: score(bound, targets, found).value for name, found in methods.items()}
         best, unpicked = max(values, key=values.__getitem__), mean(values.values())
-        found = estimate(
-            case.objective, labels, methods, size, best=best, eligible=list(methods), **rows
-        )
+        found = estimate(bound, targets, methods, best=best, eligible=list(methods))
         results.append(
             (
                 len(found.tied) == len(methods) - 1,

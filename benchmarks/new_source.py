@@ -14,7 +14,7 @@ from benchmarks._ours import compared
 from benchmarks._peers import Judge, Logits, Peers
 from benchmarks._real_tasks import Split, Task
 from benchmarks._runs import arguments, cell
-from lightning_fax._data.folds import FOLDS, dealing_order
+from lightning_fax._data.targets import FOLDS, dealing_order
 
 SETTINGS = {
     "labels": 120,

@@ -140,7 +140,7 @@ def second_stage(
         "trainer.enable_checkpointing": False,
         "data.batch_size": 250,  # of validation and test passes only: the config sets the size of training batches
     }
-    return configured(args, objective, settings | changes)
+    return configured(args, "min_recall", {"selmix.objective": objective} | settings | changes)
 
 
 def pool_labels(args: argparse.Namespace) -> Tensor:

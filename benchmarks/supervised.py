@@ -6,14 +6,16 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from lightning_fax.objectives._binding import bind
 from torch import nn
 
 from benchmarks import _cifar_features, _heads
 from benchmarks._cifar_features import Split
 from benchmarks._runs import arguments, cell
-from lightning_fax import objectives, sampling
+from lightning_fax import Outputs, objectives, sampling
 from lightning_fax._compare.offsets import search_offsets
-from lightning_fax.objectives._constrained import as_objective
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
 
 SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "selmix_lrs": [3e-3]}
 PAPERS = [
@@ -56,10 +58,10 @@ ALONE = {  # the sampling rules, without offsets
 
 
 def with_offsets(head: nn.Linear, objective: Any, train: Split, validation: Split) -> nn.Linear:
-    bound = as_objective(objective).bind(train.labels.bincount().tolist())
-    return _heads.shifted(
-        head, search_offsets(bound, head(validation.features), validation.labels)
-    )
+    targets = Targets(OneClass(head.out_features), validation.labels)
+    bound = bind(objective, targets, train_counts=train.labels.bincount())
+    outputs = Outputs.of(targets, head(validation.features).detach())
+    return _heads.shifted(head, search_offsets(bound, outputs))
 
 
 def rows(args: argparse.Namespace, seed: int) -> dict[str, Callable[[], dict[str, Any]]]:

@@ -95,28 +95,8 @@ def recipe(names: Any) -> str:
     return markdown(*_selmix_recipe_tables.table(names, runs_by_row("selmix_recipe"), percent))
 
 
-def sharpness() -> str:
-    tasks: dict[str, dict[str, Runs]] = {}
-    for row, runs in runs_by_row("sharpness").items():
-        task, _, value = row.rpartition(": ")
-        tasks.setdefault(task, {})[value] = runs
-    shown = mean("validation_worst_tenth", ".1f", 100), mean("worst_tenth", ".1f", 100)
-    return markdown(
-        ["Sharpness", *next(iter(tasks.values())), "Seeds"],
-        (
-            [
-                task,
-                *(" / ".join(part(runs) for part in shown) for runs in found.values()),
-                str(min(map(len, found.values()))),
-            ]
-            for task, found in tasks.items()
-        ),
-    )
-
-
 SEEDS: dict[str, Column] = {"Seeds": lambda runs: str(len(runs))}
 RECALLS = {"Mean recall": percent("mean_recall"), "Min recall": percent("min_recall")}
-COLORINGS = {"Ten means": percent("ten_means"), "Average colour": percent("average")}
 MILLISECONDS = {
     "ms": mean("seconds", ",.1f", 1000),
     "Reference, ms": mean("reference_seconds", ",.1f", 1000),
@@ -142,7 +122,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "overlapping_groups": lambda: markdown(*_decision_tables.overlapping_groups()),
     "selmix_recipe": partial(recipe, _selmix_recipe_tables.METHODS),
     "selmix_recipe_controls": partial(recipe, _selmix_recipe_tables.CONTROLS),
-    "sharpness": sharpness,
     "sampling_rules": partial(
         listed,
         "supervised",
@@ -182,13 +161,6 @@ TABLES: dict[str, Callable[[], str]] = {
     **{
         table: partial(listed, table, columns)
         for table, columns in {
-            "thin_offsets": {
-                "Mean recall": percent("mean_recall_with"),
-                "Without offsets": percent("mean_recall_without"),
-                "Min recall": percent("min_recall_with"),
-                "Min recall without": percent("min_recall_without"),
-                **SEEDS,
-            },
             "remedies_cost": {
                 "`compare`, CPU s": mean("seconds", ".0f"),
                 "`LogisticRegressionCV`, CPU s": mean("reference_seconds", ".0f"),
@@ -210,7 +182,6 @@ TABLES: dict[str, Callable[[], str]] = {
                     or "-"
                 ),
             },
-            "random_color": {**COLORINGS, **SEEDS},
             "mixup": {"Accuracy": percent("accuracy"), **SEEDS},
             "semi_supervised": {
                 **RECALLS,

@@ -118,7 +118,10 @@ def test_selmix_starts_from_the_first_stage(setting):
     data += ["--data.unlabeled_largest=4"] * (setting == "semi_supervised")
     fit(f"{setting}/cifar10/first_stage.yaml", *data)
     cli = fit(
-        f"{setting}/cifar10/hmean_recall_head_tail_coverage.yaml", *data, "--selmix.batch_size=4"
+        f"{setting}/cifar10/min_recall.yaml",
+        *data,
+        "--selmix.batch_size=4",
+        "--selmix.objective=hmean_recall_head_tail_coverage",
     )
     first_stage = torch.load(f"runs/{setting}/cifar10/first_stage.ckpt")["state_dict"]
     assert all(torch.equal(value, first_stage[name]) for name, value in cli.model.named_buffers())

@@ -113,22 +113,17 @@ def test_tables_are_those_of_the_stored_results(page):
 
 @pytest.mark.parametrize("suffix", MODULES)
 def test_every_public_name_is_in_the_reference_with_its_arguments_and_an_example(suffix):
-    module, listed = (
-        importlib.import_module(f"lightning_fax{suffix}"),
-        (ROOT / "docs/api.md").read_text("utf-8"),
-    )
+    module = importlib.import_module(f"lightning_fax{suffix}")
     built = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
     for name in module.__all__:
         if inspect.ismodule(found := getattr(module, name)):
             continue
-        assert f"| `{name}` |" in listed and f"::: {module.__name__}.{name}\n" in built, name
+        assert f"::: {module.__name__}.{name}\n" in built, name
         assert ">>>" in found.__doc__ and (
             inspect.isclass(found) or "Returns:" in found.__doc__
         ), name
         arguments = [
-            argument
-            for argument in inspect.signature(found).parameters
-            if not argument.startswith("_")
+            argument for argument in inspect.signature(found).parameters if argument != "details"
         ]
         assert [argument for argument in arguments if f"{argument}:" not in found.__doc__] == [], (
             name

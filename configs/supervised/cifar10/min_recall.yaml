@@ -1,4 +1,5 @@
 # SelMix with the published settings. Run first_stage.yaml before it.
+# For another of the paper's objectives, add `--selmix.objective NAME`.
 seed_everything: 0
 model: ../parts/resnet32_10.yaml
 data: ../parts/cifar10.yaml

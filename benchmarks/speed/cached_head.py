@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import _heads
 from benchmarks._cifar_features import Split, long_tailed_cifar
-from benchmarks._runs import arguments, cell, quiet_trainer
-from benchmarks._timing import compared, timed
+from benchmarks._runs import cell, quiet_trainer
+from benchmarks.speed._timing import compared, timed
 from lightning_fax import SelMixDataModule, SelMixFineTune, evaluate, fine_tune_head
 from lightning_fax.recipes import Classifier, ImageNetwork
 from lightning_fax.recipes._long_tail import split_by_class
@@ -71,8 +71,7 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     for seed in args.seeds:
         cell(
             args,
@@ -82,7 +81,3 @@ def main() -> None:
             SETTINGS,
             partial(run, args, seed),
         )
-
-
-if __name__ == "__main__":
-    main()

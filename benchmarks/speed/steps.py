@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18
 
-from benchmarks._runs import arguments, cell, quiet_trainer
-from benchmarks._timing import Stopwatch, compared
+from benchmarks._runs import cell, quiet_trainer
+from benchmarks.speed._timing import Stopwatch, compared
 from lightning_fax import (
     AlphaScheduler,
     FaXDataModule,
@@ -115,8 +115,7 @@ def noise(args: argparse.Namespace, name: str) -> dict[str, float]:
     return compared(lambda: plain().steps, lambda: plain().steps, SETTINGS["turns"])
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     rows = {
         "SelMix step, ResNet-18, head only": partial(selmix, args, "steps", True),
         "SelMix step, ResNet-18, whole network": partial(selmix, args, "steps", False),
@@ -131,7 +130,3 @@ def main() -> None:
     }
     for row, run in rows.items():
         cell(args, "step_cost", row, args.seeds[0], SETTINGS, run)
-
-
-if __name__ == "__main__":
-    main()

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from benchmarks._runs import arguments, cell, quiet_trainer
-from benchmarks._timing import timed
+from benchmarks._runs import cell, quiet_trainer
+from benchmarks.speed._timing import timed
 from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax.recipes import Classifier
 
@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> dict[str, float]:
     return {"peak_gb": peak / 1e9, "seconds_a_round": seconds / (rounds + 1)}
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     cell(
         args,
         "many_classes",
@@ -40,7 +39,3 @@ def main() -> None:
         SETTINGS,
         partial(run, args),
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
-from benchmarks._runs import arguments, cell, quiet_trainer
-from benchmarks._timing import compared, timed
+from benchmarks._runs import cell, quiet_trainer
+from benchmarks.speed._timing import compared, timed
 from lightning_fax import (
     AlphaScheduler,
     FaXDataModule,
@@ -113,8 +113,7 @@ def find_labels(make: Callable[[Any], Dataset]) -> dict[str, float]:
     return {"loads": inputs.loads, "seconds": seconds}
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     store = partial(cell, args, seed=args.seeds[0], settings=SETTINGS)
     for row, run in {
         "FaX": with_fax,
@@ -130,7 +129,3 @@ def main() -> None:
         )
     for row, make in DATA_SETS.items():
         store("labels", row, run=partial(find_labels, make))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,17 +1,21 @@
 """The gain against the literal sum and plain matrix products; cells against classes; the search for offsets."""
 
+import argparse
 import time
 from functools import partial
 
 import torch
+from lightning_fax._scoring.score import score_table
+from lightning_fax.objectives._binding import bind
 from torch import Tensor
 
-from benchmarks import _timing
-from benchmarks._runs import arguments, cell
-from benchmarks._timing import compared
-from lightning_fax import objectives
+from benchmarks._runs import cell
+from benchmarks.speed import _timing
+from benchmarks.speed._timing import compared
+from lightning_fax import Outputs, objectives
 from lightning_fax._compare.offsets import search_offsets
-from lightning_fax._scoring.scores import score
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.task import OneClass
 from lightning_fax.functional import gain_matrix
 
 BETA = 0.8
@@ -68,7 +72,8 @@ def cells_against_classes(groups: int) -> dict[str, float]:
     """Time what a round computes from its counts: the scores and the gains."""
 
     def one_round(objective: objectives.Objective, counts: Tensor, weight: Tensor) -> None:
-        score(objective, counts)
+        parts = Groups.from_keys(map(str, range(len(counts)))) if counts.ndim == 3 else None
+        score_table(bind(objective), OneClass(len(weight)), counts, parts)
         gain_matrix(objective, counts, prototypes, weight, smoothing=0.5)
 
     counts, prototypes, weight = problem(1000, 512, torch.float32)
@@ -85,16 +90,12 @@ def cells_against_classes(groups: int) -> dict[str, float]:
 def offsets_cost(size: int) -> dict[str, float]:
     labels = torch.arange(5000) % size
     logits = torch.randn(5000, size) + 3 * torch.eye(size)[labels] - torch.linspace(0, 2, size)
-    return {
-        "seconds": min(
-            timed(lambda: search_offsets(objectives.MeanRecall(), logits, labels))[0]
-            for _ in range(2)
-        )
-    }
+    outputs = Outputs(labels, logits=logits).with_task(OneClass(size))
+    search = partial(search_offsets, bind("mean_recall", outputs.targets), outputs)
+    return {"seconds": min(timed(search) + timed(search))}
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     for size in (10, 100, 300):
         row = f"{size} classes, against the literal sum"
         cell(
@@ -129,7 +130,3 @@ def main() -> None:
             {"rows": 5000},
             partial(offsets_cost, size),
         )
-
-
-if __name__ == "__main__":
-    main()

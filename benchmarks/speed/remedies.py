@@ -14,8 +14,8 @@ from benchmarks._heads import first_stage
 from benchmarks._numbers import numbers
 from benchmarks._ours import data_of
 from benchmarks._real_tasks import Split, Task
-from benchmarks._runs import arguments, cell, quiet_trainer
-from benchmarks._timing import timed
+from benchmarks._runs import cell, quiet_trainer
+from benchmarks.speed._timing import timed
 from lightning_fax import compare
 from lightning_fax.recipes._long_tail import tail_sizes
 
@@ -64,11 +64,6 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     row = "16,000 rows, 512 features, 100 classes"
     cell(args, "remedies_cost", row, args.seeds[0], SETTINGS, partial(run, args, args.seeds[0]))
-
-
-if __name__ == "__main__":
-    main()

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks import _real_features
 from benchmarks._real_tasks import fifths
-from benchmarks._runs import arguments, cell, quiet_trainer
+from benchmarks._runs import cell, quiet_trainer
 from lightning_fax import SelMixDataModule, compare
 from lightning_fax.objectives import Constrained, RecallAtLeast
 from lightning_fax.recipes import ImageNetwork
@@ -110,8 +110,7 @@ def at_size(args: argparse.Namespace, times: int) -> dict[str, float]:
     return {"seconds": time.process_time() - start, "peak_mb": (max(resident) - resident[0]) / 1e6}
 
 
-def main() -> None:
-    args = arguments(__doc__, seeds=[0])
+def measure(args: argparse.Namespace) -> None:
     for times in (1, 10):
         row = f"{times * sum(SETTINGS['samples']):,} samples"
         cell(args, "compare_scaling", row, args.seeds[0], SETTINGS, partial(at_size, args, times))
@@ -123,7 +122,3 @@ def main() -> None:
         SETTINGS,
         partial(ham10000, args),
     )
-
-
-if __name__ == "__main__":
-    main()

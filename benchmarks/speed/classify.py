@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from benchmarks._runs import arguments, cell, quiet_trainer
+from benchmarks._runs import cell, quiet_trainer
 from lightning_fax.recipes import ImageClassifier, ImageFolders
 
 SETTINGS = {"architecture": "timm/lcnet_035", "image_size": 32, "classes": 100}
@@ -30,7 +30,7 @@ def checkpoint(args: argparse.Namespace, folder: Path) -> Path:
     return folder / "model.ckpt"
 
 
-def measure(args: argparse.Namespace, files: int) -> dict[str, float]:
+def run(args: argparse.Namespace, files: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         trained, photo = checkpoint(args, folder), (folder / "train/class 50/0.jpg").read_bytes()
@@ -58,9 +58,6 @@ def measure(args: argparse.Namespace, files: int) -> dict[str, float]:
             return {"rows": sum(1 for _ in table) - 1, "peak_mb": peak / 1e6, "seconds": seconds}
 
 
-if __name__ == "__main__":
-    args = arguments(__doc__)
+def measure(args: argparse.Namespace) -> None:
     for files in (1_000, 100_000):
-        cell(
-            args, "classify_memory", f"{files:,} files", 0, SETTINGS, partial(measure, args, files)
-        )
+        cell(args, "classify_memory", f"{files:,} files", 0, SETTINGS, partial(run, args, files))

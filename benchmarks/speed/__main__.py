@@ -1,0 +1,18 @@
+"""Measure speed and memory. `--only` picks the tables or the rows whose name holds some text."""
+
+from benchmarks._runs import arguments
+from benchmarks.speed import (
+    cached_head,
+    classify,
+    compare,
+    gain,
+    many_classes,
+    remedies,
+    scaling,
+    steps,
+)
+
+args = arguments(__doc__, seeds=[0])
+# `compare` goes first and `many_classes` last, since both read the memory of this process.
+for part in (compare, steps, remedies, cached_head, gain, scaling, classify, many_classes):
+    part.measure(args)

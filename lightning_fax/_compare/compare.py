@@ -1,6 +1,6 @@
 """Every cheap remedy, side by side: on a model and its data, or on outputs that were saved."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,34 +9,37 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 
+from lightning_fax._compare import notes
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._compare.copies import with_copies_checked
-from lightning_fax._compare.cross_fitting import (
-    asked_methods,
-    compare_results,
-    obstacles,
-    referred_share,
-    try_remedies,
-)
-from lightning_fax._compare.outcome import SHIFTING
-from lightning_fax._compare.remedies import METHODS, ONLY_LOGITS, REMEDIES, Remedy
-from lightning_fax._compare.tagging import MULTILABEL_ONLY, TAGGING_REMEDIES, problem_of, refusing
+from lightning_fax._compare.problem import Problem
+from lightning_fax._compare.ranking import build_comparison
+from lightning_fax._compare.referral import decided
+from lightning_fax._compare.remedies import ONE_CLASS_REMEDIES, TAG_REMEDIES, remedies_for
+from lightning_fax._compare.retraining import Retraining
+from lightning_fax._compare.trials import Trial, cross_fit
 from lightning_fax._data.outputs import Outputs
-from lightning_fax._data.saved import splits_of
-from lightning_fax._data.splits import Splits
-from lightning_fax._model.sources import Source
-from lightning_fax._selmix.remedy import SELMIX
+from lightning_fax._data.saved import saved_splits
+from lightning_fax._data.source import Source
+from lightning_fax._data.targets import FOLDS, Targets
+from lightning_fax._model.reading import SplitReader
+from lightning_fax._model.runner import Runner
+from lightning_fax._scoring.estimates import interval_of
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._util import limits
+from lightning_fax._util.checks import UsageError, choice, number
 from lightning_fax.objectives import Objective
+from lightning_fax.objectives._base import ObjectiveLike
 from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.objectives._multilabel import DEFAULT_FOR_MULTILABEL, DEFAULT_OBJECTIVE
 
-_REMEDIES = {**REMEDIES, "selmix": SELMIX, "threshold": refusing(MULTILABEL_ONLY)}
+_ALL_REMEDIES = ONE_CLASS_REMEDIES | TAG_REMEDIES
+_TABLES = 32  # of counts, that a Comparison and its making hold at once
 
 
 def compare(
     model: nn.Module,
     datamodule: LightningDataModule,
-    objective: Objective | Callable[..., Any] | str = DEFAULT_OBJECTIVE,
+    objective: Objective | Callable[..., Any] | str | None = None,
     *,
     methods: str | Sequence[str] | None = None,
     refer: float = 0.0,
@@ -55,7 +58,8 @@ def compare(
         datamodule: Your DataModule, which needs validation data. Wrap it in a ``SelMixDataModule`` to set keys, class
             names, groups, ``keep_together`` or a pool. Given a ``FaXDataModule``, heads train on mirrored features
             and are ranked by the swapped view.
-        objective: An ``Objective``, its name or a function. With several labels a sample, the default is "macro_f1".
+        objective: An ``Objective``, its name or a function. The default is "mean_recall", and with several labels a
+            sample "macro_f1".
         methods: Some of "logit_adjustment", "offsets", "balanced", "reweighted", "refit", "dfr" and "selmix". By
             default, all that can run. The untouched model, "as_is", is always scored. With several labels a sample,
             the methods are "threshold" (one for all labels), "offsets" (a threshold for each) and "refit".
@@ -82,50 +86,48 @@ def compare(
         >>> list(comparison.validation)
         ['as_is', 'offsets']
     """
-    return compare_source(
-        Source(model, datamodule, trainer, forward), objective, methods, refer, head
-    )
+    runner = Runner(model, Source.with_validation(datamodule), trainer, forward)
+    return compare_reader(SplitReader(runner), objective, methods=methods, refer=refer, head=head)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def compare_source(
-    source: Source,
-    objective: Any,
-    methods: str | Sequence[str] | None,
-    refer: float,
-    head: str | None,
+def compare_reader(
+    reader: SplitReader,
+    objective: ObjectiveLike | None = None,
+    *,
+    methods: str | Sequence[str] | None = None,
+    refer: float = 0.0,
+    head: str | None = None,
 ) -> Comparison:
-    """Do what ``compare`` does. The caller keeps the source, and with it the way back to single samples."""
-    resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
-    needs_features = not set(asked or METHODS) <= set(SHIFTING)
-    splits = source.read_validation(head, needs_features, for_selmix=False)
-    resolved, remedies = _suited(splits, objective, resolved)
-    remedies = {
-        name: remedy.explaining(ONLY_LOGITS, source.no_head) for name, remedy in remedies.items()
-    }
-    obstacles(
-        problem_of(resolved, source.before_training(splits), source.weights()), remedies, asked
+    """Do what ``compare`` does. The caller keeps the reader, and with it the way back to single samples."""
+    objective, asked, refer = _checked(objective, methods, refer)
+    needs_features = not all(_ALL_REMEDIES[name].only_shifts for name in asked or _ALL_REMEDIES)
+    splits = reader.read_validation(head, with_training=needs_features)
+    problem_for = partial(
+        Problem.of, objective, head=reader.head(), refer=refer, no_head=reader.no_head
     )
-    splits = source.with_test(source.read_training(splits, resolved.needs_groups, needs_features))
+    # Let a mistake show before the long pass over the training data.
+    early = problem_for(reader.before_training(splits))
+    _runnable(early, asked)
+    splits = reader.read_training(splits, early.objective.needs_groups, needs_features)
+    splits = reader.read_test(splits)
 
-    problem = problem_of(resolved, with_copies_checked(splits), source.weights())
-    results = try_remedies(
-        problem, remedies, asked, refer, partial(source.progress, title="Remedies")
-    )
-    if source.shared:
-        results = source.trainer.strategy.broadcast(results)
-    heads = {name: fit.head for name, fit in results.fits.items()} | {
-        "as_is": problem.start.to("cpu")
-    }
-    return replace(compare_results(problem, results), _apply=source.applier(splits, heads))
+    problem = problem_for(with_copies_checked(splits))
+    results = _try_remedies(problem, asked, partial(reader.runner.progress, title="Remedies"))
+    if reader.shared:
+        results = reader.runner.trainer.strategy.broadcast(results)
+    trials, left_out = results
+    heads = {name: trial.head for name, trial in trials.items()}
+    heads["as_is"] = problem.start.to("cpu")  # applying it undoes any other remedy
+    return _comparison(problem, trials, left_out, reader.installer(splits, heads).install)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def compare_outputs(
     validation: Outputs,
-    objective: Objective | Callable[..., Any] | str = DEFAULT_OBJECTIVE,
+    objective: Objective | Callable[..., Any] | str | None = None,
     *,
     train: Outputs | None = None,
     test: Outputs | None = None,
@@ -140,7 +142,8 @@ def compare_outputs(
 
     Args:
         validation: The outputs on validation data, which the model was not trained on.
-        objective: An ``Objective``, its name or a function. With several labels a sample, the default is "macro_f1".
+        objective: An ``Objective``, its name or a function. The default is "mean_recall", and with several labels a
+            sample "macro_f1".
         train: The outputs on training data. Its labels alone are enough for logit adjustment.
         test: The outputs on test data, which is scored and never influences the choice.
         methods: As in ``compare``.
@@ -160,19 +163,143 @@ def compare_outputs(
         >>> compare_outputs(Outputs(labels, logits=biased), "min_recall").best
         'offsets'
     """
-    resolved, asked, refer = as_objective(objective), asked_methods(methods), referred_share(refer)
-    splits = splits_of(validation, train, test, class_names, resolved.needs_groups)
-    resolved, remedies = _suited(splits, objective, resolved)
-    problem = problem_of(resolved, with_copies_checked(splits))
-    return compare_results(problem, try_remedies(problem, remedies, asked, refer))
+    objective, asked, refer = _checked(objective, methods, refer)
+    use_groups = objective is not None and objective.needs_groups
+    splits = saved_splits(validation, train, test, class_names, use_groups)
+    problem = Problem.of(objective, with_copies_checked(splits), refer=refer)
+    return _comparison(problem, *_try_remedies(problem, asked))
 
 
-def _suited(
-    splits: Splits, given: Any, objective: Objective
-) -> tuple[Objective, dict[str, Remedy]]:
-    """Return the objective and the remedies for this kind of labels."""
-    if not splits.multilabel:
-        return objective, _REMEDIES
-    return as_objective(
-        DEFAULT_FOR_MULTILABEL
-    ) if given is DEFAULT_OBJECTIVE else objective, TAGGING_REMEDIES
+def _checked(
+    objective: ObjectiveLike | None, methods: str | Sequence[str] | None, refer: float
+) -> tuple[Objective | None, list[str], float]:
+    """Check the arguments that need no data. An empty list of methods stands for all that can run."""
+    resolved = None if objective is None else as_objective(objective)
+    if methods is None:
+        methods = []
+    names = [methods] if isinstance(methods, str) else methods
+    asked = [choice("method", name, _ALL_REMEDIES) for name in names]
+    if number("refer", refer, 0) >= 1:
+        raise UsageError(
+            "`refer` is the share of cases that may go to a person, such as 0.05, but is "
+            f"{refer!r}."
+        )
+    return resolved, asked, float(refer)
+
+
+def _runnable(problem: Problem, asked: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Return the methods to try, and why each of the others is left out.
+
+    Raises:
+        UsageError: If the data does not allow a comparison, or a method that the user asked for cannot run.
+    """
+    task = problem.task
+    task.choose(one_class=_check_classes, tags=_check_tags)(problem)
+    samples = problem.targets.independent_samples
+    if samples < 2 * FOLDS:
+        has_units = problem.targets.units is not None
+        raise UsageError(
+            f"Cross-fitting needs {2 * FOLDS} validation samples or more, and there are {samples}"
+            + (" once the rows that belong together count as one." if has_units else ".")
+        )
+    problem.scores_of(problem.start)  # a fault of the objective shows here
+
+    remedies = remedies_for(task)
+    other_task = task.choose(
+        one_class="It is for several labels a sample, and this data has one class a sample.",
+        tags="It needs one class a sample. With several labels a sample, the methods are "
+        f"{', '.join(remedies)}.",
+    )
+    for name in asked:
+        reason = remedies[name].obstacle(problem) if name in remedies else other_task
+        if reason:
+            raise UsageError(f"The method {name!r} cannot run. {reason}")
+    if asked:
+        reference = [] if problem.splits.validation.logits is None else ["as_is"]
+        return [name for name in remedies if name in reference + asked], {}
+
+    obstacles = {
+        name: remedy.obstacle(problem)
+        for name, remedy in remedies.items()
+        if problem.splits.groups is not None or not remedy.needs_groups
+    }
+    left_out = {name: reason for name, reason in obstacles.items() if reason}
+    return [name for name in obstacles if name not in left_out], left_out
+
+
+def _check_classes(problem: Problem) -> None:
+    groups, size = problem.targets.shape
+    limits.check_classes(size)
+    limits.check_memory(
+        _TABLES * 8 * groups * size**2,
+        f"The counts of {size:,} classes",
+        "Use `fine_tune_head`, which keeps fewer, or merge rare classes.",
+    )
+
+
+def _check_tags(problem: Problem) -> None:
+    if problem.targets.labels.max() < 1:
+        raise UsageError(
+            "No validation sample has any label, so there is nothing to tune. Check `target_key`."
+        )
+
+
+def _try_remedies(
+    problem: Problem, asked: list[str], progress: Callable[[list[str]], Iterable[str]] = iter
+) -> tuple[dict[str, Trial], dict[str, str]]:
+    """Cross-fit every remedy that can run. Return the trials, and why each of the other remedies is left out."""
+    names, left_out = _runnable(problem, asked)
+    if not names:
+        raise UsageError(f"No remedy can run. {' '.join(dict.fromkeys(left_out.values()))}")
+    retraining = Retraining(problem)
+    trials = {}
+    for name in progress(names):
+        try:
+            trials[name] = cross_fit(problem, retraining, remedies_for(problem.task)[name])
+        except UsageError as error:
+            if asked or not trials:  # the first is the reference for the others
+                raise
+            left_out[name] = f"It failed on some of the validation rows: {error}"
+    return trials, left_out
+
+
+def _comparison(
+    problem: Problem,
+    trials: dict[str, Trial],
+    left_out: dict[str, str],
+    install: Callable[[nn.Module, str], None] | None = None,
+) -> Comparison:
+    """Rank the remedies, and add their offsets and what a reader must know about the data."""
+    splits = problem.splits
+    ranked = build_comparison(
+        problem.objective, trials, problem.targets, view=splits.view, install=install
+    )
+    best = trials[ranked.best]
+    referred = {"validation": _share_referred(ranked.validation[ranked.best], problem.targets)}
+    test_interval = None
+    fall = []
+    if problem.test is not None:
+        predicted = decided(problem.task, best.head.logits(problem.test), best.least_margin)
+        referred["test"] = _share_referred(ranked.test[ranked.best], problem.test.targets)
+        test_interval = list(interval_of(problem.objective, problem.test.targets, predicted))
+        fall = notes.on_fall(ranked, test_interval[1])
+    figures = {"test_interval": test_interval, "falls_on_test": bool(fall), "referred": referred}
+
+    start = problem.start.to("cpu")
+    offsets = {
+        name: tuple(trial.head.offsets_from(start).tolist())
+        for name, trial in trials.items()
+        if name != "as_is" and remedies_for(problem.task)[name].only_shifts
+    }
+    return replace(
+        ranked,
+        notes=(*fall, *notes.on_left_out(left_out), *notes.on_data(problem), *splits.notes),
+        offsets=offsets,
+        refer=problem.refer,
+        details=replace(ranked.details, figures=figures, problem=problem, trials=trials),
+    )
+
+
+def _share_referred(scores: Scores, targets: Targets) -> float:
+    """Return the share of the known labels that the scores leave out."""
+    return 1 - int(scores.confusion.sum()) / int((targets.labels >= 0).count_nonzero())

@@ -1,23 +1,65 @@
 """Several ways to a classifier, side by side."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_fax._compare.outcome import Outcome
+from lightning_fax._compare.decisions import calibration_figure, referral_curve, rule_of
+from lightning_fax._compare.problem import Problem
 from lightning_fax._compare.rule import Rule
+from lightning_fax._compare.trials import Trial
 from lightning_fax._compare.verdicts import verdict_by_requirement
-from lightning_fax._render import comparison as render
-from lightning_fax._render.page import write
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util.checks import UsageError, choice, format_version
-from lightning_fax._util.files import AnyPath, atomic_write
+from lightning_fax._stored import as_json, migrated, save, stamped
+from lightning_fax._util.checks import UsageError, choice
+from lightning_fax._util.files import AnyPath
 
-_FORMAT_VERSION = 3
+# These figures take some work, so they are computed only when they are shown or stored.
+_LATE_FIGURES = {"calibration": calibration_figure, "referral_curve": referral_curve}
+_NO_WEIGHTS = (
+    "A saved or pickled Comparison holds scores and no weights. Call `apply` or `rule` on the one "
+    "that `compare` returned, and save the model or the rule."
+)
+_NO_MODEL = "Saved outputs were compared, so there is no model to change. Use `rule()` instead."
+_NO_LOGITS = (
+    "`compare_focus` keeps no logits. Apply a run, and call `compare` on that model for a rule."
+)
+
+
+@dataclass(frozen=True)
+class ComparisonDetails:
+    """What a ``Comparison`` holds beyond its documented attributes. Only ``final`` and ``figures`` are stored.
+
+    Attributes:
+        best: The name of the best method.
+        final: Where there are requirements, the validation scores of the best method's final model.
+        figures: Plain values for the summary and the page. Read them with ``figure``.
+        install: Changes a model into what a method made of it.
+        problem: The rows that the remedies worked on.
+        trials: What each of those remedies made.
+    """
+
+    best: str = ""
+    final: Scores | None = None
+    figures: dict[str, Any] = field(default_factory=dict)
+    install: Callable[[nn.Module, str], None] | None = None
+    problem: Problem | None = None
+    trials: Mapping[str, Trial] = field(default_factory=dict)
+
+    def figure(self, name: str) -> Any:
+        """Return one of the figures, or None if this comparison has none of that name."""
+        if name in _LATE_FIGURES and name not in self.figures and self.problem is not None:
+            self.figures[name] = _LATE_FIGURES[name](self.problem, self.trials[self.best])
+        return self.figures.get(name)
+
+    def best_logits(self, split: str) -> Tensor:
+        """Return the best remedy's logits on "test", or its out-of-fold logits on "validation"."""
+        assert self.problem is not None
+        test = self.problem.splits.test
+        trial = self.trials[self.best]
+        return trial.head.logits(test) if split == "test" and test else trial.out_of_fold
 
 
 @dataclass(frozen=True)
@@ -65,26 +107,12 @@ class Comparison:
     views: dict[str, dict[str, Scores]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     offsets: dict[str, tuple[float, ...]] = field(default_factory=dict)
-    _apply: Callable[[nn.Module, str], None] | None = field(default=None, compare=False)
     estimate: float | None = field(default=None, kw_only=True)
     verdicts: dict[str, str] = field(default_factory=dict, kw_only=True)
     refer: float = field(default=0.0, kw_only=True)
-    _final: Scores | None = field(
-        default=None, compare=False, kw_only=True
-    )  # of the best method's final model
-    _outcome: Outcome | None = field(default=None, compare=False, kw_only=True)
-    _details: dict[str, Any] = field(
-        default_factory=dict, compare=False, kw_only=True
-    )  # plain values, for the page
-
-    def __post_init__(self) -> None:
-        if (
-            self.floors_met and not self.verdicts
-        ):  # format version 1 says only whether they were met
-            verdicts = {
-                name: "not confirmed" if met else "missed" for name, met in self.floors_met.items()
-            }
-            object.__setattr__(self, "verdicts", verdicts)
+    details: ComparisonDetails = field(
+        default_factory=ComparisonDetails, compare=False, kw_only=True
+    )
 
     @property
     def requirements(self) -> dict[str, str]:
@@ -94,7 +122,7 @@ class Comparison:
         ``verdicts``, "holds" needs the agreement of validation rows that the method had not seen.
         """
         unseen = self.validation[self.best]
-        return verdict_by_requirement(unseen, self._final or unseen)
+        return verdict_by_requirement(unseen, self.details.final or unseen)
 
     def apply(self, model: nn.Module, method: str | None = None) -> Rule | None:
         """Change ``model`` in place into what a method made of it.
@@ -115,14 +143,13 @@ class Comparison:
                 still works.
         """
         method = self._method(method)
-        if self._apply is None and self._outcome is not None:
-            raise UsageError(
-                "Saved outputs were compared, so there is no model to change. Use `rule()` instead."
-            )
-        if self._apply is None:
-            raise UsageError(_NO_WEIGHTS)
-        self._apply(model, method)
-        return self._outcome.rule(method, applied=True) if self._outcome else None
+        details = self.details
+        if details.install is None:
+            raise UsageError(_NO_WEIGHTS if details.problem is None else _NO_MODEL)
+        details.install(model, method)
+        if details.problem is None:
+            return None
+        return rule_of(details.problem, method, details.trials[method], applied=True)
 
     def rule(self, method: str | None = None) -> Rule:
         """Return the decision rule of a method, for the outputs of the model as it was compared.
@@ -138,10 +165,11 @@ class Comparison:
         Raises:
             ValueError: If this comparison was stored, or comes from ``compare_focus``.
         """
-        if self._outcome is None:
-            of_runs = "`compare_focus` keeps no logits. Apply a run, and call `compare` on that model for a rule."
-            raise UsageError(of_runs if self._apply else _NO_WEIGHTS)
-        return self._outcome.rule(self._method(method))
+        details = self.details
+        if details.problem is None:
+            raise UsageError(_NO_WEIGHTS if details.install is None else _NO_LOGITS)
+        method = self._method(method)
+        return rule_of(details.problem, method, details.trials[method])
 
     def save(self, path: AnyPath) -> None:
         """Write the comparison to a file. It holds scores, and no weights.
@@ -152,39 +180,76 @@ class Comparison:
         Raises:
             ValueError: If the suffix is another, or the file cannot be written.
         """
-        writers: dict[str, Callable[[Path], Any]] = {
-            ".html": lambda file: write(render.page(self), file),
-            ".json": lambda file: file.write_text(
-                json.dumps(self.to_dict(), allow_nan=False), "utf-8"
-            ),
-            ".csv": lambda file: render.write_csv(self, file),
+        from lightning_fax._render import comparison as render
+
+        writers = {
+            ".html": lambda: render.html(self),
+            ".json": lambda: as_json(self.to_dict()),
+            ".csv": lambda: render.csv(self),
         }
-        if (suffix := Path(path).suffix.lower()) not in writers:
-            raise UsageError(
-                f"The suffix gives the format, so {path} must end in one of {', '.join(writers)}."
-            )
-        with atomic_write(path) as draft:
-            writers[suffix](draft)
+        save(path, writers)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, fit for JSON."""
+        return self._state(Scores.to_dict)
 
-        def stored(scores: Mapping[str, Scores]) -> dict[str, Any]:
-            return {name: entry.to_dict() for name, entry in scores.items()}
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Comparison":
+        """Open what ``to_dict`` returned, in this release or an earlier one. It has no weights to ``apply``."""
+        state = migrated("Comparison", stored)
 
-        return {
-            "format_version": _FORMAT_VERSION,
+        def opened(by_method: Mapping[str, Any]) -> dict[str, Scores]:
+            return {name: Scores.from_dict(scores) for name, scores in by_method.items()}
+
+        final = state["final"] and Scores.from_dict(state["final"])
+        return cls(
+            validation=opened(state["validation"]),
+            test=opened(state["test"]),
+            best=state["best"],
+            tied=tuple(state["tied"]),
+            intervals={name: tuple(ends) for name, ends in state["intervals"].items()},
+            floors_met=dict(state["floors_met"]),
+            seconds=dict(state["seconds"]),
+            view=state["view"],
+            views={view: opened(by_method) for view, by_method in state["views"].items()},
+            notes=tuple(state["notes"]),
+            offsets={name: tuple(values) for name, values in state["offsets"].items()},
+            estimate=state["estimate"],
+            verdicts=dict(state["verdicts"]),
+            refer=state["refer"],
+            details=ComparisonDetails(state["best"], final, dict(state["details"])),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state(Scores.__getstate__)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(self.from_dict(state)))
+
+    def __repr__(self) -> str:
+        from lightning_fax._render import comparison as render
+
+        return render.text(self)
+
+    def _repr_html_(self) -> str:
+        from lightning_fax._render import comparison as render
+
+        return render.notebook_html(self)
+
+    def _state(self, store: Callable[[Scores], dict[str, Any]]) -> dict[str, Any]:
+        """Return the stored form, in which ``store`` gives that of each ``Scores``."""
+
+        def stored(by_method: Mapping[str, Scores]) -> dict[str, Any]:
+            return {name: store(scores) for name, scores in by_method.items()}
+
+        details = self.details
+        state = {
             "best": self.best,
             "estimate": self.estimate,
             "tied": list(self.tied),
             "intervals": {name: list(ends) for name, ends in self.intervals.items()},
             "floors_met": dict(self.floors_met),
             "verdicts": dict(self.verdicts),
-            **(
-                {"requirements": self.requirements}
-                if self.validation[self.best].multilabel
-                else {}
-            ),
             "refer": self.refer,
             "seconds": dict(self.seconds),
             "notes": list(self.notes),
@@ -192,67 +257,16 @@ class Comparison:
             "view": self.view,
             "validation": stored(self.validation),
             "test": stored(self.test),
-            "views": {view: stored(scores) for view, scores in self.views.items()},
-            "final": self._final and self._final.to_dict(),
-            "details": self._all_details(),
+            "views": {view: stored(by_method) for view, by_method in self.views.items()},
+            "final": details.final and store(details.final),
+            "details": {name: details.figure(name) for name in (*details.figures, *_LATE_FIGURES)},
         }
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Comparison":
-        """Open what ``to_dict`` returned, in this release or an earlier one. It has no weights to ``apply``."""
-        format_version("Comparison", stored, _FORMAT_VERSION)
-
-        def opened(scores: Mapping[str, Any]) -> dict[str, Scores]:
-            return {name: Scores.from_dict(entry) for name, entry in scores.items()}
-
-        return cls(
-            opened(stored["validation"]),
-            opened(stored["test"]),
-            stored["best"],
-            tuple(stored["tied"]),
-            {name: (low, high) for name, (low, high) in stored["intervals"].items()},
-            dict(stored["floors_met"]),
-            dict(stored["seconds"]),
-            stored["view"],
-            {view: opened(scores) for view, scores in stored["views"].items()},
-            tuple(stored["notes"]),
-            {name: tuple(values) for name, values in stored["offsets"].items()},
-            estimate=stored.get("estimate"),  # format version 1 has none of these
-            verdicts=dict(stored.get("verdicts", {})),
-            refer=stored.get("refer", 0.0),
-            _final=Scores.from_dict(stored["final"]) if stored.get("final") else None,
-            _details=dict(stored.get("details", {})),
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_apply": None, "_outcome": None, "_details": self._all_details()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"verdicts": {}, "_details": {}, **state})
-        self.__post_init__()
-
-    def __repr__(self) -> str:
-        return render.text(self)
-
-    def _repr_html_(self) -> str:
-        return render.notebook_html(self)
-
-    def _detail(self, name: str) -> Any:
-        """Return a figure that takes some work, and so is computed only when it is shown, or None."""
-        if name not in self._details and self._outcome is not None and name in Outcome.DETAILS:
-            self._details[name] = getattr(self._outcome, name)()
-        return self._details.get(name)
-
-    def _all_details(self) -> dict[str, Any]:
-        return {**self._details, **{name: self._detail(name) for name in Outcome.DETAILS}}
+        if self.validation[self.best].multilabel:
+            state["requirements"] = self.requirements
+        return stamped(state)
 
     def _method(self, method: str | None) -> str:
-        if method is None or method in self.validation:
-            return method or self.best
-        return choice("method", method, self.validation)
-
-
-_NO_WEIGHTS = (
-    "A saved or pickled Comparison holds scores and no weights. Call `apply` or `rule` on the one that `compare` "
-    "returned, and save the model or the rule."
-)
+        if method is None:
+            return self.best
+        # A run of `compare_focus` may have any name, which `choice` would respell.
+        return method if method in self.validation else choice("method", method, self.validation)

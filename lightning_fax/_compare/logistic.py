@@ -3,24 +3,191 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._model.head import CHUNK, HeadWeights
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._model.head import CHUNK, Head
 
 _SAMPLE = 2048  # rows that give the features' principal axes
 _CURVATURE = 0.1  # a typical p (1 - p), times the number of classes that compete for a sample
 _WIDEST = 8  # a column that spreads more than this many times the median column is scaled down
-_HISTORY, _HALVINGS, _TOLERANCE = 10, 20, 3e-5  # of L-BFGS
+_LEAST_LOGIT = -30  # the exponential of a smaller one would be denormal, and slow
+
+# L-BFGS.
+_HISTORY = 10
+_HALVINGS = 20
+_TOLERANCE = 3e-5
 
 
-class Rows(NamedTuple):
-    features: Tensor
-    labels: Tensor
-    weights: Tensor
+def head_of_zeros(rows: Outputs) -> Head:
+    """Return a head of zeros that takes these rows' features."""
+    assert rows.features is not None
+    weight = rows.features.new_zeros(rows.task.num_classes, rows.features.shape[1])
+    return Head(weight, weight.new_zeros(len(weight)), weight.dtype)
+
+
+class Solver:
+    """Minimises the weighted sum of cross-entropies plus penalty * variance * |W|^2 / 2, by L-BFGS.
+
+    The variance is the mean over the features, so their overall scale does not matter. A column on a very different
+    scale from the others, such as an income among flags, is treated as if it had been brought near them. Steps are
+    preconditioned along the principal axes, which takes a dozen iterations where plain L-BFGS takes hundreds.
+
+    Args:
+        like: A head with the shape and the type that the fitted ones must have. The solver computes on its device,
+            and moves each tensor of features there once, if it fits.
+        rows: Typical rows. Their features set the scale, and their task sets the loss.
+        positive_weights: With several labels a sample, the weight of each label where a sample has it.
+    """
+
+    def __init__(self, like: Head, rows: Outputs, positive_weights: Tensor | float = 1.0) -> None:
+        assert like.weight is not None and rows.features is not None
+        self._like = like
+        self._has_bias = like.bias is not None
+        self._on_device: dict[Tensor, Tensor] = {}
+        self._encode, self._loss = rows.task.choose(
+            one_class=(torch.as_tensor, _softmax_loss),
+            tags=(partial(_signed, positive_weights), _sigmoid_loss),
+        )
+
+        spaced = torch.linspace(0, len(rows) - 1, min(len(rows), _SAMPLE)).long()
+        sample = rows.features[spaced]
+        mean = sample.mean(0) * self._has_bias
+        scales = _column_scales(sample)
+        sample = (sample - mean) / scales
+        # Decompose whichever is smaller: the rows, or their scatter matrix.
+        is_tall = len(sample) > len(mean)
+        _, spread, axes = torch.linalg.svd(sample.T @ sample if is_tall else sample, False)
+        variances = (spread if is_tall else spread.square()) / len(sample)
+        self._variance = float(sample.square().mean()) or 1.0
+        self._mean = mean.to(like.weight)
+        self._scales = scales.to(like.weight)
+        self._axes = axes.to(like.weight)
+        self._axis_variances = variances.to(like.weight)
+        self._shape = len(like.weight), len(mean) + 1
+
+    def fit(
+        self,
+        parts: Sequence[tuple[Outputs, Tensor]],
+        penalty: float,
+        start: Head | None = None,
+        iterations: int = 30,
+    ) -> Head:
+        """Return the head after at most ``iterations`` steps from ``start``, or from zeros.
+
+        Each of ``parts`` is some rows with features, and a weight for each row.
+        """
+        total = sum(float(weights.sum()) for _, weights in parts)
+        chunks = [chunk for part in parts for chunk in self._chunks(*part)]
+        ridge = penalty * self._variance / total
+        curvature = _CURVATURE * 2 / self._like.num_classes
+        inverse = 1 / (curvature * self._axis_variances + ridge)
+
+        def loss(point: Tensor) -> tuple[float, Tensor]:
+            weight, bias = self._head_at(point)
+            value = point.new_zeros(())
+            by_weight = torch.zeros_like(weight)
+            by_bias = torch.zeros_like(bias)
+            for features, labels, weights in chunks:
+                features = features.to(weight)
+                # Classes by rows is the quicker layout where there are few classes.
+                logits = torch.addmm(bias[:, None], weight, features.T)
+                chunk_value, by_logits = self._loss(logits, labels, weights)
+                value += chunk_value
+                by_weight.addmm_(by_logits, features)
+                by_bias += by_logits.sum(1)
+
+            by_bias = by_bias[:, None] / total
+            by_weight = (by_weight / total - by_bias * self._mean) / self._scales
+            penalised = point[:, :-1]
+            gradient = torch.cat([by_weight + ridge * penalised, by_bias * self._has_bias], 1)
+            return float(value / total + ridge / 2 * penalised.square().sum()), gradient
+
+        def preconditioned(gradient: Tensor) -> Tensor:
+            # Directions that the sample does not span count as the narrowest axis.
+            by_weight = gradient[:, :-1]
+            along_axes = (by_weight @ self._axes.T * (inverse - inverse[-1])) @ self._axes
+            by_bias = gradient[:, -1:] / curvature
+            return torch.cat([by_weight * inverse[-1] + along_axes, by_bias], 1)
+
+        point = self._mean.new_zeros(self._shape)
+        if start is not None and start.weight is not None:
+            point[:, :-1] = start.weight * self._scales
+            if start.bias is not None:
+                point[:, -1] = start.bias + start.weight @ self._mean
+        weight, bias = self._head_at(_minimise(loss, preconditioned, point, iterations))
+        return self._like.holding(weight, bias if self._has_bias else None)
+
+    def _head_at(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias. A point holds both for centred and scaled features, with the bias last."""
+        weight = point[:, :-1] / self._scales
+        return weight, point[:, -1] - weight @ self._mean
+
+    def _chunks(self, rows: Outputs, weights: Tensor) -> list[tuple[Tensor, ...]]:
+        """Return the features, labels and weights of the rows that have a weight, in chunks on the device.
+
+        Features that do not fit there stay on the host.
+        """
+        features = rows.features
+        assert features is not None
+        device = self._mean.device
+        kept = weights.nonzero()[:, 0]
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if features not in self._on_device:
+                self._on_device[features] = (
+                    features  # so that a move that fails is tried only once
+                )
+                self._on_device[features] = features.to(device)
+            placed = self._on_device[features]
+            features = placed if len(kept) == len(placed) else placed[kept]
+        if len(features) > len(kept):
+            features = features[kept]
+        labels = self._encode(rows.labels[kept]).to(device)
+        columns = features, labels, weights[kept].to(self._mean)
+        return list(zip(*(column.split(CHUNK) for column in columns), strict=True))
+
+
+def _column_scales(sample: Tensor) -> Tensor:
+    """Return what to divide each column by: 1, unless it is far wider or far narrower than the median column."""
+    deviations = (sample - sample.median(0).values).abs()
+    spread = deviations.square().mean(0).sqrt()
+    reach = deviations.amax(0)
+    typical = spread[spread > 0].median().nan_to_num(1)
+    # A column that is mostly constant, such as a nearly dead unit, may be far larger on new rows.
+    varies = deviations.median(0).values > 1e-4 * sample.abs().amax(0)
+    is_narrow = (reach < typical) & varies
+    return (reach / typical).where(is_narrow, (spread / typical / _WIDEST).clamp_min(1))
+
+
+def _softmax_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weighted sum of cross-entropies, and its gradient. ``logits`` is K by N, and is overwritten."""
+    outputs = len(logits)
+    if outputs == 1:  # a single logit stands for (0, logit)
+        logits = F.pad(logits, (0, 0, 1, 0))
+    logits.sub_(logits.amax(0))
+    own = logits.gather(0, labels[None])[0]
+    exponentials = logits.clamp_min_(_LEAST_LOGIT).exp_()
+    sums = exponentials.sum(0)
+    gradient = exponentials.mul_(weights / sums).scatter_add_(0, labels[None], -weights[None])
+    return (sums.log() - own) @ weights, gradient[-outputs:]
+
+
+def _sigmoid_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the same for several labels a sample, given as ``_signed`` returns them."""
+    signed = labels.T * weights
+    against = logits.mul_(-signed.sign()).clamp_min_(_LEAST_LOGIT)
+    value = (F.softplus(against) * signed.abs()).sum()
+    return value, against.sigmoid_().mul_(-signed)
+
+
+def _signed(positive_weights: Tensor | float, flags: Tensor) -> Tensor:
+    """Return each label as its weight, with a minus for a negative and 0 where it is unknown."""
+    return (flags == 1) * positive_weights - (flags == 0).float()
 
 
 class _Step(NamedTuple):
@@ -32,99 +199,6 @@ class _Step(NamedTuple):
     product: Tensor
 
 
-class Solver:
-    """Minimises the weighted sum of cross-entropies plus penalty * variance * |W|^2 / 2, by L-BFGS.
-
-    The variance is the mean over the features, so their overall scale does not matter. A column on a very different
-    scale from the others, such as an income among flags, is treated as if it had been brought near them. Steps are
-    preconditioned along the principal axes, which takes a dozen iterations where plain L-BFGS takes hundreds.
-
-    It computes on the device of ``like``, and moves each tensor of features there once, if it fits.
-    """
-
-    def __init__(self, like: HeadWeights, features: Tensor) -> None:
-        sample = features[torch.linspace(0, len(features) - 1, min(len(features), _SAMPLE)).long()]
-        mean, scales = sample.mean(0) * (like.bias is not None), _column_scales(sample)
-        sample = (sample - mean) / scales
-        _, spread, axes = torch.linalg.svd(
-            sample.T @ sample if len(sample) > len(mean) else sample, False
-        )
-        variances = (spread if len(sample) > len(mean) else spread.square()) / len(sample)
-        self._like, self._variance = like, float(sample.square().mean()) or 1.0
-        self._mean, self._scales, self._axes, self._variances = (
-            part.to(like.weight) for part in (mean, scales, axes, variances)
-        )
-        self._on_device: dict[Tensor, Tensor] = {}
-
-    def fit(
-        self,
-        data: Sequence[Rows],
-        penalty: float,
-        start: HeadWeights | None = None,
-        iterations: int = 30,
-    ) -> HeadWeights:
-        """Return the head after at most ``iterations`` steps from ``start``, or from zeros."""
-        like, total = self._like, sum(float(rows.weights.sum()) for rows in data)
-        data, has_bias = [self._placed(rows) for rows in data], like.bias is not None
-        ridge, curvature = penalty * self._variance / total, _CURVATURE * 2 / like.num_classes
-        inverse = 1 / (curvature * self._variances + ridge)
-
-        def head_at(point: Tensor) -> tuple[Tensor, Tensor]:
-            """A point holds the weights for centred and scaled features, and the bias in its last column."""
-            weight = point[:, :-1] / self._scales
-            return weight, point[:, -1] - weight @ self._mean
-
-        def loss(point: Tensor) -> tuple[float, Tensor]:
-            value, by_weight, by_bias = (
-                part / total for part in _cross_entropy(data, *head_at(point))
-            )
-            by_weight = (by_weight - by_bias[:, None] * self._mean) / self._scales + ridge * point[
-                :, :-1
-            ]
-            value += ridge / 2 * point[:, :-1].square().sum()
-            return float(value), torch.cat([by_weight, by_bias[:, None] * has_bias], 1)
-
-        def preconditioned(gradient: Tensor) -> Tensor:
-            by_weight = gradient[:, :-1]
-            along_axes = (by_weight @ self._axes.T * (inverse - inverse[-1])) @ self._axes
-            return torch.cat(
-                [by_weight * inverse[-1] + along_axes, gradient[:, -1:] / curvature], 1
-            )
-
-        first = like.weight.new_zeros(len(like.weight), like.weight.shape[1] + 1)
-        if start is not None:
-            first[:, :-1] = start.weight * self._scales
-            first[:, -1] = 0 if start.bias is None else start.bias + start.weight @ self._mean
-        weight, bias = head_at(_minimise(loss, preconditioned, first, iterations))
-        return like.holding(weight, bias if has_bias else None)
-
-    def _placed(self, rows: Rows) -> Rows:
-        """Return the rows that have a weight, on the device. Features that do not fit go there a chunk at a time."""
-        like, features, (kept,) = self._like.weight, rows.features, rows.weights.nonzero().T
-        with contextlib.suppress(torch.OutOfMemoryError):
-            if features not in self._on_device:
-                self._on_device[features] = features
-                self._on_device[features] = features.to(like.device)
-            features = (
-                self._on_device[features]
-                if len(kept) == len(features)
-                else self._on_device[features][kept]
-            )
-        if len(features) > len(kept):
-            features = features[kept]
-        return Rows(features, rows.labels[kept].to(like.device), rows.weights[kept].to(like))
-
-
-def _column_scales(sample: Tensor) -> Tensor:
-    """Return what to divide each column by: 1, unless it is far wider or far narrower than the median column."""
-    deviations = (sample - sample.median(0).values).abs()
-    spread, reach = deviations.square().mean(0).sqrt(), deviations.amax(0)
-    typical = spread[spread > 0].median().nan_to_num(1)
-    # A column that is mostly constant, such as a unit that is nearly dead, may be far larger on new rows.
-    is_narrow = (reach < typical) & (deviations.median(0).values > 1e-4 * sample.abs().amax(0))
-    return (reach / typical).where(is_narrow, (spread / typical / _WIDEST).clamp_min(1))
-
-
 def _minimise(
     loss: Callable[[Tensor], tuple[float, Tensor]],
     preconditioned: Callable[[Tensor], Tensor],
@@ -132,69 +206,44 @@ def _minimise(
     iterations: int,
 ) -> Tensor:
     """Run L-BFGS on a convex loss. ``torch.optim.LBFGS`` takes no preconditioner, and starts with very short steps."""
-    (value, gradient), history = loss(point), deque[_Step](maxlen=_HISTORY)
-    direction, scale = preconditioned(gradient), point.new_full((), 0.25)
+    value, gradient = loss(point)
+    direction = preconditioned(gradient)
+    history: deque[_Step] = deque(maxlen=_HISTORY)
+    scale = point.new_full((), 0.25)
     for _ in range(iterations):
-        rest, step, shares = -gradient, -direction, []
+        # The two-loop recursion. The preconditioner is linear, so it need not be applied again.
+        rest = -gradient
+        step = -direction
+        shares = []
         for past in reversed(history):
-            shares.append((past.moved * rest).sum() / past.product)
-            rest -= shares[-1] * past.change
-            step -= shares[-1] * past.preconditioned_change
+            share = (past.moved * rest).sum() / past.product
+            rest -= share * past.change
+            step -= share * past.preconditioned_change
+            shares.append(share)
         step *= scale
         for past, share in zip(history, reversed(shares), strict=True):
             step += (share - (past.change * step).sum() / past.product) * past.moved
-        if not (slope := float((gradient * step).sum())) < -_TOLERANCE:
+        slope = float((gradient * step).sum())
+        if not slope < -_TOLERANCE:  # also where it is NaN
             break
+
+        # Shorten the step to the minimum of a parabola, until the loss falls enough.
         for _ in range(_HALVINGS):
             new_value, new_gradient = loss(point + step)
             if new_value <= value + 1e-4 * slope:
                 break
-            shorter = min(
-                0.5, max(0.1, slope / 2 / (slope + value - new_value))
-            )  # the minimum of a parabola
-            step, slope = shorter * step, shorter * slope
+            shorter = min(0.5, max(0.1, slope / 2 / (slope + value - new_value)))
+            step *= shorter
+            slope *= shorter
         else:
             break
-        change, new_direction = new_gradient - gradient, preconditioned(new_gradient)
-        if (product := (step * change).sum()) > 0:
+
+        new_direction = preconditioned(new_gradient)
+        change = new_gradient - gradient
+        product = (step * change).sum()
+        if product > 0:
             history.append(_Step(step, change, new_direction - direction, product))
             scale = product / (change * history[-1].preconditioned_change).sum()
-        point, value, gradient, direction = point + step, new_value, new_gradient, new_direction
+        point = point + step
+        value, gradient, direction = new_value, new_gradient, new_direction
     return point
-
-
-def _cross_entropy(
-    data: Sequence[Rows], weight: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the weighted sum, and its gradients by the weight and the bias."""
-    value, by_weight, by_bias = (
-        weight.new_zeros(()),
-        torch.zeros_like(weight),
-        torch.zeros_like(bias),
-    )
-    for rows in data:
-        for chunk in zip(*(part.split(CHUNK) for part in rows), strict=True):
-            features, labels, weights = chunk[0].to(weight), chunk[1][None], chunk[2]
-            logits = torch.addmm(
-                bias[:, None], weight, features.T
-            )  # classes by rows: quicker with few classes
-            if (
-                labels.ndim == 3
-            ):  # several labels a sample, each given as its weight, with a minus for a negative
-                signed = labels[0].T * weights
-                against = logits.mul_(-signed.sign()).clamp_min_(-30)
-                value += (F.softplus(against) * signed.abs()).sum()
-                errors = against.sigmoid_().mul_(-signed)
-            else:
-                logits = F.pad(logits, (0, 0, 1, 0)) if len(weight) == 1 else logits
-                own = logits.sub_(logits.amax(0)).gather(0, labels)[0]
-                sums = (
-                    logits.clamp_min_(-30).exp_().sum(0)
-                )  # smaller numbers would be denormal, and slow
-                value += (sums.log() - own) @ weights
-                errors = logits.mul_(weights / sums).scatter_add_(0, labels, -weights[None])[
-                    -len(weight) :
-                ]
-            by_weight.addmm_(errors, features)
-            by_bias += errors.sum(1)
-    return value, by_weight, by_bias

@@ -1,177 +1,176 @@
 """What every remedy works on: the splits, an objective, the model's head, and folds of the validation rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from lightning_fax._compare.offsets import useful_offsets
-from lightning_fax._data.folds import FOLDS, dealing_order
-from lightning_fax._data.splits import Split, Splits
-from lightning_fax._model.head import HeadWeights, Shift
-from lightning_fax._scoring.estimates import with_sample_size
+from lightning_fax._compare.logistic import head_of_zeros
+from lightning_fax._compare.offsets import correct_rounding, useful_offsets
+from lightning_fax._compare.thresholds import Curves, Histogram
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._data.splits import Splits
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import Task
+from lightning_fax._model.head import Head
 from lightning_fax._scoring.ordering import WORST, rank_key
-from lightning_fax._scoring.scores import Scores, score_rows
+from lightning_fax._scoring.score import score
+from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.checks import UsageError
-from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups, with_group_names
+from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
+from lightning_fax.objectives._binding import bind
 
-_PUSHES = 8
-Held = frozenset[int]  # the folds that a head must not use, for training or for any choice
+# The folds that a head must not use, for training or for any choice. The other rows are "usable".
+Held = frozenset[int]
 NONE_HELD: Held = frozenset()
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The task of finding a better head.
+    """The data and the objective for which a better head is sought.
+
+    Logits and predictions that its methods take or return are of all validation rows, held or not.
 
     Attributes:
-        objective: The objective, bound to the data.
+        objective: The objective, bound to the validation data.
         splits: The rows.
-        start: The model's own head, or a ``Shift`` of its logits where the head is not known. Where there are no
-            logits either, it is a head of zeros.
+        start: The model's own head. Where that is not known, it leaves the model's logits unchanged. Where there are
+            no logits either, it is a head of zeros.
+        refer: The share of cases to send to a person.
+        no_head: Why the model's head is not known, if a model was given.
     """
 
-    objective: Objective
+    objective: BoundObjective
     splits: Splits
-    start: HeadWeights
+    start: Head
+    refer: float = 0.0
+    no_head: str | None = None
 
     @classmethod
     def of(
-        cls, objective: Objective, splits: Splits, head: HeadWeights | None = None
+        cls,
+        objective: ObjectiveLike | BoundObjective | None,
+        splits: Splits,
+        head: Head | None = None,
+        refer: float = 0.0,
+        no_head: str | None = None,
     ) -> "Problem":
-        check_groups(objective, splits.group_names is not None)
-        counts, logits = splits.train_counts, splits.validation.logits
-        bound = objective.bind(None if counts is None else counts.tolist(), splits.class_names)
+        """Bind the objective, so that a ``confidence`` allows for the best method being picked afterwards."""
         rows = splits.validation
-        start = head or (_head_of_zeros(splits) if logits is None else Shift.zero(logits))
-        bound = with_sample_size(
-            with_group_names(bound, splits.group_names),
-            rows.labels,
-            splits.num_classes,
-            groups=rows.groups,
-            num_groups=splits.num_groups,
-            units=rows.units,
-        )
-        return cls(bound, splits, start)
+        bound = bind(objective, rows.targets, train_counts=splits.train_counts, picked=True)
+        if head is None:
+            head = head_of_zeros(rows) if rows.logits is None else Head.unchanged(rows.logits)
+        return cls(bound, splits, head, refer, no_head)
+
+    @property
+    def task(self) -> Task:
+        return self.splits.task
+
+    @property
+    def targets(self) -> Targets:
+        """The labels, groups and units of the validation rows."""
+        return self.splits.validation.targets
+
+    @property
+    def test(self) -> Outputs | None:
+        """The test rows, unless the objective needs groups that they lack."""
+        test = self.splits.test
+        lacks_groups = test is not None and test.targets.groups is None
+        return None if lacks_groups and self.objective.needs_groups else test
 
     @cached_property
-    def linear(self) -> HeadWeights:
+    def linear(self) -> Head:
         """A head with the shape, the type and the device that the fitted ones must have."""
-        return _head_of_zeros(self.splits) if isinstance(self.start, Shift) else self.start
+        return head_of_zeros(self.splits.validation) if self.start.weight is None else self.start
 
     @cached_property
     def folds(self) -> Tensor:
-        return self._turns % FOLDS
-
-    @property
-    def independent_samples(self) -> int:
-        return int(self._turns.max()) + 1
-
-    @cached_property
-    def _turns(self) -> Tensor:
-        split = self.splits.validation
-        strata = split.labels * self.splits.num_groups + (
-            0 if split.groups is None else split.groups
-        )
-        return dealing_order(strata, split.units)
+        """The fold of each validation row."""
+        return self.targets.folds()
 
     @property
     def needs_fresh_head(self) -> bool:
         """Whether SelMix should start from a refitted head, as its own steps are too small to unlearn a shortcut."""
-        return (
-            self.splits.view is not None
-            or self.splits.has_training_groups
-            or not self.linear.weight.any()
-        )
+        has_weights = self.start.weight is not None and self.start.weight.any()
+        return not has_weights or self.splits.view is not None or self.splits.has_training_groups
 
     def usable(self, held: Held) -> Tensor:
-        """Which validation rows lie outside the held folds."""
+        """Return a mask of the validation rows that lie outside the held folds."""
         return ~torch.isin(self.folds, torch.tensor(list(held), dtype=torch.long))
 
-    def cells(self, split: Split) -> Tensor:
-        """Return each row's cell. The training groups that the validation data lacks count as one more group."""
-        if split.groups is None:
-            return split.labels
-        return (
-            split.groups.where(split.groups >= 0, self.splits.num_groups) * self.start.num_classes
-            + split.labels
-        )
+    def logits(self, head: Head) -> Tensor:
+        """Return the logits of ``head``. Do not change them in place, as they may be the model's own."""
+        own = self.splits.validation.logits
+        if own is None or head.weight is not None or head.bias is None:
+            return head.logits(self.splits.validation)
+        # With many labels the table is large, so it is not copied where nothing is added.
+        return own + head.bias if head.bias.any() else own
+
+    def measured(self, head: Head, held: Held = NONE_HELD) -> Outputs:
+        """Return the usable rows with the logits of ``head``."""
+        return Outputs.of(self.targets, self.logits(head))[self.usable(held)]
 
     def scores(self, predicted: Tensor, held: Held = NONE_HELD) -> Scores:
-        """Score the usable rows, given a class for every validation row."""
-        split, rows = self.splits.validation, self.usable(held)
-        groups, units = (
-            None if part is None else part[rows] for part in (split.groups, split.units)
-        )
-        return score_rows(
-            self.objective,
-            split.labels[rows],
-            predicted[rows],
-            self.splits.num_classes,
-            groups=groups,
-            num_groups=self.splits.num_groups,
-            units=units,
-        )
+        """Return the scores of the predictions on the usable rows."""
+        rows = self.usable(held)
+        return score(self.objective, self.targets[rows], predicted[rows])
 
-    def scores_of(self, head: HeadWeights, held: Held = NONE_HELD) -> Scores:
-        return self.scores(head.classes_of(self.splits.validation), held)
+    def scores_of(self, head: Head, held: Held = NONE_HELD) -> Scores:
+        return self.scores(head.predict(self.splits.validation), held)
 
-    def logits(self, head: HeadWeights) -> Tensor:
-        return head.logits_of(self.splits.validation)
-
-    def best(self, heads: Iterable[HeadWeights], held: Held) -> HeadWeights:
-        """Return the best-scoring head. Ties go to the first."""
-        return max(
-            heads, key=lambda head: self.rank_key(head.classes_of(self.splits.validation), held)
-        )
-
-    def rank_key(self, predicted: Tensor, held: Held) -> tuple[float, float]:
-        """Return the rank of these predictions. Those for which a user's function gives NaN rank last."""
+    def rank_key(self, predicted: Tensor, held: Held = NONE_HELD) -> tuple[float, float]:
+        """Return a key that is higher for better predictions. Those for which a user's function gives NaN rank last."""
         try:
             return rank_key(self.scores(predicted, held))
         except UsageError:
             return WORST
 
-    def offsets(self, logits: Tensor, held: Held, only_floors: bool = False) -> Tensor:
-        """Return ``useful_offsets`` for the usable rows, given logits for every validation row."""
-        split, rows, size = self.splits.validation, self.usable(held), self.splits.num_classes
-        labels, before = (
-            split.labels[rows],
-            (logits if split.logits is None else split.logits)[rows].argmax(1),
-        )
-        recall = labels[before == labels].bincount(minlength=size) / labels.bincount(
-            minlength=size
-        )
-        usable = replace(split, features=split.features[:, :0], logits=logits)[rows]
-        return useful_offsets(self.objective, usable, recall, only_floors=only_floors).offsets
+    def best(self, heads: Iterable[Head], held: Held) -> Head:
+        """Return the best-scoring head. Ties go to the first."""
+        rows = self.splits.validation
+        return max(heads, key=lambda head: self.rank_key(head.predict(rows), held))
 
-    def with_offsets(
-        self, head: HeadWeights, held: Held, only_floors: bool = False
-    ) -> HeadWeights:
-        """Return the head with useful offsets in its bias, or as it is if it has no bias."""
+    def histogram(self, logits: Tensor) -> Histogram:
+        """Return the histogram of each fold's logits, with several labels a sample."""
+        targets = self.targets if self.objective.needs_groups else self.targets.without_groups()
+        return Histogram.of(logits, targets, self.folds)
+
+    def offsets(self, logits: Tensor, held: Held = NONE_HELD) -> Tensor:
+        """Return the offsets to add to these logits, as chosen on the usable rows."""
+        search = self.task.choose(one_class=self._class_offsets, tags=self._label_offsets)
+        return search(logits, held)
+
+    def with_offsets(self, head: Head, held: Held, only_floors: bool = False) -> Head:
+        """Return the head with useful offsets in its bias, if it has a bias. This needs one class a sample."""
         if head.bias is None:
             return head
-        return self.correct_rounding(
-            head.shifted(self.offsets(self.logits(head), held, only_floors)), held
-        )
+        offsets = self._class_offsets(self.logits(head), held, only_floors)
+        return self.correct_rounding(head.shifted(offsets), held)
 
-    def correct_rounding(self, head: HeadWeights, held: Held) -> HeadWeights:
-        """Half precision may round away offsets that just meet a constraint. Push further until it holds."""
-        if (
-            head.half is None
-            or not (nudge := self.offsets(self.logits(head), held, only_floors=True)).any()
-        ):
+    def correct_rounding(self, head: Head, held: Held) -> Head:
+        """Return the head with offsets that meet the constraints also after the model has rounded them."""
+        if head.half is None:
             return head
-        return self.best(
-            [head, *(head.shifted(2**power * nudge) for power in range(_PUSHES))], held
+        recall = self._recall_before(self.logits(head), held)
+        corrected, _ = correct_rounding(
+            self.objective, head, partial(self.measured, held=held), recall
         )
+        return corrected
 
+    def _class_offsets(self, logits: Tensor, held: Held, only_floors: bool = False) -> Tensor:
+        rows = Outputs.of(self.targets, logits)[self.usable(held)]
+        recall = self._recall_before(logits, held)
+        return useful_offsets(self.objective, rows, recall, only_floors=only_floors).offsets
 
-def _head_of_zeros(splits: Splits) -> HeadWeights:
-    features, size = splits.validation.features, splits.num_classes
-    return HeadWeights(
-        features.new_zeros(size, features.shape[1]), features.new_zeros(size), features.dtype
-    )
+    def _label_offsets(self, logits: Tensor, held: Held) -> Tensor:
+        return Curves(self.objective, self.histogram(logits), held).label_offsets()
+
+    def _recall_before(self, logits: Tensor, held: Held) -> Tensor:
+        """Return each class's recall on the usable rows under the model's own logits, or else under these."""
+        own = self.splits.validation.logits
+        rows = self.usable(held)
+        labels = self.targets.labels[rows]
+        is_right = (logits if own is None else own).argmax(1)[rows] == labels
+        return self.task.class_counts(labels[is_right]) / self.task.class_counts(labels)

@@ -1,138 +1,118 @@
 """From each method's predictions to a ``Comparison``: the best, its ties, and the intervals."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.comparison import Comparison, ComparisonDetails
 from lightning_fax._compare.offsets.floors import noise_of
+from lightning_fax._compare.trials import Trial
 from lightning_fax._compare.verdicts import overall_verdict
-from lightning_fax._scoring import estimates
+from lightning_fax._data.targets import Targets
+from lightning_fax._scoring.cautions import GIVEN_UP, given_up
+from lightning_fax._scoring.estimates import estimate
 from lightning_fax._scoring.ordering import rank_key, rank_key_of
-from lightning_fax._scoring.scores import _GIVEN_UP, Scores, score_rows
-from lightning_fax.objectives._base import Objective
-
-
-@dataclass(frozen=True)
-class Trial:
-    """How one method did.
-
-    Attributes:
-        predictions: Its class for each validation sample, or runs by samples where it ran with several seeds.
-        seconds: What it took.
-        test: Its scores on test data.
-        final: Its final model's scores on the validation data, where ``predictions`` are cross-fitted. They say
-            whether the floors can be met.
-        views: Its scores on other views of the validation data, by name.
-    """
-
-    predictions: Tensor
-    seconds: float
-    test: Scores | None = None
-    final: Scores | None = None
-    views: Mapping[str, Scores] = field(default_factory=dict)
+from lightning_fax._scoring.score import score
+from lightning_fax._scoring.scores import Scores
+from lightning_fax.objectives._base import BoundObjective
 
 
 def build_comparison(
-    objective: Objective,
+    objective: BoundObjective,
     trials: Mapping[str, Trial],
-    labels: Tensor,
-    num_classes: int,
+    targets: Targets,
     *,
-    groups: Tensor | None = None,
-    num_groups: int = 1,
-    units: Tensor | None = None,
     view: str | None = None,
     notes: Sequence[str] = (),
-    apply: Callable[[nn.Module, str], None] | None = None,
+    install: Callable[[nn.Module, str], None] | None = None,
 ) -> Comparison:
-    """Score and rank ``trials`` by a bound objective, and equals by accuracy. Then the earlier, simpler one wins."""
-    rows: dict[str, Any] = {"groups": groups, "num_groups": num_groups, "units": units}
+    """Score and rank the trials. Of equal values the more accurate wins, and then the earlier one.
+
+    Args:
+        objective: What to rank by.
+        trials: How each method did. The first is the reference.
+        targets: The validation rows that the trials predicted.
+        view: The view of the data that they saw, where a focus gives several.
+        notes: What else a reader must know.
+        install: Changes a model into what a method made of it, for ``Comparison.apply``.
+    """
     predictions = {name: trial.predictions for name, trial in trials.items()}
-    validation = {
-        name: score_rows(objective, labels, runs, num_classes, **rows)
-        for name, runs in predictions.items()
-    }
+    validation = {name: score(objective, targets, runs) for name, runs in predictions.items()}
     final = {name: trial.final or validation[name] for name, trial in trials.items()}
-    eligible = _eligible(validation, final)
-    best = _best(
-        {name: validation[name] for name in eligible}, validation.get("as_is"), labels, units
-    )
-    found = estimates.estimate(
-        objective, labels, predictions, num_classes, best=best, eligible=eligible, **rows
-    )
-    has_floors = any(scores.constraints or scores.violation for scores in final.values())
-    views = dict.fromkeys(key for trial in trials.values() for key in trial.views)
+    nearness = targets.task.choose(one_class=_by_violation, tags=_by_requirements_met)
+    eligible = _eligible(validation, {name: nearness(scores) for name, scores in final.items()})
+    candidates = {name: validation[name] for name in eligible}
+    untouched = targets.task.choose(one_class=validation.get("as_is"), tags=None)
+    best = _best(candidates, untouched, targets)
+    found = estimate(objective, targets, predictions, best=best, eligible=eligible)
+
+    has_requirements = any(scores.constraints or scores.violation for scores in final.values())
+    judged = final if has_requirements else {}
+    views: dict[str, dict[str, Scores]] = {}
+    for name, trial in trials.items():
+        for other_view, scores in trial.views.items():
+            views.setdefault(other_view, {})[name] = scores
     return Comparison(
-        validation,
-        {name: trial.test for name, trial in trials.items() if trial.test is not None},
-        best,
-        found.tied,
-        found.intervals,
-        {name: not scores.violation for name, scores in final.items()} if has_floors else {},
-        {name: trial.seconds for name, trial in trials.items()},
-        view,
-        {
-            key: {name: trial.views[key] for name, trial in trials.items() if key in trial.views}
-            for key in views
-        },
-        tuple(notes),
+        validation=validation,
+        test={name: trial.test for name, trial in trials.items() if trial.test is not None},
+        best=best,
+        tied=found.tied,
+        intervals=found.intervals,
+        floors_met={name: not scores.violation for name, scores in judged.items()},
+        seconds={name: trial.seconds for name, trial in trials.items()},
+        view=view,
+        views=views,
+        notes=tuple(notes),
         estimate=min(found.estimate, validation[best].value),
-        verdicts={name: overall_verdict(validation[name], final[name]) for name in trials}
-        if has_floors
-        else {},
-        _final=final[best] if has_floors else None,
-        _apply=apply,
+        verdicts={name: overall_verdict(validation[name], final[name]) for name in judged},
+        details=ComparisonDetails(best, judged.get(best), install=install),
     )
 
 
-def _best(
-    candidates: Mapping[str, Scores],
-    untouched: Scores | None,
-    labels: Tensor,
-    units: Tensor | None,
-) -> str:
-    """Return the highest value. Under a requirement, a lead within the noise is no reason to give up a class."""
-
-    def merit(name: str) -> tuple[Any, ...]:
-        return rank_key_of(0, candidates[name].value), candidates[name].accuracy
-
-    best = max(candidates, key=merit)
-    if (
-        untouched is None
-        or untouched.multilabel
-        or not untouched.constraints
-        or not candidates[best]._given_up(untouched)
-    ):
-        return best
-    least = candidates[best].value - noise_of(candidates[best].value, labels, units)
-    close = [name for name, scores in candidates.items() if scores.value >= least]
-    lost = {
-        name: int((candidates[name].recall < (untouched.recall / 2).clamp_max(_GIVEN_UP)).sum())
-        for name in close
-    }
-    return max(close, key=lambda name: (-lost[name], merit(name)))
-
-
-def _eligible(validation: Mapping[str, Scores], final: Mapping[str, Scores]) -> list[str]:
+def _eligible(
+    validation: Mapping[str, Scores], nearness: Mapping[str, tuple[float, ...]]
+) -> list[str]:
     """Return the methods that may win: those whose final model meets the requirements, or else comes nearest.
 
     A requirement that is just met is missed on unseen rows about half the time, so that does not count against a
     method, unless the untouched model meets it there.
     """
-    nearest = max(map(_nearness, final.values()))
-    eligible = [name for name, scores in final.items() if _nearness(scores) == nearest]
+    nearest = max(nearness.values())
+    eligible = [name for name in nearness if nearness[name] == nearest]
     if "as_is" in eligible and not validation["as_is"].violation:
         return [name for name in eligible if not validation[name].violation]
     return eligible
 
 
-def _nearness(scores: Scores) -> tuple[float, ...]:
-    """With several labels a sample, count the requirements, so that one that no method meets does not decide."""
-    met = sum(check.met for check in scores.constraints) if scores.multilabel else 0
-    not_missed = (
-        sum(check.verdict != "missed" for check in scores.constraints) if scores.multilabel else 0
-    )
-    return met, not_missed, 0 if met else rank_key(scores)[0]
+def _by_violation(scores: Scores) -> tuple[float, ...]:
+    return rank_key(scores)[:1]
+
+
+def _by_requirements_met(scores: Scores) -> tuple[float, ...]:
+    """Count the labels' requirements, so that one which no method meets does not decide."""
+    met = sum(check.met for check in scores.constraints)
+    not_missed = sum(check.verdict != "missed" for check in scores.constraints)
+    # Where no requirement is met, the smallest shortfall decides.
+    return (met, not_missed) if met else (met, not_missed, *_by_violation(scores))
+
+
+def _best(candidates: Mapping[str, Scores], untouched: Scores | None, targets: Targets) -> str:
+    """Return the method with the highest value.
+
+    Under a requirement, a lead within the noise is no reason to give up a class that the ``untouched`` model finds.
+    """
+
+    def merit(name: str) -> tuple[tuple[float, float], float]:
+        return rank_key_of(0, candidates[name].value), candidates[name].accuracy
+
+    best = max(candidates, key=merit)
+    if untouched is None or not untouched.constraints or not given_up(untouched, candidates[best]):
+        return best
+    least_value = candidates[best].value - noise_of(candidates[best].value, targets)
+    least_recall = (untouched.recall / 2).clamp_max(GIVEN_UP)
+    lost = {
+        name: int((scores.recall < least_recall).sum())
+        for name, scores in candidates.items()
+        if scores.value >= least_value
+    }
+    return max(lost, key=lambda name: (-lost[name], merit(name)))

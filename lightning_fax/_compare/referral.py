@@ -5,64 +5,58 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_fax._compare.problem import NONE_HELD, Problem
-from lightning_fax._compare.rule import margins
-from lightning_fax._compare.tagging import problem_of
-from lightning_fax._data.logits import predictions
-from lightning_fax.objectives import Objective
+from lightning_fax._compare.problem import Problem
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._data.task import UNLABELED, Task
 
-REFERRED = -1  # in place of a predicted class
 _ROUNDS = 3
 _STEPS = sorted({*torch.linspace(0, 1, 11).tolist(), 0.01, 0.02, 0.05, 1.5})
 
 
-def least_margin(scores: Tensor, share: float, multilabel: bool = False) -> float:
+def least_margin(task: Task, logits: Tensor, share: float) -> float:
     """Return the margin below which at most ``share`` of these rows lie."""
-    return (
-        float(margins(scores, multilabel).sort().values[int(share * len(scores))])
-        if share
-        else 0.0
-    )
+    if not share:
+        return 0.0
+    return float(task.margins(logits).sort().values[int(share * len(logits))])
 
 
-def decided(scores: Tensor, margin: float, multilabel: bool = False) -> Tensor:
-    """Return each row's class or flags, which are ``REFERRED`` for a case that goes to a person."""
-    predicted = predictions(scores, multilabel)
+def decided(task: Task, logits: Tensor, margin: float) -> Tensor:
+    """Return each row's prediction, which is -1 for a case that goes to a person."""
+    predicted = task.predict(logits)
     if margin:
-        predicted[margins(scores, multilabel) < margin] = REFERRED
+        predicted[task.margins(logits) < margin] = UNLABELED
     return predicted
 
 
-def on_scores(
-    problem: Problem, scores: Tensor, rows: Tensor, objective: Objective | None = None
-) -> Problem:
-    """Return the problem of finding offsets for these scores of the validation rows, on some of the rows."""
-    split = replace(problem.splits.validation, features=scores[:, :0], logits=scores)[rows]
-    return problem_of(
-        objective or problem.objective, replace(problem.splits, validation=split, training=None)
-    )
+def referring(task: Task, logits: Tensor, share: float) -> Tensor:
+    """Return each row's prediction, with ``share`` of these rows going to a person."""
+    return decided(task, logits, least_margin(task, logits, share))
 
 
-def offsets_for_referral(problem: Problem, scores: Tensor, rows: Tensor, share: float) -> Tensor:
-    """Return offsets under which the requirements hold, and only just, on the rows that are not referred.
+def offsets_for_referral(problem: Problem, logits: Tensor, rows: Tensor) -> Tensor:
+    """Return offsets under which the requirements hold, and only just, on those of ``rows`` that are not referred.
 
     Moving the boundary changes which rows are referred. So the offsets that suit the rows now kept give only a
     direction, and each step along it is scored with its own referrals.
     """
-    whole, offsets = on_scores(problem, scores, rows), scores.new_zeros(scores.shape[1])
-    several = problem.splits.multilabel
+    task = problem.task
+    logits = logits[rows]
+    targets = problem.targets[rows]
 
-    def merit(candidate: Tensor) -> tuple[float, float]:
-        moved = scores[rows] + candidate
-        return whole.rank_key(
-            decided(moved, least_margin(moved, share, several), several), NONE_HELD
-        )
+    def problem_on(outputs: Outputs) -> Problem:
+        return Problem.of(problem.objective, replace(problem.splits, validation=outputs))
 
+    whole = problem_on(Outputs.of(targets, logits))
+    offsets = logits.new_zeros(task.num_classes)
     for _ in range(_ROUNDS):
-        moved = scores + offsets
-        kept = rows & (margins(moved, several) >= least_margin(moved[rows], share, several))
-        direction = on_scores(problem, moved, kept).offsets(moved[kept], NONE_HELD)
-        if not (step := max(_STEPS, key=lambda step: merit(offsets + step * direction))):
+        moved = logits + offsets
+        kept = task.margins(moved) >= least_margin(task, moved, problem.refer)
+        direction = problem_on(Outputs.of(targets, moved)[kept]).offsets(moved[kept])
+        candidates = [offsets + step * direction for step in _STEPS]
+        offsets = max(
+            candidates,
+            key=lambda each: whole.rank_key(referring(task, logits + each, problem.refer)),
+        )
+        if offsets is candidates[0]:  # the step of zero
             break
-        offsets = offsets + step * direction
     return offsets

@@ -1,167 +1,254 @@
-"""The remedies that ``compare`` tries. Each turns the validation rows that it may use into a head."""
+"""The remedies that ``compare`` tries. Each turns the rows that it may use into a head.
+
+To add one, write its function here, and enter it in ``ONE_CLASS_REMEDIES`` or ``TAG_REMEDIES``.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from lightning_fax._compare.problem import Held, Problem
 from lightning_fax._compare.retraining import Retraining
-from lightning_fax._model.head import HeadWeights, Shift
-from lightning_fax._scoring.scores import Scores
+from lightning_fax._compare.thresholds import Curves
+from lightning_fax._data.task import Task
+from lightning_fax._model.head import Head
+from lightning_fax._util.checks import UsageError
 
-ON_LOGITS = ("as_is", "logit_adjustment", "offsets")
-METHODS = (
-    *ON_LOGITS,
-    "balanced",
-    "reweighted",
-    "refit",
-    "dfr",
-    "selmix",
-)  # ties go to the earlier, simpler one
-ONLY_LOGITS = "The last layer cannot be retrained, because only logits are available."
-NO_GROUPS = "It needs groups: name their batch field with `--group_key`, or in Python with `SelMixDataModule(..., group_key=)`."
-
+# Of logit adjustment, from 0 to 2. Ties go to the one nearest 1.
 _STRENGTHS = sorted((tenths / 10 for tenths in range(21)), key=lambda strength: abs(strength - 1))
 
 
-class Fitted(NamedTuple):
-    """A remedy's head.
+@dataclass(frozen=True)
+class Remedy:
+    """A way to a better head.
 
-    If it has learned from the validation rows and breaks a constraint out of fold, ``unmet`` holds those scores.
+    Attributes:
+        description: What it does, in a few words, for the summary and the page.
+        fit: Returns the head. It must not use the held folds of the validation rows, for training or for any choice.
+        checks: Each raises a ``UsageError`` that says why, if the remedy cannot run on a problem.
+        only_shifts: Whether it only adds a number to each logit, and so needs no features.
+        needs_groups: Whether it is meant for data with groups only, so that other data gets no note about it.
     """
 
-    head: HeadWeights
-    unmet: Scores | None = None
+    description: str
+    fit: Callable[[Problem, Retraining, Held], Head]
+    checks: list[Callable[[Problem], None]]
+    only_shifts: bool = False
+    needs_groups: bool = False
+
+    def obstacle(self, problem: Problem) -> str | None:
+        """Return why the remedy cannot run on this problem, or None if it can."""
+        try:
+            for check in self.checks:
+                check(problem)
+        except UsageError as error:
+            return str(error)
+        return None
 
 
-class Remedies:
-    """The remedies for one problem, which share their fits. The public methods are named as in ``METHODS``."""
+def remedies_for(task: Task) -> dict[str, Remedy]:
+    return task.choose(one_class=ONE_CLASS_REMEDIES, tags=TAG_REMEDIES)
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.retraining = problem, Retraining(problem)
 
-    def as_is(self, held: Held) -> Fitted:
-        """The model's real output, and never its features times its head's weights."""
-        logits = self.problem.splits.validation.logits
-        assert logits is not None
-        return Fitted(Shift.zero(logits))
+def described(method: str, task: Task) -> str | None:
+    """Return what a method does in a few words, or None if it is not a remedy."""
+    remedy = remedies_for(task).get(method)
+    return None if remedy is None else remedy.description
 
-    def logit_adjustment(self, held: Held) -> Fitted:
-        problem = self.problem
-        assert problem.splits.train_counts is not None
-        logits, log_prior = (
-            problem.logits(problem.start),
-            problem.splits.train_counts.clamp_min(1).log(),
+
+def _as_is(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    """Return the head that gives the model's real output, and never its features times its weights."""
+    assert problem.splits.validation.logits is not None
+    return Head.unchanged(problem.splits.validation.logits)
+
+
+def _logit_adjustment(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    assert problem.splits.train_counts is not None
+    log_prior = problem.splits.train_counts.clamp_min(1).log()
+    logits = problem.logits(problem.start)
+
+    def value(offsets: Tensor) -> float:
+        return problem.rank_key((logits + offsets).argmax(1), held)[1]
+
+    offsets = max(
+        (strength * (log_prior.mean() - log_prior) for strength in _STRENGTHS), key=value
+    )
+    return problem.with_offsets(problem.start.shifted(offsets), held, only_floors=True)
+
+
+def _offsets(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    return problem.with_offsets(problem.start, held)
+
+
+def _balanced(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    return problem.with_offsets(retraining.balanced(held), held)
+
+
+def _reweighted(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    return problem.with_offsets(retraining.reweighted(held), held)
+
+
+def _refit(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    return _tuned_out_of_fold(problem, retraining, held, *retraining.refit(held))
+
+
+def _dfr(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    return _tuned_out_of_fold(problem, retraining, held, *retraining.dfr(held))
+
+
+def _selmix(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    from lightning_fax._selmix import remedy
+
+    return remedy.fit(problem, retraining, held)
+
+
+def _common_threshold(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    curves = Curves(problem.objective, retraining.histogram, held)
+    return problem.start.shifted(curves.common_offsets())
+
+
+def _label_thresholds(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    curves = Curves(problem.objective, retraining.histogram, held)
+    return problem.start.shifted(curves.label_offsets())
+
+
+def _refit_tags(problem: Problem, retraining: Retraining, held: Held) -> Head:
+    head, predicted = _shifted_by_unseen(problem, held, *retraining.refit_tags(held))
+    if not held:
+        retraining.out_of_fold_scores[head] = problem.scores(predicted)
+    return head
+
+
+def _tuned_out_of_fold(
+    problem: Problem, retraining: Retraining, held: Held, head: Head, logits: Tensor
+) -> Head:
+    """Add offsets to a head that has learned from the validation rows, given its out-of-fold ``logits``."""
+    head, predicted = _shifted_by_unseen(problem, held, head, logits)
+    if problem.objective.has_requirements:
+        scores = problem.scores(predicted, held)
+        if scores.violation:
+            if not held:
+                retraining.out_of_fold_scores[head] = scores
+            return head
+    # Users will check this very head too, so it must also meet the requirements on its own rows.
+    return problem.with_offsets(head, held, only_floors=True)
+
+
+def _shifted_by_unseen(
+    problem: Problem, held: Held, head: Head, logits: Tensor
+) -> tuple[Head, Tensor]:
+    """Return the head with the offsets that suit its out-of-fold ``logits``, and the predictions that those give."""
+    if head.bias is not None:
+        offsets = problem.offsets(logits, held)
+        head = head.shifted(offsets)
+        logits = logits + offsets
+    return head, problem.task.predict(logits)
+
+
+def _check_logits(problem: Problem) -> None:
+    if problem.splits.validation.logits is None:
+        raise UsageError("There are no logits.")
+
+
+def _check_bias(problem: Problem) -> None:
+    _check_logits(problem)
+    if problem.start.bias is None:
+        raise UsageError("The head has no bias to hold offsets.")
+
+
+def _check_train_counts(problem: Problem) -> None:
+    if problem.splits.train_counts is None:
+        raise UsageError("There is no training data.")
+
+
+def _check_features(problem: Problem) -> None:
+    if not problem.splits.has_features:
+        reason = "The last layer cannot be retrained, because only logits are available."
+        raise UsageError(f"{reason} {problem.no_head}" if problem.no_head else reason)
+
+
+def _check_training(problem: Problem) -> None:
+    _check_features(problem)
+    if problem.splits.training is None:
+        raise UsageError("There is no training data.")
+
+
+def _check_training_groups(problem: Problem) -> None:
+    if problem.splits.groups is None:
+        raise UsageError(
+            "It needs groups: name their batch field with `--group_key`, or in Python with "
+            "`SelMixDataModule(..., group_key=)`."
         )
-        candidates = (strength * (log_prior.mean() - log_prior) for strength in _STRENGTHS)
-        offsets = max(
-            candidates, key=lambda offsets: problem.rank_key((logits + offsets).argmax(1), held)[1]
-        )
-        return Fitted(problem.with_offsets(problem.start.shifted(offsets), held, only_floors=True))
-
-    def offsets(self, held: Held) -> Fitted:
-        return Fitted(self.problem.with_offsets(self.problem.start, held))
-
-    def balanced(self, held: Held) -> Fitted:
-        return Fitted(self.problem.with_offsets(self.retraining.balanced(held), held))
-
-    def reweighted(self, held: Held) -> Fitted:
-        return Fitted(self.problem.with_offsets(self.retraining.reweighted(held), held))
-
-    def refit(self, held: Held) -> Fitted:
-        return self._finished(*self.retraining.refit(held), held)
-
-    def dfr(self, held: Held) -> Fitted:
-        return self._finished(*self.retraining.dfr(held), held)
-
-    def _finished(self, head: HeadWeights, logits: Tensor, held: Held) -> Fitted:
-        """Add offsets to a head that has learned from the validation rows, by its out-of-fold ``logits``."""
-        problem = self.problem
-        if head.bias is not None:
-            offsets = problem.offsets(logits, held)
-            head, logits = head.shifted(offsets), logits + offsets
-        if (
-            problem.objective._has_floors
-            and (scores := problem.scores(logits.argmax(1), held)).violation
-        ):
-            return Fitted(head, scores)
-        return Fitted(
-            problem.with_offsets(head, held, only_floors=True)
-        )  # users will check this very head too
-
-
-class Remedy(NamedTuple):
-    """A way to a better head, and a function that says why it cannot run on a problem, or else returns None."""
-
-    fit: Callable[[Remedies, Held], Fitted]
-    obstacle: Callable[[Problem], str | None]
-
-    def explaining(self, obstacle: str, cause: str | None) -> "Remedy":
-        """Return the remedy with a ``cause`` added to one of its obstacles."""
-
-        def explained(problem: Problem) -> str | None:
-            found = self.obstacle(problem)
-            return f"{found} {cause}" if found == obstacle and cause else found
-
-        return Remedy(self.fit, explained)
-
-
-def _without_logits(problem: Problem) -> str | None:
-    return "There are no logits." if problem.splits.validation.logits is None else None
-
-
-def _without_bias(problem: Problem) -> str | None:
-    return _without_logits(problem) or (
-        "The head has no bias to hold offsets." if problem.start.bias is None else None
-    )
-
-
-def _without_counts(problem: Problem) -> str | None:
-    return _without_bias(problem) or (
-        "There is no training data." if problem.splits.train_counts is None else None
-    )
-
-
-def _without_features(problem: Problem) -> str | None:
-    return None if problem.splits.has_features else ONLY_LOGITS
-
-
-def without_training(problem: Problem) -> str | None:
-    return _without_features(problem) or (
-        "There is no training data." if problem.splits.training is None else None
-    )
-
-
-def _without_training_groups(problem: Problem) -> str | None:
-    if problem.splits.group_names is None:
-        return NO_GROUPS
-    if reason := without_training(problem):
-        return reason
+    _check_training(problem)
     if not problem.splits.has_training_groups:
-        return "It needs the validation data's groups in training, and an objective about groups."
-    return None
+        raise UsageError(
+            "It needs the validation data's groups in training, and an objective about groups."
+        )
 
 
-def _without_all_classes(problem: Problem) -> str | None:
+def _check_all_classes(problem: Problem) -> None:
     splits = problem.splits
-    absent = splits.validation.labels.bincount(minlength=splits.num_classes) == 0
-    known = (
-        splits.validation.logits is not None
-        if splits.train_counts is None
-        else splits.train_counts > 0
-    )
-    if splits.has_features and (absent & known).any():
-        return "It would never predict the classes that the validation data lacks."
-    return _without_features(problem)
+    absent = problem.targets.class_counts() == 0
+    has_logits = splits.validation.logits is not None
+    known = has_logits if splits.train_counts is None else splits.train_counts > 0
+    if (absent & known).any():
+        raise UsageError("It would never predict the classes that the validation data lacks.")
 
 
-REMEDIES = {
-    "as_is": Remedy(Remedies.as_is, _without_logits),
-    "logit_adjustment": Remedy(Remedies.logit_adjustment, _without_counts),
-    "offsets": Remedy(Remedies.offsets, _without_bias),
-    "balanced": Remedy(Remedies.balanced, without_training),
-    "reweighted": Remedy(Remedies.reweighted, _without_training_groups),
-    "refit": Remedy(Remedies.refit, without_training),
-    "dfr": Remedy(Remedies.dfr, _without_all_classes),
+def _check_selmix(problem: Problem) -> None:
+    from lightning_fax._selmix import remedy
+
+    remedy.try_out(problem)
+
+
+AS_IS = Remedy("the model as it was trained", _as_is, [_check_logits], only_shifts=True)
+
+# The simpler remedies come first, since a tie goes to the earlier one.
+ONE_CLASS_REMEDIES = {
+    "as_is": AS_IS,
+    "logit_adjustment": Remedy(
+        "the logits, less the classes' log frequencies",
+        _logit_adjustment,
+        [_check_bias, _check_train_counts],
+        only_shifts=True,
+    ),
+    "offsets": Remedy(
+        "one tuned number added to each class's logit", _offsets, [_check_bias], only_shifts=True
+    ),
+    "balanced": Remedy(
+        "the last layer, retrained on balanced classes", _balanced, [_check_training]
+    ),
+    "reweighted": Remedy(
+        "the last layer, retrained with more weight on the weak groups",
+        _reweighted,
+        [_check_training_groups],
+        needs_groups=True,
+    ),
+    "refit": Remedy(
+        "the last layer, refitted to the training and validation data", _refit, [_check_training]
+    ),
+    "dfr": Remedy(
+        "the last layer, refitted to the validation data alone",
+        _dfr,
+        [_check_features, _check_all_classes],
+    ),
+    "selmix": Remedy(
+        "the last layer, fine-tuned by SelMix", _selmix, [_check_training, _check_selmix]
+    ),
+}
+
+TAG_REMEDIES = {
+    "as_is": AS_IS,
+    "threshold": Remedy(
+        "one tuned threshold for all labels", _common_threshold, [_check_bias], only_shifts=True
+    ),
+    "offsets": Remedy(
+        "a tuned threshold for each label", _label_thresholds, [_check_bias], only_shifts=True
+    ),
+    "refit": Remedy(
+        "the last layer, refitted, with a tuned threshold for each label",
+        _refit_tags,
+        [_check_features],
+    ),
 }

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._data.multilabel import from_probabilities
 from lightning_fax._data.outputs import Outputs, as_features, as_logits
-from lightning_fax._model.head import Shift
-from lightning_fax._util.checks import UsageError, format_version
-from lightning_fax._util.files import AnyPath, atomic_write
+from lightning_fax._data.task import Task
+from lightning_fax._model.head import Head
+from lightning_fax._stored import as_json, migrated, save, stamped
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import AnyPath
 from lightning_fax._util.text import plain
 
-_FORMAT_VERSION = 3
 CHECKPOINT_KEY = _KIND = "lightning_fax.Rule"  # `compare --save` keeps the rule under this key
 
 
@@ -34,6 +34,44 @@ class Decisions(NamedTuple):
     classes: Tensor
     probabilities: Tensor
     referred: Tensor
+
+
+@dataclass(frozen=True)
+class RuleDetails:
+    """The numbers of a ``Rule``: a head, its calibration and a margin.
+
+    Attributes:
+        task: How the head's logits are read.
+        head: Gives the logits that decide. It has a bias, and a row for each class if it has a weight.
+        factor: What a head with no weight first multiplies the model's logits by, as to undo a temperature.
+        calibration_scale: What the head's logits are multiplied by, for the probabilities.
+        calibration_bias: What is then added to them.
+        least_margin: A case that is nearer than this to another prediction is referred.
+        takes_probabilities: With several labels a sample, whether the model ends in a sigmoid.
+    """
+
+    task: Task
+    head: Head
+    factor: float
+    calibration_scale: float
+    calibration_bias: Tensor
+    least_margin: float
+    takes_probabilities: bool
+
+    def decide(self, values: Tensor) -> Decisions:
+        """Decide N rows of logits or features. No branch depends on them, so this can be exported with a model."""
+        weight = self.head.weight
+        assert self.head.bias is not None
+        bias = self.head.bias.to(values)
+        if weight is None:
+            logits = values * self.factor + bias
+        else:
+            logits = F.linear(values, weight.to(values), bias)
+        calibrated = self.calibration_scale * logits + self.calibration_bias.to(values)
+        # `Task.predict` checks for NaN, which is a branch.
+        predict = self.task.choose(one_class=lambda: logits.argmax(1), tags=lambda: logits > 0)
+        referred = self.task.margins(logits) < self.least_margin
+        return Decisions(predict(), self.task.probabilities(calibrated), referred)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,18 +92,20 @@ class Rule:
         tensor([0, 1])
     """
 
-    takes: str
-    class_names: tuple[str, ...] | None
     about: Mapping[str, Any]
-    _weight: Tensor  # K by D for features, and one factor for logits
-    _bias: Tensor
-    _calibration_scale: float
-    _calibration_bias: Tensor
-    _least_margin: float  # a case whose two best scores lie closer than this is referred
-    multilabel: bool = False
-    _takes_probabilities: bool = (
-        False  # with several labels a sample, where the model ends in a sigmoid
-    )
+    details: RuleDetails
+
+    @property
+    def takes(self) -> str:
+        return self.details.head.takes
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.details.task.class_names
+
+    @property
+    def multilabel(self) -> bool:
+        return self.details.task.multilabel
 
     def __call__(self, outputs: Any) -> Decisions:
         """Decide each row.
@@ -79,24 +119,31 @@ class Rule:
         Raises:
             ValueError: If the outputs have another shape than those that the rule was made for.
         """
-        values = (
-            getattr(outputs, self.takes)
-            if isinstance(outputs, Outputs)
-            else getattr(outputs, "logits", outputs)
-        )
+        task = self.details.task
+        weight = self.details.head.weight
+        if not isinstance(outputs, Outputs):
+            values = getattr(outputs, "logits", outputs)
+        elif weight is None and outputs.probabilities is not None:
+            values = (
+                outputs.probabilities
+            )  # as they were given, since the rule knows what it takes
+        else:
+            values = getattr(outputs, self.takes)
         if values is None:
             raise UsageError(f"This rule takes {self.takes}, and the outputs have none.")
-        values = as_logits(values) if self.takes == "logits" else as_features(values)
-        width = len(self._bias) if self.takes == "logits" else self._weight.shape[1]
+
+        values = as_logits(values) if weight is None else as_features(values)
+        width = task.num_classes if weight is None else weight.shape[1]
         if values.shape[1] != width:
             raise UsageError(
-                f"This rule takes {width} {self.takes} for each sample, but got {values.shape[1]}. Call it on the "
-                f"{self.takes} of the model that it was made for."
+                f"This rule takes {width} {self.takes} for each sample, but got "
+                f"{values.shape[1]}. Call it on the {self.takes} of the model that it was made for."
             )
-        if self._takes_probabilities:
-            return self._decide(from_probabilities(values))
-        may_be_softmax = self.takes == "logits" and not self.multilabel
-        return self._decide(Shift.zero(values).logits(values) if may_be_softmax else values)
+        # A softmax shows in its values. Sigmoids do not, so the rule remembers them.
+        are_probabilities = weight is None and task.choose(
+            one_class=task.are_probabilities(values), tags=self.details.takes_probabilities
+        )
+        return self.details.decide(task.to_logits(values) if are_probabilities else values)
 
     def save(self, path: AnyPath) -> None:
         """Write the rule to a JSON file.
@@ -107,10 +154,7 @@ class Rule:
         Raises:
             ValueError: If the name does not end in .json, or the file cannot be written.
         """
-        if Path(path).suffix.lower() != ".json":
-            raise UsageError(f"A rule is saved as JSON, so {path} must end in .json.")
-        with atomic_write(path) as draft:
-            draft.write_text(json.dumps(self._stored(), allow_nan=False), "utf-8")
+        save(path, {".json": lambda: as_json(self.__getstate__())})
 
     @classmethod
     def load(cls, path: AnyPath) -> "Rule":
@@ -126,92 +170,73 @@ class Rule:
             ValueError: If the file holds no rule, or a later release wrote it.
         """
         try:
-            return cls._opened(json.loads(Path(path).expanduser().read_bytes()))
+            return opened_rule(json.loads(Path(path).expanduser().read_bytes()))
         except UsageError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise UsageError(
                 f"{path} is damaged, or is not a file that `Rule.save` wrote ({error!r})."
             ) from error
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rule) and self._stored() == other._stored()
+        return isinstance(other, Rule) and self.__getstate__() == other.__getstate__()
 
     def __repr__(self) -> str:
-        referral = f", refers {self.about['refer']:.0%}" if self.about["refer"] else ""
+        task = self.details.task
         purpose = f"{self.about['method']} for {plain(self.about['objective'], 60)}"
-        kind = "labels" if self.multilabel else "classes"
-        return f"Rule({purpose}, {len(self._bias)} {kind}, takes {self.takes}{referral})"
+        referral = f", refers {self.about['refer']:.0%}" if self.about["refer"] else ""
+        return f"Rule({purpose}, {task.num_classes} {task.plural}, takes {self.takes}{referral})"
 
-    def _decide(self, values: Tensor) -> Decisions:
-        """No branch depends on the values, so that this can be exported with a model."""
-        weight, bias = self._weight.to(values), self._bias.to(values)
-        scores = (
-            values * weight + bias if self.takes == "logits" else F.linear(values, weight, bias)
-        )
-        calibrated = self._calibration_scale * scores + self._calibration_bias.to(values)
-        classes = scores > 0 if self.multilabel else scores.argmax(1)
-        referred = margins(scores, self.multilabel) < self._least_margin
-        return Decisions(classes, as_probabilities(calibrated, self.multilabel), referred)
-
-    def _stored(self) -> dict[str, Any]:
-        return {
+    def __getstate__(self) -> dict[str, Any]:
+        details = self.details
+        head = details.head
+        assert head.bias is not None
+        state = {
             "kind": _KIND,
-            "format_version": _FORMAT_VERSION,
             **self.about,
             "takes": self.takes,
             "class_names": None if self.class_names is None else list(self.class_names),
-            **(
-                {"multilabel": True, "takes_probabilities": self._takes_probabilities}
-                if self.multilabel
-                else {}
-            ),
-            "least_margin": self._least_margin,
+            "multilabel": self.multilabel,
+            "takes_probabilities": details.takes_probabilities,
+            "least_margin": details.least_margin,
             "calibration": {
-                "scale": self._calibration_scale,
-                "bias": self._calibration_bias.tolist(),
+                "scale": details.calibration_scale,
+                "bias": details.calibration_bias.tolist(),
             },
-            "bias": self._bias.float().nan_to_num().tolist(),
-            "weight": self._weight.tolist(),
+            "bias": head.bias.nan_to_num().tolist(),  # JSON has no minus infinity
+            "weight": details.factor if head.weight is None else head.weight.tolist(),
         }
+        return stamped(state)
 
-    @classmethod
-    def _opened(cls, stored: Mapping[str, Any]) -> "Rule":
-        if stored.get("kind") != _KIND:
-            raise KeyError("kind")
-        format_version("Rule", stored, _FORMAT_VERSION)
-        weight, bias, calibration_bias = map(
-            torch.tensor, (stored["weight"], stored["bias"], stored["calibration"]["bias"])
-        )
-        rows = {"logits": (), "features": bias.shape}[stored["takes"]]
-        if weight.shape[:1] != rows or calibration_bias.shape != bias.shape:
-            raise ValueError("its parts differ in their number of classes")
-        return cls(
-            stored["takes"],
-            None if stored["class_names"] is None else tuple(stored["class_names"]),
-            {key: stored[key] for key in ("objective", "method", "refer", "samples", "version")},
-            weight,
-            bias,
-            float(stored["calibration"]["scale"]),
-            calibration_bias,
-            float(stored["least_margin"]),
-            bool(stored.get("multilabel")),
-            bool(stored.get("takes_probabilities")),
-        )
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(opened_rule(state)))
+
+
+def opened_rule(stored: Mapping[str, Any]) -> Rule:
+    """Return the rule that this release or an earlier one stored."""
+    if stored["kind"] != _KIND:
+        raise KeyError("kind")
+    state = migrated("Rule", stored)
+    weight = torch.tensor(state["weight"])
+    bias = torch.tensor(state["bias"])
+    calibration_bias = torch.tensor(state["calibration"]["bias"])
+    # For logits, "weight" is a single factor.
+    rows = {"logits": (), "features": bias.shape}[state["takes"]]
+    if weight.shape[:1] != rows or calibration_bias.shape != bias.shape:
+        raise ValueError("its parts differ in their number of classes")
+    details = RuleDetails(
+        Task.of(state["multilabel"], len(bias), state["class_names"]),
+        Head(weight if rows else None, bias),
+        1.0 if rows else float(state["weight"]),
+        float(state["calibration"]["scale"]),
+        calibration_bias,
+        float(state["least_margin"]),
+        bool(state["takes_probabilities"]),
+    )
+    about = {key: state[key] for key in ("objective", "method", "refer", "samples", "version")}
+    return Rule(about, details)
 
 
 def rule_in(checkpoint: Mapping[str, Any]) -> Rule | None:
     """Return the rule that `compare --save` kept in a checkpoint, if it has one."""
-    return Rule._opened(checkpoint[CHECKPOINT_KEY]) if CHECKPOINT_KEY in checkpoint else None
-
-
-def as_probabilities(scores: Tensor, multilabel: bool) -> Tensor:
-    return scores.sigmoid() if multilabel else scores.softmax(1)
-
-
-def margins(scores: Tensor, multilabel: bool = False) -> Tensor:
-    """Return how far each row's best score lies above its second best, or its closest label from its threshold."""
-    if multilabel:
-        return scores.abs().amin(1)
-    best = scores.topk(2).values
-    return best[:, 0] - best[:, 1]
+    return opened_rule(checkpoint[CHECKPOINT_KEY]) if CHECKPOINT_KEY in checkpoint else None

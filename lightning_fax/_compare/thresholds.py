@@ -1,35 +1,39 @@
 """Thresholds for several labels a sample, found for all labels at once from histograms of their logits.
 
 A plain sweep for each label overfits the rare ones. So each label's curve is smoothed, and its best threshold is drawn
-towards the one that is best for all labels, the more so the fewer positives it has.
+towards the one that is best for all labels, the more so the fewer positives it has. A *place* is an index into the
+thresholds that are tried.
 """
 
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lightning_fax._data.multilabel import row_chunks
+from lightning_fax._data.flags import row_chunks
 from lightning_fax._data.tally import Tally
+from lightning_fax._data.targets import Targets
 from lightning_fax._util import limits
-from lightning_fax.objectives import FBeta, Objective
-from lightning_fax.objectives._base import TOLERANCE
+from lightning_fax.objectives import FBeta
+from lightning_fax.objectives._base import BoundObjective
+from lightning_fax.objectives._binding import bind
+from lightning_fax.objectives._checks import TOLERANCE
 from lightning_fax.objectives._multilabel import label_merit, label_violation
 
 _BINS = 512
 _SAMPLED = 2**18  # logits that show the range of the bins
 _SOFTNESS = 0.25  # the width, in logits, of the sigmoid that softens each decision
-_HALF_TRUSTED = (
-    15  # the positives with which a label's own threshold counts as much as the common one
-)
+_HALF_TRUSTED = 15  # positives with which a label's own threshold counts as much as the common one
 _SPARE_ROWS = 5.5  # beyond twice its positives, that may get a label which cannot be tuned
 
 
-class Histogram(NamedTuple):
+@dataclass(frozen=True)
+class Histogram:
     """Each label's logits, counted in bins of equal width.
 
     Attributes:
-        counts: Parts of the rows (such as folds) by bins by G by L by (negatives, positives).
+        counts: Folds by bins by G by K by (negatives, positives).
         edges: The bins' edges. The outer bins also hold the few logits that lie beyond them.
         thresholds: The edges, but the first lies below all logits and the last above all.
     """
@@ -39,130 +43,135 @@ class Histogram(NamedTuple):
     thresholds: Tensor
 
     @classmethod
-    def of(
-        cls,
-        logits: Tensor,
-        labels: Tensor,
-        parts: Tensor | None = None,
-        groups: Tensor | None = None,
-        num_groups: int = 1,
-    ) -> "Histogram":
-        """Count the logits whose label is known. ``parts`` and ``groups`` number the rows from 0."""
-        parts, groups = (
-            torch.zeros(len(labels), dtype=torch.long) if by is None else by
-            for by in (parts, groups)
-        )
-        shape = torch.Size([int(parts.max()) + 1, num_groups, labels.shape[1], 3, _BINS])
+    def of(cls, logits: Tensor, targets: Targets, folds: Tensor) -> "Histogram":
+        """Count the logits whose label is known. ``folds`` gives each row's fold, from 0."""
+        groups, size = targets.shape
+        shape = torch.Size([int(folds.max()) + 1, groups, size, 3, _BINS])
         limits.check_memory(
-            32 * shape.numel(),
-            f"The thresholds of {labels.shape[1]:,} labels",
-            "Merge some groups.",
+            32 * shape.numel(), f"The thresholds of {size:,} labels", "Merge some groups."
         )
         edges, thresholds = _edges(logits)
-        low, width = float(edges[0]), float(edges[1] - edges[0])
-        counts, columns = (
-            torch.zeros(shape.numel(), dtype=torch.long),
-            3 * torch.arange(labels.shape[1]).int() + 1,
-        )
-        firsts = (3 * labels.shape[1] * (parts * num_groups + groups)).int()[:, None]
-        for rows in row_chunks(labels):
+        low = float(edges[0])
+        width = float(edges[1] - edges[0])
+
+        # Each label has three histograms, for the flags -1, 0 and 1. The first is dropped below.
+        tables = folds if targets.groups is None else folds * groups + targets.groups.codes
+        of_row = (3 * size * tables).int()[:, None]
+        of_label = 3 * torch.arange(size).int() + 1
+        counts = torch.zeros(shape.numel(), dtype=torch.long)
+        for rows in row_chunks(logits):
             bins = (logits[rows] - low).div_(width).clamp_(0, _BINS - 1).int()
-            places = (firsts[rows] + columns).add_(labels[rows]).mul_(_BINS).add_(bins)
-            counts += places.flatten().bincount(minlength=len(counts))
+            entries = (of_row[rows] + of_label).add_(targets.labels[rows]).mul_(_BINS).add_(bins)
+            counts += entries.flatten().bincount(minlength=len(counts))
         return cls(counts.view(shape)[..., 1:, :].movedim(-1, 1), edges, thresholds)
 
-    def curves(self, parts: list[int]) -> tuple[Tally, Tally]:
-        """Return the tallies of some parts at every threshold: as they are, and with each decision softened."""
-        counts = self.counts[parts].sum(0).double()
-        counts /= counts.sum((0, 1, 3)).max()
-        whole, centres = counts.sum(0), (self.edges[:-1] + self.edges[1:]) / 2
-        softness = min(
-            _SOFTNESS, float(self.edges[-1] - self.edges[0]) / 20
-        )  # scores may span far less than logits do
-        soft = torch.tensordot(((centres - self.edges[:, None]) / softness).sigmoid(), counts, 1)
-        hard = torch.cat([counts.flip(0).cumsum(0).flip(0), torch.zeros_like(counts[:1])])
-        tallies = (
-            Tally(above[..., 1], whole[..., 1], above.sum(-1), known=whole.sum(-1))
-            for above in (hard, soft)
-        )
-        return next(tallies), next(tallies)
+    @property
+    def centres(self) -> Tensor:
+        return (self.edges[:-1] + self.edges[1:]) / 2
 
 
-def common_threshold(objective: Objective, histogram: Histogram, parts: list[int]) -> Tensor:
-    """Return the one threshold that is best for all labels, once for each label."""
-    objective, hard, soft = _bound_curves(objective, histogram, parts)
-    best = _best(objective._on_tally("violation", hard), objective._on_tally("__call__", soft))
-    return histogram.thresholds[best].expand(hard.size)
+class Curves:
+    """What each label gives at every threshold, on the folds that are not held.
 
-
-def label_thresholds(objective: Objective, histogram: Histogram, parts: list[int]) -> Tensor:
-    """Return a threshold for each label. One that cannot meet its requirements comes as near as it can.
-
-    Labels that the objective is not about, or that have no positives, are tuned for their F1 score.
+    Args:
+        objective: What the thresholds are for.
+        histogram: The logits of all folds.
+        held: The folds to leave out.
     """
-    objective, hard, soft = _bound_curves(objective, histogram, parts)
-    positives = histogram.counts[parts][..., 1].sum((0, 1, 2))
-    merit, chosen = label_merit(objective, soft)
-    counted = torch.zeros_like(positives, dtype=torch.bool)
-    counted[chosen] = positives[chosen] > 0
-    for_f1 = _shrunk(label_merit(FBeta(), soft)[0], positives, positives > 0)
-    observed, violation = label_violation(objective, hard)
-    # Nothing else keeps a label that has no positives, or no signal, from being given to nearly all samples.
-    given = hard.predicted.sum(1) * objective._classes.known_sample_size
-    floods = ((observed.amin(0) > TOLERANCE) | (positives == 0)) & (
-        given > 2 * positives + _SPARE_ROWS
-    )
-    allowed = _is_least(violation.where(_is_least(observed.where(~floods, torch.inf)), torch.inf))
-    nearest_allowed = _nearest(allowed)
-    places = _at(nearest_allowed, _shrunk(merit, positives, counted).where(counted, for_f1))
 
-    # Recall stays the same from one positive down to the next, so do not give precision away for nothing.
-    merit = label_merit(objective, hard)[0]
-    places = _at(_nearest(allowed & (merit == _at(merit, places))), for_f1).where(
-        _is_monotone(merit), places
-    )
+    def __init__(
+        self, objective: BoundObjective, histogram: Histogram, held: Collection[int]
+    ) -> None:
+        usable = [fold for fold in range(len(histogram.counts)) if fold not in held]
+        counts = histogram.counts[usable].sum(0)
+        self._rows = int(counts.sum((0, 1, 3)).max())
+        self._positives = counts[..., 1].sum((0, 1))
+        self._objective = objective.with_facts(sample_size=self._rows)
+        self._thresholds = histogram.thresholds
+        shares = counts.double() / self._rows
+        whole = shares.sum(0)
 
-    if _violation_at(objective, hard, places[None]) > _at(violation, places).sum() + TOLERANCE:
-        # A requirement spans several labels. Move all thresholds together, as far as their own requirements allow.
-        moves = torch.arange(-_BINS, _BINS + 1)[:, None]
-        candidates = nearest_allowed.gather(
-            0, torch.cat([places + moves, for_f1 + moves]).clamp(0, _BINS)
-        )
-        values = objective._on_tally("__call__", _gathered(soft, candidates))
-        places = candidates[_best(_violation_at(objective, hard, candidates), values)]
-    return histogram.thresholds[places]
+        def tally(above: Tensor) -> Tally:
+            return Tally(above[..., 1], whole[..., 1], above.sum(-1), known=whole.sum(-1))
+
+        from_the_top = shares.flip(0).cumsum(0).flip(0)
+        self._hard = tally(torch.cat([from_the_top, torch.zeros_like(shares[:1])]))
+        # Scores may span far less than logits do.
+        edges = histogram.edges
+        softness = min(_SOFTNESS, float(edges[-1] - edges[0]) / 20)
+        decisions = ((histogram.centres - edges[:, None]) / softness).sigmoid()
+        self._soft = tally(torch.tensordot(decisions, shares, 1))
+
+    def common_offsets(self) -> Tensor:
+        """Return minus the one threshold that is best for all labels, once for each label."""
+        place = _best(self._objective.violation(self._hard), self._objective.value(self._soft))
+        return -self._thresholds[place].expand(self._hard.size).float()
+
+    def label_offsets(self) -> Tensor:
+        """Return minus a threshold for each label. One that cannot meet its requirements comes as near as it can.
+
+        Labels that the objective is not about, or that have no positives, are tuned for their F1 score.
+        """
+        objective = self._objective
+        has_positives = self._positives > 0
+        merit, chosen = label_merit(objective, self._soft)
+        counted = torch.zeros_like(has_positives)
+        counted[chosen] = has_positives[chosen]
+        f1, _ = label_merit(bind(FBeta()), self._soft)
+        for_f1 = self._shrunk(f1, has_positives)
+        wanted = self._shrunk(merit, counted).where(counted, for_f1)
+
+        # Keep a label that has no positives, or no signal, from being given to nearly all samples.
+        observed, violation = label_violation(objective, self._hard)
+        cannot_be_tuned = (observed.amin(0) > TOLERANCE) | ~has_positives
+        given = self._hard.predicted.sum(1) * self._rows
+        floods = cannot_be_tuned & (given > 2 * self._positives + _SPARE_ROWS)
+        # Of the other places, allow those nearest to the requirements, and then to confirming them.
+        comes_nearest = _is_least(observed.where(~floods, torch.inf))
+        allowed = _is_least(violation.where(comes_nearest, torch.inf))
+        nearest_allowed = _nearest(allowed)
+        places = _at(nearest_allowed, wanted)
+
+        # Recall stays the same from one positive down to the next. Within that range, go towards the
+        # best F1, so that no precision is given away for nothing.
+        merit, _ = label_merit(objective, self._hard)
+        as_good = allowed & (merit == _at(merit, places))
+        never_rises = (merit.diff(dim=0) <= 0).all(0)
+        places = _at(_nearest(as_good), for_f1).where(never_rises, places)
+
+        of_all_labels = objective.violation(_gathered(self._hard, places[None]))
+        if of_all_labels > _at(violation, places).sum() + TOLERANCE:
+            # A requirement spans several labels. Move all thresholds together, as far as their own
+            # requirements allow.
+            moves = torch.arange(-_BINS, _BINS + 1)[:, None]
+            moved = torch.cat([places + moves, for_f1 + moves]).clamp(0, _BINS)
+            candidates = nearest_allowed.gather(0, moved)
+            violations = objective.violation(_gathered(self._hard, candidates))
+            values = objective.value(_gathered(self._soft, candidates))
+            places = candidates[_best(violations, values)]
+        return -self._thresholds[places].float()
+
+    def _shrunk(self, merit: Tensor, counted: Tensor) -> Tensor:
+        """Return the place of each label's best threshold, drawn towards the best one for all ``counted`` labels."""
+        common = merit[:, counted].sum(1).argmax()
+        trust = self._positives / (self._positives + _HALF_TRUSTED)
+        return (common + trust * (merit.argmax(0) - common)).round().long()
 
 
 def _edges(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return edges that span the logits but for far outliers, and the thresholds that they stand for."""
     sample = logits[:: 1 + logits.numel() // _SAMPLED].flatten().double()
     low, high = sample.nan_to_num(0, 0, 0).quantile(sample.new_tensor([0.001, 0.999])).tolist()
-    least, most, spread = float(logits.min()), float(logits.max()), (high - low) or 1.0
+    spread = (high - low) or 1.0
+    least, most = map(float, logits.aminmax())
     # The odd margins keep round logits, such as those of a tree, off the edges.
-    low, high = (
-        max(least, low - spread / 2) - 0.0137 * spread,
-        min(most, high + spread) + 0.0291 * spread,
-    )
+    low = max(least, low - spread / 2) - 0.0137 * spread
+    high = min(most, high + spread) + 0.0291 * spread
     edges = torch.linspace(low, high, _BINS + 1, dtype=torch.float64)
-    ends = [max(min(least, low), -1e4) - spread / 10], [max(most, high) + spread / 10]
-    return edges, torch.cat([edges.new_tensor(ends[0]), edges[1:-1], edges.new_tensor(ends[1])])
-
-
-def _bound_curves(
-    objective: Objective, histogram: Histogram, parts: list[int]
-) -> tuple[Objective, Tally, Tally]:
-    size = int(histogram.counts[parts].sum((0, 1, 2, 4)).max())
-    return objective.bind(sample_size=size), *histogram.curves(parts)
-
-
-def _shrunk(merit: Tensor, positives: Tensor, counted: Tensor) -> Tensor:
-    """Return the place of each label's best threshold, drawn towards the best one for all ``counted`` labels."""
-    common = merit[:, counted].sum(1).argmax()
-    return (
-        (common + positives / (positives + _HALF_TRUSTED) * (merit.argmax(0) - common))
-        .round()
-        .long()
-    )
+    thresholds = edges.clone()
+    thresholds[0] = max(min(least, low), -1e4) - spread / 10
+    thresholds[-1] = max(most, high) + spread / 10
+    return edges, thresholds
 
 
 def _nearest(allowed: Tensor) -> Tensor:
@@ -177,25 +186,18 @@ def _is_least(violations: Tensor) -> Tensor:
     return violations <= violations.amin(0) + TOLERANCE
 
 
-def _is_monotone(merit: Tensor) -> Tensor:
-    return (merit.diff(dim=0) <= 0).all(0)
-
-
 def _at(table: Tensor, places: Tensor) -> Tensor:
+    """Return each label's entry of a table of places by labels."""
     return table.gather(0, places[None])[0]
 
 
 def _gathered(curves: Tally, candidates: Tensor) -> Tally:
     """Return the tally of several candidates, each of which has a place for every label."""
     index = candidates[:, None].expand(-1, curves.hits.shape[1], -1)
-    return curves._replace(
-        hits=curves.hits.gather(0, index), predicted=curves.predicted.gather(0, index)
-    )
-
-
-def _violation_at(objective: Objective, curves: Tally, candidates: Tensor) -> Tensor:
-    return objective._on_tally("violation", _gathered(curves, candidates))
+    hits = curves.hits.gather(0, index)
+    return replace(curves, hits=hits, predicted=curves.predicted.gather(0, index))
 
 
 def _best(violations: Tensor, values: Tensor) -> Tensor:
+    """Return the index of the highest value among those with the least violation."""
     return values.where(_is_least(violations), -torch.inf).argmax()

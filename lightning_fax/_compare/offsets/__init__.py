@@ -1,5 +1,6 @@
 """Offsets: one number a class, added to the logits, and chosen for an objective."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 from lightning_fax._compare.offsets.descent import calibrate, descend
 from lightning_fax._compare.offsets.floors import keep_classes, meet_floors
 from lightning_fax._compare.offsets.moves import Moves
-from lightning_fax._compare.offsets.rows import Rows
-from lightning_fax._data.folds import dealing_order
-from lightning_fax._data.splits import Split
-from lightning_fax.objectives._base import Objective
+from lightning_fax._compare.offsets.space import SearchSpace
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._data.targets import dealing_order
+from lightning_fax._model.head import Head
+from lightning_fax.objectives._base import BoundObjective
 
 _PLENTY = 200  # rows a class, as a harmonic mean, from which offsets need no shrinking
 
@@ -25,27 +27,23 @@ class Tuned(NamedTuple):
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def search_offsets(
-    objective: Objective, logits: Tensor, labels: Tensor, groups: Tensor | None = None
-) -> Tensor:
+def search_offsets(objective: BoundObjective, outputs: Outputs) -> Tensor:
     """Return the K offsets with the least violation on these rows, and then the highest value. Nothing is shrunk.
 
     They are zeros unless they do better than zeros. With two classes, every threshold is tried, and the first offset
     is 0. With more, a gradient search is followed by moves of one offset at a time. A class with no rows is not moved.
-
-    Args:
-        objective: A bound objective.
-        logits: N by K.
-        labels: N class indices.
-        groups: N group indices, or None.
     """
-    return _search(Rows.of(objective, logits, labels, groups))
+    return _search(SearchSpace.of(objective, outputs))
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def useful_offsets(
-    objective: Objective, split: Split, recall_before: Tensor, *, only_floors: bool = False
+    objective: BoundObjective,
+    outputs: Outputs,
+    recall_before: Tensor,
+    *,
+    only_floors: bool = False,
 ) -> Tuned:
     """Return the offsets that can be trusted on new data.
 
@@ -53,76 +51,119 @@ def useful_offsets(
     objective do better on rows that their search did not see. No class is given up for a gain within the noise.
 
     Args:
-        objective: A bound objective.
-        split: The logits, labels, groups and units of the rows.
+        objective: What the offsets are for.
+        outputs: The rows, with their logits.
         recall_before: Each class's recall without these offsets, such as under the untouched model.
-        only_floors: Do not try tuned offsets.
+        only_floors: Whether to meet the constraints only, and not try tuned offsets.
     """
-    assert split.logits is not None
-    rows = Rows.of(objective, split.logits, split.labels, split.groups)
-    if len(rows.present_classes) < 2:
-        return Tuned(rows.zeros)
-    if rows.size == 2 and not rows.meets_floors(rows.zeros):
-        return Tuned(_search(rows))
-    tuned = (
-        None if only_floors else _tuned_on_halves(rows, dealing_order(rows.cells, split.units) % 2)
-    )
-    offsets = tuned[0] if tuned else meet_floors(rows, rows.zeros)
-    if not rows.meets_floors(offsets):
-        offsets = max(offsets, _search(rows), key=rows.rank_key)
-    if rows.size > 2 and offsets.any():
-        offsets = keep_classes(rows, offsets, recall_before, split.units)
-    return Tuned(offsets, max(0.0, rows.rank_key(offsets)[1] - tuned[1]) if tuned else 0.0)
+    space = SearchSpace.of(objective, outputs)
+    if len(space.present_classes) < 2:
+        return Tuned(space.zeros)
+    if space.size == 2 and not space.meets_floors(space.zeros):
+        return Tuned(_search(space))
+    tuned = None if only_floors else _tuned_on_halves(space)
+    offsets, unseen_value = tuned or (meet_floors(space, space.zeros), None)
+    if not space.meets_floors(offsets):
+        offsets = max(offsets, _search(space), key=space.rank_key)
+    if space.size > 2 and offsets.any():
+        offsets = keep_classes(space, offsets, recall_before)
+    if unseen_value is None:
+        return Tuned(offsets)
+    _, value = space.rank_key(offsets)
+    return Tuned(offsets, max(0.0, value - unseen_value))
 
 
-def _tuned_on_halves(rows: Rows, halves: Tensor) -> tuple[Tensor, float] | None:
-    """Tune offsets on each half of the rows, and try them on the other. If they gain, return their mean and value."""
-    plenty = bool(1 / (1 / rows.labels.bincount()[rows.present_classes]).mean() >= _PLENTY)
-    parts = [rows.some(halves == half) for half in range(2)]
-    if any(len(part.present_classes) < 2 for part in parts):
+def correct_rounding(
+    objective: BoundObjective,
+    head: Head,
+    measure: Callable[[Head], Outputs],
+    recall_before: Tensor,
+    pushes: int = 8,
+) -> tuple[Head, Outputs]:
+    """Push a head's offsets further where rounding, as in half precision, has undone a constraint that they just met.
+
+    Args:
+        objective: What the offsets are for.
+        head: The head, with its offsets in its bias.
+        measure: Returns the rows with the logits that the model really gives under a head.
+        recall_before: As in ``useful_offsets``.
+        pushes: How many pushes to measure. Each is twice as large as the one before.
+
+    Returns:
+        The best head, which is ``head`` unless a push does better, and what ``measure`` returned for it.
+    """
+
+    def rank_key(measured: tuple[Head, Outputs]) -> tuple[float, float]:
+        space = SearchSpace.of(objective, measured[1])
+        return space.rank_key(space.zeros)
+
+    best = head, measure(head)
+    nudge = useful_offsets(objective, best[1], recall_before, only_floors=True).offsets
+    if nudge.any():
+        for power in range(pushes):
+            pushed = head.shifted(2**power * nudge)
+            best = max(best, (pushed, measure(pushed)), key=rank_key)
+    return best
+
+
+def _tuned_on_halves(space: SearchSpace) -> tuple[Tensor, float] | None:
+    """Tune offsets on each half of the rows, and try them on the other.
+
+    Returns:
+        The mean of the two, and their value on the halves that they had not seen. It is None if they gain nothing.
+    """
+    sizes = space.targets.labels.bincount()[space.present_classes]
+    has_plenty = bool(1 / (1 / sizes).mean() >= _PLENTY)
+    halves = dealing_order(space.cells, space.targets.units) % 2
+    first = space[halves == 0]
+    second = space[halves == 1]
+    if len(first.present_classes) < 2 or len(second.present_classes) < 2:
         return None
-    found = [_shrunk(part, plenty) for part in parts]
-    # Constraints are met on the rows that score, with and without tuning, or else the one that breaks them would win.
-    crossed = torch.stack(
-        [meet_floors(part, offsets) for part, offsets in zip(parts, found[::-1], strict=True)]
-    )
-    unseen = rows.shifted(crossed[halves])
-    landing = meet_floors(unseen, rows.zeros)
+    of_first = _shrunk(first, has_plenty)
+    of_second = _shrunk(second, has_plenty)
+
+    # Meet the constraints on the rows that score, with and without tuning. Otherwise the offsets
+    # that break them would win.
+    crossed = torch.stack([meet_floors(first, of_second), meet_floors(second, of_first)])
+    unseen = space.shifted(crossed[halves])
+    landing = meet_floors(unseen, space.zeros)
+    untuned = meet_floors(space, space.zeros)
     # The surrogate of a minimum over many classes is far less noisy than the minimum.
-    if unseen.rank_key(landing, "surrogate") <= rows.rank_key(
-        meet_floors(rows, rows.zeros), "surrogate"
-    ):
+    if unseen.rank_key(landing, by_surrogate=True) <= space.rank_key(untuned, by_surrogate=True):
         return None
-    offsets = meet_floors(rows, (found[0] + found[1]) / 2)
-    return Moves(rows, offsets).run(rows.movable_classes) if plenty else offsets, unseen.rank_key(
-        landing
-    )[1]
+
+    offsets = meet_floors(space, (of_first + of_second) / 2)
+    if has_plenty:
+        offsets = Moves(space, offsets).run(space.movable_classes)
+    _, unseen_value = unseen.rank_key(landing)
+    return offsets, unseen_value
 
 
-def _shrunk(rows: Rows, plenty: bool) -> Tensor:
+def _shrunk(space: SearchSpace, has_plenty: bool) -> Tensor:
     """Start from calibrated offsets. Go halfway to the best for the objective, or all the way with plenty of rows."""
-    start = calibrate(rows)
-    step = rows.zeros if rows.size == 2 else descend(rows.shifted(start), rough=True)[0]
+    start = calibrate(space)
+    is_binary = space.size == 2
+    step = space.zeros if is_binary else descend(space.shifted(start), rough=True)[0]
     if not step.any():
-        step = Moves(rows, start).run(rows.movable_classes) - start
-    offsets = start + (
-        step if plenty or (rows.size == 2 and rows.objective._has_floors) else step / 2
-    )
-    return offsets - offsets[0] if rows.size == 2 else offsets
+        step = Moves(space, start).run(space.movable_classes) - start
+    goes_all_the_way = has_plenty or (is_binary and space.objective.has_requirements)
+    offsets = start + (step if goes_all_the_way else step / 2)
+    return offsets - offsets[0] if is_binary else offsets
 
 
-def _search(rows: Rows) -> Tensor:
-    if len(rows.present_classes) < 2:
-        return rows.zeros
-    best, starts, order = rows.zeros, [rows.zeros], rows.movable_classes
-    if rows.size > 2:
-        start, urgency = descend(rows)
-        starts, order = (
-            [start, *starts] if start.any() else starts,
-            sorted(order, key=lambda k: -urgency[k]),
-        )
+def _search(space: SearchSpace) -> Tensor:
+    best = space.zeros
+    if len(space.present_classes) < 2:
+        return best
+    starts = [space.zeros]
+    order = space.movable_classes
+    if space.size > 2:
+        descended, urgency = descend(space)
+        order = sorted(order, key=lambda k: -urgency[k])
+        if descended.any():
+            starts.insert(0, descended)
     for start in starts:
-        best = max(best, Moves(rows, start).run(order), key=rows.rank_key)
-        if best.any() and rows.meets_floors(best):
+        best = max(best, Moves(space, start).run(order), key=space.rank_key)
+        if best.any() and space.meets_floors(best):
             break
     return best

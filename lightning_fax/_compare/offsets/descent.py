@@ -1,6 +1,5 @@
 """The coarse searches, which move all offsets at once: by a log loss, and by the gradient of a softened argmax."""
 
-import contextlib
 import math
 from functools import partial
 
@@ -8,148 +7,151 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._compare.offsets.rows import WORK, Rows, typical
+from lightning_fax._compare.offsets.space import WORK, SearchSpace, typical
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError
-from lightning_fax.objectives._base import Objective
 from lightning_fax.objectives._gradient import gradient_of
 
+# Calibration.
+_NEWTON_STEPS = 10
+_RIDGE = 2.0
+
+# The gradient search. Its temperatures and its rate are in units of the typical margin.
 _RIVALS = 7  # the classes that a row's softened argmax may go to, besides its own
-_STAGES, _STEPS = 5, 8  # of the gradient search; each stage picks the rivals anew
-_HOT, _COLD, _RATE = 0.5, 0.04, 0.4  # in units of the typical margin
-_ROUGH_STAGES, _WARM = 3, 0.2  # a rough search ends warmer, so that single rows do not steer it
-_NEWTON_STEPS, _RIDGE = 10, 2.0  # of calibration
-_STIFFNESS, _DUAL_RATE = (
-    10.0,
-    2.0,
-)  # how a floor's excess raises its log multiplier: at once, and for good
+_STAGES = 5  # each picks the rivals anew
+_ROUGH_STAGES = 3
+_STEPS = 8  # of a stage
+_HOT = 0.5
+_COLD = 0.04
+_WARM = 0.2  # a rough search ends here, so that single rows do not steer it
+_RATE = 0.4
+# How a constraint's excess raises the log of its multiplier: for this step, and for good.
+_STIFFNESS = 10.0
+_DUAL_RATE = 2.0
 
 
-def calibrate(rows: Rows) -> Tensor:
+def calibrate(space: SearchSpace) -> Tensor:
     """Return the offsets with the least balanced log loss, under a penalty on their departure from logit adjustment.
 
     Logit adjustment of any strength is free of the penalty. Last, none, half or all of the rows' own log prior is
     added, whichever has the highest value.
     """
-    counts, trained = (
-        rows.labels.bincount(minlength=rows.size).to(rows.logits),
-        rows.objective._classes.train_counts,
-    )
-    present, weights = counts > 0, (counts[counts > 0].mean() / counts)[rows.labels]
+    logits = space.logits
+    counts = space.targets.labels.bincount(minlength=space.size).to(logits)
+    present = counts > 0
+    class_weight = counts[present].mean()
+    row_weights = (class_weight / counts)[space.targets.labels]
 
     def centred(values: Tensor) -> Tensor:
         return (values - values[present].mean()) * present
 
-    margin = typical(rows.logits.topk(2).values.diff().numpy())
-    scale = margin / min(
-        max(margin, 0.5), 5
-    )  # brings logits that are far too timid or too sure into a usual range
-    line = F.normalize(
-        centred(rows.logits.new_tensor(trained or [1] * rows.size).clamp_min(1).log()),
-        dim=0,
-        eps=1e-3,
-    )
-    offsets = rows.zeros
-    for _ in range(_NEWTON_STEPS):
-        gradient, curvature = (
-            _RIDGE * (offsets - line * (line @ offsets)) - counts[present].mean(),
-            _RIDGE + rows.zeros,
-        )
-        for chunk in rows.chunks():
-            shares = (
-                torch.add(offsets, rows.logits[chunk], alpha=1 / scale)
-                .softmax(1)
-                .clamp_min_(1e-12)
-            )
-            gradient += weights[chunk] @ shares
-            curvature += weights[chunk] @ (shares * (1 - shares))
-        offsets = centred(offsets - (0.7 * gradient / curvature).clamp(-1, 1))
-    candidates = [
-        scale * (offsets + share * centred(counts.clamp_min(1).log())) for share in (0, 0.5, 1)
+    # The scale brings logits that are far too timid or too sure into a usual range.
+    margin = typical(logits.topk(2).values.diff().numpy())
+    scale = margin / min(max(margin, 0.5), 5)
+    train_counts = logits.new_tensor(space.objective.facts.train_counts or [1] * space.size)
+    adjustment = F.normalize(centred(train_counts.clamp_min(1).log()), dim=0, eps=1e-3)
+
+    offsets = space.zeros
+    chunks = [
+        *zip(logits.split(space.chunk_rows), row_weights.split(space.chunk_rows), strict=True)
     ]
-    return max(
-        candidates, key=lambda candidate: float(rows.merit("__call__", rows.tally(candidate)))
-    )
+    for _ in range(_NEWTON_STEPS):
+        departure = offsets - adjustment * (adjustment @ offsets)
+        gradient = _RIDGE * departure - class_weight
+        curvature = _RIDGE + space.zeros
+        for rows, weights in chunks:
+            shares = torch.add(offsets, rows, alpha=1 / scale).softmax(1).clamp_min_(1e-12)
+            gradient += weights @ shares
+            curvature += weights @ (shares * (1 - shares))
+        offsets = centred(offsets - (0.7 * gradient / curvature).clamp(-1, 1))
+
+    log_prior = centred(counts.clamp_min(1).log())
+    candidates = [scale * (offsets + share * log_prior) for share in (0, 0.5, 1)]
+    return max(candidates, key=lambda candidate: float(space.value(space.tally(candidate))))
 
 
-def descend(rows: Rows, rough: bool = False) -> tuple[Tensor, Tensor]:
+def descend(space: SearchSpace, rough: bool = False) -> tuple[Tensor, Tensor]:
     """Climb the surrogate of a softened argmax with Adam. Return the offsets, and the size of their last gradients.
 
     A rough search is shorter and smoother, and ignores the constraints.
     """
-    size, total, labels, support = rows.size, len(rows.cells), rows.labels, rows.support()
-    present, (offsets, mean, square) = (
-        support.sum(0) > 0,
-        torch.zeros(3, size, dtype=rows.logits.dtype),
-    )
-    stages, cooling = (_ROUGH_STAGES, _WARM / _HOT) if rough else (_STAGES, _COLD / _HOT)
-    target = (
-        (lambda tally: rows.objective._relaxed(tally)[0]) if rough else _Lagrangian(rows.objective)
-    )
-    steps = _STEPS * (2 if rows.objective._has_floors and not rough else 1)
-    steps = max(1, min(steps, WORK // (stages * rows.tally_size)))
+    stages = _ROUGH_STAGES if rough else _STAGES
+    cooling = (_WARM if rough else _COLD) / _HOT
+    steps = 2 * _STEPS if space.objective.has_requirements and not rough else _STEPS
+    steps = max(1, min(steps, WORK // (stages * space.tally_size)))
+    present = space.support.sum(0) > 0
+    offsets, mean, square = space.logits.new_zeros(3, space.size)
+    softened = _SoftenedObjective(space, with_constraints=not rough)
+    scale = typical((softened.logits[0] - softened.logits[1]).numpy())
     for step in range(stages * steps):
-        if step == 0 or (step % steps == 0 and size > _RIVALS + 1):
-            classes, logits = _contenders(rows, labels, offsets)
-            places = (
-                rows.cells * size if rows.objective._reads_matrices else rows.cells - labels
-            ) + classes
-        if step == 0:
-            scale = typical((logits[0] - logits[1]).numpy())
-        progress = step / (stages * steps - 1)
-        temperature = scale * _HOT * cooling**progress
-        with torch.enable_grad():
-            leaf = offsets.clone().requires_grad_()
-            moved = logits + leaf.index_select(0, classes.view(-1)).view_as(logits)
-            shares = (moved / temperature).softmax(0).double() / total
-            table = shares.new_zeros(rows.tally_size).index_add(
-                0, places.view(-1), shares.view(-1)
-            )
-            if rows.objective._reads_matrices:
-                tally = Tally.of(table.view(-1, size, size), support)
-            else:
-                hits = torch.zeros_like(table).index_add(0, rows.cells, shares[0])
-                tally = Tally(hits.view_as(support), support, table.view_as(support))
-            gradient = None
-            with contextlib.suppress(UsageError):  # for want of a gradient; the moves need none
-                gradient = gradient_of(partial(target, tally), leaf)
+        if step and step % steps == 0 and space.size > _RIVALS + 1:
+            softened.pick_rivals(offsets)
+        cooled = cooling ** (step / (stages * steps - 1))
+        try:
+            gradient = gradient_of(partial(softened.at, scale * _HOT * cooled), offsets)
+        except UsageError:  # a user's function has no gradient, and the moves need none
+            break
         if gradient is None or not gradient.isfinite().all():
             break
         mean.lerp_(gradient, 1 / min(step + 1, 2.5))
         square.lerp_(gradient**2, 1 / min(step + 1, 5))
-        offsets += scale * _RATE * cooling**progress * mean / (square.sqrt() + 1e-20)
+        offsets = offsets + scale * _RATE * cooled * mean / (square.sqrt() + 1e-20)
         offsets = (offsets - offsets[present].mean()) * present
     return offsets, square
 
 
-class _Lagrangian:
-    """The surrogate, less each floor's excess times a multiplier that learns what the floor costs.
+class _SoftenedObjective:
+    """The objective's surrogate, where a softmax shares each row's prediction among its class and its rivals.
 
-    SelMix's own penalty is far too stiff here: the search would overshoot a floor, and not find its way back.
+    Each constraint's excess is subtracted, times a Lagrange multiplier that learns what the constraint costs. SelMix's
+    own penalty is far too stiff here: the search would overshoot a floor, and not find its way back.
     """
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective, self.log_multipliers = objective, torch.zeros(())
+    def __init__(self, space: SearchSpace, with_constraints: bool) -> None:
+        self._space = space
+        self._with_constraints = with_constraints
+        self._log_multipliers = torch.zeros(())
+        self.pick_rivals(space.zeros)
 
-    def __call__(self, tally: Tally) -> Tensor:
-        surrogate, excess = self.objective._relaxed(tally)
+    def pick_rivals(self, offsets: Tensor) -> None:
+        """Keep a column for each row, with its own class first and then its strongest rivals under ``offsets``."""
+        space = self._space
+        labels = space.targets.labels[:, None]
+        rivals = [
+            (rows + offsets)
+            .clamp_min_(torch.finfo(offsets.dtype).min)
+            .scatter_(1, own, -math.inf)
+            .topk(min(_RIVALS, space.size - 1))
+            .indices
+            for rows, own in zip(
+                space.logits.split(space.chunk_rows), labels.split(space.chunk_rows), strict=True
+            )
+        ]
+        classes = torch.cat([labels, torch.cat(rivals)], 1)
+        self.logits = space.logits.gather(1, classes).T.contiguous()
+        self._classes = classes.T.flatten()
+        # Where each prediction is counted: in its cell's row of the matrix, or else in its group.
+        reads_matrices = space.objective.reads_matrices
+        firsts = space.cells * space.size if reads_matrices else space.cells - labels[:, 0]
+        self._places = (firsts + classes.T).flatten()
+
+    def at(self, temperature: float, offsets: Tensor) -> Tensor:
+        """Return the value to climb, and update the multipliers."""
+        space = self._space
+        support = space.support
+        moved = self.logits + offsets.index_select(0, self._classes).view_as(self.logits)
+        shares = (moved / temperature).softmax(0).double() / len(space)
+        table = shares.new_zeros(space.tally_size).index_add(0, self._places, shares.view(-1))
+        if space.objective.reads_matrices:
+            tally = Tally.of(table.view(-1, space.size, space.size), support)
+        else:
+            hits = torch.zeros_like(table).index_add(0, space.cells, shares[0])
+            tally = Tally(hits.view_as(support), support, table.view_as(support))
+
+        surrogate, excess = space.objective.relaxed(tally)
+        if not self._with_constraints:
+            return surrogate
         push = excess.detach().clamp(-0.1, 0.1)
-        self.log_multipliers = (self.log_multipliers + _DUAL_RATE * push).clamp_min(-3)
-        return (
-            surrogate
-            - ((self.log_multipliers + _STIFFNESS * push).exp() * excess).sum() / tally.size
-        )
-
-
-def _contenders(rows: Rows, labels: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's own class and its strongest rivals, and their logits, with a column for each row."""
-    rivals = [
-        (rows.logits[chunk] + offsets)
-        .clamp_min_(torch.finfo(offsets.dtype).min)
-        .scatter_(1, labels[chunk, None], -math.inf)
-        .topk(min(_RIVALS, rows.size - 1))
-        .indices
-        for chunk in rows.chunks()
-    ]
-    classes = torch.cat([labels[:, None], torch.cat(rivals)], 1)
-    return classes.T.contiguous(), rows.logits.gather(1, classes).T.contiguous()
+        self._log_multipliers = (self._log_multipliers + _DUAL_RATE * push).clamp_min(-3)
+        multipliers = (self._log_multipliers + _STIFFNESS * push).exp()
+        return surrogate - (multipliers * excess).sum() / space.size

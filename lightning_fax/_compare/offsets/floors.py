@@ -6,68 +6,69 @@ import torch
 from torch import Tensor
 
 from lightning_fax._compare.offsets.moves import Moves
-from lightning_fax._compare.offsets.rows import Rows
+from lightning_fax._compare.offsets.space import SearchSpace
 from lightning_fax._data.tally import Tally
+from lightning_fax._data.targets import Targets
 from lightning_fax.objectives._gradient import gradient_of
 
-_KEPT_RECALLS = (
-    0.05,
-    0.1,
-    0.15,
-    0.2,
-    0.27,
-    0.35,
-)  # a class is raised to each in turn, but never above where it was
+# A class is raised to each of these in turn, but never above where it was.
+_KEPT_RECALLS = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35)
 
 
-def meet_floors(rows: Rows, offsets: Tensor) -> Tensor:
+def meet_floors(space: SearchSpace, offsets: Tensor) -> Tensor:
     """Move only the classes whose constraints are broken, each no further than it must. That may not be enough."""
-    if rows.meets_floors(offsets):
+    if space.meets_floors(offsets):
         return offsets
-    moves, order = Moves(rows, offsets, smallest=True), list[int]()
-    while added := [k for k in _classes_in_violation(rows, offsets) if k not in order]:
+    moves = Moves(space, offsets, smallest=True)
+    order: list[int] = []
+    # Moving one class may break the constraint of another, which then moves too.
+    while added := [k for k in _classes_in_violation(space, offsets) if k not in order]:
         order += added
-        if rows.meets_floors(offsets := moves.run(order)):
+        offsets = moves.run(order)
+        if space.meets_floors(offsets):
             break
     return offsets
 
 
-def noise_of(value: float, labels: Tensor, units: Tensor | None) -> float:
+def noise_of(value: float, targets: Targets) -> float:
     """Return the standard error of a difference between two rates near one half, such as 0.018 with 1,500 samples."""
-    return max(1, abs(value)) / math.sqrt(2 * len(labels if units is None else units.unique()))
+    return max(1, abs(value)) / math.sqrt(2 * targets.independent_samples)
 
 
-def keep_classes(
-    rows: Rows, offsets: Tensor, recall_before: Tensor, units: Tensor | None
-) -> Tensor:
+def keep_classes(space: SearchSpace, offsets: Tensor, recall_before: Tensor) -> Tensor:
     """Raise the classes that the offsets give up, step by step, while the constraints hold and the cost is noise."""
-    labels, (violation, value) = rows.labels, rows.rank_key(offsets)
-    noise = noise_of(value, labels, units)
-    sizes, predicted = labels.bincount(minlength=rows.size), rows.predict(offsets)
+    labels = space.targets.labels
+    sizes = labels.bincount(minlength=space.size)
+    slack, value = space.rank_key(offsets)
+    least_value = value - noise_of(value, space.targets)
+    predicted = space.predict(offsets)
     for level in _KEPT_RECALLS:
-        least = (recall_before.nan_to_num().clamp_max(level) * sizes).round().long()
-        (lost,) = (labels[predicted == labels].bincount(minlength=rows.size) < least).nonzero().T
-        if len(lost) == 0:
+        least_hits = (recall_before.nan_to_num().clamp_max(level) * sizes).round().long()
+        hits = labels[predicted == labels].bincount(minlength=space.size)
+        lost = (hits < least_hits).nonzero()[:, 0].tolist()
+        if not lost:
             continue
         raised = offsets.clone()
-        for k in lost.tolist():
-            logits = rows.logits[labels == k] + offsets
+        for k in lost:
+            logits = space.logits[labels == k] + offsets
             behind = (logits.amax(1) - logits[:, k]).sort().values
-            raised[k] += 1.02 * behind[least[k] - 1].nan_to_num(posinf=0)
-        raised = meet_floors(rows, raised)
-        new_violation, new_value = rows.rank_key(raised)
-        if new_violation < violation or new_value < value - noise:
+            raised[k] += 1.02 * behind[least_hits[k] - 1].nan_to_num(posinf=0)
+        raised = meet_floors(space, raised)
+        new_slack, new_value = space.rank_key(raised)
+        if new_slack < slack or new_value < least_value:
             break
-        offsets, predicted = raised, rows.predict(raised)
+        offsets = raised
+        predicted = space.predict(offsets)
     return offsets
 
 
-def _classes_in_violation(rows: Rows, offsets: Tensor) -> list[int]:
+def _classes_in_violation(space: SearchSpace, offsets: Tensor) -> list[int]:
     """Return the classes for which one more correct prediction would change the violation."""
-    tally = rows.tally(offsets)
-    with torch.enable_grad():
-        more = torch.zeros_like(tally.hits, requires_grad=True)
-        matrices = None if tally.matrices is None else tally.matrices + more.diag_embed()
-        tally = Tally(tally.hits + more, tally.support, tally.predicted + more, matrices)
-        gradient = gradient_of(lambda: rows.merit("violation", tally), more)
-    return [] if gradient is None else [k for k in rows.present_classes if gradient[:, k].any()]
+    now = space.tally(offsets)
+
+    def slack_with(hits: Tensor) -> Tensor:
+        matrices = None if now.matrices is None else now.matrices + hits.diag_embed()
+        return space.slack(Tally(now.hits + hits, now.support, now.predicted + hits, matrices))
+
+    gradient = gradient_of(slack_with, torch.zeros_like(now.hits))
+    return [] if gradient is None else [k for k in space.present_classes if gradient[:, k].any()]

@@ -6,160 +6,168 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fax._compare.offsets.rows import CHUNK, WORK, Rows, typical
+from lightning_fax._compare.offsets.space import CHUNK, WORK, SearchSpace, typical
 from lightning_fax._data.tally import Tally
-from lightning_fax.objectives._base import TOLERANCE
+from lightning_fax.objectives._checks import TOLERANCE
 
-_PASSES = 8
+_PASSES = 8  # over all classes
 _SWEEP = 2**12  # elements in the tallies of one move, where that allows _LEAST_CUTS
 _LEAST_CUTS = 24
+_LOWEST = -1e300  # stands for a logit of minus infinity, which must still rank above a used one
 
 
 class Moves:
-    """Moves of one offset at a time, on the true objective. NumPy's sorts and counts are several times as fast.
+    """Moves one offset at a time to its best place, by the true objective.
 
-    With ``smallest``, a move only lowers the violation, and stays as near to the first offsets as it can.
+    To move class k, the rows are sorted by the offset from which k wins them. Cut c gives the first c rows to k, and
+    each other row to its best other class, its rival. NumPy sorts and counts several times as fast as torch.
+
+    Args:
+        space: The objective and the rows.
+        offsets: Where to start.
+        smallest: Whether a move only lowers the violation, and stays as near to the start as it can.
     """
 
-    def __init__(self, rows: Rows, offsets: Tensor, smallest: bool = False) -> None:
-        self.anchor = offsets.tolist() if smallest else None
-        self.rows, self.support, self.offsets = (
-            rows,
-            rows.support(),
-            offsets.double().numpy().copy(),
-        )
-        self.logits, self.cells = rows.logits.numpy(), rows.cells.numpy()
-        self.labels = self.cells % rows.size
-        self.leaders, self.leads = (
-            np.empty((2, len(self.cells)), np.int64),
-            np.empty((2, len(self.cells))),
-        )
-        self._rank(np.arange(len(self.cells)))
-        exact = rows.size == 2 and (
-            rows.whole or not rows.objective._reads_matrices
-        )  # a user's function may be slow
-        self.most_cuts = (
-            len(self.cells) + 1 if exact else max(_LEAST_CUTS, _SWEEP // rows.tally_size)
-        )
+    def __init__(self, space: SearchSpace, offsets: Tensor, smallest: bool = False) -> None:
+        self._space = space
+        self._logits = space.logits.numpy()
+        self._offsets = offsets.double().numpy().copy()
+        self._anchor = offsets.tolist() if smallest else None
+
+        # Each row's two highest classes, and their logits with the offsets added.
+        self._leaders = np.empty((2, len(space)), np.int64)
+        self._leads = np.empty((2, len(space)))
+        self._rank(np.arange(len(space)))
+
+        # A user's function may be slow, so it sees every cut only in the search on all rows.
+        is_exact = space.size == 2 and (space.is_whole or not space.objective.reads_matrices)
+        affordable = max(_LEAST_CUTS, _SWEEP // space.tally_size)
+        self._most_cuts = len(space) + 1 if is_exact else affordable
+
+        # Each merit decides among the cuts that tie on those before it.
+        merits: list[Callable[[Tally], Tensor]] = [space.value]
+        if space.objective.has_requirements:
+            merits.insert(0, lambda tally: space.slack(tally).clamp_max(-TOLERANCE))
+        if not space.objective.reads_matrices:
+            merits.append(space.surrogate)
+        merits.append(lambda tally: tally.hits.sum((1, 2)))
+        self._merits = merits[:1] if smallest else merits
 
     def run(self, order: list[int]) -> Tensor:
-        """Go round the classes until none has a better place."""
-        affordable = WORK // (self.most_cuts * self.rows.tally_size + 4 * len(self.cells))
-        settled, tries_all = 0, self.most_cuts > len(self.cells)
-        for turn in range(min(_PASSES * len(order), affordable + (self.rows.size == 2))):
-            settled = tries_all if self._move(order[turn % len(order)]) else settled + 1
+        """Go round the classes in ``order`` until none has a better place, and return the offsets."""
+        space = self._space
+        affordable = WORK // (self._most_cuts * space.tally_size + 4 * len(space))
+        turns = min(_PASSES * len(order), affordable + (space.size == 2))
+        tries_all_cuts = self._most_cuts > len(space)
+        settled = 0
+        for turn in range(turns):
+            has_moved = self._move(order[turn % len(order)])
+            # A class that has moved is settled only if it could choose among all cuts.
+            settled = int(tries_all_cuts) if has_moved else settled + 1
             if settled == len(order):
                 break
-        return torch.tensor(self.offsets, dtype=self.rows.logits.dtype)
+        return torch.tensor(self._offsets, dtype=space.logits.dtype)
 
-    def _rank(self, chosen: np.ndarray) -> None:
-        """Find these rows' two highest classes."""
-        for part in np.array_split(chosen, 1 + len(chosen) * self.rows.size // CHUNK):
-            moved, each = (
-                np.maximum(self.logits[part] + self.offsets, -1e300),
-                np.arange(len(part)),
-            )
+    def _rank(self, rows: np.ndarray) -> None:
+        """Find the two highest classes of these rows."""
+        for part in np.array_split(rows, 1 + len(rows) * self._space.size // CHUNK):
+            moved = np.maximum(self._logits[part] + self._offsets, _LOWEST)
+            each = np.arange(len(part))
             for place in range(2):
-                self.leaders[place, part] = best = moved.argmax(1)
-                self.leads[place, part], moved[each, best] = moved[each, best], -np.inf
+                best = moved.argmax(1)
+                self._leaders[place, part] = best
+                self._leads[place, part] = moved[each, best]
+                moved[each, best] = -np.inf
 
     def _move(self, k: int) -> bool:
         """Put class k's offset in its best gap between two rows. Return whether a prediction changed."""
-        leading, own = self.leaders[0] == k, self.logits[:, k].astype(np.float64)
-        rivals, to_beat = (
-            np.where(leading, second, first) for first, second in (self.leaders, self.leads)
-        )
-        edges = np.full_like(own, np.inf)  # k wins a row when its offset is above this
-        np.subtract(
-            np.where(to_beat > -1e300, to_beat, -np.inf), own, out=edges, where=own > -np.inf
-        )
+        own = self._logits[:, k].astype(np.float64)
+        leading = self._leaders[0] == k
+        rivals = np.where(leading, self._leaders[1], self._leaders[0])
+        to_beat = np.where(leading, self._leads[1], self._leads[0])
+        to_beat[to_beat <= _LOWEST] = -np.inf
+        # Class k wins a row when its offset is above the row's edge.
+        edges = np.subtract(to_beat, own, out=np.full_like(own, np.inf), where=own > -np.inf)
         order = edges.argsort()
-        # Cut c gives the first c rows of the order to k. Rows that rounding could swap count as tied.
-        rounding = (
-            np.finfo(self.logits.dtype).eps * np.nan_to_num(abs(own) + abs(edges), posinf=0)
-        )[order]
-        below, above = np.append(-np.inf, edges[order]), np.append(edges[order], np.inf)
-        (cuts,) = (below + np.append(0, rounding) < above - np.append(rounding, 0)).nonzero()
+        below = np.append(-np.inf, edges[order])
+        above = np.append(edges[order], np.inf)
+
+        # Do not cut between rows that rounding could swap.
+        sizes = np.nan_to_num(abs(own) + abs(edges), posinf=0)
+        rounding = np.finfo(self._logits.dtype).eps * sizes[order]
+        cuts = np.flatnonzero(below + np.append(0, rounding) < above - np.append(rounding, 0))
         now = int(leading.sum())
-        preferred = now if self.anchor is None else int((edges < self.anchor[k]).sum())
-        cut = self._best(k, order, rivals[order], _spread(cuts, now, self.most_cuts), preferred)
+        preferred = now if self._anchor is None else (edges < self._anchor[k]).sum()
+        cut = self._best(k, order, rivals[order], _spread(cuts, now, self._most_cuts), preferred)
+
         low, high = below[cut], above[cut]
         if np.isfinite(low) and np.isfinite(high):
-            self.offsets[k] = (low + high) / 2
+            self._offsets[k] = (low + high) / 2
         elif cut != now:
-            self.offsets[k] = (
-                low + typical(edges) / 10 if np.isfinite(low) else high - typical(edges) / 10
-            )
-        if self.rows.size > 2:
-            self._rank(
-                ((self.leaders == k).any(0) | (own + self.offsets[k] >= self.leads[1])).nonzero()[
-                    0
-                ]
-            )
+            beyond = typical(edges) / 10
+            self._offsets[k] = low + beyond if np.isfinite(low) else high - beyond
+        if self._space.size > 2:
+            affected = (self._leaders == k).any(0) | (own + self._offsets[k] >= self._leads[1])
+            self._rank(np.flatnonzero(affected))
         return cut != now
 
     def _best(
         self, k: int, order: np.ndarray, rivals: np.ndarray, cuts: np.ndarray, preferred: int
     ) -> int:
-        """Rank by violation and value. Ties go to the surrogate, then to accuracy, and then to the preferred cut."""
-        cells, labels, rows = self.cells[order], self.labels[order], self.rows
-        merits: list[Callable[[Tally], Tensor]] = [lambda tally: rows.merit("__call__", tally)]
-        if rows.objective._has_floors:
-            merits.insert(0, lambda tally: rows.merit("violation", tally).clamp_max(-TOLERANCE))
-        if not rows.objective._reads_matrices:
-            merits.append(lambda tally: rows.merit("surrogate", tally))
-        merits.append(lambda tally: tally.hits.sum((1, 2)))
-        merits = merits if self.anchor is None else merits[:1]
+        """Return the cut that is best by the merits. Ties go to the one nearest the preferred cut."""
+        cells = self._space.cells.numpy()[order]
+        labels = self._space.targets.labels.numpy()[order]
 
-        def best(among: np.ndarray) -> int:
-            tied = among[_winners(self._tallies(k, cells, labels, rivals, among), merits)]
+        def best(tied: np.ndarray) -> int:
+            tally = self._tallies(k, cells, labels, rivals, tied)
+            for merit in self._merits:
+                if len(tied) == 1:
+                    break
+                values = merit(tally)
+                kept = values >= values.max() - 1e-12
+                tied = tied[kept.numpy()]
+                matrices = None if tally.matrices is None else tally.matrices[kept]
+                tally = Tally(tally.hits[kept], tally.support, tally.predicted[kept], matrices)
             return int(tied[abs(tied - preferred).argmin()])
 
-        parts = np.array_split(cuts, min(len(cuts), 1 + len(cuts) * rows.tally_size // CHUNK))
-        return best(np.array([best(part) for part in parts]) if len(parts) > 1 else cuts)
+        parts = min(len(cuts), 1 + len(cuts) * self._space.tally_size // CHUNK)
+        if parts > 1:
+            cuts = np.array([best(part) for part in np.array_split(cuts, parts)])
+        return best(cuts)
 
     def _tallies(
         self, k: int, cells: np.ndarray, labels: np.ndarray, rivals: np.ndarray, cuts: np.ndarray
     ) -> Tally:
         """Return each cut's tally: the one before it, with the rows between the two taken from their rivals."""
-        size, width, (end,) = self.rows.size, self.rows.tally_size, cuts[-1:]
-        first_cut = np.repeat(np.arange(len(cuts)) * width, np.diff(cuts, prepend=0))
+        space = self._space
+        width = space.tally_size
+        # For each row that some cut gives to k: where the table of the first such cut begins.
+        starts = np.repeat(np.arange(len(cuts)) * width, np.diff(cuts, prepend=0))
 
-        def table(before: np.ndarray, after: np.ndarray, *weights: np.ndarray) -> Tensor:
-            lost, won = weights or (None, None)
-            steps = np.bincount(
-                first_cut + after[:end], None if won is None else won[:end], len(cuts) * width
-            )
-            steps = steps.astype(
-                float
-            )  # with no rows, NumPy counts in integers even where there are weights
-            steps -= np.bincount(
-                first_cut + before[:end], None if lost is None else lost[:end], len(cuts) * width
-            )
+        def by_cut(places: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+            taken = slice(len(starts))
+            weights = None if weights is None else weights[taken]
+            return np.bincount(starts + places[taken], weights, len(cuts) * width)
+
+        def table(
+            before: np.ndarray,
+            after: np.ndarray,
+            lost: np.ndarray | None = None,
+            won: np.ndarray | None = None,
+        ) -> Tensor:
+            """Count each row at its place ``before`` k wins it or ``after``, with the weight ``lost`` or ``won``."""
+            # With no rows, NumPy counts in integers even where there are weights.
+            steps = np.subtract(by_cut(after, won), by_cut(before, lost), dtype=float)
             steps[:width] += np.bincount(before, lost, width)
-            return torch.from_numpy(
-                steps.reshape(len(cuts), self.rows.groups, -1).cumsum(0) / len(cells)
-            )
+            tables = steps.reshape(len(cuts), len(space.support), -1).cumsum(0)
+            return torch.from_numpy(tables / len(space))
 
-        if self.rows.objective._reads_matrices:
-            return Tally.of(
-                table(cells * size + rivals, cells * size + k).unflatten(2, (size, size)),
-                self.support,
-            )
+        if space.objective.reads_matrices:
+            matrices = table(cells * space.size + rivals, cells * space.size + k)
+            return Tally.of(matrices.unflatten(2, (space.size, space.size)), space.support)
         hits = table(cells, cells, rivals == labels, labels == k)
-        return Tally(hits, self.support, table(cells - labels + rivals, cells - labels + k))
-
-
-def _winners(tally: Tally, merits: list[Callable[[Tally], Tensor]]) -> np.ndarray:
-    """Return the classifiers that are best by the first merit, among those by the second, and so on."""
-    left = torch.arange(len(tally.hits))
-    for merit in merits:
-        if len(left) > 1:
-            values = merit(tally)
-            (kept,) = (values >= values.max() - 1e-12).nonzero().T
-            left, matrices = left[kept], None if tally.matrices is None else tally.matrices[kept]
-            tally = Tally(tally.hits[kept], tally.support, tally.predicted[kept], matrices)
-    return left.numpy()
+        first_of_group = cells - labels
+        return Tally(hits, space.support, table(first_of_group + rivals, first_of_group + k))
 
 
 def _spread(cuts: np.ndarray, now: int, most: int) -> np.ndarray:

@@ -1,0 +1,137 @@
+"""The rows that a search for offsets works on, and how well some offsets do on them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fax._data.outputs import Outputs, as_logits
+from lightning_fax._data.tally import Entries, Tally
+from lightning_fax._data.targets import Targets
+from lightning_fax._scoring.ordering import rank_key_of
+from lightning_fax._util.checks import UsageError
+from lightning_fax.objectives._base import BoundObjective
+from lightning_fax.objectives._checks import TOLERANCE
+
+CHUNK = 2**22  # elements in a temporary
+# The elements that all moves, or all steps, may touch. It bounds the time at thousands of classes.
+WORK = 2 * 10**8
+
+
+@dataclass(frozen=True, eq=False)
+class SearchSpace:
+    """An objective, and the rows on which offsets are chosen for it.
+
+    Attributes:
+        objective: The objective, which knows the number of rows.
+        targets: The rows' labels. They have groups only if the objective reads them.
+        logits: N by K, on the host and in full precision.
+        is_whole: Whether these are all the rows, and not a part that only tries a search out.
+    """
+
+    objective: BoundObjective
+    targets: Targets
+    logits: Tensor
+    is_whole: bool = True
+
+    @classmethod
+    def of(cls, objective: BoundObjective, outputs: Outputs) -> "SearchSpace":
+        objective.check_groups(outputs.targets.groups is not None)
+        if len(outputs) == 0:
+            raise UsageError(
+                "There are no samples to choose offsets on. Check the validation data."
+            )
+        targets = outputs.targets if objective.needs_groups else outputs.targets.without_groups()
+        objective = objective.with_facts(sample_size=len(outputs))
+        return cls(objective, targets, as_logits(outputs.logits))
+
+    @cached_property
+    def cells(self) -> Tensor:
+        # Autograd cannot keep an index that was made in inference mode, but it can keep a copy.
+        return self.targets.cells.clone()
+
+    @cached_property
+    def support(self) -> Tensor:
+        """Each cell's share of the rows, G by K."""
+        shape = self.targets.shape
+        return self.cells.bincount(minlength=math.prod(shape)).view(shape).double() / len(self)
+
+    @cached_property
+    def present_classes(self) -> list[int]:
+        return self.targets.labels.unique().tolist()
+
+    @property
+    def movable_classes(self) -> list[int]:
+        """The classes whose offsets are searched. With two classes, one offset is enough."""
+        return [1] if self.size == 2 else self.present_classes
+
+    @property
+    def size(self) -> int:
+        """The number of classes."""
+        return self.logits.shape[1]
+
+    @property
+    def zeros(self) -> Tensor:
+        return self.logits.new_zeros(self.size)
+
+    @property
+    def tally_size(self) -> int:
+        """The elements of the largest table in one tally."""
+        return self.support.numel() * (self.size if self.objective.reads_matrices else 1)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, CHUNK // self.size)
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def __getitem__(self, rows: Tensor) -> "SearchSpace":
+        return SearchSpace(self.objective, self.targets[rows], self.logits[rows], is_whole=False)
+
+    def shifted(self, offsets: Tensor) -> "SearchSpace":
+        return replace(self, logits=self.logits + offsets)
+
+    def predict(self, offsets: Tensor) -> Tensor:
+        chunks = self.logits.split(self.chunk_rows)
+        return torch.cat([(chunk + offsets).max(1).indices for chunk in chunks])
+
+    def tally(self, offsets: Tensor) -> Tally:
+        shares = torch.full(self.cells.shape, 1 / len(self), dtype=torch.float64)
+        entries = Entries(self.cells, self.predict(offsets), *self.targets.shape)
+        return entries.tally(shares, self.objective.reads_matrices)
+
+    def value(self, tally: Tally) -> Tensor:
+        return _nan_last(self.objective.value(tally))
+
+    def surrogate(self, tally: Tally) -> Tensor:
+        return _nan_last(self.objective.surrogate(tally))
+
+    def slack(self, tally: Tally) -> Tensor:
+        """Return minus the violation, so that higher is better here too."""
+        return _nan_last(-self.objective.violation(tally))
+
+    def rank_key(self, offsets: Tensor, by_surrogate: bool = False) -> tuple[float, float]:
+        """Return a key that is higher for better offsets, from the violation and the value or its surrogate."""
+        tally = self.tally(offsets)
+        merit = self.surrogate if by_surrogate else self.value
+        return rank_key_of(-float(self.slack(tally)), float(merit(tally)))
+
+    def meets_floors(self, offsets: Tensor) -> bool:
+        if not self.objective.has_requirements:
+            return True
+        return bool(self.slack(self.tally(offsets)) > -TOLERANCE)
+
+
+def typical(margins: np.ndarray) -> float:
+    """Return the median size of the margins that are finite and not zero."""
+    sizes = np.abs(margins[np.isfinite(margins) & (margins != 0)])
+    return float(np.median(sizes)) if len(sizes) else 1.0
+
+
+def _nan_last(merits: Tensor) -> Tensor:
+    """Rank a merit last if it is not finite, such as a user's precision where there are no predictions."""
+    return merits.double().nan_to_num(-math.inf, -math.inf, -math.inf)

@@ -1,1 +1,1 @@
-"""Results as text, tables and pages."""
+"""The text, the pages and the CSV files of every result. This folder computes no statistic."""

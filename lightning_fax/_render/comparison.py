@@ -1,157 +1,92 @@
-"""A comparison as text, as HTML for a notebook, as a page and as CSV."""
+"""A ``Comparison`` as text, as HTML for a notebook, as a page and as CSV."""
 
-import csv
 import textwrap
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from lightning_fax._render import summary
-from lightning_fax._render.page import Page, Remedies, markup
-from lightning_fax._util import text as tables
-from lightning_fax._util.files import csv_text
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._render import method_tables, summary
+from lightning_fax._render.page import Page
+from lightning_fax._render.page import html as page_html
+from lightning_fax._render.templating import fill
+from lightning_fax._scoring.cautions import thin_support
 from lightning_fax._util.text import plain
 
-if TYPE_CHECKING:
-    from lightning_fax._compare.comparison import Comparison
 
-_WIDTH = 110
-_COLUMNS = {"accuracy": "accuracy", "min_recall": "worst class", "min_cell_recall": "worst cell"}
-_LABEL_COLUMNS = {"micro_f1": "micro F1", "mean_precision": "precision", "mean_recall": "recall"}
+def text(comparison: Comparison) -> str:
+    """Return the summary, the table of methods and the remarks."""
+    opening = textwrap.fill(summary.summary(comparison), 110, break_on_hyphens=False)
+    table = method_tables.short_table(comparison).text()
+    return "\n".join([opening, "", _caption(comparison), table, *_closing(comparison)])
 
 
-def text(comparison: "Comparison") -> str:
-    opening = textwrap.fill(summary.summary(comparison), _WIDTH, break_on_hyphens=False)
-    return "\n".join(
-        [
-            opening,
-            "",
-            _title(comparison),
-            tables.table(*table(comparison)),
-            *_all_remarks(comparison),
-        ]
+def notebook_html(comparison: Comparison) -> str:
+    """Return what ``text`` returns, as HTML that needs no style sheet."""
+    return fill(
+        "notebook.html",
+        opening=[summary.summary(comparison), _caption(comparison)],
+        table=method_tables.short_table(comparison),
+        closing=_closing(comparison),
     )
 
 
-def notebook_html(comparison: "Comparison") -> str:
-    """The classes keep a notebook from reading dollar signs as mathematics."""
-    header, rows = table(comparison)
-    lines = (
-        [markup.element("p", line) for line in part]
-        for part in (_opening(comparison), _all_remarks(comparison))
-    )
-    body = [next(lines), markup.table(header, (markup.row(*cells) for cells in rows)), next(lines)]
-    return markup.element("div", body, class_="tex2jax_ignore mathjax_ignore")
+def html(comparison: Comparison) -> str:
+    """Return the comparison as a self-contained page."""
+    return page_html(page(comparison))
 
 
-def table(comparison: "Comparison") -> tuple[list[str], list[list[str]]]:
-    """Return the header and a row for each method. The last column says which is best, and which are tied."""
-    rows = []
-    for name, scores in comparison.validation.items():
-        columns = _LABEL_COLUMNS if scores.multilabel else _COLUMNS
-        cells = {
-            "method": plain(name, 48),
-            comparison.view or "objective": f"{scores.value:.3f}",
-            "95% interval": "{:.3f} to {:.3f}".format(*comparison.intervals[name]),
-            **{
-                view: f"{found[name].value:.3f}" if name in found else "-"
-                for view, found in comparison.views.items()
-            },
-            **{
-                columns[key]: f"{value:.3f}"
-                for key, value in summary.figures(scores).items()
-                if key in columns
-            },
-        }
-        if comparison.verdicts:
-            cells["requirements"] = comparison.verdicts[name]
-        if comparison.test:
-            cells["test"] = (
-                f"{comparison.test[name].value:.3f}" if name in comparison.test else "-"
-            )
-        cells["seconds"] = f"{comparison.seconds[name]:.1f}"
-        cells[""] = (
-            "best" if name == comparison.best else "tied" if name in comparison.tied else ""
-        )
-        rows.append(cells)
-    return list(rows[0]), [list(cells.values()) for cells in rows]
+def csv(comparison: Comparison) -> str:
+    """Return every figure of every method as CSV."""
+    return method_tables.full_table(comparison).csv()
 
 
-def page(comparison: "Comparison") -> Page:
-    """Return the table, and the best method in detail: on test data, where there is some."""
-    (split, found), best, view = summary.shown_split(comparison), comparison.best, comparison.view
-    reference = next(iter(comparison.validation))
-    before = None if reference == best else found.get(reference)
-    views = {**comparison.views, view: comparison.validation} if view and comparison.views else {}
-    data = f"{split} data" + (f" in its {view} view" if view and split == "validation" else "")
+def page(comparison: Comparison) -> Page:
+    """Return the content of the page. It shows the best method in detail, on test data if there is some."""
+    best = comparison.best
+    reference = summary.reference_method(comparison)
+    split = summary.shown_split(comparison)
+    by_method = getattr(comparison, split)
+    before = None if reference == best else by_method.get(reference)
+
+    data = f"{split} data"
+    if split == "test":
+        interval = comparison.details.figure("test_interval")
+    else:
+        interval = comparison.intervals[best]
+        if comparison.view:
+            data += f" in its {comparison.view} view"
+    if comparison.refer:
+        data += ", without the referred cases"
+
+    views = {}
+    if comparison.view and comparison.views:
+        views = {view: scores[best] for view, scores in comparison.views.items()}
+        views[comparison.view] = comparison.validation[best]
+
     return Page(
-        f"Best for {plain(found[best].objective, 60)}: {plain(best, 48)}",
-        found[best].to_dict(),
-        data + (", without the referred cases" if comparison.refer else ""),
+        f"Best for {plain(by_method[best].objective, 60)}: {plain(best, 48)}",
+        by_method[best],
+        data,
+        split=split,
         summary=summary.summary(comparison),
-        before=before.to_dict() if before else None,
-        interval=comparison.intervals[best]
-        if split == "validation"
-        else comparison._detail("test_interval"),
+        before=before,
+        interval=interval,
         facts={"Before": reference} if before else {},
         warnings=summary.warnings(comparison),
-        thin=found[best]._thin_support(split),
-        remedies=Remedies(comparison.to_dict(), *table(comparison), summary.remarks(comparison)),
-        views={name: scores[best].to_dict() for name, scores in views.items()},
+        comparison=comparison,
+        views=views,
     )
 
 
-def write_csv(comparison: "Comparison", path: Path) -> None:
-    splits = {"validation": comparison.validation, "test": comparison.test, **comparison.views}
-    rows = [
-        {
-            "method": csv_text(name),
-            "objective": csv_text(scores.objective),
-            "view": comparison.view,
-            "best": name == comparison.best,
-            "tied": name in comparison.tied,
-            "floors_met": comparison.floors_met.get(name),
-            "seconds": comparison.seconds[name],
-            **dict(
-                zip(("validation_low", "validation_high"), comparison.intervals[name], strict=True)
-            ),
-            **{
-                f"{split}_{key}": figure
-                for split, found in splits.items()
-                if (part := found.get(name))
-                for key, figure in {
-                    "value": part.value,
-                    "violation": part.violation,
-                    **summary.figures(part),
-                }.items()
-            },
-            "worst_class": csv_text(scores._name(int(scores.recall.nan_to_num(2).argmin()))),
-            "verdict": comparison.verdicts.get(name),
-            "estimate": comparison.estimate if name == comparison.best else None,
-        }
-        for name, scores in comparison.validation.items()
-    ]
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-        writer.writeheader()
-        writer.writerows(rows)
-
-
-def _title(comparison: "Comparison") -> str:
-    view = "" if comparison.view is None else f", in its {comparison.view} view"
+def _caption(comparison: Comparison) -> str:
     objective = plain(comparison.validation[comparison.best].objective, 60)
+    view = f", in its {comparison.view} view" if comparison.view else ""
     return (
         f"The objective is {objective}. All columns but `test` describe the validation data{view}."
     )
 
 
-def _opening(comparison: "Comparison") -> list[str]:
-    return [summary.summary(comparison), _title(comparison)]
-
-
-def _all_remarks(comparison: "Comparison") -> list[str]:
-    thin = comparison.validation[comparison.best]._thin_support()
-    return [
-        *summary.warnings(comparison),
-        *summary.remarks(comparison),
-        *([f"Validation data: {thin}"] if thin else []),
-    ]
+def _closing(comparison: Comparison) -> list[str]:
+    lines = [*summary.warnings(comparison), *summary.remarks(comparison)]
+    thin = thin_support(comparison.validation[comparison.best])
+    if thin:
+        lines.append(f"Validation data: {thin}")
+    return lines

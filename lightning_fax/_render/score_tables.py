@@ -1,157 +1,234 @@
-"""Scores as tables of text: classes, groups, cells and floors."""
+"""The tables of a ``Scores``, which the console and the page share: classes, groups, cells and requirements."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-import torch
-from torch import Tensor
-
-from lightning_fax._util.text import short_names, table
+from lightning_fax._render.charts import Dot
+from lightning_fax._render.table import Column, Entry, Table, number
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._util.text import plain, short_names
 from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE, FloorCheck
 
-if TYPE_CHECKING:
-    from lightning_fax._scoring.scores import Scores
+_VERDICT_STYLES = {"missed": "state bad", "not confirmed": "state doubt", "holds": "state good"}
+_TITLES = {"macro_f1": "macro F1", "micro_f1": "micro F1"}
 
-_ROWS = 20
+Row = TypeVar("Row")
 
 
-def printed(
-    title: str,
-    scores: "Scores",
-    columns: Mapping[str, Sequence[str]],
-    stages: Mapping[str, "Scores"],
-) -> str:
-    """``stages`` holds the scores that the tables of groups set side by side; the last is ``scores``."""
-    size, support = len(scores.confusion), (scores.support // scores._runs).tolist()
-    shown = (
-        range(size)
-        if size <= _ROWS
-        else scores.recall.nan_to_num(2).argsort(stable=True)[:_ROWS].tolist()
-    )
-    names = short_names([scores._name(k) for k in range(len(support))], 28)
-    rows = [
-        [names[k], *(column[k] for column in columns.values()), str(support[k])] for k in shown
-    ]
-    one, many = ("label", "labels") if scores.multilabel else ("class", "classes")
-    lines = [title, table([one, *columns, "support"], rows)]
-    if size > _ROWS:
-        lines.append(
-            f"These are the {_ROWS} lowest recalls of {size} {many}; `to_dict()` has them all."
+@dataclass(frozen=True)
+class Room:
+    """How much of a table the console or a page can show.
+
+    Attributes:
+        rows: The most rows. If there are more, the lowest scores are shown.
+        width: The most characters of a name.
+        lowest_first: Whether to sort the rows by their score even if all of them fit.
+    """
+
+    rows: int
+    width: int
+    lowest_first: bool = False
+
+    def select(self, rows: Sequence[Row], score: Callable[[Row], float]) -> list[Row]:
+        """Return the rows to show, in their order. An undefined score sorts last."""
+        if len(rows) <= self.rows and not self.lowest_first:
+            return list(rows)
+        ranked = sorted(rows, key=lambda row: math.inf if math.isnan(score(row)) else score(row))
+        return ranked[: self.rows]
+
+    def notes(self, which: str, total: int, plural: str) -> list[str]:
+        """Return a sentence on the rows that were selected, unless all of them fit."""
+        if total <= self.rows:
+            return []
+        return [f"These are the {self.rows} {which} of {total:,} {plural}."]
+
+
+def class_names(scores: Scores) -> Sequence[str]:
+    """Return the name of each class, or "class 0", "class 1" and so on."""
+    return scores.class_names or [f"class {k}" for k in range(len(scores.confusion))]
+
+
+def worst_class(scores: Scores) -> int:
+    """Return the class with the lowest recall, of those that have samples."""
+    return int(scores.recall.nan_to_num(2).argmin())
+
+
+def overall(scores: Scores) -> dict[str, float]:
+    """Return the figures that sum up all classes or labels, by their titles."""
+    means = {_TITLES[key]: value for key, value in scores.details.label_means.items()}
+    return means or {"accuracy": scores.accuracy}
+
+
+def verdict_entry(verdict: str, remark: str | None = None) -> Entry:
+    """Return a requirement's verdict, which a page shows as a coloured badge."""
+    return Entry(verdict, _VERDICT_STYLES.get(verdict, ""), remark)
+
+
+def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
+    """Return each class's recall and precision, beside those of ``before`` if it is given."""
+    task = scores.details.task
+    recall = scores.recall.tolist()
+    shown = room.select(range(len(recall)), recall.__getitem__)
+    names = short_names(class_names(scores), room.width)
+    columns: list[Column] = [(task.noun, [names[k] for k in shown])]
+
+    earlier = [math.nan] * len(shown)
+    if before:
+        earlier = before.recall[shown].tolist()
+        columns.append(_before("recall before", earlier))
+    dots = map(Dot, scores.recall[shown].tolist(), scores.interval[shown].tolist(), earlier)
+    columns += _with_intervals("recall", list(dots))
+
+    if before:
+        columns.append(_before("precision before", before.precision[shown].tolist()))
+    precision = scores.precision[shown]
+    dots = map(Dot, precision.tolist(), scores.precision_interval[shown].tolist())
+    columns += _with_intervals("precision", list(dots), drawn=False)
+
+    if scores.details.label_means:
+        columns.append(("F1", [number(value) for value in scores.f1[shown].tolist()]))
+    samples = scores.support[shown] // scores.details.runs
+    columns.append(("samples", [f"{count:,}" for count in samples.tolist()]))
+    return Table.of_columns(columns, room.notes("lowest recalls", len(recall), task.plural))
+
+
+def group_table(scores: Scores, before: Scores | None, room: Room) -> Table:
+    """Return the scores within each group."""
+    groups = scores.groups
+    shown = room.select(list(groups), lambda name: groups[name].value)
+    names = dict(zip(groups, short_names(list(groups), room.width), strict=True))
+    columns: list[Column] = [("group", [names[name] for name in shown])]
+    if before and before.group_names == scores.group_names:
+        earlier = {name: group.value for name, group in before.groups.items()}
+        columns.append(
+            _before("objective before", [earlier.get(name, math.nan) for name in shown])
         )
-    lines.append(
-        f"mean recall {scores.recall.nanmean():.3f}, min recall {scores.recall.nan_to_num(1).min():.3f}, "
-        + ", ".join(f"{name} {value:.3f}" for name, value in overall(scores).items())
-    )
-    if scores.group_names:
-        stages = {
-            stage: part for stage, part in stages.items() if part.group_names == scores.group_names
-        }
-        lines += [_group_table(scores, stages), _cell_table(scores, stages)]
-    if scores.constraints:
-        lines.append(_constraint_table(scores.constraints))
-    if thin := scores._thin_support():
-        lines.append(f"Warning: {thin}")
-    return "\n".join(lines)
+    columns += overview_columns([groups[name] for name in shown])
+    return Table.of_columns(columns, room.notes("lowest", len(groups), "groups"))
 
 
-def overall(scores: "Scores") -> dict[str, float]:
-    """Return the figures that sum up all classes or labels, by the names that they are shown under."""
-    if scores.multilabel:
-        return {name.replace("_f1", " F1"): value for name, value in scores._label_means.items()}
-    return {"accuracy": scores.accuracy}
-
-
-def _group_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
-    names, sizes = short_names(scores.group_names or (), 28), scores._by_group.sizes
-    values = torch.tensor([part._group_values for part in stages.values()], dtype=torch.float64)
-    accuracy, present = scores._by_group.accuracy, sizes.nonzero()[:, 0]
-    shown = (
-        present
-        if len(present) <= _ROWS
-        else present[values[-1, present].argsort(stable=True)[:_ROWS]]
-    )
-    rows = [
-        [
-            names[g],
-            *numbers(values[:, g]),
-            f"{accuracy[g]:.3f}",
-            str(int(sizes[g]) // scores._runs),
-        ]
-        for g in shown
+def overview_columns(rows: Sequence[Scores]) -> list[Column]:
+    """Return the columns that sum up each of several scores, such as those of groups or of views."""
+    names = short_names(class_names(rows[0]), 24)
+    lowest = [f"{names[worst_class(row)]} ({number(row.details.min_recall)})" for row in rows]
+    columns: list[Column] = [
+        ("objective", [number(row.value) for row in rows]),
+        ("lowest recall", lowest),
     ]
-    text = table(
-        ["group", *(f"objective {stage}".strip() for stage in stages), "accuracy", "support"], rows
-    )
-    return text + (
-        f"\nThese are the {_ROWS} lowest of {len(present)} groups." if len(present) > _ROWS else ""
-    )
+    if rows[0].details.label_means:
+        for title in overall(rows[0]):
+            columns.append((title, [number(overall(row)[title]) for row in rows]))
+    else:
+        dots = [Dot(row.accuracy, row.details.accuracy_interval) for row in rows]
+        columns += _with_intervals("accuracy", dots)
+    return [*columns, ("samples", [sample_count(row) for row in rows])]
 
 
-def _cell_table(scores: "Scores", stages: Mapping[str, "Scores"]) -> str:
-    cells, groups = scores._cell_recalls(), short_names(scores.group_names or (), 22)
-    names = short_names([scores._name(k) for k in range(len(scores.confusion))], 22)
-    by_class = sorted(cells, key=lambda cell: cell.label)
-    shown = (
-        by_class if len(cells) <= _ROWS else sorted(cells, key=lambda cell: cell.recall)[:_ROWS]
-    )
-    recalls = torch.stack(
-        [part._by_group.hits.double() / part._by_group.support for part in stages.values()]
-    )
-    rows = [
-        [
-            f"{names[cell.label]} in {groups[cell.group_index]}",
-            *numbers(recalls[:, cell.group_index, cell.label]),
-            *intervals(torch.tensor([cell.interval])),
-            str(cell.support),
-        ]
-        for cell in shown
+def cell_table(scores: Scores, before: Scores | None, room: Room) -> Table:
+    """Return each class's recall within each group."""
+    cells = sorted(scores.details.cells(), key=lambda cell: cell.label)
+    shown = room.select(cells, lambda cell: cell.recall)
+    width = room.width * 4 // 5  # two names share the column
+    classes = short_names(class_names(scores), width)
+    groups = short_names(scores.group_names or (), width)
+    names = [f"{classes[cell.label]} in {groups[cell.group_index]}" for cell in shown]
+    columns: list[Column] = [(f"{scores.details.task.noun} in group", names)]
+
+    earlier = [math.nan] * len(shown)
+    if before and before.group_names == scores.group_names:
+        recalls = {(cell.group, cell.label): cell.recall for cell in before.details.cells()}
+        earlier = [recalls.get((cell.group, cell.label), math.nan) for cell in shown]
+        columns.append(_before("recall before", earlier))
+    dots = [Dot(cell.recall, cell.interval, old) for cell, old in zip(shown, earlier, strict=True)]
+    columns += _with_intervals("recall", dots)
+
+    samples = [
+        Entry(f"{cell.support:,}", remark="too few" if cell.thin else None) for cell in shown
     ]
-    text = table(
-        ["cell", *(f"recall {stage}".strip() for stage in stages), "95% interval", "support"], rows
-    )
-    return text + (
-        f"\nThese are the {_ROWS} lowest recalls of {len(cells)} cells."
-        if len(cells) > _ROWS
-        else ""
-    )
+    columns.append(("samples", samples))
+    return Table.of_columns(columns, room.notes("lowest recalls", len(cells), "cells"))
 
 
-def _constraint_table(checks: Sequence[FloorCheck]) -> str:
-    order = {"missed": 0, "not confirmed": 1, "holds": 2}
-    tightest = sorted(checks, key=lambda check: (order[check.verdict], check.slack))[:_ROWS]
-    rows = [
-        [
-            check.subject,
-            f"{'at most' if check.at_most else 'at least'} {check.floor:.4f}",
-            check._shown(),
-            "-"
-            if check.bound is None
-            else f"{check.bound:.4f} ({100 * (check.confidence or DEFAULT_CONFIDENCE):g}%)",
-            check.verdict,
-        ]
-        for check in tightest
+def requirement_table(
+    scores: Scores, before: Scores | None, room: Room, as_tuned: Mapping[str, str] | None = None
+) -> Table:
+    """Return the requirements, tightest first. ``as_tuned`` gives their verdicts on the validation data."""
+    order = list(_VERDICT_STYLES)
+    checks = sorted(
+        scores.constraints, key=lambda check: (order.index(check.verdict), check.slack)
+    )
+    shown = checks[: room.rows]
+    columns: list[Column] = [
+        ("requirement", [plain(check.subject, 120) for check in shown]),
+        ("level", [_level(check) for check in shown]),
     ]
-    lines = [table(["requirement", "level", "observed", "bound", "verdict"], rows)]
-    if len(checks) > _ROWS:
-        totals = ", ".join(
-            f"{verdict}: {sum(check.verdict == verdict for check in checks)}" for verdict in order
-        )
-        lines.append(f"These are the {_ROWS} tightest of {len(checks)} requirements ({totals}).")
-    if needed := [check.rows_needed for check in checks if check.verdict == "not confirmed"]:
-        lines.append(
+    if before and before.constraints:
+        earlier = {check.subject: check.shown() for check in before.constraints}
+        columns.append(("before", [Entry(earlier.get(c.subject, "-"), "aside") for c in shown]))
+    columns += [
+        ("value", [check.shown() for check in shown]),
+        ("interval", [_interval(check.interval) for check in shown]),
+        ("bound", [_bound(check) for check in shown]),
+        ("verdict", [verdict_entry(check.verdict, _rows_needed(check)) for check in shown]),
+    ]
+    if as_tuned:
+        verdicts = [verdict_entry(as_tuned.get(check.subject, "")) for check in shown]
+        columns.append(("as tuned on validation data", verdicts))
+    return Table.of_columns(columns, _requirement_notes(checks, room))
+
+
+def sample_count(scores: Scores) -> str:
+    """Return the number of samples. Where some labels are unknown, the counts give only a lower bound."""
+    count = f"{scores.details.rows // scores.details.runs:,}"
+    return count if scores.details.all_known else f"at least {count}"
+
+
+def _requirement_notes(checks: Sequence[FloorCheck], room: Room) -> list[str]:
+    verdicts = Counter(check.verdict for check in checks)
+    totals = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
+    notes = room.notes("tightest", len(checks), f"requirements ({totals})")
+    needed = [check.rows_needed or 0 for check in checks if check.is_unconfirmed]
+    if needed:
+        notes.append(
             '"Not confirmed" means that the level is met on this data, but within the noise.'
         )
-        if all(needed):
-            lines.append(
-                f"At the same observed values, about {max(filter(None, needed)):,} rows in all would confirm it."
-            )
-    return "\n".join(lines)
+    if needed and all(needed):
+        notes.append(
+            f"At the same observed values, about {max(needed):,} rows in all would confirm it."
+        )
+    return notes
 
 
-def numbers(values: Tensor) -> list[str]:
-    return ["-" if math.isnan(value) else f"{value:.3f}" for value in values.tolist()]
+def _level(check: FloorCheck) -> str:
+    return f"{'at most' if check.at_most else 'at least'} {check.floor:.4f}"
 
 
-def intervals(bounds: Tensor) -> list[str]:
-    return [f"{low:.2f} to {high:.2f}" for low, high in bounds.tolist()]
+def _bound(check: FloorCheck) -> str:
+    if check.bound is None:
+        return "-"
+    return f"{check.bound:.4f} ({100 * (check.confidence or DEFAULT_CONFIDENCE):g}%)"
+
+
+def _rows_needed(check: FloorCheck) -> str | None:
+    return f"needs about {check.rows_needed:,} rows" if check.rows_needed else None
+
+
+def _before(title: str, values: Iterable[float]) -> Column:
+    return title, [Entry(number(value), "aside") for value in values]
+
+
+def _interval(ends: Sequence[float] | None, dot: Dot | None = None) -> Entry:
+    text = f"{ends[0]:.2f} to {ends[1]:.2f}" if ends else "-"
+    return Entry(text, "aside", dot=dot)
+
+
+def _with_intervals(title: str, dots: Sequence[Dot], drawn: bool = True) -> list[Column]:
+    """Return a column of values and one of their intervals. An undefined value has no interval."""
+    intervals = [
+        _interval(None if math.isnan(dot.value) else dot.ends, dot if drawn else None)
+        for dot in dots
+    ]
+    return [(title, [number(dot.value) for dot in dots]), ("95% interval", intervals)]

@@ -1,17 +1,21 @@
-"""Plain-text tables."""
+"""Showing users' text, such as class names, in messages and in the console."""
 
 import sys
 from collections import Counter
 from collections.abc import Sequence
 
-_NAMED = 8
+_NAMED = 8  # texts that `join_truncated` spells out
 
 
 def plain(text: str, width: int) -> str:
     """Return a user's text on one line, with no control character, and cut in the middle to ``width``."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    keep = (width - 3) // 2
-    return text if len(text) <= width else f"{text[: width - 3 - keep]}...{text[-keep:]}"
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    if len(text) <= width:
+        return text
+    tail = (width - 3) // 2
+    head = width - 3 - tail
+    return f"{text[:head]}...{text[-tail:]}"
 
 
 def join_truncated(texts: Sequence[str]) -> str:
@@ -28,17 +32,6 @@ def short_names(names: Sequence[str], width: int) -> list[str]:
         text if times[text] == 1 else plain(f"{k}: {names[k]}", width)
         for k, text in enumerate(cut)
     ]
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Align the first column left and the others right."""
-    lines = [list(header), *([plain(row[0], 48), *row[1:]] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in lines
-    )
 
 
 def show(value: object) -> None:

@@ -1,0 +1,287 @@
+"""The page on one classifier. It is a single HTML file that has no script and loads nothing.
+
+This module chooses what the page shows. ``templates/page.html`` holds its sections and their prose.
+"""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._render import method_tables, score_tables, summary
+from lightning_fax._render.charts import Lines, Matrix, Scale
+from lightning_fax._render.score_tables import Room, class_names
+from lightning_fax._render.table import Entry, Table, number
+from lightning_fax._render.templating import fill
+from lightning_fax._render.views import DESCRIPTIONS
+from lightning_fax._scoring.cautions import thin_support
+from lightning_fax._scoring.report import Report
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._util.text import plain
+
+_CLASSES = Room(rows=200, width=80, lowest_first=True)
+_LABELS = Room(rows=2000, width=80, lowest_first=True)
+_GROUPS = Room(rows=60, width=80, lowest_first=True)
+_OTHERS = Room(rows=60, width=80)
+_LARGEST_MATRIX = 120  # with more classes, the matrix shows those of the commonest mistakes
+_FEWEST_IN_BIN = 5  # samples; a smaller bin of the calibration chart is mostly noise
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A wrong prediction. ``source`` tells the reader where to find the sample, and ``picture`` is a data URL.
+
+    With several labels a sample, ``label`` is the one that is wrong, and ``predicted`` says whether it was given.
+    """
+
+    label: int
+    predicted: int
+    confidence: float
+    source: str
+    picture: str | None = None
+
+
+@dataclass(frozen=True)
+class Page:
+    """What a page shows. A section with nothing to show is left out.
+
+    Attributes:
+        title: The heading.
+        scores: The scores of the classifier that the page is about.
+        data: What they were measured on, such as "test data".
+        split: The name of that split, for the warning that it has few samples.
+        summary: The paragraph that the page opens with.
+        before: The scores to set them against, on the same data.
+        interval: The 95% interval of the objective.
+        facts: Where it all came from, such as the checkpoint.
+        warnings: What the reader must not miss. Each is shown once.
+        notes: What else to know.
+        report: The fine-tuning run that gave the classifier.
+        comparison: The comparison that chose it.
+        mistakes: Its worst mistakes.
+        views: Its scores on each view of a focus.
+        views_data: What those were measured on.
+        examples: The same few samples in each view, as data URLs.
+    """
+
+    title: str
+    scores: Scores
+    data: str
+    split: str | None = None
+    summary: str | None = None
+    before: Scores | None = None
+    interval: Sequence[float] | None = None
+    facts: Mapping[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    report: Report | None = None
+    comparison: Comparison | None = None
+    mistakes: Sequence[Mistake] = ()
+    views: Mapping[str, Scores] = field(default_factory=dict)
+    views_data: str = "validation data"
+    examples: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """One large figure at the top of the page."""
+
+    title: str
+    value: float
+    interval: Sequence[float] | None = None
+
+
+def html(page: Page) -> str:
+    """Return the whole page."""
+    scores = page.scores
+    task = scores.details.task
+    kinds = task.choose(one_class="in {:,} classes", tags="with {:,} labels")
+    scored_on = (
+        f"{page.data}, {score_tables.sample_count(scores)} samples "
+        f"{kinds.format(len(scores.confusion))}"
+    )
+    return fill(
+        "page.html",
+        page=page,
+        task=task,
+        names=class_names(scores),
+        title=page.title,
+        facts={"Scored on": scored_on, **page.facts},
+        warnings=page.warnings,
+        tiles=_tiles(page),
+        # These hold the values of one section each, or None where it has nothing to show.
+        floors=_requirements(page),
+        remedies=_remedies(page.comparison),
+        rounds=_rounds(page.report),
+        views=_views(page.views),
+        classes=_classes(page),
+        groups=_groups(page),
+        probabilities=_probabilities(page),
+        referral=_referral(page),
+        confusion=task.choose(one_class=_confusion, tags=lambda scores: None)(scores),
+        mistakes=_mistakes(page),
+    )
+
+
+def _tiles(page: Page) -> list[tuple[_Tile, str | None]]:
+    """Return the tiles, each with its figure from before if there is one."""
+    worst = score_tables.worst_class(page.scores)
+    tiles = _tiles_of(page.scores, page.interval, worst)
+    if page.before is None:
+        return [(tile, None) for tile in tiles.values()]
+    earlier = _tiles_of(page.before, None, worst)
+    return [(tile, number(earlier[key].value)) for key, tile in tiles.items()]
+
+
+def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> dict[str, _Tile]:
+    objective = _Tile(f"Objective: {plain(scores.objective, 80)}", scores.value, interval)
+    # The keys are the figures' names, so that one which is also the objective gets no second tile.
+    tiles = {scores.objective: objective}
+    ends = None if scores.details.label_means else scores.details.accuracy_interval
+    for title, value in score_tables.overall(scores).items():
+        tiles.setdefault(title, _Tile(title, value, ends))
+    tiles.setdefault("mean recall", _Tile("mean recall", scores.details.mean_recall))
+    tiles["lowest recall"] = _Tile(
+        f"lowest recall: {plain(class_names(scores)[worst], 40)}",
+        float(scores.recall[worst]),
+        scores.interval[worst].tolist(),
+    )
+    return tiles
+
+
+def _requirements(page: Page) -> dict[str, Any] | None:
+    if not page.scores.constraints:
+        return None
+    as_tuned = summary.verdicts_by_label(page.comparison) if page.comparison else None
+    return {
+        "table": score_tables.requirement_table(page.scores, page.before, _OTHERS, as_tuned),
+        "on_test_data": page.scores.constraints[0].on_test_data,
+    }
+
+
+def _remedies(comparison: Comparison | None) -> dict[str, Any] | None:
+    if comparison is None:
+        return None
+    return {"table": method_tables.short_table(comparison), "remarks": summary.remarks(comparison)}
+
+
+def _rounds(report: Report | None) -> dict[str, Any] | None:
+    if report is None:
+        return None
+    return {"x": Scale(0, len(report.values) - 1), "y": Scale.around(report.values)}
+
+
+def _views(views: Mapping[str, Scores]) -> dict[str, Any] | None:
+    if not views:
+        return None
+    names = [Entry(view, remark=DESCRIPTIONS.get(view)) for view in views]
+    overview = score_tables.overview_columns(list(views.values()))
+    return {"table": Table.of_columns([("inputs", names), *overview])}
+
+
+def _classes(page: Page) -> dict[str, Any]:
+    room = page.scores.details.task.choose(one_class=_CLASSES, tags=_LABELS)
+    return {
+        "table": score_tables.class_table(page.scores, page.before, room),
+        "thin": thin_support(page.scores, page.split),
+    }
+
+
+def _groups(page: Page) -> dict[str, Any] | None:
+    if not page.scores.group_names:
+        return None
+    return {
+        "table": score_tables.group_table(page.scores, page.before, _GROUPS),
+        "cells": score_tables.cell_table(page.scores, page.before, _OTHERS),
+    }
+
+
+def _probabilities(page: Page) -> dict[str, Any] | None:
+    calibration = page.comparison.details.figure("calibration") if page.comparison else None
+    if not calibration:
+        return None
+    function = summary.squashing(page.scores)
+    titles = {
+        "rule": "the rule's probabilities",
+        "uncalibrated": f"{function} of the pick",
+        "as_is": f"{function} before",
+    }
+    curves = {}
+    rows = []
+    for key, title in titles.items():
+        if key in calibration["bins"]:
+            bins = calibration["bins"][key]
+            curves[title] = [(x, y) for x, y, size in bins if size >= _FEWEST_IN_BIN]
+            rows.append([title.capitalize(), number(calibration["errors"][key])])
+    return {
+        "split": calibration["split"],
+        "chart": Lines(curves),
+        "table": Table(["probabilities", "calibration error"], rows),
+    }
+
+
+def _referral(page: Page) -> dict[str, Any] | None:
+    if page.comparison is None:
+        return None
+    points = page.comparison.details.figure("referral_curve") or ()
+    if len(points) < 2:
+        return None
+    objective = plain(page.scores.objective, 80)
+    rows = [[f"{share:.0%}", number(value)] for share, value in points]
+    return {
+        "chart": Lines.around(objective, points, marked=page.comparison.refer or None),
+        "table": Table(["referred", objective], rows),
+    }
+
+
+def _confusion(scores: Scores) -> dict[str, Any]:
+    names = class_names(scores)
+    wrong = scores.confusion.clone().fill_diagonal_(0)
+    counted = zip(wrong[wrong > 0].tolist(), wrong.nonzero().tolist(), strict=True)
+    commonest = heapq.nlargest(_LARGEST_MATRIX // 4, counted)
+
+    shown = list(range(len(names)))
+    if len(names) > _LARGEST_MATRIX:
+        confused = sorted({k for _, pair in commonest for k in pair})
+        shown = confused or shown[:_LARGEST_MATRIX]
+
+    # The list stands beside the matrix, so it grows with it.
+    listed = commonest[: max(10, min(len(names) // 4, 20))]
+    rows = [
+        [
+            f"{plain(names[true], 40)} taken for {plain(names[predicted], 40)}",
+            f"{count:,}",
+            f"{count / int(scores.support[true]):.0%}",
+        ]
+        for count, (true, predicted) in listed
+    ]
+    return {
+        "matrix": Matrix.of(scores.confusion, names, shown),
+        "table": Table(["commonest mistakes", "samples", "of the class"], rows),
+    }
+
+
+def _mistakes(page: Page) -> dict[str, Any] | None:
+    if not page.mistakes:
+        return None
+    names = class_names(page.scores)
+    # What each value of `predicted` is called, and the titles of the two middle columns.
+    outcomes, titles = page.scores.details.task.choose(
+        one_class=(names, ["true", "predicted"]),
+        tags=(["missed", "wrongly given"], ["label", "mistake"]),
+    )
+    rows = [
+        [
+            plain(mistake.source, 120),
+            plain(names[mistake.label], 80),
+            plain(outcomes[mistake.predicted], 80),
+            f"{mistake.confidence:.0%}",
+        ]
+        for mistake in page.mistakes
+    ]
+    return {
+        "has_pictures": all(mistake.picture for mistake in page.mistakes),
+        "outcomes": outcomes,
+        "table": Table(["sample", *titles, "confidence"], rows),
+    }

@@ -1,0 +1,34 @@
+"""A fine-tuning ``Report`` as text and as a page."""
+
+from lightning_fax._render import page, scores
+from lightning_fax._scoring.report import OPTIMISTIC, Report, setbacks
+from lightning_fax._util.text import plain
+
+
+def text(report: Report) -> str:
+    """Return the scores before and after fine-tuning, with the warnings and the notes."""
+    change = f"{report.start.value:.4f} -> {report.best.value:.4f}"
+    origin = f"best round {report.best_round} of {len(report.values) - 1}"
+    if report.offsets:
+        origin += ", with offsets"
+    title = f"{plain(report.best.objective, 60)}: {change} ({origin})"
+    if report.view:
+        title += f", on the {report.view} view"
+    warnings = [f"Warning: {message}" for message in setbacks(report)]
+    tables = scores.tables(report.best, before=report.start)
+    return "\n".join([title, tables, *warnings, *report.notes, OPTIMISTIC])
+
+
+def html(report: Report) -> str:
+    """Return the report as a self-contained page."""
+    content = page.Page(
+        f"Fine-tuned for {plain(report.best.objective, 60)}",
+        report.best,
+        f"validation data in its {report.view} view" if report.view else "validation data",
+        split="validation",
+        before=report.start,
+        warnings=[*setbacks(report), OPTIMISTIC],
+        notes=report.notes,
+        report=report,
+    )
+    return page.html(content)

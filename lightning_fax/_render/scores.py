@@ -1,0 +1,36 @@
+"""A ``Scores`` as text."""
+
+from lightning_fax._render import score_tables
+from lightning_fax._scoring.cautions import thin_support
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._util.text import plain
+
+_CONSOLE = score_tables.Room(rows=20, width=28)
+
+
+def text(scores: Scores) -> str:
+    """Return the objective's value and the tables."""
+    return f"{plain(scores.objective, 60)}: {scores.value:.4f}\n{tables(scores)}"
+
+
+def tables(scores: Scores, before: Scores | None = None) -> str:
+    """Return the tables of classes, groups and requirements, and a warning if there are few samples."""
+    classes = score_tables.class_table(scores, before, _CONSOLE)
+    lines = [classes.text()]
+    if classes.notes:
+        lines.append("`to_dict()` has them all.")
+    figures = {
+        "mean recall": scores.details.mean_recall,
+        "min recall": scores.details.min_recall,
+        **score_tables.overall(scores),
+    }
+    lines.append(", ".join(f"{title} {value:.3f}" for title, value in figures.items()))
+    if scores.group_names:
+        lines.append(score_tables.group_table(scores, before, _CONSOLE).text())
+        lines.append(score_tables.cell_table(scores, before, _CONSOLE).text())
+    if scores.constraints:
+        lines.append(score_tables.requirement_table(scores, before, _CONSOLE).text())
+    thin = thin_support(scores)
+    if thin:
+        lines.append(f"Warning: {thin}")
+    return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,9 +13,10 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_fax._util.trainer import is_lightning_module
 
-_DEPTH = 4
+_DEPTH = 4  # of the containers that are looked into
 _LARGEST = 2**24  # elements; a larger table is data, not a count
 _CONTAINERS = list | dict | set | deque
+_PLAIN = int | float | str | Tensor | np.ndarray | np.number | _CONTAINERS | None
 _MODULE_OWN = frozenset(vars(nn.Module()))
 
 
@@ -26,14 +27,17 @@ class Changes(ExitStack):
     """
 
     def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute until this closes."""
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
     def overwrite(self, tensor: Tensor, values: Tensor) -> None:
+        """Give a tensor other values until this closes."""
         self.callback(tensor.detach().copy_, tensor.detach().clone())
         tensor.detach().copy_(values)
 
     def remember_modes(self, model: nn.Module) -> None:
+        """Undo any call of ``train`` or ``eval``."""
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)
 
@@ -46,58 +50,61 @@ class Changes(ExitStack):
                 self.set(module, name, buffer.clone())
 
     def remember_attributes(self, owner: Any) -> None:
+        """Undo any change to an object's attributes, and to the lists, arrays and counters among them."""
         self.callback(_refill, vars(owner), dict(vars(owner)))
         own = {name: value for name, value in vars(owner).items() if name not in _MODULE_OWN}
-        self._remember_contents([own], _DEPTH)
+        self._remember_contents(own, _DEPTH)
         vars(owner).update(own)
-
-    def _remember_contents(self, values: Iterable[Any], depth: int) -> None:
-        for value in values if depth else ():
-            value = vars(value) if _is_meter(value) else value
-            if isinstance(value, _CONTAINERS):
-                self.callback(_refill, value, copy.copy(value))
-                self._remember_contents(
-                    value.values() if isinstance(value, dict) else value, depth - 1
-                )
-            elif (
-                isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST
-            ):
-                self.callback(np.copyto, value, value.copy())
-            if isinstance(value, dict):  # `+=` changes a tensor in place
-                value.update({k: v.clone() for k, v in value.items() if _is_tally(v)})
 
     def remember_weights(self, model: nn.Module) -> Callable[[], bool]:
         """Undo a swap of weights or of submodules. Return a function that tells whether the weights have changed."""
         for name, child in model.named_children():
             self.set(model, name, child)
-        kept = [(p, p.data, p.detach().to("cpu", copy=True)) for p in model.parameters()]
-        for parameter, data, values in kept:
-            self.callback(data.copy_, values)
-            self.callback(setattr, parameter, "data", data)
-        return lambda: (
-            not all(torch.equal(parameter.detach().cpu(), values) for parameter, _, values in kept)
-        )
+        kept = []
+        for parameter in model.parameters():
+            values = parameter.detach().to("cpu", copy=True)
+            kept.append((parameter, values))
+            self.callback(parameter.data.copy_, values)
+            self.callback(setattr, parameter, "data", parameter.data)
+
+        def have_changed() -> bool:
+            return not all(torch.equal(now.detach().cpu(), before) for now, before in kept)
+
+        return have_changed
 
     def remember_parameters(self, model: nn.Module) -> None:
         """Undo a move or a cast. The parameters stay the same objects, as an average of weights may refer to them."""
         for module in model.modules():
-            for name, parameter in list(
-                module.named_parameters(recurse=False, remove_duplicate=False)
-            ):
+            own = list(module.named_parameters(recurse=False, remove_duplicate=False))
+            for name, parameter in own:
                 self.set(module, name, parameter)
                 self.set(parameter, "grad", None)
                 self.set(parameter, "data", parameter.data)
 
+    def _remember_contents(self, value: Any, depth: int) -> None:
+        if _is_meter(value):
+            value = vars(value)
+        if isinstance(value, _CONTAINERS):
+            self.callback(_refill, value, copy.copy(value))
+            if depth > 1:
+                for part in value.values() if isinstance(value, dict) else value:
+                    self._remember_contents(part, depth - 1)
+        elif isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _LARGEST:
+            self.callback(np.copyto, value, value.copy())
+        if isinstance(value, dict):
+            # `+=` changes a tensor in place, so the steps get a copy.
+            value.update({name: part.clone() for name, part in value.items() if _is_tally(part)})
+
 
 def _is_meter(value: Any) -> bool:
     """Return whether ``value`` is an object that holds only plain values, such as a running average."""
-    plain = int | float | str | Tensor | np.ndarray | np.number | _CONTAINERS | None
-    simple = (
-        hasattr(value, "__dict__")
-        and not callable(value)
-        and not isinstance(value, Tensor | _CONTAINERS)
-    )
-    return simple and all(isinstance(part, plain) for part in vars(value).values())
+    if (
+        not hasattr(value, "__dict__")
+        or callable(value)
+        or isinstance(value, Tensor | _CONTAINERS)
+    ):
+        return False
+    return all(isinstance(part, _PLAIN) for part in vars(value).values())
 
 
 def _is_tally(value: Any) -> bool:
@@ -106,4 +113,7 @@ def _is_tally(value: Any) -> bool:
 
 def _refill(container: Any, content: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(content)
+    if isinstance(container, list | deque):
+        container.extend(content)
+    else:
+        container.update(content)

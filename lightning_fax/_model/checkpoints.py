@@ -40,47 +40,40 @@ def read(
     except (MemoryError, ImportError):
         raise
     except Exception as error:  # the unpickler raises whatever the bytes lead it to
+        way_out = f"If you trust it, {if_trusted}" if if_trusted else "Give a trained checkpoint"
         raise UsageError(
-            f"`{setting}` ({path!r}) is damaged, is another kind of file, or holds objects other than tensors and "
-            f"plain values. {f'If you trust it, {if_trusted}' if if_trusted else 'Give a trained checkpoint'}."
+            f"`{setting}` ({path!r}) is damaged, is another kind of file, or holds objects other "
+            f"than tensors and plain values. {way_out}."
         ) from error
     if not isinstance(stored, dict):
         raise UsageError(
-            f"`{setting}` ({path!r}) holds a {type(stored).__name__}, not a checkpoint or a state dict."
+            f"`{setting}` ({path!r}) holds a {type(stored).__name__}, not a checkpoint or a "
+            "state dict."
         )
     return stored if "state_dict" in stored else {"state_dict": stored}
 
 
 def is_bare(checkpoint: dict[str, Any]) -> bool:
+    """Return whether the checkpoint was a bare state dict, which Lightning did not write."""
     return _VERSION not in checkpoint
 
 
-def image_data_states(checkpoint: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the image recipes' state, with its split, under whatever the DataModule's class was called."""
-    return {key: state for key, state in checkpoint.items() if _has_split(state)}
-
-
 def data_state(checkpoint: dict[str, Any], data: LightningDataModule) -> dict[str, Any] | None:
-    """Return what ``data`` should load. The image recipes read one another's state."""
-    found = checkpoint.get(type(data).__qualname__)
-    if (
-        found is None
-        and (others := image_data_states(checkpoint))
-        and _has_split(data.state_dict())
-    ):
-        return next(iter(others.values()))
-    return found
+    """Return the state that ``data`` should load, if the checkpoint has one."""
+    states = (checkpoint[key] for key in _state_keys(checkpoint, data) if key in checkpoint)
+    return next(states, None)
 
 
 def load_weights(
     module: LightningModule, checkpoint: dict[str, Any], path: str, setting: str
 ) -> None:
+    """Give the module the checkpoint's weights, or refuse a checkpoint that does not fit it."""
     if not is_bare(checkpoint):
         module.on_load_checkpoint(checkpoint)
     if found := _mismatches(module, checkpoint):
         raise UsageError(
-            f"`{setting}` ({path!r}) does not fit the model, in {len(found)} places: {'; '.join(found[:_LISTED])}. "
-            "Build the model as it was trained."
+            f"`{setting}` ({path!r}) does not fit the model, in {len(found)} places: "
+            f"{'; '.join(found[:_LISTED])}. Build the model as it was trained."
         )
     module.load_state_dict(checkpoint["state_dict"], strict=False)
 
@@ -95,18 +88,24 @@ def updated(
     kept = {key: value for key, value in checkpoint.items() if key not in _OF_THE_RUN}
     changed = {_VERSION: __version__, **kept, "state_dict": module.state_dict()}
     if state := data.state_dict():
-        earlier = image_data_states(checkpoint) if _has_split(state) else {}
-        changed |= dict.fromkeys([*earlier, type(data).__qualname__], state)
+        changed |= dict.fromkeys(_state_keys(checkpoint, data), state)
     module.on_save_checkpoint(changed)
     return changed
 
 
-def _has_split(state: Any) -> bool:
-    return isinstance(state, dict) and state.keys() >= {"splits", "class_names", "image_size"}
+def _state_keys(checkpoint: dict[str, Any], data: LightningDataModule) -> list[str]:
+    """Return the key under which Lightning keeps the data's state, and the one that its ``state_key_in`` names.
+
+    With that hook, a DataModule reads the state that another class has written.
+    """
+    hook = getattr(data, "state_key_in", None)
+    other = hook(checkpoint) if hook else None
+    return [key for key in (type(data).__qualname__, other) if key]
 
 
 def _mismatches(module: LightningModule, checkpoint: dict[str, Any]) -> list[str]:
-    ours, theirs = module.state_dict(), checkpoint["state_dict"]
+    ours = module.state_dict()
+    theirs = checkpoint["state_dict"]
     found = [
         f"{name} has the shape {tuple(theirs[name].shape)} there and {tuple(value.shape)} here"
         for name, value in ours.items()

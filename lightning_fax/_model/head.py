@@ -86,16 +86,19 @@ class Head:
 
     def logits(self, rows: Outputs | Tensor) -> Tensor:
         """Return N by K logits on the host. A tensor must hold what the head ``takes``."""
-        return torch.cat([self._logits(chunk).cpu() for chunk in self._chunks(rows)])
+        values = self._input(rows)
+        if self.weight is None and (self.bias is None or not self.bias.any()):
+            return values.cpu()  # a copy of many tags' logits would be large
+        return torch.cat([self._logits(chunk).cpu() for chunk in values.split(CHUNK)])
 
     def predict(self, rows: Outputs | Tensor, task: Task | None = None) -> Tensor:
         """Return each row's prediction on the host, without holding all the logits at once."""
         task = rows.task if isinstance(rows, Outputs) else task or OneClass()
-        return torch.cat([task.predict(self._logits(chunk)).cpu() for chunk in self._chunks(rows)])
+        chunks = self._input(rows).split(CHUNK)
+        return torch.cat([task.predict(self._logits(chunk)).cpu() for chunk in chunks])
 
-    def _chunks(self, rows: Outputs | Tensor) -> tuple[Tensor, ...]:
-        values = getattr(rows, self.takes) if isinstance(rows, Outputs) else rows
-        return values.split(CHUNK)
+    def _input(self, rows: Outputs | Tensor) -> Tensor:
+        return getattr(rows, self.takes) if isinstance(rows, Outputs) else rows
 
     def _logits(self, rows: Tensor) -> Tensor:
         weight = self.weight

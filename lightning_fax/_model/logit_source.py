@@ -7,16 +7,15 @@ logits, since a step may add a margin or a prior for the loss alone.
 """
 
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from lightning_fax._data.logits import by_class, labels_of, logits_field, ranks_alike
-from lightning_fax._model.head_layer import Head
-from lightning_fax._model.step_trace import Seen, StepTrace, like_logits
+from lightning_fax._data.outputs import by_class, logits_field
+from lightning_fax._model.agreement import close, same_classes
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.trace import Origin, OriginTrace, Seen
 from lightning_fax._util.checks import UsageError
 
 RETURN_LOGITS = (
@@ -28,179 +27,181 @@ class NoLogits(UsageError):
     """The step shows no logits at all."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class LogitSource:
-    module: nn.Module | None  # whose first output stands where nothing else does
-    layers: int  # the classifier's last, as a trace's mask
+    """Where a step has its logits, and what its loss does with the labels.
+
+    Attributes:
+        layers: The classifier's last layers, as a mask of a trace's bits.
+        width: The classifier's number of outputs.
+        module: The module whose first output is scored where the step shows nothing better.
+        returned: Whether the step returns the logits as a bare tensor.
+        traced: Whether each batch needs a trace, to find what the step decides by.
+        probability: Whether what is scored is a single output after a sigmoid.
+        ignored: The labels that the step's loss leaves out.
+        renumbers: Whether that loss gets other labels than the batch holds.
+    """
+
+    layers: int
     width: int
+    module: nn.Module | None = None
     returned: bool = False
-    traced: bool = False  # whether each batch needs a trace, to find what the step decides by
+    traced: bool = False
     probability: bool = False
-    ignored: frozenset[int] = frozenset()  # the labels that the step's loss leaves out
-    renumbers: bool = False  # whether that loss gets other labels than the batch holds
+    ignored: set[int] = field(default_factory=set)
+    renumbers: bool = False
 
-    def decided(self, trace: StepTrace, labels: Tensor) -> list[Seen]:
+    def fits(self, values: Tensor, origin: Origin, rows: int) -> bool:
+        """Return whether a tensor may be the classifier's logits."""
+        from_classifier = not self.layers or origin.upstream & self.layers > 0
+        return from_classifier and not origin.from_labels and values.numel() == self.width * rows
+
+    def uses(self, trace: OriginTrace) -> list[Seen]:
         """Return the classifier's tensors that the step decides by, or else those that it gives to its loss."""
-        decisions, losses = (
-            [seen for seen in kind if _fits(seen, self.layers, self.width * len(labels))]
-            for kind in (trace.decisions, _our_losses(trace, labels))
-        )
-        return decisions or losses
 
+        def fitting(tensors: list[Seen]) -> list[Seen]:
+            return [seen for seen in tensors if self.fits(seen.values, seen.origin, trace.rows)]
 
-def named_logits(returned: Any) -> Any:
-    return (
-        None
-        if isinstance(returned, Tensor) or (found := logits_field(returned)) is returned
-        else found
-    )
+        return fitting(trace.decisions) or fitting(trace.losses_on_labels())
+
+    def returned_logits(self, returned: Any) -> Any:
+        """Return the logits in what the step returned, or None if it does not return them."""
+        if self.returned:
+            return returned
+        named = logits_field(returned)
+        return None if named is returned else named
 
 
 def find_source(
-    trace: StepTrace,
-    model: nn.Module,
-    head: Head | None,
-    labels: Tensor,
-    returned: Any,
-    check: bool,
+    trace: OriginTrace, head: HeadLayer | None, returned: Any, check: bool
 ) -> LogitSource:
-    rows, named = len(labels), named_logits(returned)
-    classifier = _classifier(trace, model, head, labels)
-    layers, size = classifier.origin.last, classifier.values.numel()
-    inside = {layer for layer, bit in trace.bits.items() if bit & layers}
-    around = [
-        s
-        for s in trace.outputs
-        if s.module and (not layers or not inside.isdisjoint(s.module.modules()))
-    ]
-    outermost = next(
-        (s for s in reversed(around) if _fits(s, layers, size)), classifier if head else None
-    )
-    module = outermost.module if outermost else None
-    source = LogitSource(module, layers, size // rows)
-    uses = source.decided(trace, labels)
-    if module is None and not uses:
+    """Return where the traced step has its logits. With ``check``, refuse a head that does not give them."""
+    classifier = trace.calls_of(head.layer)[0] if head else _classifier(trace)
+    source = LogitSource(classifier.origin.last, classifier.values.numel() // trace.rows)
+    source.module = _outermost_module(trace, source, default=head.layer if head else None)
+    uses = source.uses(trace)
+    if source.module is None and not uses:
         raise NoLogits(
             f"`validation_step` shows no logits that do not depend on the labels. {RETURN_LOGITS}"
         )
-    first, *again = [seen for seen in trace.outputs if seen.module is module] or uses[-1:]
-    differs = bool(uses) and not any(_same_classifier(first.values, use.values) for use in uses)
-    joined = differs and (bool(again) or uses[-1].origin.upstream != first.origin.upstream)
-    traced = module is None or (differs and (uses[-1].targets is None or joined))
-    bare = like_logits(returned, rows) and _fits(
-        Seen(returned, trace.origin(returned)), layers, size
-    )
-    final = returned if bare else named if named is not None else None
     if head and check:
-        _check_head(trace, head, labels)
-    if final is None and again and not uses:
-        cause = f"is called {len(again) + 1} times a batch, as by test-time augmentation"
-        if head:
-            raise head.problem(cause, RETURN_LOGITS)
-        warnings.warn(
-            f"The model {cause}, and its first output is scored. {RETURN_LOGITS}", stacklevel=2
-        )
-    if (
-        final is None
-        and differs
-        and not traced
-        and not ranks_alike(*(by_class(s.values, rows) for s in (first, uses[-1])))
-    ):
-        warnings.warn(
-            "The loss in `validation_step` gets other logits than the model gives, and the model's are scored. If you "
-            f"predict by the others: {RETURN_LOGITS}",
-            stacklevel=2,
-        )
-    given = [seen.targets for seen in trace.losses if seen.targets is not None]
-    ours = _our_losses(trace, labels)
-    if given and not ours and not any(targets.is_floating_point() for targets in given):
-        source = replace(source, renumbers=True)
-        warnings.warn(
-            "The loss in `validation_step` gets other labels than the batch's field `target_key` holds, and the "
-            "scores count against that field. Set `target_key`, or renumber the labels in the data.",
-            stacklevel=2,
-        )
-    origin = trace.origin(final) if final is not None else (uses[-1] if traced else first).origin
+        _check_head(trace, head)
+
+    # The module's output stands, unless the step decides by other values or joins it with other outputs.
+    first, *repeats = trace.calls_of(source.module) or uses[-1:]
+    used = uses[-1] if uses else first
+    is_changed = bool(uses) and not any(_is_form_of(first.values, use.values) for use in uses)
+    is_joined = bool(repeats) or used.origin.upstream != first.origin.upstream
+    source.traced = source.module is None or (is_changed and (used.targets is None or is_joined))
+
+    if trace.is_like_logits(returned):
+        source.returned = source.fits(returned, trace.origin(returned), trace.rows)
+    final = source.returned_logits(returned)
+    if final is not None:
+        origin = trace.origin(final)
+    elif source.traced:
+        origin = used.origin
+    else:
+        origin = first.origin
+        if repeats and not uses:
+            _report_repeats(head, 1 + len(repeats))
+        if is_changed:
+            _warn_of_other_logits(first.values, used.values, trace.rows)
+    source.probability = source.width == 1 and origin.probability
+    source.ignored = {seen.ignore_index for seen in trace.losses_on_labels()}
+    source.renumbers = _check_renumbering(trace)
     if head and check and origin.upstream and not origin.upstream & trace.bits[head.layer]:
         raise head.problem("has no part in the logits that the model gives")
-    probability, ignored = (
-        size == rows and origin.probability,
-        {seen.ignore_index for seen in ours},
-    )
-    return replace(
-        source, returned=bare, traced=traced, probability=probability, ignored=frozenset(ignored)
-    )
+    return source
 
 
-def _classifier(trace: StepTrace, model: nn.Module, head: Head | None, labels: Tensor) -> Seen:
-    """Of several, such as a student and a teacher, the one that the model's own ``forward`` gives goes first."""
-    if head:
-        return next(seen for seen in trace.outputs if seen.module is head.layer)
-    own = [seen for seen in trace.outputs if seen.module is model]
+def _classifier(trace: OriginTrace) -> Seen:
+    """Return a tensor from the classifier. Of several, the one that the model's own ``forward`` gives goes first."""
+    own = trace.calls_of(trace.model)
     decisions = [
         seen for seen in trace.decisions if seen.origin.upstream and not seen.origin.from_labels
     ]
-    found = _our_losses(trace, labels) or decisions or own or trace.outputs[-1:] or trace.decisions
+    found = trace.losses_on_labels() or decisions or own or trace.calls[-1:] or trace.decisions
     if not found:
         raise NoLogits(
-            f"`validation_step` calls no module that gives one row of logits a sample. {RETURN_LOGITS}"
+            "`validation_step` calls no module that gives one row of logits a sample. "
+            f"{RETURN_LOGITS}"
         )
-    if own and (same := [seen for seen in found if seen.origin.last == own[0].origin.last]):
-        return same[0]
-    if any(not seen.origin.upstream & found[0].origin.last for seen in found[1:]):
+    for seen in found:
+        if own and seen.origin.last == own[0].origin.last:
+            return seen
+    first, *others = found
+    if any(not seen.origin.upstream & first.origin.last for seen in others):
         warnings.warn(
-            f"`validation_step` scores several classifiers; the first of them is used. {RETURN_LOGITS}",
+            "`validation_step` scores several classifiers; the first of them is used. "
+            f"{RETURN_LOGITS}",
             stacklevel=3,
         )
-    return found[0]
+    return first
 
 
-def _fits(seen: Seen, layers: int, size: int) -> bool:
-    origin = seen.origin
-    return (
-        (not layers or origin.upstream & layers > 0)
-        and seen.values.numel() == size
-        and not origin.from_labels
-    )
+def _outermost_module(
+    trace: OriginTrace, source: LogitSource, default: nn.Module | None
+) -> nn.Module | None:
+    """Return the outermost module that holds the classifier and gives its logits."""
+    layers = {layer for layer, bit in trace.bits.items() if bit & source.layers}
+    for seen in reversed(trace.calls):
+        assert seen.module is not None
+        holds_classifier = not layers or not layers.isdisjoint(seen.module.modules())
+        if holds_classifier and source.fits(seen.values, seen.origin, trace.rows):
+            return seen.module
+    return default
 
 
-def _our_losses(trace: StepTrace, labels: Tensor) -> list[Seen]:
-    found = []
-    for seen in trace.losses:
-        with suppress(UsageError):
-            given = (
-                None
-                if seen.targets is None
-                else labels_of(torch.atleast_1d(seen.targets), labels.ndim == 2).cpu()
-            )
-            if given is not None and given.shape == labels.shape and _agree(given, labels):
-                found.append(seen)
-    return found
+def _is_form_of(logits: Tensor, other: Tensor) -> bool:
+    """Return whether ``other`` is these logits, their softmax or their log-softmax."""
+    logits = logits.float()
+    forms = logits, logits.softmax(-1), logits.log_softmax(-1)
+    return any(close(form, other.reshape(logits.shape), size=1e-4) for form in forms)
 
 
-def _agree(given: Tensor, labels: Tensor) -> bool:
-    """A step may fill in the unknown ones among several labels a sample, before it masks their loss."""
-    return bool(((given == labels) | ((labels < 0) & (labels.ndim == 2))).all())
-
-
-def _check_head(trace: StepTrace, head: Head, labels: Tensor) -> None:
-    names, bit = (
-        {module: name for name, module in head.model.named_modules()},
-        trace.bits[head.layer],
-    )
-    losses = _our_losses(trace, labels)
+def _check_head(trace: OriginTrace, head: HeadLayer) -> None:
+    bit = trace.bits[head.layer]
+    losses = trace.losses_on_labels()
+    last = [seen for seen in trace.calls if isinstance(seen.module, nn.Linear)][-1]
+    is_confirmed = any(seen.origin.last & bit for seen in losses)
+    if head.guessed and last.module is not head.layer and not is_confirmed:
+        raise head.problem(f"is the last nn.Linear defined, but {last.name!r} runs after it")
     scored = losses if losses and head.guessed else losses + trace.decisions
-    last = [seen.module for seen in trace.outputs if isinstance(seen.module, nn.Linear)][-1]
-    confirmed = any(seen.origin.last & bit for seen in losses)
-    if head.guessed and last is not head.layer and not confirmed:
-        raise head.problem(f"is the last nn.Linear defined, but {names[last]!r} runs after it")
     if scored and not any(seen.origin.upstream & bit for seen in scored):
         raise head.problem(
             "has no part in the logits that `validation_step` scores against these labels"
         )
 
 
-def _same_classifier(logits: Tensor, other: Tensor) -> bool:
-    logits, other = logits.float(), other.float().reshape(logits.shape).to(logits.device)
-    forms = (logits, logits.softmax(-1), logits.log_softmax(-1))
-    return any(torch.allclose(form, other, rtol=1e-4, atol=1e-6) for form in forms)
+def _report_repeats(head: HeadLayer | None, calls: int) -> None:
+    cause = f"is called {calls} times a batch, as by test-time augmentation"
+    if head:
+        raise head.problem(cause, RETURN_LOGITS)
+    warnings.warn(
+        f"The model {cause}, and its first output is scored. {RETURN_LOGITS}", stacklevel=3
+    )
+
+
+def _warn_of_other_logits(own: Tensor, for_loss: Tensor, rows: int) -> None:
+    if not same_classes(by_class(own, rows), by_class(for_loss, rows), ranked=True):
+        warnings.warn(
+            "The loss in `validation_step` gets other logits than the model gives, and the "
+            f"model's are scored. If you predict by the others: {RETURN_LOGITS}",
+            stacklevel=3,
+        )
+
+
+def _check_renumbering(trace: OriginTrace) -> bool:
+    """Return whether the step's losses get only other class indices than the batch's labels, and warn if so."""
+    if not trace.losses or trace.losses_on_labels():
+        return False
+    if any(seen.targets.is_floating_point() for seen in trace.losses):
+        return False
+    warnings.warn(
+        "The loss in `validation_step` gets other labels than the batch's field `target_key` "
+        "holds, and the scores count against that field. Set `target_key`, or renumber the "
+        "labels in the data.",
+        stacklevel=3,
+    )
+    return True

@@ -1,339 +1,345 @@
-"""Running a model over one loader, and keeping its ``Outputs``. The ranks of a DDP run may share the work."""
+"""From a user's model and DataModule to the outputs of every split. The model runs once on each sample."""
 
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_fax._data import group_lists, rows
-from lightning_fax._data.labels import exposed_labels
-from lightning_fax._data.loaders import batches_at, is_indexed, reachable_indices
-from lightning_fax._data.logits import labels_of
+from lightning_fax._data.class_names import check_same_classes
+from lightning_fax._data.columns import labels_in
+from lightning_fax._data.loaders import batches_at
 from lightning_fax._data.outputs import Outputs
-from lightning_fax._data.row_values import RowValues
-from lightning_fax._data.wrapper import unwrapped
+from lightning_fax._data.source import View
+from lightning_fax._data.splits import NOT_SCORED, Splits
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import UNLABELED
+from lightning_fax._model.changes import Changes
+from lightning_fax._model.collector import Batch, Collector
+from lightning_fax._model.explaining import explaining_layer, explains
+from lightning_fax._model.head import Head
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.installing import Installer
 from lightning_fax._model.mirroring import mirrored
-from lightning_fax._model.runner import Read, Runner, View
-from lightning_fax._model.transfer import has_transfer_hooks
-from lightning_fax._util import limits, ranks
-from lightning_fax._util.seeding import seeded
+from lightning_fax._model.passes import Pass, plan_pass, share_of
+from lightning_fax._model.runner import Runner
+from lightning_fax._util import draws, limits, ranks
+from lightning_fax._util.checks import UsageError
 
 MOST_STREAMED = 200_000  # rows of a training stream, which may have no end
-_TITLES = {
+_FIRST_BATCHES = 2  # on which a head is found, and checked once it is installed
+_NEAREST_ROWS = 2  # of each head's most doubtful rows, on which it is checked too
+_TITLES: dict[str | None, str] = {
     "train": "Training data",
     "val": "Validation data",
     "test": "Test data",
     "pool": "Unlabeled pool",
 }
-_SENT = 2**24  # elements in one message between ranks
 
 
-class Focusing(Protocol):
-    """What a FaXDataModule offers, if its focus hides a shortcut."""
+class SplitReader:
+    """Reads the validation, the training and the test data in that order, each straight after its own ``setup``.
 
-    @property
-    def mirror_scale(self) -> float: ...
-
-    def focused_batch(self, batch: Any, index: int = 0) -> Any: ...
-
-    def swapper(
-        self, batches: Iterable[Any], transfer: Callable[[Any], Any] | None = None
-    ) -> View: ...
-
-
-class Pass(NamedTuple):
-    """One pass over a split.
+    Args:
+        runner: Runs the model on a source that has validation data.
+        max_samples: With a number, at most so many rows of each split are read, as they are: without a focus or a
+            pool, and by every process alone.
+        each: Is called with the split and each of its batches.
 
     Attributes:
-        loader: The user's loader.
-        split: "train", "val" or "test".
-        batches: This rank's batches.
-        indices: The places of each batch's rows in the data set, where they are known.
-        is_share: Whether the ranks have divided one data set between them.
+        shared: Whether several processes share the work. All must then make the same calls.
+        layer: The layer that explains the model's output, once the validation data is read.
+        no_head: Why there is no such layer.
+        passes: The passes that were made, by split.
+        outputs: With ``max_samples``, the rows of each split.
+        sampled: For each split that was not read whole, how many rows it has, or None for a stream.
     """
 
-    loader: Any
-    split: str
-    batches: Iterable[Any]
-    indices: list[list[int]] | None = None
-    is_share: bool = False
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        max_samples: int | None = None,
+        each: Callable[[str, Batch], None] | None = None,
+    ) -> None:
+        self.runner = runner
+        self.layer: HeadLayer | None = None
+        self.no_head: str | None = None
+        self.passes: dict[str, Pass] = {}
+        self.outputs: dict[str, Outputs] = {}
+        self.sampled: dict[str, int | None] = {}
+        self._source = runner.source
+        self._max_samples = max_samples
+        self._each = each
+        self._focusing = None if max_samples else runner.source.focusing
+        with runner:
+            self._training_loader = runner.source.loader("train")
+            self._validation_loader = runner.source.loader("val")
+        has_ranks = runner.trainer.world_size > 1 and torch.distributed.is_initialized()
+        self.shared = has_ranks and not max_samples
+        self._sharing = runner.trainer if self.shared else None
 
+    def head(self) -> Head | None:
+        """Return the weights of the model's head, if a layer explains its output."""
+        return self.layer.weights(self.runner.trainer) if self.layer else None
 
-class Reader:
-    """With ``shared``, every rank must make the same calls. Each runs its part of the batches, and gets all rows."""
+    def read_validation(self, head: str | None = None, with_training: bool = True) -> Splits:
+        """Find the head, and read the validation data. With a focus, its rows are read as they are and swapped.
 
-    def __init__(self, runner: Runner, shared: bool = False) -> None:
-        self._runner, self._trainer = runner, runner.trainer
-        self._ranks = runner.trainer.world_size if shared else 1
-        self.ignored: dict[str, int] = {}  # by split, the rows whose label the loss ignores
-
-    def plan(self, loader: Any, split: str) -> Pass:
-        """Return a pass that meets each sample once, whatever the loader's sampler repeats, pads or drops."""
-        if not is_indexed(loader):
-            return Pass(loader, split, loader)
-        in_order = group_lists.collates_in_order(self._runner.layout, loader)
-        is_plain = group_lists.samples_alike(loader) and ranks.distributed_sampler(loader) is None
-        if split != "train" and is_plain:
-            indices = [list(batch) for batch in loader.batch_sampler]
-        else:
-            reachable, size = (
-                reachable_indices(loader),
-                getattr(loader.batch_sampler, "batch_size", None),
-            )
-            if reachable is None:
-                with seeded(0):
-                    drawn = itertools.chain.from_iterable(loader.batch_sampler)
-                    reachable = (
-                        torch.tensor(list(itertools.islice(drawn, 2 * len(loader.dataset))))
-                        .long()
-                        .unique()
-                    )
-            if size is None:  # a batch sampler of the user's own
-                with seeded(0):
-                    size = len(next(iter(loader.batch_sampler), [0]))
-            indices = [batch.tolist() for batch in reachable.split(size) if len(batch)]
-        if is_share := self._ranks > 1 and self._same_on_all_ranks(loader, indices):
-            indices = [indices[number] for number in self.mine(torch.arange(len(indices)))]
-        batches = (
-            loader
-            if split != "train" and is_plain and not is_share
-            else batches_at(loader, indices)
-        )
-        return Pass(loader, split, batches, indices if in_order else None, is_share)
-
-    def outputs(
-        self, plan: Pass, *, view: View | None = None, each: Callable[[Read], None] | None = None
-    ) -> list[Outputs]:
-        """Return the outputs for the rows as they are, and then for their ``view`` if there is one.
-
-        ``each`` is called with every batch as it is. Training rows keep no logits where they have features.
+        Args:
+            head: The name of the head, if the user gave one.
+            with_training: Whether the training features will be read too, and so must fit in memory.
         """
-        runner, data = self._runner, unwrapped(self._runner.data)
-        values = RowValues(runner.layout, data, plan.loader, plan.split, plan.indices)
-        size = None if plan.indices is None else sum(map(len, plan.indices))
-        keeps_logits = plan.split != "train" or runner.head is None
-        collected = [_Collector(size, keeps_logits) for _ in range(2 if view else 1)]
-        most = (
-            MOST_STREAMED
-            if plan.split == "train" and limits.size_of(plan.loader) == math.inf
-            else math.inf
-        )
-        with (
-            ranks.failing_together(self._trainer) if self._ranks > 1 else nullcontext(),
-            seeded(0),
-        ):
-            for reads in self._reads(plan, view):
-                values(reads[0])
-                if each:
-                    each(reads[0])
-                for collector, read in zip(collected, reads, strict=True):
-                    collector.add(read)
-                if len(values.index) >= most:
-                    break
-        mine = [collector.finish(values) for collector in collected]
-        is_own = plan.is_share or (self._ranks > 1 and not self._all_equal(_fingerprint(mine[0])))
-        self.ignored[plan.split] = (
-            sum(ranks.objects(self._trainer, values.ignored)) if is_own else values.ignored
-        )
-        return [(self._gathered(part) if is_own else part).outputs() for part in mine]
+        loader = self._validation_loader
+        batches = [] if loader is None else self.runner.first_batches(loader, _FIRST_BATCHES)
+        if not batches:
+            raise UsageError(
+                "The choice is made on validation data, but the validation loader gave no batch."
+            )
+        self.layer, self.no_head = explaining_layer(self.runner, head, batches)
+        self._check_memory(with_training)
 
-    def training(self, plan: Pass, focusing: Focusing | None) -> Outputs:
+        with self.runner:
+            plan = self._plan("val")
+            views, ignored = self._read(plan, self._swapper("val"))
+        full = views[0]
+        if len(full) == 0:
+            raise UsageError("The choice is made on validation data, but it has no labelled rows.")
+        self._check_head(views, is_named=head is not None)
+        self._source.layout.require_groups(full.targets.groups is not None)
+
+        num_classes = full.task.num_classes
+        names = self._source.class_names(num_classes, self.runner.model)
+        splits = Splits.of(views[-1], full.task.with_classes(num_classes, names))
+        if self._focusing:
+            splits = splits.with_full(full)
+        return splits.noting_ignored(ignored, "validation")
+
+    def before_training(self, splits: Splits) -> Splits:
+        """Return splits on which a mistake shows as it would after the long pass over the training data."""
+        return splits if self._training_loader is None else splits.with_stand_in_training()
+
+    def read_training(
+        self, splits: Splits, use_groups: bool, needs_features: bool = True
+    ) -> Splits:
+        """Add the training data and the pool. Where no features are needed or found, only the labels are read."""
+        if self._training_loader is None:
+            return splits
+        if not self._max_samples and not (self.layer and needs_features):
+            targets = Targets(splits.task, _training_labels(self.runner))
+            return splits.with_training(Outputs.of(targets), use_groups=False)
+
+        with self.runner:
+            training, ignored = self._read_mirrored(self._plan("train"))
+        if len(training) == 0:
+            raise UsageError("The training data has no labelled rows.")
+        if "train" in self.sampled and not self._max_samples:
+            splits = splits.noting(
+                f"Only the first {MOST_STREAMED:,} rows of the training stream were read."
+            )
+        splits = splits.with_training(training, use_groups).noting_ignored(ignored, "training")
+
+        # Only SelMix uses a pool, and that needs one class a sample.
+        pool_size = splits.task.choose(one_class=self._pool_size(), tags=0)
+        if self._source.pairs and pool_size:
+            batches = self._source.pairs.pool_batches(share_of(pool_size, self._sharing))
+            pool, _ = self._read_mirrored(Pass(None, "pool", batches, is_share=self.shared))
+            splits = replace(splits, pool=pool.features)
+        return splits
+
+    def read_test(self, splits: Splits) -> Splits:
+        """Add the test data. A fit never runs its code and the choice does not need it, so a fault is only a note."""
+        with self.runner, self._source.restoring():
+            try:
+                loader = self._source.loader("test")
+            except Exception as error:
+                return splits.noting(f"{NOT_SCORED} {type(error).__name__}: {error}")
+            if loader is None:
+                return splits
+            layout = self._source.layout
+            try:
+                if layout.class_names is None:
+                    check_same_classes(splits.task.class_names, getattr(loader, "dataset", None))
+                (test,), ignored = self._read(self._plan("test"))
+                if len(test) == 0:
+                    raise UsageError("It has no labelled rows.")
+                return splits.with_test(test, layout.group_names).noting_ignored(ignored, "test")
+            except UsageError as error:
+                return splits.noting(f"{NOT_SCORED} {error}")
+
+    def installer(self, splits: Splits, heads: Mapping[str, Head]) -> Installer:
+        """Return what installs a head, and checks it on the first batches and on the rows nearest its boundary."""
+        plan = self.passes["val"]
+        rows = splits.full or splits.validation
+        probes = self.runner.first_batches(plan.loader, _FIRST_BATCHES)
+        if plan.indices and rows.targets.index is not None:
+            margins = (splits.task.margins(head.logits(rows)) for head in heads.values())
+            nearest = torch.cat([margin.argsort()[:_NEAREST_ROWS] for margin in margins])
+            batches = rows.targets.index[nearest].unique().split(len(plan.indices[0]))
+            with draws.seeded(0):
+                probes += batches_at(plan.loader, [batch.tolist() for batch in batches])
+        return Installer(self.runner, self.layer, heads, probes)
+
+    def replayed(self, split: str, logits: Tensor) -> Iterator[Batch]:
+        """Load a split's batches again, and give their labelled rows these logits. The model does not run."""
+        runner = self.runner
+        ignored = runner.ignored_labels
+        with runner, draws.seeded(0):
+            swap = self._swapper(split)
+            plan = plan_pass(self.passes[split].loader, split, runner.layout)
+            for batch in map(runner.transferred, plan.batches):
+                labels = runner.labels_of(batch)
+                kept = runner.task.is_labelled(labels, ignored)
+                own = logits.new_zeros(len(labels), logits.shape[1])
+                own[kept], logits = logits.tensor_split([int(kept.sum())])
+                outputs = Outputs.of(Targets(runner.task, labels), own)
+                yield Batch(outputs, swap(batch) if swap else batch, kept)
+
+    def _plan(self, split: str) -> Pass:
+        loader = self._source.loader(split)
+        plan = plan_pass(loader, split, self._source.layout, self._max_samples, self._sharing)
+        self.passes[split] = plan
+        if plan.sampled_from:
+            self.sampled[split] = plan.sampled_from
+        return plan
+
+    def _swapper(self, split: str) -> View | None:
+        if self._focusing is None or split != "val":
+            return None
+        return self._focusing.swapper(self._validation_loader, self.runner.transferred)
+
+    def _read(self, plan: Pass, view: View | None = None) -> tuple[list[Outputs], int]:
+        """Return the outputs for the rows as they are and then for their view, and how many rows were ignored."""
+        runner = self.runner
+        split = str(plan.split)
+        together = ranks.failing_together(runner.trainer) if self.shared else nullcontext()
+        with together, draws.seeded(0), Changes() as changes:
+            changes.set(runner, "layer", self.layer)
+            collectors = [Collector(self._source, plan) for _ in range(2 if view else 1)]
+            batches = runner.progress(plan.batches, _TITLES[split], len(plan.indices or ()))
+            batches = self._start_of(plan, batches, collectors[0])
+            if view:
+                batches, view = _twice(batches, view)
+            each = self._each and partial(self._each, split)
+            runner.fill(collectors, batches, each, view=view)
+        if self.shared:
+            for collector in collectors:
+                collector.is_share = collectors[0].is_share
+                collector.join_ranks(runner.trainer)
+        views = [collector.outputs() for collector in collectors]
+        if self._max_samples:
+            self.outputs[split] = views[0]
+        return views, collectors[0].ignored
+
+    def _read_mirrored(self, plan: Pass) -> tuple[Outputs, int]:
         """Return the rows as they are or, with a focus, twice each: to either side of the focused features."""
+        focusing = self._focusing
         if focusing is None:
-            return self.outputs(plan)[0]
+            (outputs,), ignored = self._read(plan)
+            return outputs, ignored
         numbers = itertools.count()
-        full, focused = self.outputs(
-            plan, view=lambda batch: focusing.focused_batch(batch, next(numbers))
+        (full, focused), ignored = self._read(
+            plan, lambda batch: focusing.focused_batch(batch, next(numbers))
         )
         if full.features is None or focused.features is None:
-            return full
+            return full, ignored
+        targets = Targets(full.task, full.labels, full.targets.groups)
         features = mirrored(full.features, focused.features, focusing.mirror_scale)
-        labels = torch.cat([torch.as_tensor(full.labels)] * 2)
-        return Outputs(
-            labels,
-            features=features,
-            groups=full.groups and full.groups * 2,
-            multilabel=full.multilabel,
+        return Outputs.of(targets[torch.arange(len(full)).repeat(2)], features=features), ignored
+
+    def _start_of(self, plan: Pass, batches: Iterable[Any], collector: Collector) -> Iterator[Any]:
+        """Yield the batches until the collector has as many rows as may be read."""
+        is_endless = plan.split == "train" and limits.size_of(plan.loader) == math.inf
+        most = self._max_samples or (MOST_STREAMED if is_endless else math.inf)
+        for batch in batches:
+            if collector.size >= most:
+                self.sampled.setdefault(str(plan.split), None)
+                return
+            yield batch
+
+    def _pool_size(self) -> int:
+        pool = self._source.pairs.pool() if self._source.pairs and not self._max_samples else None
+        return 0 if pool is None else len(pool)
+
+    def _check_memory(self, with_training: bool) -> None:
+        """Refuse at once if the head's features would not fit in memory."""
+        if self.layer is None:
+            return
+        sizes = [limits.size_of(self._validation_loader)]
+        if with_training:
+            sizes += [limits.size_of(self._training_loader), self._pool_size()]
+        rows = sum(MOST_STREAMED if size == math.inf else int(size) for size in sizes)
+        copies = (4 if self._focusing else 1) * (2 if self.shared else 1)
+        limits.check_memory(
+            4 * self.layer.width * rows * copies,
+            f"The cache of {self.layer.width:,} features a sample",
+            "Use a Subset of the data or the pool, or the SelMixFineTune callback, which keeps "
+            "no features.",
         )
 
-    def mine(self, items: Tensor) -> Tensor:
-        """Return this rank's share."""
-        return items.tensor_split(self._ranks)[self._trainer.global_rank if self._ranks > 1 else 0]
-
-    def _reads(self, plan: Pass, view: View | None) -> Iterator[Sequence[Read]]:
-        """Each batch loads once, so both views have the same augmentation. One is a copy, as hooks may change it."""
-        runner, title, listed = self._runner, _TITLES[plan.split], self._listed_groups(plan)
-        read = partial(runner.read, keep_ignored=plan.split == "pool")
-        if view is None and plan.batches is plan.loader:
-            return zip(read(plan.loader, title, groups=listed))
-        shown = runner.progress(plan.batches, title, (plan.indices and len(plan.indices)) or None)
-        if view is None:
-            return zip(read(shown, groups=listed))
-        views = itertools.cycle([lambda batch: batch, view])
-        reads = read(
-            (each for batch in shown for each in (copy.deepcopy(batch), batch)),
-            view=lambda batch: next(views)(batch),
-            groups=listed and (each for names in listed for each in (names, names)),
-        )
-        return zip(reads, reads, strict=True)
-
-    def _listed_groups(self, plan: Pass) -> Iterator[list[str]] | None:
-        layout, data = self._runner.layout, unwrapped(self._runner.data)
-        if plan.indices is None:
-            return (
-                None if plan.split == "train" else group_lists.by_batch(layout, data, plan.loader)
-            )
-        listed = group_lists.by_sample(layout, data, plan.loader.dataset, plan.split)
-        return (
-            None
-            if listed is None
-            else ([listed[index] for index in batch] for batch in plan.indices)
-        )
-
-    def _same_on_all_ranks(self, loader: Any, indices: list[list[int]]) -> bool:
-        """A DataModule may hand each rank its own slice, which is then not to be divided again."""
-        with seeded(0):
-            first = [rows.tensors_in(batch) for batch in batches_at(loader, indices[:1])]
-        sums = [
-            float(tensor.double().nan_to_num().sum()) for tensors in first for tensor in tensors
-        ]
-        return self._all_equal([len(indices), sum(map(sum, indices)), sum(sums)])
-
-    def _all_equal(self, figures: list[float]) -> bool:
-        found = torch.tensor(ranks.objects(self._trainer, figures), dtype=torch.float64)
-        return torch.allclose(found, found[:1], rtol=1e-7)
-
-    def _gathered(self, mine: "_Rows") -> "_Rows":
-        width = sum(part.shape[1] for part in (mine.logits, mine.features) if part is not None)
-        sizes, widths = zip(*ranks.objects(self._trainer, (len(mine.labels), width)), strict=True)
-        step = _SENT // max(*widths, 1)
-        parts = [
-            self._trainer.strategy.broadcast(
-                mine.part(at, step) if rank == self._trainer.global_rank else None, rank
-            )
-            for rank, size in enumerate(sizes)
-            for at in range(0, size, step)
-        ]
-        return _Rows(*map(_joined, zip(*parts, strict=True))) if parts else mine
+    def _check_head(self, views: list[Outputs], is_named: bool) -> None:
+        """A head must explain the output on every validation row. Otherwise only the logits are kept."""
+        layer = self.layer
+        if layer is None or all(explains(layer.weights(self.runner.trainer), v) for v in views):
+            return
+        if is_named:
+            raise layer.not_linear()
+        self.layer = None
+        self.no_head = layer.not_linear().reason
+        for view in views:
+            view.features = None
 
 
-def training_labels(runner: Runner, loader: Any, given: Any = None) -> Tensor:
-    """Return the labels of the training rows. The model does not run, and no sample loads if the labels are known."""
-    plan, key = Reader(runner).plan(loader, "train"), runner.layout.target_keys[0]
-    several, dataset = bool(runner.multilabel), getattr(loader, "dataset", None)
-    known = exposed_labels(dataset, key, several) if given is None else labels_of(given, several)
-    if (
-        known is not None
-        and plan.indices is not None
-        and not has_transfer_hooks(runner.trainer, runner.data)
-    ):
-        return known.cpu()[list(itertools.chain(*plan.indices))]
-    found, most = [], MOST_STREAMED if plan.indices is None else math.inf
-    with seeded(0):
+def training_counts(runner: Runner, num_classes: int = 0) -> Tensor:
+    """Return each class's number of training samples. The model does not run."""
+    labels = _training_labels(runner)
+    task = runner.task.with_classes(num_classes)
+    return task.class_counts(labels[task.is_labelled(labels)])
+
+
+def _training_labels(runner: Runner) -> Tensor:
+    """Return the training labels, with -1 for those that the loss ignores. No sample loads if they are known."""
+    source = runner.source
+    with runner:
+        loader = source.loader("train")
+        plan = plan_pass(loader, "train", source.layout)
+        given = source.pairs.given_labels if source.pairs else None
+        if given is None:
+            key = source.layout.target_keys[0]
+            known = labels_in(getattr(loader, "dataset", None), key, runner.task)
+        else:
+            known = runner.task.parse(given)
+        if known is not None and plan.indices is not None and not runner.has_transfer_hooks:
+            labels = known.cpu()[list(itertools.chain(*plan.indices))]
+        else:
+            labels = _loaded_labels(runner, plan)
+    labels[~runner.task.is_labelled(labels, runner.ignored_labels)] = UNLABELED
+    return labels
+
+
+def _loaded_labels(runner: Runner, plan: Pass) -> Tensor:
+    parts = []
+    rows_left = MOST_STREAMED if plan.indices is None else math.inf
+    with draws.seeded(0):
         for batch in runner.progress(plan.batches, "Training labels"):
-            found.append(
-                labels_of(runner.layout.targets(runner.transferred(batch)), several).cpu()
-            )
-            if (most := most - len(found[-1])) <= 0:
+            parts.append(runner.labels_of(runner.transferred(batch)))
+            rows_left -= len(parts[-1])
+            if rows_left <= 0:
                 break
-    return torch.cat(found)
+    return torch.cat(parts)
 
 
-class _Rows(NamedTuple):
-    labels: Tensor
-    logits: Tensor | None
-    features: Tensor | None
-    groups: list[str] | None
-    units: list[Any] | None
-    places: Tensor
+def _twice(batches: Iterable[Any], view: View) -> tuple[Iterator[Any], View]:
+    """Return each batch twice, and a view that leaves the first of the two as it is.
 
-    def part(self, start: int, size: int) -> "_Rows":
-        """A view of a tensor would be pickled with all of its storage, so this copies."""
-        cut: list[Any] = [
-            None if values is None else values[start : start + size] for values in self
-        ]
-        return _Rows._make(
-            values.clone() if isinstance(values, Tensor) else values for values in cut
-        )
-
-    def outputs(self) -> Outputs:
-        outputs = Outputs(
-            self.labels,
-            logits=self.logits,
-            features=self.features,
-            multilabel=self.labels.ndim == 2,
-        )
-        outputs.groups, outputs.keep_together, outputs._index = (
-            self.groups,
-            self.units,
-            self.places,
-        )
-        return outputs
-
-
-class _Collector:
-    """Keeps the rows of a pass on the host. Where their number is known, they are never all held twice."""
-
-    def __init__(self, size: int | None, keeps_logits: bool) -> None:
-        self._size, self._done = size, 0
-        self._parts: dict[str, list[Tensor]] = {
-            name: [] for name in ("labels", "features", "logits")[: 2 + keeps_logits]
-        }
-        self._groups: list[str] = []
-
-    def add(self, read: Read) -> None:
-        start, self._done = self._done, self._done + len(read.labels)
-        self._groups += read.groups or ()
-        for name, parts in self._parts.items():
-            if (values := getattr(read, name)) is None or len(values) == 0:
-                continue
-            values = values.to(
-                "cpu",
-                torch.promote_types(values.dtype, torch.float32) if name != "labels" else None,
-            )
-            if self._size is None:
-                parts.append(values)
-                continue
-            if not parts:
-                parts.append(values.new_empty(self._size, *values.shape[1:]))
-            parts[0][start : self._done] = values
-
-    def finish(self, values: RowValues) -> _Rows:
-        found = {
-            name: _joined(parts)[: self._done] for name, parts in self._parts.items() if parts
-        }
-        labels, places = (
-            found.get("labels", torch.zeros(0, dtype=torch.long)),
-            torch.tensor(values.index).long(),
-        )
-        return _Rows(
-            labels,
-            found.get("logits"),
-            found.get("features"),
-            self._groups or None,
-            values.units,
-            places,
-        )
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    if len(parts) == 1 or parts[0] is None:
-        return parts[0]
-    return (
-        torch.cat(list(parts)) if isinstance(parts[0], Tensor) else list(itertools.chain(*parts))
-    )
-
-
-def _fingerprint(found: _Rows) -> list[float]:
-    """Return figures that two passes over the same rows share, whatever their order."""
-    values = found.logits if found.features is None else found.features
-    total = (
-        0.0 if values is None else float(values.nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64))
-    )
-    return [len(found.labels), int(found.labels.sum()), total]
+    Each batch loads once, so both have the same augmentation. The first is a copy, since hooks may change it in place.
+    """
+    doubled = (twin for batch in batches for twin in (copy.deepcopy(batch), batch))
+    is_second = itertools.cycle([False, True])
+    return doubled, lambda batch: view(batch) if next(is_second) else batch

@@ -4,389 +4,320 @@ A LightningModule runs its own ``validation_step``, so whatever that does to inp
 run before it, and what they change is undone. Its end hooks, which sum up and log, run only to swap weights back.
 """
 
-import inspect
 import itertools
 import math
 import operator
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, nullcontext
+from functools import cached_property
+from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_fax._data import fields, multilabel
-from lightning_fax._data.group_lists import by_batch
-from lightning_fax._data.groups import of_batch
-from lightning_fax._data.logits import (
-    PASS_FORWARD,
-    by_class,
-    in_range,
-    is_counted,
-    labels_of,
-    logits_field,
-    predictions,
+from lightning_fax._data import fields, flags
+from lightning_fax._data.outputs import Outputs, by_class
+from lightning_fax._data.source import Source, View
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import (
+    IGNORE_INDEX,
+    Tags,
+    Task,
+    is_undecided,
+    parse_targets,
+    refuse_class_minus_one,
 )
-from lightning_fax._data.wrapper import layout_of, unwrapped
+from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model import quiet
+from lightning_fax._model.calling import Caller
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.head_layer import Head
-from lightning_fax._model.logit_source import NoLogits
-from lightning_fax._model.step_logits import StepLogits
-from lightning_fax._model.transfer import transferred
-from lightning_fax._util import ranks
+from lightning_fax._model.collector import Batch, Collector
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.passes import Pass
+from lightning_fax._util import draws, ranks
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.trainer import first_of, overrides
+from lightning_fax._util.trainer import first_of
 
-View = Callable[[Any], Any]
-
-
-class Read(NamedTuple):
-    """The rows of one batch whose label counts. ``features`` entered the head, if one is named.
-
-    ``batch`` is whole: it has every row, and the fields that are dropped. ``kept`` marks those of its rows that the
-    other fields describe, and is None if that is all of them.
-    """
-
-    labels: Tensor
-    logits: Tensor
-    features: Tensor | None
-    batch: Any
-    groups: list[str] | None = None
-    kept: Tensor | None = None
-
-    @property
-    def predicted(self) -> Tensor:
-        """Each row's predicted class, or its flags where a sample has several labels, on the host."""
-        return predictions(self.logits, self.labels.ndim == 2).cpu()
-
-    def only(self, kept: Tensor) -> "Read":
-        if kept.all():
-            return self
-        features = None if self.features is None else self.features[kept]
-        groups = self.groups and list(itertools.compress(self.groups, kept.tolist()))
-        return Read(self.labels[kept], self.logits[kept], features, self.batch, groups, kept)
-
-
-@contextmanager
-def running(
-    model: nn.Module,
-    trainer: Trainer | None,
-    data: LightningDataModule | None,
-    *,
-    head: Head | None = None,
-    forward: Callable[..., Any] | None = None,
-    layout: fields.Layout | None = None,
-    verbose: bool = True,
-) -> Iterator["Runner"]:
-    """Put the model on the Trainer's device, in its precision, and hand it back as it came.
-
-    No process is started, and no collective is called. It works inside a running fit too. A wrapper gives its keys,
-    unless there is a ``layout``. One without the wrapper's ``drop_keys`` describes batches as the wrapper leaves them.
-    """
-    with Changes() as changes:
-        own = quiet.attach_quietly(model, trainer, data, changes)
-        model.eval()
-        bars = (
-            verbose
-            and (trainer is None or trainer.progress_bar_callback is not None)
-            and getattr(rank_zero_only, "rank", 0) == 0
-        )
-        hooks = (
-            data
-            if layout and not {*layout.drop_keys} >= {*layout_of(data).drop_keys}
-            else unwrapped(data)
-        )
-        yield Runner(own, model, hooks, layout or layout_of(data), head, forward, bars, changes)
+_ROWS_AHEAD = 512  # so many one-hot rows are taken to mean one class a sample
 
 
 class Runner:
+    """Runs a model on a source's batches. No process is started, and no collective is called.
+
+    Inside ``with runner:``, the model is in evaluation mode, on the Trainer's device and in its precision. Afterwards
+    it is as it came. A pass enters that context by itself, and it works inside a running fit too.
+
+    Args:
+        model: Any module that gives logits.
+        source: The user's data.
+        trainer: Gives the device, the precision and the progress bar. By default, one device.
+        forward: A function (model, batch) that gives the logits, in place of the module's step.
+        layer: The head, if the outputs are to hold its features.
+        task: The task, if it is known. Otherwise the first batches settle it.
+        verbose: Whether to show progress bars.
+
+    Attributes:
+        gives_probabilities: Whether the model has a sigmoid after each tag's logit. The first batch settles it.
+    """
+
     def __init__(
         self,
-        trainer: Trainer,
         model: nn.Module,
-        data: LightningDataModule | None,
-        layout: fields.Layout,
-        head: Head | None,
-        forward: Callable[..., Any] | None,
-        bars: bool,
-        changes: Changes,
+        source: Source,
+        trainer: Trainer | None = None,
+        forward: Callable[..., Any] | None = None,
+        *,
+        layer: HeadLayer | None = None,
+        task: Task | None = None,
+        verbose: bool = True,
     ) -> None:
-        self.trainer, self.model, self.data, self.layout, self.head = (
-            trainer,
-            model,
-            data,
-            layout,
-            head,
-        )
-        self._forward, self._bars, self._changes = forward, bars, changes
-        stages = ("validation", "test") if forward is None else ()
-        self._stage = next(
-            (name for name in stages if overrides(trainer.lightning_module, f"{name}_step")), None
-        )
-        self._of_step, self._of_call = (
-            StepLogits(model, head, changes),
-            StepLogits(model, head, changes),
-        )
-        self._num_classes = head.num_classes if head else None
-        # Where these are None, the first batches settle them. The second is only for several labels a sample.
-        self.multilabel = multilabel.declared(layout, unwrapped(data))
+        self.model = model
+        self.source = source
+        self.layout = source.layout
+        self.layer = layer
         self.gives_probabilities: bool | None = None
+        self._given_trainer = trainer
+        self._forward = forward
+        self._task = task
+        self._verbose = verbose
+        self._ignored_by_step = {IGNORE_INDEX}
+        self._step_renumbers = False
+        self._depth = 0  # how many `with` blocks are open
+
+        # A layout that lacks the wrapper's `drop_keys` describes the batches as the wrapper leaves them.
+        drops_itself = {*self.layout.drop_keys} >= {*layout_of(source.data).drop_keys}
+        self._hook_owner = source.base if drops_itself else source.data
+
+    def __enter__(self) -> Self:
+        if self._depth == 0:
+            with Changes() as changes:
+                self._quiet = quiet.attach(self.model, self.trainer, self.source.data, changes)
+                if self._given_trainer is None:
+                    self._quiet.keep_progress()
+                self.model.eval()
+                self._changes = changes.pop_all()
+            self._callers: dict[HeadLayer | None, Caller] = {}
+        self._depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._changes.close()
+
+    def for_model(self, model: nn.Module, layer: HeadLayer | None = None) -> "Runner":
+        """Return a runner with these settings and this kind of task, for any model."""
+        task = self._task and self._task.with_classes(0)
+        return Runner(
+            model, self.source, self._given_trainer, self._forward, layer=layer, task=task
+        )
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        return self._given_trainer or quiet.default_trainer(self.model)
+
+    @property
+    def task(self) -> Task:
+        """The task as far as it is known. It has its number of classes after the first batch, but no names."""
+        return self._task or Task.of(bool(self.source.multilabel))
 
     @property
     def ignored_labels(self) -> frozenset[int]:
-        """The labels that the loss leaves out, besides all negative ones. Read a batch first, which shows them.
+        """The labels that the loss leaves out, besides all negative ones. The first batch shows the step's own.
 
-        A loss module that the validation step does not call counts too, if its ``ignore_index`` is not a class.
+        A loss module that the step does not call counts too, if its ``ignore_index`` is not a class.
         """
-        losses = (
-            module
-            for module in self.model.modules()
-            if isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss)
-        )
-        held = {
-            loss.ignore_index
-            for loss in losses
-            if not 0 <= loss.ignore_index < (self._num_classes or math.inf)
-        }
-        return frozenset(
-            {-100, *held, *(self._of_step.source.ignored if self._of_step.source else ())}
-        )
+        ignored = set(self._ignored_by_step)
+        for module in self.model.modules():
+            if not isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss):
+                continue
+            if not 0 <= module.ignore_index < (self.task.num_classes or math.inf):
+                ignored.add(module.ignore_index)
+        return frozenset(ignored)
 
-    def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
-        """``tqdm.auto`` calls ``iter`` at once and again later, which would start a loader's workers twice."""
-        total = total or operator.length_hint(items) or None
-        return tqdm(
-            itertools.chain(items), title, total, leave=False, disable=not (self._bars and title)
-        )
+    @property
+    def has_transfer_hooks(self) -> bool:
+        return any(quiet.transfer_hooks(self.model, self._hook_owner))
 
     def transferred(self, batch: Any) -> Any:
-        return transferred(batch, self.trainer, self.data)
+        """Return the batch in the Trainer's precision and on its device, after the user's transfer hooks."""
+        return quiet.transferred(batch, self.trainer, self.model, self._hook_owner)
 
-    def read(
+    def labels_of(self, batch: Any) -> Tensor:
+        """Return a batch's labels on the host. The first batch settles the task."""
+        targets = self.layout.targets(batch)
+        if self._task is None:
+            self._task, _ = parse_targets(targets, self.source.multilabel)
+        return self._task.parse(targets).cpu()
+
+    def task_of(self, loader: Any) -> Task:
+        """Return the task that a loader's first batches show. The model does not run, and no iterator is used up."""
+        if loader is not None and not isinstance(loader, Iterator):
+            self.first_batches(loader, 0)
+        return self.task
+
+    def first_batches(self, loader: Iterable[Any], number: int) -> list[Any]:
+        """Return a loader's first batches, the same each time, and settle the task if they show it."""
+        with draws.seeded(0):
+            return list(itertools.islice(self._look_ahead(loader), number))
+
+    def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
+        """Return the items with a progress bar, if there is a title and the Trainer shows bars."""
+        trainer = self._given_trainer
+        has_bars = self._verbose and (trainer is None or trainer.progress_bar_callback is not None)
+        is_shown = title and has_bars and getattr(rank_zero_only, "rank", 0) == 0
+        total = total or operator.length_hint(items) or None
+        # `tqdm.auto` calls `iter` at once and again later, which would start a loader's workers twice.
+        return tqdm(itertools.chain(items), title, total, leave=False, disable=not is_shown)
+
+    def run(
         self,
         batches: Iterable[Any],
-        title: str | None = None,
-        view: View | None = None,
-        groups: Iterator[list[str]] | None = None,
         *,
-        keep_ignored: bool = False,
+        view: View | None = None,
+        title: str | None = None,
         ready: bool = False,
-    ) -> Iterator[Read]:
-        """Run the model on each batch, or on its ``view``, which gets the batch after the user's transfer hooks.
+    ) -> Generator[Batch, None, None]:
+        """Yield the model's outputs for each batch. The global random state is left as it was.
 
-        ``groups`` lists each batch's. By default, they come from the layout or from a loader's data set. Rows whose
-        label the loss ignores are left out, unless ``keep_ignored`` is set, so a batch may come back empty.
-        ``ready`` batches have been through the transfer hooks already, and are only moved to the device.
+        Args:
+            batches: A loader, or any other batches.
+            view: Gets each batch after the transfer hooks, and returns what the model is shown.
+            title: The title of the progress bar. With None, there is no bar.
+            ready: Whether the batches have been through the transfer hooks, and need only be moved to the device.
         """
-        groups, device = (
-            groups or by_batch(self.layout, self.data, batches),
-            self.trainer.strategy.root_device,
-        )
-        seen: set[int] = set()
-        ignored: frozenset[int] = frozenset()
-        with isolate_rng():
-            stage = self._start(batches)
-            shown_batches = self.progress(batches, title)
-            if self.multilabel is None:
-                several, shown_batches = multilabel.look_ahead(self.layout, shown_batches)
-                self.multilabel = several or None
-            for index, batch in enumerate(shown_batches):
-                with torch.no_grad():
-                    batch = (
-                        move_data_to_device(batch, device) if ready else self.transferred(batch)
-                    )
-                    batch = view(batch) if view else batch
-                    labels = labels_of(self.layout.targets(batch), self.multilabel).cpu()
-                    self.multilabel = bool(self.multilabel) or labels.ndim == 2
-                    names = of_batch(self.layout, batch, groups)
-                    shown, valid = self._with_valid_labels(batch, labels)
-                    with self.trainer.precision_plugin.forward_context():
-                        found = self._by_step(stage, shown, valid, index) if stage else None
-                        stage = stage if found else None
-                        logits, features = found or self._by_call(shown, valid)
-                self._num_classes = self._num_classes or logits.shape[1]
-                logits = by_class(logits, len(labels), self._num_classes)
-                read = Read(
-                    labels,
-                    self._label_logits(logits) if labels.ndim == 2 else logits,
-                    features,
-                    batch,
-                    names,
+        # A generator that is left unfinished must not hold its caller's `with` block open.
+        with nullcontext() if self._depth else self, isolate_rng():
+            if self.layer not in self._callers:
+                self._callers[self.layer] = Caller(
+                    self._quiet, self.layout, self.layer, self._forward, self._changes
                 )
-                if not keep_ignored:
-                    ignored = self.ignored_labels if index == 0 else ignored
-                    seen.update(labels.tolist() if labels.ndim == 1 else ())
-                    read = read.only(is_counted(labels, ignored))
-                    in_range(read.labels, self._num_classes)
-                yield read
-        renumbered = self._of_step.source is not None and self._of_step.source.renumbers
-        if -1 in seen - ignored and (seen == {-1, 1} or renumbered):
-            raise UsageError(
-                f"The labels run from -1 to {max(seen)}, and -1 seems to be a class, but a negative label marks a row "
-                "to leave out. Number the classes from 0 in the data."
-            )
-
-    def _label_logits(self, outputs: Tensor) -> Tensor:
-        """Undo the sigmoid of a model with several labels a sample, if it ends in one."""
-        if self.gives_probabilities is None:
-            self.gives_probabilities = multilabel.are_probabilities(outputs)
-        return multilabel.from_probabilities(outputs) if self.gives_probabilities else outputs
-
-    def _with_valid_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Tensor]:
-        """Give every row some class, so that the step neither fails on an ignored label nor drops its row."""
-        valid, targets = (
-            labels.clamp(0, self._num_classes and self._num_classes - 1),
-            self.layout.targets(batch),
-        )
-        if (
-            labels.ndim == 2
-            or torch.equal(valid, labels)
-            or not isinstance(targets, Tensor)
-            or targets.numel() != len(labels)
-        ):
-            return batch, labels
-        return fields.replace(
-            batch, {self.layout.target_keys[0]: valid.to(targets).view_as(targets)}
-        ), valid
-
-    def _start(self, batches: Iterable[Any]) -> str | None:
-        """Run the start hooks, and return the stage whose step gives the logits, or None if the model is called."""
-        own = cast(quiet.QuietTrainer, self.trainer)
-        own.batches = batches
-        try:
-            if self._stage:
+            caller = self._callers[self.layer]
+            caller.start_pass(batches)
+            for index, batch in enumerate(self._look_ahead(self.progress(batches, title))):
                 with torch.no_grad():
-                    own.run_start_hooks(self._stage, self._changes)
-        except Exception as error:
-            _warn_of_unused_step(f"{self._stage}_step", error)
-            return None
-        return self._stage
+                    if ready:
+                        batch = move_data_to_device(batch, self.trainer.strategy.root_device)
+                    else:
+                        batch = self.transferred(batch)
+                    batch = view(batch) if view else batch
+                    outputs = self._outputs(caller, batch, index)
+                if index == 0:
+                    if caller.step.source:
+                        self._ignored_by_step |= caller.step.source.ignored
+                        self._step_renumbers = caller.step.source.renumbers
+                    ignored = self.ignored_labels
+                yield Batch(outputs, batch, self.task.is_labelled(outputs.labels, ignored))
 
-    def _by_step(
-        self, stage: str, batch: Any, labels: Tensor, index: int
-    ) -> tuple[Tensor, Tensor | None] | None:
-        module, shown, returned = self.trainer.lightning_module, self.layout.dropped(batch), None
-        prepares = overrides(module, f"on_{stage}_batch_start")
-        try:
-            if prepares:
-                _with_indices(getattr(module, f"on_{stage}_batch_start"), [shown], index)
-            self._of_step.start(self.layout.targets(batch), labels)
-            returned = _with_indices(getattr(module, f"{stage}_step"), [shown], index)
-            return self._of_step.finish(returned)
-        except Exception as error:
-            self._of_step.stop()
-            if index:
-                raise
-            _warn_of_unused_step(f"{stage}_step", error)
-            return None
-        finally:
-            if prepares:  # the end hook may undo what the start hook did
-                with suppress(Exception):
-                    _with_indices(
-                        getattr(module, f"on_{stage}_batch_end"), [returned, shown], index
-                    )
+    def fill(
+        self,
+        collectors: list[Collector],
+        batches: Iterable[Any],
+        each: Callable[[Batch], None] | None = None,
+        **options: Any,
+    ) -> None:
+        """Run the model, and hand the batches to the collectors in turn. The options are those of ``run``."""
+        seen: set[int] = set()
+        with closing(self.run(batches, **options)) as results:
+            for batch, collector in zip(results, itertools.cycle(collectors)):
+                batch = collector.add(batch)
+                seen |= self.task.distinct_classes(batch.outputs.labels)
+                if each:
+                    each(batch)
+        if -1 not in self.ignored_labels:
+            refuse_class_minus_one(seen, self._step_renumbers)
 
-    def _by_call(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.head:
-            self._of_call.start(None, labels)
-        if self._forward:
-            output = self._forward(self.model, self.layout.dropped(batch))
-        else:
-            output = _call_on_inputs(self.model, batch, self.layout)
-        logits = by_class(output, len(labels))
-        if not self.head:
-            return logits, None
-        try:
-            return self._of_call.finish({"logits": logits_field(output)})
-        except NoLogits as error:
-            raise self.head.not_called() from error
+    def collect(
+        self,
+        loader: Any,
+        split: str | None = None,
+        *,
+        keep: str = "rows",
+        view: View | None = None,
+        each: Callable[[Batch], None] | None = None,
+        title: str | None = None,
+        groups: bool = True,
+    ) -> Collector:
+        """Run the model over a loader or a ``Pass``, and return the ``Collector`` of its labelled rows.
 
+        ``each`` is called with every batch. The other arguments are those of ``run``, ``Pass`` and ``Collector``.
+        """
+        plan = loader if isinstance(loader, Pass) else Pass(loader, split, loader)
+        with self:
+            collector = Collector(self.source, plan, keep, groups)
+            self.fill([collector], plan.batches, each, view=view, title=title)
+        if not collector.task.num_classes:
+            raise UsageError("There is nothing to score: the loader gave no samples.")
+        return collector
 
-def _with_indices(hook: Callable[..., Any], leading: list[Any], index: int) -> Any:
-    """Pass the batch's index if the hook takes it, as Lightning does, and the loader's if the hook needs it."""
-    signature = inspect.signature(hook)
-    for indices in ((index,), (), (index, 0)):
-        try:
-            signature.bind(*leading, *indices)
-        except TypeError:
-            continue
-        break
-    return hook(*leading, *indices)
+    def predict(self, loader: Any, split: str | None = None, **options: Any) -> Outputs:
+        """Return the outputs of a loader's labelled rows. The options are those of ``collect``."""
+        return self.collect(loader, split, **options).outputs()
 
+    def _outputs(self, caller: Caller, batch: Any, index: int) -> Outputs:
+        labels = self.labels_of(batch)
+        num_classes = self.layer.num_classes if self.layer else self.task.num_classes
+        shown, valid = self._with_valid_labels(batch, labels, num_classes)
+        found = caller.outputs(shown, Targets(self.task, valid), index)
+        logits = by_class(found.logits, len(labels), num_classes)
+        task = self._task = self.task.with_classes(logits.shape[1])
 
-def _warn_of_unused_step(name: str, error: Exception) -> None:
-    """Raise the errors that a plain call of the model would not get round."""
-    if isinstance(error, UsageError | torch.OutOfMemoryError) and not isinstance(error, NoLogits):
-        raise error
-    warnings.warn(
-        f"`{name}` could not be used ({type(error).__name__}: {error}). The model is called on the inputs alone, and "
-        f"nothing checked that your step does the same. {PASS_FORWARD}",
-        stacklevel=5,
-    )
+        # A softmax leaves each row's class alone, so that is settled only for a whole pass.
+        if self.gives_probabilities is None:
+            self.gives_probabilities = isinstance(task, Tags) and task.are_probabilities(logits)
+        targets = Targets(task, labels)
+        if self.gives_probabilities:
+            return Outputs.of(targets, task.to_logits(logits), found.features, logits)
+        return Outputs.of(targets, logits, found.features)
 
+    def _with_valid_labels(
+        self, batch: Any, labels: Tensor, num_classes: int
+    ) -> tuple[Any, Tensor]:
+        """Give every row some class, so that the step neither fails on an ignored label nor drops its row."""
+        targets = self.layout.targets(batch)
+        are_indices = isinstance(targets, Tensor) and targets.numel() == len(labels)
+        valid = labels.clamp(0, num_classes - 1 if num_classes else None)
+        if not are_indices or torch.equal(valid, labels):
+            return batch, labels
+        changed = {self.layout.target_keys[0]: valid.to(targets).view_as(targets)}
+        return fields.replace(batch, changed), valid
 
-def _call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
-    """Call the model on the input field, and on the batch's other fields that it names, such as a mask.
+    def _look_ahead(self, batches: Iterable[Any]) -> Iterable[Any]:
+        """Settle the task if the first batches show several labels a sample. Return all the batches again.
 
-    A model that takes ``**kwargs`` also gets every field with one value for each token, as a tokenizer gives them.
-    """
-    inputs, scripted = layout.inputs(batch), isinstance(model, torch.jit.ScriptModule)
-    signature = inspect.signature(model.__call__ if scripted else model.forward)
-    named, taken = (
-        list(signature.parameters),
-        (layout.input_key, *layout.target_keys, *layout.drop_keys),
-    )
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    if (
-        inspect.Parameter.VAR_KEYWORD in kinds
-        and isinstance(batch, Mapping)
-        and isinstance(inputs, Tensor)
-    ):
-        named += [
-            name
-            for name, value in batch.items()
-            if getattr(value, "shape", None) == inputs.shape[:2]
-        ]
-    args, kwargs = (
-        [inputs],
-        {n: fields.get(batch, n) for n in named[1:] if fields.has(batch, n) and n not in taken},
-    )
-    if (
-        isinstance(inputs, Mapping)
-        and named
-        and (named[0] in inputs or kinds == [inspect.Parameter.VAR_KEYWORD])
-    ):
-        args, kwargs = [], dict(inputs)
-    elif kinds == [inspect.Parameter.VAR_KEYWORD]:
-        args, kwargs = [], {str(layout.input_key): inputs, **kwargs}
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise UsageError(
-            f"The model cannot be called on the inputs alone ({error}). {PASS_FORWARD}"
-        ) from error
-    try:
-        return model(*args, **kwargs)
-    except NotImplementedError as error:
-        raise UsageError(f"The model cannot be called ({error}). {PASS_FORWARD}") from error
-    except RuntimeError as error:
-        error.add_note(
-            f"The model was called on the inputs alone. Does it need more of the batch? {PASS_FORWARD}"
-        )
-        raise
+        One-hot rows may be chance, so more are read for as long as they are all that was seen, up to a limit.
+        """
+        if self._task or self.source.multilabel is not None:
+            return batches
+        rest = iter(batches)
+        seen = []
+        rows = 0
+        for batch in rest:
+            seen.append(batch)
+            if not fields.has(batch, self.layout.target_keys[0]):
+                break  # a transfer hook may yet add the field
+            targets = self.layout.targets(batch)
+            if not is_undecided(targets):
+                if getattr(targets, "ndim", 0) == 2 and flags.as_flags(targets) is not None:
+                    self._task, _ = parse_targets(targets)
+                break
+            rows += len(targets)
+            if rows >= _ROWS_AHEAD:
+                break
+        return itertools.chain(seen, rest)
 
 
 def whole_loader(loaders: Any) -> Any:
-    """Return the first of ``loaders``, unless it gives one rank's share only."""
+    """Return the first of ``loaders``, and refuse one that gives only one rank's share."""
     loader = first_of(loaders)
-    if (sampler := ranks.distributed_sampler(loader)) is not None and sampler.num_replicas > 1:
+    sampler = ranks.distributed_sampler(loader)
+    if sampler is not None and sampler.num_replicas > 1:
         raise UsageError(
-            "Every process scores the whole data set here. Pass a loader with no DistributedSampler."
+            "Every process scores the whole data set here. Pass a loader with no "
+            "DistributedSampler."
         )
     return loader

@@ -6,111 +6,118 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fax._data.counts import finite
-from lightning_fax._data.logits import by_class, logits_field
+from lightning_fax._data.outputs import Outputs, by_class, logits_field
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass, Task
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.head_layer import Head
-from lightning_fax._model.logit_source import (
-    RETURN_LOGITS,
-    LogitSource,
-    NoLogits,
-    find_source,
-    named_logits,
-)
-from lightning_fax._model.step_trace import StepTrace
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.logit_source import RETURN_LOGITS, LogitSource, NoLogits, find_source
+from lightning_fax._model.trace import OriginTrace
 from lightning_fax._util.checks import UsageError
-
-_UNCOMPILED: Callable[..., Any] = torch.compiler.disable
 
 
 class StepLogits:
-    """Call ``start`` before a step, and ``finish`` after it. Its hooks do nothing in between.
+    """Reads the outputs of each step between ``start`` and ``finish``. At other times, its hooks do nothing.
 
     The first batch is traced, to find the source of the logits. Later ones mostly need two hooks.
+
+    Args:
+        model: The model that the step runs.
+        head: The layer whose features are wanted, if any.
+        changes: Removes the hooks when it closes.
+        check: Whether to refuse a head that does not give the step's logits.
     """
 
     def __init__(
-        self, model: nn.Module, head: Head | None, changes: Changes, check: bool = True
+        self, model: nn.Module, head: HeadLayer | None, changes: Changes, check: bool = True
     ) -> None:
-        self._model, self._head, self._changes, self._check = model, head, changes, check
         self.source: LogitSource | None = None
-        self._batch = changes.enter_context(Changes())
-        self._trace: StepTrace | None = None
-        self._labels = torch.zeros(0)
-        self._calls: list[tuple[Tensor, Tensor]] = []  # what entered the head, and what left it
-        self._outputs: list[Any] = []
-        self._running = False
+        self._model = model
+        self._head = head
+        self._check = check
+        self._changes = changes
+        self._during_step = changes.enter_context(Changes())
+        self._is_running = False
         if head:
-            changes.enter_context(
-                head.layer.register_forward_hook(_UNCOMPILED(self._keep_features))
-            )
+            self._add_hook(head.layer, self._keep_head_call)
 
-    def start(self, targets: Any, labels: Tensor) -> None:
-        self._labels, self._calls, self._outputs, self._trace = labels, [], [], None
-        self._batch.set(self, "_running", True)
+    def start(self, given: Any, labels: Tensor, task: Task | None = None) -> None:
+        """Start to watch a step. ``given`` is the batch's field of targets, and ``labels`` is what it holds."""
+        self._targets = Targets(task or OneClass(), labels)
+        self._head_calls: list[tuple[Tensor, Tensor]] = []  # what went in, and what came out
+        self._outputs: list[Tensor] = []  # of the source's module
+        self._trace: OriginTrace | None = None
+        self._during_step.set(self, "_is_running", True)
         if self.source is None or self.source.traced:
-            self._trace = StepTrace(self._model, targets, len(labels), self._batch)
+            self._trace = OriginTrace(self._model, self._during_step, given, self._targets)
 
     def stop(self) -> None:
-        self._batch.close()
+        self._during_step.close()
 
-    def finish(self, returned: Any) -> tuple[Tensor, Tensor | None]:
-        """Return (N, K) logits, and the features that entered the head: their mean, where views are averaged."""
+    def finish(self, returned: Any) -> Outputs:
+        """Return the step's outputs for every row. Where it averages several views, so are their features."""
         self.stop()
-        head, trace, calls, rows = self._head, self._trace, self._calls, len(self._labels)
+        head = self._head
         if head:
-            if not calls:
-                raise (
-                    head.not_called()
-                    if trace is None or trace.outputs
-                    else NoLogits("The step calls no layer.")
-                )
-            for part, _ in () if head.pooled else calls:
-                head.check_features(part, rows)
+            self._check_head_calls(head)
         source = self.source or self._find_source(returned)
-        logits = returned if source.returned else named_logits(returned)
-        if (
-            logits is None
-            and source.traced
-            and trace
-            and (decided := source.decided(trace, self._labels))
-        ):
-            logits = decided[-1].values
+
+        logits = source.returned_logits(returned)
+        if logits is None and source.traced and self._trace:
+            uses = source.uses(self._trace)
+            logits = uses[-1].values if uses else None
         if logits is None:
             if not self._outputs:
                 raise UsageError(
-                    f"`validation_step` does not call the same modules on every batch. {RETURN_LOGITS}"
+                    "`validation_step` does not call the same modules on every batch. "
+                    f"{RETURN_LOGITS}"
                 )
-            logits, calls = self._outputs[0], calls[:1]
-        logits = by_class(
-            logits.logit(1e-7) if source.probability else logits,
-            rows,
-            head.num_classes if head else None,
-        )
-        if not head:
-            return logits, None
-        features = [head.pool(*call, logits) if head.pooled else call[0] for call in calls]
-        return logits, finite(features[0] if len(features) == 1 else torch.stack(features).mean(0))
+            logits = self._outputs[0]
+            del self._head_calls[1:]
+        if source.probability:
+            logits = logits.logit(1e-7)
+        logits = by_class(logits, len(self._targets), head.num_classes if head else None)
+
+        outputs = Outputs.of(self._targets, logits, self._features(head, logits) if head else None)
+        return outputs.with_targets(task=outputs.task.with_classes(logits.shape[1]))
+
+    def _check_head_calls(self, head: HeadLayer) -> None:
+        if not self._head_calls:
+            if self._trace and not self._trace.calls:
+                raise NoLogits("The step calls no layer.")
+            raise head.not_called()
+        if not head.pooled:
+            for features, _ in self._head_calls:
+                head.check_features(features, len(self._targets))
+
+    def _features(self, head: HeadLayer, logits: Tensor) -> Tensor:
+        views = [head.pool(*call, logits) if head.pooled else call[0] for call in self._head_calls]
+        features = views[0] if len(views) == 1 else torch.stack(views).mean(0)
+        if not features.isfinite().all():
+            raise UsageError(
+                "The features that enter the head hold NaN or infinite values. Look for NaN in "
+                "the inputs; if the backbone trains, lower its learning rate."
+            )
+        return features
 
     def _find_source(self, returned: Any) -> LogitSource:
         assert self._trace is not None
-        head = None if self._head is None or self._head.pooled else self._head
-        source = self.source = find_source(
-            self._trace, self._model, head, self._labels, returned, self._check
-        )
-        self._outputs = [
-            seen.values for seen in self._trace.outputs if seen.module is source.module
-        ]
-        if source.module is not None:
-            self._changes.enter_context(
-                source.module.register_forward_hook(_UNCOMPILED(self._keep_output))
-            )
-        return source
+        # A head that runs on every token gives no logits that a trace would keep.
+        head = None if self._head and self._head.pooled else self._head
+        self.source = find_source(self._trace, head, returned, self._check)
+        self._outputs = [seen.values for seen in self._trace.calls_of(self.source.module)]
+        if self.source.module is not None:
+            self._add_hook(self.source.module, self._keep_output)
+        return self.source
 
-    def _keep_features(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if self._running and args:
-            self._calls.append((args[0].detach(), output.detach()))
+    def _add_hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        self._changes.enter_context(module.register_forward_hook(torch.compiler.disable(hook)))
+
+    def _keep_head_call(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if self._is_running and args:
+            self._head_calls.append((args[0].detach(), output.detach()))
 
     def _keep_output(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._running and isinstance(logits := logits_field(output), Tensor):
+        logits = logits_field(output)
+        if self._is_running and isinstance(logits, Tensor):
             self._outputs.append(logits.detach().clone())  # the step may go on in place

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -13,13 +13,21 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
+from lightning_fax._model import quiet
+from lightning_fax._model.agreement import close
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.quiet import attach_quietly
-from lightning_fax._model.transfer import transferred
 from lightning_fax._util import draws
 from lightning_fax._util.trainer import datamodule_of
 
 _TRIES = 3
+_NOISE = {
+    "spread": 0.03,
+    "size": 1e-4,
+}  # what a row's place in its batch may change in its features
+
+
+class _LayerReached(BaseException):
+    """Ends a step at a layer, before it can log or optimise. A user's `except Exception` lets it pass."""
 
 
 def shards_weights(trainer: Trainer) -> bool:
@@ -29,7 +37,8 @@ def shards_weights(trainer: Trainer) -> bool:
 
 def row_orders(size: int) -> list[list[int]]:
     """Return the order of a batch's rows as it is, and then a few in which half of the rows have changed places."""
-    generator, orders = draws.generator("rows"), torch.arange(size).repeat(1 + _TRIES, 1)
+    generator = draws.generator("rows")
+    orders = torch.arange(size).repeat(1 + _TRIES, 1)
     for order in orders[1:]:
         places = torch.randperm(size, generator=generator)[: size // 2]
         order[places] = places.roll(-1)
@@ -41,40 +50,42 @@ def rows_are_mixed(
 ) -> bool:
     """Return whether the training step shuffles or mixes the rows of a batch before they reach ``layer``.
 
-    ``batches`` are one batch in each of the ``row_orders(size)``, and with ``transfer`` they have yet to go through the
-    transfer hooks. The rows that kept their place must keep their features. That leaves every statistic of the batch
-    alone, and needs no gradient, so it works for token ids too. If the check cannot run, the answer is no.
+    The rows that keep their place when others are reordered must keep their features. That leaves every statistic of
+    the batch alone, and needs no gradient, so it works for token ids too. If the check cannot run, the answer is no.
+
+    Args:
+        trainer: The Trainer of the running fit.
+        layer: The head.
+        size: The number of rows in the batch.
+        batches: One batch in each of the ``row_orders(size)``.
+        transfer: Whether they have yet to go through the transfer hooks.
     """
     unchanged, *orders = torch.tensor(row_orders(size))
 
-    def features(batch: Any, rows: Tensor) -> Tensor:
-        with torch.no_grad():
-            return layer_inputs(trainer, layer, batch, transfer=transfer)[rows]  # type: ignore[index]
+    def features(batch: Any) -> Any:
+        return layer_inputs(trainer, layer, batch, transfer=transfer)
 
-    with suppress(Exception), isolate_rng(), Changes() as changes:
+    with suppress(Exception), isolate_rng(), torch.no_grad(), Changes() as changes:
         for module in trainer.lightning_module.modules():
             # Dropout masks may follow a sequence's place by length, and batch statistics follow the noise of all rows.
-            if isinstance(module, nn.Dropout | nn.RNNBase) or hasattr(
-                module, "track_running_stats"
-            ):
+            has_dropout = isinstance(module, nn.Dropout | nn.RNNBase)
+            if has_dropout or hasattr(module, "track_running_stats"):
                 changes.set(module, "training", False)
         batch, *others = batches
         for other, order in zip(others, orders, strict=True):
             still = order == unchanged
             with isolate_rng():
-                before = features(batch, still)
+                before = features(batch)[still]
             with isolate_rng():
-                changed = _differ(before, features(other, still))
-            if changed and not _differ(before, features(batch, still)):
+                after = features(other)[still]
+            # A change counts only if the same batch does repeat its features.
+            is_changed = not close(after, before, **_NOISE)
+            if is_changed and close(features(batch)[still], before, **_NOISE):
                 return True
             torch.rand(
                 1
             )  # the next try meets other draws, in case a mixup fires only now and then
     return False
-
-
-class _LayerReached(BaseException):
-    """Ends a step at a layer, before it can log or optimise. A user's `except Exception` lets it pass."""
 
 
 def layer_inputs(
@@ -90,37 +101,18 @@ def layer_inputs(
         if torch.is_grad_enabled() or not needs_gradients:
             raise _LayerReached(args[0].detach().float().cpu())
 
-    data, module = datamodule_of(trainer), trainer.lightning_module
+    data = datamodule_of(trainer)
+    module = trainer.lightning_module
     try:
         with warnings.catch_warnings(action="ignore"), Changes() as changes:
-            quiet = attach_quietly(module, trainer, data, changes, training=True)
+            quiet.attach(module, trainer, data, changes, training=True)
             changes.enter_context(layer.register_forward_pre_hook(stop, prepend=True))
-            batch = (
-                transferred(copy.deepcopy(batch), quiet, data)
-                if transfer
-                else copy.deepcopy(batch)
-            )
+            batch = copy.deepcopy(batch)
+            if transfer:
+                batch = quiet.transferred(batch, trainer, module, data)
+            wanted = len(inspect.signature(module.training_step).parameters)
             with trainer.precision_plugin.forward_context():
-                module.training_step(
-                    *(batch, 0)[: len(inspect.signature(module.training_step).parameters)]
-                )
+                module.training_step(*(batch, 0)[:wanted])
     except _LayerReached as reached:
         return reached.args[0]
     return None
-
-
-def upstream(nodes: Iterable[Any], stops: Container[Any] = ()) -> set[Any]:
-    """Return the nodes of autograd's graph that ``nodes`` depend on, without passing through ``stops``."""
-    found, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found and node not in stops:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return found
-
-
-def _differ(features: Tensor, others: Tensor) -> bool:
-    return bool(
-        (features - others).norm()
-        > 0.03 * (features - features.mean(0)).norm() + 1e-4 * features.norm()
-    )

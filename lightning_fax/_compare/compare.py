@@ -15,7 +15,7 @@ from lightning_fax._compare.copies import with_copies_checked
 from lightning_fax._compare.problem import Problem
 from lightning_fax._compare.ranking import build_comparison
 from lightning_fax._compare.referral import decided
-from lightning_fax._compare.remedies import ONE_CLASS_REMEDIES, TAG_REMEDIES, remedies_for
+from lightning_fax._compare.remedies import ALL_REMEDIES, remedies_for
 from lightning_fax._compare.retraining import Retraining
 from lightning_fax._compare.trials import Trial, cross_fit
 from lightning_fax._data.outputs import Outputs
@@ -32,7 +32,6 @@ from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import ObjectiveLike
 from lightning_fax.objectives._constrained import as_objective
 
-_ALL_REMEDIES = ONE_CLASS_REMEDIES | TAG_REMEDIES
 _TABLES = 32  # of counts, that a Comparison and its making hold at once
 
 
@@ -102,7 +101,7 @@ def compare_reader(
 ) -> Comparison:
     """Do what ``compare`` does. The caller keeps the reader, and with it the way back to single samples."""
     objective, asked, refer = _checked(objective, methods, refer)
-    needs_features = not all(_ALL_REMEDIES[name].only_shifts for name in asked or _ALL_REMEDIES)
+    needs_features = not all(ALL_REMEDIES[name].only_shifts for name in asked or ALL_REMEDIES)
     splits = reader.read_validation(head, with_training=needs_features)
     problem_for = partial(
         Problem.of, objective, head=reader.head(), refer=refer, no_head=reader.no_head
@@ -178,7 +177,7 @@ def _checked(
     if methods is None:
         methods = []
     names = [methods] if isinstance(methods, str) else methods
-    asked = [choice("method", name, _ALL_REMEDIES) for name in names]
+    asked = [choice("method", name, ALL_REMEDIES) for name in names]
     if number("refer", refer, 0) >= 1:
         raise UsageError(
             "`refer` is the share of cases that may go to a person, such as 0.05, but is "

@@ -3,6 +3,7 @@
 To add one, write its function here, and enter it in ``ONE_CLASS_REMEDIES`` or ``TAG_REMEDIES``.
 """
 
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -252,3 +253,6 @@ TAG_REMEDIES = {
         [_check_features],
     ),
 }
+
+# For the checks that come before the data is read, while the task is not known.
+ALL_REMEDIES = ChainMap(TAG_REMEDIES, ONE_CLASS_REMEDIES)

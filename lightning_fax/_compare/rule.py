@@ -60,13 +60,12 @@ class RuleDetails:
 
     def decide(self, values: Tensor) -> Decisions:
         """Decide N rows of logits or features. No branch depends on them, so this can be exported with a model."""
-        weight = self.head.weight
         assert self.head.bias is not None
         bias = self.head.bias.to(values)
-        if weight is None:
+        if self.head.weight is None:
             logits = values * self.factor + bias
         else:
-            logits = F.linear(values, weight.to(values), bias)
+            logits = F.linear(values, self.head.weight.to(values), bias)
         calibrated = self.calibration_scale * logits + self.calibration_bias.to(values)
         # `Task.predict` checks for NaN, which is a branch.
         predict = self.task.choose(one_class=lambda: logits.argmax(1), tags=lambda: logits > 0)

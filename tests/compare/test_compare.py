@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax import (
     FaXDataModule,
+    Outputs,
     SelMixDataModule,
     compare,
     evaluate,
@@ -16,11 +17,11 @@ from lightning_fax import (
     fine_tune_head,
     focus,
 )
-from lightning_fax._compare import remedies
 from lightning_fax._compare.problem import Problem
-from lightning_fax._data.splits import Split, Splits
-from lightning_fax._model.explaining import head_weights
-from lightning_fax._model.head_layer import find_head
+from lightning_fax._compare.remedies import ONE_CLASS_REMEDIES, Remedy
+from lightning_fax._compare.retraining import Retraining
+from lightning_fax._data.saved import saved_splits
+from lightning_fax._model.head import Head
 from lightning_fax._selmix import remedy
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, RecallAtLeast
 from tests.selmix import test_models as models
@@ -75,35 +76,38 @@ def test_each_head_predicts_the_test_data_as_reported(capsys):
     assert same_weights(weights(model), before)
 
 
-@pytest.mark.parametrize("name", remedies.METHODS[1:])
+@pytest.mark.parametrize("name", list(ONE_CLASS_REMEDIES)[1:])
 @pytest.mark.slow
 def test_a_held_fold_has_no_influence_on_its_head(name):
-    start, held = (
-        head_weights(find_head(nn.Sequential(nn.Linear(6, 1)), None), trainer()),
-        frozenset({1}),
-    )
-    (x, y), training = (
-        blobs([30, 22], 1).tensors,
-        Split(*blobs([50, 20]).tensors, torch.arange(70) % 3 - 1),
-    )
-    objective, heads = Constrained("worst_group", [RecallAtLeast(0.9, classes=1)]), []
+    start = Head(torch.randn(1, 6), torch.zeros(1))
+    held = frozenset({1})
+    x, y = blobs([50, 20]).tensors
+    training = Outputs(y, features=x, groups=["other", "p", "q"] * 23 + ["other"])
+    x, y = blobs([30, 22], 1).tensors
+    objective = Constrained("worst_group", [RecallAtLeast(0.9, classes=1)])
+    heads = []
     for _ in range(2):
-        cache = Splits(
-            Split(x, y, torch.arange(52) % 2),
-            2,
-            None,
-            ("p", "q"),
-            training.labels.bincount(),
-            training=training,
-        )
-        problem = Problem.of(objective, cache, start)
-        heads.append(
-            {**remedies.REMEDIES, "selmix": remedy.SELMIX}[name]
-            .fit(remedies.Remedies(problem), held)
-            .head.state_dict()
-        )
+        validation = Outputs(y, features=x, groups=["p", "q"] * 26)
+        splits = saved_splits(validation, training, None, None, use_groups=True)
+        assert splits.has_training_groups
+        problem = Problem.of(objective, splits, start)
+        head = ONE_CLASS_REMEDIES[name].fit(problem, Retraining(problem), held)
+        heads.append({"weight": head.weight, "bias": head.bias})
         x = x.where(problem.usable(held)[:, None], -3 * x)
     assert same_weights(*heads)
+
+
+def test_a_remedy_needs_only_its_entry_in_the_table(monkeypatch):
+    def fit(problem, retraining, held):
+        return problem.start.shifted(torch.tensor([0.0, 1.0, 2.0]))
+
+    entry = Remedy("more for the later classes", fit, [], only_shifts=True)
+    monkeypatch.setitem(ONE_CLASS_REMEDIES, "slope", entry)
+    found = compare(model := Net(), Tested(), methods="slope")
+    assert found.offsets["slope"] == pytest.approx((0, 1, 2))
+    assert "Use slope (more for the later classes)" in str(found)
+    assert found.apply(model).takes == "logits"
+    assert torch.equal(found.test["slope"].confusion, confusion_of(model, TEST))
 
 
 @pytest.mark.slow
@@ -370,7 +374,7 @@ def test_groups_steer_every_remedy():
         *splits, batch_size=64, group_key=2, group_names=["north", "south"]
     )
     found = compare(model, data, "worst_group")
-    assert list(found.validation) == list(remedies.METHODS)
+    assert list(found.validation) == list(ONE_CLASS_REMEDIES)
     assert list(found.test["dfr"].groups) == ["north", "south"]
     assert "worst cell" in str(found)
     for name in ("balanced", "reweighted", "refit", "dfr", "selmix"):

@@ -8,9 +8,13 @@ import torch
 from sklearn.metrics import balanced_accuracy_score
 
 from lightning_fax import Comparison, objectives
-from lightning_fax._compare.ranking import Trial, build_comparison
+from lightning_fax._compare.ranking import build_comparison
+from lightning_fax._compare.trials import Trial
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
 from lightning_fax._render.summary import summary
-from lightning_fax._scoring.scores import score, score_rows
+from lightning_fax._scoring.score import score, score_table
+from lightning_fax.objectives._binding import bind
 
 LABELS = torch.arange(1000) % 2
 ROWS = torch.arange(1000)
@@ -25,9 +29,15 @@ def comparison(objective=None, names=("a", "b"), **predictions):
         name: found if isinstance(found, Trial) else Trial(found, 1.0)
         for name, found in predictions.items()
     }
-    return build_comparison(
-        (objective or objectives.MeanRecall()).bind(None, names), trials, LABELS, 2
-    )
+    return ranked(objective, trials, Targets(OneClass(2, names), LABELS))
+
+
+def ranked(objective, trials, targets):
+    return build_comparison(bind(objective, targets), trials, targets)
+
+
+def scores_of(objective, counts):
+    return score_table(bind(objective), OneClass(2), torch.tensor(counts))
 
 
 def test_scores_and_intervals_match_the_textbook():
@@ -71,7 +81,7 @@ def test_seeds_that_disagree_widen_the_interval():
 
 def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
-    good, bad = (score(objective, torch.tensor([[5, 5], [10 - hits, hits]])) for hits in (9, 8))
+    good, bad = (scores_of(objective, [[5, 5], [10 - hits, hits]]) for hits in (9, 8))
     found = comparison(
         objective,
         broken=Trial(LABELS, 0, final=bad),
@@ -104,7 +114,7 @@ def test_files_hold_it_all_and_names_stay_text(tmp_path):
     assert float(rows[0]["validation_accuracy"]) == 0.999
     assert "<i>" not in found._repr_html_()
     assert ">&lt;i&gt;</th>" in found._repr_html_()
-    with pytest.raises(ValueError, match=r"\.json, \.csv"):
+    with pytest.raises(ValueError, match=r"\.json or \.csv"):
         found.save(tmp_path / "c.xlsx")
     with pytest.raises(ValueError, match="no weights"):
         pickle.loads(pickle.dumps(found)).apply(torch.nn.Identity())
@@ -112,7 +122,7 @@ def test_files_hold_it_all_and_names_stay_text(tmp_path):
 
 def test_a_class_that_is_always_found_still_has_an_interval():
     labels = (torch.arange(10) == 0).long()
-    found = build_comparison(objectives.MeanRecall(), {"perfect": Trial(labels, 0)}, labels, 2)
+    found = ranked("mean_recall", {"perfect": Trial(labels, 0)}, Targets(OneClass(2), labels))
     assert found.intervals["perfect"][0] < 0.8
 
 
@@ -128,17 +138,17 @@ def test_a_class_that_is_always_found_still_has_an_interval():
     ],
 )
 def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test, verdict, advice):
-    labels = torch.arange(2000) // 1000
+    targets = Targets(OneClass(2), torch.arange(2000) // 1000)
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
 
     def predicted(hits):
         return (torch.arange(2000) >= 2000 - hits).long()
 
-    on_test = score_rows(objective, labels, predicted(test), 2, test=True)
+    on_test = score(bind(objective), targets, predicted(test), test=True)
     trial = Trial(
-        predicted(unseen), 0, on_test, final=score_rows(objective, labels, predicted(final), 2)
+        predicted(unseen), 0, on_test, final=score(bind(objective), targets, predicted(final))
     )
-    found = build_comparison(objective, {"offsets": trial}, labels, 2)
+    found = ranked(objective, {"offsets": trial}, targets)
     assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": final >= 900})
     assert advice in summary(found)
     assert (
@@ -150,7 +160,7 @@ def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test,
 
 def test_a_remedy_that_misses_on_unseen_rows_cannot_beat_an_untouched_model_that_does_not():
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
-    met = score(objective, torch.tensor([[5, 5], [1, 9]]))
+    met = scores_of(objective, [[5, 5], [1, 9]])
     tuned = Trial(wrong_at((ROWS < 120) & (LABELS == 1)), 0, final=met)
     assert (
         comparison(objective, as_is=wrong_at((ROWS < 600) & (LABELS == 0)), offsets=tuned).best
@@ -173,4 +183,11 @@ def test_only_a_lead_beyond_the_noise_may_cost_a_class(extra, best):
         "wiping": trial(620 + extra, 0, 95),
     }
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=2)])
-    assert build_comparison(objective, trials, labels, 3).best == best
+    assert ranked(objective, trials, Targets(OneClass(3), labels)).best == best
+
+
+def test_stored_figures_that_are_not_computed_any_more_are_saved_again():
+    stored = comparison(plain=wrong_at(ROWS < 200)).to_dict()
+    stored["details"]["confidence"] = {"reachable": True, "loss": 0.25}
+    opened = pickle.loads(pickle.dumps(Comparison.from_dict(stored)))
+    assert opened.to_dict() == stored

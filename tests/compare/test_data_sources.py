@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 
 from lightning_fax import SelMixDataModule, compare, fine_tune_head
-from lightning_fax._model import extraction, reading
+from lightning_fax._model import reading
 from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of
 
 TRAIN, VALIDATION, TEST = blobs(TRAIN_COUNTS), blobs(VAL_COUNTS, 1), blobs([20, 30, 40], 2)
@@ -75,8 +75,7 @@ def test_a_stream_serves_selmix_and_the_class_counts():
 
 
 def test_an_endless_training_stream_is_cut_off(monkeypatch):
-    for module in (reading, extraction):
-        monkeypatch.setattr(module, "MOST_STREAMED", 320)
+    monkeypatch.setattr(reading, "MOST_STREAMED", 320)
     data = SelMixDataModule.from_loaders(
         DataLoader(Stream(TRAIN, endless=True), 32), DataLoader(VALIDATION, 32)
     )

@@ -1,13 +1,19 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 from sklearn.metrics import recall_score
 
+from lightning_fax import Outputs
 from lightning_fax import objectives as o
-from lightning_fax._compare.offsets import moves, search_offsets, useful_offsets
-from lightning_fax._data.splits import Split
-from lightning_fax._scoring.scores import score
+from lightning_fax._compare.offsets import correct_rounding, moves, search_offsets, useful_offsets
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
+from lightning_fax._model.head import Head
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 
 
@@ -23,14 +29,23 @@ def rows(size, total, seed=0, *, signal=2.0, skew=1.0):
     return logits, labels, groups
 
 
+def targets_of(labels, groups, size, units=None):
+    if groups is not None:
+        groups = replace(Groups.from_keys(["0", "1"]), codes=groups)
+    return Targets(OneClass(size), labels, groups, units)
+
+
 def standing(objective, predicted, labels, groups, size):
-    counts = torch.zeros(2, size, size, dtype=torch.long)
-    counts.index_put_((groups, labels, predicted), torch.tensor(1), accumulate=True)
-    scores = score(objective, counts if objective.needs_groups else counts.sum(0))
+    scores = score(bind(objective), targets_of(labels, groups, size), predicted)
     return -round(scores.violation, 9), round(scores.value, 9)
 
 
-def found(objective, logits, labels, groups, search=search_offsets):
+def searched(objective, logits, labels, groups=None):
+    targets = targets_of(labels, groups, logits.shape[1])
+    return search_offsets(bind(objective, targets), Outputs.of(targets, logits))
+
+
+def found(objective, logits, labels, groups, search=searched):
     offsets = search(objective, logits, labels, groups)
     return standing(objective, (logits + offsets).argmax(1), labels, groups, logits.shape[1])
 
@@ -66,7 +81,7 @@ def test_two_classes_get_the_best_of_all_thresholds(name, ties, monkeypatch):
     if ties:
         logits = (2 * logits).round()
         monkeypatch.setattr(moves, "CHUNK", 32)
-        monkeypatch.setattr("lightning_fax._compare.offsets.rows.CHUNK", 32)
+        monkeypatch.setattr("lightning_fax._compare.offsets.space.CHUNK", 32)
     margins = logits[:, 1] - logits[:, 0]
     thresholds = [
         -99,
@@ -78,8 +93,8 @@ def test_two_classes_get_the_best_of_all_thresholds(name, ties, monkeypatch):
 
 def test_the_threshold_lies_midway_between_two_samples():
     logits = torch.tensor([[0.0, -5], [0, -4], [0, -2], [0, 1]])
-    assert search_offsets(o.Accuracy(), logits, torch.tensor([0, 0, 1, 1])).tolist() == [0, 3]
-    assert not search_offsets(o.Accuracy(), logits, torch.tensor([0, 0, 0, 1])).any()
+    assert searched(o.Accuracy(), logits, torch.tensor([0, 0, 1, 1])).tolist() == [0, 3]
+    assert not searched(o.Accuracy(), logits, torch.tensor([0, 0, 0, 1])).any()
 
 
 @pytest.mark.parametrize(
@@ -110,9 +125,9 @@ def test_floors_on_forty_classes_are_met_where_the_true_offsets_meet_them():
 
 def useful(objective, logits, labels, groups=None, units=None, before=None, **options):
     before = recalls(logits, labels) if before is None else before
-    return useful_offsets(
-        objective, Split(logits[:, :0], labels, groups, logits, units), before, **options
-    ).offsets
+    targets = targets_of(labels, groups, logits.shape[1], units)
+    outputs = Outputs.of(targets, logits)
+    return useful_offsets(bind(objective, targets), outputs, before, **options).offsets
 
 
 def recalls(logits, labels):
@@ -122,7 +137,7 @@ def recalls(logits, labels):
 def test_offsets_are_kept_for_a_gain_or_a_floor_and_not_for_noise():
     assert useful(o.MeanRecall(), *rows(10, 600)).any()
     already_best = rows(20, 400, skew=0)
-    assert search_offsets(o.MeanRecall(), *already_best).any()
+    assert searched(o.MeanRecall(), *already_best).any()
     assert not useful(o.MeanRecall(), *already_best).any()
     assert found(OBJECTIVES["recall floor"], *already_best, useful)[0] == 0
 
@@ -137,7 +152,7 @@ def test_shrunk_offsets_beat_free_ones_on_new_rows():
         for offsets in (
             0,
             useful(o.MeanRecall(), logits, labels),
-            search_offsets(o.MeanRecall(), logits, labels),
+            searched(o.MeanRecall(), logits, labels),
         )
     )
     assert shrunk > max(none, free) + 0.005
@@ -169,7 +184,7 @@ def test_a_floor_gives_up_another_class_only_for_a_real_gain(size, is_kept):
     logits = labels.bincount().log() - torch.cdist(points, means) ** 2 / 2
     objective = o.Constrained("accuracy", [o.RecallAtLeast(0.88, classes=1)])
     free, kept = (
-        recalls(logits + f(objective, logits, labels), labels) for f in (search_offsets, useful)
+        recalls(logits + f(objective, logits, labels), labels) for f in (searched, useful)
     )
     assert min(free[1], kept[1]) >= 0.88
     assert free[2] < 0.1 < 0.3 < recalls(logits, labels)[2]
@@ -179,11 +194,30 @@ def test_a_floor_gives_up_another_class_only_for_a_real_gain(size, is_kept):
 def test_masked_classes_low_precision_and_a_class_with_no_rows():
     logits, labels, _ = rows(4, 300)
     logits[::7, 0], kept = -torch.inf, labels != 2
-    offsets = search_offsets(o.MinRecall(), logits[kept].bfloat16(), labels[kept])
+    offsets = searched(o.MinRecall(), logits[kept].bfloat16(), labels[kept])
     assert offsets.isfinite().all()
     assert offsets[2] == 0 < offsets[3]
-    assert not search_offsets(o.Accuracy(), logits[:, 1:3], 0 * labels).any()
+    assert not searched(o.Accuracy(), logits[:, 1:3], 0 * labels).any()
     with pytest.raises(ValueError, match="NaN"):
-        search_offsets(o.MinRecall(), logits * torch.nan, labels)
+        searched(o.MinRecall(), logits * torch.nan, labels)
     with pytest.raises(ValueError, match="group_key"):
-        search_offsets(o.WorstGroup(), logits, labels)
+        searched(o.WorstGroup(), logits, labels)
+
+
+@pytest.mark.parametrize(("pushes", "is_met"), [(1, False), (8, True)])
+def test_offsets_that_rounding_has_undone_are_pushed_until_the_floor_holds(pushes, is_met):
+    """The model keeps only whole numbers in its bias, and the floor needs an offset of about 0.2."""
+    logits = torch.stack([torch.zeros(100), torch.linspace(-0.7, 0.7, 100)], 1)
+    targets = targets_of((logits[:, 1] > -0.2).long(), None, 2)
+    objective = bind(o.Constrained("accuracy", [o.RecallAtLeast(1.0, classes=1)]), targets)
+    measured = []
+
+    def measure(head):
+        measured.append(head)
+        return Outputs.of(targets, logits + head.bias.round())
+
+    start = Head.unchanged(logits)
+    head, outputs = correct_rounding(objective, start, measure, torch.ones(2), pushes)
+    assert len(measured) == 1 + pushes
+    assert (recalls(outputs.logits, targets.labels)[1] == 1) == is_met
+    assert (head is start) != is_met

@@ -48,7 +48,7 @@ def test_without_a_shift_the_training_data_counts_in_full_and_its_weight_is_not_
         source(60, 1), train=source(3000, 0), test=source(3000, 2), methods=["refit", "dfr"]
     )
     assert found.test["refit"].value > found.test["dfr"].value + 0.02
-    assert min(data[0].weights.min() for data in fits if len(data) == 2) > 0.99
+    assert min(data[0][1].min() for data in fits if len(data) == 2) > 0.99
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

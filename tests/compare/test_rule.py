@@ -6,9 +6,8 @@ from sklearn.metrics import recall_score
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_fax import Outputs, SelMixDataModule, compare, compare_outputs
+from lightning_fax import Outputs, Rule, SelMixDataModule, compare, compare_outputs
 from lightning_fax._compare.calibration import calibration_error, reliability
-from lightning_fax._compare.rule import Rule
 from lightning_fax.objectives import AtPrior, Constrained, RecallAtLeast
 
 PRIOR = torch.tensor([0.7, 0.2, 0.1])
@@ -50,7 +49,7 @@ def test_probabilities_follow_the_prior_of_the_objective():
 
 def test_calibration_error_by_hand():
     probabilities = torch.tensor([[0.85, 0.15]] * 4 + [[0.25, 0.75]] * 2)
-    bins = reliability(probabilities, torch.tensor([0, 0, 0, 1, 1, 1]))
+    bins = reliability(probabilities, Outputs([0, 0, 0, 1, 1, 1]).targets)
     assert calibration_error(bins) == pytest.approx((4 * 0.1 + 2 * 0.25) / 6)
 
 

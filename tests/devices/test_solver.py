@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_fax._compare.logistic import Rows, Solver
-from lightning_fax._model.head import HeadWeights
+from lightning_fax import Outputs
+from lightning_fax._compare.logistic import Solver
+from lightning_fax._model.head import Head
 from tests.support import blobs
 
 
@@ -31,14 +32,13 @@ class Uploads(TorchFunctionMode):
 @pytest.mark.parametrize("room", [3000, 2500])
 def test_the_features_go_to_the_device_once_if_they_fit(device, room):
     x, y = blobs([1000, 1000, 1000]).tensors
-    like, rows = (
-        HeadWeights(torch.zeros(3, 6), torch.zeros(3), torch.float32),
-        [Rows(x, y, 1.0 * (x[:, 5] > -1))],
-    )
-    solver = Solver(like.to(device.where), x)
+    like = Head(torch.zeros(3, 6), torch.zeros(3))
+    outputs = Outputs(y, features=x)
+    rows = [(outputs, 1.0 * (x[:, 5] > -1))]
+    solver = Solver(like.to(device.where), outputs)
     with Uploads(room) as uploads:
         heads = [solver.fit(rows, penalty) for penalty in (1.0, 10.0)]
     assert (uploads.rows == [3000]) == (room == 3000)
     torch.testing.assert_close(
-        heads[1].weight.cpu(), Solver(like, x).fit(rows, 10.0).weight, atol=0.02, rtol=0
+        heads[1].weight.cpu(), Solver(like, outputs).fit(rows, 10.0).weight, atol=0.02, rtol=0
     )

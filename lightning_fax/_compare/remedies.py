@@ -115,36 +115,26 @@ def _label_thresholds(problem: Problem, retraining: Retraining, held: Held) -> H
 
 
 def _refit_tags(problem: Problem, retraining: Retraining, held: Held) -> Head:
-    head, predicted = _shifted_by_unseen(problem, held, *retraining.refit_tags(held))
-    if not held:
-        retraining.out_of_fold_scores[head] = problem.scores(predicted)
-    return head
+    return _tuned_out_of_fold(problem, retraining, held, *retraining.refit_tags(held))
 
 
 def _tuned_out_of_fold(
     problem: Problem, retraining: Retraining, held: Held, head: Head, logits: Tensor
 ) -> Head:
-    """Add offsets to a head that has learned from the validation rows, given its out-of-fold ``logits``."""
-    head, predicted = _shifted_by_unseen(problem, held, head, logits)
-    if problem.objective.has_requirements:
-        scores = problem.scores(predicted, held)
-        if scores.violation:
-            if not held:
-                retraining.out_of_fold_scores[head] = scores
-            return head
-    # Users will check this very head too, so it must also meet the requirements on its own rows.
-    return problem.with_offsets(head, held, only_floors=True)
-
-
-def _shifted_by_unseen(
-    problem: Problem, held: Held, head: Head, logits: Tensor
-) -> tuple[Head, Tensor]:
-    """Return the head with the offsets that suit its out-of-fold ``logits``, and the predictions that those give."""
+    """Add offsets to a head that has learned from the validation rows, as chosen on its out-of-fold ``logits``."""
     if head.bias is not None:
         offsets = problem.offsets(logits, held)
         head = head.shifted(offsets)
         logits = logits + offsets
-    return head, problem.task.predict(logits)
+    if not problem.objective.has_requirements:
+        return head
+    scores = problem.scores(problem.task.predict(logits), held)
+    if problem.task.choose(one_class=not scores.violation, tags=False):
+        # Users will check this very head too, so it must meet the requirements on its own rows.
+        return problem.with_offsets(head, held, only_floors=True)
+    if not held:
+        retraining.out_of_fold_scores[head] = scores
+    return head
 
 
 def _check_logits(problem: Problem) -> None:

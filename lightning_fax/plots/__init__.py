@@ -7,7 +7,8 @@ from importlib.util import find_spec
 
 if not (find_spec("matplotlib") and find_spec("captum")):
     raise ImportError(
-        "The figures need matplotlib and captum, the `plots` extra: `pip install matplotlib captum`."
+        "The figures need matplotlib and captum, the `plots` extra: "
+        "`pip install matplotlib captum`."
     )
 
 from lightning_fax.plots._classes import cells, confusion, pairs, recall

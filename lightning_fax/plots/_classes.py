@@ -8,13 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lightning_fax._scoring.scores import Report, Scores
+from lightning_fax._scoring.report import Report
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._selmix.callback import SelMixFineTune
 from lightning_fax._util.checks import UsageError
-from lightning_fax.callbacks import SelMixFineTune
 from lightning_fax.plots import _style
 
-_MOST_NUMBERS = 12
-_MOST_BY_CLASS = 40
+_MOST_NUMBERS = 12  # with more classes, the confusion matrix has no room for its counts
+# With more rows than these, a figure is sorted by recall.
+_CLASSES_IN_ORDER = 20
+_CELLS_IN_ORDER = 40
 
 
 def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
@@ -38,17 +41,12 @@ def recall(before: Report | Scores, after: Scores | None = None) -> Figure:
         >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
         >>> figure = recall(scores)
     """
-    stages, where = _stages(before, after)
-    size, last = len(stages[0].confusion), stages[-1]
-    order = (
-        list(range(size))
-        if size <= 20
-        else last.recall.argsort(stable=True)[: _style.MOST_LABELS].tolist()
-    )
-    shown = f": the lowest {len(order)} of {size} classes" if len(order) < size else ""
-    rows = [(scores.recall[order], scores.interval[order]) for scores in stages]
-    figure, axes = _intervals(rows, f"Recall{where}{shown}")
-    _style.label_classes(axes.yaxis, order, last.class_names)
+    stages = _stages(before, after)
+    last = stages[-1]
+    shown = _shown_rows(last.recall, _CLASSES_IN_ORDER)
+    figure, axes = _draw_intervals([(s.recall[shown], s.interval[shown]) for s in stages])
+    axes.set_title(_title("Recall", before, len(last.recall), "classes"))
+    _style.label_classes(axes.yaxis, shown, last.class_names)
     return figure
 
 
@@ -74,44 +72,36 @@ def cells(before: Report | Scores, after: Scores | None = None) -> Figure:
         >>> batch = (torch.randn(200, 2), torch.arange(200) % 2, ["north"] * 100 + ["south"] * 100)
         >>> figure = cells(evaluate(nn.Identity(), [batch], group_key=2))
     """
-    stages, where = _stages(before, after)
-    found = [sorted(scores._cell_recalls(), key=lambda cell: cell.label) for scores in stages]
-    if not all(found):
+    stages = [
+        sorted(scores.details.cells(), key=lambda cell: cell.label)
+        for scores in _stages(before, after)
+    ]
+    if not all(stages):
         raise UsageError(
             "These scores have no groups. Pass `group_key=` or `groups=` where they are computed."
         )
-    if len({tuple((cell.group, cell.label) for cell in stage) for stage in found}) > 1:
+    if len({tuple((cell.group, cell.label) for cell in stage) for stage in stages}) > 1:
         raise UsageError(
             "The two scores have different cells. Compute both with the same classes and groups."
         )
-    last, by_class = found[-1], len(found[-1]) <= _MOST_BY_CLASS
-    order = sorted(range(len(last)), key=lambda i: 0 if by_class else last[i].recall)[
-        : _style.MOST_LABELS
-    ]
-    shown = f": the lowest {len(order)} of {len(last)} cells" if len(order) < len(last) else ""
-    rows = [
-        (
-            torch.tensor([stage[i].recall for i in order]),
-            torch.tensor([stage[i].interval for i in order]),
-        )
-        for stage in found
-    ]
-    figure, axes = _intervals(rows, f"Recall by group{where}{shown}")
-    kept, size = [last[i] for i in order], 9 if len(order) <= 30 else 6.5
-    axes.set_yticks(
-        range(len(kept)),
-        [f"{_style.text(c.name)} in {_style.text(c.group)}" for c in kept],
-        fontsize=size,
-    )
-    counts = axes.secondary_yaxis("right")
-    counts.set_ticks(
-        range(len(kept)), [f"{c.support:,}{' (thin)' * c.thin}" for c in kept], fontsize=size
-    )
-    counts.tick_params(length=0)
-    counts.set_ylabel("samples")
-    for row in range(1, len(kept) * by_class):
-        if kept[row].label != kept[row - 1].label:
-            axes.axhline(row - 0.5, color="0.85", linewidth=0.8)
+    recalls = torch.tensor([[cell.recall for cell in stage] for stage in stages])
+    intervals = torch.tensor([[cell.interval for cell in stage] for stage in stages])
+    shown = _shown_rows(recalls[-1], _CELLS_IN_ORDER)
+    figure, axes = _draw_intervals(list(zip(recalls[:, shown], intervals[:, shown], strict=True)))
+    axes.set_title(_title("Recall by group", before, len(stages[-1]), "cells"))
+
+    rows = [stages[-1][index] for index in shown]
+    names = [f"{_style.text(cell.name)} in {_style.text(cell.group)}" for cell in rows]
+    _style.label(axes.yaxis, names)
+    right = axes.secondary_yaxis("right", ylabel="samples")
+    right.tick_params(length=0)
+    counts = [f"{cell.support:,}{' (thin)' if cell.thin else ''}" for cell in rows]
+    _style.label(right.yaxis, counts)
+
+    if len(rows) <= _CELLS_IN_ORDER:  # a line parts each class from the next
+        for row in range(1, len(rows)):
+            if rows[row].label != rows[row - 1].label:
+                axes.axhline(row - 0.5, color="0.85", linewidth=0.8)
     return figure
 
 
@@ -135,29 +125,24 @@ def confusion(scores: Report | Scores) -> Figure:
         >>> scores = evaluate(nn.Identity(), [(torch.randn(200, 2), torch.arange(200) % 2)])
         >>> figure = confusion(scores)
     """
-    if isinstance(scores, Scores) and scores.multilabel:
+    scores = _stages(scores, None)[-1]
+    if scores.multilabel:
         raise UsageError(
             "With several labels a sample there is no confusion matrix. Use `plots.recall`."
         )
-    scores = scores.best if isinstance(scores, Report) else scores
     counts = scores.confusion
-    figure = _style.figure(_side(len(counts)) + 1, _side(len(counts)))
-    axes, shares = figure.subplots(), counts / scores.support[:, None]
-    _matrix(
-        axes, shares, scores.class_names, "share of the true class", cmap="Blues", vmin=0, vmax=1
-    )
+    shares = counts / scores.support[:, None]
+    side = _matrix_side(len(counts))
+    figure = _style.figure(side + 1, side)
+    axes = figure.subplots()
+    unit = "share of the true class"
+    _draw_matrix(axes, shares, scores.class_names, unit, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted class", ylabel="true class", title="Confusion matrix")
-    for row, column in counts.nonzero().tolist() if len(counts) <= _MOST_NUMBERS else ():
-        color = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(
-            column,
-            row,
-            str(int(counts[row, column])),
-            ha="center",
-            va="center",
-            fontsize=8,
-            color=color,
-        )
+    if len(counts) <= _MOST_NUMBERS:
+        for row, column in counts.nonzero().tolist():
+            count = str(int(counts[row, column]))
+            color = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, count, ha="center", va="center", fontsize=8, color=color)
     return figure
 
 
@@ -186,65 +171,83 @@ def pairs(selmix: SelMixFineTune) -> Figure:
         raise UsageError(
             f"`pairs` needs the SelMixFineTune callback: a {type(selmix).__name__} keeps no gains."
         )
-    gain, distribution, report = selmix.gain, selmix.pair_distribution, selmix.report
-    if gain is None or distribution is None or report is None:
+    gain = selmix.gain
+    distribution = selmix.pair_distribution
+    if gain is None or distribution is None or selmix.report is None:
         raise UsageError("This SelMixFineTune has not measured a round yet. Run `fit` first.")
-    figure = _style.figure(2 * _side(len(gain)) + 1, _side(len(gain)))
-    (left, right), names, reach = (
-        figure.subplots(1, 2),
-        report.best.class_names,
-        float(gain.abs().max()) or 1.0,
-    )
-    _matrix(left, gain, names, "gain", cmap="RdBu", vmin=-reach, vmax=reach)
-    _matrix(right, distribution, names, "probability", cmap="Blues", vmin=0)
+    names = selmix.report.best.class_names
+    side = _matrix_side(len(gain))
+    figure = _style.figure(2 * side + 1, side)
+    left, right = figure.subplots(1, 2)
+    reach = float(gain.abs().max()) or 1.0  # the same on both sides, so that 0 is white
+    _draw_matrix(left, gain, names, "gain", cmap="RdBu", vmin=-reach, vmax=reach)
+    _draw_matrix(right, distribution, names, "probability", cmap="Blues", vmin=0)
     left.set(xlabel="partner", ylabel="anchor", title="Gain of each pair")
     right.set(xlabel="partner", title="Pair distribution")
     return figure
 
 
-def _stages(before: Report | Scores, after: Scores | None) -> tuple[list[Scores], str]:
-    """Return one or two scores, and the title's words for their data."""
+def _stages(before: Report | Scores, after: Scores | None) -> list[Scores]:
+    """Return the scores of one model, or those before and after."""
     if isinstance(before, Report):
-        return [before.start, before.best], " on validation data"
-    if after is not None and len(after.confusion) != len(before.confusion):
+        return [before.start, before.best]
+    if after is None:
+        return [before]
+    if len(after.confusion) != len(before.confusion):
         raise UsageError(
-            f"The two scores have {len(before.confusion)} and {len(after.confusion)} classes. Compute both with the "
-            "same classes."
+            f"The two scores have {len(before.confusion)} and {len(after.confusion)} classes. "
+            "Compute both with the same classes."
         )
-    return [before] if after is None else [before, after], ""
+    return [before, after]
 
 
-def _intervals(stages: Sequence[tuple[Tensor, Tensor]], title: str) -> tuple[Figure, Axes]:
+def _shown_rows(recalls: Tensor, most_in_order: int) -> list[int]:
+    """Return all rows in their order if they are few, and otherwise those with the lowest recalls."""
+    if len(recalls) <= most_in_order:
+        return list(range(len(recalls)))
+    return recalls.argsort(stable=True)[: _style.MOST_LABELS].tolist()
+
+
+def _title(title: str, result: Report | Scores, rows: int, plural: str) -> str:
+    if isinstance(result, Report):
+        title += " on validation data"
+    if rows > _style.MOST_LABELS:
+        title += f": the lowest {_style.MOST_LABELS} of {rows} {plural}"
+    return title
+
+
+def _draw_intervals(stages: Sequence[tuple[Tensor, Tensor]]) -> tuple[Figure, Axes]:
     """Draw a row for each recall and its interval, from one stage or from two."""
-    size, both = (
-        len(stages[0][0]),
-        [("before", _style.BEFORE, -0.15), ("after", _style.AFTER, 0.15)],
-    )
-    figure = _style.figure(6.4, 1.3 + size * (0.26 if size <= 30 else 0.125))
-    axes, looks = figure.subplots(), both if len(stages) == 2 else [("recall", _style.AFTER, 0.0)]
-    for (values, bounds), (label, color, shift) in zip(stages, looks, strict=True):
+    size = len(stages[0][0])
+    is_dense = size > _style.MOST_LARGE_LABELS
+    figure = _style.figure(6.4, 1.3 + size * (0.125 if is_dense else 0.26))
+    axes = figure.subplots()
+    # Each stage has a label, a colour, and a shift from the middle of its row.
+    looks = [("recall", _style.AFTER, 0.0)]
+    if len(stages) == 2:
+        looks = [("before", _style.BEFORE, -0.15), ("after", _style.AFTER, 0.15)]
+    for (recalls, intervals), (label, color, shift) in zip(stages, looks, strict=True):
         rows = torch.arange(size) + shift
-        axes.hlines(rows, *bounds.T, color=color, linewidth=1.2)
-        axes.plot(values, rows, "o", color=color, markersize=5 if size <= 30 else 3, label=label)
-    axes.set(
-        xlim=(-0.02, 1.02),
-        ylim=(size - 0.4, -0.6),
-        xlabel="recall, with its 95% interval",
-        title=title,
-    )
+        axes.hlines(rows, *intervals.T, color=color, linewidth=1.2)
+        axes.plot(recalls, rows, "o", color=color, markersize=3 if is_dense else 5, label=label)
+    axes.set(xlim=(-0.02, 1.02), ylim=(size - 0.4, -0.6), xlabel="recall, with its 95% interval")
     axes.grid(axis="x", alpha=0.3)
     if len(stages) == 2:
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure, axes
 
 
-def _side(num_classes: int) -> float:
+def _matrix_side(num_classes: int) -> float:
+    """Return the side of a matrix in inches, which leaves room for the classes' labels."""
     return 5.2 if num_classes <= 20 else 4 + 0.085 * min(num_classes, _style.MOST_LABELS)
 
 
-def _matrix(
+def _draw_matrix(
     axes: Axes, values: Tensor, names: Sequence[str] | None, unit: str, **colors: Any
 ) -> None:
-    axes.figure.colorbar(axes.imshow(values.numpy(), **colors), ax=axes, label=unit, shrink=0.7)
-    for axis in (axes.xaxis, axes.yaxis):
-        _style.label_classes(axis, range(len(values)), names)
+    image = axes.imshow(values.numpy(), **colors)
+    axes.figure.colorbar(image, ax=axes, label=unit, shrink=0.7)
+    _style.label_classes(axes.yaxis, range(len(values)), names)
+    labels = _style.label_classes(axes.xaxis, range(len(values)), names)
+    if len(labels) > 20 or max(map(len, labels)) > 3:  # side by side, they would overlap
+        axes.tick_params("x", labelrotation=90)

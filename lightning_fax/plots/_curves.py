@@ -2,16 +2,19 @@
 
 import csv
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_fax._scoring.scores import Report
+from lightning_fax._scoring.report import Report
 from lightning_fax._util.checks import UsageError
 from lightning_fax.plots import _style
+
+_NOT_LOGGED = (None, "")  # a CSVLogger leaves the other metrics of a row empty
 
 
 def rounds(report: Report) -> Figure:
@@ -30,24 +33,20 @@ def rounds(report: Report) -> Figure:
         >>> report = fine_tune_head(recipes.SmallConvNet(1), recipes.LongTailedDigits(), steps=10, verbose=False)
         >>> figure = rounds(report)
     """
-    broken = any(report.violations)
-    figure = _style.figure(6.4, 4.6 if broken else 3.4)
-    panels = figure.subplots(1 + broken, squeeze=False, sharex=True)[:, 0]
-    curves = [
-        (report.values, report.best.value, _style.text(report.best.objective, 32)),
-        (report.violations, report.best.violation, "violation"),
-    ]
-    kept = "best round" if report.offsets is None else "best round, with its offsets"
-    for axes, (values, result, label) in zip(panels, curves, strict=False):
-        axes.plot(values, ".-", color=_style.AFTER)
-        axes.plot(report.best_round, result, "*", color=_style.SECOND, markersize=13, label=kept)
+    curves = [(_style.text(report.best.objective, 32), report.values, report.best.value)]
+    if any(report.violations):
+        curves.append(("violation", report.violations, report.best.violation))
+    figure = _style.figure(6.4, 2.2 + 1.2 * len(curves))
+    panels = figure.subplots(len(curves), squeeze=False, sharex=True)[:, 0]
+    star = "best round" if report.offsets is None else "best round, with its offsets"
+    for axes, (title, values, result) in zip(panels, curves, strict=True):
+        _draw_curve(axes, dict(enumerate(values)), title, _style.AFTER)
+        # Offsets move the result away from its round's own value.
+        axes.plot(report.best_round, result, "*", color=_style.SECOND, markersize=13, label=star)
         axes.vlines(report.best_round, values[report.best_round], result, _style.SECOND, "dotted")
-        axes.set_ylabel(label)
-        axes.grid(alpha=0.3)
     panels[0].set_title("Validation data, round by round")
     panels[0].legend()
     panels[-1].set_xlabel("round")
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 
 
@@ -75,22 +74,31 @@ def alpha(
         history = csv.DictReader(Path(history).read_text(encoding="utf-8-sig").splitlines())
     rows = list(history)
     figure = _style.figure(6.4, 4.6)
-    panels = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    for axes, name, color in zip(
-        panels, (metric, "fax/alpha"), (_style.AFTER, _style.SECOND), strict=True
-    ):
-        logged = [
-            row for row in rows if all(row.get(key) not in (None, "") for key in ("epoch", name))
-        ]
-        if not logged:
-            names = sorted({key for row in rows for key in row})
-            raise UsageError(
-                f"The history has no {name!r} with an epoch. It has {names}; `metric=` picks one."
-            )
-        by_epoch = {float(row["epoch"]): float(row[name]) for row in logged}
-        axes.plot(list(by_epoch), list(by_epoch.values()), ".-", color=color)
-        axes.set_ylabel(_style.text(name.removeprefix("fax/"), 32))
-        axes.grid(alpha=0.3)
-    panels[1].set(xlabel="epoch", ylim=(-0.05, 1.05))
-    panels[1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    upper, lower = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    title = _style.text(metric.removeprefix("fax/"), 32)
+    _draw_curve(upper, _by_epoch(rows, metric), title, _style.AFTER)
+    _draw_curve(lower, _by_epoch(rows, "fax/alpha"), "alpha", _style.SECOND)
+    lower.set(xlabel="epoch", ylim=(-0.05, 1.05))
     return figure
+
+
+def _by_epoch(rows: Sequence[Mapping[str, Any]], name: str) -> dict[float, float]:
+    """Return the last value that was logged under ``name`` in each epoch."""
+    values = {
+        float(row["epoch"]): float(row[name])
+        for row in rows
+        if row.get("epoch") not in _NOT_LOGGED and row.get(name) not in _NOT_LOGGED
+    }
+    if not values:
+        names = sorted({key for row in rows for key in row})
+        raise UsageError(
+            f"The history has no {name!r} with an epoch. It has {names}; `metric=` picks one."
+        )
+    return values
+
+
+def _draw_curve(axes: Axes, points: Mapping[float, float], title: str, color: str) -> None:
+    axes.plot(list(points), list(points.values()), ".-", color=color)
+    axes.set_ylabel(title)
+    axes.grid(alpha=0.3)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))

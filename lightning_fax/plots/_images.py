@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from lightning_fax._fax.views import training_views
-from lightning_fax._render.page.pictures import displayable
+from lightning_fax._audit.pictures import displayable
+from lightning_fax._fax.previews import training_views
+from lightning_fax._fax.wrapper import FaXDataModule
 from lightning_fax._util.checks import UsageError, count
-from lightning_fax.data import FaXDataModule
 from lightning_fax.focus._base import describe
 from lightning_fax.focus._foreground import foreground_of
 from lightning_fax.plots import _style
-from lightning_fax.plots._attribution import grad_cam_maps, share_inside
+from lightning_fax.plots._attribution import grad_cam_maps
 
 
 def samples(
@@ -44,16 +44,14 @@ def samples(
         >>> data = FaXDataModule(recipes.ColoredDigits(), focus=focus.Grayscale())
         >>> figure = samples(data, alphas=(0, 1), columns=3)
     """
-    views = [
-        _images(view)[: count("columns", columns)]
-        for view in training_views(datamodule, alphas, columns, model)
-    ]
-    figure = _style.figure(0.9 * len(views[0]) + 1.1, 0.9 * len(views) + 0.1)
-    grid = figure.subplots(len(views), len(views[0]), squeeze=False)
-    for row, value, images in zip(grid, alphas, displayable(torch.stack(views)), strict=True):
-        for axes, image in zip(row, images, strict=True):
-            _show(axes, image)
-        row[0].set_ylabel(f"alpha {value:g}", rotation=0, ha="right", va="center")
+    columns = count("columns", columns)
+    views = training_views(datamodule, alphas, columns, model)
+    # All rows are stretched by the same amount, so that they can be compared.
+    shown = displayable(torch.stack([_images(view)[:columns] for view in views]))
+    figure = _style.figure(0.9 * shown.shape[1] + 1.1, 0.9 * len(shown) + 0.1)
+    grid = figure.subplots(len(shown), shown.shape[1], squeeze=False)
+    for row, alpha, images in zip(grid, alphas, shown, strict=True):
+        _draw_row(row, images, f"alpha {alpha:g}")
     return figure
 
 
@@ -90,37 +88,40 @@ def grad_cam(
         >>> figure = grad_cam({"untrained": SmallConvNet()}, torch.rand(2, 3, 16, 16))
     """
     images = _images(inputs)
-    keep = None if masks is None else foreground_of(masks.cpu(), images).any(1)
+    inside = None if masks is None else foreground_of(masks.cpu(), images).any(1).float()
     shown = displayable(images[: count("columns", columns)])
     figure = _style.figure(0.95 * len(shown) + 2, 0.95 * (len(models) + 1) + 0.1)
-    grid = figure.subplots(len(models) + 1, len(shown), squeeze=False)
-    labels = ["input" if keep is None else f"input\n{keep.float().mean():.0%} is in the mask"]
-    for axes, image in zip(grid[0], shown, strict=True):
-        _show(axes, image)
-    for row, (name, model) in zip(grid[1:], models.items(), strict=True):
+    first, *rows = figure.subplots(len(models) + 1, len(shown), squeeze=False)
+    title = "input" if inside is None else f"input\n{inside.mean():.0%} is in the mask"
+    _draw_row(first, shown, title)
+
+    for row, (name, model) in zip(rows, models.items(), strict=True):
         maps = grad_cam_maps(model, inputs, covariates, layer)
-        labels.append(
-            _style.text(name)
-            + ("" if keep is None else f"\n{share_inside(maps, keep):.0%} in the mask")
-        )
+        title = _style.text(name)
+        if inside is not None:
+            # An empty map has a share of NaN, and is left out.
+            shares = (maps * inside).sum((1, 2)) / maps.sum((1, 2))
+            title += f"\n{shares.nanmean():.0%} in the mask"
+        _draw_row(row, shown.mean(1, keepdim=True), title)
         for index, axes in enumerate(row):
-            _show(axes, shown[index].mean(0, keepdim=True))
             axes.imshow(maps[index], cmap="inferno", alpha=0.75, vmin=0)
-            if keep is not None and 0 < keep[index].sum() < keep[index].numel():
-                axes.contour(keep[index].float(), [0.5], colors="cyan", linewidths=0.6)
-    for row, label in zip(grid, labels, strict=True):
-        row[0].set_ylabel(label, rotation=0, ha="right", va="center")
+            if inside is not None and 0 < inside[index].mean() < 1:  # the mask has an outline
+                axes.contour(inside[index], [0.5], colors="cyan", linewidths=0.6)
     return figure
 
 
 def _images(inputs: Any) -> Tensor:
+    """Return the inputs as floats on the host, and refuse what is not a batch of images."""
     if not isinstance(inputs, Tensor) or inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
         raise UsageError(
-            f"This figure shows images of shape (N, 1 or 3, H, W), but the inputs have {describe(inputs)}."
+            "This figure shows images of shape (N, 1 or 3, H, W), but the inputs have "
+            f"{describe(inputs)}."
         )
     return inputs.detach().cpu().float()
 
 
-def _show(axes: Axes, image: Tensor) -> None:
-    axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy())
-    axes.set(xticks=[], yticks=[])
+def _draw_row(row: Sequence[Axes], images: Tensor, title: str) -> None:
+    for axes, image in zip(row, images, strict=True):
+        axes.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy())
+        axes.set(xticks=[], yticks=[])
+    row[0].set_ylabel(title, rotation=0, ha="right", va="center")

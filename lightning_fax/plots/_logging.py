@@ -6,14 +6,15 @@ from typing import Any
 
 import fsspec
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lightning_fax._fax.callback import AlphaScheduler
+from lightning_fax._selmix.callback import SelMixFineTune
 from lightning_fax._util.checks import UsageError, count
 from lightning_fax._util.trainer import callbacks_of, is_dev_run
-from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
 from lightning_fax.plots import _classes, _curves, _style
 
 
@@ -38,71 +39,67 @@ class LogFigures(Callback):
         self._every = None if every_n_epochs is None else count("every_n_epochs", every_n_epochs)
         self._metric = metric
         self._history: list[dict[str, Any]] = []
-        self._sent_at: int | None = None
+        self._sent_at: int | None = None  # the global step
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.loggers:
             raise UsageError(
                 "LogFigures needs a logger. Give the Trainer one, or remove the callback."
             )
-        self._history, self._sent_at = [], None
+        self._history = []
+        self._sent_at = None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for callback in callbacks_of(trainer):
             if isinstance(callback, AlphaScheduler) and self._metric in trainer.callback_metrics:
                 value = float(trainer.callback_metrics[self._metric])
-                self._history.append(
-                    {
-                        "epoch": trainer.current_epoch,
-                        "fax/alpha": callback.alpha,
-                        self._metric: value,
-                    }
-                )
+                row = {"epoch": trainer.current_epoch, "fax/alpha": callback.alpha}
+                self._history.append({**row, self._metric: value})
         if self._every and (trainer.current_epoch + 1) % self._every == 0:
             self._send(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._send(trainer)
 
-    def _figures(self, trainer: Trainer) -> Iterator[tuple[str, Figure]]:
-        for callback in callbacks_of(trainer):
-            if isinstance(callback, SelMixFineTune) and (report := callback.report) is not None:
-                yield "selmix-recall", _classes.recall(report)
-                if report.best.group_names:
-                    yield "selmix-cells", _classes.cells(report)
-                yield "selmix-confusion", _classes.confusion(report.best)
-                yield "selmix-pairs", _classes.pairs(callback)
-                yield "selmix-rounds", _curves.rounds(report)
-            elif isinstance(callback, AlphaScheduler) and self._history:
-                yield "fax-alpha", _curves.alpha(self._history, self._metric)
-            elif isinstance(callback, AlphaScheduler):
-                rank_zero_warn(
-                    f"Nothing was logged as {self._metric!r}. Name your metric: `LogFigures(metric=...)`."
-                )
-
     def _send(self, trainer: Trainer) -> None:
-        if (
-            not trainer.is_global_zero
-            or is_dev_run(trainer)
-            or self._sent_at == trainer.global_step
-        ):
+        if not trainer.is_global_zero or is_dev_run(trainer):
+            return
+        if self._sent_at == trainer.global_step:  # the last epoch has sent them already
             return
         self._sent_at = trainer.global_step
-        for name, figure in self._figures(trainer):
-            for logger in trainer.loggers:
-                if isinstance(logger, TensorBoardLogger):
-                    logger.experiment.add_figure(name, figure, trainer.global_step, close=False)
-                elif isinstance(logger, MLFlowLogger):
-                    logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
-                elif isinstance(logger, WandbLogger):
-                    logger.log_image(
-                        name,
-                        [Image.open(io.BytesIO(_style.png(figure)))],
-                        step=trainer.global_step,
-                    )
-                else:
-                    files, folder = fsspec.url_to_fs(
-                        f"{logger.log_dir or trainer.default_root_dir}/figures"
-                    )
-                    files.makedirs(folder, exist_ok=True)
-                    files.pipe_file(f"{folder}/{name}.png", _style.png(figure))
+        for callback in callbacks_of(trainer):
+            for name, figure in self._figures(callback):
+                for logger in trainer.loggers:
+                    _log(figure, name, logger, trainer)
+
+    def _figures(self, callback: Callback) -> Iterator[tuple[str, Figure]]:
+        if isinstance(callback, SelMixFineTune) and callback.report is not None:
+            report = callback.report
+            yield "selmix-recall", _classes.recall(report)
+            if report.best.group_names:
+                yield "selmix-cells", _classes.cells(report)
+            yield "selmix-confusion", _classes.confusion(report)
+            yield "selmix-pairs", _classes.pairs(callback)
+            yield "selmix-rounds", _curves.rounds(report)
+        elif isinstance(callback, AlphaScheduler) and self._history:
+            yield "fax-alpha", _curves.alpha(self._history, self._metric)
+        elif isinstance(callback, AlphaScheduler):
+            rank_zero_warn(
+                f"Nothing was logged as {self._metric!r}. Name your metric: "
+                "`LogFigures(metric=...)`."
+            )
+
+
+def _log(figure: Figure, name: str, logger: Logger, trainer: Trainer) -> None:
+    if isinstance(logger, TensorBoardLogger):
+        logger.experiment.add_figure(name, figure, trainer.global_step, close=False)
+    elif isinstance(logger, MLFlowLogger):
+        logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
+    elif isinstance(logger, WandbLogger):
+        image = Image.open(io.BytesIO(_style.png(figure)))
+        logger.log_image(name, [image], step=trainer.global_step)
+    else:
+        # The logger's folder may be a URL, such as that of a bucket.
+        files, folder = fsspec.url_to_fs(f"{logger.log_dir or trainer.default_root_dir}/figures")
+        files.makedirs(folder, exist_ok=True)
+        files.pipe_file(f"{folder}/{name}.png", _style.png(figure))

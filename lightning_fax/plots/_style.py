@@ -1,6 +1,7 @@
-"""What the figures share."""
+"""The colours, the labels and the kind of figure that all plots share."""
 
 import io
+import math
 from collections.abc import Sequence
 
 from matplotlib.axis import Axis
@@ -8,24 +9,28 @@ from matplotlib.figure import Figure
 
 from lightning_fax._util.text import plain, short_names
 
-BEFORE, AFTER, SECOND = "#8c8c8c", "#0072b2", "#d55e00"
-MOST_LABELS = 100
+BEFORE = "#8c8c8c"
+AFTER = "#0072b2"
+SECOND = "#d55e00"
+MOST_LABELS = 100  # on one axis
+MOST_LARGE_LABELS = 30  # more than these are set in a smaller font
 
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
-        """Notebooks show a plain ``Figure`` as a line of text until pyplot has drawn something."""
+        """Show the figure in a notebook, which prints a plain ``Figure`` as text until pyplot has drawn one."""
         return png(self)
 
 
 def png(drawn: Figure) -> bytes:
+    """Return a figure as the content of a PNG file."""
     buffer = io.BytesIO()
     drawn.savefig(buffer, format="png")
     return buffer.getvalue()
 
 
 def figure(width: float, height: float) -> Figure:
-    """A figure that pyplot does not hold on to, so that it is freed like any object."""
+    """Return a figure that pyplot does not hold on to, so that it is freed like any object."""
     return _Figure(figsize=(width, height), layout="constrained")
 
 
@@ -34,12 +39,16 @@ def text(value: str, width: int = 24) -> str:
     return plain(str(value), width).replace("$", r"\$")
 
 
-def label_classes(axis: Axis, classes: Sequence[int], names: Sequence[str] | None) -> None:
-    """Label the positions 0, 1, ... of ``axis`` with ``classes``, or with every nth where they are too many."""
-    positions = range(0, len(classes), -(-len(classes) // MOST_LABELS))
+def label(axis: Axis, labels: Sequence[str], step: int = 1) -> None:
+    """Put ``labels`` at the positions 0, ``step``, 2 ``step`` and so on."""
+    size = 9 if len(labels) <= MOST_LARGE_LABELS else 6.5
+    axis.set_ticks(range(0, step * len(labels), step), labels, fontsize=size)
+
+
+def label_classes(axis: Axis, classes: Sequence[int], names: Sequence[str] | None) -> list[str]:
+    """Label an axis with ``classes``, or with every nth where they are too many. Return the labels."""
+    step = math.ceil(len(classes) / MOST_LABELS)
     short = short_names(names or (), 24)
-    labels = [text(short[classes[k]]) if short else str(classes[k]) for k in positions]
-    upright = axis.axis_name == "x" and (len(labels) > 20 or max(map(len, labels)) > 3)  # type: ignore[attr-defined]
-    axis.set_ticks(
-        positions, labels, fontsize=9 if len(labels) <= 30 else 6.5, rotation=90 if upright else 0
-    )
+    labels = [text(short[k]) if short else str(k) for k in classes[::step]]
+    label(axis, labels, step)
+    return labels

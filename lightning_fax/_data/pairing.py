@@ -13,15 +13,17 @@ W = TypeVar("W", bound=Wrapper)
 
 
 def wrapper_for(callback: Callback, trainer: Trainer, kind: type[W]) -> W:
-    data, name = datamodule_of(trainer), kind.callback_name
+    """Return the Trainer's DataModule, which must be the wrapper of this callback and of no second one."""
+    data = datamodule_of(trainer)
+    name = kind.callback_name
     if isinstance(data, Wrapper) and isinstance(data.base, kind):
         raise UsageError(
             f"{name} has no part in a fit on {data}, which uses the focus by itself. Remove it."
         )
     if not isinstance(data, kind):
         raise UsageError(
-            f"{name} needs its wrapper. Pass `{kind.__name__}(datamodule, ...)` to `fit`; for bare loaders, use "
-            f"`{kind.__name__}.from_loaders(...)`."
+            f"{name} needs its wrapper. Pass `{kind.__name__}(datamodule, ...)` to `fit`; for "
+            f"bare loaders, use `{kind.__name__}.from_loaders(...)`."
         )
     if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
         raise UsageError(f"The Trainer has more than one {name}. Keep one.")

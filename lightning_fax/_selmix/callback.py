@@ -1,4 +1,4 @@
-"""The SelMix callback. It calls the method's parts from Lightning's hooks."""
+"""The SelMix callback. Its hooks stand in the order in which a fit calls them, and ``algorithm.py`` has the method."""
 
 import math
 import os
@@ -12,30 +12,28 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_fax._data import multilabel
-from lightning_fax._data.pairing import shared_seed, warn_of_old_namespace, wrapper_for
-from lightning_fax._data.wrapper import unwrapped
+from lightning_fax._data.pairing import shared_seed, wrapper_for
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.head_layer import find_head
-from lightning_fax._scoring.scores import Report
-from lightning_fax._selmix import (
-    best_checkpoint,
-    checks,
-    initial_weights,
-    last_passes,
-    learning_rate,
-)
-from lightning_fax._selmix.handover import Handover
+from lightning_fax._scoring.report import Report
+from lightning_fax._selmix import best_checkpoint, checks, initial_weights
+from lightning_fax._selmix.algorithm import Settings
+from lightning_fax._selmix.finishing import warn_of_result
+from lightning_fax._selmix.last_passes import try_offsets
+from lightning_fax._selmix.learning_rate import pause_schedulers
 from lightning_fax._selmix.measuring import Measuring
-from lightning_fax._selmix.rounds import Rounds, Settings
-from lightning_fax._selmix.run_state import RunState
+from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax._selmix.rounds import Rounds
+from lightning_fax._selmix.run_state import Handover, RunState
 from lightning_fax._selmix.training_steps import StepSettings, TrainingSteps, backbone_parameters
 from lightning_fax._selmix.wrapper import SelMixDataModule
-from lightning_fax._util import limits, ranks
+from lightning_fax._util import limits
 from lightning_fax._util.checks import UsageError, number, positive
 from lightning_fax._util.text import show
 from lightning_fax._util.trainer import is_dev_run
 from lightning_fax.objectives import Objective
+from lightning_fax.objectives._binding import bind
+from lightning_fax.objectives._constrained import as_objective
 
 
 class SelMixFineTune(Callback):
@@ -109,127 +107,121 @@ class SelMixFineTune(Callback):
         verbose: bool = True,
         offsets: bool = True,
     ) -> None:
-        warn_of_old_namespace(self)
-        self._settings = Settings.checked(
-            objective, sampling, beta_min, smoothing, pseudo_label_every
+        self._objective = as_objective(objective)
+        self._settings = Settings(sampling, beta_min, smoothing, pseudo_label_every)
+        self._step_settings = StepSettings(
+            lr=None if lr is None else positive("lr", lr),
+            freeze_backbone=freeze_backbone,
+            backbone_lr_scale=number("backbone_lr_scale", backbone_lr_scale, 0),
+            check_model=check_model,
         )
-        rate, scale = (
-            None if lr is None else positive("lr", lr),
-            number("backbone_lr_scale", backbone_lr_scale, 0),
-        )
-        self._step_settings = StepSettings(rate, freeze_backbone, scale, check_model)
-        self._head_name, self._forward, self._restore_best, self._verbose = (
-            head,
-            forward,
-            restore_best,
-            verbose,
-        )
+        self._head_name = head
+        self._restore_best = restore_best
+        self._forward = forward
+        self._verbose = verbose
         self._offsets = offsets
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
         self._best_path = None if best_path is None else os.path.expanduser(best_path)
-        if (
-            self._init_from
-            and self._best_path
-            and initial_weights.is_same_file(self._init_from, self._best_path)
-        ):
-            raise UsageError("`best_path` would overwrite `init_from`. Give it another file name.")
-        self._run, self._handover, self._handed_path = (
-            RunState(Rounds(self._settings)),
-            Handover(),
-            "",
-        )
-        self._checkpoint: best_checkpoint.BestCheckpoint | None = None
-        self._changes: Changes | None = None  # these three live only as long as a fit
+        if self._init_from and self._best_path:
+            initial_weights.check_best_path(self._best_path, self._init_from)
+
+        self._run = self._new_run()
+        self._handover = Handover()
+        # These three live only as long as a fit.
+        self._changes: Changes | None = None
         self._measuring: Measuring | None = None
         self._steps: TrainingSteps | None = None
 
     @property
     def confusion(self) -> Tensor | None:
-        """The latest round's K by K validation counts, rows true."""
-        return self._latest().rounds.confusion
+        """The latest round's K by K validation counts, with a row for each true class."""
+        return self._latest_run().rounds.confusion
 
     @property
     def gain(self) -> Tensor | None:
         """The latest round's gain matrix: rows are anchors, columns partners. Under groups, they are cells."""
-        return self._latest().rounds.gain
+        return self._latest_run().rounds.gain
 
     @property
     def pair_distribution(self) -> Tensor | None:
         """The distribution that the next pairs of classes are drawn from."""
-        return self._latest().rounds.distribution
+        return self._latest_run().rounds.distribution
 
     @property
     def report(self) -> Report | None:
         """The run so far."""
-        return self._latest().report
+        return self._latest_run().report
 
     @property
     def best_model_path(self) -> str:
         """The best round's checkpoint, or "" with checkpointing off."""
-        self._latest()
-        return self._checkpoint.best_model_path if self._checkpoint else self._handed_path
+        return self._latest_run().best_model_path
+
+    # Before the first round
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        checks.check_trainer(
-            trainer, pl_module, data := wrapper_for(self, trainer, SelMixDataModule)
-        )
-        if multilabel.declared(data.batch_layout, unwrapped(data)):
-            raise UsageError(multilabel.NO_SELMIX)
-        self._latest()
-        run = self._run = RunState(
-            Rounds(self._settings), shared_seed(trainer), trainer.current_epoch
-        )
         if self._init_from is not None:
-            initial_weights.protect(trainer, self._init_from)
-            initial_weights.prepare(trainer, self._init_from)
-        self._checkpoint = best_checkpoint.arrange(trainer, self, run, self._best_path)
-        self._changes, self._handed_path = Changes(), ""
+            # This comes first, since any other error would make some callbacks write their file.
+            initial_weights.refuse_overwriting(trainer, self._init_from)
+        checks.check_fit(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
+        self._handover.take()  # what an earlier fit has left is out of date
+        self._run = self._new_run(shared_seed(trainer), trainer.current_epoch)
+        if self._init_from is not None:
+            initial_weights.load_split(trainer, self._init_from)
+        best_checkpoint.arrange(trainer, self, self._run, self._best_path)
+        self._changes = Changes()
         self._changes.remember_modes(pl_module)
+        # DDP counts the trainable parameters before the next hook, so the backbone is frozen here.
         with suppress(UsageError):  # the module's own `setup` may yet build the head
-            self._freeze(pl_module, self._changes)
+            self._freeze_backbone(pl_module, self._changes)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        changes, resumed = self._changes, self.report is not None
+        changes = self._changes
         if changes is None:
             raise UsageError(
-                "SelMixFineTune missed the Trainer's `setup`. Pass it in `Trainer(callbacks=[...])`."
+                "SelMixFineTune missed the Trainer's `setup`. Pass it in "
+                "`Trainer(callbacks=[...])`."
             )
-        if trainer.ckpt_path is not None and not resumed:
+        is_resumed = self.report is not None
+        if trainer.ckpt_path is not None and not is_resumed:
             raise UsageError(
-                "`ckpt_path` resumes a run, with its epoch count and optimiser, and this checkpoint is not from a "
-                "SelMix run. To fine-tune its weights, pass it as `init_from` instead."
+                "`ckpt_path` resumes a run, with its epoch count and optimiser, and this "
+                "checkpoint is not from a SelMix run. To fine-tune its weights, pass it as "
+                "`init_from` instead."
             )
-        if self._init_from is not None and not resumed:
-            with ranks.failing_together(trainer):
-                initial_weights.load(trainer, pl_module, self._init_from)
-        data = wrapper_for(self, trainer, SelMixDataModule)
-        head, source = (
-            checks.validated_head(trainer, find_head(pl_module, self._head_name), data),
-            data.pair_source,
-        )
+        if self._init_from is not None:
+            # Only now does every ModelCheckpoint know its folder.
+            initial_weights.refuse_overwriting(trainer, self._init_from)
+            if not is_resumed:
+                initial_weights.load_weights(trainer, pl_module, self._init_from)
+
+        pairs = self._pairs(trainer)
+        head = checks.validated_head(trainer, find_head(pl_module, self._head_name), pairs.source)
         limits.check_classes(head.num_classes)
+        # The module's `setup` may have added layers.
         changes.remember_modes(pl_module)
-        if trainer.world_size == 1:  # DDP has counted the parameters by now
-            self._freeze(pl_module, changes)
+        if trainer.world_size == 1:
+            self._freeze_backbone(pl_module, changes)
         torch.compiler.reset()  # a compiled model that has already run would ignore new hooks
-        check = self._step_settings.check_model
+        check_model = self._step_settings.check_model
         self._measuring = Measuring(
-            trainer, head, source, self._run, self._forward, check, changes
+            trainer, head, pairs, self._run, self._forward, check_model, changes
         )
-        self._run.weights.go_on(pl_module)
+        self._run.weights.resume(pl_module)
         if self._step_settings.lr is not None:
-            learning_rate.pause_schedulers(trainer, changes)
-        changes.set(
-            trainer, "num_sanity_val_steps", 0 if resumed else math.inf
-        )  # a full sanity pass is round 0
+            pause_schedulers(trainer, changes)
+        # A sanity pass over all the validation data is round 0.
+        changes.set(trainer, "num_sanity_val_steps", 0 if is_resumed else math.inf)
+
+    # Each validation pass ends a round
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._measuring:
-            self._measuring.start()
-        else:
+        if self._measuring is None:
             self._refuse_untrained(trainer)
+        elif not self._run.measured:  # a resumed fit may run the rest of an interrupted pass
+            self._measuring.validation.start()
 
     def on_validation_batch_start(
         self,
@@ -239,8 +231,8 @@ class SelMixFineTune(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._measuring and self._measuring.current and dataloader_idx == 0:
-            self._measuring.current.start_batch(batch)
+        if self._measuring and dataloader_idx == 0:
+            self._measuring.validation.start_batch(batch)
 
     def on_validation_batch_end(
         self,
@@ -251,31 +243,31 @@ class SelMixFineTune(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._measuring and self._measuring.current and dataloader_idx == 0:
-            self._measuring.current.end_batch(outputs)
+        if self._measuring and dataloader_idx == 0:
+            self._measuring.validation.end_batch(outputs)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._measuring:
-            self._measuring.finish()
+            counts = self._measuring.validation.finish()
+            if counts is not None:
+                self._measuring.end_round(counts)
+            self._measuring.log()
+
+    # Training on the pairs
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run, source = self._run, wrapper_for(self, trainer, SelMixDataModule).pair_source
         if self.report is None or self._measuring is None or self._changes is None:
             raise UsageError(
                 f"{checks.NEEDS_VALIDATION}, but the validation loader gave no batch."
             )
-        now, stored = (
-            0 if part is None else len(part) for part in (source.pool(), run.rounds.pseudo_labels)
-        )
-        if now != stored:
-            raise UsageError(
-                f"The checkpoint's run had an unlabeled pool of {stored} samples, and this one has {now}. Resume with "
-                "the same pool, or start afresh with `init_from=`."
-            )
-        self._measuring.catch_up()
-        source.follow(run.rounds.plan(run.seed), run.next_batch)
+        self._measuring.start_training()
         self._steps = TrainingSteps(
-            trainer, self._measuring.head, source, run, self._step_settings, self._changes
+            trainer,
+            self._measuring.head,
+            self._pairs(trainer),
+            self._run,
+            self._step_settings,
+            self._changes,
         )
 
     def on_train_batch_start(
@@ -307,28 +299,44 @@ class SelMixFineTune(Callback):
         if self._steps:
             self._steps.end_batch(batch_idx)
 
+    # After the last round
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._offsets and self._measuring and self._run.result is None:
-            last_passes.finish(trainer, self._measuring, self._run, self._restore_best)
+            self._run.result = try_offsets(trainer, self._measuring, self._run, self._restore_best)
         self._restore(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._steps is None:
             rank_zero_warn(
-                "SelMix took no step, as the Trainer had already finished. Raise `max_epochs` or `max_steps`."
+                "SelMix took no step, as the Trainer had already finished. Raise `max_epochs` or "
+                "`max_steps`."
             )
-        self._restore(
-            pl_module
-        )  # once more: WeightAveraging overwrites the model in `on_train_end`
-        self._undo()
-        if self.report is not None and trainer.is_global_zero and not is_dev_run(trainer):
-            for message in self.report._warnings():
-                rank_zero_warn(message)
-            if self._verbose:
-                show(
-                    f"\n{self.report}"
-                    + (f"\nSaved as {self.best_model_path}" if self.best_model_path else "")
-                )
+        # This is done once more, as WeightAveraging overwrites the model in `on_train_end`.
+        self._restore(pl_module)
+        self._undo_changes()
+        report = self.report
+        if report is None or not trainer.is_global_zero or is_dev_run(trainer):
+            return
+        warn_of_result(report)
+        if self._verbose:
+            show(f"\n{report}")
+            if self.best_model_path:
+                show(f"Saved as {self.best_model_path}")
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._changes is not None:
+            self._undo_changes()
+            self._restore(pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._undo_changes()  # the Tuner leaves a fit by this hook alone
+        if stage == "fit" and self.report is not None:
+            self._handover.give(trainer, {"run": self.state_dict(), "path": self.best_model_path})
+
+    # Outside a fit
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refuse_untrained(trainer)
@@ -336,58 +344,51 @@ class SelMixFineTune(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refuse_untrained(trainer)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if self._changes is not None:
-            self._undo()
-            self._restore(pl_module)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._undo()  # the Tuner leaves a fit by this hook alone
-        if stage == "fit" and self.report is not None:
-            self._handover.give(trainer, {"run": self.state_dict(), "path": self.best_model_path})
-
     def state_dict(self) -> dict[str, Any]:
-        return self._latest().state_dict()
+        return self._latest_run().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (
-            self._changes is not None or self.report is None
-        ):  # testing a checkpoint must not cut a report short
+        # Testing an earlier round's checkpoint must not cut the finished report short.
+        if self._changes is not None or self.report is None:
             self._run.load_state_dict(state_dict)
 
-    def _latest(self) -> RunState:
-        if self._changes is None and (handed := self._handover.take()):
-            self._run, self._checkpoint, self._handed_path = (
-                RunState(Rounds(self._settings)),
-                None,
-                handed["path"],
-            )
+    def _new_run(self, seed: int = 0, first_epoch: int = 0) -> RunState:
+        return RunState(Rounds(bind(self._objective), self._settings), seed, first_epoch)
+
+    def _latest_run(self) -> RunState:
+        """Return the run, which may have taken place in a spawned process."""
+        handed = self._handover.take() if self._changes is None else None
+        if handed:
+            self._run = self._new_run()
             self._run.load_state_dict(handed["run"])
+            self._run.best_model_path = handed["path"]
         return self._run
 
-    def _freeze(self, module: LightningModule, changes: Changes) -> None:
+    def _pairs(self, trainer: Trainer) -> PairSource:
+        return wrapper_for(self, trainer, SelMixDataModule).pair_source
+
+    def _freeze_backbone(self, module: LightningModule, changes: Changes) -> None:
         if self._step_settings.freeze_backbone:
-            for parameter in backbone_parameters(
-                checks.with_copies(find_head(module, self._head_name))
-            ):
+            for parameter in backbone_parameters(find_head(module, self._head_name).copies()):
                 changes.set(parameter, "requires_grad", False)
 
     def _refuse_untrained(self, trainer: Trainer) -> None:
-        """This cannot be done in `setup`, where `trainer.ckpt_path` is not set yet."""
+        """Refuse to score a model that never got its weights. In `setup`, `trainer.ckpt_path` is not set yet."""
         if self._init_from is not None and trainer.ckpt_path is None and self.report is None:
             raise UsageError(
-                "`init_from` applies only to `fit`, so this run would score untrained weights. Pass the fine-tuned "
-                "checkpoint as `ckpt_path`."
+                "`init_from` applies only to `fit`, so this run would score untrained weights. "
+                "Pass the fine-tuned checkpoint as `ckpt_path`."
             )
 
     def _restore(self, module: LightningModule) -> None:
         if self._restore_best:
-            self._run.weights.show(module)
+            self._run.weights.restore(module)
 
-    def _undo(self) -> None:
+    def _undo_changes(self) -> None:
         """Hand the Trainer and the model back as they came, apart from the weights."""
-        changes, self._changes, self._measuring, self._steps = self._changes, None, None, None
+        changes = self._changes
+        self._changes = None
+        self._measuring = None
+        self._steps = None
         if changes is not None:
             changes.close()

@@ -1,8 +1,6 @@
-"""Checks that the Trainer and the training step do what SelMix needs, and the search for the layer to train."""
+"""Checks that the Trainer and the training step do what SelMix needs, and the search for the layers to use."""
 
-import copy
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,17 +10,17 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lightning_fax._data.loaders import PlainBatches
-from lightning_fax._data.relay import fetch
+from lightning_fax._data.source import Source
+from lightning_fax._data.task import Tags
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.head_layer import Head, linear_layers
-from lightning_fax._model.runner import running
-from lightning_fax._model.step_checks import (
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.runner import Runner
+from lightning_fax._model.trace import Trace, upstream
+from lightning_fax._model.training_step import (
     layer_inputs,
     row_orders,
     rows_are_mixed,
     shards_weights,
-    upstream,
 )
 from lightning_fax._selmix.training_set import TrainingSet
 from lightning_fax._selmix.wrapper import SelMixDataModule
@@ -35,11 +33,13 @@ _LEAST_ROWS = 8
 _SKIP = "If you know that to be harmless, pass `check_model=False`."
 
 
-def check_trainer(trainer: Trainer, module: LightningModule, data: SelMixDataModule) -> None:
+def check_fit(trainer: Trainer, module: LightningModule, data: SelMixDataModule) -> None:
+    """Refuse a fit in which the rounds cannot run."""
     if shards_weights(trainer) or isinstance(trainer.strategy, XLAStrategy):
         raise UsageError(
-            f"SelMixFineTune does not support {type(trainer.strategy).__name__}: it reads and restores whole weights "
-            'on every rank. Use `strategy="ddp"`, or `fine_tune_head` on one device.'
+            f"SelMixFineTune does not support {type(trainer.strategy).__name__}: it reads and "
+            'restores whole weights on every rank. Use `strategy="ddp"`, or `fine_tune_head` on '
+            "one device."
         )
     if not is_overridden("validation_step", module):
         raise UsageError(
@@ -51,149 +51,84 @@ def check_trainer(trainer: Trainer, module: LightningModule, data: SelMixDataMod
         )
     if trainer.limit_val_batches == 0:
         raise UsageError(
-            f"{NEEDS_VALIDATION}, but `limit_val_batches=0` turns validation off. Remove that setting."
+            f"{NEEDS_VALIDATION}, but `limit_val_batches=0` turns validation off. Remove that "
+            "setting."
         )
+    # A float is a share of the epoch, and an integer is a number of batches.
     interval = trainer.val_check_interval
-    at_the_end = (
-        interval == 1 if isinstance(interval, float) else interval == data.pair_source.steps
-    )
-    if trainer.check_val_every_n_epoch != 1 or not at_the_end:
+    whole_epoch = 1 if isinstance(interval, float) else data.pair_source.steps
+    if trainer.check_val_every_n_epoch != 1 or interval != whole_epoch:
         raise UsageError(
-            "One epoch is one SelMix round, which ends in one validation pass. Remove `val_check_interval` and "
-            "`check_val_every_n_epoch`, and set a round's length with `SelMixDataModule(steps_per_epoch=...)`."
+            "One epoch is one SelMix round, which ends in one validation pass. Remove "
+            "`val_check_interval` and `check_val_every_n_epoch`, and set a round's length with "
+            "`SelMixDataModule(steps_per_epoch=...)`."
         )
+    if data.pair_source.source.multilabel:
+        Tags().require_one_class("SelMix")
 
 
-def with_copies(head: Head) -> list[Head]:
-    """Return the head, and then the layers that may be the same one in a copy of the network, such as an average."""
-
-    def kind(name: str, layer: nn.Linear) -> tuple[str, int, int]:
-        return name.rpartition(".")[2], layer.in_features, layer.out_features
-
-    layers = linear_layers(head.model).items()
-    alike = [
-        (name, layer) for name, layer in layers if kind(name, layer) == kind(head.name, head.layer)
-    ]
-    copies = [
-        (name, layer)
-        for name, layer in alike
-        if _same_parent_kind(head, name) and layer is not head.layer
-    ]
-    return [head, *(replace(head, name=name, layer=layer) for name, layer in copies)]
-
-
-def _same_parent_kind(head: Head, name: str) -> bool:
-    own, other = (head.model.get_submodule(path.rpartition(".")[0]) for path in (head.name, name))
-    return type(own) is type(other)
-
-
-def validated_head(trainer: Trainer, head: Head, data: SelMixDataModule) -> Head:
+def validated_head(trainer: Trainer, head: HeadLayer, source: Source) -> HeadLayer:
     """Return the copy of the head that ``validation_step`` calls, where the module holds several."""
-    heads, called = with_copies(head), set()
-    if len(heads) > 1:
-        with (
-            isolate_rng(),
-            running(head.model, trainer, data, verbose=False) as runner,
-            Changes() as changes,
-        ):
-            for other in heads:
-                changes.enter_context(
-                    other.layer.register_forward_hook(lambda layer, *_: called.add(layer))
-                )
-            next(runner.read([next(iter(first_of(data.val_dataloader())))], keep_ignored=True))
-    return next((other for other in heads if other.layer in called), head)
+    copies = head.copies()
+    if len(copies) == 1:
+        return head
+    with isolate_rng(), Runner(head.model, source, trainer) as runner, Changes() as changes:
+        batch = next(iter(first_of(source.base.val_dataloader())))
+        trace = Trace(head.model, changes)
+        list(runner.run([batch]))
+    return next((copy for copy in copies if trace.calls_of(copy.layer)), head)
 
 
-def trained_head(trainer: Trainer, head: Head, training: TrainingSet, check_model: bool) -> Head:
+def trained_head(
+    trainer: Trainer, head: HeadLayer, training: TrainingSet, check_model: bool
+) -> HeadLayer:
     """Return the copy of the head that ``training_step`` trains, and refuse a step that mixes rows."""
-    optimized = {
-        p
-        for optimizer in trainer.optimizers
-        for group in optimizer.param_groups
-        for p in group["params"]
-    }
-    copies = with_copies(head)
-    heads = [
-        found
-        for found in copies
-        if any(p.requires_grad and p in optimized for p in found.layer.parameters())
-    ]
-    if not heads:
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    optimized = {p for group in groups for p in group["params"] if p.requires_grad}
+    copies = head.copies()
+    trained = [copy for copy in copies if not optimized.isdisjoint(copy.layer.parameters())]
+    if not trained:
         raise head.problem("is frozen or in no optimiser", "Let `configure_optimizers` train it.")
     if len(copies) == 1 and not check_model:
         return head
-    size = max(training.rows, _LEAST_ROWS)
-    indices = training.indices[
-        torch.randint(len(training.indices), (size,), generator=draws.generator("rows"))
-    ]
+
+    rows = max(training.rows, _LEAST_ROWS)
+    drawn = torch.randint(len(training.indices), (rows,), generator=draws.generator("rows"))
     batches: list[Any] = []
-    with (
-        suppress(Exception),
-        isolate_rng(),
-        torch.set_grad_enabled(len(copies) > 1),
-    ):  # if it cannot run, go on
-        (batches,) = training.one_pass(
-            _Reordered(training.batches, row_orders(size)), indices, None, size
+    # If the step cannot run here, the fit goes on unchecked. Gradients tell a copy that trains
+    # from one that only teaches.
+    with suppress(Exception), isolate_rng(), torch.set_grad_enabled(len(copies) > 1):
+        (batches,) = training.read(
+            "reordered", training.indices[drawn], row_orders(rows), rows=rows
         )
-        heads = [
-            found
-            for found in heads
-            if layer_inputs(trainer, found.layer, batches[0], transfer=True) is not None
+        trained = [
+            copy
+            for copy in trained
+            if layer_inputs(trainer, copy.layer, batches[0], transfer=True) is not None
         ]
-    if not heads:
+    if not trained:
         raise head.not_called()
-    if check_model and rows_are_mixed(trainer, heads[0].layer, size, batches, transfer=True):
+    if check_model and rows_are_mixed(trainer, trained[0].layer, rows, batches, transfer=True):
         raise UsageError(
-            "`training_step`, a transfer hook or `collate_fn` shuffles or mixes the rows of a batch before the head, "
-            "as a mixup of your own would, so rows would get other rows' targets. Turn that off while fine-tuning, or "
-            f"use `fine_tune_head`. {_SKIP}"
+            "`training_step`, a transfer hook or `collate_fn` shuffles or mixes the rows of a "
+            "batch before the head, as a mixup of your own would, so rows would get other rows' "
+            f"targets. Turn that off while fine-tuning, or use `fine_tune_head`. {_SKIP}"
         )
-    return heads[0]
+    return trained[0]
 
 
-@dataclass(frozen=True)
-class _Reordered:
-    """Loads some samples once, and collates them in each of several orders."""
-
-    batches: PlainBatches
-    orders: list[list[int]]
-
-    @property
-    def datasets(self) -> list[Any]:
-        return self.batches.datasets
-
-    def __getitem__(self, indices: list[int]) -> list[Any]:
-        samples, built = fetch(self.batches.dataset, indices), []
-        for order in self.orders:
-            with isolate_rng(include_cuda=False):
-                built.append(self.batches.collate(copy.deepcopy([samples[row] for row in order])))
-        return built
-
-
-class LossCheck:
-    """Watches one training step, uncompiled, for a part of the loss that bypasses the head."""
-
-    def __init__(self, head: Head, changes: Changes) -> None:
-        self._name = head.name
-        self._features: list[Any] = []
-        self._outputs: set[Any] = set()
-        changes.enter_context(torch.compiler.set_stance("force_eager"))
-        changes.enter_context(head.layer.register_forward_hook(self._record))
-
-    def _record(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        self._features += [features.grad_fn for features in args[:1]]
-        self._outputs.add(output.grad_fn)
-
-    def check(self, loss: Tensor) -> None:
-        around = upstream([loss.grad_fn], self._outputs)
-        meets_data = any(
-            not hasattr(node, "variable") for node in around & upstream(self._features)
+def check_loss(loss: Tensor, head: HeadLayer, trace: Trace) -> None:
+    """Refuse a traced training step in which a part of the loss trains the backbone without passing the head."""
+    calls = trace.calls_of(head.layer)
+    around_head = upstream([loss.grad_fn], stops={call.node for call in calls})
+    shared = around_head & upstream(call.input_node for call in calls)
+    # Only the leaves of autograd's graph have a `variable`. A penalty on the weights shares
+    # nothing else with the features.
+    uses_features = any(not hasattr(node, "variable") for node in shared)
+    leaves = (getattr(node, "variable", None) for node in around_head)
+    if uses_features and any(isinstance(leaf, nn.Parameter) for leaf in leaves):
+        raise UsageError(
+            f"Part of the loss bypasses the head {head.name!r}, as with an auxiliary classifier, "
+            "so unmixed features would be trained on the targets of mixed pairs. Turn that part "
+            f"off while fine-tuning, freeze the backbone, or use `fine_tune_head`. {_SKIP}"
         )
-        if meets_data and any(
-            isinstance(getattr(node, "variable", None), nn.Parameter) for node in around
-        ):
-            raise UsageError(
-                f"Part of the loss bypasses the head {self._name!r}, as with an auxiliary classifier, so unmixed "
-                "features would be trained on the targets of mixed pairs. Turn that part off while fine-tuning, freeze "
-                f"the backbone, or use `fine_tune_head`. {_SKIP}"
-            )

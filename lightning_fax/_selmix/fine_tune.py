@@ -12,16 +12,21 @@ from torch import nn
 
 from lightning_fax._compare.problem import NONE_HELD, Problem
 from lightning_fax._compare.retraining import Retraining
-from lightning_fax._model.head import HeadWeights
-from lightning_fax._model.sources import Source
-from lightning_fax._scoring.scores import Report
-from lightning_fax._selmix.finishing import NO_BIAS, with_offsets
+from lightning_fax._data.source import Source
+from lightning_fax._model.head import Head
+from lightning_fax._model.reading import SplitReader
+from lightning_fax._model.runner import Runner
+from lightning_fax._scoring.report import Report
+from lightning_fax._selmix.algorithm import Settings
+from lightning_fax._selmix.finishing import NO_BIAS, Candidate, finish, warn_of_result, with_note
 from lightning_fax._selmix.on_features import Run, Schedule, run_selmix, try_out
-from lightning_fax._selmix.rounds import Settings
+from lightning_fax._selmix.training_set import even_batch_size
 from lightning_fax._selmix.wrapper import SelMixDataModule
-from lightning_fax._util import limits
 from lightning_fax._util.checks import UsageError, count, positive
 from lightning_fax.objectives import Objective
+from lightning_fax.objectives._constrained import as_objective
+
+_RESTARTED = "Round 1 is a head that was fitted afresh, as it did better than the model's."
 
 
 @torch.inference_mode(False)
@@ -84,73 +89,69 @@ def fine_tune_head(
         >>> fine_tune_head(model, data, "min_recall", steps=100, lr=0.1, verbose=False).best.value
         1.0
     """
-    settings = Settings.checked(objective, sampling, beta_min, smoothing, pseudo_label_every)
-    steps, lr = count("steps", steps), positive("lr", lr)
+    objective = as_objective(objective)
+    settings = Settings(sampling, beta_min, smoothing, pseudo_label_every)
+    steps = count("steps", steps)
+    lr = positive("lr", lr)
     data = datamodule if isinstance(datamodule, SelMixDataModule) else SelMixDataModule(datamodule)
-    source = Source(model, data, trainer, forward, verbose)
-    if source.loaders["train"] is None:
-        raise UsageError(
-            "SelMix trains on the training data, but the DataModule has no `train_dataloader`. Add one."
-        )
-    splits = source.read_validation(head, with_training=True)
-    if source.head is None:
-        raise UsageError(
-            f"SelMix needs the nn.Linear that gives the model's logits. {source.no_head}"
-        )
-    limits.check_classes(splits.num_classes)
-    try_out(
-        Problem.of(settings.objective, source.before_training(splits), source.weights()), settings
-    )
-    splits = source.read_training(splits, settings.objective.needs_groups, needs_features=True)
+    runner = Runner(model, Source.with_validation(data), trainer, forward, verbose=verbose)
+    reader = SplitReader(runner)
+    problem = _read_problem(reader, objective, head, settings)
 
-    problem = Problem.of(settings.objective, splits, source.weights())
-    problem = replace(
-        problem, objective=problem.objective._knowing(picked=False)
-    )  # as `evaluate` scores
+    pairs = data.pair_source
+    rows = pairs.batch_size or even_batch_size(runner.source.loader("train"))
+    schedule = Schedule(steps, pairs.steps, rows, lr, seed=torch.initial_seed() % 2**63)
     fresh = Retraining(problem).balanced(NONE_HELD) if problem.needs_fresh_head else None
-    rows = data.pair_source.batch_rows(source.loaders["train"])
-    schedule = Schedule(steps, data.pair_source.steps, rows, lr, torch.initial_seed() % 2**63)
-    rounds = run_selmix(
-        problem,
-        NONE_HELD,
-        settings,
-        schedule,
-        fresh,
-        partial(source.progress, title="SelMix rounds"),
-    )
-    tuned, report = _result(problem, rounds, offsets)
-    tuned, report = source.trainer.strategy.broadcast(
-        (tuned.to("cpu"), report)
-    )  # ranks may differ in their draws
-    source.applier(splits, {"as_is": problem.start.to("cpu"), "selmix": tuned})(model, "selmix")
-    for message in (*problem.splits.notes, *rounds.warnings, *report._warnings()):
+    progress = partial(runner.progress, title="SelMix rounds")
+    run = run_selmix(problem, NONE_HELD, settings, schedule, fresh, progress)
+    report, tuned = _result(problem, run, offsets)
+
+    # Ranks may differ in their draws.
+    report, tuned = runner.trainer.strategy.broadcast((report, tuned.to("cpu")))
+    heads = {"as_is": problem.start.to("cpu"), "selmix": tuned}
+    reader.installer(problem.splits, heads).install(model, "selmix")
+    for message in (*problem.splits.notes, *run.warnings):
         warnings.warn(message, stacklevel=3)
+    warn_of_result(report)
     return report
 
 
-def _result(problem: Problem, run: Run, offsets: bool) -> tuple[HeadWeights, Report]:
-    """Return the head to install, and the report that describes it."""
-    report = replace(run.report, view=problem.splits.view)
-    best = run.heads[report.best_round]
-    if run.restarted:
-        report = replace(
-            report,
-            notes=(
-                "Round 1 is a head that was fitted afresh, as it did better than the model's.",
-            ),
+def _read_problem(
+    reader: SplitReader, objective: Objective, head_name: str | None, settings: Settings
+) -> Problem:
+    """Compute the features of all splits. Whatever can go wrong does so before the long pass over the training data."""
+    if reader.runner.source.loader("train") is None:
+        raise UsageError(
+            "SelMix trains on the training data, but the DataModule has no `train_dataloader`. "
+            "Add one."
         )
-    if not offsets or best.bias is None:
-        return best, replace(report, notes=(*report.notes, NO_BIAS)) if offsets else report
-    split = problem.splits.validation
+    splits = reader.read_validation(head_name)
+    splits.task.require_one_class("SelMix")
+    head = reader.head()
+    if head is None:
+        raise UsageError(
+            f"SelMix needs the nn.Linear that gives the model's logits. {reader.no_head}"
+        )
+    try_out(Problem.of(objective, reader.before_training(splits), head), settings)
+    problem = Problem.of(objective, reader.read_training(splits, objective.needs_groups), head)
+    # The report's scores must be those that `evaluate` gives.
+    return replace(problem, objective=problem.objective.with_facts(picked=False))
+
+
+def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Report, Head]:
+    """Return the final report, and the head that it describes."""
+    report = replace(run.report, view=problem.splits.view)
+    if run.restarted:
+        report = with_note(report, _RESTARTED)
+    best = run.heads[report.best_round]
+    if not offsets:
+        return report, best
+    if best.bias is None:
+        return with_note(report, NO_BIAS), best
     candidates = (
-        (number, replace(split, logits=problem.logits(head))) for number, head in run.heads.items()
+        Candidate(number, head, problem.measured(head)) for number, head in run.heads.items()
     )
-    report = with_offsets(problem.objective, report, candidates)
-    if report.offsets is None:
-        return best, report
-    plain = run.heads[report.best_round]
-    shifted = plain.shifted(torch.tensor(report.offsets, dtype=torch.float64))
-    best = problem.correct_rounding(shifted, NONE_HELD)
-    if best is not shifted:
-        report = replace(report, offsets=tuple(best.offsets_from(plain).tolist()))
-    return best, replace(report, best=problem.scores_of(best))  # as the model will round them
+    report, shifted = finish(
+        problem.objective, report, candidates, lambda _, head: problem.measured(head)
+    )
+    return report, shifted or best

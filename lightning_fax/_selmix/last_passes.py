@@ -1,94 +1,68 @@
-"""The callback's offsets. Each candidate takes one more validation pass, and one more measures the result."""
+"""The callback's offsets. Each candidate takes one more validation pass, and up to two more measure the result."""
 
-import dataclasses
 from collections.abc import Iterator
 
-import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import nn
 
-from lightning_fax._data.splits import Split
-from lightning_fax._model.changes import Changes
-from lightning_fax._scoring.ordering import rank_key
-from lightning_fax._scoring.scores import Report, score
-from lightning_fax._selmix import finishing
-from lightning_fax._selmix.best_weights import Weights, snapshot
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._model.head import Head
+from lightning_fax._scoring.report import Report
+from lightning_fax._selmix.finishing import NO_BIAS, Candidate, finish, with_note
 from lightning_fax._selmix.measuring import Measuring
-from lightning_fax._selmix.run_state import RunState
+from lightning_fax._selmix.run_state import RunState, snapshot
 from lightning_fax._util.trainer import averages_weights
 
 _NOT_RESTORED = (
     "No offsets were tried, as `restore_best=False` leaves the last weights as they are."
 )
-_NO_GAIN = "Offsets were tried and left out: with them in the head's bias, the model did not score better."
 
 
-def finish(trainer: Trainer, measuring: Measuring, run: RunState, restore_best: bool) -> None:
-    """Set the run's result: the best of round 0, the best round and the last, each with offsets."""
-    report, layer = run.rounds.report, measuring.head.layer
+def try_offsets(
+    trainer: Trainer, measuring: Measuring, run: RunState, restore_best: bool
+) -> Report:
+    """Try offsets on round 0, the best round and the last, and return the final report.
+
+    If they help, the run keeps the weights with them. The model is left as it was.
+    """
+    report = run.rounds.report
     assert report is not None
-    if not restore_best or not isinstance(layer.bias, torch.nn.Parameter):
-        run.result = dataclasses.replace(
-            report, notes=(finishing.NO_BIAS if restore_best else _NOT_RESTORED,)
-        )
-        return
-    model, live = measuring.head.model, snapshot(measuring.head.model)
+    model = measuring.head.model
+    bias = measuring.head.layer.bias
+    if not restore_best:
+        return with_note(report, _NOT_RESTORED)
+    if not isinstance(bias, nn.Parameter):
+        return with_note(report, NO_BIAS)
+
+    live = snapshot(model)
+    # The model holds the last round, unless it has trained since or an average was validated.
     last = live if run.measured and not averages_weights(trainer) else None
-    known = {
-        0: run.weights.start,
-        len(report.values) - 1: last,
-        report.best_round: run.weights.best,
-    }
+    known = {0: run.weights.start, run.rounds.latest: last, report.best_round: run.weights.best}
     weights = {number: found for number, found in sorted(known.items()) if found is not None}
 
-    def candidates() -> Iterator[tuple[int, Split]]:
-        for number, own in weights.items():
-            model.load_state_dict(own, strict=False)
-            yield number, _split_of(*measuring.own_pass(keep_rows=True).rows())
+    def candidates() -> Iterator[Candidate]:
+        for number in weights:
+            model.load_state_dict(weights[number], strict=False)
+            # Only the bias changes, and the model itself gives the logits.
+            head = Head(None, bias.detach().cpu().double().clone(), bias.dtype)
+            yield Candidate(number, head, measuring.validation.rows(of_head=True))
 
-    with Changes() as changes:
-        changes.callback(model.load_state_dict, live, strict=False)
-        result = trainer.strategy.broadcast(
-            finishing.with_offsets(run.rounds.objective, report, candidates())
-        )
-        if result.offsets is not None:
-            model.load_state_dict(weights[result.best_round], strict=False)
-            result, run.weights.final = _enforce_constraints(trainer, measuring, run, result)
-    run.result = result
+    def install(number: int, head: Head) -> None:
+        assert head.bias is not None
+        model.load_state_dict(weights[number], strict=False)
+        bias.detach().copy_(head.bias)
 
+    def measure(number: int, head: Head) -> Outputs:
+        install(number, head)
+        return measuring.validation.rows()
 
-def _enforce_constraints(
-    trainer: Trainer, measuring: Measuring, run: RunState, result: Report
-) -> tuple[Report, Weights | None]:
-    """Report what the model really gives with the offsets in its bias. Where rounding breaks a floor, correct once."""
-    plain, objective, layer = run.rounds.report, run.rounds.objective, measuring.head.layer
-    assert plain is not None and result.offsets is not None
-    landed: tuple[Report, Weights | None] = dataclasses.replace(plain, notes=(_NO_GAIN,)), None
-    bias, offsets = layer.bias.detach().clone(), result.offsets
-    for _ in range(2):
-        layer.bias.detach().copy_(finishing.add_offsets(bias, offsets))
-        measured = measuring.own_pass(keep_rows=True)
-        scores = score(objective, measured.finish().confusion)
-        if rank_key(scores) > rank_key(landed[0].best):
-            landed = (
-                dataclasses.replace(result, best=scores, offsets=offsets),
-                snapshot(measuring.head.model),
-            )
-        if scores.violation <= result.best.violation:
-            break
-        now, rows = dataclasses.replace(plain, best=scores), _split_of(*measured.rows(own=False))
-        more = trainer.strategy.broadcast(
-            finishing.with_offsets(objective, now, [(0, rows)], only_floors=True)
-        )
-        if more.offsets is None:
-            break
-        offsets = tuple(
-            first + second for first, second in zip(offsets, more.offsets, strict=True)
-        )
-    return landed
-
-
-def _split_of(
-    logits: Tensor, labels: Tensor, groups: Tensor | None, units: Tensor | None = None
-) -> Split:
-    return Split(logits[:, :0], labels, groups, logits, units)
+    agree = trainer.strategy.broadcast
+    try:
+        found = finish(run.rounds.objective, report, candidates(), measure, pushes=1, agree=agree)
+        result, head = agree(found)
+        if head is not None:
+            install(result.best_round, head)
+            run.weights.final = snapshot(model)
+    finally:
+        model.load_state_dict(live, strict=False)
+    return result

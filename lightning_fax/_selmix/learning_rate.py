@@ -1,4 +1,4 @@
-"""Learning rates inside the user's own optimiser."""
+"""Setting learning rates inside the user's own optimiser."""
 
 import math
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from lightning_fax._util.checks import UsageError
 
 
 def set_cosine_rate(optimizers: Iterable[Optimizer], lr: float, progress: float) -> None:
+    """Set the rate for a step that is ``progress`` of the way through a run that starts at ``lr``."""
     rate = lr * (1 + math.cos(math.pi * min(progress, 1))) / 2
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -21,16 +22,18 @@ def set_cosine_rate(optimizers: Iterable[Optimizer], lr: float, progress: float)
 
 
 def pause_schedulers(trainer: Trainer, changes: Changes) -> None:
+    """Keep the module's schedulers from changing any rate, until ``changes`` closes."""
     for config in trainer.lr_scheduler_configs:
         changes.set(config, "scheduler", _PausedScheduler(config.scheduler.optimizer))
         changes.set(config, "reduce_on_plateau", False)
 
 
 class _PausedScheduler(LRScheduler):
-    """Takes the place of the module's scheduler. It changes no rate, and tells code that asks the true one."""
+    """Takes the place of the module's scheduler. It changes no rate, and reports the true one."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer, self.last_epoch = optimizer, 0
+        self.optimizer = optimizer
+        self.last_epoch = 0
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -57,17 +60,18 @@ class LearningRates:
         scale: float,
         changes: Changes,
     ) -> None:
-        self._optimizers, self._head, self._lr, self._scale = (
-            optimizers,
-            set(head.parameters()),
-            lr,
-            scale,
-        )
+        self._optimizers = optimizers
+        self._head = set(head.parameters())
+        self._lr = lr
+        self._scale = scale
         self._during_step = changes.enter_context(Changes())
-        for optimizer in optimizers if scale != 1 else ():
+        if scale == 1:
+            return
+        for optimizer in optimizers:
             if isinstance(optimizer, LBFGS):
                 raise UsageError(
-                    "LBFGS has one rate for all parameters. Pass `backbone_lr_scale=1`, or freeze the backbone."
+                    "LBFGS has one rate for all parameters. Pass `backbone_lr_scale=1`, or freeze "
+                    "the backbone."
                 )
             changes.enter_context(optimizer.register_step_pre_hook(self._split_groups))
             changes.enter_context(
@@ -75,7 +79,7 @@ class LearningRates:
             )
 
     def decay(self, progress: float) -> None:
-        """Set the rates for a step that is ``progress`` of the way through the run, along a cosine."""
+        """Set the rates for a step that is ``progress`` of the way through the run."""
         if self._lr is None:
             return
         set_cosine_rate(self._optimizers, self._lr, progress)
@@ -89,9 +93,8 @@ class LearningRates:
         for group in list(optimizer.param_groups):
             head = [parameter for parameter in group["params"] if parameter in self._head]
             backbone = [parameter for parameter in group["params"] if parameter not in self._head]
-            if not backbone or (
-                not head and self._lr is not None
-            ):  # `decay` has scaled such a group already
+            scaled_by_decay = not head and self._lr is not None
+            if not backbone or scaled_by_decay:
                 continue
             if head:
                 optimizer.param_groups.append({**group, "params": head})

@@ -1,28 +1,29 @@
-"""SelMix's rounds on cached features."""
+"""SelMix's rounds on cached features, for ``fine_tune_head`` and ``compare``."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from lightning_fax._compare.problem import NONE_HELD, Held, Problem
 from lightning_fax._data.counts import Counts
-from lightning_fax._data.logits import by_class
 from lightning_fax._data.splits import Splits
-from lightning_fax._model.head import CHUNK, HeadWeights
-from lightning_fax._scoring.scores import Report
+from lightning_fax._model.head import CHUNK, Head
+from lightning_fax._scoring.report import Report
+from lightning_fax._selmix.algorithm import Settings, draw_betas, mix_pairs, mixup_loss
 from lightning_fax._selmix.learning_rate import set_cosine_rate
-from lightning_fax._selmix.pairs import ClassIndex, Pairs, by_cell, draw_betas, mix_pairs
-from lightning_fax._selmix.rounds import Rounds, Settings
+from lightning_fax._selmix.pairs import ClassIndex, Pairs
+from lightning_fax._selmix.rounds import Rounds, missing_samples
 
 _MOMENTUM = 0.9
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """How long and how fast a run trains. ``rows`` is the size of a batch, and ``lr`` the first learning rate."""
+
     steps: int
     steps_a_round: int
     rows: int
@@ -32,10 +33,17 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Run:
-    """``heads`` holds the rounds that may become the result: the first, the fresh one, the best and the last."""
+    """A finished run, before any offsets.
+
+    Attributes:
+        report: Its rounds.
+        heads: By number, the rounds that may become the result: the first, the fresh one, the best and the last.
+        restarted: Whether round 1 is a head that was fitted afresh.
+        warnings: Sentences on classes and cells that have no samples.
+    """
 
     report: Report
-    heads: dict[int, HeadWeights]
+    heads: dict[int, Head]
     restarted: bool
     warnings: list[str]
 
@@ -45,103 +53,92 @@ def run_selmix(
     held: Held,
     settings: Settings,
     schedule: Schedule,
-    fresh: HeadWeights | None = None,
+    fresh: Head | None = None,
     progress: Callable[[range], Iterable[int]] = iter,
 ) -> Run:
-    """Steer by the usable validation rows. If the head ``fresh`` does better than the model's, it is round 1."""
-    cache, start = problem.splits, problem.linear
-    labelled = drawn_by(problem)
-    steering = _Steering(problem, held, settings, labelled.counts)
-    if fresh and start.weight.any() and problem.best([start, fresh], held) is start:
+    """Train the head on mixed pairs, steered by the validation rows outside the held folds.
+
+    If the head ``fresh`` does better than the model's, it is round 1, and training starts from it.
+    """
+    splits = problem.splits
+    assert splits.training is not None
+    labelled = ClassIndex.of(splits.training.targets, torch.arange(len(splits.training)))
+    rounds = _CachedRounds(problem, held, settings, labelled.counts)
+
+    head = problem.linear
+    assert head.weight is not None
+    if fresh and head.weight.any() and problem.best([head, fresh], held) is head:
         fresh = None
-    heads = dict(enumerate([start, fresh] if fresh else [start]))
-    for head in heads.values():
-        steering.rounds.distribution = None  # no average with the pairs of a head that is dropped
-        steering.measure(head)
-    weight, bias = (
-        None if part is None else part.clone().requires_grad_()
-        for part in (head.weight, head.bias)
-    )
-    assert weight is not None
-    optimizer, rounds = (
-        torch.optim.SGD([weight] if bias is None else [weight, bias], schedule.lr, _MOMENTUM),
-        steering.rounds,
-    )
+    heads = {0: head}
+    report = rounds.measure(head)
+    if fresh:
+        rounds.distribution = None  # no average with the pairs of the head that is dropped
+        head = heads[1] = fresh
+        report = rounds.measure(head)
+
+    assert head.weight is not None
+    weight = head.weight.clone().requires_grad_()
+    bias = None if head.bias is None else head.bias.clone().requires_grad_()
+    parameters = [weight] if bias is None else [weight, bias]
+    optimizer = torch.optim.SGD(parameters, schedule.lr, _MOMENTUM)
     for epoch in progress(range(math.ceil(schedule.steps / schedule.steps_a_round))):
-        if cache.pool is not None and rounds.needs_pseudo_labels:
-            rounds.pseudo_labels = head.predict(cache.pool)
-        plan, first = rounds.plan(schedule.seed), epoch * schedule.steps_a_round
-        for batch in range(min(schedule.steps_a_round, schedule.steps - first)):
-            set_cosine_rate([optimizer], schedule.lr, (first + batch) / schedule.steps)
+        if splits.pool is not None and rounds.needs_pseudo_labels:
+            rounds.pseudo_labels = head.predict(splits.pool)
+        plan = rounds.plan(schedule.seed)
+        done = epoch * schedule.steps_a_round
+        for batch in range(min(schedule.steps_a_round, schedule.steps - done)):
+            set_cosine_rate([optimizer], schedule.lr, (done + batch) / schedule.steps)
             pairs = plan.draw(labelled, schedule.rows, epoch, batch, 0)
-            features = _gathered(cache, pairs).to(weight)
             betas = draw_betas(settings.beta_min, schedule.rows, schedule.seed, epoch, batch, 0)
+            mixed = mix_pairs(_features_of(pairs, splits).to(weight), betas)
             optimizer.zero_grad()
             with torch.enable_grad():
-                logits = by_class(
-                    F.linear(mix_pairs(features, betas), weight, bias), schedule.rows
-                )
-                F.cross_entropy(
-                    logits, pairs.classes[::2].repeat_interleave(2).to(logits.device)
-                ).backward()
+                mixup_loss(mixed, pairs.classes, weight, bias).backward()
             optimizer.step()
-        steering.measure(head := start.holding(weight, bias))
-    assert rounds.report is not None
-    heads |= {rounds.report.best_round: steering.best, rounds.finished - 1: head}
-    return Run(
-        rounds.report,
-        dict(sorted(heads.items())),
-        fresh is not None,
-        rounds.opening_warnings(rounds.report.start, labelled.counts),
-    )
+        head = problem.linear.holding(weight, bias)
+        report = rounds.measure(head)
+
+    heads[report.best_round] = rounds.best_head
+    heads[rounds.latest] = head
+    return Run(report, heads, fresh is not None, missing_samples(report.start, labelled.counts))
 
 
-def drawn_by(problem: Problem) -> ClassIndex:
-    """Return the training rows by cell where they have groups, and else by class."""
-    training, size = problem.splits.training, problem.start.num_classes
-    assert training is not None
-    if training.groups is None:
-        return ClassIndex(training.labels, size)
-    return by_cell(training.labels, training.groups, size, problem.splits.num_groups)
+def try_out(problem: Problem, settings: Settings | None = None) -> None:
+    """Measure one round, so that an objective that SelMix cannot follow fails before the long passes."""
+    drawable = problem.splits.train_counts
+    assert drawable is not None
+    _CachedRounds(problem, NONE_HELD, settings or Settings(), drawable).measure(problem.linear)
 
 
-def try_out(problem: Problem, settings: Settings) -> None:
-    """Let an objective that SelMix cannot follow fail before the long passes."""
-    assert problem.splits.train_counts is not None
-    _Steering(problem, NONE_HELD, settings, problem.splits.train_counts).measure(problem.linear)
+class _CachedRounds(Rounds):
+    """Rounds that are measured on cached validation features. They remember the best head."""
+
+    def __init__(self, problem: Problem, held: Held, settings: Settings, drawable: Tensor) -> None:
+        super().__init__(problem.objective, settings)
+        self.best_head = problem.linear
+        self._drawable = drawable
+        self._validation = problem.splits.validation
+        self._usable = problem.usable(held)
+        self._targets = self._validation.targets[self._usable]
+        # The features are fixed, so they are summed once. Each round replaces only the confusion.
+        self._counts = Counts(problem.task)
+        for rows in self._usable.nonzero()[:, 0].split(CHUNK):
+            part = self._validation[rows]
+            self._counts.add(part.targets, part.labels, part.features)
+
+    def measure(self, head: Head) -> Report:
+        assert head.weight is not None
+        predicted = head.predict(self._validation)[self._usable]
+        self._counts.confusion = self._targets.count(predicted)
+        report = self.update(self._counts, head.weight, head.bias, self._drawable)
+        if report.best_round == self.latest:
+            self.best_head = head
+        return report
 
 
-class _Steering:
-    """Measures each round on the usable validation rows, and keeps the best head."""
-
-    def __init__(self, problem: Problem, held: Held, settings: Settings, drawn: Tensor) -> None:
-        self.rounds, self.best = (
-            Rounds(replace(settings, objective=problem.objective)),
-            problem.linear,
-        )
-        assert problem.splits.train_counts is not None
-        self.rounds.bind(problem.splits.train_counts, problem.splits.class_names)
-        self._cache, self._drawn, self._rows = problem.splits, drawn, problem.usable(held)
-        self._feature_sums: Tensor | None = None  # the features are fixed, so they are summed once
-
-    def measure(self, head: HeadWeights) -> None:
-        counts, split = Counts(self._cache.group_names), self._cache.validation
-        for chunk in (slice(at, at + CHUNK) for at in range(0, len(self._rows), CHUNK)):
-            rows, features = self._rows[chunk], split.features[chunk]
-            summed = features[rows] if self._feature_sums is None else None
-            groups = None if split.groups is None else split.groups[chunk][rows]
-            counts.add(split.labels[chunk][rows], head.logits(features)[rows], summed, groups)
-        if self._feature_sums is None:
-            self._feature_sums = counts.feature_sums
-        counts.feature_sums = self._feature_sums
-        self.rounds.update(counts, head.weight, head.bias, self._drawn)
-        if self.rounds.best_is_latest:
-            self.best = head
-
-
-def _gathered(cache: Splits, pairs: Pairs) -> Tensor:
-    assert cache.training is not None
-    features = cache.training.features[pairs.indices.masked_fill(pairs.pooled, 0)]
-    if cache.pool is not None:
-        features[pairs.pooled] = cache.pool[pairs.indices[pairs.pooled]]
+def _features_of(pairs: Pairs, splits: Splits) -> Tensor:
+    assert splits.training is not None and splits.training.features is not None
+    features = splits.training.features[pairs.indices.masked_fill(pairs.pooled, 0)]
+    if splits.pool is not None:
+        features[pairs.pooled] = splits.pool[pairs.indices[pairs.pooled]]
     return features

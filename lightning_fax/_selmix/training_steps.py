@@ -11,18 +11,21 @@ from torch import Tensor, nn
 
 from lightning_fax._data.position import Position
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.head_layer import Head
-from lightning_fax._model.mirroring import mirrored
-from lightning_fax._model.paired_randomness import PairedRandomness
-from lightning_fax._selmix import checks, learning_rate
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.mirroring import PairedRandomness, mirrored
+from lightning_fax._model.trace import Trace
+from lightning_fax._selmix import checks
+from lightning_fax._selmix.algorithm import draw_betas, mix_pairs
+from lightning_fax._selmix.learning_rate import LearningRates
 from lightning_fax._selmix.pair_source import PairSource
-from lightning_fax._selmix.pairs import draw_betas, mix_pairs
 from lightning_fax._selmix.run_state import RunState
 from lightning_fax._util import ranks
 
 
 @dataclass(frozen=True)
 class StepSettings:
+    """The callback's settings for the training steps. ``SelMixFineTune`` describes them."""
+
     lr: float | None
     freeze_backbone: bool
     backbone_lr_scale: float
@@ -35,88 +38,94 @@ class TrainingSteps:
     def __init__(
         self,
         trainer: Trainer,
-        head: Head,
-        source: PairSource,
+        head: HeadLayer,
+        pairs: PairSource,
         run: RunState,
         settings: StepSettings,
         changes: Changes,
     ) -> None:
-        self._trainer, self._source, self._run, self._settings = trainer, source, run, settings
+        self._trainer = trainer
+        self._pairs = pairs
+        self._run = run
         _fix_running_statistics(head.model, changes)
         with ranks.failing_together(trainer):
-            head = self._head = checks.trained_head(
-                trainer, head, source.training, settings.check_model
-            )
-        self._betas: Tensor | None = None
-        self._mixed = False  # whether the head has been called on this batch
-        changes.enter_context(
-            head.layer.register_forward_pre_hook(torch.compiler.disable(self._mix))
-        )
+            head = checks.trained_head(trainer, head, pairs.training, settings.check_model)
+        self._head = head
+        mix = torch.compiler.disable(self._mix)
+        changes.enter_context(head.layer.register_forward_pre_hook(mix))
+
         self._during_batch = changes.enter_context(Changes())
-        self._loss_check = (
-            checks.LossCheck(head, self._during_batch) if settings.check_model else None
-        )
-        # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a user's hook may unfreeze.
+        self._betas: Tensor | None = None  # set only during a training batch
+        self._has_mixed = False  # whether the head has been called on this batch
+        self._checks_loss = settings.check_model  # only the first batch is checked
+        self._trace: Trace | None = None
+
+        # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a
+        # user's hook may unfreeze.
         self._frozen = backbone_parameters([head]) if settings.freeze_backbone else []
         scale = 1 if settings.freeze_backbone else settings.backbone_lr_scale
-        self._rates = learning_rate.LearningRates(
-            trainer.optimizers, head.layer, settings.lr, scale, changes
-        )
-        self._first, self._last = (
-            run.first_epoch * trainer.num_training_batches,
-            _batches_in_run(trainer),
-        )
-        if settings.lr is not None and math.isinf(self._last):
+        self._rates = LearningRates(trainer.optimizers, head.layer, settings.lr, scale, changes)
+        earlier_batches = run.first_epoch * trainer.num_training_batches
+        self._total_batches = max(_batches_in_fit(trainer) - earlier_batches, 1)
+        if settings.lr is not None and math.isinf(self._total_batches):
             rank_zero_warn(
                 "The run has no set end, so `lr` does not decay. Set `max_epochs` or `max_steps`."
             )
 
     def start_batch(self, batch: Any, batch_idx: int) -> None:
-        trainer, run = self._trainer, self._run
-        done = trainer.current_epoch * trainer.num_training_batches + batch_idx - self._first
-        self._rates.decay(done / max(self._last - self._first, 1))
-        run.result = run.weights.final = None
-        rows = len(self._source.layout.targets(self._source.whole_batch(batch)))
-        position = (trainer.current_epoch, batch_idx, trainer.global_rank)
-        self._during_batch.set(
-            self, "_betas", draw_betas(run.rounds.settings.beta_min, rows, run.seed, *position)
-        )
-        self._mixed = False
-        if self._source.focusing is not None:
+        trainer = self._trainer
+        run = self._run
+        epoch = trainer.current_epoch
+        done = (epoch - run.first_epoch) * trainer.num_training_batches + batch_idx
+        self._rates.decay(done / self._total_batches)
+
+        # A finished run that goes on training needs a new ending.
+        run.result = None
+        run.weights.final = None
+
+        source = self._pairs.source
+        rows = len(source.layout.targets(self._pairs.whole_batch(batch)))
+        beta_min = run.rounds.settings.beta_min
+        betas = draw_betas(beta_min, rows, run.seed, epoch, batch_idx, trainer.global_rank)
+        self._during_batch.set(self, "_betas", betas)
+        self._has_mixed = False
+        if self._checks_loss:
+            self._during_batch.set(self, "_trace", Trace(self._head.model, self._during_batch))
+        if source.focusing:
             self._during_batch.enter_context(PairedRandomness(rows))
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._loss_check and self._mixed:
-            self._loss_check.check(loss)
+        if self._trace is not None and self._has_mixed:
+            checks.check_loss(loss, self._head, self._trace)
 
     def before_optimizer_step(self) -> None:
-        if not self._mixed and any(
-            parameter.grad is not None for parameter in self._head.layer.parameters()
-        ):
+        parameters = self._head.layer.parameters()
+        if not self._has_mixed and any(parameter.grad is not None for parameter in parameters):
             raise self._head.not_called()
         for parameter in self._frozen:
             parameter.grad = None
 
     def end_batch(self, batch_idx: int) -> None:
         self._during_batch.close()
-        self._loss_check = None
-        self._run.next_batch, self._run.measured = (
-            Position(self._trainer.current_epoch, batch_idx + 1),
-            False,
-        )
+        self._checks_loss = False
+        self._run.next_batch = Position(self._trainer.current_epoch, batch_idx + 1)
+        self._run.measured = False
 
     def _mix(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Replace the features that enter the head. This is its forward pre-hook."""
         if self._betas is None or not args:
             return None
-        features, focusing, self._mixed = args[0], self._source.focusing, True
+        self._has_mixed = True
+        features, *others = args
         self._head.check_features(features, len(self._betas))
-        if focusing is not None:
+        focusing = self._pairs.source.focusing
+        if focusing:
             full, focused = features.chunk(2)
             features = mirrored(full, focused, focusing.mirror_scale)
-        return (mix_pairs(features, self._betas), *args[1:])
+        return mix_pairs(features, self._betas), *others
 
 
-def backbone_parameters(heads: list[Head]) -> list[nn.Parameter]:
+def backbone_parameters(heads: list[HeadLayer]) -> list[nn.Parameter]:
     """Return the model's parameters that belong to none of ``heads``."""
     own = {parameter for head in heads for parameter in head.layer.parameters()}
     return [parameter for parameter in heads[0].model.parameters() if parameter not in own]
@@ -135,13 +144,13 @@ def _to_eval(module: nn.Module, args: Any) -> None:
         module.training = False
 
 
-def _batches_in_run(trainer: Trainer) -> float:
-    by_epochs = (
-        math.inf
-        if trainer.max_epochs in (None, -1)
-        else (trainer.max_epochs or 0) * trainer.num_training_batches
-    )
-    if trainer.max_steps == -1:
-        return by_epochs
-    steps_an_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-    return min(by_epochs, trainer.max_steps * trainer.num_training_batches / steps_an_epoch)
+def _batches_in_fit(trainer: Trainer) -> float:
+    """Return the number of batches after which the Trainer stops, which may be infinite."""
+    an_epoch = trainer.num_training_batches
+    batches = math.inf
+    if trainer.max_epochs is not None and trainer.max_epochs != -1:
+        batches = trainer.max_epochs * an_epoch
+    if trainer.max_steps != -1:
+        steps_an_epoch = math.ceil(an_epoch / trainer.accumulate_grad_batches)
+        batches = min(batches, trainer.max_steps * an_epoch / steps_an_epoch)
+    return batches

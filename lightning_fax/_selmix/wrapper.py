@@ -1,4 +1,4 @@
-"""The SelMix wrapper."""
+"""The DataModule that gives SelMix its batches of pairs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_fax._data.fields import Layout, as_keys
-from lightning_fax._data.groups import grouping
-from lightning_fax._data.row_values import by_split
+from lightning_fax._data.setting_up import setup_keeping_split
+from lightning_fax._data.source import Source
 from lightning_fax._data.wrapper import Wrapper, layout_of, unwrapped
 from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._util.checks import UsageError, count
@@ -61,7 +61,8 @@ class SelMixDataModule(Wrapper):
         5
     """
 
-    callback_name, may_nest = "SelMixFineTune", True
+    callback_name = "SelMixFineTune"
+    may_nest = True
 
     def __init__(
         self,
@@ -90,35 +91,35 @@ class SelMixDataModule(Wrapper):
         rows = None if batch_size is None else count("batch_size", batch_size, low=2)
         if rows is not None and rows % 2:
             raise UsageError(
-                f"`batch_size` counts rows, two to a pair, so it must be even, but is {batch_size}."
+                "`batch_size` counts rows, two to a pair, so it must be even, but is "
+                f"{batch_size}."
             )
-        names = None if class_names is None else tuple(map(str, class_names))
-        layout, inner = Layout(input_key, as_keys(target_key)), layout_of(base)
-        self.batch_layout = replace(
-            inner if layout == Layout() else layout,
-            drop_keys=tuple(dict.fromkeys((*inner.drop_keys, *as_keys(drop_keys)))),
-            class_names=names,
+        # The keys of a FaXDataModule inside hold, unless others are given.
+        layout = layout_of(base)
+        target_keys = as_keys(target_key)
+        if Layout(input_key, target_keys) != Layout():
+            layout = replace(layout, input_key=input_key, target_keys=target_keys)
+        self.batch_layout = layout.with_options(
+            class_names=class_names,
+            group_key=group_key,
+            groups=groups,
+            group_names=group_names,
             overlapping_groups=overlapping_groups,
-            keep_together=by_split(keep_together),
+            keep_together=keep_together,
+            drop_keys=drop_keys,
             multilabel=multilabel,
-            **grouping(group_key, groups, group_names),
         )
-        focusing = vars(base).get("focusing") if isinstance(base, Wrapper) else None
-        focusing = focusing if focusing is not None and focusing.hides_shortcut else None
         steps = count("steps_per_epoch", steps_per_epoch)
-        self.pair_source = PairSource(
-            unwrapped(base), self.batch_layout, focusing, unlabeled, labels, rows, steps
-        )
+        source = Source(base, self.batch_layout)
+        self.pair_source = PairSource(source, unlabeled, labels, rows, steps)
         super().__init__(base)
 
     @property
     def on_after_batch_transfer(self) -> Any:
-        """Ours, only where it has work to do."""
-        return (
-            self._shown
-            if self.pair_source.edits_batches
-            else unwrapped(self).on_after_batch_transfer
-        )
+        """The hook that edits batches, or the user's own where there is nothing to edit."""
+        if self.pair_source.source.focusing or self.batch_layout.drop_keys:
+            return self._shown
+        return unwrapped(self).on_after_batch_transfer
 
     def _shown(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._as_user_leaves_it(batch, dataloader_idx)
@@ -128,4 +129,5 @@ class SelMixDataModule(Wrapper):
         return self.pair_source.loader()
 
     def _setup_base(self, stage: str) -> None:
-        self.pair_source.setup(stage)
+        self.pair_source.reset()
+        setup_keeping_split(unwrapped(self), stage)

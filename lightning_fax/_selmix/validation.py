@@ -1,0 +1,168 @@
+"""Measuring a fit's model on its first validation loader, over all ranks: in Lightning's loop, or in a pass of ours."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_fax._data import fields
+from lightning_fax._data.counts import Counts
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._data.source import Source, View
+from lightning_fax._data.task import Task, refuse_class_minus_one
+from lightning_fax._model.agreement import same_classes
+from lightning_fax._model.changes import Changes
+from lightning_fax._model.collector import Batch, Collector
+from lightning_fax._model.head import Head
+from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.passes import Pass
+from lightning_fax._model.runner import Runner
+from lightning_fax._model.step_logits import StepLogits
+from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax._util import ranks
+from lightning_fax._util.checks import UsageError
+from lightning_fax._util.trainer import first_of, half_precision
+
+
+class Validation:
+    """Collects the validation passes of one fit. With a focus, every pass sees the same swapped view.
+
+    An error in Lightning's loop is held back until the end of the pass, when all ranks can stop together.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        head: HeadLayer,
+        pairs: PairSource,
+        task: Task,
+        check_model: bool,
+        changes: Changes,
+    ) -> None:
+        self._trainer = trainer
+        self._head = head
+        self._pairs = pairs
+        self._task = task
+        # The callback counts every row as an independent sample.
+        layout = replace(pairs.source.layout, keep_together=None)
+        self._source = Source(pairs.source.data, layout)
+        self._runner = Runner(head.model, self._source, trainer, layer=head, task=task)
+        self._step = StepLogits(head.model, head, changes, check_model)
+        self._collector: Collector | None = None  # set while Lightning's loop is followed
+        self._seen_labels: set[int] = set()
+        self._error: UsageError | None = None
+        self._is_share: bool | None = None
+        changes.set(pairs, "validation_view", None)
+        if self._source.focusing:
+            with self._runner:
+                loader = first_of(self._source.base.val_dataloader())
+                self._donors = self._source.focusing.donors(loader, self._runner.transferred)
+
+    # Following Lightning's loop
+
+    def start(self) -> None:
+        self._pairs.validation_view = self._swapper()
+        self._collector = Collector(self._source, Pass.of_fit(self._trainer), "counts")
+
+    def start_batch(self, batch: Any) -> None:
+        if self._collector is None:
+            return
+        # This is a shallow copy, as the step may take fields out of its batch.
+        self._batch = fields.replace(self._pairs.whole_batch(batch), {})
+        targets = self._source.layout.targets(self._batch)
+        labels = self._task.parse(targets).cpu()
+        self._seen_labels.update(labels.tolist())
+        try:
+            self._task.check(labels[labels >= 0], "validation labels")
+        except UsageError as error:
+            self._hold_back(error)
+            # This lets the user's step get to the end of the pass.
+            targets.data = targets.clamp(0, self._task.num_classes - 1)
+        self._step.start(targets, labels, self._task)
+
+    def end_batch(self, returned: Any) -> None:
+        if self._collector is None:
+            return
+        try:
+            self._add(self._collector, self._step.finish(returned), self._batch)
+        except UsageError as error:
+            self._hold_back(error)
+
+    def finish(self) -> Counts | None:
+        """Return the counts of Lightning's pass, or None if it was not followed."""
+        collector = self._collector
+        if collector is None:
+            return None
+        self._collector = None
+        self._pairs.validation_view = None
+        with ranks.failing_together(self._trainer):
+            if self._error:
+                raise self._error
+            source = self._step.source
+            refuse_class_minus_one(self._seen_labels, source is not None and source.renumbers)
+        collector.join_ranks(self._trainer)
+        self._is_share = collector.is_share
+        return self._counts_of(collector)
+
+    # Passes of our own
+
+    def count(self) -> Counts:
+        """Return the counts of a pass outside Lightning's loop."""
+        return self._counts_of(self._collect("counts", lambda outputs: outputs))
+
+    def rows(self, of_head: bool = False) -> Outputs:
+        """Return the rows of a pass with the step's logits.
+
+        With ``of_head``, they have the head's own logits if those rank the classes alike. Offsets go into the head's
+        bias, so they must be tuned on its scale.
+        """
+        weight, bias = self._head.layer.weight, self._head.layer.bias
+        linear = Head(weight.detach().float(), bias.detach().float())
+
+        def with_head_logits(outputs: Outputs) -> Outputs:
+            # They take the place of the features, which would need far more memory.
+            return Outputs.of(outputs.targets, outputs.logits, linear.logits(outputs))
+
+        found = self._collect("rows", with_head_logits).outputs()
+        assert found.logits is not None and found.features is not None
+        half = half_precision(self._trainer) is not None or weight.element_size() == 2
+        use_head = of_head and same_classes(found.features, found.logits, half=half, ranked=True)
+        targets = replace(found.targets, task=self._task, units=None)
+        return Outputs.of(targets, found.features if use_head else found.logits)
+
+    def _collect(self, keep: str, convert: Callable[[Outputs], Outputs]) -> Collector:
+        plan = Pass.of_fit(self._trainer)
+        with ranks.failing_together(self._trainer), self._runner:
+            collector = Collector(self._source, plan, keep)
+            for batch in self._runner.run(plan.batches, view=self._swapper()):
+                self._add(collector, convert(batch.outputs), batch.data)
+        if collector.is_share is None:
+            collector.is_share = self._is_share
+        collector.join_ranks(self._trainer)
+        return collector
+
+    # What both have in common
+
+    def _swapper(self) -> View | None:
+        """Return the view of one pass."""
+        focusing = self._source.focusing
+        if focusing is None:
+            return None
+        indices = itertools.count()
+        return lambda batch: focusing.swapped_batch(batch, next(indices), self._donors)
+
+    def _add(self, collector: Collector, outputs: Outputs, data: Any) -> None:
+        batch = collector.add(Batch(outputs, data, kept=outputs.labels >= 0))
+        self._source.layout.require_groups(batch.outputs.targets.groups is not None)
+
+    def _counts_of(self, collector: Collector) -> Counts:
+        counts = collector.counts()
+        counts.task = self._task  # which has the class names
+        return counts
+
+    def _hold_back(self, error: UsageError) -> None:
+        if self._trainer.world_size == 1:
+            raise error
+        self._error = self._error or error

@@ -98,7 +98,7 @@ _TO_VERSION_4: dict[str, Callable[[State], State]] = {
     "Report": _adding(offsets=None, notes=[], view=None),
     "Comparison": _comparison,
     "Rule": _adding(multilabel=False, takes_probabilities=False),
-    "SelMixFineTune": _adding(result=None),
+    "SelMixFineTune": _adding(result=None, start_weights=None, final_weights=None),
     # Versions 1 and 2 always cropped.
     "ImageData": _adding(resize="crop", contents=None),
     "ImageClassifier": _adding(

@@ -62,8 +62,8 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
         "tuned.ckpt",
     )
     page = (folder / "report.html").read_text("utf-8")
-    (summary,) = re.findall(r'<p class="summary">(.*?)</p>', page)
-    (classes,) = re.findall(r'<section id="classes">(.*?)</section>', page)
+    (summary,) = re.findall(r'<p class="summary">(.*?)</p>', page, re.DOTALL)
+    (classes,) = re.findall(r'<section id="classes">(.*?)</section>', page, re.DOTALL)
     rows = [
         re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row)
         for row in re.findall(r"<tr>(.*?)</tr>", classes)[1:]

@@ -29,8 +29,9 @@ from benchmarks._cifar_features import cifar_features
 from benchmarks._real_tasks import fifths
 from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
 from benchmarks._shortcuts import Splits, TextNet, _photos
-from lightning_fax import Audit, SelMixDataModule, audit, evaluate, focus
+from lightning_fax import Audit, Outputs, SelMixDataModule, audit, evaluate, focus
 from lightning_fax._audit.labels import find_wrong_labels
+from lightning_fax._data.task import OneClass
 from lightning_fax.recipes import SmallConvNet
 
 SHARES = (0.99, 0.7)
@@ -280,7 +281,8 @@ def labels(args: argparse.Namespace, seed: int, kind: str) -> dict[str, Any]:
     ranked = partial(
         find_label_issues, y, probabilities, return_indices_ranked_by="self_confidence", n_jobs=1
     )
-    ours = find_wrong_labels(features, given, classes).rows.numpy()
+    rows = Outputs(given, features=features).with_task(OneClass(classes))
+    ours = np.array([doubt.row for doubt in find_wrong_labels(rows)], dtype=int)
     lists = {
         "ours": ours,
         "cleanlab": ranked(),

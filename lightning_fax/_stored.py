@@ -62,6 +62,18 @@ def as_json(state: Mapping[str, Any]) -> str:
     return json.dumps(state, allow_nan=False)
 
 
+def as_format_3(state: State) -> State:
+    """Stamp the attributes of an old pickle as format 3, the last whose pickles held no version."""
+    return {**state, "format_version": 3}
+
+
+def group_key_in(name: str) -> str | tuple[str, ...]:
+    """Return a group as format 3 named it, which wrote a combination as the text 'groups ["a", "b"]'."""
+    if name.startswith("groups ["):
+        return tuple(json.loads(name.removeprefix("groups ")))
+    return name
+
+
 def _adding(**defaults: Any) -> Callable[[State], State]:
     """Return the migration that fills in the entries which earlier versions may lack."""
     return lambda state: defaults | state
@@ -79,9 +91,8 @@ def _scores(state: State) -> State:
         "combination_counts": None,
         **state,
     }
-    # Version 3 wrote a combination of groups as the text 'groups ["a", "b"]'.
     names = state.pop("combination_names", None)
-    state["combinations"] = names and [json.loads(name.removeprefix("groups ")) for name in names]
+    state["combinations"] = names and [group_key_in(name) for name in names]
     return state
 
 

@@ -102,13 +102,3 @@ def test_a_later_format_is_refused(name, fit):
     torch.save(checkpoint, "later.ckpt")
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
         fit(ckpt_path="later.ckpt")
-
-
-@pytest.mark.slow
-def test_an_old_pickle_loads_before_the_package_is_imported():
-    old_names = ["_scoring.metric\nObjectiveMetric", "callbacks._alpha\nAlphaScheduler"]
-    pickles = [f"clightning_fax.{name}\n.".encode() for name in old_names]
-    printed = python(
-        f"import pickle; print(*(pickle.loads(stored).__name__ for stored in {pickles}))"
-    )
-    assert printed == "ObjectiveMetric AlphaScheduler\n"

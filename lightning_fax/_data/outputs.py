@@ -15,6 +15,7 @@ from lightning_fax._data.groups import Groups
 from lightning_fax._data.row_keys import group_keys, unit_codes, unit_keys
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass, Task, parse_targets, refuse_class_minus_one
+from lightning_fax._stored import migrated, stamped
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 
@@ -134,6 +135,28 @@ class Outputs:
         }
         held = ", ".join(name for name, part in parts.items() if part is not None)
         return f"Outputs({len(self):,} rows with {held})"
+
+    def __copy__(self) -> "Outputs":
+        copied = Outputs.__new__(Outputs)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        task, groups = self.task, self.targets.groups
+        targets = {
+            **vars(self.targets),
+            "task": [task.multilabel, task.num_classes, task.class_names],
+            "groups": groups and [groups.keys, groups.codes],
+        }
+        return stamped(vars(self) | {"targets": targets})
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state = migrated("Outputs", stored)
+        targets = state["targets"] | {"task": Task.of(*state["targets"]["task"])}
+        if targets["groups"]:
+            keys, codes = targets["groups"]
+            targets["groups"] = replace(Groups.from_keys(keys), codes=codes)
+        vars(self).update(state, targets=Targets(**targets))
 
     def with_targets(self, **changes: Any) -> "Outputs":
         """Return these outputs with some fields of their ``Targets`` changed."""

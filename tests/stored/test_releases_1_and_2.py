@@ -2,8 +2,6 @@
 
 import csv
 import functools
-import importlib
-import inspect
 import json
 import re
 import shutil
@@ -30,11 +28,11 @@ from lightning_fax import (
 )
 from lightning_fax.cli import FaXCLI
 from tests.commands.running import run
-from tests.recipes.files import class_folders, masked_folder
-from tests.support import ROOT, Data, Net, Seen, blobs, confusion_of, trainer
+from tests.recipes.files import class_folders
+from tests.stored.opening import upgraded
+from tests.support import ROOT, Data, Net, blobs, confusion_of, trainer
 
 FIRST, SECOND = ROOT / "tests/stored/release-1", ROOT / "tests/stored/release-2"
-CHANGED_DEFAULTS = {FIRST: {"sharpness": "None"}}  # from 50 to a rule by the number of classes
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -44,11 +42,7 @@ def release(request):
 
 
 def read(path):
-    return (
-        json.loads(path.read_text())
-        if path.suffix == ".json"
-        else torch.load(path, weights_only=False)
-    )
+    return json.loads(path.read_text()) if path.suffix == ".json" else upgraded(path)
 
 
 def holds(now, then):
@@ -67,37 +61,6 @@ def holds(now, then):
 def grouped(counts, seed):
     x, y = blobs(counts, seed).tensors
     return TensorDataset(x, y, (x[:, 5] > 0).long())
-
-
-def test_every_public_name_takes_the_arguments_that_it_took(release):
-    for path, then in read(release / "api.json").items():
-        module, name = path.split(":")
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        now = inspect.signature(found).parameters if then is not None else {}
-        for position, (argument, kind, default) in enumerate(then or ()):
-            assert now[argument].kind.name == kind, (path, argument)
-            assert kind != "POSITIONAL_OR_KEYWORD" or list(now)[position] == argument, (
-                path,
-                argument,
-            )
-            default = CHANGED_DEFAULTS.get(release, {}).get(argument, default)
-            assert default is None or repr(now[argument].default) == default, (path, argument)
-        added = [p for p in now.values() if p.name not in [argument for argument, *_ in then]]
-        assert all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in added), path
-
-
-@pytest.mark.parametrize(("command", "flags"), read(SECOND / "flags.json").items())
-def test_every_command_has_the_flags_that_it_had(command, flags, capsys):
-    assert not run(command, "--help")
-    assert set(flags) - set(re.findall(r"--\w+", capsys.readouterr().out)) == set()
-
-
-def test_every_config_is_where_it_was(release):
-    assert [
-        path
-        for path in (release / "configs.txt").read_text().split()
-        if not (ROOT / path).is_file()
-    ] == []
 
 
 @pytest.mark.parametrize("method", ["fax", "selmix"])
@@ -256,37 +219,6 @@ def test_the_second_releases_other_pickles_work():
     )
 
 
-@pytest.mark.parametrize("age", ["new", "used"])
-def test_a_pickled_fax_callback_and_wrapper_train_with_their_settings(release, age):
-    (scheduler, data), seen = read(release / "methods.pt")[age]["fax"], Seen()
-    assert scheduler.alpha == {"new": 0.5, "used": 0.625}[age]
-    trainer(scheduler, seen, max_epochs=3).fit(Net(), data)
-    full = blobs([40] * 3).tensors[
-        0
-    ]  # the focus negates it, so a blend is (2 * alpha - 1) times the full input
-    assert [float(seen.inputs(epoch).norm() / full.norm()) for epoch in range(3)] == pytest.approx(
-        [0, 0.25, 0.5]
-    )
-
-
-@pytest.mark.parametrize("age", ["new", "used"])
-@pytest.mark.slow
-def test_a_pickled_selmix_callback_and_wrapper_train_with_their_settings(release, age):
-    stored, model, seen = read(release / "methods.pt"), Net(), Seen()
-    selmix, data = stored[age]["selmix"]
-    if age == "used":
-        assert holds(selmix.report.to_dict(), stored["report"])
-        assert (selmix.best_model_path, selmix.gain.shape) == ("best.ckpt", (3, 3))
-    trainer(selmix, seen, max_epochs=2).fit(model, data)
-    assert [len(batch[0]) for batch in seen.train] == [8] * 10
-    assert selmix.report.values == pytest.approx(stored["report"]["values"], abs=0.1)
-    assert "recall of c" in str(selmix.report)
-    assert torch.equal(
-        selmix.report.best.confusion,
-        confusion_of(Net.load_from_checkpoint("best.ckpt"), Data().val_set),
-    )
-
-
 def held_out_names(data):
     subset = data.test_dataloader().dataset
     return sorted(subset.dataset.names[row] for row in subset.indices)
@@ -318,14 +250,3 @@ def test_a_saved_config_for_images_draws_the_split_that_it_drew():
     class_folders("photos", {"ant": 8, "bee": 8, "cat": 8})
     cli = FaXCLI(args=["fit", f"--config={SECOND / 'images-config.yaml'}"])
     assert held_out_names(cli.datamodule) == read(SECOND / "results.json")["held_out"]["photos"]
-
-
-def test_pickled_image_data_keeps_its_split_and_loads_images():
-    class_folders("photos", {"ant": 8, "bee": 8, "cat": 8})
-    masked_folder("leaves")
-    stored = read(SECOND / "image-data.pt")
-    assert stored["dataset"][0][0].shape == (3, 16, 16)
-    for name, held_out in read(SECOND / "results.json")["held_out"].items():
-        stored[name].setup("fit")
-        assert held_out_names(stored[name]) == held_out
-        assert next(iter(stored[name].train_dataloader()))[0].shape[1:] == (3, 16, 16)

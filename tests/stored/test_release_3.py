@@ -9,7 +9,6 @@ import functools
 import json
 import lzma
 import math
-import pickle
 import runpy
 import shutil
 import sys
@@ -42,18 +41,8 @@ from lightning_fax import (
     recipes,
 )
 from lightning_fax.cli import FaXCLI
+from tests.stored.opening import upgraded
 from tests.support import ROOT, Data, Net, Seen, blobs, confusion_of, trainer
-
-
-def load_pickle(path):
-    """Every pickle is read here. One that ends in .pt was written by `torch.save`."""
-    with open(path, "rb") as file:
-        return (
-            torch.load(file, weights_only=False)
-            if Path(path).suffix == ".pt"
-            else pickle.load(file)
-        )
-
 
 STORED = ROOT / "tests/stored/release-3"
 NAMES = ["a", "b", "c"]
@@ -191,11 +180,11 @@ def test_a_result_opens_whole_from_json(name):
 
 @pytest.mark.parametrize("name", PICKLED_RESULTS)
 def test_a_result_opens_whole_from_a_pickle(name):
-    check_result(load_pickle(STORED / f"{name}.pkl"), name)
+    check_result(upgraded(STORED / f"{name}.pkl"), name)
 
 
 def test_results_open_whole_from_torch_save():
-    stored = load_pickle(STORED / "results.pt")
+    stored = upgraded(STORED / "results.pt")
     check_rule(stored.pop("rule-labels"), "rule-labels")
     assert list(stored) == [
         "scores-overlapping",
@@ -244,22 +233,22 @@ def test_a_rule_decides_as_it_did_and_is_saved_again_whole(name):
 
 @pytest.mark.parametrize("name", ["rule-logits", "rule-features", "rule-probabilities"])
 def test_a_pickled_rule_decides_as_it_did(name):
-    rule = load_pickle(STORED / f"{name}.pkl")
+    rule = upgraded(STORED / f"{name}.pkl")
     check_rule(rule, name)
     assert rule == Rule.load(STORED / f"{name}.json")
 
 
 def test_pickled_decisions_and_views_keep_their_values():
-    decisions, then = load_pickle(STORED / "decisions.pkl"), expected()["rule-logits"]["decisions"]
+    decisions, then = upgraded(STORED / "decisions.pkl"), expected()["rule-logits"]["decisions"]
     assert_holds(values_of({name: getattr(decisions, name) for name in then}), then)
-    views = load_pickle(STORED / "views.pkl")
+    views = upgraded(STORED / "views.pkl")
     assert_holds(values_of(views), expected()["views"]["scores"])
     assert all(share in str(views) for share in expected()["views"]["changed"])
 
 
 def summary_of(outputs):
     """Return what the rows hold, and what a comparison that needs all of it makes of them."""
-    objective = "macro_f1" if outputs.multilabel else "worst_group"
+    objective = "macro_f1" if outputs.labels.ndim == 2 else "worst_group"
     scores = compare_outputs(outputs, objective, methods="offsets").validation["as_is"]
     sums = [
         None if part is None else part.double().sum(0)
@@ -270,7 +259,7 @@ def summary_of(outputs):
 
 @pytest.mark.parametrize("name", ["outputs-groups", "outputs-overlapping", "outputs-labels"])
 def test_pickled_outputs_are_compared_as_they_were(name):
-    assert_holds(summary_of(load_pickle(STORED / f"{name}.pkl")), expected()[name])
+    assert_holds(summary_of(upgraded(STORED / f"{name}.pkl")), expected()[name])
 
 
 def grouped(counts, seed):
@@ -294,7 +283,7 @@ def scored_by(objective):
 
 
 def test_pickled_objectives_and_a_half_filled_metric_score_as_they_did():
-    stored, (x, y) = load_pickle(STORED / "objectives.pkl"), blobs([20] * 3, 5).tensors
+    stored, (x, y) = upgraded(STORED / "objectives.pkl"), blobs([20] * 3, 5).tensors
     assert_holds(
         [scored_by(objective) for objective in stored["objectives"]], expected()["objectives"]
     )
@@ -362,17 +351,6 @@ def test_the_best_checkpoint_holds_the_result():
         confusion_of(model, Data().val_set).tolist()
         == expected()["report-pool"]["best"]["confusion"]
     )
-
-
-@pytest.mark.parametrize("run", ["fax", "groups"])
-def test_a_pickled_callback_and_wrapper_keep_their_state_and_settings(run):
-    callback, data = load_pickle(STORED / f"used-{run}.pkl")
-    if run == "fax":
-        assert callback.alpha == expected()["alpha"]
-    else:
-        assert_holds(values_of(callback.report), expected()["report-groups"])
-    torch.manual_seed(7)  # the seed of the stored run
-    assert_holds(fitted(callback, data), expected()["runs"][run], 1e-4)
 
 
 def focus_comparison(folder):

@@ -1,18 +1,17 @@
 """SelMix's gain matrix as a plain function of tensors, for your own training loop."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from lightning_fax._data.tally import Entries
 from lightning_fax._util import rates
 from lightning_fax._util.checks import UsageError, fraction, number
-from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups
-from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.objectives._gradient import Entries, surrogate_gradient
+from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
+from lightning_fax.objectives._binding import bind
+from lightning_fax.objectives._gradient import gradient_of
 
 __all__ = ["gain_matrix"]
 
@@ -21,7 +20,7 @@ _SPAN = 80  # of one prototype's logits; exp(-88) is the smallest normal float32
 
 
 def gain_matrix(
-    objective: Objective | Callable[..., Any] | str,
+    objective: ObjectiveLike | BoundObjective,
     confusion: Tensor,
     prototypes: Tensor,
     weight: Tensor,
@@ -69,138 +68,148 @@ def gain_matrix(
         >>> gain.amax(1).argmax().item()  # so it is the best anchor
         1
     """
-    beta, smoothing = fraction("beta", beta), number("smoothing", smoothing, 0)
+    beta = fraction("beta", beta)
+    smoothing = number("smoothing", smoothing, 0)
     _check_tensors(confusion, prototypes, weight, bias)
-    dtype = torch.promote_types(torch.promote_types(prototypes.dtype, weight.dtype), torch.float32)
     cells, predicted, sensitivity = _sensitivity(
-        as_objective(objective), confusion.detach().cpu(), smoothing
+        bind(objective), confusion.detach().cpu(), smoothing
     )
-    with torch.no_grad(), torch.autocast(prototypes.device.type, enabled=False):
+    dtype = torch.promote_types(torch.promote_types(prototypes.dtype, weight.dtype), torch.float32)
+    device = prototypes.device
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
         z = prototypes.to(dtype)
-        logits = torch.nn.functional.linear(
-            z, weight.to(dtype), None if bias is None else bias.to(dtype)
-        )
+        logits = F.linear(z, weight.to(dtype), None if bias is None else bias.to(dtype))
         if center:
-            z = z - z[confusion.sum(-1).flatten().to(z.device) > 0].mean(0)
-        places = (cells.to(z.device), predicted.to(z.device))
-        effect = torch.linalg.multi_dot(
-            [
-                z,
-                z.T,
-                torch.zeros_like(logits).index_put_(places, sensitivity.to(z), accumulate=True),
-            ]
-        )
+            present = confusion.sum(-1).flatten().to(device) > 0
+            z = z - z[present].mean(0)
+        places = cells.to(device), predicted.to(device)
+        dense = torch.zeros_like(logits).index_put_(places, sensitivity.to(z), accumulate=True)
+        effect = torch.linalg.multi_dot([z, z.T, dense])
+        del dense  # as large as the result
         return _pair_gains(logits.sub_(logits.amax(1, keepdim=True)), effect, beta)
 
 
 def _sensitivity(
-    objective: Objective, confusion: Tensor, smoothing: float
+    bound: BoundObjective, confusion: Tensor, smoothing: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return M, the objective's gradient with respect to the row-wise logits of the confusion matrix.
 
     M is 0 wherever the smoothed matrix is, so it comes as the rows, the columns and the values of the other entries.
     """
-    check_groups(objective, confusion.ndim == 3)
-    size, total = confusion.shape[-1], float(confusion.sum())
-    if total > 1.5:  # counts
-        objective = objective.bind(sample_size=round(total))
+    bound.check_groups(confusion.ndim == 3)
+    size = confusion.shape[-1]
+    total = float(confusion.sum())
+    if total > 1.5:  # it holds counts, and not frequencies
+        bound = bound.with_facts(sample_size=round(total))
     with torch.inference_mode(False):
         rows = confusion.reshape(-1, size)
         cells, predicted = rows.nonzero().T
         shares = rows[cells, predicted].double() / total
         prior = shares.new_zeros(len(rows)).index_add_(0, cells, shares)
+
+        # Smoothing adds an entry on the diagonal for each cell that has samples.
         (present,) = prior.nonzero().T
-        cells, predicted = torch.cat([cells, present]), torch.cat([predicted, present % size])
+        cells = torch.cat([cells, present])
+        predicted = torch.cat([predicted, present % size])
         entries = Entries(cells, predicted, len(rows) // size, size)
-        gradient = _gradient(objective, entries, torch.cat([shares, 0 * prior[present]]))
+        gradient = _checked_gradient(bound, entries, F.pad(shares, (0, len(present))))
     smoothed = torch.cat([shares, smoothing * prior[present]]) / (1 + smoothing)
-    row_means = rates.ratio(
-        torch.zeros_like(prior).index_add_(0, cells, gradient * smoothed), prior
-    )
+    row_sums = torch.zeros_like(prior).index_add_(0, cells, gradient * smoothed)
+    row_means = rates.ratio(row_sums, prior)
     return cells, predicted, smoothed * (gradient - row_means[cells])
 
 
-def _gradient(objective: Objective, entries: Entries, shares: Tensor) -> Tensor:
-    gradient = surrogate_gradient(objective, entries, shares)
-    # A hinge is flat where it is satisfied. One that is flat for a classifier that guesses, too, is flat everywhere.
-    if gradient is not None and not gradient.any() and objective._reads_matrices:
-        places = torch.arange(entries.groups * entries.size**2)
-        everywhere = entries._replace(
-            cells=places // entries.size, predicted=places % entries.size
-        )
-        guessing = surrogate_gradient(
-            objective, everywhere, shares.new_full(places.shape, 1 / len(places))
-        )
-        gradient = gradient if guessing is not None and guessing.any() else None
+def _checked_gradient(bound: BoundObjective, entries: Entries, shares: Tensor) -> Tensor:
+    """Return the surrogate's gradient at the entries, and refuse an objective that cannot steer."""
+    gradient = _gradient(bound, entries, shares)
+    if gradient is not None and not gradient.any() and bound.reads_matrices:
+        # A hinge is flat where it is satisfied. If the surrogate is also flat for a classifier that
+        # guesses, it is taken to be flat everywhere.
+        size = entries.size
+        places = torch.arange(entries.groups * size**2)
+        everywhere = Entries(places // size, places % size, entries.groups, size)
+        guessing = _gradient(bound, everywhere, shares.new_full(places.shape, 1 / len(places)))
+        if guessing is None or not guessing.any():
+            gradient = None
     if gradient is None:
         raise UsageError(
-            f"The objective ({objective._title}) has no gradient. Compute it from the confusion matrix with "
-            "differentiable torch operations (no .item(), NumPy or rounding), or give an Objective a `surrogate`."
+            f"The objective ({bound.title}) has no gradient. Compute it from the confusion matrix "
+            "with differentiable torch operations (no .item(), NumPy or rounding), or give an "
+            "Objective a `surrogate`."
         )
     if not gradient.isfinite().all():
         raise UsageError(
-            f"The objective ({objective._title}) must give one number, not NaN, with a gradient that is not NaN or "
-            "infinite. Guard its divisions, roots and logarithms against a class with no samples, no predictions or "
-            "zero recall."
+            f"The objective ({bound.title}) must give one number, not NaN, with a gradient that "
+            "is not NaN or infinite. Guard its divisions, roots and logarithms against a class "
+            "with no samples, no predictions or zero recall."
         )
     return gradient
 
 
-def _pair_gains(logits: Tensor, effect: Tensor, beta: float) -> Tensor:
-    """``effect[i, l]`` is what the objective gains when row l of the weights moves along prototype i.
+def _gradient(bound: BoundObjective, entries: Entries, shares: Tensor) -> Tensor | None:
+    return gradient_of(lambda at: bound.surrogate(entries.tally(at, bound.reads_matrices)), shares)
 
-    The softmax of mixed logits factors into an anchor's part and a partner's, so its expectations for all pairs are
-    matrix products. They are taken tile by tile, so that neither part is ever held for all classes.
+
+def _pair_gains(logits: Tensor, effect: Tensor, beta: float) -> Tensor:
+    """Return each pair's gain: the effect on the anchor's class, less the effect that the model's softmax expects.
+
+    ``effect[i, l]`` is what the objective gains when row l of the weights moves along prototype i. The softmax of mixed
+    logits factors into an anchor's part and a partner's, so its expectations for all pairs are matrix products. They
+    are taken tile by tile, so that neither part is ever held for all classes.
     """
-    (size, classes), device = logits.shape, logits.device
+    size, classes = logits.shape
     # Past this span, single precision underflows, which is far slower than double precision.
-    dtype = torch.float64 if device.type == "cpu" and logits.min() < -_SPAN else logits.dtype
-    gain, side, limits = logits.new_empty(size, size), max(1, _CHUNK // size), torch.finfo(dtype)
-    targets = torch.arange(size, device=device) % classes
+    is_wide = logits.device.type == "cpu" and logits.min() < -_SPAN
+    dtype = torch.float64 if is_wide else logits.dtype
+    smallest = torch.finfo(dtype).tiny / torch.finfo(dtype).eps ** 2
+    targets = torch.arange(size, device=logits.device) % classes
+    side = max(1, _CHUNK // size)
+    gain = logits.new_empty(size, size)
     for top in range(0, size, 2 * side):
         rows = slice(top, top + 2 * side)
         anchor = (beta * logits[rows].to(dtype)).exp_()
-        weighted, own = anchor * effect[rows], effect[rows].gather(1, targets[rows, None])
+        weighted = anchor * effect[rows]
+        own = effect[rows].gather(1, targets[rows, None])
         for left in range(0, size, side):
             columns = slice(left, left + side)
             partner = ((1 - beta) * logits[columns].to(dtype)).exp_()
-            normalizer, expected = anchor @ partner.T, weighted @ partner.T
-            expected.addmm_(
-                anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta
-            ).div_(normalizer)
-            for pairs in (
-                (normalizer < limits.tiny / limits.eps**2).nonzero().split(side)
-            ):  # underflow
-                i, j = pairs[:, 0] + top, pairs[:, 1] + left
-                probabilities, mixed = (
-                    logits[j].lerp_(logits[i], beta).softmax(1),
-                    effect[j].lerp_(effect[i], beta),
-                )
-                expected[i - top, j - left] = torch.linalg.vecdot(probabilities, mixed).to(dtype)
-            gain[rows, columns] = (
-                beta * own + (1 - beta) * effect[columns].T[targets[rows]] - expected
-            )
+            normalizer = anchor @ partner.T
+            expected = weighted @ partner.T
+            expected.addmm_(anchor, partner.mul_(effect[columns]).T, beta=beta, alpha=1 - beta)
+            expected.div_(normalizer)
+
+            # Where the products underflow, take each pair's softmax directly.
+            for pairs in (normalizer < smallest).nonzero().split(side):
+                i, j = pairs.T
+                probabilities = logits[left + j].lerp_(logits[top + i], beta).softmax(1)
+                mixed = effect[left + j].lerp_(effect[top + i], beta)
+                expected[i, j] = torch.linalg.vecdot(probabilities, mixed).to(dtype)
+
+            on_target = beta * own + (1 - beta) * effect[columns].T[targets[rows]]
+            gain[rows, columns] = on_target - expected
     return gain
 
 
 def _check_tensors(
     confusion: Tensor, prototypes: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
-    size, groups = confusion.shape[-1], confusion.shape[:-2][:1]
-    given = {"confusion": confusion, "prototypes": prototypes, "weight": weight, "bias": bias}
+    size = confusion.shape[-1]
+    groups = confusion.shape[:-2][:1]
     width = prototypes.shape[-1]
-    shapes = {
-        "confusion": (*groups, size, size),
-        "prototypes": (math.prod(groups) * size, width),
-        "weight": (size, width),
-        "bias": (size,),
-    }
-    for name, tensor in given.items():
-        if tensor is not None and tensor.shape != shapes[name]:
+    expected = [
+        ("confusion", confusion, (*groups, size, size)),
+        ("prototypes", prototypes, (math.prod(groups) * size, width)),
+        ("weight", weight, (size, width)),
+        ("bias", bias, (size,)),
+    ]
+    for name, tensor, shape in expected:
+        if tensor is None:
+            continue
+        if tensor.shape != shape:
             raise UsageError(
-                f"`{name}` must have the shape {shapes[name]}, but has {tuple(tensor.shape)}."
+                f"`{name}` must have the shape {shape}, but has {tuple(tensor.shape)}."
             )
-        if tensor is not None and not all(end.isfinite() for end in tensor.detach().aminmax()):
+        if not all(end.isfinite() for end in tensor.detach().aminmax()):
             raise UsageError(f"`{name}` holds NaN or infinite values.")
     if confusion.min() < 0 or confusion.max() == 0:
         raise UsageError(

@@ -14,7 +14,7 @@ from lightning_fax._util.checks import fraction, positive
 
 __all__ = ["Proportional", "ScaledSoftmax", "Softmax"]
 
-_AVERAGING = 0.7
+DEFAULT_AVERAGING = 0.7
 
 
 class ScaledSoftmax:
@@ -36,14 +36,16 @@ class ScaledSoftmax:
                 [0.0000, 0.0000]])
     """
 
-    def __init__(self, s: float = 2.0, *, averaging: float = _AVERAGING) -> None:
-        self.s, self.averaging = positive("s", s), fraction("averaging", averaging)
+    def __init__(self, s: float = 2.0, *, averaging: float = DEFAULT_AVERAGING) -> None:
+        self.s = positive("s", s)
+        self.averaging = fraction("averaging", averaging)
 
     def __call__(self, gain: Tensor) -> Tensor:
         low, high = gain.aminmax()
-        return (
-            (gain - high).div_(high.maximum(-low)).mul_(self.s).exp_().masked_fill_(gain <= 0, 0)
-        )
+        largest = high.maximum(-low)
+        # The steps work in place, since the matrix is large with many classes.
+        weights = (gain - high).div_(largest).mul_(self.s).exp_()
+        return weights.masked_fill_(gain <= 0, 0)
 
 
 class Proportional:
@@ -65,7 +67,7 @@ class Proportional:
                 [0., 0.]])
     """
 
-    def __init__(self, *, averaging: float = _AVERAGING) -> None:
+    def __init__(self, *, averaging: float = DEFAULT_AVERAGING) -> None:
         self.averaging = fraction("averaging", averaging)
 
     def __call__(self, gain: Tensor) -> Tensor:
@@ -93,7 +95,8 @@ class Softmax:
     """
 
     def __init__(self, s: float = 10.0, *, averaging: float = 0.0) -> None:
-        self.s, self.averaging = positive("s", s), fraction("averaging", averaging)
+        self.s = positive("s", s)
+        self.averaging = fraction("averaging", averaging)
 
     def __call__(self, gain: Tensor) -> Tensor:
         return (gain - gain.max()).mul_(self.s).exp_()

@@ -1,7 +1,8 @@
 """What most objectives read from a confusion matrix: its diagonal and its margins."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from lightning_fax._data.groups import Groups
 from lightning_fax._util import rates
 
 
-class Tally(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Tally:
     """Shares of all samples, G by K, where data without groups is one group.
 
     Leading dimensions hold several classifiers of the same data, which share their ``support``, or several
@@ -37,106 +39,154 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, confusion: Tensor, support: Tensor | None = None) -> "Tally":
-        """Take K by K or G by K by K shares; or several of the latter, with their common ``support``."""
+        """Return the tally of a K by K or G by K by K matrix, or of several of the latter with one ``support``."""
         cells = confusion[None] if confusion.ndim == 2 else confusion
-        return cls(
-            cells.diagonal(0, -2, -1),
-            cells.sum(-1) if support is None else support,
-            cells.sum(-2),
-            cells,
-        )
+        if support is None:
+            support = cells.sum(-1)
+        return cls(cells.diagonal(0, -2, -1), support, cells.sum(-2), cells)
 
     @classmethod
     def of_labels(cls, tables: Tensor) -> "Tally":
-        """Take each label's 2 by 2 table (true, predicted): L of them, G by L, or several G by L."""
+        """Return the tally of each label's 2 by 2 table (true, predicted): L of them, G by L, or several G by L."""
         tables = tables[None] if tables.ndim == 3 else tables
         return cls(
-            tables[..., 1, 1],
-            tables[..., 1, :].sum(-1),
-            tables[..., 1].sum(-1),
+            hits=tables[..., 1, 1],
+            support=tables[..., 1, :].sum(-1),
+            predicted=tables[..., 1].sum(-1),
             known=tables.sum((-2, -1)),
         )
 
-    def shares(self, keep_matrices: bool) -> "Tally":
-        """Turn counts into shares of all samples. Whole matrices are large, and are kept only on request."""
-        total = int(self.pooled().sizes)
-        counts = self if keep_matrices else self._replace(matrices=None)
-        return counts._mapped(lambda part, _: part.double() / total)
+    @property
+    def size(self) -> int:
+        """The number of classes."""
+        return self.support.shape[-1]
 
     @property
     def sizes(self) -> Tensor:
         """Each group's samples. With several labels a sample, those of the label that is known most often."""
-        return self.support.sum(-1) if self.known is None else self.known.amax(-1)
+        return self.totals.amax(-1)
 
     @property
     def totals(self) -> Tensor:
-        """The samples among which each class is sought."""
+        """The samples among which each class is sought. With one class a sample, that is one number a group."""
         return self.support.sum(-1, keepdim=True) if self.known is None else self.known
 
     @property
-    def label_tables(self) -> Tensor:
-        """What ``of_labels`` takes."""
-        false_alarms, misses = self.predicted - self.hits, self.support - self.hits
-        negatives = self.totals - self.support - false_alarms
-        return torch.stack([negatives, false_alarms, misses, self.hits], -1).unflatten(-1, (2, 2))
+    def present(self) -> Tensor:
+        """A G by K mask of the cells that have samples. Reweighting never empties a cell."""
+        first = (0,) * (self.support.ndim - 2)
+        return self.support[first] > 0
 
     @property
-    def accuracy(self) -> Tensor:
-        """Each group's share of right decisions, of which there is one for each known label of a sample."""
-        if self.known is None:
-            return self.hits.sum(-1) / self.support.sum(-1)
-        return 1 - (self.support + self.predicted - 2 * self.hits).sum(-1) / self.known.sum(-1)
-
-    @property
-    def size(self) -> int:
-        """K."""
-        return self.support.shape[-1]
+    def occurs(self) -> Tensor:
+        """A mask of the cells that have samples or predictions."""
+        return self.support + self.predicted > 0
 
     @property
     def recall(self) -> Tensor:
         return rates.ratio(self.hits, self.support)
 
     @property
-    def present(self) -> Tensor:
-        """G by K: which cells have samples. Reweighting never empties a cell."""
-        return self.support[(0,) * (self.support.ndim - 2)] > 0
+    def precision(self) -> Tensor:
+        return rates.ratio(self.hits, self.predicted)
+
+    @property
+    def correct(self) -> Tensor:
+        """Each group's right decisions. With several labels a sample, as a share of its known labels."""
+        if self.known is None:
+            return self.hits.sum(-1)
+        mistakes = self.support + self.predicted - 2 * self.hits
+        return 1 - mistakes.sum(-1) / self.known.sum(-1)
+
+    @property
+    def micro_f1(self) -> Tensor:
+        """The F1 score of all classes and groups together."""
+        whole = (self.support + self.predicted).sum((-2, -1))
+        return rates.ratio(2 * self.hits.sum((-2, -1)), whole)
+
+    @property
+    def label_tables(self) -> Tensor:
+        """Each class's 2 by 2 table, as ``of_labels`` takes them."""
+        false_alarms = self.predicted - self.hits
+        misses = self.support - self.hits
+        negatives = self.totals - self.support - false_alarms
+        return torch.stack([negatives, false_alarms, misses, self.hits], -1).unflatten(-1, (2, 2))
+
+    def shares(self, keep_matrices: bool) -> "Tally":
+        """Turn counts into shares of all samples. Whole matrices are large, and are kept only on request."""
+        counts = self if keep_matrices else replace(self, matrices=None)
+        total = int(replace(self, matrices=None).pooled().sizes)
+        return counts.mapped(lambda part, _: part.double() / total)
 
     def pooled(self) -> "Tally":
         """Return all groups as one."""
-        return (
-            self
-            if self.support.shape[-2] == 1
-            else self._mapped(lambda part, dim: part.sum(dim, keepdim=True))
-        )
+        if self.support.shape[-2] == 1:
+            return self
+        return self.mapped(lambda part, dim: part.sum(dim, keepdim=True))
 
     def by_group(self, groups: Groups | None) -> "Tally":
         """Return the tally of the user's groups, where this one is of their combinations."""
         if groups is None or groups.members is None or self.overlapping:
             return self
-        return self._mapped(groups.add_up)._replace(overlapping=True)
+        return replace(self.mapped(groups.add_up), overlapping=True)
 
     def group(self, index: int) -> "Tally":
         """Return one group as a data set of its own."""
         share = self.sizes[index]
-        return self._mapped(lambda part, dim: rates.ratio(part.narrow(dim, index, 1), share))
+        return self.mapped(lambda part, dim: rates.ratio(part.narrow(dim, index, 1), share))
 
     def weighted(self, weights: Tensor) -> "Tally":
         """Return the tally in which each sample counts as its class's weight."""
-        assert self.matrices is not None, "an objective that weights classes reads the matrices"
-        plain, squared, weights = self.matrices, self.squared or self, weights[..., None, :]
-        assert squared.matrices is not None
-        twice = Tally.of(squared.matrices * weights[..., None] ** 2, squared.support * weights**2)
-        weighted = Tally.of(plain * weights[..., None], self.support * weights)
-        return weighted._replace(squared=twice, overlapping=self.overlapping)
 
-    def _mapped(self, change: Callable[[Tensor, int], Tensor]) -> "Tally":
-        """``change`` gets each part with the dimension of its groups."""
+        def scaled(tally: Tally, factors: Tensor) -> Tally:
+            assert tally.matrices is not None, "an objective that weights classes reads these"
+            by_cell = factors[..., None, :]
+            return Tally.of(tally.matrices * by_cell[..., None], tally.support * by_cell)
+
+        squared = scaled(self.squared or self, weights**2)
+        return replace(scaled(self, weights), squared=squared, overlapping=self.overlapping)
+
+    def mapped(self, change: Callable[[Tensor, int], Tensor]) -> "Tally":
+        """Return the tally with ``change`` applied to each part. It also gets the dimension of the part's groups."""
         return Tally(
             change(self.hits, -2),
             change(self.support, -2),
             change(self.predicted, -2),
             None if self.matrices is None else change(self.matrices, -3),
-            self.squared and self.squared._mapped(change),
+            self.squared and self.squared.mapped(change),
             self.overlapping,
             None if self.known is None else change(self.known, -2),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """Some places in the confusion matrices of all groups. They may repeat, and all other places hold 0.
+
+    Attributes:
+        cells: Each entry's true class within its group, as ``group * K + class``.
+        predicted: Each entry's predicted class.
+        groups: The number of groups.
+        size: The number of classes.
+    """
+
+    cells: Tensor
+    predicted: Tensor
+    groups: int
+    size: int
+
+    def tally(self, shares: Tensor, matrices: bool) -> Tally:
+        """Add up the entries' shares. The whole matrices are built only on request."""
+        shape = [self.groups, self.size, self.size] if matrices else [self.groups, self.size]
+
+        def table(places: Tensor, values: Tensor) -> Tensor:
+            return values.new_zeros(math.prod(shape)).index_add(0, places, values).view(shape)
+
+        if matrices:
+            return Tally.of(table(self.cells * self.size + self.predicted, shares))
+        labels = self.cells % self.size
+        return Tally(
+            hits=table(self.cells, shares * (labels == self.predicted)),
+            support=table(self.cells, shares),
+            predicted=table(self.cells - labels + self.predicted, shares),
         )

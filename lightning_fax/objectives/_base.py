@@ -1,31 +1,28 @@
-"""The protocol that every objective follows."""
+"""The protocol of objectives.
+
+Users write an ``Objective`` on confusion matrices. The built-in ones are each a ``TallyObjective``, which scores many
+classifiers at once. The rest of the package holds a ``BoundObjective``, which hides that difference.
+"""
 
 import copy
-import math
 import re
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError
-from lightning_fax.objectives._checks import NO_SAMPLES as NO_SAMPLES
-from lightning_fax.objectives._checks import TOLERANCE as TOLERANCE
-from lightning_fax.objectives._checks import (
-    FloorCheck as FloorCheck,  # pickles of format versions 1 and 2 look here
-)
-from lightning_fax.objectives._classes import Classes
-
-Part = Literal["__call__", "surrogate", "violation"]
+from lightning_fax.objectives._checks import FloorCheck
+from lightning_fax.objectives._facts import NO_FACTS, Facts
+from lightning_fax.objectives._matrices import OnDevice, on_matrices
+from lightning_fax.objectives._parts import Floor, Measured, Part, parts_of
 
 
-class Objective(ABC):
+class Objective(Part, ABC):
     """A score of the joint confusion matrix, where higher is better.
 
     The matrix is K by K, with a row for each true class, and sums to 1. A plain function of it works wherever an
@@ -39,7 +36,7 @@ class Objective(ABC):
         tensor(0.3000)
     """
 
-    _classes = Classes()
+    given_facts = NO_FACTS  # what `bind` was told
 
     @abstractmethod
     def __call__(self, confusion: Tensor) -> Tensor:
@@ -77,197 +74,325 @@ class Objective(ABC):
         Returns:
             The copy. What is not given stays as it was.
         """
-        known = self._classes
-        return self._knowing(
-            train_counts=known.train_counts
-            if train_counts is None
-            else tuple(map(int, train_counts)),
-            names=known.names if class_names is None else tuple(map(str, class_names)),
-            sample_size=known.sample_size if sample_size is None else sample_size,
-            group_names=known.group_names if group_names is None else tuple(map(str, group_names)),
+        told = copy.copy(self)
+        told.given_facts = self.given_facts.told(
+            train_counts, class_names, sample_size, group_names
         )
+        return told
 
-    def _knowing(self, **facts: Any) -> Self:
-        """Return a copy with these fields of ``Classes`` changed."""
-        bound = copy.copy(self)
-        bound._classes = replace(self._classes, **facts)
-        return bound
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        stored = vars(self).pop("_classes", None)  # see `Classes`
+        if stored is not None:
+            self.given_facts = NO_FACTS.told(
+                stored.train_counts, stored.names, stored.sample_size, stored.group_names
+            )
 
-    def _on_tally(self, part: Part, tally: Tally) -> Tensor:
-        """Return what the method ``part`` gives for each classifier of the tally."""
-        if part == "violation" and type(self).violation is Objective.violation:
-            return tally.hits.new_zeros(tally.hits.shape[:-2])
-        if self.needs_groups and not isinstance(
-            self, VectorizedObjective
-        ):  # the built-in ones do this themselves
-            tally = tally.by_group(self._classes.overlap)
-        assert tally.matrices is not None, "the caller asks `_reads_matrices`"
-        matrices = tally.matrices if self.needs_groups else tally.matrices.sum(-3)
 
-        def one(matrix: Tensor) -> Tensor:
-            try:
-                return _one_number(self, getattr(self, part)(matrix))
-            except (
-                ZeroDivisionError
-            ):  # Python's floats, for a class with no samples or no predictions
-                return matrix.new_full((), math.nan)
+ObjectiveLike = Objective | Callable[..., Any] | str
 
-        if tally.hits.ndim == 2:
-            return one(matrices)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return torch.vmap(one)(matrices)
-        except (
-            Exception
-        ):  # masks, branches and NumPy cannot be batched; a real fault comes up again
-            return torch.stack([one(matrix) for matrix in matrices])
 
-    @property
-    def _reads_matrices(self) -> bool:
-        return True
+class TallyObjective(Objective):
+    """The base of the built-in objectives. A new one needs only ``value_of``.
 
-    @property
-    def _has_floors(self) -> bool:
-        return type(self).violation is not Objective.violation
+    The methods on a tally give a number for each of its classifiers. Its groups are pooled unless ``needs_groups``.
+    """
 
-    def _scores_group(self, group: Tally) -> bool:
-        """Whether the value means anything for this group alone."""
-        return not self.needs_groups
+    def __call__(self, confusion: Tensor) -> Tensor:
+        return self.value_of(self._tally(confusion), self.given_facts)
 
-    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
+    def surrogate(self, confusion: Tensor) -> Tensor:
+        return self.surrogate_of(self._tally(confusion), self.given_facts)
+
+    def violation(self, confusion: Tensor) -> Tensor:
+        return self.violation_of(self._tally(confusion), self.given_facts)
+
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        raise NotImplementedError
+
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
+        # A user's subclass may have a value of its own.
+        return BoundObjective(self, facts).value(tally)
+
+    def violation_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return tally.hits.new_zeros(tally.hits.shape[:-2])
+
+    def measured_of(self, tally: Tally, facts: Facts) -> list[Measured]:
+        """Return what each of the constraints measures."""
+        return []
+
+    def candidates_of(self, tally: Tally, facts: Facts) -> tuple[Tensor, Tensor] | None:
         """Where the value is the lowest of several rates, return those, and how many samples each counts as."""
         return None
 
-    def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        """Return the surrogate without the floors' penalty, and by how much each floor is broken (below 0: met)."""
-        return self._on_tally("surrogate", tally), tally.hits.new_zeros(0)
+    def prior_for(self, seen: Tensor, facts: Facts) -> Tensor | None:
+        """Return the class frequencies at which the value is taken, if those are not the ``seen`` ones."""
+        return None
 
-    def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
-        return []
+    def applies_to(self, group: Tally, facts: Facts) -> bool:
+        """Return whether the value means anything for this group alone."""
+        return not self.needs_groups
+
+    def title_for(self, facts: Facts) -> str:
+        """Return the objective's name in tables and messages."""
+        return _class_name_in_words(self)
+
+    def _tally(self, confusion: Tensor) -> Tally:
+        bound = BoundObjective(self)
+        bound.check_groups(confusion.ndim == 3)
+        return bound.scope(Tally.of(confusion))
+
+
+class ObjectiveWrapper(TallyObjective):
+    """An objective that takes its value from another."""
 
     @property
-    def _title(self) -> str:
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(self).__name__).lower()
-
-
-class VectorizedObjective(Objective):
-    """The base of the built-in objectives, which score many classifiers at once."""
-
-    def __call__(self, confusion: Tensor) -> Tensor:
-        return self._vectorized_value(_tally_for(self, confusion))
-
-    def surrogate(self, confusion: Tensor) -> Tensor:
-        return self._vectorized_surrogate(_tally_for(self, confusion))
-
-    def violation(self, confusion: Tensor) -> Tensor:
-        return self._vectorized_violation(_tally_for(self, confusion))
-
     @abstractmethod
-    def _vectorized_value(self, tally: Tally) -> Tensor: ...
+    def wrapped(self) -> Objective: ...
 
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
-        return self._on_tally("__call__", tally)
-
-    def _vectorized_violation(self, tally: Tally) -> Tensor:
-        return tally.hits.new_zeros(tally.hits.shape[:-2])
-
-    def _on_tally(self, part: Part, tally: Tally) -> Tensor:
-        if self._overrides(part):
-            return super()._on_tally(part, tally)
-        own = {"surrogate": self._vectorized_surrogate, "violation": self._vectorized_violation}
-        return own.get(part, self._vectorized_value)(
-            tally if self.needs_groups else tally.pooled()
-        )
+    def passed_on(self, tally: Tally, facts: Facts) -> Tally:
+        """Return the tally as the wrapped objective gets it."""
+        return tally
 
     @property
-    def _reads_matrices(self) -> bool:
-        return any(map(self._overrides, ("__call__", "surrogate", "violation")))
+    def nested_parts(self) -> list[Any]:
+        return [self.wrapped]
 
     @property
-    def _has_floors(self) -> bool:
-        return self._overrides("violation")
+    def needs_groups(self) -> bool:
+        return any(part.needs_groups for part in self.nested_parts)
 
-    def _overrides(self, part: str) -> bool:
-        """Whether a user's subclass has its own method, which then counts."""
-        return getattr(type(self), part) is not getattr(VectorizedObjective, part)
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return self.inner_for(facts).value(self.passed_on(tally, facts))
+
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return self.inner_for(facts).surrogate(self.passed_on(tally, facts))
+
+    def violation_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return self.inner_for(facts).violation(self.passed_on(tally, facts))
+
+    def measured_of(self, tally: Tally, facts: Facts) -> list[Measured]:
+        return self.inner_for(facts).measured(self.passed_on(tally, facts))
+
+    def candidates_of(self, tally: Tally, facts: Facts) -> tuple[Tensor, Tensor] | None:
+        return self.inner_for(facts).minimum_over(self.passed_on(tally, facts))
+
+    def prior_for(self, seen: Tensor, facts: Facts) -> Tensor | None:
+        return self.inner_for(facts).wanted_prior(seen)
+
+    def applies_to(self, group: Tally, facts: Facts) -> bool:
+        return self.inner_for(facts).applies_to(group)
+
+    def title_for(self, facts: Facts) -> str:
+        return self.inner_for(facts).title
+
+    def inner_for(self, facts: Facts) -> "BoundObjective":
+        return BoundObjective(self.wrapped, facts)
 
 
-class FunctionObjective(Objective):
+class FunctionObjective(TallyObjective):
+    """A user's function of the confusion matrix."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
     def __call__(self, confusion: Tensor) -> Tensor:
         try:
             return self.function(confusion)
-        except (
-            RuntimeError,
-            TypeError,
-        ):  # it may hold tensors on the model's device; any other error comes again
-            with _OnDevice(confusion.device):
+        except (RuntimeError, TypeError):
+            # It may hold tensors on the model's device. Any other fault is raised again here.
+            with OnDevice(confusion.device):
                 return self.function(confusion)
 
-    @property
-    def _title(self) -> str:
+    def title_for(self, facts: Facts) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return "objective" if name == "<lambda>" else name
 
 
-def check_groups(objective: Objective, has_groups: bool) -> None:
-    """Refuse an objective that needs groups, where the data has none."""
-    if objective.needs_groups and not has_groups:
-        raise UsageError(
-            f"The objective ({objective._title}) or one of its constraints is about groups, but the data has none. "
-            "Set `group_key` to the batch field that holds them, or give `groups`, with an entry for each sample."
+class _UsersObjective(FunctionObjective):
+    """Answers for a user's direct subclass of ``Objective``, which has none of the methods on a tally."""
+
+    function: Objective
+
+    @property
+    def needs_groups(self) -> bool:
+        return self.function.needs_groups
+
+    def title_for(self, facts: Facts) -> str:
+        return _class_name_in_words(self.function)
+
+
+class BoundObjective:
+    """An objective with the facts of some data. It scores tallies, whoever wrote the objective.
+
+    Where a user has written a method on matrices, that method counts, also in a subclass of a built-in objective.
+
+    Attributes:
+        objective: The objective as it was given.
+        facts: The given facts, completed by what the user has told ``Objective.bind``.
+        built_in: The objective's methods on a tally.
+    """
+
+    def __init__(self, objective: Objective, facts: Facts = NO_FACTS) -> None:
+        if objective.given_facts is not NO_FACTS:
+            facts = facts.filled_from(objective.given_facts)
+        self.objective = objective
+        self.facts = facts
+        self._users_methods = _users_methods(objective)
+        self._told = self._tell() if self._users_methods else objective
+        self.built_in = (
+            self._told if isinstance(self._told, TallyObjective) else _UsersObjective(self._told)
         )
 
+    def with_facts(self, **changes: Any) -> "BoundObjective":
+        """Return the objective with these fields of its ``Facts`` changed."""
+        return BoundObjective(self.objective, replace(self.facts, **changes))
 
-def _tally_for(objective: Objective, joint: Tensor) -> Tally:
-    """Return the tally of one K by K or G by K by K matrix, with its groups only if the objective reads them."""
-    check_groups(objective, joint.ndim == 3)
-    return Tally.of(joint) if objective.needs_groups else Tally.of(joint).pooled()
+    # Scores
+
+    def value(self, tally: Tally) -> Tensor:
+        if "__call__" in self._users_methods:
+            return self._on_matrices(self._told, tally)
+        return self.built_in.value_of(self.scope(tally), self.facts)
+
+    def surrogate(self, tally: Tally) -> Tensor:
+        if "surrogate" in self._users_methods:
+            return self._on_matrices(self._told.surrogate, tally)
+        return self.built_in.surrogate_of(self.scope(tally), self.facts)
+
+    def violation(self, tally: Tally) -> Tensor:
+        if "violation" in self._users_methods:
+            return self._on_matrices(self._told.violation, tally)
+        return self.built_in.violation_of(self.scope(tally), self.facts)
+
+    def minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
+        """Where the value is the lowest of several rates, return those, and how many samples each counts as."""
+        if "__call__" in self._users_methods:
+            return None
+        return self.built_in.candidates_of(self.scope(tally), self.facts)
+
+    def measured(self, tally: Tally) -> list[Measured]:
+        """Return what each of the constraints measures."""
+        return self.built_in.measured_of(self.scope(tally), self.facts)
+
+    def checks(self, tally: Tally) -> list[FloorCheck]:
+        """Return the verdict on each constrained value of one classifier."""
+        rows = self.facts.sample_size
+        return [check for part in self.measured(tally) for check in part.checks(rows)]
+
+    def relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        """Return the surrogate without the constraints' penalty, and by how much each is missed (below 0: met)."""
+        excess = [part.excess() for part in self.measured(tally)]
+        innermost, seen = self.innermost(tally)
+        return innermost.surrogate(seen), torch.cat([tally.hits.new_zeros(0), *excess])
+
+    def innermost(self, tally: Tally) -> tuple["BoundObjective", Tally]:
+        """Return the objective inside any ``Constrained`` and ``AtPrior``, and the tally as it gets it."""
+        if not isinstance(self.built_in, ObjectiveWrapper):
+            return self, tally
+        inner = self.built_in.inner_for(self.facts)
+        return inner.innermost(self.built_in.passed_on(tally, self.facts))
+
+    def scope(self, tally: Tally) -> Tally:
+        """Return the tally with its groups pooled, unless the objective reads them."""
+        return tally if self.needs_groups else tally.pooled()
+
+    # What the objective is, and what it needs
+
+    @property
+    def title(self) -> str:
+        return self.built_in.title_for(self.facts)
+
+    @property
+    def needs_groups(self) -> bool:
+        return self.objective.needs_groups
+
+    @property
+    def constraints(self) -> list[Floor]:
+        return [part for part in parts_of(self.objective) if isinstance(part, Floor)]
+
+    @property
+    def has_requirements(self) -> bool:
+        """Whether there is a constraint, or a user's own ``violation``."""
+        parts = parts_of(self.objective)
+        return any(isinstance(p, Floor) or "violation" in _users_methods(p) for p in parts)
+
+    @property
+    def reads_matrices(self) -> bool:
+        """Whether a tally must hold the whole confusion matrices."""
+        return any(map(takes_matrices, parts_of(self.objective)))
+
+    @property
+    def reads_train_counts(self) -> bool:
+        """Whether it tells head from tail by the training counts. A user's own ``bind`` may read them too."""
+        parts = parts_of(self.objective)
+        return any(part.reads_train_counts or "bind" in _users_methods(part) for part in parts)
+
+    def applies_to(self, group: Tally) -> bool:
+        """Return whether the value means anything for this group alone."""
+        return self.built_in.applies_to(group, self.facts)
+
+    def wanted_prior(self, seen: Tensor) -> Tensor | None:
+        """Return the class frequencies that an ``AtPrior`` puts in the place of ``seen``, or None without one."""
+        return self.built_in.prior_for(seen, self.facts)
+
+    def check_groups(self, has_groups: bool) -> None:
+        """Refuse an objective that needs groups, where the data has none."""
+        if self.needs_groups and not has_groups:
+            raise UsageError(
+                f"The objective ({self.title}) or one of its constraints is about groups, but the "
+                "data has none. Set `group_key` to the batch field that holds them, or give "
+                "`groups`, with an entry for each sample."
+            )
+
+    # Users' methods
+
+    def _tell(self) -> Objective:
+        """Return a copy of the objective whose methods on matrices know the facts."""
+        facts = self.facts
+        told = self.objective
+        if "bind" in self._users_methods:
+            size = None if facts.sample_size is None else round(facts.sample_size)
+            # A user's `bind` need not take `group_names` unless it is about groups.
+            groups = {"group_names": facts.group_names} if self.needs_groups else {}
+            told = told.bind(
+                facts.train_counts, facts.task.class_names, sample_size=size, **groups
+            )
+        told = copy.copy(told)
+        told.given_facts = facts
+        return told
+
+    def _on_matrices(self, method: Callable[[Tensor], Any], tally: Tally) -> Tensor:
+        # Where groups overlap, a subclass of a built-in objective adds up their combinations itself.
+        if self.needs_groups and self.built_in is not self._told:
+            tally = tally.by_group(self.facts.groups)
+        assert tally.matrices is not None, "the caller asks `reads_matrices`"
+        matrices = tally.matrices if self.needs_groups else tally.matrices.sum(-3)
+        return on_matrices(method, matrices, tally.hits.ndim > 2, self.title)
 
 
-def bind_nested(objective: Objective, known: Classes) -> Objective:
-    """Bind an objective that sits inside another. A user's own ``bind`` need not know of groups."""
-    groups: dict[str, Any] = {"group_names": known.group_names} if objective.needs_groups else {}
-    size = None if known.sample_size is None else round(known.sample_size)
-    bound = objective.bind(known.train_counts, known.names, sample_size=size, **groups)
-    if known.design_effects is None and not known.picked:
-        return bound
-    return bound._knowing(
-        sample_size=known.sample_size, design_effects=known.design_effects, picked=known.picked
-    )
+def takes_matrices(part: Part) -> bool:
+    """Return whether this part itself needs the whole confusion matrix, whatever is inside it."""
+    return part.reads_matrices or bool(_users_methods(part) - {"bind"})
 
 
-def with_group_names(objective: Objective, names: Sequence[str] | None) -> Objective:
-    """Tell the objective the groups' names, without going through a user's own ``bind``."""
-    return Objective.bind(objective, group_names=names) if names else objective
+# The methods that a `BoundObjective` need not call, since the methods on a tally stand for them.
+_OWN_METHODS = {
+    TallyObjective.__call__,
+    TallyObjective.surrogate,
+    TallyObjective.violation,
+    Objective.violation,
+    Objective.bind,
+}
 
 
-def _one_number(objective: Objective, result: Any) -> Tensor:
-    if not isinstance(result, Tensor):
-        result = torch.as_tensor(math.nan if result is None else result, dtype=torch.float64)
-    if result.numel() != 1:
-        raise UsageError(
-            f"The objective ({objective._title}) must give one number, but gave {result}."
-        )
-    return result.reshape(())
+def _users_methods(part: Part) -> set[str]:
+    """Return the names of the public methods that run a user's code."""
+    if not isinstance(part, Objective):
+        return set()
+    names = "__call__", "surrogate", "violation", "bind"
+    return {name for name in names if getattr(type(part), name) not in _OWN_METHODS}
 
 
-class _OnDevice(TorchFunctionMode):
-    """Brings every operand to one device."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(
-            *self._moved(args),
-            **{name: self._moved(value) for name, value in (kwargs or {}).items()},
-        )
-
-    def _moved(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._moved, value))
-        return value.to(self.device) if isinstance(value, Tensor) else value
+def _class_name_in_words(objective: Objective) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(objective).__name__).lower()

@@ -1,30 +1,21 @@
 """Constraints on the value of any objective, for use in ``Constrained``."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError, number
-from lightning_fax.objectives._base import Objective, bind_nested
-from lightning_fax.objectives._checks import NO_SAMPLES
-from lightning_fax.objectives._classes import EACH, Classes, as_groups
-from lightning_fax.objectives._confidence import Margins, Measured, gap_margins, objective_margins
+from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
+from lightning_fax.objectives._classes import EACH, Selection
+from lightning_fax.objectives._confidence import gap_margins, objective_margins
 from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.objectives._floors import Floor
-from lightning_fax.objectives._scores import _ClassMean
-
-
-class _Values(NamedTuple):
-    """Values in the last dimension, with their names, whether each lacks samples, and their margins."""
-
-    names: list[str]
-    values: Tensor
-    lacking: list[bool]
-    margins: Margins
+from lightning_fax.objectives._facts import Facts
+from lightning_fax.objectives._parts import Floor, Margins, Measured, Part
+from lightning_fax.objectives._scores import ClassMean
 
 
 class ValueBound(Floor):
@@ -34,104 +25,94 @@ class ValueBound(Floor):
 
     def __init__(
         self,
-        objective: Any,
+        objective: ObjectiveLike,
         bound: float,
-        groups: int | str | Sequence[int | str] | None,
+        groups: Selection | None,
         confidence: float | None,
     ) -> None:
-        self.objective, self._bound, self.groups = (
-            as_objective(objective),
-            bound,
-            as_groups(groups),
-        )
-        if confidence is not None:  # stored runs know an objective by its attributes
-            self._set_confidence(confidence)
-        if self.objective._has_floors:
+        self.objective = as_objective(objective)
+        self._bound = bound
+        super().__init__(groups, confidence)
+        if BoundObjective(self.objective).has_requirements:
             raise UsageError(
-                f"`{type(self).__name__}` bounds a value, but its objective has constraints of its own. List those "
-                "beside it in `subject_to`."
+                f"`{type(self).__name__}` bounds a value, but its objective has constraints of "
+                "its own. List those beside it in `subject_to`."
             )
 
     @property
-    def _needs_groups(self) -> bool:
-        return super()._needs_groups or self.objective.needs_groups
+    def nested_parts(self) -> list[Part]:
+        return [self.objective]
 
     @property
-    def _reads_matrices(self) -> bool:
-        return self.objective._reads_matrices or self.confidence is not None
+    def needs_groups(self) -> bool:
+        return super().needs_groups or self.objective.needs_groups
 
-    def _set_level(self, level: float) -> None:
-        self._bound = number("level", level)
+    @property
+    def reads_matrices(self) -> bool:
+        return self.confidence is not None
 
-    def _measure(self, tally: Tally, classes: Classes) -> Measured:
-        objective = bind_nested(self.objective, classes)
-        tally = tally if self.groups is None else tally.by_group(classes.overlap)
-        parts = {0: tally} if self.groups is None else self._groups(objective, tally, classes)
-        values = torch.stack([_held(objective, part) for part in parts.values()], -1)
-        lacking = [
-            not objective.needs_groups and not objective._scores_group(part.pooled())
-            for part in parts.values()
+    def measure(self, tally: Tally, facts: Facts) -> Measured:
+        measured = self._measure(BoundObjective(self.objective, facts), tally)
+        lacking = [not has_samples for _, has_samples in measured.subjects()]
+        if not self._at_most or not any(lacking):
+            return measured
+        # A rate without samples is 0, which would meet any ceiling.
+        penalty = measured.values.new_tensor(lacking) * (self._bound + 1)
+        return replace(measured, values=measured.values + penalty)
+
+    def _measure(self, bound: BoundObjective, tally: Tally) -> Measured:
+        """Return the objective's value over all samples, or in each of the chosen groups."""
+        facts = bound.facts
+        parts = {0: tally}
+        if self.groups is not None:
+            tally = tally.by_group(facts.groups)
+            parts = self._chosen_groups(bound, tally)
+        values = torch.stack([_with_smooth_gradient(bound, part) for part in parts.values()], -1)
+        subjects = [
+            (
+                bound.title + self._in_group(g, facts),
+                bound.needs_groups or bound.applies_to(part.pooled()),
+            )
+            for g, part in parts.items()
         ]
 
         @cache
-        def margins_of(g: int) -> Margins:
-            return self._margins(
-                classes if self.groups is None else classes.within(tally, g), parts[g]
-            )
+        def margins_in(g: int) -> Margins:
+            own_facts = facts if self.groups is None else facts.within(tally, g)
+            return self._margins(BoundObjective(self.objective, own_facts), parts[g])
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
-            below, above = zip(*(margins_of(g)(tail, growth) for g in parts), strict=True)
+            below, above = zip(*(margins_in(g)(tail, growth) for g in parts), strict=True)
             return torch.cat(below, -1), torch.cat(above, -1)
 
-        names = [objective._title + self._within(g, classes) for g in parts]
-        found = _Values(names, values, lacking, margins)
-        names, values, lacking, bounds = self._limited(objective._title, found)
-        if self._at_most and any(
-            lacking
-        ):  # the 0 of a rate without samples would meet any ceiling
-            values = values + values.new_tensor(lacking) * (self._bound + 1)
-        chosen = (
-            torch.arange(tally.size)[objective._chosen(tally)]
-            if isinstance(objective, _ClassMean)
-            else None
-        )
+        labels = None
+        if isinstance(bound.built_in, ClassMean):
+            chosen = torch.arange(tally.size)[bound.built_in.chosen_of(tally, facts)]
+            labels = chosen.expand(len(parts)) if len(chosen) == 1 else None
+        levels = values.new_full((len(parts),), self._bound)
         return Measured(
-            lambda: [name + NO_SAMPLES * none for name, none in zip(names, lacking, strict=True)],
-            values,
-            values.new_full((len(names),), self._bound),
-            bounds,
-            self.confidence,
-            self._at_most,
-            chosen.expand(len(names)) if chosen is not None and len(chosen) == 1 else None,
+            lambda: subjects, values, levels, margins, self.confidence, self._at_most, labels
         )
 
-    def _margins(self, classes: Classes, tally: Tally) -> Margins:
-        objective = bind_nested(self.objective, classes)
-        if margins := objective_margins(objective, tally):
+    def _margins(self, bound: BoundObjective, tally: Tally) -> Margins:
+        margins = objective_margins(bound, tally)
+        if margins is not None:
             return margins
         if self.confidence is not None:
             raise UsageError(
-                f"A `confidence` on {objective._title} needs its gradient, but it has none. Compute it with "
-                "differentiable torch operations (no .item(), NumPy or rounding), or leave `confidence` out."
+                f"A `confidence` on {bound.title} needs its gradient, but it has none. Compute it "
+                "with differentiable torch operations (no .item(), NumPy or rounding), or leave "
+                "`confidence` out."
             )
         unknown = tally.hits.new_full((1,), torch.nan)
         return lambda tail, growth: (unknown * growth, unknown * growth)
 
-    def _limited(self, title: str, groups: _Values) -> _Values:
-        """Return what the constraint limits, given the objective's value in each group."""
-        return groups
-
-    def _groups(self, objective: Objective, tally: Tally, classes: Classes) -> dict[int, Tally]:
-        """Return the chosen groups, less those that lack the samples that the objective is about."""
-        parts = {g: tally.group(g) for g in classes.groups(self.groups or EACH, tally.support)}
-        scored = {
-            g: part
-            for g, part in parts.items()
-            if part.support.any() and objective._scores_group(part)
-        }
-        return (
-            scored if scored and self.groups == EACH else parts
-        )  # what is named stays in, as for the floors
+    def _chosen_groups(self, bound: BoundObjective, tally: Tally) -> dict[int, Tally]:
+        """Return the tally of each chosen group."""
+        parts = {g: tally.group(g) for g in bound.facts.group_indices(self.groups, tally)}
+        if self.groups != EACH:
+            return parts  # a group that the user has named stays in without samples
+        return {g: part for g, part in parts.items() if bound.applies_to(part)} or parts
 
 
 class AtLeast(ValueBound):
@@ -157,10 +138,10 @@ class AtLeast(ValueBound):
 
     def __init__(
         self,
-        objective: Objective | Callable[..., Any] | str,
+        objective: ObjectiveLike,
         floor: float,
         *,
-        groups: int | str | Sequence[int | str] | None = None,
+        groups: Selection | None = None,
         confidence: float | None = None,
     ) -> None:
         super().__init__(objective, number("floor", floor), groups, confidence)
@@ -189,10 +170,10 @@ class AtMost(ValueBound):
 
     def __init__(
         self,
-        objective: Objective | Callable[..., Any] | str,
+        objective: ObjectiveLike,
         ceiling: float,
         *,
-        groups: int | str | Sequence[int | str] | None = None,
+        groups: Selection | None = None,
         confidence: float | None = None,
     ) -> None:
         super().__init__(objective, number("ceiling", ceiling), groups, confidence)
@@ -221,41 +202,42 @@ class GapAtMost(ValueBound):
 
     def __init__(
         self,
-        objective: Objective | Callable[..., Any] | str,
+        objective: ObjectiveLike,
         ceiling: float,
         *,
-        groups: int | str | Sequence[int | str] = EACH,
+        groups: Selection = EACH,
         confidence: float | None = None,
     ) -> None:
-        super().__init__(
-            objective,
-            number("ceiling", ceiling, 0),
-            EACH if groups is None else groups,
-            confidence,
-        )
+        chosen = EACH if groups is None else groups
+        super().__init__(objective, number("ceiling", ceiling, 0), chosen, confidence)
         if self.groups != EACH and len(set(self.groups or ())) < 2:
             raise UsageError(f"A gap needs two groups or more, but `groups` is {groups!r}.")
 
-    def _limited(self, title: str, groups: _Values) -> _Values:
-        gap = groups.values.amax(-1, keepdim=True) - groups.values.amin(-1, keepdim=True)
-        return _Values(
-            [f"gap in {title}"],
-            gap,
-            [any(groups.lacking)],
-            gap_margins(groups.values, groups.margins),
+    def _measure(self, bound: BoundObjective, tally: Tally) -> Measured:
+        by_group = super()._measure(bound, tally)
+        values = by_group.values
+        all_have_samples = all(has_samples for _, has_samples in by_group.subjects())
+        return replace(
+            by_group,
+            subjects=lambda: [(f"gap in {bound.title}", all_have_samples)],
+            values=values.amax(-1, keepdim=True) - values.amin(-1, keepdim=True),
+            levels=by_group.levels[:1],
+            margins=gap_margins(values, by_group.margins),
+            labels=None if by_group.labels is None else by_group.labels[:1],
         )
 
 
-def _held(objective: Objective, tally: Tally) -> Tensor:
+def _with_smooth_gradient(bound: BoundObjective, tally: Tally) -> Tensor:
     """Return the true value, with the surrogate's gradient where one is being taken."""
     with torch.no_grad():
-        value = objective._on_tally("__call__", tally).to(tally.hits)
+        value = bound.value(tally).to(tally.hits)
     if not tally.hits.requires_grad:
         return value
-    smooth = objective._on_tally("surrogate", tally)
+    smooth = bound.surrogate(tally)
     if not smooth.requires_grad:
         raise UsageError(
-            f"The constrained objective ({objective._title}) has no gradient. Compute it with differentiable torch "
-            "operations (no .item(), NumPy or rounding), or give an Objective a `surrogate`."
+            f"The constrained objective ({bound.title}) has no gradient. Compute it with "
+            "differentiable torch operations (no .item(), NumPy or rounding), or give an "
+            "Objective a `surrogate`."
         )
     return smooth + (value - smooth).detach()

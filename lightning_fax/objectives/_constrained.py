@@ -1,8 +1,8 @@
-"""An objective under floors, and the names that objectives go by."""
+"""An objective under constraints, and the names that objectives go by."""
 
 import inspect
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,42 +12,19 @@ from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError, choice
 from lightning_fax.objectives import _scores
 from lightning_fax.objectives._base import (
-    FloorCheck,
     FunctionObjective,
     Objective,
-    VectorizedObjective,
-    bind_nested,
+    ObjectiveLike,
+    ObjectiveWrapper,
 )
-from lightning_fax.objectives._confidence import Measured, tails
-from lightning_fax.objectives._floors import CoverageAtLeast, Floor
+from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE
+from lightning_fax.objectives._facts import Facts
+from lightning_fax.objectives._floors import CoverageAtLeast
+from lightning_fax.objectives._parts import Floor, Measured
 
 _ONSET = 0.01  # the shortfall over which a floor's multiplier rises from 0 towards 1 / _ONSET
-
-
-class ObjectiveWrapper(VectorizedObjective):
-    """An objective that takes its value from another."""
-
-    @property
-    @abstractmethod
-    def _wrapped(self) -> Objective: ...
-
-    @property
-    def _inner(self) -> Objective:
-        return bind_nested(self._wrapped, self._classes)
-
-    @property
-    def needs_groups(self) -> bool:
-        return self._wrapped.needs_groups
-
-    @property
-    def _title(self) -> str:
-        return self._inner._title
-
-    def _scores_group(self, group: Tally) -> bool:
-        return self._inner._scores_group(group)
-
-    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
-        return None if self._overrides("__call__") else self._inner._minimum_over(tally)
+# The best of several tuned methods misses its bound about twice as often as a single one.
+_PICKING = 2
 
 
 class Constrained(ObjectiveWrapper):
@@ -70,60 +47,53 @@ class Constrained(ObjectiveWrapper):
         tensor(0.4000)
     """
 
-    def __init__(
-        self, maximize: Objective | Callable[..., Any] | str, subject_to: Sequence[Floor]
-    ) -> None:
+    def __init__(self, maximize: ObjectiveLike, subject_to: Sequence[Floor]) -> None:
         self.maximize = as_objective(maximize)
         self.subject_to = (subject_to,) if isinstance(subject_to, Floor) else tuple(subject_to)
         if not self.subject_to or not all(isinstance(floor, Floor) for floor in self.subject_to):
             raise UsageError(
-                f"`subject_to` must list one or more requirements, such as `RecallAtLeast(0.9)`, but is {subject_to!r}."
+                "`subject_to` must list one or more requirements, such as `RecallAtLeast(0.9)`, "
+                f"but is {subject_to!r}."
             )
 
     @property
-    def needs_groups(self) -> bool:
-        return super().needs_groups or any(floor._needs_groups for floor in self.subject_to)
-
-    @property
-    def _wrapped(self) -> Objective:
+    def wrapped(self) -> Objective:
         return self.maximize
 
     @property
-    def _reads_matrices(self) -> bool:
-        floors = any(floor._reads_matrices for floor in self.subject_to)
-        return super()._reads_matrices or self.maximize._reads_matrices or floors
+    def nested_parts(self) -> list[Any]:
+        return [self.maximize, *self.subject_to]
 
-    @property
-    def _has_floors(self) -> bool:
-        return True
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
+        steps = self._shortfalls(tally, facts) / -_ONSET
+        return super().surrogate_of(tally, facts) + (steps - steps.expm1()).sum(-1)
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        return self._inner._on_tally("__call__", tally)
+    def violation_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return super().violation_of(tally, facts) + self._shortfalls(tally, facts).sum(-1)
 
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
-        steps = self._excess(tally).clamp_min(0) / -_ONSET
-        return self._inner._on_tally("surrogate", tally) + (steps - steps.expm1()).sum(-1)
+    def measured_of(self, tally: Tally, facts: Facts) -> list[Measured]:
+        return super().measured_of(tally, facts) + self._measure(tally, facts)
 
-    def _vectorized_violation(self, tally: Tally) -> Tensor:
-        return self._inner._on_tally("violation", tally) + self._excess(tally).clamp_min(0).sum(-1)
+    def _shortfalls(self, tally: Tally, facts: Facts) -> Tensor:
+        return torch.cat([part.excess() for part in self._measure(tally, facts)], -1).clamp_min(0)
 
-    def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        surrogate, excess = self._inner._relaxed(tally)
-        return surrogate, torch.cat([excess, self._excess(tally)])
+    def _measure(self, tally: Tally, facts: Facts) -> list[Measured]:
+        """Return what each constraint measures, with a chance of an error so small that all bounds hold together.
 
-    def _measured(self, tally: Tally) -> list[tuple[Measured, float]]:
-        """Return what each constraint measures, with the chance of an error that each of its bounds may have."""
-        measured = [floor._measure(tally, self._classes) for floor in self.subject_to]
-        return list(zip(measured, tails(measured, self._classes), strict=True))
-
-    def _excess(self, tally: Tally) -> Tensor:
-        return torch.cat([part.excess(tail) for part, tail in self._measured(tally)], -1)
-
-    def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
-        own = (
-            part.checks(tail, self._classes.sample_size) for part, tail in self._measured(tally)
-        )
-        return [*self._inner._floor_checks(tally), *(check for checks in own for check in checks)]
+        A fixed classifier needs no correction: to pass while one requirement is false, it must pass that one's bound.
+        Tuning leaves every bound only just met, so their chances add up, and the allowance is divided among them
+        (Bonferroni). A constraint that asked for no confidence is reported as if all had asked for the default.
+        """
+        parts = [floor.measure(tally, facts) for floor in self.subject_to]
+        every = sum(len(part.levels) for part in parts)
+        asked = sum(len(part.levels) for part in parts if part.confidence)
+        measured = []
+        for part in parts:
+            tail = (1 - (part.confidence or DEFAULT_CONFIDENCE)) / 2
+            if facts.picked:
+                tail /= _PICKING * max(asked if part.confidence else every, 1)
+            measured.append(replace(part, tail=tail))
+        return measured
 
 
 def as_objective(objective: Any) -> Objective:
@@ -134,13 +104,14 @@ def as_objective(objective: Any) -> Objective:
         return NAMED[choice("objective", objective, NAMED)]()
     if isinstance(objective, type) or not callable(objective):
         raise UsageError(
-            f"An objective is a name, an instance such as `MinRecall()`, or a function, but got {objective!r}. A "
-            "requirement goes inside `Constrained(maximize, subject_to=[...])`."
+            "An objective is a name, an instance such as `MinRecall()`, or a function, but got "
+            f"{objective!r}. A requirement goes inside `Constrained(maximize, subject_to=[...])`."
         )
     if not _takes_one_argument(objective):
         raise UsageError(
-            "An objective's function takes one argument, the K by K joint confusion matrix, and gives one number. "
-            f"{getattr(objective, '__name__', objective)} takes {inspect.signature(objective)}."
+            "An objective's function takes one argument, the K by K joint confusion matrix, and "
+            f"gives one number. {getattr(objective, '__name__', objective)} takes "
+            f"{inspect.signature(objective)}."
         )
     return FunctionObjective(objective)
 
@@ -155,6 +126,10 @@ def _takes_one_argument(function: Callable[..., Any]) -> bool:
     return True
 
 
+def _with_coverage(name: str, head_tail: bool = False) -> Callable[[], Objective]:
+    return lambda: Constrained(name, [CoverageAtLeast(head_tail=head_tail)])
+
+
 NAMED: dict[str, Callable[[], Objective]] = {
     "mean_recall": _scores.MeanRecall,
     "min_recall": _scores.MinRecall,
@@ -162,14 +137,10 @@ NAMED: dict[str, Callable[[], Objective]] = {
     "gmean_recall": _scores.GMeanRecall,
     "min_head_tail_recall": _scores.MinHeadTailRecall,
     "min_coverage": _scores.MinCoverage,
-    "mean_recall_coverage": lambda: Constrained("mean_recall", [CoverageAtLeast()]),
-    "hmean_recall_coverage": lambda: Constrained("hmean_recall", [CoverageAtLeast()]),
-    "mean_recall_head_tail_coverage": lambda: Constrained(
-        "mean_recall", [CoverageAtLeast(head_tail=True)]
-    ),
-    "hmean_recall_head_tail_coverage": lambda: Constrained(
-        "hmean_recall", [CoverageAtLeast(head_tail=True)]
-    ),
+    "mean_recall_coverage": _with_coverage("mean_recall"),
+    "hmean_recall_coverage": _with_coverage("hmean_recall"),
+    "mean_recall_head_tail_coverage": _with_coverage("mean_recall", head_tail=True),
+    "hmean_recall_head_tail_coverage": _with_coverage("hmean_recall", head_tail=True),
     "accuracy": _scores.Accuracy,
     "macro_f1": _scores.MacroFBeta,
     "micro_f1": _scores.MicroF1,

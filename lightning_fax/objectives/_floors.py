@@ -1,141 +1,95 @@
 """Floors on per-class rates, for use in ``Constrained``."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_fax._data.tally import Tally
-from lightning_fax._util import rates
-from lightning_fax._util.checks import UsageError, fraction
-from lightning_fax.objectives._checks import NO_SAMPLES
-from lightning_fax.objectives._classes import EACH, Classes, as_groups, as_selection
-from lightning_fax.objectives._confidence import Measured, rate_margins
+from lightning_fax._util.checks import fraction
+from lightning_fax._util.rates import ratio, wilson
+from lightning_fax.objectives._classes import EACH, Selection, as_selection
+from lightning_fax.objectives._facts import Facts
+from lightning_fax.objectives._parts import Floor, Measured
 
 _SHARE_OF_PRIOR = 0.95  # the paper's coverage floor
 
 
-class Floor(ABC):
-    """The base of the constraints."""
-
-    groups: Sequence[int | str] | None = None
-    confidence: float | None = None
-
-    @abstractmethod
-    def _measure(self, tally: Tally, classes: Classes) -> Measured: ...
-
-    @property
-    def _needs_groups(self) -> bool:
-        return self.groups is not None
-
-    @property
-    def _reads_matrices(self) -> bool:
-        return False
-
-    @abstractmethod
-    def _set_level(self, level: float) -> None:
-        """Change the floor or the ceiling."""
-
-    def _set_confidence(self, confidence: float | None) -> None:
-        if confidence is not None and fraction("confidence", confidence) in (0, 1):
-            raise UsageError(
-                f"`confidence` must lie strictly between 0 and 1, such as 0.95, but is {confidence!r}."
-            )
-        self.confidence = confidence
-
-    def _scope(self, tally: Tally, classes: Classes) -> Tally:
-        """Return the tally of all samples as one group, or of each of the user's groups."""
-        return tally.pooled() if self.groups is None else tally.by_group(classes.overlap)
-
-    def _within(self, group: int, classes: Classes) -> str:
-        return "" if self.groups is None else f" in {classes.group_name(group)}"
-
-
 class _RateFloor(Floor):
+    """A floor on one rate of each chosen class, over all samples or within groups."""
+
     _rate_name: ClassVar[str]
 
     def __init__(
         self,
         floor: float,
         *,
-        classes: int | str | Sequence[int | str] | None = None,
+        classes: Selection | None = None,
         confidence: float | None = None,
-        groups: int | str | Sequence[int | str] | None = None,
+        groups: Selection | None = None,
     ) -> None:
         self.floor = fraction("floor", floor)
-        self.classes, self.groups = as_selection("classes", classes), as_groups(groups)
-        self._set_confidence(confidence)
+        self.classes = as_selection("classes", classes)
+        super().__init__(groups, confidence)
+
+    def measure(self, tally: Tally, facts: Facts) -> Measured:
+        tally = tally.pooled() if self.groups is None else tally.by_group(facts.groups)
+        return self._measure(tally, facts)
 
     @abstractmethod
-    def _rate(self, tally: Tally) -> Tensor:
+    def _rates(self, tally: Tally) -> Tensor:
         """Return each cell's rate."""
 
     @abstractmethod
-    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
         """Return how many independent samples each cell's rate is taken over."""
 
-    def _set_level(self, level: float) -> None:
-        self.floor = fraction("floor", level)
-
     def _floors(self, tally: Tally) -> Tensor:
+        """Return each cell's floor."""
         return torch.full_like(tally.support, self.floor)
 
-    def _unmeasured(self, tally: Tally) -> Tensor:
-        return tally.support == 0
+    def _has_samples(self, tally: Tally) -> Tensor:
+        """Return a mask of the cells whose rate can be measured."""
+        return tally.present
 
-    def _measure(self, tally: Tally, classes: Classes) -> Measured:
-        tally = self._scope(tally, classes)
-        groups, chosen = self._cells(tally, classes).nonzero().T
-        values = self._rate(tally)[..., groups, chosen]
+    def _measure(self, tally: Tally, facts: Facts) -> Measured:
+        cells = self._chosen_cells(tally, facts).nonzero()
+        groups, classes = cells.T
+        values = self._rates(tally)[..., groups, classes]
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
-            return rate_margins(
-                values, self._trials(tally, classes)[..., groups, chosen] * growth, tail
-            )
+            trials = self._trials(tally, facts)[..., groups, classes]
+            return _wilson_margins(values, trials * growth, tail)
 
-        def names() -> list[str]:
-            cells = zip(
-                groups.tolist(),
-                chosen.tolist(),
-                self._unmeasured(tally)[groups, chosen].tolist(),
-                strict=True,
-            )
+        def subjects() -> list[tuple[str, bool]]:
+            has_samples = self._has_samples(tally).tolist()
             return [
-                self._name(classes.name(k) + self._within(g, classes)) + NO_SAMPLES * none
-                for g, k, none in cells
+                (self._subject(facts.class_name(k), g, facts), has_samples[g][k])
+                for g, k in cells.tolist()
             ]
 
-        return Measured(
-            names,
-            values,
-            self._floors(tally)[groups, chosen],
-            margins,
-            self.confidence,
-            labels=chosen,
-        )
+        floors = self._floors(tally)[groups, classes]
+        return Measured(subjects, values, floors, margins, self.confidence, labels=classes)
 
-    def _cells(self, tally: Tally, classes: Classes) -> Tensor:
-        """Flag the chosen cells that have samples. What is named and has none stays in, so that it shows as missed."""
-        wanted = torch.zeros_like(tally.support, dtype=torch.bool)
-        columns = (
-            slice(None) if self.classes is None else classes.indices(self.classes, tally.size)
-        )
-        wanted[:, columns] = True
+    def _chosen_cells(self, tally: Tally, facts: Facts) -> Tensor:
+        """Return a mask of the chosen cells that have samples."""
+        wanted = torch.ones_like(tally.present)
+        if self.classes is not None:
+            wanted &= _mask(wanted[0], facts.class_indices(self.classes, tally.size))
         if self.groups is not None:
-            wanted[
-                sorted({*range(len(wanted))} - {*classes.groups(self.groups, tally.support)})
-            ] = False
-        cells = wanted & (tally.support > 0)
+            wanted &= _mask(wanted[:, 0], facts.group_indices(self.groups, tally))[:, None]
+        cells = wanted & tally.present
+
+        # A class or a group that the user has named stays in without samples, and shows as missed.
         if self.classes is not None:
             cells |= wanted & ~cells.any(0)
         if self.groups not in (None, EACH):
             cells |= wanted & ~cells.any(1, keepdim=True)
         return cells
 
-    def _name(self, subject: str) -> str:
-        return f"{self._rate_name} of {subject}"
+    def _subject(self, name: str, group: int, facts: Facts) -> str:
+        return f"{self._rate_name} of {name}{self._in_group(group, facts)}"
 
 
 class RecallAtLeast(_RateFloor):
@@ -162,11 +116,11 @@ class RecallAtLeast(_RateFloor):
 
     _rate_name = "recall"
 
-    def _rate(self, tally: Tally) -> Tensor:
+    def _rates(self, tally: Tally) -> Tensor:
         return tally.recall
 
-    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
-        return classes.trials(tally)
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
+        return facts.trials(tally)
 
 
 class PrecisionAtLeast(_RateFloor):
@@ -190,22 +144,23 @@ class PrecisionAtLeast(_RateFloor):
 
     _rate_name = "precision"
 
-    def _rate(self, tally: Tally) -> Tensor:
-        return rates.ratio(tally.hits, tally.predicted)
+    def _rates(self, tally: Tally) -> Tensor:
+        return tally.precision
 
-    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
-        """The hits belong together as the class's own rows do, and the false alarms as the other classes' do."""
-        own, squared = classes.rows_per_sample(tally), tally.squared or tally
-        rows = own * tally.support
-        others = rates.ratio(
-            rows.sum(1, keepdim=True) - rows, tally.support.sum(1, keepdim=True) - tally.support
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
+        # The hits belong together as the class's own rows do, and the false alarms as all others do.
+        effects = facts.effects(tally)
+        of_other_classes = ratio(
+            _sum_of_others(effects.by_cell * tally.support), _sum_of_others(tally.support)
         )
-        others = others if tally.known is None else torch.full_like(others, classes.negatives)
-        spread = squared.hits * own + (squared.predicted - squared.hits) * others
-        return (
-            rates.ratio(tally.predicted**2, spread * classes.across_classes)
-            * classes.known_sample_size
+        of_false_alarms: Tensor | float = facts.task.choose(
+            one_class=of_other_classes, tags=effects.negatives
         )
+        squared = tally.squared or tally
+        false_alarms = squared.predicted - squared.hits
+        spread = squared.hits * effects.by_cell + false_alarms * of_false_alarms
+        share = ratio(tally.predicted**2, spread * effects.across_classes)
+        return share * facts.known_sample_size
 
 
 class CoverageAtLeast(_RateFloor):
@@ -235,57 +190,71 @@ class CoverageAtLeast(_RateFloor):
         self,
         floor: float | None = None,
         *,
-        classes: int | str | Sequence[int | str] | None = None,
+        classes: Selection | None = None,
         confidence: float | None = None,
-        groups: int | str | Sequence[int | str] | None = None,
+        groups: Selection | None = None,
         head_tail: bool = False,
     ) -> None:
         share = _SHARE_OF_PRIOR if floor is None else floor
         super().__init__(share, classes=classes, confidence=confidence, groups=groups)
-        self._relative, self.head_tail = floor is None, head_tail
+        self._relative = floor is None
+        self.head_tail = head_tail
 
-    def _rate(self, tally: Tally) -> Tensor:
-        return rates.ratio(tally.predicted, tally.support.sum(1, keepdim=True).detach())
+    @property
+    def reads_train_counts(self) -> bool:
+        return self.head_tail and self.classes is None
 
-    def _trials(self, tally: Tally, classes: Classes) -> Tensor:
-        return classes.group_trials(tally).expand_as(tally.support)
+    def _rates(self, tally: Tally) -> Tensor:
+        return ratio(tally.predicted, tally.totals.detach())
 
-    def _set_level(self, level: float) -> None:
-        super()._set_level(level)
-        self._relative = False
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
+        return facts.group_trials(tally).expand_as(tally.support)
 
-    def _unmeasured(self, tally: Tally) -> Tensor:
-        return (tally.support.sum(1, keepdim=True) == 0).expand_as(tally.support)
+    def _has_samples(self, tally: Tally) -> Tensor:
+        return (tally.totals > 0).expand_as(tally.support)
 
     def _floors(self, tally: Tally) -> Tensor:
-        if not self._relative:
-            return super()._floors(tally)
-        return self.floor * rates.ratio(tally.support, tally.support.sum(1, keepdim=True)).detach()
+        if self._relative:
+            return self.floor * ratio(tally.support, tally.totals).detach()
+        return super()._floors(tally)
 
-    def _measure(self, tally: Tally, classes: Classes) -> Measured:
+    def _measure(self, tally: Tally, facts: Facts) -> Measured:
         if not self.head_tail:
-            return super()._measure(tally, classes)
-        tally = self._scope(tally, classes)
-        groups = classes.groups(self.groups or EACH, tally.support)
-        parts = classes.head_and_tail(self.classes, tally.support).to(tally.support).T
-        totals, sizes = (
-            (self._rate(tally) @ parts)[..., groups, :].flatten(-2),
-            parts.sum(0).repeat(len(groups)),
-        )
+            return super()._measure(tally, facts)
+        groups = facts.group_indices(self.groups, tally)
+        members = facts.head_and_tail(self.classes, tally).to(tally.support).T
+        sizes = members.sum(0).repeat(len(groups))
+
+        def sums(by_cell: Tensor) -> Tensor:
+            """Return the sum over the head and that over the tail, group by group."""
+            return (by_cell @ members)[..., groups, :].flatten(-2)
+
+        coverage = sums(self._rates(tally))
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
-            trials = classes.group_trials(tally)[groups].expand(-1, 2).flatten()
-            below, above = rate_margins(totals, trials * growth, tail)
-            return rates.ratio(below, sizes), rates.ratio(above, sizes)
+            trials = facts.group_trials(tally)[groups].repeat_interleave(2)
+            below, above = _wilson_margins(coverage, trials * growth, tail)
+            return ratio(below, sizes), ratio(above, sizes)
 
-        return Measured(
-            lambda: [
-                self._name(part + self._within(g, classes))
-                for g in groups
-                for part in ("the head", "the tail")
-            ],
-            rates.ratio(totals, sizes),
-            rates.ratio((self._floors(tally) @ parts)[groups].flatten(), sizes),
-            margins,
-            self.confidence,
-        )
+        def subjects() -> list[tuple[str, bool]]:
+            names = "the head", "the tail"
+            return [(self._subject(name, g, facts), True) for g in groups for name in names]
+
+        floors = ratio(sums(self._floors(tally)), sizes)
+        return Measured(subjects, ratio(coverage, sizes), floors, margins, self.confidence)
+
+
+def _wilson_margins(rate: Tensor, trials: Tensor, tail: float) -> tuple[Tensor, Tensor]:
+    low, high = wilson(rate.clamp(0, 1), trials, 1 - 2 * tail).unbind(-1)
+    return rate - low, high - rate
+
+
+def _mask(like: Tensor, chosen: list[int]) -> Tensor:
+    mask = torch.zeros_like(like)
+    mask[chosen] = True
+    return mask
+
+
+def _sum_of_others(by_cell: Tensor) -> Tensor:
+    """Return for each cell the sum over the other classes of its group."""
+    return by_cell.sum(1, keepdim=True) - by_cell

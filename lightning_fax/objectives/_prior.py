@@ -1,17 +1,18 @@
 """An objective at other class frequencies than the data's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_fax._data.tally import Tally
-from lightning_fax._util import rates
 from lightning_fax._util.checks import UsageError, fraction, number
-from lightning_fax.objectives._base import FloorCheck, Objective
+from lightning_fax._util.rates import ratio
+from lightning_fax.objectives._base import Objective, ObjectiveLike, ObjectiveWrapper
 from lightning_fax.objectives._classes import as_selection
-from lightning_fax.objectives._constrained import ObjectiveWrapper, as_objective
+from lightning_fax.objectives._constrained import as_objective
+from lightning_fax.objectives._facts import Facts
 
 
 class AtPrior(ObjectiveWrapper):
@@ -33,73 +34,28 @@ class AtPrior(ObjectiveWrapper):
         tensor(0.0833)
     """
 
+    reads_matrices = True
+
     def __init__(
-        self,
-        objective: Objective | Callable[..., Any] | str,
-        prior: Sequence[float] | Mapping[Any, float] | Tensor,
+        self, objective: ObjectiveLike, prior: Sequence[float] | Mapping[Any, float] | Tensor
     ) -> None:
         self.objective = as_objective(objective)
-        self.prior: dict[int | str, float] | tuple[float, ...]
-        if isinstance(prior, Mapping):
-            shares = [fraction("prior", share) for share in prior.values()]
-            self.prior = dict(zip(as_selection("prior", list(prior)) or (), shares, strict=True))
-            if sum(shares) > 1 + 1e-6:
-                raise UsageError(
-                    f"The shares in `prior` add up to {sum(shares):g}, which is more than 1."
-                )
-        else:
-            listed = prior.tolist() if hasattr(prior, "tolist") else prior
-            self.prior = (
-                tuple(number("prior", n, 0) for n in listed)
-                if isinstance(listed, Sequence)
-                else ()
-            )
-            if not any(self.prior):
-                raise UsageError(
-                    f"`prior` must list a frequency for each class, not all 0, but is {prior!r}."
-                )
+        self.prior = _as_shares(prior) if isinstance(prior, Mapping) else _as_frequencies(prior)
 
     @property
-    def _wrapped(self) -> Objective:
+    def wrapped(self) -> Objective:
         return self.objective
 
-    @property
-    def _reads_matrices(self) -> bool:
-        return True
+    def title_for(self, facts: Facts) -> str:
+        return f"{super().title_for(facts)} at the given prior"
 
-    @property
-    def _has_floors(self) -> bool:
-        return self.objective._has_floors
-
-    @property
-    def _title(self) -> str:
-        return f"{super()._title} at the given prior"
-
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        return self._inner._on_tally("__call__", self._shifted(tally))
-
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
-        return self._inner._on_tally("surrogate", self._shifted(tally))
-
-    def _vectorized_violation(self, tally: Tally) -> Tensor:
-        return self._inner._on_tally("violation", self._shifted(tally))
-
-    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
-        return super()._minimum_over(self._shifted(tally))
-
-    def _relaxed(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        return self._inner._relaxed(self._shifted(tally))
-
-    def _floor_checks(self, tally: Tally) -> list[FloorCheck]:
-        return self._inner._floor_checks(self._shifted(tally))
-
-    def _shifted(self, tally: Tally) -> Tally:
-        """A class with no samples has no rates to weight, so the others make up the whole."""
+    def passed_on(self, tally: Tally, facts: Facts) -> Tally:
         seen = tally.support.sum(-2)
-        wanted = self._shares(seen) * (seen > 0)
-        return tally.weighted(rates.ratio(wanted, seen * wanted.sum(-1, keepdim=True)))
+        # A class with no samples has no rates to weight, so the others make up the whole.
+        wanted = self.prior_for(seen, facts) * (seen > 0)
+        return tally.weighted(ratio(wanted, seen * wanted.sum(-1, keepdim=True)))
 
-    def _shares(self, seen: Tensor) -> Tensor:
+    def prior_for(self, seen: Tensor, facts: Facts) -> Tensor:
         size = seen.shape[-1]
         if isinstance(self.prior, tuple):
             if len(self.prior) != size:
@@ -107,13 +63,28 @@ class AtPrior(ObjectiveWrapper):
                     f"`prior` has {len(self.prior)} entries for {size} classes. Give one for each."
                 )
             return seen.new_tensor(self.prior)
-        given = torch.tensor(
-            [self._classes.indices([entry], size)[0] for entry in self.prior], device=seen.device
+
+        # The classes that are not named divide the rest as they do in the data.
+        named = [facts.class_indices([entry], size)[0] for entry in self.prior]
+        shares = list(self.prior.values())
+        others = seen.index_fill(-1, torch.tensor(named, device=seen.device), 0)
+        prior = ratio(others, others.sum(-1, keepdim=True)) * max(1 - sum(shares), 0)
+        prior[..., named] = seen.new_tensor(shares)
+        return prior
+
+
+def _as_shares(prior: Mapping[Any, float]) -> dict[int | str, float]:
+    shares = [fraction("prior", share) for share in prior.values()]
+    classes = as_selection("prior", list(prior)) or ()
+    if sum(shares) > 1 + 1e-6:
+        raise UsageError(f"The shares in `prior` add up to {sum(shares):g}, which is more than 1.")
+    return dict(zip(classes, shares, strict=True))
+
+
+def _as_frequencies(prior: Any) -> tuple[float, ...]:
+    listed = prior.tolist() if hasattr(prior, "tolist") else prior
+    if not isinstance(listed, Sequence) or not any(listed):
+        raise UsageError(
+            f"`prior` must list a frequency for each class, not all 0, but is {prior!r}."
         )
-        others = seen.index_fill(-1, given, 0)
-        shares = rates.ratio(others, others.sum(-1, keepdim=True)) * max(
-            1 - sum(self.prior.values()), 0
-        )
-        return shares + seen.new_zeros(size).index_put(
-            (given,), seen.new_tensor(list(self.prior.values()))
-        )
+    return tuple(number("prior", frequency, 0) for frequency in listed)

@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from lightning_fax._data.tally import Tally
-from lightning_fax._util import rates
 from lightning_fax._util.checks import UsageError, positive
-from lightning_fax.objectives._base import VectorizedObjective
-from lightning_fax.objectives._classes import as_selection
+from lightning_fax._util.rates import ratio
+from lightning_fax.objectives._base import TallyObjective
+from lightning_fax.objectives._classes import Selection, as_selection
+from lightning_fax.objectives._facts import Facts
 
 _LIFT = 0.01  # added to each recall in a surrogate whose gradient would vanish or explode at zero
-# Among many classes, a sharp minimum spends each round on the few that chance put last. See benchmarks/sharpness.py.
-_FEW, _SHARP, _SOFT = 25, 20.0, 10.0
+
+# Among many classes, a sharp minimum spends each round on the few that chance put last.
+_FEW_CLASSES = 25
+_SHARP = 20.0
+_SOFT = 10.0
 
 
-class MeanRecall(VectorizedObjective):
+class MeanRecall(TallyObjective):
     """The mean of the classes' recalls, also called balanced accuracy.
 
     Examples:
@@ -25,36 +29,38 @@ class MeanRecall(VectorizedObjective):
         tensor(0.6250)
     """
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
         return _recalls(tally).mean(-1)
 
 
-class _Lowest(VectorizedObjective):
+class _Lowest(TallyObjective):
+    """The lowest of several rates, which by default are the recalls."""
+
     def __init__(self, *, sharpness: float | None = None) -> None:
         self.sharpness = None if sharpness is None else positive("sharpness", sharpness)
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        return self._candidates(tally).amin(-1)
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return self._rates(tally, facts).amin(-1)
 
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
-        return self._soft_min(self._candidates(tally))
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return self._soft_min(self._rates(tally, facts))
+
+    def candidates_of(self, tally: Tally, facts: Facts) -> tuple[Tensor, Tensor]:
+        return self._rates(tally, facts), self._trials(tally, facts)
 
     def _soft_min(self, values: Tensor) -> Tensor:
-        sharpness = self.sharpness or (_SHARP if values.shape[-1] <= _FEW else _SOFT)
+        default = _SHARP if values.shape[-1] <= _FEW_CLASSES else _SOFT
+        sharpness = self.sharpness or default
         return -torch.logsumexp(-sharpness * values, -1) / sharpness
 
-    def _candidates(self, tally: Tally) -> Tensor:
-        return _recalls(tally.by_group(self._classes.overlap) if self.needs_groups else tally)
+    def _rates(self, tally: Tally, facts: Facts) -> Tensor:
+        return _recalls(tally.by_group(facts.groups) if self.needs_groups else tally)
 
-    def _trials(self, tally: Tally) -> Tensor:
-        """Return how many independent samples each candidate counts as."""
-        return _among(self._classes.trials(tally), tally.present)
-
-    def _minimum_over(self, tally: Tally) -> tuple[Tensor, Tensor] | None:
-        tally = tally.by_group(self._classes.overlap) if self.needs_groups else tally.pooled()
-        return (
-            None if self._overrides("__call__") else (self._candidates(tally), self._trials(tally))
-        )
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
+        """Return how many independent samples each rate counts as."""
+        if self.needs_groups:
+            tally = tally.by_group(facts.groups)
+        return _among(facts.trials(tally), tally.present)
 
 
 class MinRecall(_Lowest):
@@ -87,11 +93,9 @@ class WorstGroup(_Lowest):
         ValueError: When it is scored, if the data has no groups.
     """
 
-    @property
-    def needs_groups(self) -> bool:
-        return True
+    needs_groups = True
 
-    def _scores_group(self, group: Tally) -> bool:
+    def applies_to(self, group: Tally, facts: Facts) -> bool:
         return True
 
 
@@ -110,33 +114,30 @@ class MinHeadTailRecall(_Lowest):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def __init__(
-        self,
-        *,
-        tail: int | str | Sequence[int | str] | None = None,
-        sharpness: float | None = None,
-    ) -> None:
+    def __init__(self, *, tail: Selection | None = None, sharpness: float | None = None) -> None:
         super().__init__(sharpness=sharpness)
         self.tail = as_selection("tail", tail)
 
-    def _candidates(self, tally: Tally) -> Tensor:
-        return torch.stack(
-            [_among(tally.recall, part).mean(-1) for part in self._parts(tally)], -1
-        )
+    @property
+    def reads_train_counts(self) -> bool:
+        return self.tail is None
 
-    def _trials(self, tally: Tally) -> Tensor:
-        trials = self._classes.trials(tally) / self._classes.across_classes
-        return torch.stack(
-            [part.sum() ** 2 / (1 / _among(trials, part)).sum(-1) for part in self._parts(tally)],
-            -1,
-        )
+    def _rates(self, tally: Tally, facts: Facts) -> Tensor:
+        means = [_among(tally.recall, mask).mean(-1) for mask in self._masks(tally, facts)]
+        return torch.stack(means, -1)
 
-    def _parts(self, tally: Tally) -> list[Tensor]:
-        return [
-            part[None]
-            for part in self._classes.head_and_tail(self.tail, tally.support) & tally.present
-            if part.any()
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
+        trials = facts.trials(tally) / facts.effects(tally).across_classes
+        of_means = [
+            mask.sum() ** 2 / (1 / _among(trials, mask)).sum(-1)
+            for mask in self._masks(tally, facts)
         ]
+        return torch.stack(of_means, -1)
+
+    def _masks(self, tally: Tally, facts: Facts) -> list[Tensor]:
+        """Return a mask of the head classes that have samples, and one of the tail, unless it is empty."""
+        masks = facts.head_and_tail(self.tail, tally) & tally.present
+        return [mask for mask in masks if mask.any()]
 
 
 class MinCoverage(_Lowest):
@@ -153,17 +154,17 @@ class MinCoverage(_Lowest):
         ValueError: If `sharpness` is not above 0.
     """
 
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
-        return self._soft_min(self._candidates(tally) * tally.size) / tally.size
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return self._soft_min(self._rates(tally, facts) * tally.size) / tally.size
 
-    def _candidates(self, tally: Tally) -> Tensor:
+    def _rates(self, tally: Tally, facts: Facts) -> Tensor:
         return _among(tally.predicted, tally.present)
 
-    def _trials(self, tally: Tally) -> Tensor:
-        return self._classes.group_trials(tally)[..., 0]
+    def _trials(self, tally: Tally, facts: Facts) -> Tensor:
+        return facts.group_trials(tally)[..., 0]
 
 
-class HMeanRecall(VectorizedObjective):
+class HMeanRecall(TallyObjective):
     """The harmonic mean of the classes' recalls, which weighs the weak classes most.
 
     Examples:
@@ -171,14 +172,14 @@ class HMeanRecall(VectorizedObjective):
         tensor(0.6000)
     """
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
         return 1 / (1 / _recalls(tally)).mean(-1)
 
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
         return 1 / (1 / (_recalls(tally) + _LIFT)).mean(-1)
 
 
-class GMeanRecall(VectorizedObjective):
+class GMeanRecall(TallyObjective):
     """The geometric mean of the classes' recalls, which lies between their harmonic and their plain mean.
 
     Examples:
@@ -186,14 +187,14 @@ class GMeanRecall(VectorizedObjective):
         tensor(0.6124)
     """
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
         return _recalls(tally).log().mean(-1).exp()
 
-    def _vectorized_surrogate(self, tally: Tally) -> Tensor:
+    def surrogate_of(self, tally: Tally, facts: Facts) -> Tensor:
         return (_recalls(tally) + _LIFT).log().mean(-1).exp()
 
 
-class Accuracy(VectorizedObjective):
+class Accuracy(TallyObjective):
     """The share of correct predictions, at the class frequencies of the data that is scored.
 
     With several labels a sample, each label of a sample is one prediction, so this is 1 less the Hamming loss.
@@ -203,69 +204,60 @@ class Accuracy(VectorizedObjective):
         tensor(0.7000)
     """
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        return tally.hits.sum((-2, -1)) if tally.known is None else tally.accuracy[..., 0]
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return tally.correct[..., 0]
 
 
-class MicroF1(VectorizedObjective):
+class MicroF1(TallyObjective):
     """The F1 score of all labels' decisions together, so that common labels count most. Its name is "micro_f1".
 
     With one class a sample, it equals the accuracy.
     """
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        return rates.ratio(
-            2 * tally.hits.sum((-2, -1)), (tally.support + tally.predicted).sum((-2, -1))
-        )
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        return tally.micro_f1
 
-    @property
-    def _title(self) -> str:
+    def title_for(self, facts: Facts) -> str:
         return "micro F1"
 
 
-class _ClassMean(VectorizedObjective):
+class ClassMean(TallyObjective):
     """The mean of one rate over the chosen classes. It leaves out those for which the rate has no meaning."""
 
     classes: tuple[int | str, ...] | None = None
 
-    def __init__(self, classes: int | str | Sequence[int | str] | None = None) -> None:
+    def __init__(self, classes: Selection | None = None) -> None:
         self.classes = as_selection("classes", classes)
 
     @abstractmethod
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+    def rates_of(self, tally: Tally) -> tuple[Tensor, Tensor]:
         """Return each class's rate, and whether it counts."""
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        rate, counted = (part[..., 0, self._chosen(tally)] for part in self._rate(tally))
-        return rates.ratio((rate * counted).sum(-1), counted.sum(-1))
-
-    def _chosen(self, tally: Tally) -> list[int] | slice:
-        return (
-            slice(None)
-            if self.classes is None
-            else self._classes.indices(self.classes, tally.size)
-        )
-
-    def _scores_group(self, group: Tally) -> bool:
-        return bool(group.support[0, self._chosen(group)].any())
-
-    @property
-    def _rate_name(self) -> str:
-        return super()._title
-
-    @property
-    def _title(self) -> str:
+    def chosen_of(self, tally: Tally, facts: Facts) -> list[int] | slice:
+        """Return the index of the chosen classes."""
         if self.classes is None:
-            return f"macro {self._rate_name}"
-        names = self._classes.names or ()
-        shown = [
-            k if isinstance(k, str) else names[k] if 0 <= k < len(names) else f"class {k}"
-            for k in self.classes
-        ]
-        return f"{self._rate_name} of {', '.join(shown)}"
+            return slice(None)
+        return facts.class_indices(self.classes, tally.size)
+
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        chosen = self.chosen_of(tally, facts)
+        rates, counted = (part[..., 0, chosen] for part in self.rates_of(tally))
+        return ratio((rates * counted).sum(-1), counted.sum(-1))
+
+    def applies_to(self, group: Tally, facts: Facts) -> bool:
+        return bool(group.support[0, self.chosen_of(group, facts)].any())
+
+    def title_for(self, facts: Facts) -> str:
+        if self.classes is None:
+            return f"macro {self._rate_name(facts)}"
+        names = [k if isinstance(k, str) else facts.class_name(k) for k in self.classes]
+        return f"{self._rate_name(facts)} of {', '.join(names)}"
+
+    def _rate_name(self, facts: Facts) -> str:
+        return super().title_for(facts)
 
 
-class Recall(_ClassMean):
+class Recall(ClassMean):
     """The mean recall, or sensitivity, of the chosen classes. Those that have no samples are left out.
 
     Args:
@@ -279,11 +271,11 @@ class Recall(_ClassMean):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+    def rates_of(self, tally: Tally) -> tuple[Tensor, Tensor]:
         return tally.recall, tally.support > 0
 
 
-class Precision(_ClassMean):
+class Precision(ClassMean):
     """The mean precision of the chosen classes. A class that occurs but is never predicted has 0.
 
     Args:
@@ -297,11 +289,11 @@ class Precision(_ClassMean):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
-        return rates.ratio(tally.hits, tally.predicted), tally.support + tally.predicted > 0
+    def rates_of(self, tally: Tally) -> tuple[Tensor, Tensor]:
+        return tally.precision, tally.occurs
 
 
-class Specificity(_ClassMean):
+class Specificity(ClassMean):
     """The mean specificity of the chosen classes: the share of the other samples that are not taken for the class.
 
     Args:
@@ -316,18 +308,19 @@ class Specificity(_ClassMean):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+    def rates_of(self, tally: Tally) -> tuple[Tensor, Tensor]:
         others = tally.totals - tally.support
-        counted = (others > 0) & (
-            (tally.support + tally.predicted > 0) | (self.classes is not None)
-        )
-        return 1 - rates.ratio(tally.predicted - tally.hits, others), counted
+        counted = others > 0
+        if self.classes is None:
+            counted = counted & tally.occurs
+        return 1 - ratio(tally.predicted - tally.hits, others), counted
 
-    def _scores_group(self, group: Tally) -> bool:
-        return bool((group.totals > group.support)[0, self._chosen(group)].any())
+    def applies_to(self, group: Tally, facts: Facts) -> bool:
+        has_others = group.totals > group.support
+        return bool(has_others[0, self.chosen_of(group, facts)].any())
 
 
-class FBeta(_ClassMean):
+class FBeta(ClassMean):
     """The mean F-beta score of the chosen classes.
 
     Args:
@@ -342,18 +335,15 @@ class FBeta(_ClassMean):
         ValueError: When it is scored, if a chosen class is unknown.
     """
 
-    def __init__(
-        self, beta: float = 1.0, classes: int | str | Sequence[int | str] | None = None
-    ) -> None:
+    def __init__(self, beta: float = 1.0, classes: Selection | None = None) -> None:
         super().__init__(classes)
         self.beta = positive("beta", beta)
 
-    def _rate(self, tally: Tally) -> tuple[Tensor, Tensor]:
+    def rates_of(self, tally: Tally) -> tuple[Tensor, Tensor]:
         whole = self.beta**2 * tally.support + tally.predicted
-        return rates.ratio((1 + self.beta**2) * tally.hits, whole), whole > 0
+        return ratio((1 + self.beta**2) * tally.hits, whole), whole > 0
 
-    @property
-    def _rate_name(self) -> str:
+    def _rate_name(self, facts: Facts) -> str:
         return f"F{self.beta:g}"
 
 
@@ -375,7 +365,7 @@ class MacroFBeta(FBeta):
         super().__init__(beta)
 
 
-class CostMatrix(VectorizedObjective):
+class CostMatrix(TallyObjective):
     """Minus the expected cost of a prediction, so that higher is better.
 
     Args:
@@ -389,38 +379,32 @@ class CostMatrix(VectorizedObjective):
         tensor(-0.7000)
     """
 
+    reads_matrices = True
+
     def __init__(self, costs: Sequence[Sequence[float]] | Tensor) -> None:
+        if isinstance(costs, Tensor):
+            costs = costs.detach().cpu()  # MPS has no float64
         try:
-            on_host = (
-                costs.detach().cpu() if isinstance(costs, Tensor) else costs
-            )  # MPS has no float64
-            self.costs = torch.as_tensor(on_host, dtype=torch.float64, device="cpu").clone()
+            self.costs = torch.as_tensor(costs, dtype=torch.float64, device="cpu").clone()
         except (TypeError, ValueError) as error:
             raise UsageError(f"`costs` must be a square table of numbers: {error}") from error
-        if (
-            self.costs.ndim != 2
-            or len(self.costs) != self.costs.shape[1]
-            or not self.costs.isfinite().all()
-        ):
+        shape = tuple(self.costs.shape)
+        if len(shape) != 2 or shape[0] != shape[1] or not self.costs.isfinite().all():
             raise UsageError(
-                f"`costs` must be a square table of finite numbers, but has shape {(*self.costs.shape,)}."
+                f"`costs` must be a square table of finite numbers, but has shape {shape}."
             )
 
-    def _vectorized_value(self, tally: Tally) -> Tensor:
-        if len(self.costs) != tally.size:
+    def value_of(self, tally: Tally, facts: Facts) -> Tensor:
+        size = len(self.costs)
+        if size != tally.size:
             raise UsageError(
-                f"The cost matrix is {len(self.costs)} by {len(self.costs)}, but the model has {tally.size} "
-                "classes. Give a row for each true class and a column for each predicted one."
+                f"The cost matrix is {size} by {size}, but the model has {tally.size} classes. "
+                "Give a row for each true class and a column for each predicted one."
             )
         assert tally.matrices is not None
         return -(self.costs.to(tally.matrices) * tally.matrices).sum((-3, -2, -1))
 
-    @property
-    def _reads_matrices(self) -> bool:
-        return True
-
-    @property
-    def _title(self) -> str:
+    def title_for(self, facts: Facts) -> str:
         return "minus expected cost"
 
 
@@ -429,5 +413,6 @@ def _recalls(tally: Tally) -> Tensor:
 
 
 def _among(values: Tensor, cells: Tensor) -> Tensor:
-    """Return the values of the flagged cells, in one dimension."""
-    return values.flatten(-2) if cells.all() else values.flatten(-2)[..., cells.flatten()]
+    """Return the values of the cells in a mask, in one dimension."""
+    values = values.flatten(-2)
+    return values if cells.all() else values[..., cells.flatten()]

@@ -93,7 +93,25 @@ def _scores(state: State) -> State:
     }
     names = state.pop("combination_names", None)
     state["combinations"] = names and [group_key_in(name) for name in names]
+    state["constraints"] = list(map(_check, state["constraints"]))
     return state
+
+
+def _check(state: State) -> State:
+    # Versions 1 and 2 have only the number that the name describes, and no interval.
+    name = state["name"]
+    names_a_bound = name.endswith("%)") and " (low end, " in name
+    return {
+        "at_most": False,
+        "observed": state["value"],
+        "interval": None,
+        "confidence": None,
+        "rows_needed": None,
+        "on_test_data": False,
+        **state,
+        "has_samples": not name.endswith(" (no samples)"),
+        "observed_is_bound": names_a_bound and state.get("interval") is None,
+    }
 
 
 def _comparison(state: State) -> State:

@@ -67,6 +67,11 @@ class Tally:
         return self.totals.amax(-1)
 
     @property
+    def rows(self) -> int:
+        """The samples of all groups together, in a tally of counts."""
+        return int(self.totals.sum(0).max())
+
+    @property
     def totals(self) -> Tensor:
         """The samples among which each class is sought. With one class a sample, that is one number a group."""
         return self.support.sum(-1, keepdim=True) if self.known is None else self.known
@@ -115,7 +120,7 @@ class Tally:
     def shares(self, keep_matrices: bool) -> "Tally":
         """Turn counts into shares of all samples. Whole matrices are large, and are kept only on request."""
         counts = self if keep_matrices else replace(self, matrices=None)
-        total = int(replace(self, matrices=None).pooled().sizes)
+        total = self.rows
         return counts.mapped(lambda part, _: part.double() / total)
 
     def pooled(self) -> "Tally":

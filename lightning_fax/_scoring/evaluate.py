@@ -1,45 +1,47 @@
-"""Scoring any classifier on held-out data."""
+"""Scoring any classifier on held-out data, or the logits that it gave."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_fax._data import fields
-from lightning_fax._data.counts import Counts
-from lightning_fax._data.groups import check_number, grouping, in_order, numbered, require
-from lightning_fax._data.labels import check_same_classes, class_names_of, configured_names
-from lightning_fax._data.logits import PROBABILITIES, like_probabilities
-from lightning_fax._data.outputs import unit_numbers
-from lightning_fax._data.row_values import RowValues, by_split
+from lightning_fax._data.fields import Layout, as_keys
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.outputs import (
+    SINGLE_PROBABILITY,
+    Outputs,
+    check_lengths,
+    is_single_probability,
+)
+from lightning_fax._data.row_keys import group_keys
+from lightning_fax._data.saved import task_of
+from lightning_fax._data.source import Source, View
+from lightning_fax._data.targets import Targets
 from lightning_fax._data.wrapper import layout_of
-from lightning_fax._model.runner import Read, Runner, View, running, whole_loader
-from lightning_fax._scoring.scores import Scores, score, score_rows
-from lightning_fax._util import limits
+from lightning_fax._model.collector import Batch, Collector
+from lightning_fax._model.runner import Runner, whole_loader
+from lightning_fax._scoring.cautions import FewSamplesWarning, thin_support
+from lightning_fax._scoring.score import score, score_table
+from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 from lightning_fax._util.trainer import first_of
-from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups, with_group_names
+from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
+from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.objectives._multilabel import check_multilabel
-
-_FEWER_CLASSES = (
-    "The data set lists {} classes, and the model has {}. If a class's folder is missing, the later labels have "
-    "shifted and these scores are wrong."
-)
 
 
 def evaluate(
     model: nn.Module,
     dataloader: Iterable[Any],
-    objective: Objective | Callable[..., Any] | str = "mean_recall",
+    objective: ObjectiveLike = "mean_recall",
     *,
     trainer: Trainer | None = None,
     datamodule: LightningDataModule | None = None,
@@ -98,143 +100,193 @@ def evaluate(
         1.0
     """
     _check_loader(dataloader)
-    resolved, keys, layout = (
-        as_objective(objective),
-        (input_key, fields.as_keys(target_key)),
-        layout_of(datamodule),
+    bound = bind(as_objective(objective), train_counts=train_counts)
+    layout = _with_keys(layout_of(datamodule), input_key, as_keys(target_key)).with_options(
+        class_names=class_names,
+        group_key=group_key,
+        group_names=group_names,
+        overlapping_groups=overlapping_groups,
+        keep_together=keep_together,
+        drop_keys=drop_keys,
+        multilabel=multilabel,
     )
-    if keys not in (
-        (0, (1,)),
-        (layout.input_key, layout.target_keys),
-    ):  # they describe what the wrapper leaves
-        kept = () if layout.drop_keys else layout.group_keys
-        if layout.drop_keys and layout.unit_key is not None:
-            layout = replace(layout, keep_together=None)
-        layout = replace(
-            layout, input_key=keys[0], target_keys=keys[1], drop_keys=(), group_keys=kept
-        )
-    if keep_together is not None:
-        layout = replace(layout, keep_together=by_split(keep_together))
-    if overlapping_groups:
-        layout = replace(layout, overlapping_groups=True)
-    if multilabel is not None:
-        layout = replace(layout, multilabel=multilabel)
-    if group_key is not None or group_names is not None:
-        given = grouping(group_key, None, group_names)
-        layout = (
-            replace(layout, **given)
-            if group_key is not None
-            else replace(layout, group_names=given["group_names"])
-        )
-    layout = replace(
-        layout, drop_keys=tuple(dict.fromkeys((*layout.drop_keys, *fields.as_keys(drop_keys))))
-    )
-    with running(model, trainer, datamodule, forward=forward, layout=layout) as runner:
+
+    def check_given_keys(batch: Batch) -> None:
+        """A loader may lack a field that a wrapper names, but not one that this call names."""
+        if group_key is not None:
+            layout.require_groups(batch.outputs.targets.groups is not None)
+        if isinstance(keep_together, int | str) and not layout.has_extra(
+            batch.data, keep_together
+        ):
+            raise UsageError(
+                f"`keep_together` is {keep_together!r}, but the batches have no such extra field."
+            )
+
+    with Runner(model, Source(datamodule, layout), trainer, forward) as runner:
         if isinstance(dataloader, DataLoader):
             whole_loader(dataloader)
-        names = layout_of(datamodule).class_names if class_names is None else class_names
+        return score_loader(runner, dataloader, bound, each=check_given_keys).scores
 
-        def check_given_keys(read: Read) -> None:
-            if group_key is not None:
-                require(layout, read.groups)
-            if isinstance(keep_together, int | str) and not layout.has_extra(
-                read.batch, keep_together
-            ):
-                raise UsageError(
-                    f"`keep_together` is {keep_together!r}, but the batches have no such extra field."
-                )
 
-        return scores_of(
-            runner, dataloader, resolved.bind(train_counts), names, each=check_given_keys
+def evaluate_logits(
+    logits: Any,
+    labels: Any,
+    objective: ObjectiveLike = "mean_recall",
+    *,
+    groups: Any = None,
+    class_names: Sequence[str] | None = None,
+    group_names: Sequence[str] | None = None,
+    train_counts: Sequence[int] | None = None,
+    keep_together: Any = None,
+    overlapping_groups: bool = False,
+    multilabel: bool | None = None,
+) -> Scores:
+    """Return the scores of saved logits. Tensors, arrays, lists and pandas columns all work.
+
+    Args:
+        logits: N by K logits or probabilities, or one logit a sample for two classes.
+        labels: Each sample's class index, or its entry of ``class_names``. With several labels a sample, an N by K
+            table of 0 and 1, with NaN or -1 where a label is unknown.
+        objective: An ``Objective``, its name or a function.
+        groups: Each sample's group, as an integer or a string. The columns of a table are crossed.
+        class_names: The classes' names, for the table and for constraints that name a class.
+        group_names: The names of the groups 0, 1 and so on. By default, a group's value is its name.
+        train_counts: Each class's number of training samples, for objectives on head and tail classes.
+        keep_together: Each sample's patient, user or day. Intervals and ``confidence`` then allow for samples with
+            the same value being alike.
+        overlapping_groups: Whether a sample may be in several groups, or in none. ``groups`` is then a table with a
+            column of flags for each group, or a list of group names for each sample.
+        multilabel: Whether a sample has several labels. By default, it has if the labels are rows of 0 and 1 that do
+            not each sum to 1. A label counts as given where its logit is above 0, or its probability above 0.5.
+
+    Returns:
+        The objective's value, each class's recall and precision with intervals, and a verdict on each constraint.
+
+    Raises:
+        ValueError: If the arguments differ in length, or a label is not one of the classes.
+
+    Examples:
+        >>> evaluate_logits([-2.0, 1.0, -1.0, 3.0], [0, 1, 1, 1], "worst_group", groups=["a", "a", "b", "b"]).value
+        0.5
+    """
+    check_lengths(len(labels), groups=groups)
+    bound = bind(as_objective(objective), train_counts=train_counts)
+    values = _as_floats(logits, len(labels))
+    outputs = Outputs(labels, logits=values, keep_together=keep_together, multilabel=multilabel)
+    outputs.logit_names = tuple(map(str, getattr(logits, "columns", ())))
+    if groups is not None:
+        layout = Layout(overlapping_groups=overlapping_groups).with_options(
+            group_names=group_names
         )
+        parsed = Groups.of(group_keys([groups], layout), layout.group_names)
+        parsed.check(len(labels))
+        outputs = outputs.with_targets(groups=parsed)
+    if outputs.labels_are_names and class_names is None:
+        raise UsageError(
+            f"The labels are names ({join_truncated(outputs.task.class_names or ())}). Pass "
+            "`class_names`, in the order of the logits' columns."
+        )
+    task, _ = task_of([outputs], class_names)
+    outputs = outputs.with_task(task)
+    assert outputs.logits is not None
+    if len(outputs) and is_single_probability(outputs.logits):
+        warnings.warn(SINGLE_PROBABILITY, stacklevel=2)
+    return score(bound, outputs.targets, task.predict(outputs.logits))
 
 
-def scores_of(
+@dataclass(frozen=True)
+class Evaluation:
+    """The result of ``score_loader``.
+
+    Attributes:
+        scores: The scores.
+        collector: What was kept of the pass.
+    """
+
+    scores: Scores
+    collector: Collector
+
+    @cached_property
+    def targets(self) -> Targets:
+        """The rows that were scored, with the classes' names. This needs ``keep_rows``."""
+        return replace(self.collector.targets(), task=self.scores.details.task)
+
+    @property
+    def predicted(self) -> Tensor:
+        return self.collector.predicted()
+
+
+def score_loader(
     runner: Runner,
     loader: Iterable[Any],
-    objective: Objective,
-    names: Sequence[str] | None,
+    objective: ObjectiveLike | BoundObjective | None,
+    *,
+    split: str | None = None,
     view: View | None = None,
-    each: Callable[[Read], None] | None = None,
-    scoring: Callable[..., Scores] | None = None,
-) -> Scores:
-    """Run the model over ``loader``, or over a ``view`` of it, and count. By default, the data gives the names.
+    each: Callable[[Batch], None] | None = None,
+    keep_rows: bool = False,
+    test: bool = False,
+) -> Evaluation:
+    """Run the model over a loader and score it, with the warnings that ``evaluate`` gives.
 
-    ``scoring`` takes the place of ``score_rows``, for a caller that needs the rows too.
+    Args:
+        runner: The model and its data.
+        loader: The held-out batches.
+        objective: An objective in any form, or None for the task's default.
+        split: Which entry of the layout's ``groups`` and ``keep_together`` applies. By default, the data set tells.
+        view: What the model is shown in the place of each batch.
+        each: A function that is called for each batch.
+        keep_rows: Whether to keep each row's label and prediction even if the counts would do.
+        test: As in ``score``. It needs ``keep_rows``.
     """
-    counts, squashed, several = Counts(samples=limits.size_of(loader)), True, False
-    key, dataset = runner.layout.unit_key, getattr(loader, "dataset", None)
-    values = RowValues(
-        runner.layout, runner.data, loader, None if key is None else "test"
-    )  # which may lack the field
-    rows: list[tuple[Tensor, Tensor, list[str]]] = []  # kept only where the counts do not suffice
-    for read in runner.read(loader, "Evaluating", view):
-        if each:
-            each(read)
-        check_groups(objective, read.groups is not None)
-        if several := read.labels.ndim == 2:
-            check_multilabel(objective)
-        else:
-            counts.add(read.labels, read.logits, groups=read.groups)
-        squashed = squashed and not several and like_probabilities(read.logits)
-        if values.units is not None:
-            values(read)
-        if several or scoring or values.units is not None:
-            rows.append((read.labels, read.predicted, read.groups or []))
-    size = rows[0][0].shape[1] if several else counts.confusion.shape[-1]
-    if several:
-        counts.group_names = tuple({group for *_, groups in rows for group in groups})
-        check_number(len(counts.group_names), limits.size_of(loader))
-    if (names := runner.layout.class_names if names is None else names) is None:
-        names = _class_names(size, runner.data, dataset) or configured_names(runner.model, size)
+    bound: BoundObjective | None = None
+    like_probabilities = True
+
+    def watch(batch: Batch) -> None:
+        nonlocal bound, like_probabilities
+        if each is not None:
+            each(batch)
+        if bound is None:  # an objective that does not fit is refused at the first batch
+            bound = bind(objective, batch.outputs.targets)
+        assert batch.outputs.logits is not None
+        like_probabilities = like_probabilities and is_single_probability(batch.outputs.logits)
+
+    keep = "predictions" if keep_rows else "scores"
+    collector = runner.collect(loader, split, keep=keep, view=view, each=watch, title="Evaluating")
+    assert bound is not None, "an empty loader is refused"
+    size = collector.task.num_classes
+    dataset = getattr(loader, "dataset", None)
+    names = runner.source.class_names(size, runner.model, held_out=dataset)
+    task = collector.task.with_classes(size, names)
+
+    if collector.keep == "counts":
+        counts = collector.counts()
+        scores = score_table(bound, task, counts.confusion, counts.groups)
     else:
-        _check_given_names(names, dataset)
-    if runner.layout.group_keys and not counts.group_names:
-        warnings.warn(
-            f"The batches have no field {list(runner.layout.group_keys)}, so there are no groups.",
-            stacklevel=3,
-        )
-    if key is not None and values.units is None:
-        warnings.warn(
-            f"The batches have no field {key!r}, so the intervals take each row alone.",
-            stacklevel=3,
-        )
-    counts.arrange(group_names := in_order(counts.group_names, runner.layout))
-    bound = with_group_names(objective.bind(class_names=names), group_names)
-    if rows and (several or scoring or values.units):
-        labels, predicted, groups = zip(*rows, strict=True)
-        scores = (scoring or score_rows)(
-            bound,
-            torch.cat(labels),
-            torch.cat(predicted),
-            size,
-            groups=numbered([*chain(*groups)], group_names) if group_names else None,
-            num_groups=len(group_names) or 1,
-            units=unit_numbers(values.units),
-        )
-    else:
-        scores = score(bound, counts.confusion)
-    if thin := scores._thin_support():
-        warnings.warn(thin, stacklevel=3)
-    if squashed:
-        warnings.warn(PROBABILITIES, stacklevel=3)
-    return scores
+        targets = replace(collector.targets(), task=task)
+        scores = score(bound, targets, collector.predicted(), test=test)
+
+    _warn_of_missing_fields(runner.layout, scores)
+    thin = thin_support(scores)
+    if thin:
+        warnings.warn(thin, FewSamplesWarning, stacklevel=3)
+    if like_probabilities:
+        warnings.warn(SINGLE_PROBABILITY, stacklevel=3)
+    return Evaluation(scores, collector)
 
 
-def _check_given_names(names: Sequence[str], dataset: Any) -> None:
-    """Given names may rename the data set's classes. One name with two numbers means that the labels have shifted."""
-    listed = [name.casefold() for name in class_names_of(None, dataset) or ()]
-    given = {str(name).casefold(): index for index, name in enumerate(names)}
-    for index, name in enumerate(listed):
-        if given.get(name, index) != index:
-            lacking = [repr(other) for other in names if str(other).casefold() not in listed]
-            raise UsageError(
-                f"`class_names` makes {names[given[name]]!r} class {given[name]}, but the data set labels it {index}"
-                f"{f', and has no class {join_truncated(lacking)}' if lacking else ''}. The scores would be wrong. "
-                "Number the classes alike in both, as `recipes.ImageFolders` does."
-            )
-    if 0 < len(listed) < len(names) and not given.keys() >= set(listed):
-        warnings.warn(_FEWER_CLASSES.format(len(listed), len(names)), stacklevel=4)
+def _warn_of_missing_fields(layout: Layout, scores: Scores) -> None:
+    if layout.group_keys and scores.group_names is None:
+        warnings.warn(
+            f"The batches have no field {list(layout.group_keys)}, so there are no groups.",
+            stacklevel=4,
+        )
+    if layout.unit_key is not None and scores.details.design_effects is None:
+        warnings.warn(
+            f"The batches have no field {layout.unit_key!r}, so the intervals take each row "
+            "alone.",
+            stacklevel=4,
+        )
 
 
 def _check_loader(loader: Any) -> None:
@@ -248,12 +300,26 @@ def _check_loader(loader: Any) -> None:
         raise UsageError("`evaluate` takes one loader. Call it once for each.")
 
 
-def _class_names(
-    num_classes: int, datamodule: LightningDataModule | None, dataset: Any
-) -> Sequence[str] | None:
-    known, listed = class_names_of(num_classes, datamodule), class_names_of(None, dataset)
-    check_same_classes(known, dataset)
-    if known is None and listed and len(listed) < num_classes:
-        advice = " If it only lacks the last classes, give all their names as `class_names`."
-        warnings.warn(_FEWER_CLASSES.format(len(listed), num_classes) + advice, stacklevel=3)
-    return known or class_names_of(num_classes, dataset)
+def _with_keys(layout: Layout, input_key: int | str, target_keys: tuple[int | str, ...]) -> Layout:
+    """Return a wrapper's layout with the user's keys, unless those are the defaults or the wrapper's own."""
+    if (input_key, target_keys) in ((0, (1,)), (layout.input_key, layout.target_keys)):
+        return layout
+    if layout.drop_keys:
+        # Other keys describe the batches as the wrapper leaves them, so its own keys do not apply.
+        keep_together = layout.keep_together if layout.unit_key is None else None
+        layout = replace(layout, drop_keys=(), group_keys=(), keep_together=keep_together)
+    return replace(layout, input_key=input_key, target_keys=target_keys)
+
+
+def _as_floats(logits: Any, rows: int) -> Tensor:
+    """Return saved logits in their own precision. Integers are refused, since they are likely to be classes."""
+    values = logits if isinstance(logits, Tensor) else np.array(logits)
+    is_float = getattr(values.dtype, "kind", "f") == "f"
+    if values.ndim not in (1, 2) or len(values) != rows or not is_float:
+        raise UsageError(
+            f"`logits` must hold a row of floats for each of the {rows} labels, but has the shape "
+            f"{tuple(values.shape)} and the type {values.dtype}."
+        )
+    values = torch.as_tensor(values)
+    # The logit of a probability of 1 is infinite, and still gives a prediction.
+    return values.nan_to_num(torch.nan) if values.isinf().any() else values

@@ -1,28 +1,25 @@
-"""Scoring with no model: the objectives as a torchmetrics metric, and the scores of saved logits."""
+"""The objectives as a torchmetrics metric."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_fax._data import groups as _groups
-from lightning_fax._data import logits as _logits
-from lightning_fax._data import multilabel as _multilabel
-from lightning_fax._data.counts import count_into
-from lightning_fax._data.fields import Layout
-from lightning_fax._data.label_counts import count_labels
-from lightning_fax._data.outputs import label_names, unit_numbers, unit_values
-from lightning_fax._scoring.scores import Scores, score, score_rows
+from lightning_fax._data import flags
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.outputs import SINGLE_PROBABILITY, by_class, is_single_probability
+from lightning_fax._data.task import OneClass, Tags, refuse_class_minus_one
+from lightning_fax._scoring.score import score_table
+from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.checks import UsageError, count
 from lightning_fax._util.text import join_truncated
-from lightning_fax.objectives import Objective
-from lightning_fax.objectives._base import check_groups, with_group_names
+from lightning_fax.objectives._base import BoundObjective, Objective, ObjectiveLike
 from lightning_fax.objectives._constrained import as_objective
-from lightning_fax.objectives._multilabel import check_multilabel
+from lightning_fax.objectives._multilabel import check_task
 
 
 class ObjectiveMetric(Metric):
@@ -52,18 +49,18 @@ class ObjectiveMetric(Metric):
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
+
+    # One-hot targets fit both tasks, and outputs in [0, 1] may be logits or probabilities. Only all
+    # batches of all ranks settle that, so such a batch is counted in each way.
     confusion: Tensor
-    _unsquashed: Tensor
-    _groups: Mapping[Any, int] | None = None
-    _multilabel: bool | None = False
-    _label_counts: Tensor  # first with the outputs read as logits, and then as probabilities
-    _label_batches: (
-        Tensor  # how many batches were not one-hot, and how many had outputs outside [0, 1]
-    )
+    _unsquashed: Tensor  # the number of batches whose single output cannot be a probability
+    _label_counts: Tensor  # with the outputs read as logits, and then as probabilities
+    _label_batches: Tensor  # the number that were not one-hot, and that had outputs outside [0, 1]
+    _labels_seen: frozenset[int] = frozenset()
 
     def __init__(
         self,
-        objective: Objective | Callable[..., Any] | str,
+        objective: ObjectiveLike,
         num_classes: int,
         *,
         class_names: Sequence[str] | None = None,
@@ -74,34 +71,24 @@ class ObjectiveMetric(Metric):
     ) -> None:
         super().__init__(**options)
         size = count("num_classes", num_classes, low=2)
-        self._objective = as_objective(objective).bind(train_counts, class_names)
-        check_groups(self._objective, group_names is not None)
-        shape: tuple[int, ...] = (size, size)
-        if group_names is not None:
-            names = _listed(group_names)
-            self._objective, shape = self._objective.bind(group_names=names), (len(names), *shape)
-            by_index = (
-                {g: g for g in range(len(names))}
-                if all(isinstance(name, str) for name in names)
-                else {}
-            )
-            self._groups = by_index | {name: g for g, name in enumerate(names)}
-        self.add_state("confusion", torch.zeros(shape, dtype=torch.long), dist_reduce_fx="sum")
-        self.add_state(
-            "_unsquashed", torch.tensor(0), dist_reduce_fx="sum"
-        )  # batches that cannot be probabilities
+        names = None if group_names is None else _listed(group_names)
         self._multilabel = multilabel
+        self._groups = None if names is None else _group_indices(names)
+        # A user's own `bind` is called when the counts are scored.
+        self._objective = Objective.bind(
+            as_objective(objective), train_counts, class_names, group_names=names
+        )
+        bound = BoundObjective(self._objective)
+        bound.check_groups(names is not None)
         if multilabel:
-            check_multilabel(self._objective)
+            check_task(bound, Tags())
+
+        groups = () if names is None else (len(names),)
+        shapes = {"confusion": (*groups, size, size), "_unsquashed": ()}
         if multilabel is not False:
-            self.add_state(
-                "_label_counts",
-                torch.zeros(2, *shape[:-1], 2, 2, dtype=torch.long),
-                dist_reduce_fx="sum",
-            )
-            self.add_state(
-                "_label_batches", torch.zeros(2, dtype=torch.long), dist_reduce_fx="sum"
-            )
+            shapes |= {"_label_counts": (2, *groups, size, 2, 2), "_label_batches": (2,)}
+        for name, shape in shapes.items():
+            self.add_state(name, torch.zeros(shape, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(
         self, preds: Tensor, target: Tensor, groups: Tensor | Sequence[str | int] | None = None
@@ -111,34 +98,18 @@ class ObjectiveMetric(Metric):
         Args:
             preds: Class indices or logits. A single logit says class 1 when above 0. With several labels a sample,
                 logits, probabilities, or decisions as 0 and 1.
-            target: The labels. With several a sample, NaN or -1 marks one that is unknown.
+            target: The labels. Rows with a negative index are left out. With several labels a sample, NaN or -1 marks
+                one that is unknown.
             groups: Each sample's entry of ``group_names``. Where those are strings, an index into them works too.
         """
-        size, squashed = self.confusion.shape[-1], False
-        may_be_flags = self._multilabel is None and target.shape == preds.shape == (
-            len(target),
-            size,
-        )
-        if self._multilabel or (may_be_flags and _multilabel.as_flags(target) is not None):
-            flags = _logits.in_range(_logits.labels_of(target, True), size)
-            if self._update_labels(
-                _logits.by_class(preds, len(flags), size).float(), flags, groups
-            ):
-                return
+        parsed = self._parse_groups(groups, len(target))
+        is_table = target.shape == preds.shape == (len(target), self._size)
+        may_be_labels = self._multilabel is None and is_table
+        if self._multilabel or (may_be_labels and flags.as_flags(target) is not None):
             preds = preds.float()
-        if preds.is_floating_point():
-            logits = _logits.by_class(preds, len(target), size)
-            preds, squashed = _logits.predictions(logits), _logits.like_probabilities(logits)
-        self._unsquashed = self._unsquashed + (not squashed)
-        if self.confusion.is_inference():  # as a reset during `Trainer.validate` leaves it
-            self.confusion = self.confusion.clone()
-        labels = _logits.in_range(_logits.labels_of(target), size)
-        cells = labels + size * self._group_indices(groups, len(labels)).to(labels.device)
-        count_into(
-            self.confusion.view(-1, size),
-            cells,
-            _logits.in_range(preds.long(), size, "predictions"),
-        )
+            if self._count_labels(preds, target, parsed):
+                return
+        self._count_classes(preds, target, parsed)
 
     def compute(self) -> Tensor:
         """Return the objective's true value."""
@@ -149,154 +120,86 @@ class ObjectiveMetric(Metric):
         with self.sync_context():
             return self._scores()
 
-    def _update_labels(self, outputs: Tensor, flags: Tensor, groups: Any) -> bool:
-        """Count each label, and return whether the batch shows several a sample. Only all batches settle that."""
-        indices = self._group_indices(groups, len(flags)).to(flags.device)
-        grouping = (None, 1) if self._groups is None else (indices, len(self.confusion))
-        counts = [
-            count_labels(flags, _logits.predictions(outputs - cut, True), *grouping)
-            for cut in (0, 0.5)
-        ]
-        several = self._multilabel or not _multilabel.is_one_hot(flags)
-        are_logits = len(flags) > 0 and not _multilabel.are_probabilities(outputs)
+    @property
+    def _size(self) -> int:
+        return self.confusion.shape[-1]
+
+    def _count_classes(self, preds: Tensor, target: Tensor, groups: Groups | None) -> None:
+        task = OneClass(self._size)
+        labels = task.parse(target)
+        squashed = False
+        if preds.is_floating_point():
+            logits = by_class(preds, len(labels), self._size)
+            squashed = is_single_probability(logits)
+            preds = task.predict(logits)
+        self._unsquashed = self._unsquashed + (not squashed)
+        self._labels_seen |= task.distinct_classes(labels)
+        labelled = task.is_labelled(labels)
+        if not labelled.all():
+            labels = labels[labelled]
+            preds = preds[labelled]
+            groups = groups and groups[labelled.cpu()]
+        task.check(labels)
+        task.check(preds, "predictions")
+        if self.confusion.is_inference():  # as a reset during `Trainer.validate` leaves it
+            self.confusion = self.confusion.clone()
+        task.add_counts(self.confusion, labels, preds.long(), groups)
+
+    def _count_labels(self, preds: Tensor, target: Tensor, groups: Groups | None) -> bool:
+        """Count each label, and return whether the batch shows that a sample can have several."""
+        task = Tags(self._size)
+        labels = task.parse(target)
+        task.check(labels)
+        outputs = by_class(preds, len(labels), self._size)
+        counts = [task.count(labels, task.predict(outputs - cut), groups) for cut in (0, 0.5)]
+        several = self._multilabel or not flags.is_one_hot(labels)
+        are_logits = len(labels) > 0 and not task.are_probabilities(outputs)
         self._label_counts = self._label_counts + torch.stack(counts)
-        self._label_batches = self._label_batches + self._label_batches.new_tensor(
-            [several, are_logits]
-        )
+        self._label_batches = self._label_batches + counts[0].new_tensor([several, are_logits])
         return several
 
-    def _group_indices(self, groups: Any, rows: int) -> Tensor:
+    def _parse_groups(self, groups: Any, rows: int) -> Groups | None:
         if (groups is None) != (self._groups is None):
             raise UsageError(
                 "Groups need both `group_names=` for the metric, and `groups` in each `update`."
             )
-        if self._groups is None:
-            return torch.tensor(0)
-        values, known = _listed(groups), self._objective._classes.group_names or ()
+        known = self._objective.given_facts.groups
+        if self._groups is None or known is None:
+            return None
+        values = _listed(groups)
         if len(values) != rows:
             raise UsageError(
                 f"There are {len(values)} groups for {rows} samples. Give one for each sample."
             )
-        if unknown := [
-            repr(value) for value in dict.fromkeys(values) if value not in self._groups
-        ]:
+        unknown = [repr(value) for value in dict.fromkeys(values) if value not in self._groups]
+        if unknown:
             raise UsageError(
-                f"Unknown groups: {join_truncated(unknown)}. `group_names` has: {join_truncated(known)}."
+                f"Unknown groups: {join_truncated(unknown)}. `group_names` has: "
+                f"{join_truncated(known.names)}."
             )
-        return torch.tensor([self._groups[value] for value in values], dtype=torch.long)
+        codes = [self._groups[value] for value in values]
+        return replace(known, codes=torch.tensor(codes, dtype=torch.long))
 
     def _scores(self) -> Scores:
+        bound = BoundObjective(self._objective)
         if self._multilabel is not False and self._label_batches[0]:
             counts = self._label_counts[0 if self._label_batches[1] else 1]
-            return score(self._objective, counts.cpu().clone(), multilabel=True)
+            return score_table(bound, Tags(self._size), counts.cpu().clone())
+        refuse_class_minus_one(set(self._labels_seen))
         if not self._unsquashed and self.confusion.any():
-            warnings.warn(_logits.PROBABILITIES, stacklevel=2)
-        return score(self._objective, self.confusion.cpu().clone())
+            warnings.warn(SINGLE_PROBABILITY, stacklevel=2)
+        return score_table(bound, OneClass(self._size), self.confusion.cpu().clone())
 
 
-def evaluate_logits(
-    logits: Any,
-    labels: Any,
-    objective: Objective | Callable[..., Any] | str = "mean_recall",
-    *,
-    groups: Any = None,
-    class_names: Sequence[str] | None = None,
-    group_names: Sequence[str] | None = None,
-    train_counts: Sequence[int] | None = None,
-    keep_together: Any = None,
-    overlapping_groups: bool = False,
-    multilabel: bool | None = None,
-) -> Scores:
-    """Return the scores of saved logits. Tensors, arrays, lists and pandas columns all work.
-
-    Args:
-        logits: N by K logits or probabilities, or one logit a sample for two classes.
-        labels: Each sample's class index, or its entry of ``class_names``. With several labels a sample, an N by K
-            table of 0 and 1, with NaN or -1 where a label is unknown.
-        objective: An ``Objective``, its name or a function.
-        groups: Each sample's group, as an integer or a string. The columns of a table are crossed.
-        class_names: The classes' names, for the table and for constraints that name a class.
-        group_names: The names of the groups 0, 1 and so on. By default, a group's value is its name.
-        train_counts: Each class's number of training samples, for objectives on head and tail classes.
-        keep_together: Each sample's patient, user or day. Intervals and ``confidence`` then allow for samples with
-            the same value being alike.
-        overlapping_groups: Whether a sample may be in several groups, or in none. ``groups`` is then a table with a
-            column of flags for each group, or a list of group names for each sample.
-        multilabel: Whether a sample has several labels. By default, it has if the labels are rows of 0 and 1 that do
-            not each sum to 1. A label counts as given where its logit is above 0, or its probability above 0.5.
-
-    Returns:
-        The objective's value, each class's recall and precision with intervals, and a verdict on each constraint.
-
-    Raises:
-        ValueError: If the arguments differ in length, or a label is not one of the classes.
-
-    Examples:
-        >>> evaluate_logits([-2.0, 1.0, -1.0, 3.0], [0, 1, 1, 1], "worst_group", groups=["a", "a", "b", "b"]).value
-        0.5
-    """
-    for name, column in {"groups": groups, "keep_together": keep_together}.items():
-        if column is not None and len(column) != len(labels):
-            raise UsageError(
-                f"`{name}` has {len(column)} entries, but there are {len(labels)} labels."
-            )
-    values = logits.detach().cpu() if isinstance(logits, Tensor) else np.array(logits)
-    if (
-        values.ndim not in (1, 2)
-        or len(values) != len(labels)
-        or getattr(values.dtype, "kind", "f") != "f"
-    ):
-        raise UsageError(
-            f"`logits` must hold a row of floats for each of the {len(labels)} labels, but has the shape "
-            f"{tuple(values.shape)} and the type {values.dtype}."
-        )
-    if multilabel or np.ndim(labels) == 2:
-        columns, labels = label_names(labels, logits), _logits.labels_of(labels, multilabel)
-        class_names = columns if class_names is None and labels.ndim == 2 else class_names
-    if not isinstance(labels, Tensor):
-        labels = np.array(labels)
-        if labels.dtype.kind in "OU":
-            indices = {
-                name: k for k, name in enumerate(() if class_names is None else class_names)
-            }
-            if unknown := [
-                repr(label) for label in dict.fromkeys(labels.tolist()) if label not in indices
-            ]:
-                raise UsageError(
-                    f"Labels are indices or entries of `class_names`, and these are not: {join_truncated(unknown)}."
-                )
-            labels = np.array([indices[label] for label in labels])
-    size = max(values.shape[1], 2) if values.ndim == 2 else 2
-    bound, numbers = as_objective(objective).bind(train_counts, class_names), None
-    known: tuple[str, ...] = ()
-    if groups is not None:
-        layout = Layout(
-            **_groups.grouping(None, None, group_names), overlapping_groups=overlapping_groups
-        )
-        names = _groups.named([groups], layout)
-        known = _groups.in_order(names, layout)
-        _groups.check_number(len(known), len(names))
-        numbers = _groups.numbered(names, known)
-    by_class = _logits.by_class(torch.as_tensor(values), len(labels), size)
-    labels = torch.as_tensor(labels).cpu()
-    if several := labels.ndim == 2:
-        by_class = by_class - 0.5 if _multilabel.are_probabilities(by_class) else by_class
-    elif _logits.like_probabilities(by_class):
-        warnings.warn(_logits.PROBABILITIES, stacklevel=2)
-    return score_rows(
-        with_group_names(bound, known),
-        _logits.in_range(labels if several else _logits.labels_of(labels), size),
-        _logits.predictions(by_class, several),
-        size,
-        groups=numbers,
-        num_groups=len(known) or 1,
-        units=None if keep_together is None else unit_numbers(unit_values(keep_together)),
-    )
+def _group_indices(names: list[Any]) -> dict[Any, int]:
+    """Return the index of each value that a sample's group may have."""
+    indices = {name: index for index, name in enumerate(names)}
+    if all(isinstance(name, str) for name in names):
+        indices |= {index: index for index in range(len(names))}
+    return indices
 
 
 def _listed(values: Any) -> list[Any]:
-    return (
-        values.reshape(-1).tolist()
-        if isinstance(values, Tensor)
-        else [v.item() if hasattr(v, "item") else v for v in values]
-    )
+    if isinstance(values, Tensor):
+        return values.reshape(-1).tolist()
+    return [value.item() if hasattr(value, "item") else value for value in values]

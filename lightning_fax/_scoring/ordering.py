@@ -3,7 +3,7 @@
 import math
 from typing import Protocol
 
-from lightning_fax.objectives._base import TOLERANCE
+from lightning_fax.objectives._checks import TOLERANCE
 
 WORST = (-math.inf, -math.inf)
 

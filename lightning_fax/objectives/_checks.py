@@ -30,6 +30,7 @@ class FloorCheck:
             observed value stayed the same. It is None where 100 times the data would not be enough.
         on_test_data: Whether the requirement is judged by the observed value alone, as it is on test data.
         has_samples: Whether the data has any of the samples that the value is about.
+        observed_is_bound: Whether a stored result has only the confidence bound, which then stands in ``observed``.
     """
 
     name: str
@@ -43,6 +44,7 @@ class FloorCheck:
     rows_needed: int | None = None
     on_test_data: bool = False
     has_samples: bool = True
+    observed_is_bound: bool = False
 
     @property
     def subject(self) -> str:
@@ -70,7 +72,9 @@ class FloorCheck:
         if self.slack_of(self.observed) <= -TOLERANCE:
             return "missed"
         confirmed = self.bound is not None and self.slack_of(self.bound) > -TOLERANCE
-        return "holds" if confirmed or self.on_test_data else "not confirmed"
+        if confirmed or self.on_test_data or self.observed_is_bound:
+            return "holds"
+        return "not confirmed"
 
     @property
     def is_unconfirmed(self) -> bool:

@@ -20,8 +20,7 @@ from lightning.pytorch.cli import (
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_fax._commands import ckpt_path
-from lightning_fax._commands.config_errors import BriefParser, refuse_repeated_keys
-from lightning_fax._commands.errors import exit_on_mistake
+from lightning_fax._commands.errors import BriefParser, exit_on_mistake, refuse_repeated_keys
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import callbacks_of
 from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
@@ -32,10 +31,6 @@ from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
 
 __all__ = ["FaXCLI"]
 
-_METHODS: dict[str, tuple[type, type]] = {
-    "fax": (AlphaScheduler, FaXDataModule),
-    "selmix": (SelMixFineTune, SelMixDataModule),
-}
 # Naming the built-in classes lets a config give them by their short names.
 _CONFIG_TYPES: dict[str, Any] = {
     "schedule": Linear | Constant | Step | PiecewiseLinear | Callable[..., Any] | None,
@@ -66,21 +61,33 @@ class FaXCLI(LightningCLI):
         'SelMixDataModule'
     """
 
-    _config_files: Sequence[Path] = ()  # stays so where a subclass parses by itself
+    _config_files: Sequence[Path] = ()  # it stays empty if a subclass parses by itself
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("parser_class", BriefParser)
-        if len(args) < 3:
+        if len(args) < 3:  # the third is `save_config_callback`
             kwargs.setdefault("save_config_callback", _SaveConfig)
         with exit_on_mistake():
             try:
                 super().__init__(*args, **kwargs)
-            except Exception as error:
-                if not isinstance(error, UsageError) and (
-                    name := getattr(self, "config", {}).get("subcommand")
-                ):
-                    ckpt_path.explain(error, self.config[name].get("ckpt_path"), name)
+            except UsageError:
                 raise
+            except Exception as error:
+                # There is no config yet if it was the parsing that failed.
+                subcommand = getattr(self, "config", {}).get("subcommand")
+                if subcommand:
+                    ckpt_path.explain(error, self.config[subcommand].get("ckpt_path"), subcommand)
+                raise
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_core_arguments_to_parser(parser)
+        for name, section in {"fax": _fax, "selmix": _selmix}.items():
+            parser.add_argument(
+                f"--{name}",
+                type=section | bool | None,
+                default=False,
+                help="The arguments of its callback and its wrapper, or true for the defaults.",
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         try:
@@ -97,97 +104,90 @@ class FaXCLI(LightningCLI):
         self.parser.add_instantiator(_instantiate, object)
         super().instantiate_classes()
 
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        super().add_core_arguments_to_parser(parser)
-        for name, (callback, wrapper) in _METHODS.items():
-            summary = f"The arguments of {callback.__name__} and {wrapper.__name__}, or true for the defaults."
-            parser.add_argument(
-                f"--{name}", type=_SECTIONS[name] | bool | None, default=False, help=summary
-            )
-
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = super().instantiate_trainer(**kwargs)
         config = self.config_init[self.subcommand] if self.subcommand else self.config_init
-        for name, (callback, wrapper) in _METHODS.items():
-            if (section := config.get(name)) is None:
-                raise UsageError(
-                    f"The `{name}` section is empty. Write `{name}: true` for its defaults, or `false`."
-                )
-            if section is not False:
-                section = _SECTIONS[name]() if section is True else section
-                if self.datamodule is None:
-                    raise UsageError(
-                        f"The `{name}` section wraps a DataModule. Add a `data` section."
-                    )
-                self.datamodule = wrapper(self.datamodule, **_given(section, wrapper))
-                if name == "selmix" or not config.get(
-                    "selmix"
-                ):  # SelMix follows the focus, with no schedule
-                    callbacks_of(trainer).insert(0, callback(**_given(section, callback)))
-        for saver in callbacks_of(trainer):
-            if isinstance(saver, _SaveConfig):
-                saver.inputs = [file.resolve() for file in self._config_files]
-        self._warn_of_initial_weights(config)
-        for path in filter(
-            None, (config.get("ckpt_path"), getattr(config["selmix"], "init_from", None))
-        ):
-            ckpt_path.warn_of_later_runs(path)
-        if self.subcommand == "predict":
-            self._warn_of_lost_predictions(trainer)
+        callbacks = callbacks_of(trainer)
+
+        fax = self._section(config, "fax", _fax)
+        selmix = self._section(config, "selmix", _selmix)
+        if fax:
+            self.datamodule = _build(FaXDataModule, fax, self.datamodule)
+        if selmix:  # with both sections, SelMix follows the focus, and the schedule is unused
+            self.datamodule = _build(SelMixDataModule, selmix, self.datamodule)
+            callbacks.insert(0, _build(SelMixFineTune, selmix))
+        elif fax:
+            callbacks.insert(0, _build(AlphaScheduler, fax))
+
+        for callback in callbacks:
+            if isinstance(callback, _SaveConfig):
+                callback.inputs = [file.resolve() for file in self._config_files]
+        self._warn_of_weights(config.get("ckpt_path"), selmix)
+        has_writer = any(isinstance(callback, BasePredictionWriter) for callback in callbacks)
+        if self.subcommand == "predict" and not has_writer:
+            rank_zero_warn(
+                "`predict` writes nothing, as `trainer.callbacks` has no `BasePredictionWriter`. "
+                "For a table of a folder's images, use `lightning-fax classify CKPT FOLDER --out "
+                "predictions.csv`; for scores, `lightning-fax report`."
+            )
         return trainer
 
     def after_fit(self) -> None:
-        """Name the checkpoint, since a second run's gets a new name."""
-        if (
-            isinstance(saver := self.trainer.checkpoint_callback, ModelCheckpoint)
-            and saver.best_model_path
-        ):
+        """Print the checkpoint's name, since that of a second run gets a new one."""
+        saver = self.trainer.checkpoint_callback
+        if isinstance(saver, ModelCheckpoint) and saver.best_model_path:
             rank_zero_info(f"Saved the model as {saver.best_model_path}")
 
-    def _warn_of_lost_predictions(self, trainer: Trainer) -> None:
-        if not any(
-            isinstance(callback, BasePredictionWriter) for callback in callbacks_of(trainer)
-        ):
-            rank_zero_warn(
-                "`predict` writes nothing, as `trainer.callbacks` has no `BasePredictionWriter`. For a table of a "
-                "folder's images, use `lightning-fax classify CKPT FOLDER --out predictions.csv`; for scores, "
-                "`lightning-fax report`."
+    def _section(self, config: Namespace, name: str, kind: type) -> Any:
+        """Return a section's settings as an instance of ``kind``, or None if it is turned off."""
+        section = config.get(name)
+        if section is None:
+            raise UsageError(
+                f"The `{name}` section is empty. Write `{name}: true` for its defaults, or "
+                "`false`."
             )
+        if section is False:
+            return None
+        if self.datamodule is None:
+            raise UsageError(f"The `{name}` section wraps a DataModule. Add a `data` section.")
+        return kind() if section is True else section
 
-    def _warn_of_initial_weights(self, config: Any) -> None:
-        if config.get("ckpt_path") is not None:
+    def _warn_of_weights(self, checkpoint: str | None, selmix: Any) -> None:
+        """Warn if the run starts from untrained weights, or from a checkpoint that a later run has followed."""
+        init_from = selmix and selmix.init_from
+        ckpt_path.warn_of_later_runs(checkpoint)
+        ckpt_path.warn_of_later_runs(init_from)
+        if checkpoint is not None:
             return
         if self.subcommand in ("validate", "test", "predict"):
             rank_zero_warn(
-                f"`{self.subcommand}` has no `--ckpt_path`, so it runs the model's initial weights."
+                f"`{self.subcommand}` has no `--ckpt_path`, so it runs the model's initial "
+                "weights."
             )
-        elif (
-            self.subcommand == "fit"
-            and config["selmix"]
-            and not getattr(config["selmix"], "init_from", None)
-        ):
+        elif self.subcommand == "fit" and selmix and not init_from:
             rank_zero_warn(
                 "`selmix` has no `init_from`, so it fine-tunes the model's initial weights."
             )
 
 
 class _SaveConfig(SaveConfigCallback):
+    """Saves a run's config as Lightning does, but under another name if the user's own file has that one."""
+
     inputs: Sequence[Path] = ()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if (
-            Path(f"{trainer.log_dir}/{self.config_filename}").resolve() in self.inputs
-        ):  # the user's own file
+        folder = trainer.log_dir
+        if Path(f"{folder}/{self.config_filename}").resolve() in self.inputs:
             self.config_filename = f"used-{self.config_filename}"
         try:
             super().setup(trainer, pl_module, stage)
         except RuntimeError as error:
-            files, path = url_to_fs(f"{trainer.log_dir}/{self.config_filename}")
+            files, path = url_to_fs(f"{folder}/{self.config_filename}")
             if self.overwrite or not files.isfile(path):
                 raise
             raise UsageError(
-                f"{path} is from an earlier run. Give each run its own folder, with `--trainer.default_root_dir`, or "
-                "leave the logger on, which numbers the runs."
+                f"{path} is from an earlier run. Give each run its own folder, with "
+                "`--trainer.default_root_dir`, or leave the logger on, which numbers the runs."
             ) from error
 
 
@@ -196,61 +196,48 @@ def _files_behind(config: Namespace) -> list[Path]:
     found = []
     for key, value in config.items():
         if key.rpartition(".")[2] in ("config", "__path__"):
-            found += [
-                Path(file)
-                for file in (value if isinstance(value, list) else [value])
-                if isinstance(file, PathLike)
-            ]
-    return [file for file in found if file.is_file()]
+            found += value if isinstance(value, list) else [value]
+    return [Path(file) for file in found if isinstance(file, PathLike) and Path(file).is_file()]
 
 
 def _instantiate(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    """Where a setting may have several types, jsonargparse keeps only the text of what its constructor raised."""
+    """Build an object of the config, and exit at once on a mistake.
+
+    Where a setting may have several types, jsonargparse would keep only the text of what a constructor raised.
+    """
     with exit_on_mistake():
         return kind(*args, **kwargs)
 
 
-def _options(kind: type) -> list[inspect.Parameter]:
-    return [
-        parameter
-        for parameter in inspect.signature(kind).parameters.values()
-        if parameter.name != "base"
-    ]
+def _parameters(kind: type) -> list[inspect.Parameter]:
+    """Return the parameters of a callback or a wrapper that its section holds."""
+    parameters = inspect.signature(kind).parameters.values()
+    return [parameter for parameter in parameters if parameter.name != "base"]
 
 
-def _given(section: Any, kind: type) -> dict[str, Any]:
-    return {
-        option.name: value
-        for option in _options(kind)
-        if (value := getattr(section, option.name)) is not None
-    }
+def _build(kind: type, section: Any, *args: Any) -> Any:
+    """Build a callback or a wrapper from its part of a section. A setting of None leaves the default."""
+    settings = {one.name: getattr(section, one.name) for one in _parameters(kind)}
+    return kind(*args, **{name: value for name, value in settings.items() if value is not None})
 
 
-def _section(name: str, kinds: tuple[type, ...]) -> Any:
-    """Build the section from the signatures, so that the two cannot drift apart."""
-    fields = [
-        (
-            option.name,
-            _CONFIG_TYPES.get(option.name, option.annotation),
-            None if callable(option.default) else option.default,
-        )
-        for kind in kinds
-        for option in _options(kind)
-    ]
-    documented = (
-        inspect.cleandoc(kind.__doc__ or "").partition("Args:")[2].partition("\n\n")[0]
-        for kind in kinds
-    )
-    namespace = {
-        "__doc__": f"The {name} section.\n\nArgs:{''.join(documented)}",
-        "__module__": __name__,
-    }
-    section = dataclasses.make_dataclass(f"_{name}", fields, namespace=namespace)
+def _section_class(name: str, *kinds: type) -> Any:
+    """Make a section's dataclass from the signatures and docstrings of ``kinds``, so that they cannot drift apart."""
+    fields = []
+    docstring = f"The {name} section.\n\nArgs:"
+    for kind in kinds:
+        for parameter in _parameters(kind):
+            annotation = _CONFIG_TYPES.get(parameter.name, parameter.annotation)
+            # A default that is an object, such as a schedule, cannot be written into a config.
+            default = None if callable(parameter.default) else parameter.default
+            fields.append((parameter.name, annotation, default))
+        _, _, from_arguments = inspect.cleandoc(kind.__doc__ or "").partition("Args:")
+        docstring += from_arguments.partition("\n\n")[0]
+    section = dataclasses.make_dataclass(f"_{name}", fields, namespace={"__doc__": docstring})
     section.__module__ = __name__
     return section
 
 
-_fax, _selmix = (
-    _section(name, kinds) for name, kinds in _METHODS.items()
-)  # named, so that they can be pickled
-_SECTIONS = {"fax": _fax, "selmix": _selmix}
+# jsonargparse and pickle find these classes by their names in this module.
+_fax = _section_class("fax", AlphaScheduler, FaXDataModule)
+_selmix = _section_class("selmix", SelMixFineTune, SelMixDataModule)

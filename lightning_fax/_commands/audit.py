@@ -4,86 +4,88 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_fax._audit.audit import DEFAULT_MAX_SAMPLES, audit
-from lightning_fax._audit.swaps import DEFAULT_MAX_ROWS
-from lightning_fax._commands.assessment import PageCommand
-from lightning_fax._commands.cautions import noting_warnings
-from lightning_fax._commands.evidence import TOKENIZER_HELP
-from lightning_fax._render import audit_text
-from lightning_fax._render.page import audit_page
+from lightning_fax._audit.audit import DEFAULT_MAX_ROWS, DEFAULT_MAX_SAMPLES, audit
+from lightning_fax._commands import pages
+from lightning_fax._commands.job import Job
+from lightning_fax._commands.usage import Command, Option
+from lightning_fax._render import audit as render
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.files import atomic_write, check_output
+from lightning_fax._util.files import check_output
 from lightning_fax._util.text import show
 from lightning_fax.focus._combined import AnyFocus
 
-_EXAMPLE = "lightning-fax audit --config train.yaml --ckpt_path trained.ckpt --out audit.html"
-
-
-class _Audit(PageCommand):
-    default_page = "audit.html"
-
-    def add_own_arguments(self) -> None:
-        super().add_own_arguments()
-        add = self.add_own
-        add("--tokenizer", type=str | None, metavar="NAME", help=TOKENIZER_HELP)
-        add(
+_COMMAND = Command(
+    "audit",
+    __doc__,
+    "lightning-fax audit --config train.yaml --ckpt_path trained.ckpt --out audit.html",
+    [
+        *pages.page_options("audit.html"),
+        pages.TOKENIZER,
+        Option(
             "--column_names",
             type=list[str] | None,
             metavar="[A,B]",
             help="For tables: the name of each column.",
-        )
-        add(
+        ),
+        Option(
             "--parts",
             type=dict[str, AnyFocus] | None,
             metavar="PARTS",
             help="Further parts to measure, each a name and the focus that hides it, such as "
             '"{the logo: {class_path: Hide, init_args: {region: [0, 0, 8, 8]}}}".',
-        )
-        add(
+        ),
+        Option(
             "--max_rows",
             type=int,
             default=DEFAULT_MAX_ROWS,
             metavar="N",
             help=f"The most altered samples to run the model on. Default: {DEFAULT_MAX_ROWS}.",
-        )
-        add(
+        ),
+        Option(
             "--max_samples",
             type=int,
             default=DEFAULT_MAX_SAMPLES,
             metavar="N",
             help=f"The most samples to read from each split. Default: {DEFAULT_MAX_SAMPLES}.",
-        )
+        ),
+    ],
+)
 
 
 def main(arguments: Sequence[str]) -> None:
-    cli = _Audit("audit", __doc__, _EXAMPLE, arguments)
-    page = Path(cli.config["out"])
-    labels_file, json_file = (
-        page.with_name(f"{page.stem}-labels.csv"),
-        page.with_name(f"{page.stem}-findings.json"),
+    job = Job(_COMMAND, arguments)
+    config = job.config
+    pages.check_page(job)
+    page_file = Path(config["out"])
+    labels_file = page_file.with_name(f"{page_file.stem}-labels.csv")
+    json_file = page_file.with_name(f"{page_file.stem}-findings.json")
+    check_output(labels_file, config.inputs)
+    check_output(json_file, config.inputs)
+
+    with pages.noting_warnings() as warned:
+        if job.restore("val") is None:
+            raise UsageError(
+                "An audit needs validation data. Add it to the config's `data` section."
+            )
+        found = audit(
+            job.model,
+            job.source.data,
+            trainer=config.trainer,
+            tokenizer=config["tokenizer"],
+            column_names=config["column_names"],
+            parts=config["parts"],
+            max_rows=config["max_rows"],
+            max_samples=config["max_samples"],
+            examples=config["thumbnails"],
+        )
+
+    show(render.text(found, labels_file.name))
+    title = f"Audit of {Path(config['ckpt_path']).name}"
+    page = render.html(found, title, pages.facts_of(job), warned, labels_file.name)
+    pages.save_text(job, page_file, page)
+    pages.save_text(job, labels_file, render.labels_csv(found))
+    pages.save_text(job, json_file, json.dumps(found.to_dict()))
+    show(
+        f"\nSaved {page_file}, the suspect labels as {labels_file}, and all findings as "
+        f"{json_file}"
     )
-    for path in (labels_file, json_file):
-        check_output(path, cli.inputs)
-    if not cli.has("val"):
-        raise UsageError("An audit needs validation data. Add it to the config's `data` section.")
-    with noting_warnings() as cautions:
-        cli.restore("val")
-        options = {
-            name: cli.config[name]
-            for name in ("tokenizer", "column_names", "max_rows", "max_samples")
-        }
-        options.update(parts=cli.config_init["parts"], examples=cli.config["thumbnails"])
-        found = audit(cli.model, cli.data, trainer=cli.trainer, **options).to_dict()
-    show(audit_text.summary(found, labels_file.name))
-    title = f"Audit of {Path(cli.config['ckpt_path']).name}"
-    files = {
-        page: audit_page.render(
-            found, title, cli.sources(), [*dict.fromkeys(cautions)], labels_file.name
-        ),
-        labels_file: audit_text.labels_csv(found),
-        json_file: json.dumps(found),
-    }
-    for path, text in files.items():
-        with atomic_write(path, cli.inputs) as draft:
-            draft.write_text(text, "utf-8", "backslashreplace", newline="")
-    show(f"\nSaved {page}, the suspect labels as {labels_file}, and all findings as {json_file}")

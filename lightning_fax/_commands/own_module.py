@@ -4,143 +4,125 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
-from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fax._data import rows
-from lightning_fax._data.logits import logits_field
+from lightning_fax._commands.export_formats import Inputs
+from lightning_fax._data.outputs import logits_field
+from lightning_fax._data.rows import tensors_in
+from lightning_fax._model.agreement import close
 from lightning_fax._model.changes import Changes
-from lightning_fax._model.runner import Read, Runner
+from lightning_fax._model.collector import Batch
+from lightning_fax._model.runner import Runner
+from lightning_fax._model.trace import Invocation, record_arguments
 from lightning_fax._util.checks import UsageError
 
 _BATCHES = 2  # the first is traced, and all check the exported file
 
 
-class _Call(NamedTuple):
-    module: nn.Module
-    args: dict[str, Any]
-    kwargs: dict[str, Any]
-    output: Any
-
-
 class CalledNetwork(nn.Module):
-    """Calls a module as the validation step did, with new tensors in the place of those that the step passed."""
+    """Calls a module as the validation step did, with new tensors in the place of those that ``names`` lists."""
 
-    def __init__(self, call: _Call, names: list[str]) -> None:
+    def __init__(self, call: Invocation, names: list[str]) -> None:
         super().__init__()
-        self.module, self._arguments, self._names = call.module, (call.args, call.kwargs), names
+        self.module = call.module
+        self._positional = _positional_by_name(call)
+        self._keywords = call.kwargs
+        self._names = names
 
     def forward(self, *inputs: Tensor) -> Tensor:
         given = dict(zip(self._names, inputs, strict=True))
+        # The labels are none of the inputs, so the module gets None for them.
         args, kwargs = (
-            _replaced(part, lambda name, _: given.get(name)) for part in self._arguments
+            _replaced(arguments, lambda name, _: given.get(name))
+            for arguments in (self._positional, self._keywords)
         )
-        return logits_field(self.module(*args.values(), **kwargs)).reshape(inputs[0].shape[0], -1)
+        logits = logits_field(self.module(*args.values(), **kwargs))
+        return logits.reshape(inputs[0].shape[0], -1)
 
 
-def find_network(runner: Runner, loader: Any) -> tuple[CalledNetwork, list[dict[str, Tensor]]]:
-    """Return what computes the validation step's logits, and its inputs for the first batches, by name.
+def find_network(runner: Runner, loader: Any) -> tuple[CalledNetwork, list[Inputs]]:
+    """Return what computes the validation step's logits, and its inputs for the first batches.
 
-    That is the model's ``forward``, or else a direct submodule that gets the batch's own fields. The labels are left
-    out of the inputs.
+    That is the model's ``forward``, or else a direct submodule that gets the batch's own fields.
     """
-    calls: list[_Call] = []
-    found: list[tuple[_Call, dict[str, Tensor]]] = []
+    calls = []
+    examples = []
     with Changes() as changes:
-        for module in (runner.model, *runner.model.children()):
-            changes.set(module, "forward", _recording(module, calls))
-        for read in runner.read(itertools.islice(loader, _BATCHES), keep_ignored=True):
-            found.append(_call_behind(read, calls, runner))
-            calls.clear()
-    network = CalledNetwork(found[0][0], list(found[0][1]))
-    for call, inputs in found:
-        try:
-            with torch.no_grad():
-                repeated = _are_equal(
-                    network(*map(torch.clone, inputs.values())), logits_field(call.output)
-                )
-        except (AttributeError, RuntimeError, TypeError, ValueError):
-            repeated = False
-        if not repeated:
+        recorded = record_arguments([runner.model, *runner.model.children()], changes)
+        for batch in runner.run(itertools.islice(loader, _BATCHES)):
+            call, inputs = _call_behind(batch, recorded, runner)
+            calls.append(call)
+            examples.append(inputs)
+            recorded.clear()
+
+    network = CalledNetwork(calls[0], list(examples[0]))
+    for call, inputs in zip(calls, examples, strict=True):
+        if not _repeats(network, inputs, call):
             raise UsageError(
-                f"{type(call.module).__name__} does not give the same logits again from its inputs "
-                f"({', '.join(inputs)}) alone. Its `forward` must need no labels, and draw no random numbers."
+                f"{type(call.module).__name__} does not give the same logits again from its "
+                f"inputs ({', '.join(inputs)}) alone. Its `forward` must need no labels, and draw "
+                "no random numbers."
             )
-    return network, [inputs for _, inputs in found]
-
-
-def _recording(module: nn.Module, calls: list[_Call]) -> Callable[..., Any]:
-    """A forward hook would miss a step that calls ``self.forward(x)``."""
-    forward = module.forward
-    parameters = inspect.signature(forward).parameters.values()
-    named = [
-        parameter.name
-        for parameter in parameters
-        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-    ]
-
-    @wraps(forward)
-    def recorded(*args: Any, **kwargs: Any) -> Any:
-        positional = {
-            named[k] if k < len(named) else f"input_{k}": value for k, value in enumerate(args)
-        }
-        before = [
-            _replaced(part, lambda _, tensor: tensor.clone()) for part in (positional, kwargs)
-        ]
-        output = forward(*args, **kwargs)
-        logits = logits_field(output)
-        calls.append(
-            _Call(
-                module,
-                before[0],
-                before[1],
-                logits.clone() if isinstance(logits, Tensor) else None,
-            )
-        )
-        return output
-
-    return recorded
+    return network, examples
 
 
 def _call_behind(
-    read: Read, calls: list[_Call], runner: Runner
-) -> tuple[_Call, dict[str, Tensor]]:
-    labels = runner.layout.targets(read.batch)
-    in_batch = rows.tensors_in(read.batch)
+    batch: Batch, calls: list[Invocation], runner: Runner
+) -> tuple[Invocation, Inputs]:
+    """Return the outermost call that gave a batch's logits, and its tensors other than the labels."""
+    labels = runner.layout.targets(batch.data)
+    fields = tensors_in(batch.data)
+    outputs = batch.outputs
+    logits: Any = outputs.logits if outputs.probabilities is None else outputs.probabilities
     for call in reversed(calls):  # the outermost call ends last
-        inputs: dict[str, Tensor] = {}
-        _replaced({**call.args, **call.kwargs}, inputs.setdefault)
-        inputs = {
-            name: x
-            for name, x in inputs.items()
-            if not (x.shape == labels.shape and _are_equal(x, labels))
-        }
-        forms = (
-            read.logits,
-            read.logits.sigmoid() if runner.gives_probabilities else read.logits[:, 1:],
-        )
-        if not inputs or not any(_are_equal(call.output, logits) for logits in forms):
+        # A single logit l has become (0, l) in the batch's outputs.
+        if not (_same_values(call.logits, logits) or _same_values(call.logits, logits[:, 1:])):
             continue
-        changed = [
+        tensors: Inputs = {}
+        _replaced({**_positional_by_name(call), **call.kwargs}, tensors.setdefault)
+        inputs = {name: tensor for name, tensor in tensors.items() if not close(tensor, labels)}
+        if not inputs:
+            continue
+
+        computed = [
             name
-            for name, x in inputs.items()
-            if not any(_are_equal(x, field) for field in in_batch)
+            for name, tensor in inputs.items()
+            if not any(_same_values(tensor, field) for field in fields)
         ]
-        if changed and call.module is runner.model:
+        if not computed:
+            return call, inputs
+        if call.module is runner.model:
             warnings.warn(
-                f"The validation step computes `{changed[0]}` before it calls `forward`. The exported file does not, "
-                "so its callers must. To export that part too, move it into `forward`.",
+                f"The validation step computes `{computed[0]}` before it calls `forward`. The "
+                "exported file does not, so its callers must. To export that part too, move it "
+                "into `forward`.",
                 stacklevel=1,
             )
-        if not changed or call.module is runner.model:
             return call, inputs
     raise UsageError(
-        f"No single call in the validation step of {type(runner.model).__name__} goes from the inputs to the logits. "
-        "Put all of that into its `forward`, and call it from the step."
+        f"No single call in the validation step of {type(runner.model).__name__} goes from the "
+        "inputs to the logits. Put all of that into its `forward`, and call it from the step."
     )
+
+
+@torch.no_grad()
+def _repeats(network: CalledNetwork, inputs: Inputs, call: Invocation) -> bool:
+    """Return whether the network gives a call's logits again from its inputs alone."""
+    try:
+        return _same_values(call.logits, network(*map(torch.clone, inputs.values())))
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _positional_by_name(call: Invocation) -> dict[str, Any]:
+    """Return a call's positional arguments under the names of their parameters, or else as "input_0" and so on."""
+    parameters = inspect.signature(call.module.forward).parameters.values()
+    names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    names += [f"input_{place}" for place in range(len(names), len(call.args))]
+    return dict(zip(names, call.args, strict=False))
 
 
 def _replaced(value: Any, replace: Callable[[str, Tensor], Any], name: str = "") -> Any:
@@ -155,10 +137,6 @@ def _replaced(value: Any, replace: Callable[[str, Tensor], Any], name: str = "")
     return replace(name, value) if isinstance(value, Tensor) else value
 
 
-def _are_equal(left: Tensor | None, right: Tensor) -> bool:
-    """Whether the values are the same, in any shape and type."""
-    if left is None or left.numel() != right.numel():
-        return False
-    return torch.allclose(
-        left.flatten().double(), right.flatten().double(), atol=1e-5, equal_nan=True
-    )
+def _same_values(found: Tensor | None, expected: Tensor) -> bool:
+    """Return whether two tensors hold the same values, in whatever shape and type."""
+    return found is not None and close(found.flatten(), expected.flatten())

@@ -10,6 +10,7 @@ from torchvision.transforms.v2.functional import gaussian_blur, normalize, rgb_t
 
 from lightning_fax import focus
 from lightning_fax._fax import expansion
+from lightning_fax._fax.checks import check_first_batch
 from tests import letter_tokenizers
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.25]
@@ -173,7 +174,7 @@ class Relabel(focus.BatchFocus):
 )
 def test_mistakes(chosen, inputs, message):
     with pytest.raises(ValueError, match=message):
-        expansion.check_first_batch((inputs, torch.tensor([0, 2])), chosen, "blend", context())
+        check_first_batch((inputs, torch.tensor([0, 2])), chosen, "blend", context())
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ def test_the_contract(name, dtype):
     )
     assert torch.equal(first[0], second[0])
     assert not torch.equal(first[0], images)
-    expansion.check_first_batch(batch, chosen, "mirror", context())
+    check_first_batch(batch, chosen, "mirror", context())
 
 
 @pytest.mark.parametrize(
@@ -345,7 +346,7 @@ JITTER = v2.ColorJitter(hue=0.5)
     ],
 )
 def test_each_sample_has_its_own_draw(chosen):
-    expansion.check_first_batch(COPIES, chosen, "mix", context())
+    check_first_batch(COPIES, chosen, "mix", context())
     assert len(expansion.focus_all(COPIES, chosen, context())[0].unique(dim=0)) == 16
 
 
@@ -364,7 +365,7 @@ def test_each_sample_has_its_own_draw(chosen):
 )
 def test_what_would_go_wrong_silently_is_named(chosen, batch, message):
     with pytest.warns(UserWarning, match=message):
-        expansion.check_first_batch(batch, chosen, "mix", context())
+        check_first_batch(batch, chosen, "mix", context())
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -395,13 +396,21 @@ def test_a_focus_that_draws_from_another_generator_is_applied_as_it_is():
     ]
 
 
+def test_a_batch_focus_that_draws_from_torchs_global_generator_is_applied_as_it_is():
+    class Drawing(focus.BatchFocus):
+        def __call__(self, batch, context):
+            return context.with_inputs(batch, batch[0] * 0 + 5 + (torch.rand(()) > 2))
+
+    assert swapped(Drawing(), [[1.0], [2.0]]).tolist() == [[5], [5]]
+
+
 @pytest.mark.parametrize(
     "chosen",
     [DropBlock2d(0.5, 3), lambda x: x * torch.linalg.inv(x.flatten(1)[:, :2].T.cov())[0, 0]],
 )
 def test_a_focus_may_need_the_whole_batch(chosen):
     batch = (torch.rand(8, 3, 4, 4), torch.arange(8), torch.eye(8).to_sparse())
-    expansion.check_first_batch(batch, chosen, "mix", context())
+    check_first_batch(batch, chosen, "mix", context())
     assert not torch.equal(expansion.focus_all(batch, chosen, context())[0], batch[0])
 
 

@@ -23,11 +23,10 @@ def _layers_beside(trace: Trace, head: nn.Module, loss: Tensor) -> list[Seen]:
     head_nodes = {call.node for call in trace.calls_of(head)}
     reaching = upstream([loss.grad_fn], stops=head_nodes)
     layers = [call for call in _layer_calls(trace) if call.node in reaching]
-    following = _after(head_nodes, layers)
+    feeding = upstream(head_nodes)
+    following = [call for call in _after(head_nodes, layers) if call.node not in feeding]
     # A layer that feeds the head may also reach the loss, as under a penalty on the features. But
     # if more layers follow the head, that path is a skip connection around it.
-    feeding = upstream(head_nodes)
-    following = [call for call in following if call.node not in feeding]
     allowed = {call.node for call in following} or feeding
     bypassing = [call for call in layers if call.node not in allowed]
     return bypassing + [call for call in following if isinstance(call.module, nn.Linear)]

@@ -135,10 +135,9 @@ def score_view(
 ) -> ScoredView:
     """Score one view. The pass is seeded, so every model and every view meets the same samples in the same order."""
     focusing = focusing_of(runner.source.data)
+    view = for_one_pass(focusing.focused_batch)
     if name == "swapped":
         view = focusing.swapper(loader, runner.transferred)
-    else:
-        view = for_one_pass(focusing.focused_batch)
     masks = []
 
     def show(batch: Any) -> Any:

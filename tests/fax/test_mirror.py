@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from torchvision.ops import StochasticDepth
 
 from lightning_fax import AlphaScheduler, FaXDataModule, focus, schedules
-from lightning_fax._model.paired_randomness import PairedRandomness
+from lightning_fax._model.mirroring import PairedRandomness
 from tests.support import (
     Data,
     Interrupt,

@@ -11,7 +11,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     EMAWeightAveraging,
-    GradientAccumulationScheduler,
     ModelCheckpoint,
 )
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -29,7 +28,7 @@ from lightning_fax import (
     plots,
     schedules,
 )
-from lightning_fax._fax import donors
+from lightning_fax._fax import focusing
 from lightning_fax.objectives import Constrained, MinHeadTailRecall, RecallAtLeast
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
@@ -114,15 +113,14 @@ def test_a_focus_that_changes_nothing_is_named():
 
 
 def test_donors_are_a_bounded_and_even_sample_of_batches_of_any_width(monkeypatch):
-    monkeypatch.setattr(donors, "_MOST", 400)
+    monkeypatch.setattr(focusing, "_MAX_DONORS", 400)
     batches = (
         {"ids": torch.full((50, 2 + k % 3), k), "file": [str(k)] * 50, "epoch": 7}
         for k in range(100)
     )
     sources = []
-    for _, drawn in donors.Donors(batches, "ids").draw(
-        20_000, torch.device("cpu"), torch.Generator().manual_seed(0)
-    ):
+    donors = FaXDataModule(Data(), focus=HIDE, input_key="ids").focusing.donors(batches)
+    for _, drawn in donors.draw(20_000, torch.device("cpu"), torch.Generator().manual_seed(0)):
         assert drawn["file"] == [str(k) for k in drawn["ids"][:, 0].tolist()]
         assert (drawn["ids"].shape[1], drawn["epoch"]) == (2 + drawn["ids"][0, 0] % 3, 7)
         sources.append(drawn["ids"][:, 0])
@@ -247,42 +245,67 @@ class Fits(Callback):
 
 
 @pytest.mark.slow
-def test_an_interrupted_comparison_goes_on_and_a_changed_one_does_not():
+def test_an_interrupted_comparison_goes_on_from_its_folder():
     fits = Fits()
     options = {
         "runs": ["plain", "mirroring"],
         "seeds": 2,
         "make_trainer": lambda: trainer(fits, max_epochs=1),
     }
-    whole, fits.fails_at = compared(**options), 8
+    whole = compared(**options)
+    fits.fails_at = 8
     with pytest.raises(RuntimeError, match="interrupted"):
-        compared(**options)
-    compared(lambda: Net(lr=0.01), **{**options, "runs": "plain", "seeds": 1})
-    assert fits.started == 9
-    resumed = compared(**options)
-    assert (fits.started, resumed.validation, resumed.test) == (10, whole.validation, whole.test)
+        compared(**options, folder="kept")
+    resumed = compared(**options, folder="kept")
+    assert (fits.started, resumed.validation, resumed.test) == (9, whole.validation, whole.test)
     assert whole.validation["plain"].support.sum() == 2 * 450
 
 
-def test_runs_that_look_alike_on_the_first_batch_or_differ_inside_a_dict_are_all_trained():
-    def make(rate):
-        model = Net(lr=0.05)
+def test_without_a_folder_nothing_is_written_and_nothing_is_reused():
+    fits = Fits()
+    fits.fails_at = 2
+    options = {"runs": ["plain", "focused"], "folder": None}
+    with pytest.raises(RuntimeError, match="interrupted"):
+        once(Net, None, fits, **options)
+    assert list(Path().iterdir()) == []
+    once(Net, None, fits, **options)
+    assert fits.started == 4
+
+
+def test_a_folder_keeps_each_run_by_its_name_and_seed():
+    def make():
+        model = Net()
         model.head = nn.LazyLinear(3)
-        model.save_hyperparameters({"optimizer": {"lr": rate}})
         return model
 
-    fits, data = Fits(), Leaky()
-    data.val_set.tensors[0][:64, 3:] = 0
-    options = {
-        "runs": ["focused", "swapping"],
-        "make_trainer": lambda: trainer(fits, max_epochs=1),
-        "folder": "kept",
-    }
-    for rate, started in ((1, 2), (1, 2), (2, 4)):
-        found = compared(lambda rate=rate: make(rate), data, **options)
+    fits = Fits()
+    options = {"runs": ["focused"], "extra_runs": {"../Focused": {}}}
+    for seeds, started in (([3], 2), ([3], 2), ([3, 4], 4)):
+        found = once(make, None, fits, seeds=seeds, **options)
         assert fits.started == started
-    found.apply(model := make(2))
-    assert torch.equal(found.test[found.best].confusion, confusion_of(model, data.test_set))
+    assert sorted(path.name for path in Path("kept").iterdir()) == [
+        "..%2F^Focused-seed3.pt",
+        "..%2F^Focused-seed4.pt",
+        "focused-seed3.pt",
+        "focused-seed4.pt",
+    ]
+    assert any("weights of 2 run(s)" in note for note in found.notes)
+    found = once(make, None, fits, seeds=[4], **options)
+    found.apply(model := make())
+    assert torch.equal(found.test[found.best].confusion, confusion_of(model, Leaky().test_set))
+    with pytest.raises(ValueError, match="another `folder`"):
+        once(lambda: Net(classes=4), seeds=[3], **options)
+
+
+@pytest.mark.parametrize("release", ["release-2", "release-3"])
+def test_a_run_of_an_earlier_release_opens_under_its_new_name(release):
+    stored = min((Path(__file__).parents[1] / "stored" / release / "compare_focus").iterdir())
+    Path("kept").mkdir()
+    Path("kept/plain-seed0.pt").write_bytes(stored.read_bytes())
+    fits = Fits()
+    once(Net, None, fits).apply(model := Net())
+    assert fits.started == 0
+    assert same_weights(weights(model), torch.load(stored)["state_dict"])
 
 
 def test_all_seeds_get_one_split_and_may_monitor_the_swapped_score():
@@ -390,32 +413,6 @@ def once(make_model=Net, data=None, *callbacks, options=None, **settings):
     return compared(
         make_model, data, make_trainer, **{"runs": "plain", "folder": "kept", **settings}
     )
-
-
-class Weighted(Net):
-    def __init__(self, weight):
-        super().__init__()
-        self.save_hyperparameters()
-
-
-@pytest.mark.slow
-def test_a_stored_run_is_reused_only_with_the_same_settings_and_training_data():
-    fits, other_samples, other_batches = Fits(), Leaky(), Leaky()
-    other_samples.train_set, other_batches.batch_size = leaky(32, 7), 17
-    changes = [
-        (lambda: Weighted(torch.tensor([1.0, 2.0])), None, (), {}),
-        (lambda: Weighted(torch.tensor([2.0, 1.0])), None, (), {}),
-        (Net, None, (), {}),
-        (Net, other_samples, (), {}),
-        (Net, other_batches, (), {}),
-        (Net, None, (), {"max_time": {"hours": 1}}),
-        (Net, None, (), {"max_time": {"hours": 2}}),
-        (Net, None, (GradientAccumulationScheduler({0: 2}),), {}),
-        (Net, None, (GradientAccumulationScheduler({0: 3}),), {}),
-    ]
-    for make, data, callbacks, options in changes + changes[::4]:
-        once(make, data, fits, *callbacks, options=options)
-    assert fits.started == len(changes)
 
 
 class BuiltInSetup(Net):

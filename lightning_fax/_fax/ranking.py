@@ -98,7 +98,10 @@ def _notes(runs: list[RunResult], has_one_seed: bool) -> list[str]:
 
 def _pooled_scores(results: Results, view: str, objective: BoundObjective) -> dict[str, Scores]:
     targets, predictions = _pooled(results, view)
-    return {name: score(objective, targets, predicted) for name, predicted in predictions.items()}
+    return {
+        name: score(objective, targets, predicted, test=view == "test")
+        for name, predicted in predictions.items()
+    }
 
 
 def _pooled(results: Results, view: str) -> tuple[Targets, dict[str, Tensor]]:

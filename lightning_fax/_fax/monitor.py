@@ -21,6 +21,7 @@ from lightning_fax._util.trainer import first_of
 from lightning_fax.objectives._base import BoundObjective
 
 SWAPPED_SCORE = "fax/swapped"
+_NEEDED_BY = "`AlphaScheduler(objective=...)`"
 
 
 def require_whole_weights(trainer: Trainer, needed_by: str) -> None:
@@ -44,7 +45,7 @@ class SwappedScore(Callback):
         self._objective = objective
         self._source = Source(data)
         self._focusing = focusing_of(data)
-        self._focusing.require_views("`AlphaScheduler(objective=...)`")
+        self._focusing.require_views(_NEEDED_BY)
         self._donors: Reservoir | None = None
         self._collector: Collector | None = None
 
@@ -95,6 +96,8 @@ class SwappedScore(Callback):
                 batches = plan.batches if math.isinf(limits.size_of(plan.loader)) else plan.loader
                 self._donors = self._focusing.donors(batches, runner.transferred)
             view = for_one_pass(self._focusing.swapped_batch, self._donors)
-            return runner.collect(
+            collector = runner.collect(
                 Pass.of_fit(trainer), keep="counts", view=view, groups=self._objective.needs_groups
             )
+            collector.task.require_one_class(_NEEDED_BY)
+        return collector

@@ -133,7 +133,7 @@ def _sorted_rows(view: ScoredView) -> tuple[list[Any], Tensor]:
     groups = view.targets.groups
     if groups is not None:
         columns.append([groups.keys[code] for code in groups.codes.tolist()])
-    if view.units is not None:
+    if view.targets.units is not None:
         columns.append(map(repr, view.units))
     keys = list(zip(*columns, strict=True))
     order = sorted(range(len(keys)), key=keys.__getitem__)

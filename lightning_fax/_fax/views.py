@@ -39,7 +39,7 @@ class ScoredView:
         targets: The rows' labels, groups and units.
         predicted: Each row's prediction.
         altered: A mask of the rows whose inputs differ from the full ones.
-        units: Each row's ``keep_together`` value, where the data has them.
+        units: Each row's ``keep_together`` value. It is empty if the data has none.
         ignored: How many rows were left out for their label.
     """
 
@@ -47,7 +47,7 @@ class ScoredView:
     targets: Targets
     predicted: Tensor
     altered: Tensor
-    units: list[Hashable] | None
+    units: list[Hashable]
     ignored: int
 
 

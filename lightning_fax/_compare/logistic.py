@@ -50,9 +50,9 @@ class Solver:
         self._like = like
         self._has_bias = like.bias is not None
         self._on_device: dict[Tensor, Tensor] = {}
-        self._encode, self._loss = rows.task.choose(
-            one_class=(torch.as_tensor, _softmax_loss),
-            tags=(partial(_signed, positive_weights), _sigmoid_loss),
+        self._loss = rows.task.choose(one_class=_softmax_loss, tags=_sigmoid_loss)
+        self._encode: Callable[[Tensor], Tensor] = rows.task.choose(
+            one_class=torch.as_tensor, tags=partial(_signed, positive_weights)
         )
 
         spaced = torch.linspace(0, len(rows) - 1, min(len(rows), _SAMPLE)).long()

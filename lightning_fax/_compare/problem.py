@@ -146,18 +146,13 @@ class Problem:
         """Return the head with useful offsets in its bias, if it has a bias. This needs one class a sample."""
         if head.bias is None:
             return head
-        offsets = self._class_offsets(self.logits(head), held, only_floors)
-        return self.correct_rounding(head.shifted(offsets), held)
-
-    def correct_rounding(self, head: Head, held: Held) -> Head:
-        """Return the head with offsets that meet the constraints also after the model has rounded them."""
-        if head.half is None:
-            return head
-        recall = self._recall_before(self.logits(head), held)
-        corrected, _ = correct_rounding(
-            self.objective, head, partial(self.measured, held=held), recall
-        )
-        return corrected
+        logits = self.logits(head)
+        head = head.shifted(self._class_offsets(logits, held, only_floors))
+        if head.half is not None:
+            measure = partial(self.measured, held=held)
+            recall = self._recall_before(logits, held)
+            head, _ = correct_rounding(self.objective, head, measure, recall)
+        return head
 
     def _class_offsets(self, logits: Tensor, held: Held, only_floors: bool = False) -> Tensor:
         rows = Outputs.of(self.targets, logits)[self.usable(held)]

@@ -19,13 +19,13 @@ from lightning_fax._scoring.report import Report
 from lightning_fax._selmix import best_checkpoint, checks, initial_weights
 from lightning_fax._selmix.algorithm import Settings
 from lightning_fax._selmix.finishing import warn_of_result
+from lightning_fax._selmix.fit import Fit, Options
 from lightning_fax._selmix.last_passes import try_offsets
 from lightning_fax._selmix.learning_rate import pause_schedulers
 from lightning_fax._selmix.measuring import Measuring
-from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._selmix.rounds import Rounds
 from lightning_fax._selmix.run_state import Handover, RunState
-from lightning_fax._selmix.training_steps import StepSettings, TrainingSteps, backbone_parameters
+from lightning_fax._selmix.training_steps import TrainingSteps, backbone_parameters
 from lightning_fax._selmix.wrapper import SelMixDataModule
 from lightning_fax._util import limits
 from lightning_fax._util.checks import UsageError, number, positive
@@ -109,15 +109,15 @@ class SelMixFineTune(Callback):
     ) -> None:
         self._objective = as_objective(objective)
         self._settings = Settings(sampling, beta_min, smoothing, pseudo_label_every)
-        self._step_settings = StepSettings(
+        self._options = Options(
             lr=None if lr is None else positive("lr", lr),
             freeze_backbone=freeze_backbone,
             backbone_lr_scale=number("backbone_lr_scale", backbone_lr_scale, 0),
+            restore_best=restore_best,
+            forward=forward,
             check_model=check_model,
         )
         self._head_name = head
-        self._restore_best = restore_best
-        self._forward = forward
         self._verbose = verbose
         self._offsets = offsets
         self._init_from = None if init_from is None else os.path.expanduser(init_from)
@@ -197,7 +197,7 @@ class SelMixFineTune(Callback):
             if not is_resumed:
                 initial_weights.load_weights(trainer, pl_module, self._init_from)
 
-        pairs = self._pairs(trainer)
+        pairs = wrapper_for(self, trainer, SelMixDataModule).pair_source
         head = checks.validated_head(trainer, find_head(pl_module, self._head_name), pairs.source)
         limits.check_classes(head.num_classes)
         # The module's `setup` may have added layers.
@@ -205,12 +205,10 @@ class SelMixFineTune(Callback):
         if trainer.world_size == 1:
             self._freeze_backbone(pl_module, changes)
         torch.compiler.reset()  # a compiled model that has already run would ignore new hooks
-        check_model = self._step_settings.check_model
-        self._measuring = Measuring(
-            trainer, head, pairs, self._run, self._forward, check_model, changes
-        )
+        fit = Fit(trainer, head, pairs, self._run, self._options, changes)
+        self._measuring = Measuring(fit)
         self._run.weights.resume(pl_module)
-        if self._step_settings.lr is not None:
+        if self._options.lr is not None:
             pause_schedulers(trainer, changes)
         # A sanity pass over all the validation data is round 0.
         changes.set(trainer, "num_sanity_val_steps", 0 if is_resumed else math.inf)
@@ -256,19 +254,12 @@ class SelMixFineTune(Callback):
     # Training on the pairs
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.report is None or self._measuring is None or self._changes is None:
+        if self.report is None or self._measuring is None:
             raise UsageError(
                 f"{checks.NEEDS_VALIDATION}, but the validation loader gave no batch."
             )
         self._measuring.start_training()
-        self._steps = TrainingSteps(
-            trainer,
-            self._measuring.head,
-            self._pairs(trainer),
-            self._run,
-            self._step_settings,
-            self._changes,
-        )
+        self._steps = TrainingSteps(self._measuring.fit)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -303,7 +294,7 @@ class SelMixFineTune(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._offsets and self._measuring and self._run.result is None:
-            self._run.result = try_offsets(trainer, self._measuring, self._run, self._restore_best)
+            self._run.result = try_offsets(self._measuring.fit, self._measuring.validation)
         self._restore(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -364,11 +355,8 @@ class SelMixFineTune(Callback):
             self._run.best_model_path = handed["path"]
         return self._run
 
-    def _pairs(self, trainer: Trainer) -> PairSource:
-        return wrapper_for(self, trainer, SelMixDataModule).pair_source
-
     def _freeze_backbone(self, module: LightningModule, changes: Changes) -> None:
-        if self._step_settings.freeze_backbone:
+        if self._options.freeze_backbone:
             for parameter in backbone_parameters(find_head(module, self._head_name).copies()):
                 changes.set(parameter, "requires_grad", False)
 
@@ -381,7 +369,7 @@ class SelMixFineTune(Callback):
             )
 
     def _restore(self, module: LightningModule) -> None:
-        if self._restore_best:
+        if self._options.restore_best:
             self._run.weights.restore(module)
 
     def _undo_changes(self) -> None:

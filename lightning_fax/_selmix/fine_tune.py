@@ -26,8 +26,6 @@ from lightning_fax._util.checks import UsageError, count, positive
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
-_RESTARTED = "Round 1 is a head that was fitted afresh, as it did better than the model's."
-
 
 @torch.inference_mode(False)
 def fine_tune_head(
@@ -140,9 +138,7 @@ def _read_problem(
 
 def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Report, Head]:
     """Return the final report, and the head that it describes."""
-    report = replace(run.report, view=problem.splits.view)
-    if run.restarted:
-        report = with_note(report, _RESTARTED)
+    report = run.report
     best = run.heads[report.best_round]
     if not offsets:
         return report, best

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._model.head import Head
 from lightning_fax._scoring.report import Report
 from lightning_fax._selmix.finishing import NO_BIAS, Candidate, finish, with_note
-from lightning_fax._selmix.measuring import Measuring
-from lightning_fax._selmix.run_state import RunState, snapshot
+from lightning_fax._selmix.fit import Fit
+from lightning_fax._selmix.run_state import snapshot
+from lightning_fax._selmix.validation import Validation
 from lightning_fax._util.trainer import averages_weights
 
 _NOT_RESTORED = (
@@ -18,25 +18,24 @@ _NOT_RESTORED = (
 )
 
 
-def try_offsets(
-    trainer: Trainer, measuring: Measuring, run: RunState, restore_best: bool
-) -> Report:
+def try_offsets(fit: Fit, validation: Validation) -> Report:
     """Try offsets on round 0, the best round and the last, and return the final report.
 
     If they help, the run keeps the weights with them. The model is left as it was.
     """
+    run = fit.run
     report = run.rounds.report
     assert report is not None
-    model = measuring.head.model
-    bias = measuring.head.layer.bias
-    if not restore_best:
+    model = fit.head.model
+    bias = fit.head.layer.bias
+    if not fit.options.restore_best:
         return with_note(report, _NOT_RESTORED)
     if not isinstance(bias, nn.Parameter):
         return with_note(report, NO_BIAS)
 
     live = snapshot(model)
     # The model holds the last round, unless it has trained since or an average was validated.
-    last = live if run.measured and not averages_weights(trainer) else None
+    last = live if run.measured and not averages_weights(fit.trainer) else None
     known = {0: run.weights.start, run.rounds.latest: last, report.best_round: run.weights.best}
     weights = {number: found for number, found in sorted(known.items()) if found is not None}
 
@@ -45,7 +44,7 @@ def try_offsets(
             model.load_state_dict(weights[number], strict=False)
             # Only the bias changes, and the model itself gives the logits.
             head = Head(None, bias.detach().cpu().double().clone(), bias.dtype)
-            yield Candidate(number, head, measuring.validation.rows(of_head=True))
+            yield Candidate(number, head, validation.rows(of_head=True))
 
     def install(number: int, head: Head) -> None:
         assert head.bias is not None
@@ -54,9 +53,9 @@ def try_offsets(
 
     def measure(number: int, head: Head) -> Outputs:
         install(number, head)
-        return measuring.validation.rows()
+        return validation.rows()
 
-    agree = trainer.strategy.broadcast
+    agree = fit.trainer.strategy.broadcast
     try:
         found = finish(run.rounds.objective, report, candidates(), measure, pushes=1, agree=agree)
         result, head = agree(found)

@@ -1,11 +1,9 @@
 """The end of each of the callback's rounds: from the validation counts to the plan of the next pairs."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
@@ -13,12 +11,9 @@ from lightning_fax._data.columns import values_in
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.task import OneClass
-from lightning_fax._model.changes import Changes
-from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.runner import Runner
-from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax._selmix.fit import Fit
 from lightning_fax._selmix.rounds import missing_samples, rank_score
-from lightning_fax._selmix.run_state import RunState
 from lightning_fax._selmix.validation import Validation
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
@@ -30,27 +25,21 @@ class Measuring:
     """Turns each validation pass of a fit into a round. Creating it reads the training labels and binds the objective.
 
     Attributes:
-        head: The layer that the validation step calls.
+        fit: The fit.
         validation: Collects the passes.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        head: HeadLayer,
-        pairs: PairSource,
-        run: RunState,
-        forward: Callable[..., Any] | None,
-        check_model: bool,
-        changes: Changes,
-    ) -> None:
-        self.head = head
-        self._trainer = trainer
-        self._pairs = pairs
-        self._run = run
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+        self._trainer = trainer = fit.trainer
+        self._head = head = fit.head
+        self._pairs = pairs = fit.pairs
+        self._run = fit.run
         source = pairs.source
-        rounds = run.rounds
-        self._runner = Runner(head.model, source, trainer, forward, layer=head, task=OneClass())
+        rounds = fit.run.rounds
+        self._runner = Runner(
+            head.model, source, trainer, fit.options.forward, layer=head, task=OneClass()
+        )
         with ranks.failing_together(trainer), self._runner:
             pairs.pool()  # fails early if `unlabeled` names no pool
             if self._runner.has_transfer_hooks:
@@ -66,8 +55,9 @@ class Measuring:
                 rounds.check_same_objective(rounds.report.start, task)
                 rounds.check_same_objective(rounds.report.best, task)
                 self._draw_by_cell(rounds.report.start.details.groups)
+        # This stands apart, as it attaches a runner of its own.
         with ranks.failing_together(trainer):
-            self.validation = Validation(trainer, head, pairs, task, check_model, changes)
+            self.validation = Validation(fit, task)
 
     def end_round(self, counts: Counts) -> None:
         """Take in a round's counts, and plan the next round."""
@@ -84,12 +74,12 @@ class Measuring:
                 "The validation data's groups have changed during the run. Validate on all of it."
             )
 
-        layer = self.head.layer
+        layer = self._head.layer
         report = rounds.update(counts, layer.weight, layer.bias, self._drawable())
         rounds.distribution = trainer.strategy.broadcast(rounds.distribution)
         run.measured = True
         if report.best_round == rounds.latest:
-            run.weights.keep_as_best(self.head.model)
+            run.weights.keep_as_best(self._head.model)
         if is_first:
             run.weights.start = run.weights.best
             if self._pairs.source.focusing:
@@ -163,7 +153,7 @@ class Measuring:
 
     def _drawable(self) -> Tensor:
         """Return the number of training samples in each class, or in each cell if pairs are drawn by cell."""
-        return self._pairs.by_class(self.head.num_classes).counts
+        return self._pairs.by_class(self._head.num_classes).counts
 
     def _draw_by_cell(self, groups: Groups | None) -> None:
         if groups is not None and self._run.rounds.objective.needs_groups:

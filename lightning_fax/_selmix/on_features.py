@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from lightning_fax._selmix.pairs import ClassIndex, Pairs
 from lightning_fax._selmix.rounds import Rounds, missing_samples
 
 _MOMENTUM = 0.9
+_RESTARTED = "Round 1 is a head that was fitted afresh, as it did better than the model's."
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,11 @@ class Run:
     Attributes:
         report: Its rounds.
         heads: By number, the rounds that may become the result: the first, the fresh one, the best and the last.
-        restarted: Whether round 1 is a head that was fitted afresh.
         warnings: Sentences on classes and cells that have no samples.
     """
 
     report: Report
     heads: dict[int, Head]
-    restarted: bool
     warnings: list[str]
 
 
@@ -70,11 +69,11 @@ def run_selmix(
     if fresh and head.weight.any() and problem.best([head, fresh], held) is head:
         fresh = None
     heads = {0: head}
-    report = rounds.measure(head)
+    report = rounds.report = replace(rounds.measure(head), view=splits.view)
     if fresh:
         rounds.distribution = None  # no average with the pairs of the head that is dropped
         head = heads[1] = fresh
-        report = rounds.measure(head)
+        report = rounds.report = replace(rounds.measure(head), notes=(_RESTARTED,))
 
     assert head.weight is not None
     weight = head.weight.clone().requires_grad_()
@@ -100,7 +99,7 @@ def run_selmix(
 
     heads[report.best_round] = rounds.best_head
     heads[rounds.latest] = head
-    return Run(report, heads, fresh is not None, missing_samples(report.start, labelled.counts))
+    return Run(report, heads, missing_samples(report.start, labelled.counts))
 
 
 def try_out(problem: Problem, settings: Settings | None = None) -> None:

@@ -1,7 +1,6 @@
 """What SelMix adds to each of the user's training steps."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,40 +15,23 @@ from lightning_fax._model.mirroring import PairedRandomness, mirrored
 from lightning_fax._model.trace import Trace
 from lightning_fax._selmix import checks
 from lightning_fax._selmix.algorithm import draw_betas, mix_pairs
+from lightning_fax._selmix.fit import Fit
 from lightning_fax._selmix.learning_rate import LearningRates
-from lightning_fax._selmix.pair_source import PairSource
-from lightning_fax._selmix.run_state import RunState
 from lightning_fax._util import ranks
-
-
-@dataclass(frozen=True)
-class StepSettings:
-    """The callback's settings for the training steps. ``SelMixFineTune`` describes them."""
-
-    lr: float | None
-    freeze_backbone: bool
-    backbone_lr_scale: float
-    check_model: bool
 
 
 class TrainingSteps:
     """Sets the learning rate, and mixes each pair's features at the head. After FaX, it mirrors them first."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        head: HeadLayer,
-        pairs: PairSource,
-        run: RunState,
-        settings: StepSettings,
-        changes: Changes,
-    ) -> None:
-        self._trainer = trainer
-        self._pairs = pairs
-        self._run = run
-        _fix_running_statistics(head.model, changes)
+    def __init__(self, fit: Fit) -> None:
+        self._trainer = trainer = fit.trainer
+        self._pairs = fit.pairs
+        self._run = fit.run
+        options = fit.options
+        changes = fit.changes
+        _fix_running_statistics(fit.head.model, changes)
         with ranks.failing_together(trainer):
-            head = checks.trained_head(trainer, head, pairs.training, settings.check_model)
+            head = checks.trained_head(trainer, fit.head, fit.pairs.training, options.check_model)
         self._head = head
         mix = torch.compiler.disable(self._mix)
         changes.enter_context(head.layer.register_forward_pre_hook(mix))
@@ -57,17 +39,17 @@ class TrainingSteps:
         self._during_batch = changes.enter_context(Changes())
         self._betas: Tensor | None = None  # set only during a training batch
         self._has_mixed = False  # whether the head has been called on this batch
-        self._checks_loss = settings.check_model  # only the first batch is checked
+        self._checks_loss = options.check_model  # only the first batch is checked
         self._trace: Trace | None = None
 
         # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a
         # user's hook may unfreeze.
-        self._frozen = backbone_parameters([head]) if settings.freeze_backbone else []
-        scale = 1 if settings.freeze_backbone else settings.backbone_lr_scale
-        self._rates = LearningRates(trainer.optimizers, head.layer, settings.lr, scale, changes)
-        earlier_batches = run.first_epoch * trainer.num_training_batches
+        self._frozen = backbone_parameters([head]) if options.freeze_backbone else []
+        scale = 1 if options.freeze_backbone else options.backbone_lr_scale
+        self._rates = LearningRates(trainer.optimizers, head.layer, options.lr, scale, changes)
+        earlier_batches = fit.run.first_epoch * trainer.num_training_batches
         self._total_batches = max(_batches_in_fit(trainer) - earlier_batches, 1)
-        if settings.lr is not None and math.isinf(self._total_batches):
+        if options.lr is not None and math.isinf(self._total_batches):
             rank_zero_warn(
                 "The run has no set end, so `lr` does not decay. Set `max_epochs` or `max_steps`."
             )

@@ -5,22 +5,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_fax._data import fields
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.source import Source, View
 from lightning_fax._data.task import Task, refuse_class_minus_one
 from lightning_fax._model.agreement import same_classes
-from lightning_fax._model.changes import Changes
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.head import Head
-from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.passes import Pass
 from lightning_fax._model.runner import Runner
 from lightning_fax._model.step_logits import StepLogits
-from lightning_fax._selmix.pair_source import PairSource
+from lightning_fax._selmix.fit import Fit
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of, half_precision
@@ -32,33 +28,25 @@ class Validation:
     An error in Lightning's loop is held back until the end of the pass, when all ranks can stop together.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        head: HeadLayer,
-        pairs: PairSource,
-        task: Task,
-        check_model: bool,
-        changes: Changes,
-    ) -> None:
-        self._trainer = trainer
-        self._head = head
-        self._pairs = pairs
+    def __init__(self, fit: Fit, task: Task) -> None:
+        self._trainer = fit.trainer
+        self._pairs = fit.pairs
+        self._layer = fit.head.layer
         self._task = task
         # The callback counts every row as an independent sample.
-        layout = replace(pairs.source.layout, keep_together=None)
-        self._source = Source(pairs.source.data, layout)
-        self._runner = Runner(head.model, self._source, trainer, layer=head, task=task)
-        self._step = StepLogits(head.model, head, changes, check_model)
+        source = fit.pairs.source
+        self._source = Source(source.data, replace(source.layout, keep_together=None))
+        self._runner = Runner(fit.head.model, self._source, fit.trainer, layer=fit.head, task=task)
+        self._step = StepLogits(fit.head.model, fit.head, fit.changes, fit.options.check_model)
         self._collector: Collector | None = None  # set while Lightning's loop is followed
         self._seen_labels: set[int] = set()
         self._error: UsageError | None = None
         self._is_share: bool | None = None
-        changes.set(pairs, "validation_view", None)
-        if self._source.focusing:
+        fit.changes.set(fit.pairs, "validation_view", None)
+        if source.focusing:
             with self._runner:
-                loader = first_of(self._source.base.val_dataloader())
-                self._donors = self._source.focusing.donors(loader, self._runner.transferred)
+                loader = first_of(source.base.val_dataloader())
+                self._donors = source.focusing.donors(loader, self._runner.transferred)
 
     # Following Lightning's loop
 
@@ -118,8 +106,8 @@ class Validation:
         With ``of_head``, they have the head's own logits if those rank the classes alike. Offsets go into the head's
         bias, so they must be tuned on its scale.
         """
-        weight, bias = self._head.layer.weight, self._head.layer.bias
-        linear = Head(weight.detach().float(), bias.detach().float())
+        weight = self._layer.weight.detach()
+        linear = Head(weight.float(), self._layer.bias.detach().float())
 
         def with_head_logits(outputs: Outputs) -> Outputs:
             # They take the place of the features, which would need far more memory.

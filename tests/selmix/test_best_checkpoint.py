@@ -47,40 +47,67 @@ def test_a_run_that_starts_while_another_writes_takes_another_name():
     assert Path(others[0].best_model_path).name == "selmix-best-v1.ckpt"
 
 
+def first_fit(saver):
+    trainer(saver, max_epochs=2, **SAVING).fit(Net(), Data())
+
+
 @pytest.mark.parametrize(
-    ("settings", "start", "new"),
+    ("settings", "start"),
     [
-        ({"filename": "plain"}, "plain", "plain-v1"),
-        ({"filename": "plain", "enable_version_counter": True}, "plain", "plain-v1"),
-        ({"filename": "{epoch}", "save_top_k": -1}, "epoch=1", "epoch=1-v1"),
-        ({"filename": "plain", "save_last": True}, "last", "last-v1"),
-        ({"filename": "plain", "save_last": "link"}, "last", "plain-v1"),
+        ({"filename": "plain"}, "plain"),
+        ({}, "epoch=1-step=20"),
+        ({"filename": "{epoch}", "save_top_k": -1}, "epoch=1"),
+        ({"filename": "e{epoch:02d}", "auto_insert_metric_name": False}, "e01"),
+        ({"filename": "plain", "save_last": True}, "last"),
+        ({"filename": "plain", "save_last": "link"}, "last"),
     ],
 )
 @pytest.mark.slow
-def test_no_checkpoint_callback_writes_over_init_from(settings, start, new):
-    settings, start = {"enable_version_counter": False, **settings}, Path(f"out/{start}.ckpt")
-    trainer(ModelCheckpoint("out", **settings), max_epochs=2, **SAVING).fit(Net(), Data())
+def test_no_checkpoint_callback_writes_over_init_from(settings, start):
+    settings = {"enable_version_counter": False, **settings}
+    start = Path(f"out[1]/{start}.ckpt")
+    first_fit(ModelCheckpoint("out[1]", **settings))
     before = start.read_bytes()
-    with pytest.warns(UserWarning, match=f"writes .*{new}.ckpt instead"):
-        tune(
-            Net(),
-            None,
-            ModelCheckpoint("out", **settings),
-            init_from=start,
-            options={**SAVING, "max_epochs": 2},
-        )
+    with pytest.raises(ValueError, match="ModelCheckpoint could overwrite or delete `init_from`"):
+        tune(Net(), None, ModelCheckpoint("out[1]", **settings), init_from=start, options=SAVING)
+    assert start.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "new"),
+    [
+        ({"filename": "plain"}, "plain-v1"),
+        ({"filename": "{epoch}", "enable_version_counter": False}, "epoch=2"),
+    ],
+)
+def test_a_checkpoint_callback_that_takes_another_name_may_share_the_folder(settings, new):
+    first_fit(ModelCheckpoint("out", "plain"))
+    start = Path("out/plain.ckpt")
+    before = start.read_bytes()
+    tune(Net(), None, ModelCheckpoint("out", **settings), init_from=start, options=SAVING)
     assert start.read_bytes() == before
     assert "SelMixFineTune" in str(list(torch.load(f"out/{new}.ckpt")["callbacks"]))
 
 
+def test_the_callback_that_wrote_init_from_would_delete_it():
+    saver = ModelCheckpoint("out")
+    first_fit(saver)
+    with pytest.raises(ValueError, match="could overwrite or delete `init_from`"):
+        tune(Net(), None, saver, init_from=saver.best_model_path, options=SAVING)
+    assert Path(saver.best_model_path).exists()
+
+
+def test_the_default_folder_of_a_checkpoint_callback_counts():
+    first_fit(ModelCheckpoint(filename="plain"))
+    saver = ModelCheckpoint(filename="plain", enable_version_counter=False)
+    with pytest.raises(ValueError, match="could overwrite or delete `init_from`"):
+        tune(Net(), None, saver, init_from="checkpoints/plain.ckpt", options=SAVING)
+
+
 def test_init_from_outlives_a_callback_that_writes_after_an_exception():
-    trainer(ModelCheckpoint(".", "on_exception"), max_epochs=1, **SAVING).fit(Net(), Data())
+    first_fit(ModelCheckpoint(".", "on_exception"))
     before = Path("on_exception.ckpt").read_bytes()
-    with (
-        pytest.warns(UserWarning, match="on_exception-v1.ckpt instead"),
-        pytest.raises(ValueError, match="resumes"),
-    ):
+    with pytest.raises(ValueError, match="OnExceptionCheckpoint could overwrite"):
         tune(
             Net(), None, OnExceptionCheckpoint("."), init_from="on_exception.ckpt", options=SAVING
         )

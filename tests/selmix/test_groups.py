@@ -266,6 +266,24 @@ def test_a_step_may_pop_the_group_and_keys_may_be_repeated():
         )
 
 
+def test_the_callbacks_step_may_pop_the_group():
+    class Popping(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch["x"], batch["y"]), batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            batch.pop("site")
+            self(batch["x"])
+
+    samples = [{"x": x, "y": y, "site": site} for x, y, site in zip(*VAL, strict=True)]
+    keys = {"input_key": "x", "target_key": "y", "group_key": "site"}
+    model = Popping(2)
+    selmix = tune(
+        model, Data(samples, samples), objective="worst_group", wrapper=keys, offsets=True
+    )
+    assert torch.equal(selmix.report.best.counts, by_hand(model))
+
+
 def test_sites_that_are_held_out_for_validation_are_drawn_by_class():
     with pytest.warns(UserWarning, match="has the groups 5; 6, so pairs are drawn by class"):
         _, selmix = steered(plain, {"groups": {"train": TRAIN[2] + 5, "val": VAL[2]}})

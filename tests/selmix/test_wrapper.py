@@ -7,7 +7,7 @@ import torch
 from torch.utils import data as d
 
 from lightning_fax import SelMixDataModule, fine_tune_head, objectives
-from lightning_fax._data.labels import exposed_labels
+from lightning_fax._data.columns import labels_in
 from lightning_fax._util import limits
 from tests.support import TRAIN_COUNTS, Data, Net, Seen, blobs, same_weights, tune, weights
 
@@ -94,9 +94,9 @@ def test_exposed_labels_load_no_sample():
     labels = TRAIN.tensors[1]
     base = Exposing(labels.tolist())
     nested = d.ConcatDataset([d.Subset(d.Subset(base, range(10, 50)), [3, 1]), TRAIN, base])
-    assert torch.equal(exposed_labels(nested, 1), torch.cat([labels[[13, 11]], labels, labels]))
+    assert torch.equal(labels_in(nested, 1), torch.cat([labels[[13, 11]], labels, labels]))
     base.target_transform = lambda label: 2 - label
-    assert torch.equal(exposed_labels(base, 1), 2 - labels)
+    assert torch.equal(labels_in(base, 1), 2 - labels)
     assert base.loads == 0
 
 
@@ -212,11 +212,32 @@ def test_limits():
         tune(Net(classes=limits.MAX_CLASSES + 1))
 
 
-def test_training_rows_that_the_loss_ignores_are_never_drawn():
+@pytest.mark.parametrize("label", [-100, -1])
+def test_training_rows_with_a_negative_label_are_never_drawn(label):
     x, y = blobs([40, 40, 40]).tensors
-    x[::2, 5], y[::2] = 99, -100
+    x[::2, 5], y[::2] = 99, label
     tune(Net(), Data(d.TensorDataset(x, y)), seen := Seen())
     assert len(seen.inputs()) and not (seen.inputs()[:, 5] == 99).any()
+
+
+class Shifting(Net):
+    """Its data numbers the classes from -1."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step([batch[0], batch[1] + 1], batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step([batch[0], batch[1] + 1], batch_idx)
+
+
+def test_a_class_that_is_numbered_minus_one_is_refused():
+    x, y = blobs([40, 40]).tensors
+    with pytest.raises(ValueError, match="-1 seems to be a class"):
+        tune(Net(2), Data(d.TensorDataset(x, 2 * y - 1), d.TensorDataset(x, y)))
+    x, y = blobs([40, 40, 40]).tensors
+    shifted = d.TensorDataset(x, y - 1)
+    with pytest.raises(ValueError, match="-1 seems to be a class"):
+        tune(Shifting(), Data(shifted, shifted))
 
 
 def test_the_callback_says_that_its_confidence_takes_rows_as_independent():

@@ -175,7 +175,7 @@ def pairs(selmix: SelMixFineTune) -> Figure:
     distribution = selmix.pair_distribution
     if gain is None or distribution is None or selmix.report is None:
         raise UsageError("This SelMixFineTune has not measured a round yet. Run `fit` first.")
-    names = selmix.report.best.class_names
+    names = _pair_names(selmix.report.start, len(gain))
     side = _matrix_side(len(gain))
     figure = _style.figure(2 * side + 1, side)
     left, right = figure.subplots(1, 2)
@@ -199,6 +199,16 @@ def _stages(before: Report | Scores, after: Scores | None) -> list[Scores]:
             "Compute both with the same classes."
         )
     return [before, after]
+
+
+def _pair_names(scores: Scores, size: int) -> Sequence[str] | None:
+    """Return the names of the rows of a gain matrix, which are cells if SelMix steers by groups."""
+    task = scores.details.task
+    if scores.details.groups is None or size == task.num_classes:
+        return scores.class_names
+    # Where groups overlap, a key is a combination of groups.
+    groups = [key if isinstance(key, str) else "+".join(key) for key in scores.details.groups.keys]
+    return [f"{task.name(k)} in {group}" for group in groups for k in range(task.num_classes)]
 
 
 def _shown_rows(recalls: Tensor, most_in_order: int) -> list[int]:

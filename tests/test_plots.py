@@ -168,3 +168,18 @@ def test_a_report_has_a_confusion_matrix_and_no_pairs():
     )
     with pytest.raises(ValueError, match="needs the SelMixFineTune callback"):
         plots.pairs(report)
+
+
+def test_under_groups_the_pairs_and_the_recalls_are_of_cells():
+    data = Data()
+    for dataset in (data.train_set, data.val_set):
+        dataset.groups = [("north", "south")[row % 2] for row in range(len(dataset))]
+    wrapper = {"class_names": ["ant", "bee", "cat"]}
+    selmix = tune(Net(), data, objective="worst_group", wrapper=wrapper)
+    cells = [
+        f"{name} in {group}" for group in ("north", "south") for name in ("ant", "bee", "cat")
+    ]
+    anchors = plots.pairs(selmix).axes[0].get_yticklabels()
+    assert [label.get_text() for label in anchors] == cells
+    rows = plots.cells(selmix.report).axes[0].get_yticklabels()
+    assert [label.get_text() for label in rows] == sorted(cells)

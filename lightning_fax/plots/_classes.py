@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lightning_fax._data.groups import describe
 from lightning_fax._scoring.report import Report
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._selmix.callback import SelMixFineTune
@@ -206,8 +207,7 @@ def _pair_names(scores: Scores, size: int) -> Sequence[str] | None:
     task = scores.details.task
     if scores.details.groups is None or size == task.num_classes:
         return scores.class_names
-    # Where groups overlap, a key is a combination of groups.
-    groups = [key if isinstance(key, str) else "+".join(key) for key in scores.details.groups.keys]
+    groups = map(describe, scores.details.groups.keys)
     return [f"{task.name(k)} in {group}" for group in groups for k in range(task.num_classes)]
 
 

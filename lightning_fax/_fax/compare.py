@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from operator import length_hint
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
@@ -152,7 +152,7 @@ def _checked_against_data(objective: BoundObjective, runner: Runner) -> BoundObj
             )
         focusing_of(source.data).focused_batch(runner.transferred(batch))
         # A stream of unknown length is not counted, since it may be endless or be used up.
-        if objective.facts.train_counts is None and length_hint(source.loader("train")):
+        if objective.facts.train_counts is None and sized_len(source.loader("train")):
             with suppress(UsageError):
                 runner.task_of(loader)
                 return bind(objective, train_counts=training_counts(runner))

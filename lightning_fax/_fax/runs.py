@@ -43,6 +43,8 @@ _OPTIONS = ("focus", "strategy", "mirror_scale", "schedule")
 
 
 class _FixedSplit(FaXDataModule):
+    """Sets the user's data up under ``SPLIT_SEED``."""
+
     def _setup_base(self, stage: str) -> None:
         with seeded(SPLIT_SEED):
             self.base.setup(stage)
@@ -133,7 +135,6 @@ class RunPlan:
         with Changes() as changes, seeded(SPLIT_SEED):
             changes.callback(setattr, model, "trainer", None)
             model.trainer = trainer
-            vars(trainer).setdefault("datamodule", None)
             changes.set(trainer, "datamodule", self.data)
             model.setup("fit")
             model.configure_model()

@@ -82,7 +82,7 @@ def evaluate_focus(
         ValueError: If ``datamodule`` has no such focus or no such split, or a view's name is unknown.
 
     Examples:
-        >>> from lightning_fax import focus
+        >>> from lightning_fax import FaXDataModule, focus
         >>> inputs = torch.tensor([[1.0, 0.0], [0.0, 1.0]]).repeat(50, 1)
         >>> samples = torch.utils.data.TensorDataset(inputs, inputs.argmax(1))
         >>> data = FaXDataModule.from_datasets(test_dataset=samples, batch_size=50, focus=focus.Hide(columns=1))

@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
             )
         found = audit(
             job.model,
-            job.source.data,
+            job.data,
             trainer=config.trainer,
             tokenizer=config["tokenizer"],
             column_names=config["column_names"],

@@ -44,7 +44,8 @@ class BriefParser(LightningArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if self.exit_on_error:
-            self.exit(2, f"Error: {message}\n")
+            command = self.prog.replace(" [options]", "")
+            self.exit(2, f"Error: {message}\n`{command} --help` lists the options.\n")
         # This is the parser of a nested class. It raises, and the outer parser quotes its message.
         super().error(message, ex)
 

@@ -59,7 +59,8 @@ class Job:
         config: The settings and the options.
         checkpoint: What the file of `--ckpt_path` holds.
         model: The module that the config builds. It has its trained weights after ``restore``.
-        source: The data, with the batch fields that the options name.
+        data: The DataModule, with the batch fields that the options name.
+        source: Gives the loaders of ``data``.
         runner: Runs the model on the config's first device.
     """
 
@@ -67,8 +68,8 @@ class Job:
         self.config = Config(command, arguments)
         self.checkpoint = self.config.checkpoint
         self.model = self.config.model
-        data = self.config.datamodule or _data_of(self.model)
-        self.source = Source(self._with_fields(data))
+        self.data = self._with_fields(self.config.datamodule or _data_of(self.model))
+        self.source = Source(self.data)
         self.runner = Runner(self.model, self.source, self.config.trainer)
 
     def restore(self, *splits: str) -> str | None:

@@ -24,6 +24,7 @@ from lightning_fax._scoring.evaluate import score_loader
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import show
 from lightning_fax.objectives import Objective
+from lightning_fax.objectives._binding import bind
 
 _COMMAND = Command(
     "report",
@@ -93,7 +94,7 @@ def _scored_page(job: Job, split: str, objective: Objective) -> Page:
         f"Report on {Path(job.config['ckpt_path']).name}",
         result.scores,
         _DATA[split],
-        interval=interval_of(result.bound, result.targets, result.predicted),
+        interval=interval_of(bind(objective), result.targets, result.predicted),
         warnings=[f"Not met: {missed}."] if missed else [],
         notes=[optimistic] if split == "val" else [],
         mistakes=mistakes.found(),

@@ -77,14 +77,17 @@ def load(file: AnyPath, image_size: int | None = None, resize: str | None = None
         )
 
     model = ImageClassifier()
-    model.on_load_checkpoint(checkpoint)
+    checkpoints.load_weights(model, checkpoint, str(path), "checkpoint")
     if settings["pretrained"] is None and hasattr(model.network.backbone, "transform_input"):
         raise UsageError(
             f"{path} does not say whether its {model.architecture} was pretrained, which decides "
             "how it scales images. Record that with `compare --methods as_is --save NEW.ckpt` and "
             "the config that trained it."
         )
-    _load_weights(model, checkpoint, path)
+    if not all(weights.isfinite().all() for weights in model.parameters()):
+        raise UsageError(
+            f"The weights in {path} hold NaN or infinity: the training diverged. Lower its `lr`."
+        )
 
     if image_size is None:
         image_size = model.image_size or _size_of_data(checkpoint, path)
@@ -105,19 +108,6 @@ def load(file: AnyPath, image_size: int | None = None, resize: str | None = None
         covariate_size=model.covariate_size,
         rule=rule_in(checkpoint),
     )
-
-
-def _load_weights(model: ImageClassifier, checkpoint: dict[str, Any], path: Path) -> None:
-    try:
-        model.load_state_dict(checkpoint["state_dict"])
-    except RuntimeError as error:
-        raise UsageError(
-            f"The weights in {path} are not those of a plain {model.architecture}."
-        ) from error
-    if not all(weights.isfinite().all() for weights in model.parameters()):
-        raise UsageError(
-            f"The weights in {path} hold NaN or infinity: the training diverged. Lower its `lr`."
-        )
 
 
 def _size_of_data(checkpoint: dict[str, Any], path: Path) -> int:

@@ -146,7 +146,7 @@ def test_every_objective_without_arguments_has_a_short_name():
     for name in set(objectives.__all__) - {"Objective", "AtPrior", "Constrained", "CostMatrix"}:
         if issubclass(kind := getattr(objectives, name), objectives.Objective):
             cli = FaXCLI(Net, Blobs, run=False, args=["--selmix.objective", name])
-            assert type(callback(cli, "SelMixFineTune")._settings.objective) is kind
+            assert type(callback(cli, "SelMixFineTune")._objective) is kind
 
 
 @pytest.mark.slow
@@ -162,7 +162,7 @@ def test_a_config_as_windows_saves_it():
     selmix = callback(
         FaXCLI(Net, Blobs, run=False, args=["--config", "run.yaml"]), "SelMixFineTune"
     )
-    assert (type(selmix._settings.objective), selmix._step_settings.lr) == (
+    assert (type(selmix._objective), selmix._step_settings.lr) == (
         objectives.MinRecall,
         0.001,
     )
@@ -216,37 +216,12 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
         ),
         ("fax: {focus: torch.neg, strategy: fade}", "Choose one of: mix"),
         ("fax: {focus: Grayscale}", "needs RGB images"),
-        ("fax: {focus: Greyscale}", "Greyscale.*Grayscale"),
         (
             "fax: {focus: torch.neg, schedule: {class_path: Step, init_args: {at: 50}}}",
             r"must be in \[0, 1\]",
         ),
-        ("selmix: {objektive: min_recall}", "objektive"),
         ("selmix:\ndata: {batch_size: 8}", "section is empty"),
-        ("selmix: {}", "`true` for its defaults"),
-        ("selmix: {lr: fast}", "`selmix.lr` must be a number, but is 'fast'"),
-        ("selmix: {objective: {class_path: MinRecal}}", "MinRecal'.*MinRecall"),
-        ("fax: {focus: {class_path: Foreground}}", "`fax.focus`.*Foreground.*required: mask_key"),
         ("ckpt_path: none.ckpt", "none.ckpt"),
-        ("", "file is empty"),
-        (
-            "trainer: {max_epochs: ten}",
-            "`trainer.max_epochs` must be a whole number, but is 'ten'",
-        ),
-        (
-            "trainer: {callbacks: [{class_path: EarlyStoping}]}",
-            "`trainer.callbacks`.*Try EarlyStopping",
-        ),
-        ("data: {batchsize: 8}", "option 'data.batchsize'. Try batch_size"),
-        ("data: none.yaml", "none.yaml"),
-        ("trainer: {precision: 15}", "`trainer.precision` must be .*16-mixed.*but is '15'"),
-        (
-            "fax: {focus: {class_path: Hide, init_args: {colums: 3}}}",
-            "`fax.focus`.*'colums'.*Try columns",
-        ),
-        ("fax: {focus: my.module.blur}", "my.module.blur.*No module named 'my'"),
-        ("selmx: true", "selmx"),
-        ("data: [", "line 2"),
         (
             "data: {batch_size: 8}\nmodel: {lr: 1}\ndata: {classes: 3}",
             "run.yaml gives `data` twice, on lines 1 and 3",
@@ -255,45 +230,69 @@ def test_class_paths_in_a_stock_cli(wrapper, options, method):
             "trainer:\n  callbacks:\n  - class_path: Timer\n    class_path: Timer",
             "`class_path` twice, on lines 3 and 4",
         ),
-        ("fax: {focus: torch.neg, schedule: {class_path: Linear, end: 0.9}}", "under `init_args`"),
+    ],
+)
+@pytest.mark.slow
+def test_a_mistake_ends_with_its_message_on_one_line(text, message):
+    with pytest.raises(SystemExit, match=rf"\AError: .*{message}.*\Z"):
+        fit(text)
+
+
+def parsing_error(capsys, text, *arguments):
+    """Return what is printed for settings that jsonargparse refuses."""
+    with pytest.raises(SystemExit) as stop:
+        fit(text, FaXCLI, *arguments)
+    shown = capsys.readouterr().err
+    assert stop.value.code == 2
+    assert "Traceback" not in shown and "usage:" not in shown
+    assert len([line for line in shown.splitlines() if line.startswith("Error")]) == 1, shown
+    return shown
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("fax: {focus: Greyscale}", "focus.*Greyscale"),
+        ("selmix: {objektive: min_recall}", "objektive"),
+        ("selmix: {}", "selmix"),
+        ("selmix: {lr: fast}", "selmix.*lr.*float.*fast"),
+        ("selmix: {objective: {class_path: MinRecal}}", "objective.*MinRecal"),
+        ("fax: {focus: {class_path: Foreground}}", "focus.*Foreground.*required: mask_key"),
+        ("", "config"),
+        ("trainer: {max_epochs: ten}", "trainer.max_epochs.*int.*ten"),
+        ("trainer: {callbacks: [{class_path: EarlyStoping}]}", "trainer.callbacks.*EarlyStoping"),
+        ("data: {batchsize: 8}", "data.batchsize"),
+        ("data: none.yaml", "none.yaml"),
+        ("trainer: {precision: 15}", "trainer.precision.*16-mixed.*15"),
+        ("fax: {focus: {class_path: Hide, init_args: {colums: 3}}}", "focus.*'colums'"),
+        ("fax: {focus: my.module.blur}", "No module named 'my'.*my.module.blur"),
+        ("selmx: true", "selmx"),
+        ("data: [", "line 2"),
+        ("fax: {focus: torch.neg, schedule: {class_path: Linear, end: 0.9}}", "schedule.*Linear"),
         (
             "selmix: {objective: {class_path: Constrained, init_args: {maximize: accuracy, "
             "subject_to: [{class_path: RecallAtLeast, init_args: {floor: 90%}}]}}}",
-            r"subject_to.floor` must be a number, but is '90%'",
+            "subject_to.*floor.*float.*90%",
         ),
     ],
 )
 @pytest.mark.slow
-def test_a_mistake_ends_with_its_message_and_no_traceback(text, message, capsys):
-    with pytest.raises(SystemExit) as stop:
-        fit(text)
-    shown = capsys.readouterr().err if stop.value.code == 2 else stop.value.code
-    assert stop.value.code
-    assert re.search(message, shown, re.DOTALL), shown
-    assert "Traceback" not in shown
-    assert len([line for line in shown.splitlines() if line.startswith("Error")]) == 1, shown
-    assert shown[shown.index("Error") :].strip().count("\n") == 0, shown
+def test_a_setting_that_cannot_be_parsed_is_named(text, named, capsys):
+    shown = parsing_error(capsys, text)
+    assert re.search(named, shown, re.DOTALL), shown
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "named"),
     [
-        (
-            ["--selmix.objective=MinRecall", "--selmix.objective.sharpness", "x"],
-            "sharpness` must be a number",
-        ),
-        (
-            ["--selmix.objective=MinRecall", "--selmix.objective.init_args.sharp=1"],
-            "'sharp' is not accepted. Try sharpness",
-        ),
-        (["--data", "part.yaml"], "`data.batch_size` must be a whole number"),
+        (["--selmix.objective=MinRecall", "--selmix.objective.sharpness", "x"], "sharpness"),
+        (["--selmix.objective=MinRecall", "--selmix.objective.init_args.sharp=1"], "sharp"),
+        (["--data", "part.yaml"], "batch_size"),
     ],
 )
-def test_a_mistake_in_an_override_or_a_sections_file_is_named(arguments, message, capsys):
+def test_a_mistake_in_an_override_or_a_sections_file_is_named(arguments, named, capsys):
     Path("part.yaml").write_text("batch_size: many")
-    with pytest.raises(SystemExit):
-        fit("model: {lr: 1e-3}", FaXCLI, *arguments)
-    assert message in capsys.readouterr().err
+    assert named in parsing_error(capsys, "model: {lr: 1e-3}", *arguments)
 
 
 def test_a_repeated_key_is_found_in_a_sections_file_and_a_merge_is_not_one():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
-from lightning_fax._compare.rule import CHECKPOINT_KEY, Rule
+from lightning_fax._compare.rule import Rule, rule_in
 from lightning_fax.recipes import ImageClassifier, ImageFolders
 from lightning_fax.recipes._image_files import read_image, to_square
 from tests.commands.running import run, write_config
@@ -36,7 +36,7 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     )
     tuned, page = Net.load_from_checkpoint("out/tuned.ckpt"), Read("report.html")
     assert page.column("classes", "Recall") == recalls(tuned, Data().test_rows)
-    assert page.column("classes", "Before") == recalls(
+    assert page.column("classes", "Recall before") == recalls(
         Net.load_from_checkpoint("net.ckpt"), Data().test_rows
     )
     assert [state == "missed" for state in page.column("remedies", "Requirements").values()] == [
@@ -68,7 +68,7 @@ def test_floors_that_nothing_meets_give_status_3_and_both_files():
 def test_the_checkpoint_and_the_json_file_carry_the_rule():
     assert compare("--refer", 0.2, "--save", "tuned.ckpt") == 0
     inputs = Data().test_rows.tensors[0]
-    stored = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(
+    stored = rule_in(torch.load("tuned.ckpt"))(
         Net.load_from_checkpoint("tuned.ckpt").eval()(inputs)
     )
     assert (
@@ -243,7 +243,7 @@ def test_classify_and_export_decide_by_the_saved_rule():
         [to_square(read_image(Path("photos", name)), 8, "crop") for name in table.file]
     )
     logits = ImageClassifier.load_from_checkpoint("tuned.ckpt").eval()(images).detach()
-    expected = Rule._opened(torch.load("tuned.ckpt")[CHECKPOINT_KEY])(logits)
+    expected = rule_in(torch.load("tuned.ckpt"))(logits)
     assert table["bee (calibrated)"].tolist() == pytest.approx(
         expected.probabilities[:, 1].tolist(), abs=1e-3
     )

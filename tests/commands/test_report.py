@@ -163,28 +163,30 @@ def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
 
 
 @pytest.mark.parametrize(
-    "command", ["audit", "report", "compare", "preview", "demo", "classify", "export"]
+    "command", ["audit", "report", "compare", "preview", "demo", "classify", "export", "upgrade"]
 )
 def test_help_is_short_and_has_an_example(command, capsys):
     assert run(command, "--help") == 0
     shown = capsys.readouterr().out
     assert f"example:\n  lightning-fax {command} " in shown
     assert len(shown.splitlines()) < 60
-    assert run("--help") == 0 and f"\n  {command} " in capsys.readouterr().out
+    assert run("--help") == 0 and f"\n    {command} " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["reprot"], "Choose one of: fit, validate, test, predict, audit, report"),
-        (["report"], "Give a config with `--config FILE`"),
-        (["fit", "--config", "gone.yaml"], "no config file gone.yaml"),
-        (["fit", "--config", "run.yaml"], "no config file parts/gone.yaml"),
+        (["reprot"], "reprot.*fit.*validate.*test.*predict.*audit.*report"),
+        (["report"], "required: model\n`lightning-fax report --help`"),
+        (["export"], "Name the checkpoint"),
+        (["upgrade"], "required: file"),
+        (["fit", "--config", "gone.yaml"], "does not exist.*gone.yaml"),
+        (["fit", "--config", "run.yaml"], "parts/gone.yaml"),
     ],
 )
 def test_a_first_attempt_is_told_what_is_missing(arguments, cause, capsys):
     write_config(data="parts/gone.yaml")
-    assert cause in f"{run(*arguments)}{capsys.readouterr().err}"
+    assert re.search(cause, f"{run(*arguments)}{capsys.readouterr().err}")
 
 
 class MasklessTests(Data):

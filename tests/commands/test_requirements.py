@@ -2,7 +2,10 @@ import pytest
 import torch
 
 from lightning_fax._commands.requirements import Requirement, constrained
-from lightning_fax._scoring.scores import score
+from lightning_fax._data.groups import Groups
+from lightning_fax._data.task import OneClass
+from lightning_fax._scoring.score import score_table
+from lightning_fax.objectives._binding import bind
 
 NAMES = ("7", "basal cell [a, b]", "x>=1")
 COUNTS = torch.tensor([[[9, 1, 0], [2, 8, 0], [0, 0, 10]], [[7, 3, 0], [5, 5, 0], [0, 0, 10]]])
@@ -10,9 +13,8 @@ COUNTS = torch.tensor([[[9, 1, 0], [2, 8, 0], [0, 0, 10]], [[7, 3, 0], [5, 5, 0]
 
 def checks(*texts, objective="accuracy", confidence=None):
     floors = [Requirement.parse(text).constraint(NAMES, confidence) for text in texts]
-    scores = score(
-        constrained(objective, floors).bind(None, NAMES, group_names=["north", "south"]), COUNTS
-    )
+    bound = bind(constrained(objective, floors))
+    scores = score_table(bound, OneClass(3, NAMES), COUNTS, Groups.of(["north", "south"]))
     return [(round(check.value, 3), check.floor, check.met) for check in scores.constraints]
 
 

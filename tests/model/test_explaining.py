@@ -1,22 +1,24 @@
 """A head is a head only if it explains the model's output, and a change counts only if the predictions show it."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_fax._data.logits import same_predictions
-from lightning_fax._model.applying import Applier, NotApplicable
-from lightning_fax._model.explaining import find_explaining_head, head_weights
-from lightning_fax._model.head import Shift
-from lightning_fax._model.runner import running
+from lightning_fax._data.source import Source
+from lightning_fax._model.agreement import close, same_classes
+from lightning_fax._model.explaining import explaining_layer
+from lightning_fax._model.head import Head
+from lightning_fax._model.installing import Installer, NotApplicable
+from lightning_fax._model.runner import Runner
 from tests.support import Data, Net, same_weights, trainer, weights
 
-RUN = partial(running, trainer=None, data=None)
 BATCHES = list(Data().val_dataloader())
 X = Data().val_set.tensors[0]
+
+
+def found_head(model, name, batches=BATCHES):
+    return explaining_layer(Runner(model, Source(None)), name, batches)
 
 
 class Then(Net):
@@ -39,12 +41,12 @@ class Then(Net):
     ],
 )
 def test_the_reason_names_the_cause_and_a_named_layer_raises(after, reason):
-    head, found = find_explaining_head(Then(after), None, RUN, BATCHES)
+    head, found = found_head(Then(after), None)
     assert (head, found[: len(reason)]) == (None, reason)
     with pytest.raises(
         ValueError, match=r"'head' (is not the whole|has 3 outputs, but the model predicts 4)"
     ):
-        find_explaining_head(Then(after), "head", RUN, BATCHES)
+        found_head(Then(after), "head")
 
 
 @pytest.mark.parametrize(
@@ -52,9 +54,9 @@ def test_the_reason_names_the_cause_and_a_named_layer_raises(after, reason):
 )
 def test_an_unused_or_hidden_layer_is_no_head(name, message):
     model = Then(torch.clone)
-    assert find_explaining_head(model, None, RUN, BATCHES)[0].name == "head"
+    assert found_head(model, None)[0].name == "head"
     with pytest.raises(ValueError, match=message):
-        find_explaining_head(model, name, RUN, BATCHES)
+        found_head(model, name)
 
 
 def test_one_member_of_an_ensemble_is_no_head_even_where_it_predicts_alike():
@@ -63,7 +65,7 @@ def test_one_member_of_an_ensemble_is_no_head_even_where_it_predicts_alike():
     labels = torch.arange(60) % 3
     inputs = X[:60] + 20 * F.one_hot(labels, 6)
     assert torch.equal(model.eval()(inputs).argmax(1), model.head(model.body(inputs)).argmax(1))
-    assert find_explaining_head(model, None, RUN, [(inputs, labels)])[0] is None
+    assert found_head(model, None, [(inputs, labels)])[0] is None
 
 
 def test_only_ties_within_the_precision_may_differ():
@@ -71,15 +73,22 @@ def test_only_ties_within_the_precision_may_differ():
         torch.tensor([[1.0, 0.99, -1e9], [0, 2, -torch.inf]]),
         torch.tensor([[0.0, 1, 0], [0, 1, 0]]),
     )
-    assert same_predictions(expected, logits, half=True)
-    assert not same_predictions(expected, logits)
-    assert not same_predictions(expected, logits.flip(0).roll(1, 1), half=True)
+    assert same_classes(expected, logits, half=True)
+    assert not same_classes(expected, logits)
+    assert not same_classes(expected, logits.flip(0).roll(1, 1), half=True)
 
 
-def applier_for(model):
-    head = find_explaining_head(model, None, RUN, BATCHES)[0]
-    moved = head_weights(head, trainer()).shifted(torch.tensor([0.0, 0, 3]))
-    return Applier(model, head, {"moved": moved}, RUN, BATCHES)
+def test_a_masked_class_does_not_hide_a_change_in_the_others():
+    logits = torch.tensor([[1.0, 2, -1e9], [3, 0, -1e9]])
+    assert close(logits * (1 + 1e-6), logits)
+    assert not close(logits + torch.tensor([0.0, 1, 0]), logits, spread=0.005)
+    assert not close(logits[:1], logits)
+
+
+def installer_for(model):
+    head = found_head(model, None)[0]
+    moved = head.weights(trainer()).shifted(torch.tensor([0.0, 0, 3]))
+    return Installer(Runner(model, Source(None)), head, {"moved": moved}, BATCHES)
 
 
 def further_trained(model):
@@ -104,11 +113,11 @@ def capped(model):
 )
 def test_a_mismatch_restores_the_model_and_gives_the_true_cause(change, cause):
     model = Then(torch.clone)
-    applier = applier_for(model)
+    installer = installer_for(model)
     change(model)
     before = weights(model)
     with pytest.raises(NotApplicable, match=cause):
-        applier(model, "moved")
+        installer.install(model, "moved")
     assert same_weights(weights(model), before)
 
 
@@ -116,8 +125,7 @@ def test_offsets_reach_a_model_with_a_class_switched_off():
     model, offsets = Then(lambda logits: logits / 2), torch.tensor([0.0, 1, 5])
     model.head.bias.data[2] = -torch.inf
     before = model.eval()(X)
-    assert find_explaining_head(model, None, RUN, BATCHES)[0].name == "head"
-    Applier(model, None, {"moved": Shift.zero(before).shifted(offsets)}, RUN, BATCHES)(
-        model, "moved"
-    )
+    assert found_head(model, None)[0].name == "head"
+    heads = {"moved": Head.unchanged(before).shifted(offsets)}
+    Installer(Runner(model, Source(None)), None, heads, BATCHES).install(model, "moved")
     torch.testing.assert_close(model(X), before + offsets)

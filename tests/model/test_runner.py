@@ -8,10 +8,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax import evaluate
-from lightning_fax._data.labels import configured_names
+from lightning_fax._data.class_names import configured_names
+from lightning_fax._data.source import Source
 from lightning_fax._model import quiet
 from lightning_fax._model.head_layer import find_head
-from lightning_fax._model.runner import running
+from lightning_fax._model.runner import Runner
 from tests.support import Data, Net, confusion_of, same_weights, trainer, weights
 
 X, Y = Data().val_set.tensors
@@ -51,22 +52,20 @@ def masking(model, x, y):
 @pytest.mark.filterwarnings("error:.*validation_step")
 def test_ignored_rows_are_left_out_of_every_field(label, model):
     model, kept = model(), (torch.arange(len(Y)) % 5 > 0) & (torch.arange(len(Y)) >= 20)
-    loader, groups = (
-        DataLoader(TensorDataset(X, Y.where(kept, label)), 20),
-        list(map(str, range(len(Y)))),
-    )
-    with running(model, None, None, head=find_head(model, "head")) as runner:
-        reads = list(
-            runner.read(loader, groups=(groups[at : at + 20] for at in range(0, len(Y), 20)))
-        )
-        assert label < 0 or label in runner.ignored_labels
-    assert len(reads[0].labels) == 0
-    assert torch.equal(torch.cat([read.kept for read in reads]), kept)
-    assert torch.equal(torch.cat([read.labels for read in reads]), Y[kept])
-    assert torch.equal(torch.cat([read.batch[1] for read in reads]), Y.where(kept, label))
-    assert [int(name) for read in reads for name in read.groups] == kept.nonzero()[:, 0].tolist()
-    torch.testing.assert_close(torch.cat([read.logits for read in reads]), model.eval()(X[kept]))
-    torch.testing.assert_close(torch.cat([read.features for read in reads]), model.body(X[kept]))
+    dataset = TensorDataset(X, Y.where(kept, label))
+    dataset.groups = (torch.arange(len(Y)) % 7).tolist()
+    runner = Runner(model, Source(None), layer=find_head(model, "head"))
+    batches = []
+    outputs = runner.predict(DataLoader(dataset, 20), each=batches.append)
+    assert label < 0 or label in runner.ignored_labels
+    assert len(batches[0].counted) == 0
+    assert torch.equal(torch.cat([batch.kept for batch in batches]), kept)
+    assert torch.equal(outputs.labels, Y[kept])
+    assert torch.equal(torch.cat([batch.data[1] for batch in batches]), Y.where(kept, label))
+    assert torch.equal(outputs.targets.index, kept.nonzero()[:, 0])
+    assert torch.equal(outputs.targets.groups.codes, kept.nonzero()[:, 0] % 7)
+    torch.testing.assert_close(outputs.logits, model.eval()(X[kept]))
+    torch.testing.assert_close(outputs.features, model.body(X[kept]))
 
 
 def test_the_padding_of_another_loss_takes_no_class_away():
@@ -125,11 +124,11 @@ def test_ready_batches_skip_the_transfer_hooks():
         (Net,),
         {"on_after_batch_transfer": lambda self, batch, _: [batch[0] + 1, batch[1]]},
     )()
-    with running(model, None, None) as runner:
-        (first,) = runner.read([[X, Y]])
-        (again,) = runner.read([first.batch], ready=True)
-    assert torch.equal(first.logits, model.eval()(X + 1))
-    assert torch.equal(again.logits, first.logits)
+    with Runner(model, Source(None)) as runner:
+        (first,) = runner.run([[X, Y]])
+        (again,) = runner.run([first.data], ready=True)
+    assert torch.equal(first.outputs.logits, model.eval()(X + 1))
+    assert torch.equal(again.outputs.logits, first.outputs.logits)
 
 
 class Masked(nn.Module):

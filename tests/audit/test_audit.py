@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -203,6 +204,19 @@ def test_groups_are_slices_and_own_parts_are_measured():
     assert any("'noise' was not measured" in note for note in found.notes)
     with pytest.raises(ValueError, match="does not hold its focus"):
         _ = Audit.from_dict(found.to_dict()).parts[0].focus
+
+
+def test_a_slice_of_overlapping_groups_is_named_by_its_groups():
+    rows, labels = table()
+    flags = torch.stack([rows[:, 0] > 70, rows[:, 0] > 40], 1).long()
+    data = SelMixDataModule(
+        splits(rows, labels, flags),
+        group_key=2,
+        group_names=["old", "retired"],
+        overlapping_groups=True,
+    )
+    found = audited(Reads(lambda x: x[:, 6] - 0.5 - (x[:, 0] > 70).float()), data)
+    assert "the group old and retired" in [one.name for one in found.slices]
 
 
 def test_training_with_the_found_focus_repairs_the_model():
@@ -466,6 +480,7 @@ def test_an_audit_is_stored_whole_and_builds_only_its_own_focuses():
     assert Audit.from_dict(stored) == found and Audit.from_dict(stored).parts[
         0
     ].focus.focus.region == (3, 16, 4, 4)
+    assert pickle.loads(pickle.dumps(found)) == found
     found.save("audit.html")
     page = Read("audit.html")
     assert (
@@ -478,8 +493,8 @@ def test_an_audit_is_stored_whole_and_builds_only_its_own_focuses():
     stored["parts"][0]["config"]["init_args"]["focus"]["class_path"] = "os.system"
     with pytest.raises(ValueError, match="not a focus that an audit finds"):
         _ = Audit.from_dict(stored).parts[0].focus
-    with pytest.raises(ValueError, match="format version 2"):
-        Audit.from_dict({**stored, "format_version": 2})
+    with pytest.raises(ValueError, match="format version 99"):
+        Audit.from_dict({**stored, "format_version": 99})
     with pytest.raises(ValueError, match=r"must end in \.html"):
         found.save("audit.pdf")
 

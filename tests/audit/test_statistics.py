@@ -5,59 +5,66 @@ import torch
 from scipy import stats
 from torch.nn import functional as F
 
-from lightning_fax._audit import slices
 from lightning_fax._audit.copies import near_copies
 from lightning_fax._audit.inputs import Attribute
 from lightning_fax._audit.labels import find_wrong_labels
+from lightning_fax._audit.slices import find_slices
 from lightning_fax._audit.swaps import Pairs, Pull
 from lightning_fax._audit.tables import one_hot_groups
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
 
 
-def test_fishers_test_and_the_correction_agree_with_scipy():
-    tables = [(20, 9, 200, 30), (5, 5, 40, 5), (20_000, 6200, 50_000, 15_000), (50, 30, 60, 33)]
-    found = slices.fisher(*torch.tensor(tables).double().T)
-    expected = [
-        stats.hypergeom.sf(wrong - 1, total, all_wrong, size)
-        for size, wrong, total, all_wrong in tables
-    ]
-    assert found.tolist() == pytest.approx(expected, rel=1e-6)
-    p_values = torch.rand(50, dtype=torch.float64) ** 3
-    assert slices.adjusted(p_values).tolist() == pytest.approx(
-        stats.false_discovery_control(p_values).tolist()
-    )
+def slices_of(attributes, labels, is_wrong, units=None):
+    by_class = F.one_hot(labels).T.bool()
+    return find_slices(attributes, by_class, by_class & is_wrong, units)
+
+
+@pytest.mark.parametrize(
+    ("size", "wrong", "total", "all_wrong"),
+    [(20, 9, 200, 30), (5, 5, 40, 5), (20_000, 6700, 50_000, 15_000), (50, 30, 60, 31)],
+)
+def test_the_q_value_is_that_of_fishers_test_over_all_slices(size, wrong, total, all_wrong):
+    rows = torch.arange(total)
+    is_wrong = (rows < wrong) | (rows >= total - (all_wrong - wrong))
+    attributes = [Attribute("inside", rows < size), Attribute("outside", rows >= size)]
+    (found,), tested = slices_of(attributes, torch.zeros_like(rows), is_wrong)
+    table = [[wrong, size - wrong], [all_wrong - wrong, total - size - all_wrong + wrong]]
+    expected = stats.fisher_exact(table, alternative="greater").pvalue
+    assert found.slice.q_value == pytest.approx(tested * expected, rel=1e-6)
 
 
 def test_a_slice_is_found_once_and_chance_is_not():
     labels, members = torch.arange(1200) % 2, torch.rand(200, 1200) < 0.2
     members[1] = members[0] & (torch.rand(1200) < 0.9)
     attributes = [Attribute(str(number), rows) for number, rows in enumerate(members)]
-    alarms = sum(
-        bool(slices.find_slices(attributes, labels, torch.rand(1200) < 0.2, None)[0])
-        for _ in range(40)
-    )
+    alarms = sum(bool(slices_of(attributes, labels, torch.rand(1200) < 0.2)[0]) for _ in range(40))
     assert alarms <= 4
     is_wrong = torch.rand(1200) < 0.1 + 0.5 * (members[0] & (labels == 1))
-    ((found, _, _), *rest), tested = slices.find_slices(attributes, labels, is_wrong, None)
+    (first, *rest), tested = slices_of(attributes, labels, is_wrong)
     assert not any(other.slice.name in ("0", "1") for other in rest)
+    found = first.slice
     inside = members[int(found.name)] & (labels == 1)
-    assert (found.name in ("0", "1"), found.label, found.size, tested) == (
-        True,
-        1,
-        inside.sum(),
-        400,
-    )
+    assert found.name in ("0", "1")
+    assert (found.label, found.size, tested) == (1, inside.sum(), 400)
     assert found.error_rate == pytest.approx(float(is_wrong[inside].float().mean()))
     assert found.error_rate_elsewhere == pytest.approx(
         float(is_wrong[~inside & (labels == 1)].float().mean())
     )
 
 
+def test_attributes_that_are_too_rare_to_test_give_no_slices():
+    rows = torch.arange(100)
+    assert slices_of([Attribute("rare", rows < 3)], rows % 2, rows < 3) == ([], 0)
+
+
 def test_the_rows_of_one_patient_count_once():
     units = torch.arange(600) // 10
     attributes = [Attribute(str(k), (torch.rand(60) < 0.3)[units]) for k in range(30)]
     labels, is_wrong = torch.zeros(600, dtype=torch.long), (torch.rand(60) < 0.3)[units]
-    assert slices.find_slices(attributes, labels, is_wrong, None)[0]
-    assert not slices.find_slices(attributes, labels, is_wrong, units)[0]
+    assert slices_of(attributes, labels, is_wrong)[0]
+    assert not slices_of(attributes, labels, is_wrong, units)[0]
 
 
 def test_the_interval_of_a_pull_covers_the_truth_when_donors_repeat():
@@ -73,12 +80,15 @@ def test_the_interval_of_a_pull_covers_the_truth_when_donors_repeat():
 
 
 def test_changed_labels_are_found_and_an_unsure_model_doubts_none():
+    def doubts_about(labels, features):
+        return find_wrong_labels(Outputs.of(Targets(OneClass(3), labels), features=features))
+
     true = torch.arange(1500) % 3
     given, features = torch.cat([(true[:60] + 1) % 3, true[60:]]), torch.randn(1500, 8)
-    doubts = find_wrong_labels(features + 4 * F.one_hot(true, 8), given, 3)
-    assert (doubts.rows < 60).sum() >= max(54, 0.9 * len(doubts.rows))
-    assert torch.equal(doubts.suggested[:40], true[doubts.rows[:40]])
-    assert len(find_wrong_labels(features + F.one_hot(true, 8), true, 3).rows) <= 2
+    doubts = doubts_about(given, features + 4 * F.one_hot(true, 8))
+    assert sum(doubt.row < 60 for doubt in doubts) >= max(54, 0.9 * len(doubts))
+    assert all(doubt.suggested == true[doubt.row] for doubt in doubts[:40])
+    assert len(doubts_about(true, features + F.one_hot(true, 8))) <= 2
 
 
 def test_samples_that_are_all_alike_are_no_copies():

@@ -11,7 +11,6 @@ from lightning_fax._audit.findings import SuspectLabel
 from lightning_fax._audit.reading import AuditData
 from lightning_fax._compare.logistic import Solver, head_of_zeros
 from lightning_fax._data.outputs import Outputs
-from lightning_fax._data.row_keys import unit_codes
 from lightning_fax._data.targets import FOLDS, Targets, dealing_order
 from lightning_fax._model.head import Head
 
@@ -184,16 +183,17 @@ def _noise_model(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def _all_rows(data: AuditData) -> Outputs:
     """Return the rows of all splits together. Where the model has no head, its logits serve as features."""
-    labels = []
+    splits = [split.outputs for split in data.splits.values()]
     features = []
     units = []
-    for name, split in data.splits.items():
-        outputs = split.outputs
+    start = 0  # no unit is shared between splits
+    for outputs in splits:
         values = outputs.logits if data.no_head else outputs.features
         assert values is not None
         features.append(values.float().nan_to_num(neginf=-100))
-        labels.append(outputs.labels)
         own = outputs.targets.units
-        units += [(name, unit) for unit in (range(len(outputs)) if own is None else own.tolist())]
-    targets = Targets(data.classes.task, torch.cat(labels), units=unit_codes(units))
+        units.append(start + (torch.arange(len(outputs)) if own is None else own))
+        start += len(outputs)
+    labels = torch.cat([outputs.labels for outputs in splits])
+    targets = Targets(data.classes.task, labels, units=torch.cat(units))
     return Outputs.of(targets, features=torch.cat(features))

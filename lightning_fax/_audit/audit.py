@@ -86,18 +86,21 @@ def audit(
     data = AuditData(runner, tokenizer, column_names, max_samples, bool(own), examples)
     with runner, draws.seeded(0), torch.no_grad():
         measured, altered_rows = check_parts(data, own, max_rows)
-        return Audit(
-            parts=measured,
-            slices=check_slices(data),
-            suspect_labels=check_labels(data),
-            copies=check_copies(data),
-            class_names=data.classes.names,
-            samples={name: len(split.outputs) for name, split in data.splits.items()},
-            tried=data.tried,
-            notes=list(dict.fromkeys(data.notes)),
-            altered_rows=altered_rows,
-            batch_keys=_batch_keys(runner.layout),
-        )
+        slices = check_slices(data)
+        suspect_labels = check_labels(data)
+        copies = check_copies(data)
+    return Audit(
+        measured,
+        slices,
+        suspect_labels,
+        copies,
+        class_names=data.classes.names,
+        samples={name: len(split.outputs) for name, split in data.splits.items()},
+        tried=data.tried,
+        notes=list(dict.fromkeys(data.notes)),
+        altered_rows=altered_rows,
+        batch_keys=_batch_keys(runner.layout),
+    )
 
 
 def _batch_keys(layout: Layout) -> dict[str, Key]:

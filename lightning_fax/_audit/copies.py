@@ -30,7 +30,7 @@ class _Match(NamedTuple):
 
 def check_copies(data: AuditData) -> list[Copy]:
     """Return the held-out samples that have a near copy in an earlier split, closest first."""
-    fields = [field for field in data.inputs if field.copy_distance is not None]
+    fields = [field for field in data.inputs if field.is_known]
     if not fields or len(data.splits) < 2:
         cause = "there is only one split" if fields else "inputs of this kind cannot be compared"
         data.notes.append(f"No copies between splits were sought, because {cause}.")

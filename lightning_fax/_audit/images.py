@@ -109,7 +109,8 @@ class Images(Inputs):
         images = images_in(self.values(batch))
         if images is None:
             images = self.values(batch).flatten(0, -3)[:, None]  # each plane as a gray image
-        return Example(caption, thumbnail(images[0], part and part.argument("region")))
+        region = part.argument("region") if part else None
+        return Example(caption, thumbnail(images[0], region))
 
     def _whole_image_parts(self, pool: Any, notes: list[str]) -> Iterator[Candidate]:
         """Yield colour, exposure, fine texture and the background, as far as these images have them."""

@@ -71,18 +71,23 @@ class Inputs:
         key: The field's key within the inputs, or None if the inputs have only this field.
         tried: Which parts are tried, for the reader. It is empty if ``candidates`` must not be called.
         why_no_parts: The note for a kind that is known, but whose parts cannot be tried.
-        copy_distance: How far apart the unit-length fingerprints of two copies may lie. None if there are none.
+        copy_distance: How far apart the unit-length fingerprints of two copies may lie.
         can_show: Whether ``example`` shows the sample, and not only a caption.
     """
 
     tried = ""
     why_no_parts = ""
-    copy_distance: float | None = None
+    copy_distance = 0.0
     can_show = False
 
     def __init__(self, layout: Layout, key: Key | None) -> None:
         self.layout = layout
         self.key = key
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the field is of a kind that has checks. Every such kind has fingerprints."""
+        return type(self) is not Inputs
 
     def values(self, batch: Any) -> Any:
         inputs = self.layout.inputs(batch)

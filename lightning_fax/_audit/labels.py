@@ -1,6 +1,6 @@
 """Finding labels that are probably wrong, with a linear head that never saw the row that it judges."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -76,7 +76,7 @@ def _doubted_classes(rows: Outputs) -> list[Doubt]:
     """Judge each row's class, and do so once more with heads that give less weight to the doubtful rows."""
     folds = _Folds(rows, strata=rows.labels)
     penalty, _ = folds.best_penalty(on=[0])
-    folds.heads.clear()
+    folds.heads.clear()  # so that every fold starts from zeros
     _, chance_wrong = _noise_model(folds.logits(penalty), rows.labels)
     folds.weights = (1 - chance_wrong).clamp_min(0.01)
     return _doubts(folds.logits(penalty), rows.labels)
@@ -92,9 +92,8 @@ def _doubted_tags(rows: Outputs) -> list[Doubt]:
         if len(known) == 0:
             continue
         classes = rows.task.num_classes + label, label  # for the flags 0 and 1
-        for row, given, suggested, *figures in _doubts(
-            F.pad(logits[known, label, None], (1, 0)), flags[known].long()
-        ):
+        two_logits = F.pad(logits[known, label, None], (1, 0))
+        for row, given, suggested, *figures in _doubts(two_logits, flags[known].long()):
             doubts.append(Doubt(int(known[row]), classes[given], classes[suggested], *figures))
     return doubts
 
@@ -109,7 +108,7 @@ class _Folds:
         self._folds = dealing_order(strata, rows.targets.units) % FOLDS
         self._solver = Solver(head_of_zeros(rows), rows)
 
-    def logits(self, penalty: float, on: Iterable[int] = range(FOLDS)) -> Tensor:
+    def logits(self, penalty: float, on: Sequence[int] = range(FOLDS)) -> Tensor:
         """Return each row's logits by the head that did not see it. Rows of folds other than ``on`` get zeros."""
         logits = torch.zeros(len(self._rows), self._rows.task.num_classes)
         for fold in on:
@@ -120,16 +119,18 @@ class _Folds:
                 logits[is_held] = self.heads[fold].logits(self._rows[is_held])
         return logits
 
-    def best_penalty(self, on: Iterable[int]) -> tuple[float, Tensor]:
+    def best_penalty(self, on: Sequence[int]) -> tuple[float, Tensor]:
         """Return the penalty with the least loss on some folds, and its logits."""
         tried = ((penalty, self.logits(penalty, on)) for penalty in _PENALTIES)
-        loss = self._rows.task.loss
-        return min(
-            tried, key=lambda one: float(loss(one[1], self._rows.labels).sum(dtype=torch.float64))
-        )
+        return min(tried, key=lambda trial: self._loss(trial[1]))
+
+    def _loss(self, logits: Tensor) -> float:
+        losses = self._rows.task.loss(logits, self._rows.labels)
+        return float(losses.sum(dtype=torch.float64))
 
 
 def _doubts(logits: Tensor, labels: Tensor) -> list[Doubt]:
+    """Return a doubt for each row whose class is likely wrong, given its out-of-fold logits."""
     probabilities, chance_wrong = _noise_model(logits, labels)
     best, suggested = probabilities.max(1)
     given = probabilities.gather(1, labels[:, None])[:, 0]

@@ -119,7 +119,9 @@ def _measure_all(data: AuditData, swaps: Swaps, own: Sequence[Candidate]) -> lis
             return []
         measured.extend(_measure_own(data, swaps, own))
         for field in data.inputs:
-            for candidate in field.candidates(swaps, data.notes) if field.tried else ():
+            if not field.tried:
+                continue
+            for candidate in field.candidates(swaps, data.notes):
                 # Two searches may end at the same box.
                 if candidate.config in [one.candidate.config for one in measured if one.suspect]:
                     continue
@@ -184,7 +186,7 @@ def _explain(swaps: Swaps, suspects: Sequence[_Measured]) -> None:
             one.explained_by = " and ".join(earlier.name for earlier in standing)
 
 
-def _examples(swaps: Swaps, one: _Measured, names: Sequence[str]) -> Iterator[tuple[Example, ...]]:
+def _examples(swaps: Swaps, one: _Measured, names: list[str]) -> Iterator[tuple[Example, ...]]:
     """Yield a sample, a donor and the altered sample, where the prediction followed the donor and not the control."""
     pull = one.pull
     for pair in (pull.followed & ~pull.followed_control).nonzero()[:_EXAMPLES]:

@@ -165,7 +165,7 @@ class AuditData:
                 self.notes.append(
                     "The inputs change their form between batches, so some checks were left out."
                 )
-            elif field.copy_distance is not None:
+            elif field.is_known:
                 fingerprints = field.fingerprints(batch).cpu()
                 self.fingerprints[field, _SPLIT_NAMES[split]].append(fingerprints)
                 if split == "val":

@@ -58,7 +58,7 @@ class Audit:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as plain values that JSON can hold, with a ``format_version``."""
-        # The way through JSON turns every tuple into a list.
+        # A round trip through JSON turns every tuple into a list.
         return _stored.stamped(json.loads(json.dumps(dataclasses.asdict(self))))
 
     @classmethod

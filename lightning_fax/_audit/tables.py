@@ -83,7 +83,7 @@ class Table(Inputs):
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         row = self.describe(batch)[0]
-        columns = part and part.argument("columns")
+        columns = part.argument("columns") if part else None
         groups = [columns] if columns else self._groups[:_SHOWN]
         lines = [self._value_in_words(row, group) for group in groups]
         if part is None and len(self._groups) > _SHOWN:

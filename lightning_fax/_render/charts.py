@@ -105,10 +105,11 @@ class Matrix:
         short = short_names(names, 26)
         labels = [short[k] for k in shown]
         totals = confusion[shown].sum(1).tolist()
-        counts = confusion[shown][:, shown]
         squares = [
-            Square(row, column, int(counts[row, column]), totals[row])
-            for row, column in counts.nonzero().tolist()
+            Square(row, column, count, totals[row])
+            for row, counts in enumerate(confusion[shown][:, shown].tolist())
+            for column, count in enumerate(counts)
+            if count
         ]
         has_counts = len(shown) <= _MOST_WITH_COUNTS
         font = 13.0 if has_counts else max(7.5, min(11, 620 / len(shown)))

@@ -5,7 +5,7 @@ This module chooses what the page shows. ``templates/page.html`` holds its secti
 
 import heapq
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_fax._compare.comparison import Comparison
@@ -88,8 +88,9 @@ class _Tile:
     """One large figure at the top of the page."""
 
     title: str
-    value: float
+    figure: str
     interval: Sequence[float] | None = None
+    before: str | None = None
 
 
 def html(page: Page) -> str:
@@ -124,28 +125,26 @@ def html(page: Page) -> str:
     )
 
 
-def _tiles(page: Page) -> list[tuple[_Tile, str | None]]:
-    """Return the tiles, each with its figure from before if there is one."""
+def _tiles(page: Page) -> list[_Tile]:
     worst = score_tables.worst_class(page.scores)
     tiles = _tiles_of(page.scores, page.interval, worst)
-    if page.before is None:
-        return [(tile, None) for tile in tiles.values()]
-    earlier = _tiles_of(page.before, None, worst)
-    return [(tile, number(earlier[key].value)) for key, tile in tiles.items()]
+    if page.before:
+        earlier = _tiles_of(page.before, None, worst)
+        tiles = [replace(new, before=old.figure) for new, old in zip(tiles, earlier, strict=True)]
+    # A figure that is also the objective needs no second tile.
+    return [tile for tile in tiles if tile.title != page.scores.objective]
 
 
-def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> dict[str, _Tile]:
-    objective = _Tile(f"Objective: {plain(scores.objective, 80)}", scores.value, interval)
-    # The keys are the figures' names, so that one which is also the objective gets no second tile.
-    tiles = {scores.objective: objective}
+def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> list[_Tile]:
+    tiles = [_Tile(f"objective: {plain(scores.objective, 80)}", number(scores.value), interval)]
+    # Accuracy has an interval, and the means of F1 that stand in its place have none.
     ends = None if scores.details.label_means else scores.details.accuracy_interval
     for title, value in score_tables.overall(scores).items():
-        tiles.setdefault(title, _Tile(title, value, ends))
-    tiles.setdefault("mean recall", _Tile("mean recall", scores.details.mean_recall))
-    tiles["lowest recall"] = _Tile(
-        f"lowest recall: {plain(class_names(scores)[worst], 40)}",
-        float(scores.recall[worst]),
-        scores.interval[worst].tolist(),
+        tiles.append(_Tile(title, number(value), ends))
+    tiles.append(_Tile("mean recall", number(scores.details.mean_recall)))
+    title = f"lowest recall: {plain(class_names(scores)[worst], 40)}"
+    tiles.append(
+        _Tile(title, number(scores.recall[worst].item()), scores.interval[worst].tolist())
     )
     return tiles
 

@@ -99,7 +99,8 @@ def group_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     """Return the scores within each group."""
     groups = scores.groups
     shown = room.select(list(groups), lambda name: groups[name].value)
-    names = dict(zip(groups, short_names(list(groups), room.width), strict=True))
+    all_names = scores.group_names or ()
+    names = dict(zip(all_names, short_names(all_names, room.width), strict=True))
     columns: list[Column] = [("group", [names[name] for name in shown])]
     if before and before.group_names == scores.group_names:
         earlier = {name: group.value for name, group in before.groups.items()}
@@ -146,7 +147,7 @@ def cell_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     columns += _with_intervals("recall", dots)
 
     samples = [
-        Entry(f"{cell.support:,}", remark="too few" if cell.thin else None) for cell in shown
+        Entry(f"{cell.support:,}", remark="(too few)" if cell.thin else None) for cell in shown
     ]
     columns.append(("samples", samples))
     return Table.of_columns(columns, room.notes("lowest recalls", len(cells), "cells"))

@@ -71,7 +71,7 @@ def test_the_page_holds_the_numbers_worked_by_hand():
     assert page.column("classes", "95% interval")["bee"] == "0.53 to 0.89"  # Wilson, 15 of 20
     assert page.column("classes", "Precision")["bee"] == "0.833"
     assert page.column("groups", "Accuracy") == {"south": "0.750", "north": "0.850"}
-    assert ["bee in south", "0.100", "0.600", "0.31 to 0.83", "", "10 too few"] in page.rows[
+    assert ["bee in south", "0.100", "0.600", "0.31 to 0.83", "", "10 (too few)"] in page.rows[
         "groups"
     ]
     assert page.rows["floors"][1] == [
@@ -162,7 +162,7 @@ def test_the_console_prints_the_tables_of_the_page():
     for section in ("classes", "groups", "floors"):
         for row in page.rows[section]:
             # Only the page has the axis of the drawings, and remarks.
-            text = " ".join(entry for entry in row if entry != "00.51").removesuffix("too few")
+            text = " ".join(entry for entry in row if entry != "00.51").removesuffix("(too few)")
             assert text.lower().split() in printed
 
 

@@ -1,32 +1,49 @@
 """Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
 
-import importlib
-from typing import Any
+from lightning_fax import focus, functional, objectives, sampling, schedules
+from lightning_fax._audit.audit import audit
+from lightning_fax._audit.result import Audit
+from lightning_fax._compare.compare import compare, compare_outputs
+from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.rule import Rule
+from lightning_fax._data.outputs import Outputs
+from lightning_fax._fax.compare import compare_focus
+from lightning_fax._fax.views import evaluate_focus
+from lightning_fax._scoring.evaluate import evaluate, evaluate_logits
+from lightning_fax._scoring.metric import ObjectiveMetric
+from lightning_fax._scoring.report import Report
+from lightning_fax._scoring.scores import Scores
+from lightning_fax._selmix.fine_tune import fine_tune_head
+from lightning_fax.callbacks import AlphaScheduler, SelMixFineTune
+from lightning_fax.data import FaXDataModule, SelMixDataModule
 
-_MODULES = {
-    "AlphaScheduler": "_fax.callback",
-    "Audit": "_audit.result",
-    "Comparison": "_compare.comparison",
-    "FaXDataModule": "_fax.wrapper",
-    "ObjectiveMetric": "_scoring.metric",
-    "Outputs": "_data.outputs",
-    "Report": "_scoring.report",
-    "Rule": "_compare.rule",
-    "Scores": "_scoring.scores",
-    "SelMixDataModule": "_selmix.wrapper",
-    "SelMixFineTune": "_selmix.callback",
-    "audit": "_audit.audit",
-    "compare": "_compare.compare",
-    "compare_focus": "_fax.compare",
-    "compare_outputs": "_compare.compare",
-    "evaluate": "_scoring.evaluate",
-    "evaluate_focus": "_fax.views",
-    "evaluate_logits": "_scoring.evaluate",
-    "fine_tune_head": "_selmix.fine_tune",
-}
+__all__ = [
+    "AlphaScheduler",
+    "Audit",
+    "Comparison",
+    "FaXDataModule",
+    "ObjectiveMetric",
+    "Outputs",
+    "Report",
+    "Rule",
+    "Scores",
+    "SelMixDataModule",
+    "SelMixFineTune",
+    "audit",
+    "compare",
+    "compare_focus",
+    "compare_outputs",
+    "evaluate",
+    "evaluate_focus",
+    "evaluate_logits",
+    "fine_tune_head",
+    "focus",
+    "functional",
+    "objectives",
+    "sampling",
+    "schedules",
+]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"lightning_fax.{_MODULES[name]}"), name)
+# A pickle names the module of its class. These are stored, so they go by the name that never moves.
+for _kind in (Audit, Comparison, ObjectiveMetric, Outputs, Report, Rule, Scores):
+    _kind.__module__ = __name__

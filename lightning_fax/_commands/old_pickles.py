@@ -5,17 +5,26 @@ Only `lightning-fax upgrade` uses this. Each object is rebuilt from the attribut
 
 import pickle
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule
-
-from lightning_fax import Audit, Comparison, Outputs, Report, Rule, Scores
+from lightning_fax import (
+    AlphaScheduler,
+    Audit,
+    Comparison,
+    Outputs,
+    Report,
+    Rule,
+    Scores,
+    SelMixFineTune,
+)
 from lightning_fax._data.groups import Groups
+from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax.view_scores import Reliance, ViewDetails, ViewScores
 from lightning_fax._stored import State, as_format_3, group_key_in
 from lightning_fax._util.checks import UsageError
+from lightning_fax.recipes._image_data import ImageData
 
 # Where each class is now, by its old module and its name. Classes of other private modules are no stored format.
 _MOVED = {
@@ -38,8 +47,9 @@ _MOVED = {
 # The attributes that a class has gained, with the values that its older objects behaved as if they had.
 _GAINED = {
     "Classifier": {"multilabel": False},
+    "ObjectiveMetric": {"_groups": None, "_multilabel": False},
     "Floor": {"groups": None},
-    "Hide": {"positions": None, "border": 0},
+    "Hide": {"positions": (), "border": 0},
     "ImageNetwork": {"_usual_size": 224},
     "MacroFBeta": {"classes": None},
 }
@@ -59,7 +69,9 @@ class OldUnpickler(pickle.Unpickler):
             found = None
         if not isinstance(found, type) and found is not None:
             return found
-        if found is None or issubclass(found, Callback | LightningDataModule):
+        if found is None or issubclass(
+            found, AlphaScheduler | SelMixFineTune | Wrapper | ImageData
+        ):
             raise UsageError(
                 f"This file holds a {name}. A pickled callback, wrapper or DataModule only serves "
                 "to start a process, and cannot be upgraded. Resume from the run's checkpoint "
@@ -94,7 +106,7 @@ def _scores(scores: Scores, old: State) -> None:
     names, counts = old.get("_combinations") or (None, None)
     stored = {
         **old,
-        "constraints": [asdict(check) for check in old["constraints"]],
+        "constraints": [vars(check) for check in old["constraints"]],
         "group_counts": old.get("_cells"),
         "group_values": old.get("_group_values", ()),
         "design_effects": old.get("_design_effects"),

@@ -127,6 +127,12 @@ def values_of(found):
 def assert_holds(now, then, tolerance=1e-6, place="result"):
     """Every stored value must still be there. Later releases may add keys, and reword the warnings."""
     if isinstance(then, dict):
+        if (
+            "combination_names" in then
+        ):  # format 4 lists the names, where format 3 wrote the list as a text
+            then = dict(then)
+            names = then.pop("combination_names")
+            then["combinations"] = names and [json.loads(name[len("groups ") :]) for name in names]
         for key in then.keys() - {"format_version"}:
             assert key in now, f"{place} has lost {key!r}"
             if key == "warnings":

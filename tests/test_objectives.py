@@ -7,13 +7,13 @@ import torch
 from scipy import stats
 from sklearn import metrics
 
+from lightning_fax import evaluate_logits
 from lightning_fax import objectives as o
-from lightning_fax._scoring.scores import score
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._constrained import NAMED, as_objective
-from lightning_fax.objectives._variants import with_confidence, with_level
 from tests.oracle import gains_by_autograd, problem
 from tests.scoring import test_groups
+from tests.scoring.counted import score
 
 COUNTS = torch.tensor([[50, 4, 3, 3], [9, 28, 2, 1], [6, 3, 10, 1], [5, 2, 2, 1]])
 TRUE, PREDICTED = (np.repeat(index.flatten(), COUNTS.flatten()) for index in np.indices((4, 4)))
@@ -345,14 +345,22 @@ def test_a_function_with_no_gradient_has_no_bound():
         checks(o.AtLeast(in_numpy, 0.1, confidence=0.95))
 
 
-def test_copies_with_a_confidence_or_another_level_leave_the_original_alone():
-    objective = o.AtPrior(
-        under(o.RecallAtLeast(0.6, classes=1), o.AtMost("accuracy", 0.9, confidence=0.8)), DEPLOYED
-    )
+def test_a_users_bind_and_violation_count_inside_other_objectives():
+    class RarestAboveHalf(o.Accuracy):
+        def bind(self, train_counts=None, class_names=None, *, sample_size=None):
+            told = super().bind(train_counts, class_names, sample_size=sample_size)
+            told.rarest = int(np.argmin(train_counts))
+            return told
 
-    def asked(objective):
-        return [(check.floor, check.confidence) for check in score(objective, COUNTS).constraints]
+        def violation(self, confusion):
+            row = confusion[self.rarest]
+            return (0.6 - row[self.rarest] / row.sum()).clamp_min(0)
 
-    assert asked(with_confidence(objective)) == [(0.6, 0.95), (0.9, 0.8)]
-    assert asked(with_level(objective, 1, 0.7)) == [(0.6, None), (0.7, 0.8)]
-    assert asked(objective) == [(0.6, None), (0.9, 0.8)]
+    objective = o.Constrained(RarestAboveHalf(), [o.RecallAtLeast(0.8, classes=1)])
+    scores = evaluate_logits(np.eye(4)[PREDICTED], TRUE, objective, train_counts=TRAIN_COUNTS)
+    assert [scores.value, scores.violation] == pytest.approx([ACCURACY, 0.1 + 0.1])
+
+
+def test_a_fault_in_a_users_function_is_not_taken_for_a_missing_gradient():
+    with pytest.raises(RuntimeError, match="size"):
+        gain_matrix(lambda confusion: (confusion @ torch.ones(7).double()).sum(), *problem(4))

@@ -6,6 +6,7 @@ table of counts, and the table into a ``Tally``.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class Draws:
 def draw(bound: BoundObjective, targets: Targets, predictions: Sequence[Tensor]) -> list[Draws]:
     """Return the draws of each classifier, whose predictions are runs by rows. The runs are reweighted too."""
     kind = targets.task.choose(one_class=_ClassTables, tags=_LabelTables)
-    tables = kind(bound, targets, predictions)
+    tables: Any = kind(bound, targets, predictions)
     counters = [tables.counters(runs) for runs in predictions]
 
     rng = np.random.default_rng(0)

@@ -60,7 +60,7 @@ class ScoreDetails:
     @cached_property
     def group_counts(self) -> Tensor | None:
         """The counts of each of the user's groups."""
-        return self.groups and self.groups.add_up(self.counts, 0)
+        return None if self.groups is None else self.groups.add_up(self.counts, 0)
 
     @property
     def whole(self) -> Tally:

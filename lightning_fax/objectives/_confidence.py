@@ -23,7 +23,8 @@ def objective_margins(bound: BoundObjective, tally: Tally) -> Margins | None:
     cumulants = find_cumulants(bound, tally)
     if cumulants is None:
         return None
-    return _smooth_margins(value, *cumulants, is_rate=not bound.reads_matrices)
+    variance, third = cumulants
+    return _smooth_margins(value, variance, third, is_rate=not bound.reads_matrices)
 
 
 def gap_margins(values: Tensor, margins: Margins) -> Margins:

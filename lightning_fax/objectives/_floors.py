@@ -153,8 +153,8 @@ class PrecisionAtLeast(_RateFloor):
         of_other_classes = ratio(
             _sum_of_others(effects.by_cell * tally.support), _sum_of_others(tally.support)
         )
-        of_false_alarms: Tensor | float = facts.task.choose(
-            one_class=of_other_classes, tags=effects.negatives
+        of_false_alarms = facts.task.choose(
+            one_class=of_other_classes, tags=of_other_classes.new_tensor(effects.negatives)
         )
         squared = tally.squared or tally
         false_alarms = squared.predicted - squared.hits

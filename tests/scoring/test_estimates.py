@@ -5,16 +5,26 @@ import pytest
 import torch
 from scipy import stats
 
+from lightning_fax import Outputs
 from lightning_fax import objectives as o
 from lightning_fax._compare.offsets import search_offsets
-from lightning_fax._scoring.estimates import estimate, interval_of, with_sample_size
-from lightning_fax._scoring.scores import score_rows
-from lightning_fax.objectives._constrained import as_objective
+from lightning_fax._scoring.estimates import estimate, interval_of
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 from tests import test_objectives
+from tests.scoring.counted import targets
 
 LABELS = torch.arange(200) % 2
 WRONG = (torch.arange(200) < 40).long()
 COPIES = torch.arange(200).repeat(5)  # five copies of each row
+
+
+def interval(objective, labels, predicted, units=None):
+    return interval_of(bind(objective), targets(labels, units=units), predicted)
+
+
+def score_rows(objective, labels, predicted, units=None, test=False):
+    return score(bind(objective), targets(labels, units=units), predicted, test=test)
 
 
 def width(ends):
@@ -30,7 +40,7 @@ def test_an_objective_varies_as_it_does_over_new_data_sets(case):
     labels, predicted = torch.tensor(np.indices((4, 4)).reshape(2, -1).repeat(counts.flatten(), 1))
     new = np.random.default_rng(0).multinomial(len(labels), joint.flatten(), 300) / len(labels)
     spread = torch.stack([objective(matrix) for matrix in torch.tensor(new).view(-1, 4, 4)]).std()
-    assert width(interval_of(objective, labels, predicted, 4)) == pytest.approx(
+    assert width(interval(objective, labels, predicted)) == pytest.approx(
         3.92 * float(spread), rel=0.2
     )
 
@@ -41,9 +51,7 @@ def test_an_objective_varies_as_it_does_over_new_data_sets(case):
 def test_the_interval_of_a_minimum_holds_the_recall_of_equal_classes(objective):
     labels, covered = torch.arange(500) % 10, 0
     for _ in range(30):
-        low, high = interval_of(
-            as_objective(objective), labels, (labels + (torch.rand(500) > 0.7)) % 10, 10
-        )
+        low, high = interval(objective, labels, (labels + (torch.rand(500) > 0.7)) % 10)
         covered += low <= 0.7 <= high
     assert covered >= 24
 
@@ -51,13 +59,11 @@ def test_the_interval_of_a_minimum_holds_the_recall_of_equal_classes(objective):
 @pytest.mark.parametrize("objective", [o.Accuracy(), o.MinRecall()])
 def test_copies_of_a_row_add_nothing_if_they_are_kept_together(objective):
     labels, predicted = LABELS[COPIES], (LABELS ^ WRONG)[COPIES]
-    once = width(interval_of(objective, LABELS, LABELS ^ WRONG, 2))
-    assert width(interval_of(objective, labels, predicted, 2, units=COPIES)) == pytest.approx(
+    once = width(interval(objective, LABELS, LABELS ^ WRONG))
+    assert width(interval(objective, labels, predicted, units=COPIES)) == pytest.approx(
         once, rel=0.15
     )
-    assert width(interval_of(objective, labels, predicted, 2)) == pytest.approx(
-        once / 5**0.5, rel=0.15
-    )
+    assert width(interval(objective, labels, predicted)) == pytest.approx(once / 5**0.5, rel=0.15)
 
 
 @pytest.mark.parametrize("kind", ["patients", "seeds"])
@@ -69,11 +75,11 @@ def test_copies_and_seeds_are_not_samples(kind):
         o.AtLeast("macro_f1", 0.7),
     ]
     objective, predicted = o.Constrained("accuracy", floors), LABELS ^ WRONG
-    once = score_rows(objective, LABELS, predicted, 2)
+    once = score_rows(objective, LABELS, predicted)
     if kind == "patients":
-        copied = score_rows(objective, LABELS[COPIES], predicted[COPIES], 2, units=COPIES)
+        copied = score_rows(objective, LABELS[COPIES], predicted[COPIES], units=COPIES)
     else:
-        copied = score_rows(objective, LABELS, predicted.expand(5, -1), 2)
+        copied = score_rows(objective, LABELS, predicted.expand(5, -1))
     assert copied.interval[0].tolist() == pytest.approx(
         stats.binomtest(80, 100).proportion_ci(method="wilson")
     )
@@ -88,7 +94,7 @@ def test_rows_of_a_patient_that_are_not_alike_count_nearly_in_full():
     labels = torch.arange(5000) // 2500
     predicted = labels ^ (torch.rand(5000) < 0.3)
     alone, together = (
-        score_rows(o.Accuracy(), labels, predicted, 2, units=u)
+        score_rows(o.Accuracy(), labels, predicted, units=u)
         for u in (None, torch.arange(5000) // 5)
     )
     assert width(together.interval[0]) == pytest.approx(width(alone.interval[0]), rel=0.1)
@@ -99,7 +105,9 @@ def test_equal_methods_are_tied_and_picking_one_does_not_flatter():
     for _ in range(40):
         methods = {str(number): LABELS ^ (torch.rand(200) < 0.2) for number in range(6)}
         best = max(methods, key=lambda name: (methods[name] == LABELS).sum())
-        found = estimate(o.Accuracy(), LABELS, methods, 2, best=best, eligible=list(methods))
+        found = estimate(
+            bind("accuracy"), targets(LABELS), methods, best=best, eligible=list(methods)
+        )
         results.append(
             [len(found.tied) == 5, found.estimate, (methods[best] == LABELS).double().mean()]
         )
@@ -111,7 +119,9 @@ def test_equal_methods_are_tied_and_picking_one_does_not_flatter():
 
 def test_a_clear_winner_keeps_its_value_and_the_ineligible_have_no_say():
     methods = {"poor": 0 * LABELS, "good": LABELS ^ WRONG, "barred": LABELS}
-    found = estimate(o.Accuracy(), LABELS, methods, 2, best="good", eligible=["poor", "good"])
+    found = estimate(
+        bind("accuracy"), targets(LABELS), methods, best="good", eligible=["poor", "good"]
+    )
     assert (found.tied, found.estimate, len(found.intervals)) == ((), pytest.approx(0.8), 3)
 
 
@@ -121,11 +131,11 @@ def test_referred_rows_do_not_count():
         o.Constrained("min_recall", [o.RecallAtLeast(0.9, confidence=0.95)]),
     )
     predicted = (LABELS ^ WRONG).where(kept, -1)
-    assert score_rows(objective, LABELS, predicted, 2) == score_rows(
-        objective, LABELS[kept], predicted[kept], 2
+    assert score_rows(objective, LABELS, predicted) == score_rows(
+        objective, LABELS[kept], predicted[kept]
     )
-    expected = interval_of(objective, LABELS[kept], predicted[kept], 2)
-    assert interval_of(objective, LABELS, predicted, 2) == pytest.approx(expected, abs=0.015)
+    expected = interval(objective, LABELS[kept], predicted[kept])
+    assert interval(objective, LABELS, predicted) == pytest.approx(expected, abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -144,29 +154,24 @@ def test_what_the_search_lands_on_holds(constraint):
     logits = torch.stack(
         [torch.zeros(3000), 2 * labels - 1 - groups * labels / 2 + torch.randn(3000)], 1
     )
-    rows, objective = (
-        {"groups": groups, "num_groups": 2, "units": units},
-        o.Constrained("accuracy", [constraint]),
-    )
-    tuned = with_sample_size(objective, labels, 2, **rows)
-    assert score_rows(tuned, labels, logits.argmax(1), 2, **rows).violation > 0
-    predicted = (logits + search_offsets(tuned, logits, labels, groups)).argmax(1)
+    rows = targets(labels, groups, units)
+    objective = bind(o.Constrained("accuracy", [constraint]))
+    tuned = bind(objective, rows, picked=True)
+    assert score(tuned, rows, logits.argmax(1)).violation > 0
+    predicted = (logits + search_offsets(tuned, Outputs.of(rows, logits))).argmax(1)
     for judge in (tuned, objective):
-        assert {
-            check.verdict for check in score_rows(judge, labels, predicted, 2, **rows).constraints
-        } == {"holds"}
-    assert (
-        min(check.slack for check in score_rows(tuned, labels, predicted, 2, **rows).constraints)
-        < 0.03
-    )
+        assert {check.verdict for check in score(judge, rows, predicted).constraints} == {"holds"}
+    assert min(check.slack for check in score(tuned, rows, predicted).constraints) < 0.03
 
 
 def test_tuning_divides_the_chance_of_an_error_among_the_bounds_and_test_data_has_no_margin():
-    objective = with_sample_size(
-        o.Constrained("accuracy", [o.RecallAtLeast(0.78, confidence=0.9)]), LABELS, 2
+    objective = bind(
+        o.Constrained("accuracy", [o.RecallAtLeast(0.78, confidence=0.9)]),
+        targets(LABELS),
+        picked=True,
     )
     tuned, test = (
-        score_rows(objective, LABELS, LABELS ^ WRONG, 2, test=test) for test in (False, True)
+        score_rows(objective, LABELS, LABELS ^ WRONG, test=test) for test in (False, True)
     )
     low = stats.binomtest(80, 100).proportion_ci(1 - 0.1 / 4, "wilson").low
     assert [(check.bound, check.verdict) for check in tuned.constraints] == [

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from sklearn import metrics
@@ -91,6 +92,11 @@ def test_a_probability_in_place_of_a_single_logit_warns(squash, recwarn):
     metric.update(model(data.tensors[0]), data.tensors[1])
     metric.compute()
     assert sum("like a probability" in str(found.message) for found in recwarn) == 2 * squash
+
+
+def test_saved_logits_may_be_infinite_and_keep_their_precision():
+    logits = np.array([np.inf, -np.inf, 1e-60, -1e-60])
+    assert evaluate_logits(logits, [1, 0, 1, 0], "accuracy").value == 1
 
 
 def test_a_held_out_set_that_lacks_a_class_is_noticed():

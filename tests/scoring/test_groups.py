@@ -11,10 +11,12 @@ from sklearn import metrics
 
 from lightning_fax import ObjectiveMetric, Report, Scores, evaluate_logits, plots
 from lightning_fax import objectives as o
-from lightning_fax._scoring.scores import score
+from lightning_fax._data.tally import Tally
 from lightning_fax.functional import gain_matrix
+from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 from tests.oracle import gains_by_autograd, problem
+from tests.scoring.counted import score
 
 COUNTS = torch.tensor(  # the south has no cats, and the west has no samples
     [
@@ -351,13 +353,12 @@ def test_floors_gains_and_a_users_objective_see_the_overlapping_groups():
     assert [(c.subject, c.bound) for c in scores.constraints] == [
         ("recall of class 0 in rural", pytest.approx(low))
     ]
-    worst, counts = (
-        o.WorstGroup().bind(group_names=scores._disjoint_names),
-        scores._disjoint_counts,
-    )
+    worst = bind("worst_group").with_facts(groups=scores.details.groups)
+    counts = scores.details.counts
     given = problem(3 * len(counts))[1], *problem(3)[2:]
     assert torch.allclose(
-        gain_matrix(worst, counts, *given), gains_by_autograd(worst.surrogate, counts, *given)
+        gain_matrix(worst, counts, *given),
+        gains_by_autograd(lambda joint: worst.surrogate(Tally.of(joint)), counts, *given),
     )
 
 

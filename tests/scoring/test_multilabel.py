@@ -21,9 +21,8 @@ from lightning_fax import (
     evaluate_logits,
 )
 from lightning_fax import objectives as o
-from lightning_fax._compare.logistic import Rows, Solver
-from lightning_fax._compare.tagging import problem_of
-from lightning_fax._model.head import HeadWeights
+from lightning_fax._compare.logistic import Solver, head_of_zeros
+from lightning_fax._data.task import Tags
 from tests.tagging import NAMES, biased_logits, tagged
 
 X, Y = tagged(600)
@@ -136,8 +135,17 @@ def test_one_hot_rows_mean_one_class_unless_told_otherwise():
         (lambda: Outputs([["a"], ["a", "b"]]), "MultiLabelBinarizer"),
         (lambda: compared(test=Outputs(torch.eye(4), logits=torch.eye(4))), "multilabel=True"),
         (
-            lambda: Outputs(
-                pd.DataFrame(Y, columns=NAMES), logits=pd.DataFrame(LOGITS, columns=NAMES[::-1])
+            lambda: evaluate_logits(
+                pd.DataFrame(LOGITS, columns=NAMES[::-1]), pd.DataFrame(Y, columns=NAMES)
+            ),
+            "order",
+        ),
+        (
+            lambda: compare_outputs(
+                Outputs(
+                    pd.DataFrame(Y, columns=NAMES),
+                    logits=pd.DataFrame(LOGITS, columns=NAMES[::-1]),
+                )
             ),
             "order",
         ),
@@ -242,7 +250,7 @@ def test_other_requirements_are_met_and_only_just(floor, oracle):
     )
     assert comparison.floors_met["offsets"]
     assert 0.97 <= oracle(comparison.rule("offsets")(LOGITS).classes) <= 1
-    assert comparison._final.value > 0.65
+    assert comparison.details.final.value > 0.65
 
 
 def test_the_method_that_comes_nearest_wins_where_no_requirement_is_met():
@@ -270,7 +278,7 @@ def test_copies_of_a_sample_count_as_one():
     )
     assert torch.allclose(copied.interval, once.interval)
     comparison = compared(labels=Y[rows], logits=LOGITS[rows], keep_together=rows, methods="as_is")
-    assert (comparison._outcome.problem.folds.view(5, -1).diff(dim=0) == 0).all()
+    assert (comparison.details.problem.folds.view(5, -1).diff(dim=0) == 0).all()
     assert comparison.intervals["as_is"] == pytest.approx(
         compared(methods="as_is").intervals["as_is"], abs=0.01
     )
@@ -293,9 +301,9 @@ def test_intervals_agree_with_the_spread_over_new_data():
 
 
 def test_the_solver_equals_scikit_learns():
-    like = HeadWeights(torch.zeros(4, 6), torch.zeros(4), torch.float32)
-    signed = (2 * Y - 1) * (torch.arange(600) >= 100)[:, None]
-    head = Solver(like, X).fit([Rows(X, signed, torch.ones(600))], 10.0, iterations=100)
+    labels = Y.where((torch.arange(600) >= 100)[:, None], -1)
+    rows = Outputs(labels, features=X).with_targets(task=Tags(4))
+    head = Solver(head_of_zeros(rows), rows).fit([(rows, torch.ones(600))], 10.0, iterations=100)
     expected = LogisticRegression(C=1 / 10 / float(X.var(0).mean())).fit(X[100:], Y[100:, 1])
     assert head.weight[1].tolist() == pytest.approx(expected.coef_[0].tolist(), abs=0.03)
 
@@ -321,8 +329,8 @@ def test_a_refitted_head_is_judged_on_rows_that_it_never_saw():
 
 
 def test_folds_share_out_the_rarest_label():
-    splits = compared(methods="as_is")._outcome.problem.splits
-    rare = problem_of(o.MacroFBeta(), splits).folds[Y[:, Y.sum(0).argmin()] == 1].bincount()
+    folds = compared(methods="as_is").details.problem.folds
+    rare = folds[Y[:, Y.sum(0).argmin()] == 1].bincount()
     assert rare.max() - rare.min() <= 1
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pickle
 
 import pytest
 import torch
@@ -7,8 +8,8 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_fax import ObjectiveMetric, Report, Scores, objectives
-from lightning_fax._scoring.scores import score
 from lightning_fax._selmix.rounds import rank_score
+from tests.scoring.counted import score
 from tests.support import Data, Net, confusion_of, trainer
 
 COUNTS = torch.tensor([[55, 5, 0], [3, 7, 0], [0, 0, 0]])
@@ -57,8 +58,8 @@ def test_a_report_survives_json():
     stored = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert Report.from_dict(stored) == report
     assert "chosen on this validation data" in str(report)
-    with pytest.raises(ValueError, match="format version 4"):
-        Scores.from_dict({**stored["best"], "format_version": 4})
+    with pytest.raises(ValueError, match="format version 99"):
+        Scores.from_dict({**stored["best"], "format_version": 99})
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,23 @@ def test_the_metric_takes_a_single_logit():
     logits, labels = torch.randn(50), torch.randint(2, (50,))
     value = ObjectiveMetric("macro_f1", 2)(logits, labels.float())
     assert value == pytest.approx(metrics.f1_score(labels, logits > 0, average="macro"))
+
+
+def test_the_metric_leaves_out_negative_labels_unless_they_are_a_class():
+    metric = ObjectiveMetric("accuracy", 2, group_names=["a", "b"])
+    metric.update(torch.tensor([0, 1, 0, 1]), torch.tensor([0, -1, -100, 0]), list("abab"))
+    assert metric.scores().counts.tolist() == [[[1, 0], [0, 0]], [[0, 1], [0, 0]]]
+    with pytest.raises(ValueError, match="-1 seems to be a class"):
+        ObjectiveMetric("accuracy", 2)(torch.tensor([0, 1]), torch.tensor([-1, 1]))
+
+
+def test_results_pickle_as_their_versioned_dicts():
+    scores = score(FLOORED, COUNTS)
+    report = Report(scores, scores, 0, (scores.value,), (scores.violation,))
+    pickled = pickle.dumps(report)
+    assert pickle.loads(pickled) == report
+    assert b"format_version" in pickled
+    assert b"FloorCheck" not in pickled
 
 
 def test_a_class_that_was_never_found_is_not_given_up():

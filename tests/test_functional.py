@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_fax import functional, objectives
-from lightning_fax._selmix import rounds
+from lightning_fax._selmix import algorithm
 from lightning_fax.functional import gain_matrix
 from tests.oracle import gains_by_autograd, problem
 from tests.support import Net, tune
@@ -43,7 +43,7 @@ def test_float32_in_chunks(scale, monkeypatch):
 
 def test_a_round_of_many_classes_has_the_same_gains_in_single_precision(monkeypatch):
     exact = tune(Net()).gain
-    monkeypatch.setattr(rounds, "_MOST_IN_DOUBLE", 2)
+    monkeypatch.setattr(algorithm, "MOST_IN_DOUBLE", 2)
     quick = tune(Net()).gain
     assert not torch.equal(quick, exact)
     assert torch.allclose(quick, exact, atol=1e-5)

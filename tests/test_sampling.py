@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_fax import sampling
-from lightning_fax._selmix.pairs import ClassIndex, PairPlan, draw_betas, mix_pairs
-from lightning_fax._selmix.rounds import pair_distribution
+from lightning_fax._selmix.algorithm import draw_betas, mix_pairs, pair_distribution
+from lightning_fax._selmix.pairs import ClassIndex, PairPlan
 
 GAIN, ALL = (
     torch.tensor([[4.0, -8.0], [2.0, 0.0]], dtype=torch.float64),
@@ -42,7 +42,7 @@ def test_a_faulty_rule(rule):
 @given(st.lists(st.integers(0, 9), min_size=9, max_size=9).filter(any), st.integers(0, 2**31))
 def test_frequencies_follow_the_distribution(odds, seed):
     expected, labels = torch.tensor(odds).double() / sum(odds), torch.tensor([2, 0, 0, 1, 2, 0])
-    pairs = PairPlan.of(expected.view(3, 3), None, seed).draw(
+    pairs = PairPlan.of(expected.view(3, 3), None, seed, 3).draw(
         ClassIndex(labels, 3), 40_000, 0, 0, 0
     )
     drawn = labels[pairs.indices]
@@ -57,13 +57,13 @@ def test_frequencies_follow_the_distribution(odds, seed):
 def test_quantiles_on_an_edge_never_pick_a_pair_of_no_weight():
     odds = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 1], [0, 0, 0, 0], [1, 0, 1, 0]]).double()
     quantiles = torch.tensor([0, 0.2, 0.25, 0.5, 0.75, 1 - 2**-53], dtype=torch.float64)
-    pairs = PairPlan.of(odds / 4, None, 0)._pairs_at(quantiles)
+    pairs = PairPlan.of(odds / 4, None, 0, 4)._pairs_at(quantiles)
     assert pairs.tolist() == [[1, 1], [1, 1], [1, 3], [3, 0], [3, 2], [3, 2]]
 
 
 def test_a_class_with_no_pseudo_label_keeps_labelled_partners():
     labels, pseudo = torch.tensor([0, 1, 1]), torch.zeros(7, dtype=torch.long)
-    pairs = PairPlan.of(torch.full((2, 2), 0.25), pseudo, 0).draw(
+    pairs = PairPlan.of(torch.full((2, 2), 0.25), pseudo, 0, 2).draw(
         ClassIndex(labels, 2), 200, 0, 0, 0
     )
     assert not pairs.pooled[::2].any()

@@ -133,6 +133,8 @@ class Tally:
         """Return the tally of the user's groups, where this one is of their combinations."""
         if groups is None or groups.members is None or self.overlapping:
             return self
+        if self.support.shape[-2] != groups.size:  # one group alone, from a user's matrix
+            return self
         return replace(self.mapped(groups.add_up), overlapping=True)
 
     def group(self, index: int) -> "Tally":

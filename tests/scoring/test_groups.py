@@ -163,7 +163,7 @@ def test_scores_by_group_name_thin_cells_and_leave_out_empty_ones():
     lines = [" ".join(line.split()) for line in str(scores).splitlines()]
     assert "bee in east 0.500 0.24 to 0.76 10" in lines
     assert "for 6 of 8 classes within groups: cat in north (10); ant in east (10)" in lines[-1]
-    assert not any("west" in line or "cat in south" in line for line in lines)
+    assert not any("west" in line.split() or "cat in south" in line for line in lines)
 
 
 def test_a_report_says_how_near_it_came_and_what_it_gave_up():
@@ -335,6 +335,16 @@ def test_overlapping_groups_each_count_all_their_rows(groups, names):
         np.ptp([matrix.trace() / matrix.sum() for matrix in matrices])
     )
     assert Scores.from_dict(json.loads(json.dumps(scores.to_dict(), allow_nan=False))) == scores
+
+
+def test_a_subclass_of_a_built_in_objective_scores_each_overlapping_group():
+    class Doubled(o.WorstGroup):
+        def __call__(self, confusion):
+            return 2 * super().__call__(confusion)
+
+    doubled, plain = overlapping(Doubled()), overlapping("worst_group")
+    assert doubled.value == pytest.approx(2 * plain.value)
+    assert doubled.groups["1"].value == pytest.approx(2 * plain.groups["1"].value)
 
 
 def test_floors_gains_and_a_users_objective_see_the_overlapping_groups():

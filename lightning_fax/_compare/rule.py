@@ -172,7 +172,7 @@ class Rule:
             return opened_rule(json.loads(Path(path).expanduser().read_bytes()))
         except UsageError:
             raise
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
             raise UsageError(
                 f"{path} is damaged, or is not a file that `Rule.save` wrote ({error!r})."
             ) from error

@@ -33,7 +33,8 @@ TEST = blobs([40, 50, 60], seed=2)
 
 @pytest.fixture(autouse=True)
 def short_selmix(monkeypatch):
-    monkeypatch.setattr(remedy, "_STEPS", 30)
+    schedule = remedy.Schedule
+    monkeypatch.setattr(remedy, "Schedule", lambda **given: schedule(**given | {"steps": 30}))
 
 
 class Tested(Data):

@@ -51,9 +51,8 @@ class Solver:
         self._has_bias = like.bias is not None
         self._on_device: dict[Tensor, Tensor] = {}
         self._loss = rows.task.choose(one_class=_softmax_loss, tags=_sigmoid_loss)
-        self._encode: Callable[[Tensor], Tensor] = rows.task.choose(
-            one_class=torch.as_tensor, tags=partial(_signed, positive_weights)
-        )
+        signed: Callable[[Tensor], Tensor] = partial(_signed, positive_weights)
+        self._encode = rows.task.choose(one_class=lambda labels: labels, tags=signed)
 
         spaced = torch.linspace(0, len(rows) - 1, min(len(rows), _SAMPLE)).long()
         sample = rows.features[spaced]

@@ -85,6 +85,8 @@ def main(arguments: Sequence[str]) -> None:
                 "`val_dataloader`."
             )
         objective = options.objective_for("val")
+        # The data is set up once more, since its `setup` may follow the checkpoint's state.
+        job.new_source()
         reader = SplitReader(job.runner)
         head = config["head"] or config.selmix_setting("head")
         comparison = compare_reader(

@@ -69,6 +69,10 @@ class Job:
         self.checkpoint = self.config.checkpoint
         self.model = self.config.model
         self.data = self._with_fields(self.config.datamodule or _data_of(self.model))
+        self.new_source()
+
+    def new_source(self) -> None:
+        """Start with a source that has not set the data up yet, and with a runner on it."""
         self.source = Source(self.data)
         self.runner = Runner(self.model, self.source, self.config.trainer)
 

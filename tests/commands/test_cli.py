@@ -162,7 +162,7 @@ def test_a_config_as_windows_saves_it():
     selmix = callback(
         FaXCLI(Net, Blobs, run=False, args=["--config", "run.yaml"]), "SelMixFineTune"
     )
-    assert (type(selmix._objective), selmix._step_settings.lr) == (
+    assert (type(selmix._objective), selmix._options.lr) == (
         objectives.MinRecall,
         0.001,
     )

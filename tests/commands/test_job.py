@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 from tests.commands.running import run, write_config
+from tests.render.reading import Read
 from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of
 
 
@@ -76,3 +77,25 @@ def test_compare_writes_its_page_for_such_data():
 def test_a_test_loader_of_none_leaves_the_validation_data():
     assert command("report", NoTest) == 0
     assert "validation data" in Path("report.html").read_text("utf-8")
+
+
+class Remembering(Data):
+    """Its `setup` follows the state that a checkpoint gives it."""
+
+    size = 30
+
+    def setup(self, stage):
+        self.val_set = blobs([self.size] * 3, 1)
+
+    def test_dataloader(self):
+        return None
+
+    def load_state_dict(self, state):
+        self.size = state["size"]
+
+
+def test_compare_sets_the_data_up_with_the_checkpoints_state():
+    write_config(data=f"{__name__}.Remembering")
+    torch.save({"state_dict": Net().state_dict(), "Remembering": {"size": 20}}, "net.ckpt")
+    assert run("compare", "--config=run.yaml", "--ckpt_path=net.ckpt", "--methods=offsets") == 0
+    assert set(Read("report.html").column("classes", "Samples").values()) == {"20"}

@@ -47,16 +47,17 @@ def offsets_for_referral(problem: Problem, logits: Tensor, rows: Tensor) -> Tens
         return Problem.of(problem.objective, replace(problem.splits, validation=outputs))
 
     whole = problem_on(Outputs.of(targets, logits))
+
+    def rank_key(offsets: Tensor) -> tuple[float, float]:
+        return whole.rank_key(referring(task, logits + offsets, problem.refer))
+
     offsets = logits.new_zeros(task.num_classes)
     for _ in range(_ROUNDS):
         moved = logits + offsets
         kept = task.margins(moved) >= least_margin(task, moved, problem.refer)
         direction = problem_on(Outputs.of(targets, moved)[kept]).offsets(moved[kept])
         candidates = [offsets + step * direction for step in _STEPS]
-        offsets = max(
-            candidates,
-            key=lambda each: whole.rank_key(referring(task, logits + each, problem.refer)),
-        )
+        offsets = max(candidates, key=rank_key)
         if offsets is candidates[0]:  # the step of zero
             break
     return offsets

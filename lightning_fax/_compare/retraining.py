@@ -53,7 +53,7 @@ class Retraining:
         self._problem = problem
         self._validation = problem.splits.validation
         self._has_training = problem.splits.training is not None
-        # Where there are no training rows, this sets only the scale of the features and the labels.
+        # Without training rows, the solver takes its scales from the validation rows.
         self._training = problem.splits.training or self._validation
 
         self._on_training = cache(self._fit_training)

@@ -67,7 +67,7 @@ class RuleDetails:
         else:
             logits = F.linear(values, self.head.weight.to(values), bias)
         calibrated = self.calibration_scale * logits + self.calibration_bias.to(values)
-        # `Task.predict` checks for NaN, which is a branch.
+        # Unlike `Task.decide`, this gives flags as booleans, which is what users get.
         predict = self.task.choose(one_class=lambda: logits.argmax(1), tags=lambda: logits > 0)
         referred = self.task.margins(logits) < self.least_margin
         return Decisions(predict(), self.task.probabilities(calibrated), referred)
@@ -136,7 +136,8 @@ class Rule:
         if values.shape[1] != width:
             raise UsageError(
                 f"This rule takes {width} {self.takes} for each sample, but got "
-                f"{values.shape[1]}. Call it on the {self.takes} of the model that it was made for."
+                f"{values.shape[1]}. Call it on the {self.takes} of the model that it was made "
+                "for."
             )
         # A softmax shows in its values. Sigmoids do not, so the rule remembers them.
         are_probabilities = weight is None and task.choose(

@@ -126,14 +126,14 @@ class Curves:
         cannot_be_tuned = (observed.amin(0) > TOLERANCE) | ~has_positives
         given = self._hard.predicted.sum(1) * self._rows
         floods = cannot_be_tuned & (given > 2 * self._positives + _SPARE_ROWS)
-        # Of the other places, allow those nearest to the requirements, and then to confirming them.
+        # Of the rest, allow the places nearest to the requirements, then to confirming them.
         comes_nearest = _is_least(observed.where(~floods, torch.inf))
         allowed = _is_least(violation.where(comes_nearest, torch.inf))
         nearest_allowed = _nearest(allowed)
         places = _at(nearest_allowed, wanted)
 
-        # Recall stays the same from one positive down to the next. Within that range, go towards the
-        # best F1, so that no precision is given away for nothing.
+        # Recall stays the same from one positive down to the next. Within that range, go towards
+        # the best F1, so that no precision is given away for nothing.
         merit, _ = label_merit(objective, self._hard)
         as_good = allowed & (merit == _at(merit, places))
         never_rises = (merit.diff(dim=0) <= 0).all(0)

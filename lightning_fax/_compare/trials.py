@@ -52,7 +52,8 @@ def cross_fit(problem: Problem, retraining: Retraining, remedy: Remedy) -> Trial
     splits = problem.splits
     task = problem.task
     heads = [remedy.fit(problem, retraining, frozenset({fold})) for fold in range(FOLDS)]
-    # Thresholds only shift the model's own logits, which are unseen already and may be too large to copy.
+    # Thresholds only shift the model's own logits, which are unseen already and may be too large
+    # to copy.
     is_threshold = task.choose(one_class=False, tags=remedy.only_shifts)
     out_of_fold = problem.logits if is_threshold else _out_of_fold(problem, heads)
     may_move = problem.objective.has_requirements and remedy is not AS_IS

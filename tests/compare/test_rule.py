@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 import torch
@@ -113,6 +114,7 @@ def test_a_saved_rule_decides_alike_and_refuses_other_outputs(method):
     rule.save("rule.json")
     opened = Rule.load("rule.json")
     assert opened == rule and all(map(torch.equal, opened(test), rule(test)))
+    assert pickle.loads(pickle.dumps(rule)) == rule
     with open("rule.json", encoding="utf-8") as file:
         stored = json.load(file)
     assert (stored["objective"], stored["class_names"]) == ("accuracy", ["a", "b", "é"])
@@ -122,6 +124,7 @@ def test_a_saved_rule_decides_alike_and_refuses_other_outputs(method):
     for damaged, message in [
         ({**stored, "format_version": 99}, "Upgrade"),
         ({**stored, "bias": [0]}, "damaged"),
+        ({**stored, "weight": None}, "damaged"),
         ([], "damaged"),
     ]:
         with open("other.json", "w") as file:

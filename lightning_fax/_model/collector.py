@@ -97,9 +97,11 @@ class Collector:
             enough = "counts" if units is None else "predictions"
             self.keep = self.task.choose(one_class=enough, tags="predictions")
 
-        is_pool = self._plan.split == "pool"  # whose labels are only stand-ins
-        is_real = torch.arange(rows) < self._plan.real_rows - self.size - self.ignored
-        kept = is_real if is_pool else is_real & batch.kept
+        # A pool's labels are only stand-ins, and a sampler may end with duplicates.
+        is_pool = self._plan.split == "pool"
+        real_rows = int(min(rows, self._plan.real_rows - self.size - self.ignored))
+        kept = batch.kept | is_pool
+        kept[real_rows:] = False
         mask = kept.tolist()
         kept_groups = list(itertools.compress(groups or (), mask))
         outputs = batch.outputs
@@ -119,7 +121,7 @@ class Collector:
             self.unit_keys += itertools.compress(units or (), mask)
             self._add_rows(counted, torch.tensor(places, dtype=torch.long)[kept])
         self.size += len(counted)
-        self.ignored += int(is_real.sum()) - len(counted)
+        self.ignored += real_rows - len(counted)
         return batch
 
     def counts(self) -> Counts:
@@ -176,7 +178,8 @@ class Collector:
             if not self._capacity:
                 parts.append(values)
                 continue
-            # Where the number of rows is known, one tensor takes them all, so that they are never held twice.
+            # Where the number of rows is known, one tensor takes them all, so that they are never
+            # held twice.
             if not parts:
                 parts.append(values.new_empty(self._capacity, *values.shape[1:]))
             parts[0][self.size : self.size + len(values)] = values

@@ -87,7 +87,8 @@ def find_source(
     if head and check:
         _check_head(trace, head)
 
-    # The module's output stands, unless the step decides by other values or joins it with other outputs.
+    # The module's output stands, unless the step decides by other values or joins it with other
+    # outputs.
     first, *repeats = trace.calls_of(source.module) or uses[-1:]
     used = uses[-1] if uses else first
     is_changed = bool(uses) and not any(_is_form_of(first.values, use.values) for use in uses)

@@ -57,7 +57,8 @@ class Pass:
         loader = first_of(trainer.val_dataloaders)
         limit = trainer.num_val_batches[0]
         sampler = ranks.distributed_sampler(loader)
-        # `chain` starts the loader late, so that it draws its seed once the global generator is set aside.
+        # `chain` starts the loader late, so that it draws its seed once the global generator is
+        # set aside.
         batches = itertools.islice(
             itertools.chain(loader), None if limit == math.inf else int(limit)
         )

@@ -161,11 +161,9 @@ def attach(
     return quiet
 
 
-def transferred(
-    batch: Any, trainer: Trainer, model: nn.Module, data: LightningDataModule | None
-) -> Any:
-    """Bring a batch to the model as the Trainer would: in its precision, on its device and through the user's hooks."""
-    before, move, after = transfer_hooks(model, data)
+def transferred(batch: Any, trainer: Trainer, hooks: list[Any]) -> Any:
+    """Bring a batch to the model as the Trainer would: in its precision, on its device and through the hooks."""
+    before, move, after = hooks
     device = trainer.strategy.root_device
     batch = trainer.precision_plugin.convert_input(batch)
     batch = before(batch, 0) if before else batch

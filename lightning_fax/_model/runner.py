@@ -25,7 +25,6 @@ from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import (
     IGNORE_INDEX,
-    Tags,
     Task,
     is_undecided,
     parse_targets,
@@ -88,10 +87,6 @@ class Runner:
         self._step_renumbers = False
         self._depth = 0  # how many `with` blocks are open
 
-        # A layout that lacks the wrapper's `drop_keys` describes the batches as the wrapper leaves them.
-        drops_itself = {*self.layout.drop_keys} >= {*layout_of(source.data).drop_keys}
-        self._hook_owner = source.base if drops_itself else source.data
-
     def __enter__(self) -> Self:
         if self._depth == 0:
             with Changes() as changes:
@@ -139,13 +134,22 @@ class Runner:
                 ignored.add(module.ignore_index)
         return frozenset(ignored)
 
+    @cached_property
+    def _transfer_hooks(self) -> list[Any]:
+        """The user's three transfer hooks, with None for each that is missing."""
+        # A layout that lacks the wrapper's `drop_keys` describes the batches as the wrapper
+        # leaves them, so the wrapper's own hook must run.
+        source = self.source
+        drops_itself = {*self.layout.drop_keys} >= {*layout_of(source.data).drop_keys}
+        return quiet.transfer_hooks(self.model, source.base if drops_itself else source.data)
+
     @property
     def has_transfer_hooks(self) -> bool:
-        return any(quiet.transfer_hooks(self.model, self._hook_owner))
+        return any(self._transfer_hooks)
 
     def transferred(self, batch: Any) -> Any:
         """Return the batch in the Trainer's precision and on its device, after the user's transfer hooks."""
-        return quiet.transferred(batch, self.trainer, self.model, self._hook_owner)
+        return quiet.transferred(batch, self.trainer, self._transfer_hooks)
 
     def labels_of(self, batch: Any) -> Tensor:
         """Return a batch's labels on the host. The first batch settles the task."""
@@ -171,7 +175,8 @@ class Runner:
         has_bars = self._verbose and (trainer is None or trainer.progress_bar_callback is not None)
         is_shown = title and has_bars and getattr(rank_zero_only, "rank", 0) == 0
         total = total or operator.length_hint(items) or None
-        # `tqdm.auto` calls `iter` at once and again later, which would start a loader's workers twice.
+        # `tqdm.auto` calls `iter` at once and again later, which would start a loader's workers
+        # twice.
         return tqdm(itertools.chain(items), title, total, leave=False, disable=not is_shown)
 
     def run(
@@ -210,7 +215,7 @@ class Runner:
                     if caller.step.source:
                         self._ignored_by_step |= caller.step.source.ignored
                         self._step_renumbers = caller.step.source.renumbers
-                    ignored = self.ignored_labels
+                    ignored = [label for label in self.ignored_labels if label >= 0]
                 yield Batch(outputs, batch, self.task.is_labelled(outputs.labels, ignored))
 
     def fill(
@@ -225,7 +230,8 @@ class Runner:
         with closing(self.run(batches, **options)) as results:
             for batch, collector in zip(results, itertools.cycle(collectors)):
                 batch = collector.add(batch)
-                seen |= self.task.distinct_classes(batch.outputs.labels)
+                if seen <= {-1, 1} or self._step_renumbers:  # otherwise -1 is no class
+                    seen |= self.task.distinct_classes(batch.outputs.labels)
                 if each:
                     each(batch)
         if -1 not in self.ignored_labels:
@@ -254,21 +260,21 @@ class Runner:
             raise UsageError("There is nothing to score: the loader gave no samples.")
         return collector
 
-    def predict(self, loader: Any, split: str | None = None, **options: Any) -> Outputs:
-        """Return the outputs of a loader's labelled rows. The options are those of ``collect``."""
-        return self.collect(loader, split, **options).outputs()
-
     def _outputs(self, caller: Caller, batch: Any, index: int) -> Outputs:
         labels = self.labels_of(batch)
         num_classes = self.layer.num_classes if self.layer else self.task.num_classes
         shown, valid = self._with_valid_labels(batch, labels, num_classes)
         found = caller.outputs(shown, Targets(self.task, valid), index)
         logits = by_class(found.logits, len(labels), num_classes)
-        task = self._task = self.task.with_classes(logits.shape[1])
+        if self.task.num_classes != logits.shape[1]:
+            self._task = self.task.with_classes(logits.shape[1])
+        task = self.task
 
         # A softmax leaves each row's class alone, so that is settled only for a whole pass.
         if self.gives_probabilities is None:
-            self.gives_probabilities = isinstance(task, Tags) and task.are_probabilities(logits)
+            self.gives_probabilities = task.choose(
+                one_class=False, tags=task.are_probabilities(logits)
+            )
         targets = Targets(task, labels)
         if self.gives_probabilities:
             return Outputs.of(targets, task.to_logits(logits), found.features, logits)
@@ -279,9 +285,10 @@ class Runner:
     ) -> tuple[Any, Tensor]:
         """Give every row some class, so that the step neither fails on an ignored label nor drops its row."""
         targets = self.layout.targets(batch)
-        are_indices = isinstance(targets, Tensor) and targets.numel() == len(labels)
+        if not isinstance(targets, Tensor) or targets.numel() != len(labels):
+            return batch, labels  # they are not class indices
         valid = labels.clamp(0, num_classes - 1 if num_classes else None)
-        if not are_indices or torch.equal(valid, labels):
+        if torch.equal(valid, labels):
             return batch, labels
         changed = {self.layout.target_keys[0]: valid.to(targets).view_as(targets)}
         return fields.replace(batch, changed), valid

@@ -34,6 +34,7 @@ class StepLogits:
         self.source: LogitSource | None = None
         self._model = model
         self._head = head
+        self._num_classes = head.num_classes if head else 0
         self._check = check
         self._changes = changes
         self._during_step = changes.enter_context(Changes())
@@ -42,8 +43,14 @@ class StepLogits:
             self._add_hook(head.layer, self._keep_head_call)
 
     def start(self, given: Any, labels: Tensor, task: Task | None = None) -> None:
-        """Start to watch a step. ``given`` is the batch's field of targets, and ``labels`` is what it holds."""
-        self._targets = Targets(task or OneClass(), labels)
+        """Start to watch a step.
+
+        Args:
+            given: The batch's field of targets.
+            labels: The labels that it holds, on the host.
+            task: How they are read. By default, each is one of the head's classes.
+        """
+        self._targets = Targets(task or OneClass(self._num_classes), labels)
         self._head_calls: list[tuple[Tensor, Tensor]] = []  # what went in, and what came out
         self._outputs: list[Tensor] = []  # of the source's module
         self._trace: OriginTrace | None = None
@@ -76,10 +83,9 @@ class StepLogits:
             del self._head_calls[1:]
         if source.probability:
             logits = logits.logit(1e-7)
-        logits = by_class(logits, len(self._targets), head.num_classes if head else None)
+        logits = by_class(logits, len(self._targets), self._num_classes)
 
-        outputs = Outputs.of(self._targets, logits, self._features(head, logits) if head else None)
-        return outputs.with_targets(task=outputs.task.with_classes(logits.shape[1]))
+        return Outputs.of(self._targets, logits, self._features(head, logits) if head else None)
 
     def _check_head_calls(self, head: HeadLayer) -> None:
         if not self._head_calls:

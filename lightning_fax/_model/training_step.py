@@ -67,7 +67,8 @@ def rows_are_mixed(
 
     with suppress(Exception), isolate_rng(), torch.no_grad(), Changes() as changes:
         for module in trainer.lightning_module.modules():
-            # Dropout masks may follow a sequence's place by length, and batch statistics follow the noise of all rows.
+            # Dropout masks may follow a sequence's place by length, and batch statistics follow
+            # the noise of all rows.
             has_dropout = isinstance(module, nn.Dropout | nn.RNNBase)
             if has_dropout or hasattr(module, "track_running_stats"):
                 changes.set(module, "training", False)
@@ -109,7 +110,7 @@ def layer_inputs(
             changes.enter_context(layer.register_forward_pre_hook(stop, prepend=True))
             batch = copy.deepcopy(batch)
             if transfer:
-                batch = quiet.transferred(batch, trainer, module, data)
+                batch = quiet.transferred(batch, trainer, quiet.transfer_hooks(module, data))
             wanted = len(inspect.signature(module.training_step).parameters)
             with trainer.precision_plugin.forward_context():
                 module.training_step(*(batch, 0)[:wanted])

@@ -30,7 +30,7 @@ def test_counts_predictions_and_rows_agree():
     runner = runner_of(Net(), group_key=2)
     counts = runner.collect(LOADER, keep="counts").counts()
     decided = runner.collect(LOADER, keep="predictions")
-    rows = runner.predict(LOADER)
+    rows = runner.collect(LOADER).outputs()
     assert counts.groups.names == rows.targets.groups.names == ("0", "1", "2")
     assert torch.equal(counts.confusion.sum(0), confusion_of(Net(), Data().val_set))
     assert torch.equal(decided.targets().count(decided.predicted()), counts.confusion)
@@ -63,7 +63,7 @@ def test_an_error_in_a_callback_hands_the_model_back_at_once():
     model = Net()
     before = condition(model)
     with pytest.raises(KeyError) as caught:
-        runner_of(model).predict(LOADER, each=fail)
+        runner_of(model).collect(LOADER, each=fail)
     assert caught.traceback  # it still holds the frames of the pass
     assert condition(model) == before
 

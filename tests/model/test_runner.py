@@ -56,7 +56,7 @@ def test_ignored_rows_are_left_out_of_every_field(label, model):
     dataset.groups = (torch.arange(len(Y)) % 7).tolist()
     runner = Runner(model, Source(None), layer=find_head(model, "head"))
     batches = []
-    outputs = runner.predict(DataLoader(dataset, 20), each=batches.append)
+    outputs = runner.collect(DataLoader(dataset, 20), each=batches.append).outputs()
     assert label < 0 or label in runner.ignored_labels
     assert len(batches[0].counted) == 0
     assert torch.equal(torch.cat([batch.kept for batch in batches]), kept)

@@ -4,10 +4,11 @@ A LightningModule runs its own ``validation_step``, so whatever that does to inp
 run before it, and what they change is undone. Its end hooks, which sum up and log, run only to swap weights back.
 """
 
+import copy
 import itertools
 import math
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapping
 from contextlib import closing, nullcontext
 from functools import cached_property
 from typing import Any, Self
@@ -264,6 +265,8 @@ class Runner:
         labels = self.labels_of(batch)
         num_classes = self.layer.num_classes if self.layer else self.task.num_classes
         shown, valid = self._with_valid_labels(batch, labels, num_classes)
+        if isinstance(shown, MutableMapping | list):
+            shown = copy.copy(shown)  # the step may pop fields that are read after it
         found = caller.outputs(shown, Targets(self.task, valid), index)
         logits = by_class(found.logits, len(labels), num_classes)
         if self.task.num_classes != logits.shape[1]:

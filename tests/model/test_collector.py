@@ -56,6 +56,16 @@ def test_a_samplers_duplicates_do_not_count(real_rows):
     assert collector.ignored == 0
 
 
+def test_a_step_may_pop_the_groups_from_its_batch():
+    class Popping(Net):
+        def validation_step(self, batch, batch_idx):
+            batch.pop()
+            return self(batch[0])
+
+    runner = Runner(Popping(), Source(None, Layout().with_options(group_key=2)))
+    assert torch.equal(runner.collect(LOADER).targets().groups.codes, SITES)
+
+
 def test_an_error_in_a_callback_hands_the_model_back_at_once():
     def fail(batch):
         raise KeyError

@@ -107,8 +107,9 @@ class Reservoir:
         """Join the parts of each shape into one, in the order of the ranks."""
         self._prune()
         for parts in self._parts.values():
-            parts[:] = [Sample.join(parts)]  # frees the parts before the next copy
-            parts[0] = parts[0][parts[0].ranks.argsort(stable=True)]
+            joined = Sample.join(parts)
+            parts.clear()  # frees them before the next copy
+            parts.append(joined[joined.ranks.argsort()])
         self._is_shuffled = True
 
     def _prune(self) -> None:

@@ -22,7 +22,7 @@ def _layers_beside(trace: Trace, head: nn.Module, loss: Tensor) -> list[Seen]:
     """Return the layers that reach ``loss`` without passing the head, and then the linear ones that follow it."""
     head_nodes = {call.node for call in trace.calls_of(head)}
     reaching = upstream([loss.grad_fn], stops=head_nodes)
-    layers = [call for call in _layer_calls(trace) if call.node in reaching]
+    layers = [call for call in trace.calls if call.node in reaching and _own_weights(call)]
     feeding = upstream(head_nodes)
     following = [call for call in _after(head_nodes, layers) if call.node not in feeding]
     # A layer that feeds the head may also reach the loss, as under a penalty on the features. But
@@ -54,14 +54,13 @@ def _is_hidden_layer(trace: Trace, head: nn.Module) -> bool:
     if own.ndim > 2 or width == 1 or any(same_classes(own, values) for values in logits):
         return False
     # A margin, a prior or a norm layer may change the head's predictions. A weight matrix may not.
-    following = _after(head_nodes, _layer_calls(trace))
-    weights = (weight for call in following for weight in call.module.parameters(recurse=False))
-    return any(weight.ndim > 1 for weight in weights)
+    following = _after(head_nodes, trace.calls)
+    return any(weight.ndim > 1 for call in following for weight in _own_weights(call))
 
 
-def _layer_calls(trace: Trace) -> list[Seen]:
-    """Return the calls of the modules that have weights of their own."""
-    return [call for call in trace.calls if list(call.module.parameters(recurse=False))]
+def _own_weights(call: Seen) -> list[nn.Parameter]:
+    assert call.module is not None
+    return list(call.module.parameters(recurse=False))
 
 
 def _after(nodes: set[object], calls: Iterable[Seen]) -> list[Seen]:

@@ -46,10 +46,6 @@ class Hide(Normalized):
         tensor([[1, 8, 1]])
     """
 
-    # A checkpoint may hold a Hide from a release that lacked these two options.
-    border: int = 0
-    positions: tuple[int, ...] = ()
-
     def __init__(
         self,
         *,

@@ -488,6 +488,13 @@ def test_repeated_seeds_and_repeated_rows_are_not_more_samples():
     assert bounds(5, [0]) == pytest.approx(single, abs=0.02)
 
 
+def test_the_test_data_is_judged_by_its_own_value():
+    level = float(once().test["plain"].recall[2]) - 0.001
+    objective = Constrained("accuracy", [RecallAtLeast(level, classes=2, confidence=0.95)])
+    (check,) = once(objective=objective).test["plain"].constraints
+    assert check.verdict == "holds"
+
+
 class Freeing(Leaky):
     """It frees its data after each stage, and has no usable test data."""
 

@@ -74,10 +74,15 @@ class Audit:
         return cls(**{entry.name: state[entry.name] for entry in dataclasses.fields(cls)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.to_dict()
+        # The focus of a user's own part has no config to be built from, but a pickle can hold it.
+        own = [None if part.config else vars(part).get("focus") for part in self.parts]
+        return self.to_dict() | {"own_focuses": own}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(vars(self.from_dict(state)))
+        for part, focus in zip(self.parts, state["own_focuses"], strict=True):
+            if focus is not None:
+                vars(part)["focus"] = focus
 
     def save(self, path: AnyPath) -> None:
         """Write the audit to a file, whose suffix decides what it holds.

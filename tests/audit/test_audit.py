@@ -1,5 +1,6 @@
 """Audits of hand-built models, of which it is known exactly what they rely on."""
 
+import copy
 import csv
 import json
 import pickle
@@ -204,6 +205,7 @@ def test_groups_are_slices_and_own_parts_are_measured():
     assert any("'noise' was not measured" in note for note in found.notes)
     with pytest.raises(ValueError, match="does not hold its focus"):
         _ = Audit.from_dict(found.to_dict()).parts[0].focus
+    assert copy.deepcopy(found).parts[0].focus.focus.columns == (6,)
 
 
 def test_a_slice_of_overlapping_groups_is_named_by_its_groups():

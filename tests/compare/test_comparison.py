@@ -5,8 +5,6 @@ import pickle
 
 import pytest
 import torch
-from lightning_fax._scoring.score import score, score_table
-from lightning_fax.objectives._binding import bind
 from sklearn.metrics import balanced_accuracy_score
 
 from lightning_fax import Comparison, objectives
@@ -15,6 +13,8 @@ from lightning_fax._compare.trials import Trial
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
 from lightning_fax._render.summary import summary
+from lightning_fax._scoring.score import score, score_table
+from lightning_fax.objectives._binding import bind
 
 LABELS = torch.arange(1000) % 2
 ROWS = torch.arange(1000)

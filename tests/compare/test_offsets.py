@@ -3,8 +3,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from lightning_fax._scoring.score import score
-from lightning_fax.objectives._binding import bind
 from sklearn.metrics import recall_score
 
 from lightning_fax import Outputs
@@ -14,6 +12,8 @@ from lightning_fax._data.groups import Groups
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
 from lightning_fax._model.head import Head
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 
 

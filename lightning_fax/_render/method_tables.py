@@ -69,8 +69,7 @@ def full_table(comparison: Comparison) -> Table:
         for split, by_method in splits.items():
             if method in by_method:
                 row |= _figures_on(split, by_method[method])
-        worst = worst_class(scores)
-        row["worst_class"] = scores.details.task.name(worst)
+        row["worst_class"] = scores.details.task.name(worst_class(scores))
         row["verdict"] = comparison.verdicts.get(method)
         row["estimate"] = comparison.estimate if method == comparison.best else None
         rows.append(row)

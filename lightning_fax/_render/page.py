@@ -200,7 +200,7 @@ def _probabilities(page: Page) -> dict[str, Any] | None:
     calibration = page.comparison.details.figure("calibration") if page.comparison else None
     if not calibration:
         return None
-    function = summary.squashing(page.scores)
+    function = summary.probability_function(page.scores)
     titles = {
         "rule": "the rule's probabilities",
         "uncalibrated": f"{function} of the pick",

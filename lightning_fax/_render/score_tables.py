@@ -75,7 +75,7 @@ def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     names = short_names(class_names(scores), room.width)
     columns: list[Column] = [(task.noun, [names[k] for k in shown])]
 
-    earlier = [math.nan] * len(shown)
+    earlier = [math.nan] * len(shown)  # NaN draws no ring
     if before:
         earlier = before.recall[shown].tolist()
         columns.append(_before("recall before", earlier))
@@ -88,7 +88,7 @@ def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     dots = map(Dot, precision.tolist(), scores.precision_interval[shown].tolist())
     columns += _with_intervals("precision", list(dots), drawn=False)
 
-    if scores.details.label_means:
+    if scores.details.label_means:  # these are means of F1, so each label's is shown too
         columns.append(("F1", [number(value) for value in scores.f1[shown].tolist()]))
     samples = scores.support[shown] // scores.details.runs
     columns.append(("samples", [f"{count:,}" for count in samples.tolist()]))
@@ -168,7 +168,8 @@ def requirement_table(
     ]
     if before and before.constraints:
         earlier = {check.subject: check.shown() for check in before.constraints}
-        columns.append(("before", [Entry(earlier.get(c.subject, "-"), "aside") for c in shown]))
+        values = [Entry(earlier.get(check.subject, "-"), "aside") for check in shown]
+        columns.append(("before", values))
     columns += [
         ("value", [check.shown() for check in shown]),
         ("interval", [_interval(check.interval) for check in shown]),

@@ -30,6 +30,11 @@ def verdicts_by_label(comparison: Comparison) -> dict[str, str]:
     return task.choose(one_class={}, tags=comparison.requirements)
 
 
+def probability_function(scores: Scores) -> str:
+    """Return the name of the function that turns this task's logits into probabilities."""
+    return scores.details.task.choose(one_class="softmax", tags="sigmoid")
+
+
 def summary(comparison: Comparison) -> str:
     """Return one paragraph: what to use, what it gains, what it costs, and whether it can be shipped."""
     best = comparison.best
@@ -234,7 +239,7 @@ def _calibration(comparison: Comparison) -> Iterator[str]:
     split = calibration["split"]
     errors = calibration["errors"]
     if errors["uncalibrated"] > errors["rule"] + _MISCALIBRATED:
-        function = squashing(comparison.validation[comparison.best])
+        function = probability_function(comparison.validation[comparison.best])
         yield (
             f"Take probabilities from the rule, not from the {function} of "
             f"{plain(comparison.best, 48)}. On the {split} data, their calibration errors are "
@@ -247,11 +252,6 @@ def _calibration(comparison: Comparison) -> Iterator[str]:
             f"{split} data, in the group {plain(group, 48)}, the mean probability of "
             f"{plain(name, 48)} is {stated:.3f} and its observed share is {observed:.3f}."
         )
-
-
-def squashing(scores: Scores) -> str:
-    """Return the name of the function that turns this task's logits into probabilities."""
-    return scores.details.task.choose(one_class="softmax", tags="sigmoid")
 
 
 def _tightest(scores: Scores) -> FloorCheck:

@@ -1,12 +1,8 @@
 """The scores on the views of a focus, as text."""
 
-from typing import TYPE_CHECKING
-
+from lightning_fax._fax.view_scores import ViewScores
 from lightning_fax._render.table import Table, number
 from lightning_fax._util.text import plain
-
-if TYPE_CHECKING:
-    from lightning_fax._fax.view_scores import ViewScores
 
 DESCRIPTIONS = {
     "full": "as they are",
@@ -16,7 +12,7 @@ DESCRIPTIONS = {
 _GRADES = ("hardly leans", "leans somewhat", "leans heavily")
 
 
-def text(views: "ViewScores") -> str:
+def text(views: ViewScores) -> str:
     """Return a row for each view, how far the model leans on the shortcut, and what to expect without it."""
     first = next(iter(views.values()))
     changed = views.details.changed
@@ -38,7 +34,7 @@ def text(views: "ViewScores") -> str:
     return Table(header, rows, [*_reliance(views), *_expectation(views)]).text()
 
 
-def _reliance(views: "ViewScores") -> list[str]:
+def _reliance(views: ViewScores) -> list[str]:
     # Two views can score alike by chance, so this goes by the predictions that change.
     view = "swapped" if "swapped" in views else "focused"
     reliance = views.details.reliance.get(view)
@@ -52,7 +48,7 @@ def _reliance(views: "ViewScores") -> list[str]:
     ]
 
 
-def _expectation(views: "ViewScores") -> list[str]:
+def _expectation(views: ViewScores) -> list[str]:
     if "swapped" not in views:
         return [
             'For the score where that part is unrelated to the class, add "swapped" to `views`.'

@@ -118,9 +118,9 @@ def _part_table(parts: Sequence[Part], names: Sequence[str]) -> Table:
         remarks = []
         verdict = Entry("")
         if part.label is not None:
-            remarks.append(f"towards {plain(names[part.label], 80)}")
+            remarks.append(f"towards {names[part.label]}")
         if part.explained_by:
-            remarks.append(f"explained by {plain(part.explained_by, 200)}")
+            remarks.append(f"explained by {part.explained_by}")
             verdict = Entry("explained", "state")
         if part.suspect:
             verdict = Entry("suspect", "state bad")
@@ -128,7 +128,7 @@ def _part_table(parts: Sequence[Part], names: Sequence[str]) -> Table:
         dot = Dot(max(part.pull, 0), (max(low, 0), max(high, 0)))  # the axis starts at 0
         rows.append(
             [
-                Entry(plain(part.name, 120), remark=", ".join(remarks)),
+                Entry(part.name, remark=", ".join(remarks)),
                 f"{part.pull:z.2f}",
                 Entry(f"{low:z.2f} to {high:z.2f}", "aside", dot=dot),
                 verdict,
@@ -140,8 +140,8 @@ def _part_table(parts: Sequence[Part], names: Sequence[str]) -> Table:
 def _slice_table(slices: Sequence[Slice], names: Sequence[str]) -> Table:
     rows = [
         [
-            plain(subset.name, 120),
-            plain(names[subset.label], 40),
+            subset.name,
+            names[subset.label],
             f"{subset.size:,}",
             f"{subset.error_rate:.0%}",
             f"{subset.error_rate_elsewhere:.0%}",
@@ -152,14 +152,11 @@ def _slice_table(slices: Sequence[Slice], names: Sequence[str]) -> Table:
 
 
 def _label_table(suspects: Sequence[SuspectLabel], names: Sequence[str]) -> Table:
-    def label(index: int, probability: float) -> Entry:
-        return Entry(plain(names[index], 40), remark=f"{probability:.1%}")
-
     rows = [
         [
-            plain(findings.place(suspect.split, suspect.index, suspect.file), 100),
-            label(suspect.given, suspect.given_probability),
-            label(suspect.suggested, suspect.suggested_probability),
+            findings.place(suspect.split, suspect.index, suspect.file),
+            Entry(names[suspect.given], remark=f"{suspect.given_probability:.1%}"),
+            Entry(names[suspect.suggested], remark=f"{suspect.suggested_probability:.1%}"),
         ]
         for suspect in suspects[:_MOST_ROWS]
     ]
@@ -167,11 +164,14 @@ def _label_table(suspects: Sequence[SuspectLabel], names: Sequence[str]) -> Tabl
 
 
 def _copy_table(copies: Sequence[Copy]) -> Table:
-    rows = []
-    for copy in copies[:_MOST_ROWS]:
-        sample, other = findings.copy_places(copy)
-        labels = "same" if copy.same_label else "different"
-        rows.append([plain(sample, 100), plain(other, 60), f"{copy.similarity:.3f}", labels])
+    rows = [
+        [
+            *findings.copy_places(copy),
+            f"{copy.similarity:.3f}",
+            "same" if copy.same_label else "different",
+        ]
+        for copy in copies[:_MOST_ROWS]
+    ]
     return Table(["Sample", "Its copy", "Similarity", "Labels"], rows, _first_of(len(copies)))
 
 

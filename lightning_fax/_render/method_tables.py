@@ -9,7 +9,6 @@ from lightning_fax._render.charts import Dot, Scale
 from lightning_fax._render.score_tables import verdict_entry, worst_class
 from lightning_fax._render.table import Entry, Table, number
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util.text import plain
 
 # Which of the figures the short table shows, and under which titles.
 _CLASS_TITLES = {
@@ -30,7 +29,7 @@ def short_table(comparison: Comparison) -> Table:
         low, high = comparison.intervals[method]
         dot = Dot(scores.value, (low, high), scale=scale)
         row: dict[str, Entry | str] = {
-            "method": Entry(plain(method, 80), remark=described(method, task)),
+            "method": Entry(method, remark=described(method, task)),
             comparison.view or "objective": number(scores.value),
             "95% interval": Entry(f"{low:.3f} to {high:.3f}", "aside", dot=dot),
         }

@@ -97,6 +97,7 @@ def html(page: Page) -> str:
     """Return the whole page."""
     scores = page.scores
     task = scores.details.task
+    room = task.choose(one_class=_CLASSES, tags=_LABELS)
     kinds = task.choose(one_class="in {:,} classes", tags="with {:,} labels")
     scored_on = (
         f"{page.data}, {score_tables.sample_count(scores)} samples "
@@ -111,12 +112,13 @@ def html(page: Page) -> str:
         facts={"Scored on": scored_on, **page.facts},
         warnings=page.warnings,
         tiles=_tiles(page),
+        thin=thin_support(scores, page.split),
         # These hold the values of one section each, or None where it has nothing to show.
         floors=_requirements(page),
         remedies=_remedies(page.comparison),
         rounds=_rounds(page.report),
         views=_views(page.views),
-        classes=_classes(page),
+        classes=score_tables.class_table(scores, page.before, room),
         groups=_groups(page),
         probabilities=_probabilities(page),
         referral=_referral(page),
@@ -149,14 +151,11 @@ def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> l
     return tiles
 
 
-def _requirements(page: Page) -> dict[str, Any] | None:
+def _requirements(page: Page) -> Table | None:
     if not page.scores.constraints:
         return None
     as_tuned = summary.verdicts_by_label(page.comparison) if page.comparison else None
-    return {
-        "table": score_tables.requirement_table(page.scores, page.before, _OTHERS, as_tuned),
-        "on_test_data": page.scores.constraints[0].on_test_data,
-    }
+    return score_tables.requirement_table(page.scores, page.before, _OTHERS, as_tuned)
 
 
 def _remedies(comparison: Comparison | None) -> dict[str, Any] | None:
@@ -171,20 +170,12 @@ def _rounds(report: Report | None) -> dict[str, Any] | None:
     return {"x": Scale(0, len(report.values) - 1), "y": Scale.around(report.values)}
 
 
-def _views(views: Mapping[str, Scores]) -> dict[str, Any] | None:
+def _views(views: Mapping[str, Scores]) -> Table | None:
     if not views:
         return None
     names = [Entry(view, remark=DESCRIPTIONS.get(view)) for view in views]
     overview = score_tables.overview_columns(list(views.values()))
-    return {"table": Table.of_columns([("inputs", names), *overview])}
-
-
-def _classes(page: Page) -> dict[str, Any]:
-    room = page.scores.details.task.choose(one_class=_CLASSES, tags=_LABELS)
-    return {
-        "table": score_tables.class_table(page.scores, page.before, room),
-        "thin": thin_support(page.scores, page.split),
-    }
+    return Table.of_columns([("inputs", names), *overview])
 
 
 def _groups(page: Page) -> dict[str, Any] | None:
@@ -226,7 +217,7 @@ def _referral(page: Page) -> dict[str, Any] | None:
     points = page.comparison.details.figure("referral_curve") or ()
     if len(points) < 2:
         return None
-    objective = plain(page.scores.objective, 80)
+    objective = page.scores.objective
     rows = [[f"{share:.0%}", number(value)] for share, value in points]
     return {
         "chart": Lines.around(objective, points, marked=page.comparison.refer or None),
@@ -272,9 +263,9 @@ def _mistakes(page: Page) -> dict[str, Any] | None:
     )
     rows = [
         [
-            plain(mistake.source, 120),
-            plain(names[mistake.label], 80),
-            plain(outcomes[mistake.predicted], 80),
+            mistake.source,
+            names[mistake.label],
+            outcomes[mistake.predicted],
             f"{mistake.confidence:.0%}",
         ]
         for mistake in page.mistakes

@@ -9,7 +9,7 @@ from typing import TypeVar
 from lightning_fax._render.charts import Dot
 from lightning_fax._render.table import Column, Entry, Table, number
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util.text import plain, short_names
+from lightning_fax._util.text import short_names
 from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE, FloorCheck
 
 _VERDICT_STYLES = {"missed": "state bad", "not confirmed": "state doubt", "holds": "state good"}
@@ -73,21 +73,19 @@ def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     recall = scores.recall.tolist()
     shown = room.select(range(len(recall)), recall.__getitem__)
     names = short_names(class_names(scores), room.width)
+    old_recall = before.recall[shown].tolist() if before else None
+    old_precision = before.precision[shown].tolist() if before else None
     columns: list[Column] = [(task.noun, [names[k] for k in shown])]
-
-    earlier = [math.nan] * len(shown)  # NaN draws no ring
-    if before:
-        earlier = before.recall[shown].tolist()
-        columns.append(_before("recall before", earlier))
-    dots = map(Dot, scores.recall[shown].tolist(), scores.interval[shown].tolist(), earlier)
-    columns += _with_intervals("recall", list(dots))
-
-    if before:
-        columns.append(_before("precision before", before.precision[shown].tolist()))
-    precision = scores.precision[shown]
-    dots = map(Dot, precision.tolist(), scores.precision_interval[shown].tolist())
-    columns += _with_intervals("precision", list(dots), drawn=False)
-
+    columns += _rate_columns(
+        "recall", scores.recall[shown].tolist(), scores.interval[shown].tolist(), old_recall
+    )
+    columns += _rate_columns(
+        "precision",
+        scores.precision[shown].tolist(),
+        scores.precision_interval[shown].tolist(),
+        old_precision,
+        drawn=False,
+    )
     if scores.details.label_means:  # these are means of F1, so each label's is shown too
         columns.append(("F1", [number(value) for value in scores.f1[shown].tolist()]))
     samples = scores.support[shown] // scores.details.runs
@@ -123,8 +121,8 @@ def overview_columns(rows: Sequence[Scores]) -> list[Column]:
         for title in overall(rows[0]):
             columns.append((title, [number(overall(row)[title]) for row in rows]))
     else:
-        dots = [Dot(row.accuracy, row.details.accuracy_interval) for row in rows]
-        columns += _with_intervals("accuracy", dots)
+        intervals = [row.details.accuracy_interval for row in rows]
+        columns += _rate_columns("accuracy", [row.accuracy for row in rows], intervals)
     return [*columns, ("samples", [sample_count(row) for row in rows])]
 
 
@@ -138,13 +136,12 @@ def cell_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     names = [f"{classes[cell.label]} in {groups[cell.group_index]}" for cell in shown]
     columns: list[Column] = [(f"{scores.details.task.noun} in group", names)]
 
-    earlier = [math.nan] * len(shown)
+    earlier = None
     if before and before.group_names == scores.group_names:
-        recalls = {(cell.group, cell.label): cell.recall for cell in before.details.cells()}
-        earlier = [recalls.get((cell.group, cell.label), math.nan) for cell in shown]
-        columns.append(_before("recall before", earlier))
-    dots = [Dot(cell.recall, cell.interval, old) for cell, old in zip(shown, earlier, strict=True)]
-    columns += _with_intervals("recall", dots)
+        old = {(cell.group, cell.label): cell.recall for cell in before.details.cells()}
+        earlier = [old.get((cell.group, cell.label), math.nan) for cell in shown]
+    recalls = [cell.recall for cell in shown]
+    columns += _rate_columns("recall", recalls, [cell.interval for cell in shown], earlier)
 
     samples = [
         Entry(f"{cell.support:,}", remark="(too few)" if cell.thin else None) for cell in shown
@@ -163,7 +160,7 @@ def requirement_table(
     )
     shown = checks[: room.rows]
     columns: list[Column] = [
-        ("requirement", [plain(check.subject, 120) for check in shown]),
+        ("requirement", [check.subject for check in shown]),
         ("level", [_level(check) for check in shown]),
     ]
     if before and before.constraints:
@@ -227,10 +224,18 @@ def _interval(ends: Sequence[float] | None, dot: Dot | None = None) -> Entry:
     return Entry(text, "aside", dot=dot)
 
 
-def _with_intervals(title: str, dots: Sequence[Dot], drawn: bool = True) -> list[Column]:
-    """Return a column of values and one of their intervals. An undefined value has no interval."""
-    intervals = [
-        _interval(None if math.isnan(dot.value) else dot.ends, dot if drawn else None)
-        for dot in dots
-    ]
-    return [(title, [number(dot.value) for dot in dots]), ("95% interval", intervals)]
+def _rate_columns(
+    title: str,
+    rates: Sequence[float],
+    intervals: Sequence[Sequence[float]],
+    earlier: Sequence[float] | None = None,
+    drawn: bool = True,
+) -> list[Column]:
+    """Return the columns of a rate: its ``earlier`` values if there are any, its values, and their intervals."""
+    entries = []
+    for row, (rate, ends) in enumerate(zip(rates, intervals, strict=True)):
+        dot = Dot(rate, ends, earlier[row] if earlier else math.nan)
+        # An undefined rate has no interval.
+        entries.append(_interval(None if math.isnan(rate) else ends, dot if drawn else None))
+    columns: list[Column] = [(title, [number(rate) for rate in rates]), ("95% interval", entries)]
+    return [_before(f"{title} before", earlier), *columns] if earlier else columns

@@ -40,7 +40,7 @@ class Entry:
 class Table:
     """Rows under a header. The first entry of a row names it.
 
-    Entries may hold users' text as it is, because each writer escapes it for its own format.
+    Entries may hold users' text as it is, because each writer escapes it, and cuts it to fit.
 
     Attributes:
         header: The title of each column.

@@ -22,7 +22,7 @@ def exit_on_mistake() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # jsonargparse wraps what a constructor raises, so the mistake may be further down the chain.
+        # jsonargparse wraps what a constructor raises, so the mistake may be a cause.
         cause: BaseException | None = error
         while cause is not None:
             if isinstance(cause, _MISTAKES):

@@ -67,6 +67,10 @@ _OVERRIDE = re.compile(
 )
 _ON_CPU = ["--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.precision=32-true"]
 _EXAMPLE_ROWS = 5
+_READING_A_CLASS = "A sample's class is that of its highest logit."
+_READING_TAGS = (
+    "A sample gets each label whose logit is above 0, or above 0.5 if the model ends in a sigmoid."
+)
 _RESIZE_STEPS = {
     "crop": [
         "resize the shorter side to image_size, bilinear with antialiasing",
@@ -105,32 +109,24 @@ def main(arguments: Sequence[str]) -> None:
     checkpoint = args.checkpoint or args.ckpt_path
     if checkpoint is None:
         raise UsageError("Name the checkpoint to export, as in `lightning-fax export tuned.ckpt`.")
-    write = export_formats.writer_for(check_output(args.out, [checkpoint]))
+    export_formats.check_format(check_output(args.out, [checkpoint]))
 
     with _opened(checkpoint, args, overrides) as model:
         shapes = [f"{name} {tuple(x.shape[1:])}" for name, x in model.examples[0].items()]
         show(f"Exporting a network that takes any number of {', '.join(shapes)}...")
+        if args.decisions == "true" and model.rule is None:
+            raise UsageError(
+                f"{checkpoint} has no decision rule. Make one with `lightning-fax compare --save`."
+            )
         network = model.network
-        if model.rule is None:
-            if args.decisions == "true":
-                raise UsageError(
-                    f"{checkpoint} has no decision rule. Make one with `lightning-fax compare "
-                    "--save`."
-                )
-        elif args.decisions == "true" or (args.decisions is None and model.rule.about["refer"]):
+        refers = model.rule and model.rule.about["refer"]
+        if model.rule and (args.decisions == "true" if args.decisions else refers):
             network = _Deciding(network, model.rule, model.examples[0]).eval()
         with atomic_write(args.out, [checkpoint]) as draft:
-            difference = export_formats.export(
-                network, model.examples, model.metadata(), write, draft
-            )
+            difference = export_formats.export(network, model.examples, model.metadata(), draft)
 
     show(f"Saved {args.out}. Its logits are within {difference:.1e} of the model's.")
-    how_to_read = model.task.choose(
-        one_class="The class is that of the highest logit.",
-        tags="A sample gets each label whose logit is above 0, or above 0.5 if the model ends in "
-        "a sigmoid.",
-    )
-    show(how_to_read)
+    show(model.task.choose(one_class=_READING_A_CLASS, tags=_READING_TAGS))
     if isinstance(network, _Deciding):
         show(f"Its outputs are {', '.join(export_formats.OUTPUTS)}.")
     elif model.rule and args.decisions is None:
@@ -233,6 +229,7 @@ def _own_module(job: Job) -> Iterator[_Exportable]:
 class _Deciding(nn.Module):
     """Gives a network's logits, and a rule's calibrated probabilities and referrals for them."""
 
+    @torch.no_grad()
     def __init__(self, network: nn.Module, rule: Rule, example: Inputs) -> None:
         super().__init__()
         self.network = network

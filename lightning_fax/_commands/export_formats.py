@@ -20,15 +20,13 @@ _TOLERANCE = 1e-3  # of the largest logit, or of 1
 Inputs = dict[str, Tensor]
 # Runs an exported file, and gives its logits, or a sequence of all OUTPUTS.
 Exported = Callable[[Inputs], Any]
-# Takes a program, the names of its inputs, its metadata and a path. Writes the file and opens it.
-Writer = Callable[[ExportedProgram, list[str], dict[str, str], Path], Exported]
 
 
-def writer_for(path: Path) -> Writer:
-    """Return the writer of the format that the suffix names, if all that it needs is installed."""
+def check_format(path: Path) -> None:
+    """Refuse a suffix that names no format, or one whose packages are not installed."""
     suffix = path.suffix.lower()
     if suffix == ".pt2":
-        return write_pt2
+        return
     if suffix != ".onnx":
         raise UsageError(
             f"The name {path.name} has no known file ending. End `--out` with .onnx, or with .pt2 "
@@ -44,17 +42,17 @@ def writer_for(path: Path) -> Writer:
             f"ONNX needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it, or "
             "write .pt2."
         )
-    return write_onnx
 
 
 def export(
-    network: nn.Module, examples: list[Inputs], metadata: dict[str, str], write: Writer, path: Path
+    network: nn.Module, examples: list[Inputs], metadata: dict[str, str], path: Path
 ) -> float:
     """Write a network, and return the largest difference between the file's outputs and its own.
 
     Raises:
         UsageError: If torch cannot export the network, or the file gives other outputs.
     """
+    write = write_onnx if path.suffix.lower() == ".onnx" else write_pt2
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # about torch's own calls

@@ -79,6 +79,7 @@ def save_page(job: Job, page: Page, warned: Sequence[str]) -> None:
 
 
 def save_text(job: Job, path: AnyPath, text: str) -> None:
+    """Write a result's file, unless it is one of the job's inputs."""
     with atomic_write(path, job.config.inputs) as draft:
         draft.write_text(text, "utf-8", "backslashreplace", newline="")
 

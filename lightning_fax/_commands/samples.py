@@ -52,6 +52,7 @@ class WorstMistakes:
         self._seen = 0
 
     def add(self, batch: Batch) -> None:
+        """Look for mistakes in the next batch of the pass."""
         size = len(batch.kept)
         start = self._seen
         self._seen += size

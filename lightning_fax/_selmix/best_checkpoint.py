@@ -88,7 +88,8 @@ class BestCheckpoint(Checkpoint):
         report = self._run.report
         if report is None or (report.best_round, report.offsets) == self._saved:
             return
-        path = known_path = self.best_model_path or self._given_path
+        known_path = self.best_model_path or self._given_path
+        path = known_path
         version = None
         with ranks.failing_together(trainer):
             if trainer.is_global_zero:
@@ -113,7 +114,8 @@ class BestCheckpoint(Checkpoint):
                     files, _ = url_to_fs(path)
                     files.rm(path)  # the empty file that held the name
                 raise UsageError(f"The best round could not be written to {path}. {_WAY_OUT}")
-        self.best_model_path = self._run.best_model_path = path
+        self.best_model_path = path
+        self._run.best_model_path = path
         self._saved = report.best_round, report.offsets
 
     def _reserve_path(self, trainer: Trainer) -> str:

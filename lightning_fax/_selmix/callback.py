@@ -47,7 +47,8 @@ class SelMixFineTune(Callback):
         objective: An ``Objective``, its name, or a differentiable function of the joint confusion matrix.
         head: The dotted name of the ``nn.Linear`` that gives the logits. By default, the last one. If the module
             keeps an averaged copy of its network, either copy's name will do.
-        init_from: A checkpoint whose weights start a fresh fit. A resumed fit ignores it.
+        init_from: A checkpoint whose weights start a fresh fit. A resumed fit ignores it. The run never overwrites
+            this file, so a checkpoint callback that could do so is an error.
         lr: The head's learning rate in the module's own optimiser, with cosine decay in place of the module's
             scheduler. By default, the module's rate and scheduler stay.
         freeze_backbone: Train the head alone. BatchNorm statistics stay fixed either way.

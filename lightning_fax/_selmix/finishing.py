@@ -76,13 +76,15 @@ def finish(
 
     # The report must describe what the model gives, which may round the bias, or not use it.
     number, head, offsets, expected_violation = winner
-    shifted = final = head.shifted(offsets)
+    shifted = head.shifted(offsets)
+    final = shifted
     measured = measure(number, shifted)
     scores = _scores(objective, measured)
     if scores.violation > expected_violation:
         final, outputs = correct_rounding(
             picked,
             shifted,
+            # The first head has been measured, and for the callback that took a whole pass.
             lambda pushed: measured if pushed is shifted else measure(number, pushed),
             recall_before,
             pushes,

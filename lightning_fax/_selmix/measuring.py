@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_fax._data.columns import values_in
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import Groups
-from lightning_fax._data.task import OneClass
+from lightning_fax._data.task import OneClass, Task
 from lightning_fax._model.runner import Runner
 from lightning_fax._selmix.fit import Fit
 from lightning_fax._selmix.rounds import missing_samples, rank_score
@@ -31,32 +31,21 @@ class Measuring:
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
-        self._trainer = trainer = fit.trainer
-        self._head = head = fit.head
-        self._pairs = pairs = fit.pairs
+        self._trainer = fit.trainer
+        self._head = fit.head
+        self._pairs = fit.pairs
         self._run = fit.run
-        source = pairs.source
-        rounds = fit.run.rounds
         self._runner = Runner(
-            head.model, source, trainer, fit.options.forward, layer=head, task=OneClass()
+            fit.head.model,
+            fit.pairs.source,
+            fit.trainer,
+            fit.options.forward,
+            layer=fit.head,
+            task=OneClass(),
         )
-        with ranks.failing_together(trainer), self._runner:
-            pairs.pool()  # fails early if `unlabeled` names no pool
-            if self._runner.has_transfer_hooks:
-                pairs.learn_classes(self._runner.transferred)
-            held_out = getattr(first_of(source.base.val_dataloader()), "dataset", None)
-            names = source.class_names(
-                head.num_classes, head.model, training=pairs.training.dataset, held_out=held_out
-            )
-            task = OneClass().with_classes(head.num_classes, names)
-            rounds.objective = bind(rounds.objective, train_counts=self._drawable())
-            self._warn_of_dependent_rows(held_out)
-            if rounds.report is not None:  # the run is resumed
-                rounds.check_same_objective(rounds.report.start, task)
-                rounds.check_same_objective(rounds.report.best, task)
-                self._draw_by_cell(rounds.report.start.details.groups)
-        # This stands apart, as it attaches a runner of its own.
-        with ranks.failing_together(trainer):
+        with ranks.failing_together(fit.trainer):
+            with self._runner:
+                task = self._read_data()
             self.validation = Validation(fit, task)
 
     def end_round(self, counts: Counts) -> None:
@@ -146,6 +135,27 @@ class Measuring:
                 sync_dist=True,
                 add_dataloader_idx=False,
             )
+
+    def _read_data(self) -> Task:
+        """Tell the objective about the training data, and return the task with its class names."""
+        head = self._head
+        pairs = self._pairs
+        rounds = self._run.rounds
+        pairs.pool()  # fails early if `unlabeled` names no pool
+        if self._runner.has_transfer_hooks:
+            pairs.learn_classes(self._runner.transferred)
+        held_out = getattr(first_of(pairs.source.base.val_dataloader()), "dataset", None)
+        names = pairs.source.class_names(
+            head.num_classes, head.model, training=pairs.training.dataset, held_out=held_out
+        )
+        task = OneClass().with_classes(head.num_classes, names)
+        rounds.objective = bind(rounds.objective, train_counts=self._drawable())
+        self._warn_of_dependent_rows(held_out)
+        if rounds.report is not None:  # the run is resumed
+            rounds.check_same_objective(rounds.report.start, task)
+            rounds.check_same_objective(rounds.report.best, task)
+            self._draw_by_cell(rounds.report.start.details.groups)
+        return task
 
     def _hand_over_plan(self) -> None:
         self._pairs.plan = self._run.rounds.plan(self._run.seed)

@@ -69,11 +69,12 @@ def run_selmix(
     if fresh and head.weight.any() and problem.best([head, fresh], held) is head:
         fresh = None
     heads = {0: head}
-    report = rounds.report = replace(rounds.measure(head), view=splits.view)
+    report = rounds.measure(head)
     if fresh:
         rounds.distribution = None  # no average with the pairs of the head that is dropped
-        head = heads[1] = fresh
-        report = rounds.report = replace(rounds.measure(head), notes=(_RESTARTED,))
+        head = fresh
+        heads[1] = fresh
+        report = rounds.measure(head)
 
     assert head.weight is not None
     weight = head.weight.clone().requires_grad_()
@@ -99,6 +100,7 @@ def run_selmix(
 
     heads[report.best_round] = rounds.best_head
     heads[rounds.latest] = head
+    report = replace(report, view=splits.view, notes=(_RESTARTED,) if fresh else ())
     return Run(report, heads, missing_samples(report.start, labelled.counts))
 
 

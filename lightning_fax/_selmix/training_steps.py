@@ -24,7 +24,8 @@ class TrainingSteps:
     """Sets the learning rate, and mixes each pair's features at the head. After FaX, it mirrors them first."""
 
     def __init__(self, fit: Fit) -> None:
-        self._trainer = trainer = fit.trainer
+        trainer = fit.trainer
+        self._trainer = trainer
         self._pairs = fit.pairs
         self._run = fit.run
         options = fit.options

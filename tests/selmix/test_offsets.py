@@ -91,6 +91,32 @@ def test_offsets_that_the_head_ignores_are_left_out():
     assert torch.equal(report.best.confusion, confusion_of(model, Data().val_set))
 
 
+def test_offsets_that_fall_short_in_the_model_are_pushed_once_within_five_passes():
+    class Damping(Net):
+        """Its logits get only nine tenths of what is added to the bias."""
+
+        def forward(self, x):
+            return super().forward(x) - 0.1 * self.head.bias
+
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                biases.append(self.head.bias.detach().clone())
+            super().validation_step(batch, batch_idx)
+
+    biases = []
+    model = Damping()
+    report = tune(model, objective=FLOORED, lr=1e-3).report
+    *candidates, first, pushed = biases[len(report.values) :]
+    assert 1 <= len(candidates) <= 3
+    assert pushed[2] - pushed[0] > first[2] - first[0] > 1
+    assert torch.equal(model.head.bias, pushed)
+    assert any(
+        torch.allclose(pushed - torch.tensor(report.offsets), bias, atol=1e-5)
+        for bias in candidates
+    )
+    assert torch.equal(report.best.confusion, confusion_of(model, Data().val_set))
+
+
 @pytest.mark.slow
 def test_a_finished_run_goes_on_from_its_weights_without_offsets():
     def fit(epochs, ckpt_path=None):

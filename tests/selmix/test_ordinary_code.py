@@ -237,6 +237,9 @@ class Recurrent(Net):
         )
 
 
+OWN_GENERATOR = torch.Generator()
+
+
 def preparing(function):
     class Preparing(Net):
         def training_step(self, batch, batch_idx):
@@ -252,9 +255,7 @@ def preparing(function):
         lambda: preparing(lambda x: (x - x.mean(0)) / x.max()),
         lambda: preparing(lambda x: torch.from_numpy(x.numpy() * 2)),
         lambda: preparing(lambda x: F.dropout(x) + torch.randn_like(x)),
-        lambda: preparing(
-            lambda x, rng=torch.Generator(): x + torch.randn(x.shape, generator=rng)
-        ),  # noqa: B008
+        lambda: preparing(lambda x: x + torch.randn(x.shape, generator=OWN_GENERATOR)),
     ],
     ids=["packed", "batch statistics", "numpy", "noise", "own generator"],
 )

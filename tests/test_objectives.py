@@ -1,5 +1,7 @@
 """One contract for every objective."""
 
+import dataclasses
+
 import jsonargparse
 import numpy as np
 import pytest
@@ -359,6 +361,17 @@ def test_a_users_bind_and_violation_count_inside_other_objectives():
     objective = o.Constrained(RarestAboveHalf(), [o.RecallAtLeast(0.8, classes=1)])
     scores = evaluate_logits(np.eye(4)[PREDICTED], TRUE, objective, train_counts=TRAIN_COUNTS)
     assert [scores.value, scores.violation] == pytest.approx([ACCURACY, 0.1 + 0.1])
+
+
+def test_a_users_objective_may_have_slots():
+    @dataclasses.dataclass(slots=True)
+    class Scaled(o.Objective):
+        factor: float
+
+        def __call__(self, confusion):
+            return self.factor * confusion.trace()
+
+    assert score(Scaled(2).bind(None, NAMES), COUNTS).value == pytest.approx(2 * ACCURACY)
 
 
 def test_a_fault_in_a_users_function_is_not_taken_for_a_missing_gradient():

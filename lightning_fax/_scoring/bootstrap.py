@@ -155,7 +155,7 @@ class _ClassTables:
         if targets.units is not None:
             effects = design_effect(self.cells, targets.units, len(rows))
 
-        # A cell's rows are scored together. Where groups overlap, go by the smallest that has them.
+        # A cell's rows are scored together. Where groups overlap, their smallest group counts.
         scored = rows
         if targets.groups is not None and targets.groups.members is not None:
             by_group = targets.groups.add_up(rows.view(self.shape), 0)[:, None]

@@ -158,18 +158,13 @@ class ScoreDetails:
         return float(self.precision.nan_to_num()[self.whole.occurs[0]].mean().nan_to_num())
 
     @property
-    def macro_f1(self) -> float:
-        return float(self.f1.nanmean().nan_to_num())
-
-    @property
-    def micro_f1(self) -> float:
-        return float(self.whole.shares(keep_matrices=False).micro_f1)
-
-    @property
     def label_means(self) -> dict[str, float]:
         """The figures that sum up several labels a sample, where accuracy says little. Otherwise it is empty."""
-        names = self.task.choose(one_class=[], tags=["macro_f1", "micro_f1"])
-        return {name: getattr(self, name) for name in names}
+        means = {
+            "macro_f1": float(self.f1.nanmean().nan_to_num()),
+            "micro_f1": float(self.whole.shares(keep_matrices=False).micro_f1),
+        }
+        return self.task.choose(one_class={}, tags=means)
 
     @property
     def flooded(self) -> list[int]:

@@ -17,6 +17,7 @@ from lightning_fax._data.groups import Groups
 from lightning_fax._data.outputs import (
     SINGLE_PROBABILITY,
     Outputs,
+    by_class,
     check_lengths,
     is_single_probability,
 )
@@ -24,6 +25,7 @@ from lightning_fax._data.row_keys import group_keys
 from lightning_fax._data.saved import task_of
 from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import Tags
 from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.runner import Runner, whole_loader
@@ -35,7 +37,6 @@ from lightning_fax._util.text import join_truncated
 from lightning_fax._util.trainer import first_of
 from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
 from lightning_fax.objectives._binding import bind
-from lightning_fax.objectives._constrained import as_objective
 
 
 def evaluate(
@@ -100,7 +101,7 @@ def evaluate(
         1.0
     """
     _check_loader(dataloader)
-    bound = bind(as_objective(objective), train_counts=train_counts)
+    bound = bind(objective, train_counts=train_counts)
     layout = _with_keys(layout_of(datamodule), input_key, as_keys(target_key)).with_options(
         class_names=class_names,
         group_key=group_key,
@@ -170,9 +171,11 @@ def evaluate_logits(
         0.5
     """
     check_lengths(len(labels), groups=groups)
-    bound = bind(as_objective(objective), train_counts=train_counts)
+    bound = bind(objective, train_counts=train_counts)
     values = _as_floats(logits, len(labels))
-    outputs = Outputs(labels, logits=values, keep_together=keep_together, multilabel=multilabel)
+    outputs = Outputs(labels, keep_together=keep_together, multilabel=multilabel)
+    # Only predictions are needed, so the logits are not copied, and may be infinite.
+    outputs.logits = by_class(values, len(values))
     outputs.logit_names = tuple(map(str, getattr(logits, "columns", ())))
     if groups is not None:
         layout = Layout(overlapping_groups=overlapping_groups).with_options(
@@ -188,6 +191,8 @@ def evaluate_logits(
         )
     task, _ = task_of([outputs], class_names)
     outputs = outputs.with_task(task)
+    if isinstance(task, Tags):  # unlike a softmax, a sigmoid moves the threshold
+        outputs = outputs.settled()
     assert outputs.logits is not None
     if len(outputs) and is_single_probability(outputs.logits):
         warnings.warn(SINGLE_PROBABILITY, stacklevel=2)
@@ -320,6 +325,4 @@ def _as_floats(logits: Any, rows: int) -> Tensor:
             f"`logits` must hold a row of floats for each of the {rows} labels, but has the shape "
             f"{tuple(values.shape)} and the type {values.dtype}."
         )
-    values = torch.as_tensor(values)
-    # The logit of a probability of 1 is infinite, and still gives a prediction.
-    return values.nan_to_num(torch.nan) if values.isinf().any() else values
+    return torch.as_tensor(values).detach().cpu()

@@ -50,8 +50,8 @@ class ObjectiveMetric(Metric):
     higher_is_better = True
     full_state_update = False
 
-    # One-hot targets fit both tasks, and outputs in [0, 1] may be logits or probabilities. Only all
-    # batches of all ranks settle that, so such a batch is counted in each way.
+    # One-hot targets fit both tasks, and outputs in [0, 1] may be logits or probabilities. Only
+    # all batches of all ranks settle that, so such a batch is counted in each way.
     confusion: Tensor
     _unsquashed: Tensor  # the number of batches whose single output cannot be a probability
     _label_counts: Tensor  # with the outputs read as logits, and then as probabilities
@@ -133,7 +133,8 @@ class ObjectiveMetric(Metric):
             squashed = is_single_probability(logits)
             preds = task.predict(logits)
         self._unsquashed = self._unsquashed + (not squashed)
-        self._labels_seen |= task.distinct_classes(labels)
+        if self._labels_seen <= {-1, 1}:  # any other label shows that -1 is no class
+            self._labels_seen |= task.distinct_classes(labels)
         labelled = task.is_labelled(labels)
         if not labelled.all():
             labels = labels[labelled]

@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError
 from lightning_fax.objectives._checks import FloorCheck
+from lightning_fax.objectives._classes import Classes
 from lightning_fax.objectives._facts import NO_FACTS, Facts
 from lightning_fax.objectives._matrices import OnDevice, on_matrices
 from lightning_fax.objectives._parts import Floor, Measured, Part, parts_of
@@ -36,7 +37,7 @@ class Objective(Part, ABC):
         tensor(0.3000)
     """
 
-    given_facts = NO_FACTS  # what `bind` was told
+    _classes: Facts | Classes = NO_FACTS  # checkpoints' hyperparameters store it under this name
 
     @abstractmethod
     def __call__(self, confusion: Tensor) -> Tensor:
@@ -80,13 +81,17 @@ class Objective(Part, ABC):
         )
         return told
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        stored = vars(self).pop("_classes", None)  # see `Classes`
-        if stored is not None:
-            self.given_facts = NO_FACTS.told(
-                stored.train_counts, stored.names, stored.sample_size, stored.group_names
-            )
+    @property
+    def given_facts(self) -> Facts:
+        # What `bind` was told.
+        told = self._classes
+        if isinstance(told, Classes):
+            return NO_FACTS.told(told.train_counts, told.names, told.sample_size, told.group_names)
+        return told
+
+    @given_facts.setter
+    def given_facts(self, facts: Facts) -> None:
+        self._classes = facts
 
 
 ObjectiveLike = Objective | Callable[..., Any] | str
@@ -234,14 +239,21 @@ class BoundObjective:
     """
 
     def __init__(self, objective: Objective, facts: Facts = NO_FACTS) -> None:
+        self.objective = objective
+        self._users_methods = _users_methods(objective)
+        if "bind" in self._users_methods:
+            objective = _bound_by_user(objective, facts.filled_from(objective.given_facts))
         if objective.given_facts is not NO_FACTS:
             facts = facts.filled_from(objective.given_facts)
-        self.objective = objective
         self.facts = facts
-        self._users_methods = _users_methods(objective)
-        self._told = self._tell() if self._users_methods else objective
+
+        # A user's method may call that of a built-in base class, which then needs the facts.
+        if self._users_methods:
+            objective = copy.copy(objective)
+            objective.given_facts = facts
+        self._told = objective
         self.built_in = (
-            self._told if isinstance(self._told, TallyObjective) else _UsersObjective(self._told)
+            objective if isinstance(objective, TallyObjective) else _UsersObjective(objective)
         )
 
     def with_facts(self, **changes: Any) -> "BoundObjective":
@@ -345,25 +357,8 @@ class BoundObjective:
                 "`groups`, with an entry for each sample."
             )
 
-    # Users' methods
-
-    def _tell(self) -> Objective:
-        """Return a copy of the objective whose methods on matrices know the facts."""
-        facts = self.facts
-        told = self.objective
-        if "bind" in self._users_methods:
-            size = None if facts.sample_size is None else round(facts.sample_size)
-            # A user's `bind` need not take `group_names` unless it is about groups.
-            groups = {"group_names": facts.group_names} if self.needs_groups else {}
-            told = told.bind(
-                facts.train_counts, facts.task.class_names, sample_size=size, **groups
-            )
-        told = copy.copy(told)
-        told.given_facts = facts
-        return told
-
     def _on_matrices(self, method: Callable[[Tensor], Any], tally: Tally) -> Tensor:
-        # Where groups overlap, a subclass of a built-in objective adds up their combinations itself.
+        # Where groups overlap, a built-in base class adds up their combinations itself.
         if self.needs_groups and self.built_in is not self._told:
             tally = tally.by_group(self.facts.groups)
         assert tally.matrices is not None, "the caller asks `reads_matrices`"
@@ -392,6 +387,13 @@ def _users_methods(part: Part) -> set[str]:
         return set()
     names = "__call__", "surrogate", "violation", "bind"
     return {name for name in names if getattr(type(part), name) not in _OWN_METHODS}
+
+
+def _bound_by_user(objective: Objective, facts: Facts) -> Objective:
+    """Call a user's own ``bind``. It need not take ``group_names`` unless the objective is about groups."""
+    size = None if facts.sample_size is None else round(facts.sample_size)
+    groups = {"group_names": facts.group_names} if objective.needs_groups else {}
+    return objective.bind(facts.train_counts, facts.task.class_names, sample_size=size, **groups)
 
 
 def _class_name_in_words(objective: Objective) -> str:

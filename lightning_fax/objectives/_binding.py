@@ -35,8 +35,7 @@ def bind(
     Raises:
         UsageError: If the objective needs groups or a confusion matrix, and the data has none.
     """
-    if objective is None:
-        assert data is not None, "the default depends on the task"
+    if objective is None and data is not None:
         objective = data.task.default_objective
     if not isinstance(objective, BoundObjective):
         objective = BoundObjective(as_objective(objective))

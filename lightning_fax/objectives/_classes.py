@@ -13,7 +13,7 @@ EACH = "each"
 
 
 class Classes:
-    """What a bound objective holds in the hyperparameters of a stored checkpoint. It is opened as ``Facts``."""
+    """What a bound objective holds in the hyperparameters of a stored checkpoint. It is read as ``Facts``."""
 
     train_counts: tuple[int, ...] | None = None
     names: tuple[str, ...] | None = None

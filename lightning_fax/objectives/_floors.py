@@ -148,7 +148,7 @@ class PrecisionAtLeast(_RateFloor):
         return tally.precision
 
     def _trials(self, tally: Tally, facts: Facts) -> Tensor:
-        # The hits belong together as the class's own rows do, and the false alarms as all others do.
+        # The hits belong together as the class's own rows do, and false alarms as the others.
         effects = facts.effects(tally)
         of_other_classes = ratio(
             _sum_of_others(effects.by_cell * tally.support), _sum_of_others(tally.support)

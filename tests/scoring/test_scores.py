@@ -37,7 +37,7 @@ def test_rates_and_intervals():
 def test_the_table_shows_floors_and_thin_support_and_names_stay_text():
     text = str(score(FLOORED, COUNTS))
     assert (
-        r"recall of b\n\x1b[2J  at least 0.8000    0.7000  0.40 to 0.89  0.3968 (95%)   missed"
+        r"recall of b\n\x1b[2J  at least 0.8000  0.7000  0.40 to 0.89  0.3968 (95%)   missed"
         in text
     )
     assert "Few samples, under 50, for 2 of 3 classes" in text

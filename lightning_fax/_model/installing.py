@@ -59,10 +59,8 @@ class Installer:
         if _shapes(tensors) != _shapes(self._start):
             raise _other_model("features or logits")
         with Changes() as changes:
-            for (
-                name,
-                start,
-            ) in self._start.items():  # this undoes a remedy that was installed earlier
+            # This undoes a remedy that was installed earlier.
+            for name, start in self._start.items():
                 changes.overwrite(tensors[name], start)
             self._check_same_model(model)
             if head.weight is not None:

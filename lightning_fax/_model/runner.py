@@ -59,9 +59,6 @@ class Runner:
         layer: The head, if the outputs are to hold its features.
         task: The task, if it is known. Otherwise the first batches settle it.
         verbose: Whether to show progress bars.
-
-    Attributes:
-        gives_probabilities: Whether the model has a sigmoid after each tag's logit. The first batch settles it.
     """
 
     def __init__(
@@ -79,7 +76,7 @@ class Runner:
         self.source = source
         self.layout = source.layout
         self.layer = layer
-        self.gives_probabilities: bool | None = None
+        self._ends_in_sigmoid: bool | None = None
         self._given_trainer = trainer
         self._forward = forward
         self._task = task
@@ -273,13 +270,14 @@ class Runner:
             self._task = self.task.with_classes(logits.shape[1])
         task = self.task
 
-        # A softmax leaves each row's class alone, so that is settled only for a whole pass.
-        if self.gives_probabilities is None:
-            self.gives_probabilities = task.choose(
+        # The first batch shows whether tags come as probabilities, which changes their
+        # predictions. A softmax does not, so that is settled only for a whole pass.
+        if self._ends_in_sigmoid is None:
+            self._ends_in_sigmoid = task.choose(
                 one_class=False, tags=task.are_probabilities(logits)
             )
         targets = Targets(task, labels)
-        if self.gives_probabilities:
+        if self._ends_in_sigmoid:
             return Outputs.of(targets, task.to_logits(logits), found.features, logits)
         return Outputs.of(targets, logits, found.features)
 

@@ -20,10 +20,8 @@ from lightning_fax._util import draws
 from lightning_fax._util.trainer import datamodule_of
 
 _TRIES = 3
-_NOISE = {
-    "spread": 0.03,
-    "size": 1e-4,
-}  # what a row's place in its batch may change in its features
+# How much a row's place in its batch may change its features.
+_NOISE = {"spread": 0.03, "size": 1e-4}
 
 
 class _LayerReached(BaseException):
@@ -83,9 +81,8 @@ def rows_are_mixed(
             is_changed = not close(after, before, **_NOISE)
             if is_changed and close(features(batch)[still], before, **_NOISE):
                 return True
-            torch.rand(
-                1
-            )  # the next try meets other draws, in case a mixup fires only now and then
+            # The next try meets other draws, in case a mixup fires only now and then.
+            torch.rand(1)
     return False
 
 

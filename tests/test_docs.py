@@ -96,12 +96,10 @@ def test_links_and_commands_point_at_what_exists(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
-    files = re.findall(r"configs/[\w/.]*\w", text) + [
-        f"benchmarks/{m}.py" for m in re.findall(r"benchmarks\.(\w+)", text)
-    ]
-    assert [
-        name for name in files if name != "benchmarks/NAME.py" and not (ROOT / name).exists()
-    ] == []
+    files = re.findall(r"configs/[\w/.]*\w", text)
+    assert [name for name in files if not (ROOT / name).exists()] == []
+    modules = set(re.findall(r"benchmarks\.\w+", text)) - {"benchmarks.NAME"}
+    assert [name for name in modules if not importlib.util.find_spec(name)] == []
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)

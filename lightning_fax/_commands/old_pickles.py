@@ -45,7 +45,7 @@ _MOVED = {
 }
 
 # The attributes that a class has gained, with the values that its older objects behaved as if they had.
-_GAINED = {
+_GAINED: dict[str, State] = {
     "Classifier": {"multilabel": False},
     "ObjectiveMetric": {"_groups": None, "_multilabel": False},
     "Floor": {"groups": None},

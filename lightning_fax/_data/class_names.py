@@ -16,7 +16,7 @@ def configured_names(model: nn.Module, num_classes: int) -> tuple[str, ...] | No
 
     Only a module that holds the classifying layer counts. A bare encoder's names are left over from another task.
     """
-    last_layer = None
+    last_layer = model
     for module in model.modules():
         if isinstance(module, nn.Linear) and max(module.out_features, 2) == num_classes:
             last_layer = module

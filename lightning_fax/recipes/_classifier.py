@@ -120,7 +120,8 @@ class Classifier(LightningModule):
         return [optimizer], [rates]
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        loss = Task.of(self.multilabel).choose(one_class=F.cross_entropy, tags=_known_labels_loss)
+        task = Task.of(self.multilabel)
+        loss: Any = task.choose(one_class=F.cross_entropy, tags=_known_labels_loss)
         return loss(logits, targets)
 
     def _decided(self, logits: Tensor) -> Tensor:

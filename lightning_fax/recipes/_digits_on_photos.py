@@ -71,8 +71,8 @@ class DigitsOnPhotos(MaskedImages):
         generator = draws.generator("digits on photos")
         scenes = _scenes()
         digits, labels = load_digits()
-        for index, scene in enumerate(scenes):
-            _save(scene, root / "backgrounds" / f"{index}.png")
+        for index, picture in enumerate(scenes):
+            _save(picture, root / "backgrounds" / f"{index}.png")
         sizes = {
             "train": self.per_class,
             "val": self.per_class // 8,

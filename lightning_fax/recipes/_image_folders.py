@@ -154,7 +154,7 @@ def _are_splits(labels: list[str], with_own_images: set[str]) -> bool:
 
     "valid" names a split. So does "seg_train", if it holds nothing but subfolders.
     """
-    words = []
+    words: list[str] = []
     for label in labels:
         name = label.casefold()
         words += [name] if label in with_own_images else re.findall("[a-z]+", name)

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning_fax._scoring.score import score
-from lightning_fax.objectives._binding import bind
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import make_scorer
@@ -25,6 +23,8 @@ from lightning_fax._compare.offsets import search_offsets
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
+from lightning_fax._scoring.score import score
+from lightning_fax.objectives._binding import bind
 
 CS = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 1.0)
 STRENGTHS = [tenths / 10 for tenths in range(21)]

@@ -11,8 +11,6 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 import torch
-from lightning_fax._scoring.score import score
-from lightning_fax.objectives._binding import bind
 from mapie.risk_control import BinaryClassificationController
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
@@ -22,6 +20,7 @@ from lightning_fax import Outputs, Scores, compare_outputs, evaluate_logits
 from lightning_fax._compare.offsets import search_offsets
 from lightning_fax._data.task import OneClass
 from lightning_fax._scoring.ordering import rank_key
+from lightning_fax._scoring.score import score
 from lightning_fax.objectives import (
     AtLeast,
     AtMost,
@@ -32,6 +31,7 @@ from lightning_fax.objectives import (
     RecallAtLeast,
     Specificity,
 )
+from lightning_fax.objectives._binding import bind
 
 SETTINGS = {
     "draws": 300,

@@ -7,8 +7,6 @@ from statistics import NormalDist, mean
 from typing import Any, NamedTuple
 
 import torch
-from lightning_fax._scoring.score import score
-from lightning_fax.objectives._binding import bind
 from torch import Tensor
 
 from benchmarks._runs import arguments, cell
@@ -16,7 +14,9 @@ from lightning_fax._data.groups import Groups
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
 from lightning_fax._scoring.estimates import estimate, interval_of
+from lightning_fax._scoring.score import score
 from lightning_fax.objectives import Constrained, GapAtMost, Objective, Recall
+from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 
 SETTINGS = {"draws": 300, "patient_correlation": 0.8, "remedies": 6, "remedy_correlation": 0.8}

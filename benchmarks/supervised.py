@@ -6,7 +6,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from lightning_fax.objectives._binding import bind
 from torch import nn
 
 from benchmarks import _cifar_features, _heads
@@ -16,6 +15,7 @@ from lightning_fax import Outputs, objectives, sampling
 from lightning_fax._compare.offsets import search_offsets
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
+from lightning_fax.objectives._binding import bind
 
 SETTINGS = {**_cifar_features.SETTINGS, **_heads.SETTINGS, "selmix_lrs": [3e-3]}
 PAPERS = [

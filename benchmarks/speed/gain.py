@@ -5,8 +5,6 @@ import time
 from functools import partial
 
 import torch
-from lightning_fax._scoring.score import score_table
-from lightning_fax.objectives._binding import bind
 from torch import Tensor
 
 from benchmarks._runs import cell
@@ -16,7 +14,9 @@ from lightning_fax import Outputs, objectives
 from lightning_fax._compare.offsets import search_offsets
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.task import OneClass
+from lightning_fax._scoring.score import score_table
 from lightning_fax.functional import gain_matrix
+from lightning_fax.objectives._binding import bind
 
 BETA = 0.8
 timed = partial(_timing.timed, clock=time.process_time)

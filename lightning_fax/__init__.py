@@ -45,5 +45,5 @@ __all__ = [
 ]
 
 # A pickle names the module of its class. These are stored, so they go by the name that never moves.
-for _kind in (Audit, Comparison, ObjectiveMetric, Outputs, Report, Rule, Scores):
+for _kind in (Audit, Comparison, Outputs, Report, Rule, Scores):
     _kind.__module__ = __name__

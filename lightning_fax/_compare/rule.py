@@ -84,7 +84,8 @@ class Rule:
         multilabel: Whether a sample may get several labels. A case is then referred if any label is near its threshold.
 
     Examples:
-        >>> from lightning_fax import compare_outputs
+        >>> import torch
+        >>> from lightning_fax import Outputs, compare_outputs
         >>> labels = torch.arange(400) % 2
         >>> rule = compare_outputs(Outputs(labels, logits=4.0 * labels - 5)).rule()
         >>> rule([-5.0, -1.0]).classes

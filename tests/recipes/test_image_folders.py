@@ -141,7 +141,7 @@ def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeyp
     )
     assert data.test_dataloader().dataset.targets == [2]
     shutil.move("data/images/red", "data/images/amber")
-    with pytest.raises(SystemExit, match="differ in their classes"):
+    with pytest.raises(SystemExit, match="'amber' is not among those trained on"):
         run("fit", "finetune")
 
 

@@ -149,4 +149,4 @@ def test_a_checkpoint_of_version_2_was_cropped():
     state = torch.load(ROOT / "tests/stored/release-2/images.ckpt")["ImageFolders"]
     with pytest.warns(UserWarning, match="trained with `resize` crop, and this run has pad"):
         (data := ImageFolders(image_size=16, resize="pad")).load_state_dict(state)
-    assert (data.state_dict()["format_version"], data.state_dict()["resize"]) == (3, "pad")
+    assert (data.state_dict()["format_version"], data.state_dict()["resize"]) == (4, "pad")

@@ -9,8 +9,10 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import gaussian_blur, normalize, rgb_to_grayscale
 
 from lightning_fax import focus
+from lightning_fax._data.fields import Layout
 from lightning_fax._fax import expansion
 from lightning_fax._fax.checks import check_first_batch
+from lightning_fax.focus._focusing import Focusing
 from tests import letter_tokenizers
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.25]
@@ -508,3 +510,30 @@ def test_words_as_ids_and_their_mistakes():
         focus.Words(["cat"])
     with pytest.raises(ValueError, match="does not know 'cat'"):
         focus.Words(["cat"], tokenizer={"dog": 1})
+
+
+OWN = ("PerSample", "Compose", "function")
+
+
+def stored(chosen):
+    torch.save(Focusing(chosen, None, "mix", Layout(), 2.0, ()).to_dict(), "focus.pt")
+    return Focusing.from_dict(torch.load("focus.pt", weights_only=True))
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_a_built_in_focus_is_rebuilt_from_plain_values(name):
+    again = stored(focus.Swapped(focus.Compose([HIDING[name]])))
+    assert (again is None) == (name in OWN)
+    if again:
+        batch = torch.rand(4, 3, 6, 6), torch.arange(4), torch.rand(4, 6, 6) > 0.5
+        expected = focus.Compose([HIDING[name]])(batch, context())[0]
+        assert torch.equal(again.focus(batch, context())[0], expected)
+
+
+def test_stored_words_need_no_tokenizer_and_arrays_become_lists():
+    tokenizer = letter_tokenizers.word_pieces()
+    ids = tokenizer(["a cat", "my catalog"], padding=True, return_tensors="pt")["input_ids"]
+    words = focus.Words("cat", tokenizer=tokenizer, fill=4)
+    assert torch.equal(stored(words).focus(ids), words(ids))
+    hide = focus.Hide(columns=[0, 1], fill=torch.tensor([3.0, 4.0]).numpy())
+    assert stored(hide).focus(torch.zeros(1, 3)).tolist() == [[3, 4, 0]]

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_fax._data import fields
-from lightning_fax._fax.expansion import Focus, combine, focus_all
+from lightning_fax._fax.expansion import combine
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import FocusContext
+from lightning_fax.focus._focusing import Focus, focus_all
 from lightning_fax.focus._functions import as_batch_focus
 
 

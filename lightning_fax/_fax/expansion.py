@@ -1,6 +1,5 @@
 """The FaX algorithm: focus a batch, and expand it towards the full one (section 3.2 and appendix D.2 of the paper)."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,10 @@ from torch import Tensor
 from lightning_fax._data import fields, rows
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import BatchFocus, FocusContext
-from lightning_fax.focus._base import apply_to_copy, beside, describe
-from lightning_fax.focus._functions import as_batch_focus
+from lightning_fax.focus._base import beside
+from lightning_fax.focus._focusing import Focus, focus_all, shaped_like
 
 STRATEGIES = ("mix", "blend", "random_blend", "mirror")
-
-Focus = BatchFocus | Callable[..., Any]
 
 
 def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> Any:
@@ -28,18 +25,6 @@ def expand(batch: Any, focus: Focus, strategy: str, context: FocusContext) -> An
     if context.alpha == 1 and strategy != "mirror":
         return batch
     return combine(batch, focus_all(batch, focus, context), strategy, context)
-
-
-def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
-    """Return the batch with every sample focused."""
-    focused = apply_to_copy(as_batch_focus(focus), batch, context)
-    if fields.keys_of(focused) != fields.keys_of(batch):
-        raise UsageError(
-            f"{type(focus).__name__} must return the whole batch, with the fields "
-            f"{fields.keys_of(batch)}. Return `context.with_inputs(batch, focused)`, and remove "
-            "fields with `drop_keys`."
-        )
-    return conformed(batch, focused, context)
 
 
 def combine(full: Any, focused: Any, strategy: str, context: FocusContext) -> Any:
@@ -71,12 +56,6 @@ def full_weights(strategy: str, alpha: float, size: int, generator: torch.Genera
     return (uniform < alpha).double() if strategy == "mix" else uniform * alpha
 
 
-def conformed(batch: Any, changed: Any, context: FocusContext) -> Any:
-    """Return ``changed`` with the dtype of the batch's inputs. Refuse it if its inputs have another shape."""
-    inputs = rows.map_tensors(_like, context.inputs(batch), context.inputs(changed))
-    return context.with_inputs(changed, inputs)
-
-
 def _mix(weights: Tensor, full: Tensor, focused: Tensor) -> Tensor:
     return torch.where(_by_row(weights, full, torch.bool), full, focused)
 
@@ -87,22 +66,8 @@ def _blend(weights: Tensor, full: Tensor, focused: Tensor) -> Tensor:
             f"Blending interpolates the inputs, which makes no sense for {full.dtype} values. "
             'Use `strategy="mix"`, or convert the inputs to float.'
         )
-    return _like(full, focused).lerp(full, _by_row(weights, full, full.dtype))
+    return shaped_like(full, focused).lerp(full, _by_row(weights, full, full.dtype))
 
 
 def _by_row(weights: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
     return beside(inputs, weights, dtype).reshape(-1, *[1] * (inputs.ndim - 1))
-
-
-def _like(full: Tensor, focused: Any) -> Tensor:
-    if not isinstance(focused, Tensor) or focused.shape != full.shape:
-        raise UsageError(
-            f"The focus turned inputs of {describe(full)} into {describe(focused)}. It must keep "
-            "the shape: put a neutral value in place of what it removes (for a gray image, repeat "
-            "the channel)."
-        )
-    if focused.is_floating_point() and not full.is_floating_point():
-        raise UsageError(
-            f"The focus turned {full.dtype} inputs into {focused.dtype}. It must keep their dtype."
-        )
-    return focused.to(full.dtype)

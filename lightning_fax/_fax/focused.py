@@ -10,10 +10,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_fax._data.relay import fetch
 from lightning_fax._fax import expansion
 from lightning_fax._fax.checks import are_equal, targets_in
-from lightning_fax._fax.focusing import Focusing
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import FocusContext
+from lightning_fax.focus._focusing import Focusing
 
 _PROBES = 8
 _OTHER_WAYS = (

@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_fax._data import rows
-from lightning_fax._fax.focusing import Focusing
 from lightning_fax._fax.head_check import why_not_head
 from lightning_fax._model.head_layer import find_head, linear_layers
 from lightning_fax._model.mirroring import PairedRandomness, mirrored
@@ -17,6 +16,7 @@ from lightning_fax._model.trace import Trace
 from lightning_fax._model.training_step import row_orders, rows_are_mixed, shards_weights
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import beside, describe
+from lightning_fax.focus._focusing import Focusing
 
 _LISTED_LAYERS = 6
 _OTHER_WAY = "or use `focus.Swapped`, which needs no head"

@@ -8,7 +8,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_fax._data.reservoir import Reservoir
 from lightning_fax._data.source import Source
 from lightning_fax._data.wrapper import Wrapper
-from lightning_fax._fax.focusing import for_one_pass
 from lightning_fax._fax.wrapper import focusing_of
 from lightning_fax._model.collector import Collector
 from lightning_fax._model.passes import Pass
@@ -18,6 +17,7 @@ from lightning_fax._scoring.score import score_table
 from lightning_fax._util import limits, ranks
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of
+from lightning_fax.focus._focusing import for_one_pass
 from lightning_fax.objectives._base import BoundObjective
 
 SWAPPED_SCORE = "fax/swapped"

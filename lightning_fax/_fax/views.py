@@ -14,7 +14,6 @@ from lightning_fax._data.source import Source
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax.checks import differs
-from lightning_fax._fax.focusing import for_one_pass
 from lightning_fax._fax.view_scores import Reliance, ViewDetails, ViewScores
 from lightning_fax._fax.wrapper import focusing_of
 from lightning_fax._model.collector import Batch
@@ -23,6 +22,7 @@ from lightning_fax._scoring.evaluate import score_loader
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.checks import UsageError, choice
 from lightning_fax._util.draws import seeded
+from lightning_fax.focus._focusing import for_one_pass
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import BoundObjective
 from lightning_fax.objectives._binding import bind

@@ -14,11 +14,11 @@ from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax import expansion
 from lightning_fax._fax.checks import check_first_batch
 from lightning_fax._fax.focused import FocusedBatches, Request
-from lightning_fax._fax.focusing import Focusing
 from lightning_fax._fax.plan import AlphaPlan
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError, choice, positive
 from lightning_fax.focus import BatchFocus
+from lightning_fax.focus._focusing import Focus, Focusing
 from lightning_fax.focus._functions import as_batch_focus
 
 
@@ -127,7 +127,7 @@ class FaXDataModule(Wrapper):
                 self._mirrored_inputs = self.batch_layout.inputs(batch)
         return self._without_dropped(batch)
 
-    def _expanded(self, batch: Any, focus: expansion.Focus) -> Any:
+    def _expanded(self, batch: Any, focus: Focus) -> Any:
         """Return a training batch at the current alpha, for ``focus=``."""
         trainer, plan = self._running_fit()
         strategy = self.focusing.strategy

@@ -71,7 +71,7 @@ class Hide(Normalized):
         self.region = whole_numbers("region", region)
         self.token_ids = whole_numbers("token_ids", token_ids)
         self.positions = whole_numbers("positions", positions)
-        self.border = 0 if border is None else count("border", border)
+        self.border = None if border is None else count("border", border)
         self.fill: Any = count("fill", fill, low=0) if self._hides_tokens else fill
         self.key = key
         self.pad_id = count("pad_id", pad_id, low=0)

@@ -50,15 +50,15 @@ class Words(Hide):
         if not self.words:
             raise UsageError("`words` is empty. Give at least one word.")
         spellings: set[tuple[int, ...]] = set()
-        self._edges = None
+        self.edges = None
         for word in self.words:
             if isinstance(word, str):
                 spellings |= vocabulary.spellings(word)
-                self._edges = vocabulary.all_edges
+                self.edges = vocabulary.all_edges
             else:
                 spellings.add(whole_numbers("words", word))
         # One table for each number of tokens, with a spelling in each row.
-        self._by_length = [
+        self.spellings = [
             torch.tensor([ids for ids in sorted(spellings) if len(ids) == length])
             for length in set(map(len, spellings))
         ]
@@ -70,7 +70,7 @@ class Words(Hide):
     def _is_hidden(self, ids: Tensor, is_text: Tensor) -> Tensor:
         is_hidden = torch.zeros_like(is_text)
         is_break = self._word_breaks(ids)
-        for spellings in self._by_length:
+        for spellings in self.spellings:
             length = spellings.shape[1]
             if length > ids.shape[-1]:
                 continue
@@ -84,8 +84,8 @@ class Words(Hide):
     def _word_breaks(self, ids: Tensor) -> Tensor:
         """Return whether a word can begin or end before each token, and after the last."""
         inside_word = torch.zeros_like(ids[..., 1:], dtype=torch.bool)
-        if self._edges is not None:
-            known_ids = ids.clamp(0, self._edges.shape[1] - 1)
-            starts_with_letter, ends_in_letter = beside(ids, self._edges)[:, known_ids]
+        if self.edges is not None:
+            known_ids = ids.clamp(0, self.edges.shape[1] - 1)
+            starts_with_letter, ends_in_letter = beside(ids, self.edges)[:, known_ids]
             inside_word = ends_in_letter[..., :-1] & starts_with_letter[..., 1:]
         return F.pad(~inside_word, (1, 1), value=True)

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lightning_fax._data import rows
+from lightning_fax._data import fields, rows
 from lightning_fax._data.fields import Layout
 from lightning_fax._data.reservoir import Reservoir
 from lightning_fax._data.source import View
-from lightning_fax._fax import expansion
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
-from lightning_fax.focus import FocusContext
+from lightning_fax.focus._base import BatchFocus, FocusContext, apply_to_copy, describe
 from lightning_fax.focus._combined import denormalized, without_swapping
 from lightning_fax.focus._functions import as_batch_focus
+from lightning_fax.focus._saving import rebuilt, saved
 
 _MAX_DONORS = 8192
 _MAX_DONOR_BYTES = 2**27
+
+Focus = BatchFocus | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,27 @@ class Focusing:
     ``index`` in its pass seeds the draws, so every model meets the same views.
     """
 
-    focus: expansion.Focus | None
+    focus: Focus | None
     focused: Any
     strategy: str
     layout: Layout
     mirror_scale: float
     heads: tuple[str, ...]
+
+    @classmethod
+    def from_dict(cls, state: dict[str, Any]) -> "Focusing | None":
+        """Return what ``to_dict`` describes, or None if its focus is a user's own function or class."""
+        focus = rebuilt(state)
+        if focus is None:
+            return None
+        layout = Layout().with_options(**state["keys"])
+        return cls(focus, None, "mix", layout, state["mirror_scale"], ())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return all that the views depend on, as tensors and plain values. "name" is the focus's."""
+        keys = {"drop_keys": list(self.layout.drop_keys)}
+        focus = saved(without_swapping(self.focus))
+        return {**focus, "keys": keys, "mirror_scale": self.mirror_scale}
 
     @property
     def hides_shortcut(self) -> bool:
@@ -64,7 +82,7 @@ class Focusing:
         with draws.seeded(context.generator.initial_seed()):
             if index == 0:
                 as_batch_focus(focus).check_values(batch, context)
-            return expansion.focus_all(batch, focus, context)
+            return focus_all(batch, focus, context)
 
     def swapped_batch(self, batch: Any, index: int, donors: Reservoir) -> Any:
         """Return a batch in which each sample has the removed part of one of ``donors``."""
@@ -87,7 +105,7 @@ class Focusing:
                 ]
                 joined = rows.concat(parts, len(places[0]))
                 swapped = rows.take(joined, size, torch.cat(places).argsort())
-        return expansion.conformed(batch, swapped, context)
+        return conformed(batch, swapped, context)
 
     def donors(self, batches: Iterable[Any], transfer: View | None = None) -> Reservoir:
         """Return a random sample of a whole split, whose batches are often sorted by class."""
@@ -108,3 +126,35 @@ def for_one_pass(view: Callable[..., Any], *arguments: Any) -> View:
     """Return a function of a batch that calls ``view`` with the batch, its index in the pass and ``arguments``."""
     indices = itertools.count()
     return lambda batch: view(batch, next(indices), *arguments)
+
+
+def focus_all(batch: Any, focus: Focus, context: FocusContext) -> Any:
+    """Return the batch with every sample focused."""
+    focused = apply_to_copy(as_batch_focus(focus), batch, context)
+    if fields.keys_of(focused) != fields.keys_of(batch):
+        raise UsageError(
+            f"{type(focus).__name__} must return the whole batch, with the fields "
+            f"{fields.keys_of(batch)}. Return `context.with_inputs(batch, focused)`, and remove "
+            "fields with `drop_keys`."
+        )
+    return conformed(batch, focused, context)
+
+
+def conformed(batch: Any, changed: Any, context: FocusContext) -> Any:
+    """Return ``changed`` with the dtype of the batch's inputs. Refuse it if its inputs have another shape."""
+    inputs = rows.map_tensors(shaped_like, context.inputs(batch), context.inputs(changed))
+    return context.with_inputs(changed, inputs)
+
+
+def shaped_like(full: Tensor, focused: Any) -> Tensor:
+    if not isinstance(focused, Tensor) or focused.shape != full.shape:
+        raise UsageError(
+            f"The focus turned inputs of {describe(full)} into {describe(focused)}. It must keep "
+            "the shape: put a neutral value in place of what it removes (for a gray image, repeat "
+            "the channel)."
+        )
+    if focused.is_floating_point() and not full.is_floating_point():
+        raise UsageError(
+            f"The focus turned {full.dtype} inputs into {focused.dtype}. It must keep their dtype."
+        )
+    return focused.to(full.dtype)

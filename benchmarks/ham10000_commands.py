@@ -65,16 +65,16 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     (summary,) = re.findall(r'<p class="summary">(.*?)</p>', page, re.DOTALL)
     (classes,) = re.findall(r'<section id="classes">(.*?)</section>', page, re.DOTALL)
     rows = [
-        re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row)
-        for row in re.findall(r"<tr>(.*?)</tr>", classes)[1:]
+        re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row, re.DOTALL)
+        for row in re.findall(r"<tr>(.*?)</tr>", classes, re.DOTALL)[1:]
     ]
-    cells = [[re.sub(r"<.*?>|,", "", text) for text in row[:4]] for row in rows]
+    cells = [[re.sub(r"<.*?>|,", "", text) for text in row] for row in rows]
     return {
         "remedy": summary.split()[1],
         "summary": html.unescape(summary),
         "classes": {
             name: {"samples": int(n), "before": float(a), "after": float(b)}
-            for name, n, a, b in cells
+            for name, a, b, *_, n in cells
         },
     }
 

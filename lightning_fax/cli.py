@@ -31,6 +31,8 @@ from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
 
 __all__ = ["FaXCLI"]
 
+_WRAPPERS: dict[type, type] = {AlphaScheduler: FaXDataModule, SelMixFineTune: SelMixDataModule}
+
 # Naming the built-in classes lets a config give them by their short names.
 _CONFIG_TYPES: dict[str, Any] = {
     "schedule": Linear | Constant | Step | PiecewiseLinear | Callable[..., Any] | None,
@@ -210,9 +212,11 @@ def _instantiate(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _parameters(kind: type) -> list[inspect.Parameter]:
-    """Return the parameters of a callback or a wrapper that its section holds."""
+    """Return the parameters of a callback or a wrapper that its section holds. Those of both go to the wrapper."""
+    wrapper = _WRAPPERS.get(kind)
+    left_out = inspect.signature(wrapper).parameters if wrapper else ["base"]
     parameters = inspect.signature(kind).parameters.values()
-    return [parameter for parameter in parameters if parameter.name != "base"]
+    return [parameter for parameter in parameters if parameter.name not in left_out]
 
 
 def _build(kind: type, section: Any, *args: Any) -> Any:

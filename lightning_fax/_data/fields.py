@@ -6,6 +6,7 @@ A batch is a tuple, a list, a mapping, a dataclass or any object with attributes
 import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,12 +18,25 @@ Key = int | str
 SPLITS = ("train", "val", "test")
 
 
+class Usual(IntEnum):
+    """A key that the user did not give: this position in a tuple, and otherwise the one field with a usual name."""
+
+    INPUT = 0
+    TARGET = 1
+
+
+_USUAL_NAMES = {
+    Usual.INPUT: ("image", "pixel_values", "input_ids", "x"),
+    Usual.TARGET: ("label", "labels", "target", "y"),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Where a user's batches keep what. Keys count the fields before any is dropped."""
 
-    input_key: Key = 0
-    target_keys: tuple[Key, ...] = (1,)
+    input_key: Key = Usual.INPUT
+    target_keys: tuple[Key, ...] = (Usual.TARGET,)
     drop_keys: tuple[Key, ...] = ()
     class_names: tuple[str, ...] | None = None
     group_keys: tuple[Key, ...] = ()
@@ -37,6 +51,8 @@ class Layout:
     def with_options(
         self,
         *,
+        input_key: Key | None = None,
+        target_key: Key | Sequence[Key] | None = None,
         class_names: Sequence[str] | None = None,
         group_key: Key | Sequence[Key] | None = None,
         groups: Any = None,
@@ -49,12 +65,16 @@ class Layout:
         """Return this layout with the options that a user has set. The others stay as they are."""
         if group_key is not None and groups is not None:
             raise UsageError("`group_key` and `groups` both give the groups. Keep one.")
+        if isinstance(groups, int | str):
+            group_key, groups = groups, None
         names = None if group_names is None else tuple(map(str, group_names))
         if names is not None and (isinstance(group_names, str) or len(set(names)) < len(names)):
             raise UsageError(
                 f"`group_names` must list a different name for each group, but is {group_names!r}."
             )
         options: dict[str, Any] = {
+            "input_key": input_key,
+            "target_keys": None if target_key is None else as_keys(target_key),
             "class_names": None if class_names is None else tuple(map(str, class_names)),
             "groups": _by_split(groups),
             "group_names": names,
@@ -67,6 +87,25 @@ class Layout:
         if group_key is not None:
             changes |= {"group_keys": as_keys(group_key), "groups": None, "group_names": names}
         return dataclasses.replace(self, **changes)
+
+    @property
+    def given_keys(self) -> dict[str, Any]:
+        """The ``input_key`` and ``target_key`` that the user gave, as plain values."""
+        given: dict[str, Any] = {}
+        if not isinstance(self.input_key, Usual):
+            given["input_key"] = self.input_key
+        if not isinstance(self.target_keys[0], Usual):
+            given["target_key"] = list(self.target_keys)
+        return given
+
+    def resolved(self, batch: Any) -> "Layout":
+        """Return this layout with the batch's own keys in place of those that were not given."""
+
+        def own(key: Key) -> Key:
+            return locate(batch, key) if isinstance(key, Usual) and has(batch, key) else key
+
+        target_keys = tuple(map(own, self.target_keys))
+        return dataclasses.replace(self, input_key=own(self.input_key), target_keys=target_keys)
 
     def require_groups(self, has_groups: bool) -> None:
         """Refuse held-out batches that lack the field which ``group_key`` names."""
@@ -144,21 +183,50 @@ def locate(batch: Any, key: Key, argument: str = "key") -> Key:
     """Return the entry of ``keys_of(batch)`` that ``key`` means. ``argument`` names the setting in the error."""
     keys = keys_of(batch)
     names = getattr(batch, "_fields", ()) if isinstance(batch, tuple) else ()
+    if isinstance(key, Usual):
+        if _goes_by_name(batch, keys):
+            return _usual_field(batch, keys, key)
+        key = int(key)
     if key in keys:
         return key
     if key in names:
         return names.index(key)
-    ordered = dataclasses.is_dataclass(batch) or not _has_attributes(batch)
-    if (
-        isinstance(key, int)
-        and ordered
-        and not isinstance(batch, Mapping)
-        and -len(keys) <= key < len(keys)
-    ):
+    if isinstance(key, int) and _is_ordered(batch) and -len(keys) <= key < len(keys):
         return keys[key]
     raise UsageError(
         f"The batch ({type(batch).__name__}) has no field {key!r}. Set `{argument}` to one of "
         f"{list(names) or keys}."
+    )
+
+
+def _is_ordered(batch: Any) -> bool:
+    """Return whether the batch's fields can be picked by position."""
+    if isinstance(batch, Mapping):
+        return False
+    return dataclasses.is_dataclass(batch) or not _has_attributes(batch)
+
+
+def _goes_by_name(batch: Any, keys: list[Key]) -> bool:
+    """Return whether names tell the inputs and the targets. A dataclass goes by position unless its names disagree."""
+    if not _is_ordered(batch):
+        return 0 not in keys
+    if not dataclasses.is_dataclass(batch):
+        return False
+    return any(
+        set(keys) & set(names) and not set(keys[place : place + 1]) & set(names)
+        for place, names in _USUAL_NAMES.items()
+    )
+
+
+def _usual_field(batch: Any, keys: list[Key], key: Usual) -> Key:
+    found = [name for name in _USUAL_NAMES[key] if name in keys]
+    if len(found) == 1:
+        return found[0]
+    role = key.name.lower()
+    raise UsageError(
+        f"Which field of the batch ({type(batch).__name__}) holds the {role}s? "
+        f"{'Several have' if found else 'None has'} a usual name. Set `{role}_key` to one of "
+        f"{found or keys}."
     )
 
 

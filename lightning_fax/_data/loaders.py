@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils import data
 
@@ -51,7 +50,7 @@ def batches_at(loader: Any, indices: Iterable[list[int]]) -> Iterator[Any]:
 
 
 def raising(loader: Iterable[Any]) -> Iterator[Any]:
-    with isolate_rng():
+    with draws.isolated():
         for batch in loader:
             if isinstance(batch, UsageError):
                 raise batch
@@ -102,7 +101,7 @@ def collates_in_order(layout: Layout, loader: Any) -> bool:
     """Return whether the loader's ``collate_fn`` leaves the samples in their order. If that cannot be told, it does."""
     if loader.collate_fn is data.default_collate:
         return True
-    with suppress(Exception), isolate_rng():
+    with suppress(Exception), draws.isolated():
         drawn = torch.randint(len(loader.dataset), (_PROBED,), generator=draws.generator("order"))
         samples = fetch(loader.dataset, drawn.tolist())
         task, together = parse_targets(layout.targets(loader.collate_fn(list(samples))))

@@ -4,17 +4,19 @@ import pickle
 import random
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Subset
+
+from lightning_fax._util.trainer import overrides
 
 _MOST_PARTS = 100  # a longer list holds samples, not splits
 
 
-def setup_keeping_split(data: LightningDataModule, stage: str) -> None:
+def setup_keeping_split(data: Any, stage: str) -> None:
     """Call ``data.setup``, but keep the earlier data sets if it draws a new, unseeded split.
 
     An unseeded ``random_split`` in ``setup`` would move samples that were trained on into the held-out sets. Where
@@ -40,6 +42,27 @@ def setup_keeping_split(data: LightningDataModule, stage: str) -> None:
             "`random_split(..., generator=torch.Generator().manual_seed(0))`.",
             stacklevel=2,
         )
+
+
+def guard_next_setup(owner: Any) -> None:
+    """Make the next call of a DataModule's or a module's ``setup`` go through ``setup_keeping_split``."""
+    remove_guard(owner)
+    if overrides(owner, "setup"):
+        vars(owner)["setup"] = partial(_guarded_setup, owner, vars(owner).get("setup"))
+
+
+def remove_guard(owner: Any) -> None:
+    guard: Any = getattr(owner, "setup", None)
+    if isinstance(guard, partial) and guard.func is _guarded_setup:
+        del vars(owner)["setup"]
+        _, own_setup = guard.args
+        if own_setup is not None:
+            vars(owner)["setup"] = own_setup
+
+
+def _guarded_setup(owner: Any, own_setup: Any, stage: str) -> None:
+    remove_guard(owner)
+    setup_keeping_split(owner, stage)
 
 
 def generator_states() -> bytes:

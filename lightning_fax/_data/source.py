@@ -1,20 +1,22 @@
 """A user's data, with what our wrappers say about it. Outside a Trainer's loops, all set-up goes through here."""
 
+import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 from lightning.pytorch import LightningDataModule
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from lightning_fax._data import class_names as names
 from lightning_fax._data.columns import class_names_in, values_in
 from lightning_fax._data.fields import SPLITS, Layout
 from lightning_fax._data.groups import GroupKey, check_number
+from lightning_fax._data.plain import as_datamodule
 from lightning_fax._data.row_keys import group_keys, unit_keys
 from lightning_fax._data.setting_up import setup_keeping_split
-from lightning_fax._data.wrapper import Wrapper, layout_of, refuse_old_namespace, unwrapped
+from lightning_fax._data.wrapper import Wrapper, layout_of, unwrapped
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of, overrides
 
@@ -82,22 +84,23 @@ class Source:
         self._loaders: dict[str, Any] = {}
 
     @classmethod
-    def with_validation(cls, data: Any) -> "Source":
-        """Return the source of a user's ``datamodule`` argument, which must have validation data."""
-        refuse_old_namespace(data)
-        if not isinstance(data, LightningDataModule):
-            raise UsageError(
-                f"Expected a LightningDataModule, but got a {type(data).__name__}. For data sets "
-                "or loaders, use `SelMixDataModule.from_datasets` or "
-                "`SelMixDataModule.from_loaders`."
-            )
-        source = cls(data)
+    def of(cls, data: Any, **options: Any) -> "Source":
+        """Return the source of a user's ``data`` argument, which must have validation data.
+
+        Args:
+            data: A DataModule, a validation loader, or a mapping from splits to loaders.
+            **options: Those of ``Layout.with_options``. They go before a wrapper's own.
+        """
+        data = as_datamodule(data)
+        source = cls(data, layout_of(data).with_options(**options))
         if not source.has("val"):
             raise UsageError(
-                "The choice is made on validation data, but the DataModule has no "
-                "`val_dataloader`."
+                "The choice is made on validation data, but the data has no `val_dataloader` or "
+                '"val" loader.'
             )
         return source
+
+    with_validation = of
 
     @property
     def multilabel(self) -> bool | None:
@@ -112,10 +115,10 @@ class Source:
         return overrides(self.base, f"{split}_dataloader")
 
     def prepare(self) -> None:
-        """Call ``prepare_data``, unless that was done."""
-        if not self._is_prepared:
+        """Call ``prepare_data`` once, in the processes in which Lightning would. The others do not wait here."""
+        if not self._is_prepared and _prepares_here(self.base):
             self.base.prepare_data()
-            self._is_prepared = True
+        self._is_prepared = True
 
     def set_up(self, split: str, keep_split: bool = True) -> None:
         """Call ``setup`` for a split, unless that is how the data stands.
@@ -273,6 +276,19 @@ class Source:
             except Exception:  # it has no such split, or none in this stage
                 continue
         return datasets or {"val": only}
+
+
+def _prepares_here(data: Any) -> bool:
+    """Return whether this is the first process of its node, or of all nodes if the data asks for that."""
+    trainer = getattr(data, "trainer", None)
+    if trainer is not None and trainer.world_size > 1:
+        rank, local_rank = trainer.global_rank, trainer.local_rank
+    elif distributed.is_available() and distributed.is_initialized():
+        rank = distributed.get_rank()
+        local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+    else:
+        return True
+    return (local_rank if getattr(data, "prepare_data_per_node", True) else rank) == 0
 
 
 def _wrapper_part(data: Any, name: str) -> Any:

@@ -3,63 +3,76 @@
 import warnings
 from typing import Any, ClassVar, Self
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import Callback, LightningDataModule
 from torch.utils.data import Dataset
 
 from lightning_fax._data.fields import Layout, drop, has
 from lightning_fax._data.plain import FromDatasets, FromLoaders
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.trainer import callbacks_of, datamodule_of
+from lightning_fax._util.packages import AnyDataModule, DataModule, like
+from lightning_fax._util.trainer import callbacks_of, overrides
 
 _HOOK = "on_after_batch_transfer"
+_HOOK_WARNINGS = f"You have overridden (`{_HOOK}` in both|.* but have passed in)"
 
 
 def _forwarded(name: str) -> Any:
-    """Hand out the base's own attribute, so Lightning sees a hook as overridden only where the base overrides it."""
     return property(lambda self: getattr(self.base, name))
 
 
-class Wrapper(LightningDataModule):
+def _users_hook(name: str) -> Any:
+    """Hand out the user's own hook, or else the one that the Trainer's package takes for not overridden."""
+
+    def hook(self: "Wrapper") -> Any:
+        data = unwrapped(self)
+        if overrides(data, name):
+            return getattr(data, name)
+        return getattr(like(data.trainer, LightningDataModule), name).__get__(data)
+
+    return property(hook)
+
+
+class Wrapper(DataModule):
     """The base class of the DataModules that wrap a user's DataModule.
 
     Subclasses set their own attributes first and call ``__init__`` last. Later attributes go to the base. The package
     reads ``batch_layout`` and one named part of each subclass, so few of the base's names are hidden.
+
+    Attributes:
+        fine_tunes: Whether it serves a trained model. It then makes its own training loader, keeps an earlier split,
+            and may wrap the wrapper that the model was trained with.
     """
 
-    base: LightningDataModule
+    base: Any
     batch_layout: Layout
     callback_name: ClassVar[str]
-    may_nest: ClassVar[bool] = False
+    fine_tunes: ClassVar[bool] = False
 
-    val_dataloader = _forwarded("val_dataloader")
-    test_dataloader = _forwarded("test_dataloader")
-    predict_dataloader = _forwarded("predict_dataloader")
-    prepare_data = _forwarded("prepare_data")
-    teardown = _forwarded("teardown")
-    on_exception = _forwarded("on_exception")
-    on_before_batch_transfer = _forwarded("on_before_batch_transfer")
-    transfer_batch_to_device = _forwarded("transfer_batch_to_device")
-    on_after_batch_transfer = _forwarded("on_after_batch_transfer")
+    val_dataloader = _users_hook("val_dataloader")
+    test_dataloader = _users_hook("test_dataloader")
+    predict_dataloader = _users_hook("predict_dataloader")
+    prepare_data = _users_hook("prepare_data")
+    on_before_batch_transfer = _users_hook("on_before_batch_transfer")
+    transfer_batch_to_device = _users_hook("transfer_batch_to_device")
+    on_after_batch_transfer = _users_hook("on_after_batch_transfer")
     state_dict = _forwarded("state_dict")
     load_state_dict = _forwarded("load_state_dict")
     hparams = _forwarded("hparams")
     hparams_initial = _forwarded("hparams_initial")
     name = _forwarded("name")
 
-    def __init__(self, base: LightningDataModule) -> None:
+    def __init__(self, base: AnyDataModule) -> None:
         # LightningDataModule.__init__ is left out: the flags that it sets must be read from the base.
         name = type(self).__name__
         if isinstance(base, Wrapper) and (
-            base.callback_name == self.callback_name or not self.may_nest
+            base.callback_name == self.callback_name or not self.fine_tunes
         ):
             raise UsageError(
                 f"{name} cannot wrap a {type(base).__name__}. The methods go one after the "
                 "other: train with FaXDataModule(data), then fine-tune with "
                 "SelMixDataModule(FaXDataModule(data))."
             )
-        refuse_old_namespace(base)
-        if not isinstance(base, LightningDataModule):
+        if not isinstance(base, AnyDataModule):
             raise UsageError(
                 f"{name} wraps a LightningDataModule, but got {type(base).__name__}. "
                 f"For data sets or loaders, use `{name}.from_datasets` or `{name}.from_loaders`."
@@ -98,33 +111,26 @@ class Wrapper(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
-        if trainer is not None:
-            callbacks = callbacks_of(trainer)
-            if stage == "fit" == trainer.state.fn:
-                self._require_callback(callbacks)
-            if not any(isinstance(callback, _BaseState) for callback in callbacks):
-                callbacks.insert(0, _BaseState())
+        if trainer is not None and stage == "fit" == trainer.state.fn:
+            self._require_callback(callbacks_of(trainer))
         self._setup_base(stage)
-        if (
-            self._module_owns_hook()
-        ):  # Lightning would say that we shadow the module's hook, which we call
-            warnings.filterwarnings("ignore", message=f"You have overridden `{_HOOK}` in both")
+        if trainer is not None and trainer.state.status == "running":
+            silence_hook_warnings(self)
+
+    def teardown(self, stage: str) -> None:
+        allow_hook_warnings()
+        self.base.teardown(stage)
+
+    def on_exception(self, exception: BaseException) -> None:
+        allow_hook_warnings()
+        self.base.on_exception(exception)
 
     def _as_user_leaves_it(self, batch: Any, dataloader_idx: int) -> Any:
-        owner: Any = (
-            self.trainer.lightning_module
-            if self.trainer and self._module_owns_hook()
-            else unwrapped(self)
-        )
-        return owner.on_after_batch_transfer(batch, dataloader_idx)
-
-    def _module_owns_hook(self) -> bool:
+        owner: Any = unwrapped(self)
         module = self.trainer.lightning_module if self.trainer else None
-        return (
-            is_overridden(_HOOK, self)
-            and is_overridden(_HOOK, module)
-            and not is_overridden(_HOOK, unwrapped(self))
-        )
+        if not overrides(owner, _HOOK) and overrides(module, _HOOK):
+            owner = module
+        return owner.on_after_batch_transfer(batch, dataloader_idx)
 
     def _without_dropped(self, batch: Any) -> Any:
         layout, trainer = self.batch_layout, self.trainer
@@ -138,20 +144,26 @@ class Wrapper(LightningDataModule):
         self.base.setup(stage)
 
     def _require_callback(self, callbacks: list[Callback]) -> None:
-        if not any(
-            kind.__name__ == self.callback_name
-            for callback in callbacks
-            for kind in type(callback).__mro__
-        ):
+        names = {kind.__name__ for callback in callbacks for kind in type(callback).__mro__}
+        # A callback that fine-tunes puts its own wrapper around this one.
+        if not names & {self.callback_name, "FineTuning"}:
             raise UsageError(
                 f"{type(self).__name__} needs its callback in `fit`. Add it, `Trainer(callbacks="
                 f"[{self.callback_name}()])`, or fit on the unwrapped DataModule."
             )
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The user's own class, so that ``isinstance`` holds for it, and Lightning stores the state under its name."""
+        return vars(self)["base"].__class__ if "base" in vars(self) else type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # By default, copy and pickle would go by `__class__`.
+        return object.__new__, (type(self),), vars(self)
+
     def __getattr__(self, name: str) -> Any:
-        if name == "base" or name.startswith(
-            "__"
-        ):  # copy and pickle probe an instance that has no base yet
+        # Copy and pickle probe an instance that has no base yet.
+        if name == "base" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.base, name)
 
@@ -159,32 +171,10 @@ class Wrapper(LightningDataModule):
         if "base" not in vars(self) or name in vars(self):
             vars(self)[name] = value
         else:
-            if name == "trainer":
-                refuse_old_namespace(value)
             setattr(self.base, name, value)
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({type(self.base).__name__})"
-
-
-class _BaseState(Callback):
-    """Stores a wrapped DataModule's state under its own class name, where Lightning would use the wrapper's."""
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        data = datamodule_of(trainer)
-        if isinstance(data, Wrapper) and type(data).__qualname__ in checkpoint:
-            checkpoint[type(unwrapped(data)).__qualname__] = checkpoint.pop(
-                type(data).__qualname__
-            )
-
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        data = datamodule_of(trainer)
-        if isinstance(data, Wrapper) and type(unwrapped(data)).__qualname__ in checkpoint:
-            data.base.load_state_dict(checkpoint[type(unwrapped(data)).__qualname__])
 
 
 def unwrapped(data: Any) -> Any:
@@ -196,16 +186,20 @@ def layout_of(data: Any) -> Layout:
     return data.batch_layout if isinstance(data, Wrapper) else Layout()
 
 
-def refuse_old_namespace(value: Any) -> None:
-    if any(kind.__module__.startswith("pytorch_lightning.") for kind in type(value).__mro__):
-        raise UsageError(
-            f"{type(value).__name__} is built on `pytorch_lightning`, and lightning_fax on "
-            "`lightning.pytorch`. The two cannot be mixed: replace `import pytorch_lightning` "
-            "with `import lightning.pytorch` in your code."
-        )
+def silence_hook_warnings(wrapper: Wrapper) -> None:
+    """For this run, keep Lightning from warning of a clash with the module's transfer hooks that only we cause."""
+    data = unwrapped(wrapper)
+    calls_modules_hook = overrides(wrapper, _HOOK) and not overrides(data, _HOOK)
+    if calls_modules_hook or isinstance(data, FromLoaders):
+        warnings.filterwarnings("ignore", _HOOK_WARNINGS)
 
 
-def _repair_hparams(base: LightningDataModule) -> None:
+def allow_hook_warnings() -> None:
+    filters: Any = warnings.filters
+    filters[:] = [one for one in filters if getattr(one[1], "pattern", None) != _HOOK_WARNINGS]
+
+
+def _repair_hparams(base: AnyDataModule) -> None:
     """Restore a nested DataModule's hyperparameters, which a stock LightningCLI replaces by the wrapper's."""
     given = base.hparams.get("base")
     if isinstance(given, dict) and "class_path" in given and "_class_path" in base.hparams:

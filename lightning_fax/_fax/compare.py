@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._data.source import Source
-from lightning_fax._data.wrapper import Wrapper, refuse_old_namespace
+from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._fax.monitor import require_whole_weights
 from lightning_fax._fax.ranking import rank_runs
@@ -219,7 +219,6 @@ class _Makers:
 
 
 def _check_type(maker: str, made: Any, kind: type) -> None:
-    refuse_old_namespace(made)
     # A compiled LightningModule is only an nn.Module.
     if not isinstance(made, nn.Module if kind is LightningModule else kind):
         raise UsageError(

@@ -62,7 +62,7 @@ class SelMixDataModule(Wrapper):
     """
 
     callback_name = "SelMixFineTune"
-    may_nest = True
+    fine_tunes = True
 
     def __init__(
         self,

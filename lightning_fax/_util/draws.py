@@ -3,11 +3,10 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 
 
 def generator(*coordinates: int | str) -> torch.Generator:
@@ -17,12 +16,35 @@ def generator(*coordinates: int | str) -> torch.Generator:
 
 
 @contextmanager
+def isolated() -> Iterator[None]:
+    """Restore every global generator afterwards.
+
+    Unlike Lightning's ``isolate_rng``, it does so after an exception too, and it never initialises CUDA.
+    """
+    with ExitStack() as restoring:
+        restoring.callback(random.setstate, random.getstate())
+        restoring.callback(np.random.set_state, np.random.get_state())
+        restoring.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            restoring.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        elif torch.cuda.is_available():
+            # Nothing was drawn there yet, so its state is the seed that all devices were given.
+            restoring.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+        if torch.backends.mps.is_available():
+            restoring.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
+
+
+@contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed every global generator, since the user's code may draw from any of them, and restore them afterwards."""
-    with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+    with isolated():
         random.seed(seed)
         np.random.seed(seed % 2**32)
+        # `torch.manual_seed` would do the rest, but is slow where a kind of device is missing.
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed_all(seed)  # it waits until CUDA is initialised
+        if torch.backends.mps.is_available():
+            torch.mps.manual_seed(seed)
         yield

@@ -1,6 +1,5 @@
 """Reading the Trainer. The attributes here are public, though Lightning's type annotations lack some."""
 
-import sys
 from typing import Any, TypeGuard
 
 import torch
@@ -9,24 +8,19 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_fax._util.packages import both
 
-def _namesakes(*kinds: type) -> tuple[type, ...]:
-    """Return Lightning's classes, and those of the same name in ``pytorch_lightning`` if the user has imported it."""
-    old = sys.modules.get("pytorch_lightning")
-    return (*kinds, *(getattr(old, kind.__name__) for kind in kinds if old))
+_HOOK_OWNERS = (*both(LightningModule), *both(LightningDataModule), *both(Callback))
 
 
 def is_lightning_module(model: Any) -> TypeGuard[LightningModule]:
-    return isinstance(model, _namesakes(LightningModule))
+    return isinstance(model, both(LightningModule))
 
 
 def overrides(owner: Any, hook: str) -> bool:
-    """Return whether a module, DataModule or callback of either Lightning package has its own ``hook``."""
-    bases = _namesakes(LightningModule, LightningDataModule, Callback)
-    return any(
-        isinstance(owner, base) and hasattr(base, hook) and is_overridden(hook, owner, base)
-        for base in bases
-    )
+    """Return whether a module, DataModule or callback has its own ``hook``, and not the default of either package."""
+    bases = [base for base in _HOOK_OWNERS if isinstance(owner, base) and hasattr(base, hook)]
+    return bool(bases) and all(is_overridden(hook, owner, base) for base in bases)
 
 
 def callbacks_of(trainer: Any) -> list[Callback]:
@@ -39,12 +33,9 @@ def datamodule_of(trainer: Any) -> LightningDataModule | None:
 
 def first_of(loaders: Any) -> Any:
     """Return the first loader of whatever a ``val_dataloader`` hook may return, and an empty one if there is none."""
-    return next(
-        iter(
-            (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
-        ),
-        [],
-    )
+    if not isinstance(loaders, both(CombinedLoader)):
+        loaders = CombinedLoader(loaders)
+    return next(iter(loaders.flattened), [])
 
 
 def half_precision(trainer: Any) -> torch.dtype | None:
@@ -53,7 +44,7 @@ def half_precision(trainer: Any) -> torch.dtype | None:
 
 
 def averages_weights(trainer: Any) -> bool:
-    return any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
+    return any(isinstance(callback, both(WeightAveraging)) for callback in trainer.callbacks)
 
 
 def is_dev_run(trainer: Any) -> bool:

@@ -102,9 +102,6 @@ def test_mistakes(kind, options, callback):
         kind(SelMixDataModule(Data()), **options)
     with pytest.raises(ValueError, match="from_loaders"):
         kind(Data().train_dataloader(), **options)
-    old = type("LightningDataModule", (), {"__module__": "pytorch_lightning.core.datamodule"})
-    with pytest.raises(ValueError, match="built on `pytorch_lightning`"):
-        kind(old(), **options)
 
 
 @pytest.mark.parametrize("key", [2, -1])

@@ -13,7 +13,7 @@ from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import datamodule_of
 from lightning_fax.recipes._classifier import Classifier
 from lightning_fax.recipes._image_data import ImageData
-from lightning_fax.recipes._image_network import ImageNetwork
+from lightning_fax.recipes._image_network import ImageNetwork, match_checkpoint
 from lightning_fax.recipes._listing import folded
 
 _KEY = "ImageClassifier"
@@ -109,9 +109,7 @@ class ImageClassifier(Classifier):
         )
         if stored["pretrained"] is not None:
             self.pretrained = stored["pretrained"]
-        # GoogLeNet and Inception rescale their inputs for their pretrained weights.
-        if hasattr(self.network.backbone, "transform_input"):
-            self.network.backbone.transform_input = self.pretrained
+        match_checkpoint(self.network.backbone, self.pretrained, checkpoint["state_dict"])
         # Lightning does not find a split that another class of DataModule has stored.
         if data and data_key and data_key != type(data).__qualname__:
             data.load_state_dict(checkpoint[data_key])

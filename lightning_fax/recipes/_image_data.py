@@ -1,5 +1,6 @@
 """What the DataModules for the user's own files share: held-out splits, loaders, and class names that travel."""
 
+import math
 import re
 import warnings
 from abc import ABC, abstractmethod
@@ -113,8 +114,9 @@ class ImageData(LightningDataModule, ABC):
             self._is_described = True
             self._describe_flips()
             self._describe_crops()
-        # BatchNorm cannot train on a last batch of one image.
-        lone_last = len(dataset) % self.batch_size == 1 and len(dataset) > 1
+        # BatchNorm cannot train on a last batch of one image. Each rank batches its own share.
+        share = math.ceil(len(dataset) / (self.trainer.world_size if self.trainer else 1))
+        lone_last = share % self.batch_size == 1 and share > 1
         return self._loader(dataset, shuffle=True, drop_last=lone_last)
 
     def val_dataloader(self) -> DataLoader:

@@ -1,7 +1,10 @@
 """A torchvision or timm network with a new head."""
 
 import difflib
+import math
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +12,7 @@ from torchvision import models
 
 from lightning_fax._util.checks import UsageError, count
 
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (224,)}
 
 
 class ImageNetwork(nn.Module):
@@ -46,10 +49,13 @@ class ImageNetwork(nn.Module):
         build = _timm if library.lower() == "timm" else _torchvision
         self.backbone, width, statistics = build(name, pretrained)
         self.head = nn.Linear(width + covariate_size, count("num_classes", num_classes))
-        input_size = statistics.get("input_size", [getattr(self.backbone, "image_size", 224)])
-        self._usual_size = input_size[-1]
+        self._size_of_weights = statistics["input_size"][-1]
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(statistics[key]).view(3, 1, 1))
+
+    @property
+    def _usual_size(self) -> int:
+        return getattr(self.backbone, "image_size", self._size_of_weights)
 
     def features(self, images: Tensor) -> Tensor:
         normalised = (images - self.mean) / self.std
@@ -102,6 +108,22 @@ class _Scriptable(nn.Module):
         return self.head(features)
 
 
+def match_checkpoint(backbone: Any, pretrained: bool, state: Mapping[str, Tensor]) -> None:
+    """Restore what torchvision builds in another way for pretrained weights, so that a checkpoint's state fits."""
+    # GoogLeNet and Inception rescale their inputs for their pretrained weights.
+    if hasattr(backbone, "transform_input"):
+        backbone.transform_input = pretrained
+
+    # A vision transformer takes the size of its weights, which is 518 pixels for vit_h_14.
+    positions = state.get("network.backbone.encoder.pos_embedding")
+    if isinstance(backbone, models.VisionTransformer) and positions is not None:
+        backbone.seq_length = positions.shape[1]
+        backbone.image_size = backbone.patch_size * math.isqrt(backbone.seq_length - 1)
+        own = backbone.encoder.pos_embedding
+        if own.shape[1] != backbone.seq_length:
+            own.data = own.new_zeros(1, backbone.seq_length, backbone.hidden_dim)
+
+
 def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
     _check_name(name.lower(), models.list_models(models), "torchvision")
     network = models.get_model(name, weights="DEFAULT" if pretrained else None)
@@ -118,7 +140,9 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:
         )
     path, head = linear[-1]
     network.set_submodule(path, nn.Identity())
-    return network, head.in_features, _IMAGENET
+    preset = models.get_model_weights(name).DEFAULT.transforms()
+    statistics = {"mean": preset.mean, "std": preset.std, "input_size": preset.crop_size}
+    return network, head.in_features, statistics
 
 
 def _timm(name: str, pretrained: bool) -> tuple[nn.Module, int, dict]:

@@ -36,11 +36,15 @@ class SmallConvNet(nn.Module):
             for a, b, step in shapes
         ]
         self.features = nn.Sequential(*(layer for block in blocks for layer in block))
-        self.pool = nn.AdaptiveAvgPool2d(2)
         self.fc = nn.Linear(8 * width, count("num_classes", num_classes))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.fc(self.pool(self.features(images)).flatten(1))
+        planes = self.features(images)
+        height, width = planes.shape[-2], planes.shape[-1]
+        # This equals adaptive pooling to 2 by 2, whose gradient is not deterministic on CUDA.
+        window = [(height + 1) // 2, (width + 1) // 2]
+        quarters = F.avg_pool2d(planes, window, [max(height // 2, 1), max(width // 2, 1)])
+        return self.fc(quarters.expand(-1, -1, 2, 2).flatten(1))
 
 
 class KimNet(nn.Module):

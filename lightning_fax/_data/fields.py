@@ -172,11 +172,9 @@ def keys_of(batch: Any) -> list[Key]:
         return list(range(len(batch))) if has_fields(batch) else [0]
     if dataclasses.is_dataclass(batch):
         return [field.name for field in dataclasses.fields(batch)]
-    return list(
-        batch.keys()
-        if hasattr(batch, "keys")
-        else getattr(batch, "__slots__", None) or vars(batch)
-    )
+    if hasattr(batch, "keys"):
+        return sorted(batch.keys())  # PyG gives them in no fixed order
+    return list(getattr(batch, "__slots__", None) or vars(batch))
 
 
 def locate(batch: Any, key: Key, argument: str = "key") -> Key:

@@ -93,10 +93,19 @@ class Reservoir:
     def draw(
         self, size: int, device: torch.device, generator: torch.Generator
     ) -> Iterator[tuple[Tensor, Any]]:
-        """Draw ``size`` rows with replacement. For each shape, yield their places among the draws, and a batch."""
+        """Draw ``size`` rows with replacement, evenly by stratum.
+
+        For each shape, yield its rows' places among the draws, and a batch of them.
+        """
         if not self._is_shuffled:
             self._shuffle()
-        drawn = torch.randint(self._held, (size,), generator=generator)
+        strata = torch.cat([sample.strata for (sample,) in self._parts.values()])
+        counts = strata.bincount()
+        if counts.count_nonzero() == 1:
+            drawn = torch.randint(self._held, (size,), generator=generator)
+        else:
+            weights = 1 / counts[strata]
+            drawn = torch.multinomial(weights, size, replacement=True, generator=generator)
         for (sample,) in self._parts.values():
             places = ((drawn >= 0) & (drawn < len(sample))).nonzero()[:, 0]
             if len(places):

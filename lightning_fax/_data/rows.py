@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fax._data import fields
+from lightning_fax._data import fields, graphs
+from lightning_fax._data.graphs import owners as owners
 from lightning_fax._util.checks import UsageError
 
 
@@ -54,6 +55,8 @@ def moved_to(batch: Any, device: torch.device | str) -> Any:
 
 def count(inputs: Any) -> int:
     """Return the number of samples in a batch's input field."""
+    if size := graphs.count(inputs):
+        return size
     sizes = {len(tensor) for tensor in tensors_in(inputs) if tensor.ndim}
     if len(sizes) != 1:
         raise UsageError(
@@ -64,17 +67,22 @@ def count(inputs: Any) -> int:
     return sizes.pop()
 
 
+def size_of(batch: Any, inputs: Any) -> int:
+    """Return the number of samples in a batch with these inputs. A graph is one sample, whatever its nodes."""
+    return graphs.count(batch) or count(inputs)
+
+
 def take(batch: Any, size: int, index: Tensor) -> Any:
-    """Return the rows ``index`` (on the host) of a batch of ``size`` samples."""
+    """Return the rows ``index`` of a batch of ``size`` samples."""
 
     def pick(column: Any) -> Any:
         if isinstance(column, Tensor):
             return column[index.to(column.device, non_blocking=column.is_cuda)]
-        return (
-            column[index.numpy()]
-            if isinstance(column, np.ndarray)
-            else type(column)(column[k] for k in index.tolist())
-        )
+        if isinstance(column, np.ndarray):
+            return column[index.cpu().numpy()]
+        if isinstance(column, list | tuple):
+            return type(column)(column[k] for k in index.tolist())
+        return graphs.take(column, index, lambda field: _map_columns(pick, [field], size, False))
 
     return _map_columns(pick, [batch], size)
 
@@ -90,7 +98,9 @@ def concat(batches: Sequence[Any], size: int) -> Any:
             return torch.cat([fitted(column, widest) for column in columns])
         if isinstance(columns[0], np.ndarray):
             return np.concatenate(columns)
-        return type(columns[0])(item for column in columns for item in column)
+        if isinstance(columns[0], list | tuple):
+            return type(columns[0])(item for column in columns for item in column)
+        return graphs.concat(columns, lambda parts: _map_columns(join, parts, size, False))
 
     return _map_columns(join, batches, size)
 
@@ -111,6 +121,8 @@ def _map_columns(
         return function(*values)
     if not fields.has_fields(first):
         return first
+    if owners(first) is not None:
+        return function(*values)
     parts = {key: [fields.get(value, key) for value in values] for key in fields.keys_of(first)}
     return fields.replace(
         first, {key: _map_columns(function, part, size, False) for key, part in parts.items()}

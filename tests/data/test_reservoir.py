@@ -39,3 +39,12 @@ def test_every_draw_is_served_once_and_shapes_are_drawn_by_their_share():
     assert torch.equal(places.sort().values, torch.arange(2000))
     assert [batch.shape[1] for _, batch in drawn] == [3, 5]
     assert abs(len(drawn[0][1]) - 1500) < 150
+
+
+def test_a_rare_stratum_is_drawn_as_often_as_a_common_one():
+    reservoir = Reservoir("donors", max_rows=1000, max_bytes=2**27)
+    labels = 2 * (torch.arange(400) < 10).long()
+    reservoir.add(labels, 400, "one shape", labels)
+
+    ((_, drawn),) = reservoir.draw(2000, torch.device("cpu"), torch.Generator().manual_seed(0))
+    assert abs(int((drawn == 2).sum()) - 1000) < 100

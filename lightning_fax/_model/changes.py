@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric, MetricCollection
 
 from lightning_fax._util.trainer import is_lightning_module
@@ -94,6 +95,23 @@ class Changes(ExitStack):
         if isinstance(value, dict):
             # `+=` changes a tensor in place, so the steps get a copy.
             value.update({name: part.clone() for name, part in value.items() if _is_tally(part)})
+
+
+class StepHook:
+    """A module's hook that is on only while a step runs, so that a module that is pickled between steps has none.
+
+    It keeps its id from step to step, since a compiled model would otherwise be compiled again each time.
+    """
+
+    def __init__(self, handle: RemovableHandle) -> None:
+        self._id = handle.id
+        self._hooks: Any = handle.hooks_dict_ref()
+        self._hook = self._hooks.pop(handle.id)
+
+    def turn_on(self, step: ExitStack) -> None:
+        """Put the hook on its module until ``step`` closes."""
+        self._hooks[self._id] = self._hook
+        step.callback(self._hooks.pop, self._id, None)
 
 
 def _is_meter(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Taking a trained model from a checkpoint, and putting one back. ``setting`` names the option in an error."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def read(
     path: str,
     setting: str,
     *,
-    weights_only: bool = True,
+    weights_only: bool | None = True,
     files: CheckpointIO | None = None,
     if_trusted: str = "",
 ) -> dict[str, Any]:
@@ -31,8 +32,12 @@ def read(
 
     ``if_trusted`` is the caller's way out, if it has one, for a file that holds other objects.
     """
+    load = (files or TorchCheckpointIO()).load_checkpoint
+    # Older releases of `pytorch_lightning`, and plug-ins written for them, lack the parameter.
+    has_option = "weights_only" in inspect.signature(load).parameters
+    options: dict[str, Any] = {"weights_only": weights_only} if has_option else {}
     try:
-        stored = (files or TorchCheckpointIO()).load_checkpoint(path, weights_only=weights_only)
+        stored = load(path, **options)
     except (FileNotFoundError, IsADirectoryError) as error:
         raise UsageError(
             f"`{setting}` is {path!r}, but there is no such file. Give a trained checkpoint."

@@ -95,7 +95,7 @@ def explaining_layer(
     if named:
         if named.num_classes != num_classes:
             raise named.problem(
-                f"has {named.layer.out_features} outputs, but the model predicts {num_classes} "
+                f"has {len(named.layer.weight)} outputs, but the model predicts {num_classes} "
                 "classes"
             )
         # A named head may pick another of the classifiers that the step scores.

@@ -1,7 +1,7 @@
 """The linear layer that gives a classifier's logits."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from lightning.pytorch import Trainer
@@ -31,7 +31,7 @@ class NotPooled(HeadProblem):
 
 @dataclass(frozen=True)
 class HeadLayer:
-    """An ``nn.Linear`` that is taken for a model's head.
+    """A linear layer that is taken for a model's head.
 
     Attributes:
         model: The whole model.
@@ -49,12 +49,11 @@ class HeadLayer:
 
     @property
     def num_classes(self) -> int:
-        return max(self.layer.out_features, 2)
+        return max(_sizes(self.layer)[1], 2)
 
     @property
     def width(self) -> int:
-        # A lazy layer that got its weights from a checkpoint does not know its `in_features` yet.
-        return self.layer.weight.shape[1]
+        return _sizes(self.layer)[0]
 
     def weights(self, trainer: Trainer) -> Head:
         """Return a copy of the weights on the Trainer's device, which rounds as the Trainer's precision does."""
@@ -76,7 +75,7 @@ class HeadLayer:
         def kind(name: str, layer: nn.Linear) -> tuple[Any, ...]:
             path, _, own_name = name.rpartition(".")
             parent = self.model.get_submodule(path)
-            return type(parent), own_name, layer.in_features, layer.out_features
+            return type(parent), own_name, _sizes(layer)
 
         others = [
             replace(self, name=name, layer=layer)
@@ -88,7 +87,7 @@ class HeadLayer:
     def pool(self, features: Tensor, outputs: Tensor, logits: Tensor) -> Tensor:
         """Return, for each sample, the features of the token whose ``outputs`` became its ``logits``."""
         if features.ndim > 2 and len(features) == len(logits):
-            padding = self.num_classes - self.layer.out_features
+            padding = self.num_classes - outputs.shape[-1]
             tokens = F.pad(outputs.flatten(1, -2).float(), (padding, 0))
             differences = (tokens - logits[:, None].to(tokens)).nan_to_num(0)
             # A log-softmax shifts all classes alike, so only the range of the differences counts.
@@ -153,12 +152,31 @@ def find_head(model: nn.Module, name: str | None = None) -> HeadLayer:
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """Return the model's linear layers by name, in the order in which they were defined."""
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    return {name: layer for name, layer in model.named_modules() if is_linear(layer)}
+
+
+def is_linear(module: Any) -> TypeGuard[nn.Linear]:
+    """Return whether a module is an ``nn.Linear``, or a library's own class of that name and form, as PyG has."""
+    if isinstance(module, nn.Linear):
+        return True
+    if not any(kind.__name__ == "Linear" for kind in type(module).__mro__):
+        return False
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    is_matrix = weight is not None and (nn.parameter.is_lazy(weight) or weight.ndim == 2)
+    return is_matrix and hasattr(module, "bias")
+
+
+def _sizes(layer: nn.Linear) -> tuple[int, int]:
+    """Return the numbers of inputs and outputs. A lazy layer knows only the second until it has weights."""
+    if nn.parameter.is_lazy(layer.weight):
+        return 0, getattr(layer, "out_features", 0) or getattr(layer, "out_channels", 0)
+    outputs, inputs = layer.weight.shape
+    return inputs, outputs
 
 
 def _how_to_choose(model: nn.Module) -> str:
     shown = [
-        f"{name!r} ({layer.in_features} -> {layer.out_features})"
+        "{!r} ({} -> {})".format(name, *_sizes(layer))
         for name, layer in linear_layers(model).items()
     ]
     if len(shown) > _LISTED:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_fax._data.outputs import by_class, logits_field
 from lightning_fax._model.agreement import close, same_classes
-from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.head_layer import HeadLayer, is_linear
 from lightning_fax._model.trace import Origin, OriginTrace, Seen
 from lightning_fax._util.checks import UsageError
 
@@ -89,7 +89,9 @@ def find_source(
 
     # The module's output stands, unless the step decides by other values or joins it with other
     # outputs.
-    first, *repeats = trace.calls_of(source.module) or uses[-1:]
+    first, *later = trace.calls_of(source.module) or uses[-1:]
+    # A second call that gives the same, as for a metric and then for the loss, is no other view.
+    repeats = [seen for seen in later if not close(seen.values, first.values)]
     used = uses[-1] if uses else first
     is_changed = bool(uses) and not any(_is_form_of(first.values, use.values) for use in uses)
     is_joined = bool(repeats) or used.origin.upstream != first.origin.upstream
@@ -164,7 +166,7 @@ def _is_form_of(logits: Tensor, other: Tensor) -> bool:
 def _check_head(trace: OriginTrace, head: HeadLayer) -> None:
     bit = trace.bits[head.layer]
     losses = trace.losses_on_labels()
-    last = [seen for seen in trace.calls if isinstance(seen.module, nn.Linear)][-1]
+    last = [seen for seen in trace.calls if is_linear(seen.module)][-1]
     is_confirmed = any(seen.origin.last & bit for seen in losses)
     if head.guessed and last.module is not head.layer and not is_confirmed:
         raise head.problem(f"is the last nn.Linear defined, but {last.name!r} runs after it")

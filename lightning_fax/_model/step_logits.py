@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_fax._data.outputs import Outputs, by_class, logits_field
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass, Task
-from lightning_fax._model.changes import Changes
+from lightning_fax._model.changes import Changes, StepHook
 from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.logit_source import RETURN_LOGITS, LogitSource, NoLogits, find_source
 from lightning_fax._model.trace import OriginTrace
@@ -17,14 +17,14 @@ from lightning_fax._util.checks import UsageError
 
 
 class StepLogits:
-    """Reads the outputs of each step between ``start`` and ``finish``. At other times, its hooks do nothing.
+    """Reads the outputs of each step between ``start`` and ``finish``. At other times, the model has no hook.
 
     The first batch is traced, to find the source of the logits. Later ones mostly need two hooks.
 
     Args:
         model: The model that the step runs.
         head: The layer whose features are wanted, if any.
-        changes: Removes the hooks when it closes.
+        changes: Removes the hooks of an unfinished step when it closes.
         check: Whether to refuse a head that does not give the step's logits.
     """
 
@@ -36,9 +36,8 @@ class StepLogits:
         self._head = head
         self._num_classes = head.num_classes if head else 0
         self._check = check
-        self._changes = changes
         self._during_step = changes.enter_context(Changes())
-        self._is_running = False
+        self._hooks: list[StepHook] = []
         if head:
             self._add_hook(head.layer, self._keep_head_call)
 
@@ -54,7 +53,8 @@ class StepLogits:
         self._head_calls: list[tuple[Tensor, Tensor]] = []  # what went in, and what came out
         self._outputs: list[Tensor] = []  # of the source's module
         self._trace: OriginTrace | None = None
-        self._during_step.set(self, "_is_running", True)
+        for hook in self._hooks:
+            hook.turn_on(self._during_step)
         if self.source is None or self.source.traced:
             self._trace = OriginTrace(self._model, self._during_step, given, self._targets)
 
@@ -117,13 +117,13 @@ class StepLogits:
         return self.source
 
     def _add_hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
-        self._changes.enter_context(module.register_forward_hook(torch.compiler.disable(hook)))
+        self._hooks.append(StepHook(module.register_forward_hook(torch.compiler.disable(hook))))
 
     def _keep_head_call(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if self._is_running and args:
+        if args:
             self._head_calls.append((args[0].detach(), output.detach()))
 
     def _keep_output(self, module: nn.Module, args: Any, output: Any) -> None:
         logits = logits_field(output)
-        if self._is_running and isinstance(logits, Tensor):
+        if isinstance(logits, Tensor):
             self._outputs.append(logits.detach().clone())  # the step may go on in place

@@ -17,6 +17,7 @@ from lightning_fax._data.rows import map_tensors
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import IGNORE_INDEX
 from lightning_fax._model.changes import Changes
+from lightning_fax._model.head_layer import is_linear
 from lightning_fax._util.checks import UsageError
 
 _LOSSES = {F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.binary_cross_entropy}
@@ -144,7 +145,7 @@ class OriginTrace(Trace):
         self.bits: dict[nn.Module, int] = {}
         for module in self._watched:
             changes.enter_context(module.register_forward_pre_hook(self._before_call))
-            if isinstance(module, nn.Linear) or next(module.children(), None) is None:
+            if is_linear(module) or next(module.children(), None) is None:
                 self.bits[module] = 1 << len(self.bits)
 
     def origin(self, value: Any) -> Origin:

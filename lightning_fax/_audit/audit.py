@@ -1,6 +1,6 @@
 """``audit``: one pass over the data, a search for the parts that predictions follow, and three checks of the data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,13 @@ DEFAULT_MAX_SAMPLES = 50_000
 
 def audit(
     model: nn.Module,
-    datamodule: LightningDataModule,
+    data: LightningDataModule | Iterable[Any] | Mapping[str, Any],
     *,
+    input_key: int | str | None = None,
+    target_key: int | str | None = None,
+    class_names: Sequence[str] | None = None,
+    groups: Any = None,
+    keep_together: Any = None,
     tokenizer: Any = None,
     column_names: Sequence[str] | None = None,
     parts: Mapping[str, Any] | None = None,
@@ -45,8 +50,16 @@ def audit(
 
     Args:
         model: The trained classifier: any module that ``compare`` takes.
-        datamodule: Your DataModule, which needs validation data. Wrap it in ``SelMixDataModule`` to name the batch's
-            fields, the classes, groups or ``keep_together``.
+        data: Your DataModule, a validation loader, or ``{"train": ..., "val": ..., "test": ...}`` of loaders. It
+            needs validation data.
+        input_key: The batch field with the inputs. By default, a tuple's first field, or the one with a usual name,
+            such as "image" or "input_ids".
+        target_key: The batch field with the labels. By default, a tuple's second field, or the one with a usual name,
+            such as "label".
+        class_names: By default, those of the DataModule, its data sets or the model's config.
+        groups: The batch field with each sample's group, or a list with one group for each sample, or such lists by
+            split. Each group is tried as a slice.
+        keep_together: Each sample's patient, user or day, in any form that ``groups`` takes.
         tokenizer: For texts, so that words are shown as words: a Hugging Face tokenizer or its name, an object with
             ``decode(ids)``, a list of words in the order of their ids, or a dict from word to id. By default, the
             ``tokenizer`` attribute of the DataModule or the model.
@@ -67,12 +80,11 @@ def audit(
             the data.
 
     Examples:
-        >>> from torch.utils.data import TensorDataset
-        >>> from lightning_fax import SelMixDataModule
+        >>> from torch.utils.data import DataLoader, TensorDataset
         >>> def table(seed):
         ...     rows = torch.randn(300, 5, generator=torch.Generator().manual_seed(seed))
-        ...     return TensorDataset(rows, (rows[:, 3] > 0).long())
-        >>> data = SelMixDataModule.from_datasets(table(0), table(1), batch_size=100)
+        ...     return DataLoader(TensorDataset(rows, (rows[:, 3] > 0).long()), 100)
+        >>> data = {"train": table(0), "val": table(1)}
         >>> model = nn.Linear(5, 1, bias=False).requires_grad_(False)
         >>> _ = model.weight.copy_(torch.tensor([0.1, 0.1, 0.1, 2.0, 0.1]))
         >>> found = audit(model, data, column_names=["age", "sex", "weight", "ward", "pulse"])
@@ -82,32 +94,38 @@ def audit(
     own = own_parts(parts)
     max_rows = count("max_rows", max_rows, low=2_500)
     max_samples = count("max_samples", max_samples, low=100)
-    runner = Runner(model, Source.with_validation(datamodule), trainer, forward)
-    data = AuditData(runner, tokenizer, column_names, max_samples, bool(own), examples)
+    source = Source.of(
+        data,
+        input_key=input_key,
+        target_key=target_key,
+        class_names=class_names,
+        groups=groups,
+        keep_together=keep_together,
+    )
+    runner = Runner(model, source, trainer, forward)
+    read = AuditData(runner, tokenizer, column_names, max_samples, bool(own), examples)
     with runner, draws.seeded(0), torch.no_grad():
-        measured, altered_rows = check_parts(data, own, max_rows)
-        slices = check_slices(data)
-        suspect_labels = check_labels(data)
-        copies = check_copies(data)
+        measured, altered_rows = check_parts(read, own, max_rows)
+        slices = check_slices(read)
+        suspect_labels = check_labels(read)
+        copies = check_copies(read)
     return Audit(
         measured,
         slices,
         suspect_labels,
         copies,
-        class_names=data.classes.names,
-        samples={name: len(split.outputs) for name, split in data.splits.items()},
-        tried=data.tried,
-        notes=list(dict.fromkeys(data.notes)),
+        class_names=read.classes.names,
+        samples={name: len(split.outputs) for name, split in read.splits.items()},
+        tried=read.tried,
+        notes=list(dict.fromkeys(read.notes)),
         altered_rows=altered_rows,
         batch_keys=_batch_keys(runner.layout),
     )
 
 
 def _batch_keys(layout: Layout) -> dict[str, Key]:
-    """Return the arguments that ``FaXDataModule`` needs for these batches."""
-    keys = {}
-    if layout.input_key != 0:
-        keys["input_key"] = layout.input_key
-    if layout.target_keys[0] != 1:
+    """Return the keys that the user gave, which FaX then needs too."""
+    keys = layout.given_keys
+    if "target_key" in keys:
         keys["target_key"] = layout.target_keys[0]
     return keys

@@ -34,6 +34,7 @@ def inputs_of(
     Raises:
         UsageError: If there are column names, but no table of that width.
     """
+    layout = layout.resolved(batch)
     inputs = layout.inputs(batch)
     keys: Sequence[Key | None] = fields.keys_of(inputs) if rows.is_container(inputs) else [None]
     found = []

@@ -32,7 +32,7 @@ class Audit:
         tried: What was checked, in sentences.
         notes: Which checks were left out or limited, and why.
         altered_rows: On how many altered samples the model was run.
-        batch_keys: The ``input_key`` and ``target_key`` that ``FaXDataModule`` needs, where they are not its defaults.
+        batch_keys: The ``input_key`` and ``target_key`` that were given, which FaX then needs too.
 
     Examples:
         >>> stored = Audit([], [], [], [], class_names=["cat", "dog"], samples={"validation": 80}).to_dict()

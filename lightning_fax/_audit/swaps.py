@@ -123,7 +123,7 @@ class Swaps:
         self, focus: Any, samples: Tensor, donors: Tensor, kept: Sequence[Any] = ()
     ) -> Any:
         """Return the samples with the donors' part, except for the parts that the focuses ``kept`` hide."""
-        layout = self._runner.layout
+        layout = self._runner.layout.resolved(self.pool)
         context = FocusContext(0.0, draws.generator("audit"), layout.input_key, layout.target_keys)
         own = self.rows_of(samples)
         batch = as_batch_focus(focus).swap_removed_part(own, self.rows_of(donors), context)

@@ -102,7 +102,7 @@ class Caller:
         if self._forward:
             output = self._forward(self._trainer.model, self._layout.dropped(batch))
         else:
-            output = _call_on_inputs(self._trainer.model, batch, self._layout)
+            output = call_on_inputs(self._trainer.model, batch, self._layout)
         logits = by_class(output, len(targets))
         if not self._head:
             return Outputs.of(targets, logits)
@@ -136,10 +136,10 @@ def _call_hook(module: nn.Module, name: str, leading: list[Any], index: int) -> 
     return hook(*leading, *indices)
 
 
-def _call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
+def call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
     is_scripted = isinstance(model, torch.jit.ScriptModule)
     signature = inspect.signature(model.__call__ if is_scripted else model.forward)
-    args, kwargs = _arguments(signature, batch, layout)
+    args, kwargs = _arguments(signature, batch, layout.resolved(batch))
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

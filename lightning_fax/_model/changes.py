@@ -105,8 +105,10 @@ class StepHook:
 
     def __init__(self, handle: RemovableHandle) -> None:
         self._id = handle.id
-        self._hooks: Any = handle.hooks_dict_ref()
-        self._hook = self._hooks.pop(handle.id)
+        hooks = handle.hooks_dict_ref()
+        assert hooks is not None
+        self._hooks = hooks
+        self._hook = hooks.pop(handle.id)
 
     def turn_on(self, step: ExitStack) -> None:
         """Put the hook on its module until ``step`` closes."""

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, __version__
 from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
 
+from lightning_fax._model import record
 from lightning_fax._util.checks import UsageError
 
 _LISTED = 3
@@ -81,6 +82,7 @@ def load_weights(
             f"{'; '.join(found[:_LISTED])}. Build the model as it was trained."
         )
     module.load_state_dict(checkpoint["state_dict"], strict=False)
+    record.load(module, checkpoint)
 
 
 def updated(
@@ -94,6 +96,7 @@ def updated(
     changed = {_VERSION: __version__, **kept, "state_dict": module.state_dict()}
     if state := data.state_dict():
         changed |= dict.fromkeys(_state_keys(checkpoint, data), state)
+    record.save(module, changed)
     module.on_save_checkpoint(changed)
     return changed
 

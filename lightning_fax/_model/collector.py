@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
+from torch import Tensor, distributed
 
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import GroupKey, Groups, in_order
+from lightning_fax._data.loaders import is_indexed
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.row_keys import unit_codes
 from lightning_fax._data.source import Source
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass, Task
-from lightning_fax._model.passes import Pass, RowFollower, all_equal
+from lightning_fax._model.passes import Pass, RowFollower, all_equal, checksums, hold_same_rows
 from lightning_fax._util import limits, ranks
 
 _SENT = 2**24  # elements in one message between ranks
@@ -85,11 +85,16 @@ class Collector:
         self._groups: list[GroupKey] = []
         self.unit_keys: list[Hashable] = []
         self._counts: Counts | None = None
+        # Only its rows show whether a stream is the same on all ranks.
+        self._sums_rows = distributed.is_initialized() and not is_indexed(plan.loader)
+        self._checksum = 0.0
 
     def add(self, batch: Batch) -> Batch:
         """Keep a batch's rows, and return the batch with its groups and the mask of the rows that were kept."""
         self.task = batch.outputs.task
         rows = len(batch.kept)
+        if self._sums_rows and self.is_share is None:
+            self._checksum += sum(checksums(batch.data))
         places = self._follower.next_places(rows)
         groups = self._follower.groups(batch.data, places)
         units = self._follower.units(batch.data, places)
@@ -153,6 +158,10 @@ class Collector:
         """Take in what the other ranks have kept, each sample once. Every rank must call this."""
         if trainer.world_size == 1:
             return
+        if self.is_share is None and self._sums_rows:
+            self.is_share = not all_equal(trainer, [self.size, self._checksum])
+        elif self.is_share is None:
+            self.is_share = not hold_same_rows(trainer, self._plan.loader)
         if self.keep == "counts":
             self._join_counts(trainer)
         else:
@@ -199,21 +208,12 @@ class Collector:
         if counts.groups is not None:
             keys = itertools.chain(*ranks.objects(trainer, counts.groups.keys))
             counts.arrange(in_order(keys, self._group_order))
-        if self.is_share is None:
-            self.is_share = _counts_differ(trainer, counts.confusion)
         is_counted = self.is_share or trainer.is_global_zero
         counts.confusion = ranks.summed(trainer, counts.confusion * is_counted)
         counts.feature_sums = ranks.summed(trainer, counts.feature_sums * is_counted)
 
     def _join_rows(self, trainer: Trainer) -> None:
         columns = {name: self._column(name) for name, parts in self._columns.items() if parts}
-        if self.is_share is None:
-            # Two passes over the same rows share these figures, whatever their order.
-            sums = [
-                float(values.nan_to_num(0, 0, 0).abs().sum(dtype=torch.float64))
-                for values in columns.values()
-            ]
-            self.is_share = not all_equal(trainer, [self.size, sum(sums)])
 
         # A rank may have had no batch, and then knows neither the task nor the columns.
         self.task = max(ranks.objects(trainer, self.task), key=lambda task: task.num_classes)
@@ -243,18 +243,3 @@ class Collector:
 def _predicted(outputs: Outputs) -> Tensor:
     assert outputs.logits is not None
     return outputs.task.predict(outputs.logits).cpu()
-
-
-def _counts_differ(trainer: Trainer, confusion: Tensor) -> bool:
-    """Return whether the ranks hold different samples, judging by how many each has of each class."""
-    support = ranks.gathered(trainer, confusion.sum(-1))
-    predicted = ranks.gathered(trainer, confusion.sum(-2))
-    if (support != support[0]).any():
-        return True
-    if (predicted != predicted[0]).any():
-        rank_zero_warn(
-            "Every rank validates on the same number of each class, so they are taken for the "
-            "same samples, and only rank 0's are counted. If they are shards, give the "
-            "validation loader a DistributedSampler."
-        )
-    return False

@@ -2,18 +2,22 @@
 
 import itertools
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_fax._model.agreement import close
+from lightning_fax._model.calling import call_on_inputs
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.explaining import Probe
 from lightning_fax._model.head import Head
 from lightning_fax._model.head_layer import HeadLayer, linear_layers
+from lightning_fax._model.quiet import lightning_module_of
 from lightning_fax._model.runner import Runner
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.trainer import overrides
 
 _DRIFT = 0.005  # of the spread between samples; another kernel's rounding stays below this
 
@@ -63,10 +67,12 @@ class Installer:
             for name, start in self._start.items():
                 changes.overwrite(tensors[name], start)
             self._check_same_model(model)
+            predictions = self._predictions(model)
             if head.weight is not None:
                 self._install_weights(model, head, changes)
             elif head.bias is not None and head.bias.any():
-                self._install_offsets(model, head.bias.cpu().float(), method)
+                self._install_offsets(model, head.bias.cpu().float(), method, changes)
+            self._check_predictions_follow(model, predictions)
             changes.pop_all()
 
     def _layer(self, model: nn.Module) -> HeadLayer | None:
@@ -104,6 +110,39 @@ class Installer:
             )
         raise _other_model("logits" if self._name is None else "features")
 
+    def _predictions(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the logits of each method that a user may predict with, besides the step that was scored."""
+        module = lightning_module_of(model)
+        if module is None or self._runner.forward is not None:
+            return {}
+        calls = {"forward": lambda _, batch: call_on_inputs(module, batch, self._runner.layout)}
+        if overrides(module, "predict_step"):
+            calls["predict_step"] = lambda _, batch: module.predict_step(batch, 0)
+        found = {}
+        for name, call in calls.items():
+            runner = self._runner.for_model(model)
+            runner.forward = call
+            with suppress(Exception):  # it may take other arguments, or give no logits
+                logits = Probe.of(runner, self._probes).logits
+                is_embedding = self._name is not None and close(logits, self._before.features)
+                if logits.shape == self._before.logits.shape and not is_embedding:
+                    found[name] = logits
+        return found
+
+    def _check_predictions_follow(self, model: nn.Module, before: dict[str, Tensor]) -> None:
+        """Refuse a change that reaches the step but not the predictions, as when those use an averaged copy."""
+        after = self._predictions(model) if before else {}
+        unmoved = [
+            name for name in before if name in after and close(after[name], before[name], size=0)
+        ]
+        if unmoved and not close(self._probe(model).logits, self._before.logits, spread=_DRIFT):
+            raise NotApplicable(
+                f"`{unmoved[0]}` does not use the layer that `validation_step` scores, as when "
+                "it uses an averaged copy, so its predictions would not change.",
+                "To score and change the layer that predicts, start again with "
+                "`forward=lambda model, batch: ...`, a function that calls it.",
+            )
+
     def _install_weights(self, model: nn.Module, head: Head, changes: Changes) -> None:
         own = self._layer(model)
         assert own is not None and head.weight is not None
@@ -129,7 +168,9 @@ class Installer:
             "Use the SelMixFineTune callback, which takes such a head.",
         )
 
-    def _install_offsets(self, model: nn.Module, offsets: Tensor, method: str) -> None:
+    def _install_offsets(
+        self, model: nn.Module, offsets: Tensor, method: str, installed: Changes
+    ) -> None:
         """Try each bias in turn. Where the logits follow it by a factor, as under a temperature, allow for that."""
         before = self._before.logits.float()
         biases = {name: bias for name, bias in self._changeable(model).items() if "bias" in name}
@@ -142,7 +183,7 @@ class Installer:
                     after = self._probe(model)
                     gain, is_exact = _response(offsets, before, after)
                     if is_exact and after.agrees(before + offsets):
-                        changes.pop_all()
+                        installed.enter_context(changes.pop_all())
                         return
                 if abs(gain) < 1e-3:
                     break

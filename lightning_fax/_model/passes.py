@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+import zlib
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,12 @@ from lightning.pytorch import Trainer
 from lightning_fax._data import fields, loaders
 from lightning_fax._data.groups import GroupKey
 from lightning_fax._data.row_keys import groups_in_batch, unit_keys
-from lightning_fax._data.rows import tensors_in
 from lightning_fax._data.source import Source
 from lightning_fax._util import draws, ranks
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of
 
+_PROBED = 64  # samples by which two data sets are told apart
 _GROUPS_CANNOT_FOLLOW = (
     "so a list of groups cannot follow it. Turn that off, or put the groups in the batch: "
     "`group_key`."
@@ -98,10 +99,9 @@ def plan_pass(
         order = torch.randperm(size, generator=draws.generator("audit", split))
         chosen = torch.tensor([*itertools.chain(*indices)])[order[:max_samples]].sort().values
         indices = [batch.tolist() for batch in chosen.split(max(map(len, indices)))]
-    is_share = False
-    if sharing and _is_same_on_all_ranks(sharing, loader, indices):
-        is_share = True
-        indices = [indices[number] for number in share_of(len(indices), sharing)]
+    is_share = sharing is not None
+    if sharing:
+        indices = _shared_batches(sharing, loader, indices)
 
     is_whole = is_plain and not is_share and not sampled_from
     batches = loader if is_whole else loaders.batches_at(loader, indices)
@@ -117,8 +117,31 @@ def share_of(size: int, sharing: Trainer | None) -> torch.Tensor:
 
 def all_equal(trainer: Trainer, figures: list[float]) -> bool:
     """Return whether all ranks have these figures, apart from rounding."""
-    found = torch.tensor(ranks.objects(trainer, figures), dtype=torch.float64)
-    return torch.allclose(found, found[:1], rtol=1e-7)
+    lists = ranks.objects(trainer, figures)
+    if any(len(other) != len(figures) for other in lists):
+        return False
+    found = torch.tensor(lists, dtype=torch.float64)
+    return torch.allclose(found, found[:1], rtol=1e-9)
+
+
+def hold_same_rows(trainer: Trainer, loader: Any) -> bool:
+    """Return whether the ranks' loaders, which are read by index, give the same samples in some order."""
+    places = list(itertools.chain(*_each_sample_once(loader)))
+    same_places = all_equal(trainer, [len(places), hash(tuple(places)) % 2**20])
+    return same_places and _is_one_data_set(trainer, loader, places)
+
+
+def checksums(value: Any) -> list[float]:
+    """Return a number for each tensor and text in a batch. Their sum does not depend on how the rows are batched."""
+    if isinstance(value, str):
+        return [zlib.crc32(value.encode(errors="replace")) / 2**32]
+    if isinstance(value, torch.Tensor) and value.ndim and value.layout == torch.strided:
+        columns = value.detach().cpu().double().nan_to_num(0, 0, 0).sum(0).flatten()
+        # Each column has its own weight, or all one-hot rows would look alike.
+        return [float(columns @ torch.arange(len(columns)).double().cos())]
+    if not fields.has_fields(value):
+        return []
+    return [part for key in fields.keys_of(value) for part in checksums(fields.get(value, key))]
 
 
 class RowFollower:
@@ -224,9 +247,33 @@ def _each_sample_once(loader: Any) -> list[list[int]]:
     return [batch.tolist() for batch in reachable.split(size) if len(batch)]
 
 
-def _is_same_on_all_ranks(trainer: Trainer, loader: Any, indices: list[list[int]]) -> bool:
-    """A DataModule may hand each rank its own slice, which is then not to be divided again."""
-    with draws.seeded(0):
-        tensors = tensors_in(list(loaders.batches_at(loader, indices[:1])))
-    total = sum(float(tensor.double().nan_to_num().sum()) for tensor in tensors)
-    return all_equal(trainer, [len(indices), sum(map(sum, indices)), total])
+def _shared_batches(trainer: Trainer, loader: Any, indices: list[list[int]]) -> list[list[int]]:
+    """Return this rank's part of the ranks' rows. A DataModule may have handed each rank its own already."""
+    found = ranks.objects(trainer, indices)
+    places = sorted({place for batches in found for batch in batches for place in batch})
+    if not _is_one_data_set(trainer, loader, places):
+        return indices
+    if any(batches != indices for batches in found):  # their samplers differ, and may overlap
+        size = max(len(batch) for batches in found for batch in batches)
+        indices = [batch.tolist() for batch in torch.tensor(places).split(size)]
+    return [indices[number] for number in share_of(len(indices), trainer)]
+
+
+def _is_one_data_set(trainer: Trainer, loader: Any, places: list[int]) -> bool:
+    """Return whether all ranks have the same samples at these places, judging by some of them."""
+    if not all_equal(trainer, [len(loader.dataset)]):
+        return False
+    probed = places[:: 1 + len(places) // _PROBED]
+    size = getattr(loader.batch_sampler, "batch_size", 1)
+    batches = [probed[start : start + size] for start in range(0, len(probed), size)]
+
+    def loaded() -> list[float]:
+        with draws.seeded(0):
+            return checksums(list(loaders.batches_at(loader, batches)))
+
+    first = loaded()
+    if all_equal(trainer, first):
+        return True
+    # A transform with its own generator changes a field on every load, so that field says nothing.
+    steady = [value * (value == again) for value, again in zip(first, loaded(), strict=False)]
+    return all_equal(trainer, steady)

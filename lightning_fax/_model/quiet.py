@@ -20,13 +20,15 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
 from torch import nn
+from torchmetrics import Metric
 
 from lightning_fax._model.changes import Changes
+from lightning_fax._util.packages import both
 from lightning_fax._util.trainer import is_lightning_module, overrides
 
 _TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _LIBRARIES = ("lightning", "pytorch_lightning", "lightning_fax")
-_TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 
 
 class QuietTrainer:
@@ -84,7 +86,9 @@ class QuietTrainer:
             return list(self.user_trainer.num_val_batches)
         loaders = [self.batches]
         if self.val_dataloaders is not self.batches:
-            loaders = CombinedLoader(self.val_dataloaders).flattened
+            given = self.val_dataloaders
+            is_combined = isinstance(given, both(CombinedLoader))
+            loaders = (given if is_combined else CombinedLoader(given)).flattened
         return [operator.length_hint(loader) or math.inf for loader in loaders]
 
     def keep_progress(self) -> None:
@@ -145,6 +149,9 @@ def attach(
         module.trainer = quiet
         # One rank may run alone, so nothing may wait for the others.
         vars(module).update(log=lambda *_, **__: None, all_gather=lambda data, *_, **__: data)
+    for module in model.modules():
+        if isinstance(module, Metric):
+            module.distributed_available_fn = lambda: False
     if data is not None:
         changes.set(data, "trainer", quiet)
 
@@ -176,7 +183,7 @@ def transfer_hooks(model: nn.Module, data: LightningDataModule | None) -> list[A
     owners = data, lightning_module_of(model)
     return [
         next((getattr(owner, name) for owner in owners if overrides(owner, name)), None)
-        for name in _TRANSFER_HOOKS
+        for name in TRANSFER_HOOKS
     ]
 
 

@@ -4,12 +4,13 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_fax._data.class_names import check_same_classes
@@ -20,14 +21,16 @@ from lightning_fax._data.source import View
 from lightning_fax._data.splits import NOT_SCORED, Splits
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import UNLABELED
+from lightning_fax._model import record
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.explaining import explaining_layer, explains
 from lightning_fax._model.head import Head
 from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.installing import Installer
+from lightning_fax._model.meeting import all_ranks_came
 from lightning_fax._model.mirroring import mirrored
-from lightning_fax._model.passes import Pass, plan_pass, share_of
+from lightning_fax._model.passes import Pass, all_equal, plan_pass, share_of
 from lightning_fax._model.runner import Runner
 from lightning_fax._util import draws, limits, ranks
 from lightning_fax._util.checks import UsageError
@@ -51,6 +54,7 @@ class SplitReader:
         max_samples: With a number, at most so many rows of each split are read, as they are: without a focus or a
             pool, and by every process alone.
         each: Is called with the split and each of its batches.
+        share: Whether to share the work with the Trainer's other processes, if they make the same call.
 
     Attributes:
         shared: Whether several processes share the work. All must then make the same calls.
@@ -67,6 +71,7 @@ class SplitReader:
         *,
         max_samples: int | None = None,
         each: Callable[[str, Batch], None] | None = None,
+        share: bool = True,
     ) -> None:
         self.runner = runner
         self.layer: HeadLayer | None = None
@@ -78,12 +83,17 @@ class SplitReader:
         self._max_samples = max_samples
         self._each = each
         self._focusing = None if max_samples else runner.source.focusing
-        with runner:
-            self._training_loader = runner.source.loader("train")
-            self._validation_loader = runner.source.loader("val")
-        has_ranks = runner.trainer.world_size > 1 and torch.distributed.is_initialized()
-        self.shared = has_ranks and not max_samples
+        self._first_batches: list[Any] = []
+        self.shared = share and not max_samples and all_ranks_came(runner.trainer, runner.model)
         self._sharing = runner.trainer if self.shared else None
+        with runner:
+            # At the end of this block, the other ranks wait for the one that prepares the data.
+            with self._together():
+                runner.source.prepare()
+            with self._together():
+                self._training_loader = runner.source.loader("train")
+                self._validation_loader = runner.source.loader("val")
+        runner.follow_origin(self._validation_loader)
 
     def head(self) -> Head | None:
         """Return the weights of the model's head, if a layer explains its output."""
@@ -96,14 +106,11 @@ class SplitReader:
             head: The name of the head, if the user gave one.
             with_training: Whether the training features will be read too, and so must fit in memory.
         """
-        loader = self._validation_loader
-        batches = [] if loader is None else self.runner.first_batches(loader, _FIRST_BATCHES)
-        if not batches:
-            raise UsageError(
-                "The choice is made on validation data, but the validation loader gave no batch."
-            )
-        self.layer, self.no_head = explaining_layer(self.runner, head, batches)
-        self._check_memory(with_training)
+        self._read_first_batches()
+        with self._together():
+            self.layer, self.no_head = explaining_layer(self.runner, head, self._first_batches)
+            notes = self._keep_shortcut_out()
+            self._check_memory(with_training)
 
         with self.runner:
             plan = self._plan("val")
@@ -119,7 +126,7 @@ class SplitReader:
         splits = Splits.of(views[-1], full.task.with_classes(num_classes, names))
         if self._focusing:
             splits = splits.with_full(full)
-        return splits.noting_ignored(ignored, "validation")
+        return splits.noting(*notes).noting_ignored(ignored, "validation")
 
     def before_training(self, splits: Splits) -> Splits:
         """Return splits on which a mistake shows as it would after the long pass over the training data."""
@@ -132,7 +139,7 @@ class SplitReader:
         if self._training_loader is None:
             return splits
         if not self._max_samples and not (self.layer and needs_features):
-            targets = Targets(splits.task, _training_labels(self.runner))
+            targets = Targets(splits.task, _training_labels(self.runner, self._sharing))
             return splits.with_training(Outputs.of(targets), use_groups=False)
 
         with self.runner:
@@ -156,16 +163,12 @@ class SplitReader:
     def read_test(self, splits: Splits) -> Splits:
         """Add the test data. A fit never runs its code and the choice does not need it, so a fault is only a note."""
         with self.runner, self._source.restoring():
-            try:
-                loader = self._source.loader("test")
-            except Exception as error:
-                return splits.noting(f"{NOT_SCORED} {type(error).__name__}: {error}")
-            if loader is None:
-                return splits
             layout = self._source.layout
             try:
-                if layout.class_names is None:
-                    check_same_classes(splits.task.class_names, getattr(loader, "dataset", None))
+                with self._together():
+                    loader = self._test_loader(splits.task.class_names)
+                if loader is None:
+                    return splits
                 (test,), ignored = self._read(self._plan("test"))
                 if len(test) == 0:
                     raise UsageError("It has no labelled rows.")
@@ -177,13 +180,15 @@ class SplitReader:
         """Return what installs a head, and checks it on the first batches and on the rows nearest its boundary."""
         plan = self.passes["val"]
         rows = splits.full or splits.validation
-        probes = self.runner.first_batches(plan.loader, _FIRST_BATCHES)
+        probes = list(self._first_batches)
         if plan.indices and rows.targets.index is not None:
             margins = (splits.task.margins(head.logits(rows)) for head in heads.values())
             nearest = torch.cat([margin.argsort()[:_NEAREST_ROWS] for margin in margins])
-            batches = rows.targets.index[nearest].unique().split(len(plan.indices[0]))
+            places = rows.targets.index[nearest].unique()
+            places = places[places < len(plan.loader.dataset)]  # another rank's may be longer
+            batches = [batch.tolist() for batch in places.split(len(plan.indices[0]))]
             with draws.seeded(0):
-                probes += batches_at(plan.loader, [batch.tolist() for batch in batches])
+                probes += batches_at(plan.loader, filter(None, batches))
         return Installer(self.runner, self.layer, heads, probes)
 
     def replayed(self, split: str, logits: Tensor) -> Iterator[Batch]:
@@ -200,6 +205,66 @@ class SplitReader:
                 own[kept], logits = logits.tensor_split([int(kept.sum())])
                 outputs = Outputs.of(Targets(runner.task, labels), own)
                 yield Batch(outputs, swap(batch) if swap else batch, kept)
+
+    def _together(self) -> AbstractContextManager[None]:
+        return ranks.failing_together(self.runner.trainer) if self.shared else nullcontext()
+
+    def _read_first_batches(self) -> None:
+        """Read the batches on which the head is found. A rank that has none takes another's."""
+        with self._together():
+            loader = [] if self._validation_loader is None else self._validation_loader
+            batches = self.runner.first_batches(loader, _FIRST_BATCHES)
+        if self._sharing:
+            have_batches = ranks.objects(self._sharing, bool(batches))
+            if any(have_batches) and not all(have_batches):
+                lent = self._sharing.strategy.broadcast(batches, have_batches.index(True))
+                batches = self.runner.first_batches(lent, _FIRST_BATCHES)
+        if not batches:
+            raise UsageError(
+                "The choice is made on validation data, but the validation loader gave no batch."
+            )
+        self._first_batches = batches
+
+    def _keep_shortcut_out(self) -> list[str]:
+        """Take up the focus that the model was trained with, or else leave its head alone. Return notes on that."""
+        if self._max_samples or self._focusing:
+            return []
+        problem = record.focus_for(self.runner.model, self._source)
+        focusing = self._source.focusing
+        if focusing is not None:
+            name = record.of(self.runner.model).focus_name
+            try:
+                with self.runner, draws.seeded(0), torch.no_grad():
+                    batch = self.runner.transferred(copy.deepcopy(self._first_batches[0]))
+                    focusing.focused_batch(batch)
+            except Exception as error:  # held-out batches often lack the masks, for example
+                self._source.focusing = None
+                problem = (
+                    f"The model was trained with the focus {name}, and a head that is trained "
+                    "without it would learn the shortcut again. That focus fails on the "
+                    f"validation data: {error}"
+                )
+            else:
+                self._focusing = focusing
+                return [
+                    f"The model was trained with the focus {name}, so that shortcut is kept out: "
+                    "heads train on mirrored features, and validation scores are on the swapped "
+                    "view."
+                ]
+        if problem is None:
+            return []
+        self.layer = None
+        self.no_head = problem
+        return ["The validation scores include the shortcut that the model's focus hides."]
+
+    def _test_loader(self, class_names: tuple[str, ...] | None) -> Any:
+        try:
+            loader = self._source.loader("test")
+        except Exception as error:
+            raise UsageError(f"{type(error).__name__}: {error}") from error
+        if self._source.layout.class_names is None:
+            check_same_classes(class_names, getattr(loader, "dataset", None))
+        return loader
 
     def _plan(self, split: str) -> Pass:
         loader = self._source.loader(split)
@@ -218,8 +283,7 @@ class SplitReader:
         """Return the outputs for the rows as they are and then for their view, and how many rows were ignored."""
         runner = self.runner
         split = str(plan.split)
-        together = ranks.failing_together(runner.trainer) if self.shared else nullcontext()
-        with together, draws.seeded(0), Changes() as changes:
+        with self._together(), draws.seeded(0), Changes() as changes:
             changes.set(runner, "layer", self.layer)
             collectors = [Collector(self._source, plan) for _ in range(2 if view else 1)]
             batches = runner.progress(plan.batches, _TITLES[split], len(plan.indices or ()))
@@ -275,7 +339,9 @@ class SplitReader:
         if with_training:
             sizes += [limits.size_of(self._training_loader), self._pool_size()]
         rows = sum(MOST_STREAMED if size == math.inf else int(size) for size in sizes)
-        copies = (4 if self._focusing else 1) * (2 if self.shared else 1)
+        # Every process on this machine holds all the features, and its own share while they join.
+        holders = self._sharing.num_devices + 1 if self._sharing else 1
+        copies = (4 if self._focusing else 1) * holders
         limits.check_memory(
             4 * self.layer.width * rows * copies,
             f"The cache of {self.layer.width:,} features a sample",
@@ -303,12 +369,12 @@ def training_counts(runner: Runner, num_classes: int = 0) -> Tensor:
     return task.class_counts(labels[task.is_labelled(labels)])
 
 
-def _training_labels(runner: Runner) -> Tensor:
+def _training_labels(runner: Runner, sharing: Trainer | None = None) -> Tensor:
     """Return the training labels, with -1 for those that the loss ignores. No sample loads if they are known."""
     source = runner.source
     with runner:
         loader = source.loader("train")
-        plan = plan_pass(loader, "train", source.layout)
+        plan = plan_pass(loader, "train", source.layout, sharing=sharing)
         given = source.pairs.given_labels if source.pairs else None
         if given is None:
             key = source.layout.target_keys[0]
@@ -319,6 +385,9 @@ def _training_labels(runner: Runner) -> Tensor:
             labels = known.cpu()[list(itertools.chain(*plan.indices))]
         else:
             labels = _loaded_labels(runner, plan)
+    # Streams with the same labels are taken for copies of one stream.
+    if sharing and (plan.is_share or not all_equal(sharing, [len(labels), int(labels.sum())])):
+        labels = torch.cat(ranks.objects(sharing, labels))
     labels[~runner.task.is_labelled(labels, runner.ignored_labels)] = UNLABELED
     return labels
 
@@ -332,7 +401,7 @@ def _loaded_labels(runner: Runner, plan: Pass) -> Tensor:
             rows_left -= len(parts[-1])
             if rows_left <= 0:
                 break
-    return torch.cat(parts)
+    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.long)
 
 
 def _twice(batches: Iterable[Any], view: View) -> tuple[Iterator[Any], View]:

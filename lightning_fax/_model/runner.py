@@ -16,12 +16,12 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_only
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_fax._data import fields, flags
 from lightning_fax._data.outputs import Outputs, by_class
+from lightning_fax._data.plain import FromLoaders
 from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import (
@@ -37,6 +37,7 @@ from lightning_fax._model.calling import Caller
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.head_layer import HeadLayer
+from lightning_fax._model.origin import datamodule_behind
 from lightning_fax._model.passes import Pass
 from lightning_fax._util import draws, ranks
 from lightning_fax._util.checks import UsageError
@@ -76,9 +77,10 @@ class Runner:
         self.source = source
         self.layout = source.layout
         self.layer = layer
+        self.forward = forward
+        self.origin: Any = None  # the DataModule that a bare loader came from
         self._ends_in_sigmoid: bool | None = None
         self._given_trainer = trainer
-        self._forward = forward
         self._task = task
         self._verbose = verbose
         self._ignored_by_step = {IGNORE_INDEX}
@@ -88,7 +90,8 @@ class Runner:
     def __enter__(self) -> Self:
         if self._depth == 0:
             with Changes() as changes:
-                self._quiet = quiet.attach(self.model, self.trainer, self.source.data, changes)
+                data = self.origin or self.source.data
+                self._quiet = quiet.attach(self.model, self.trainer, data, changes)
                 if self._given_trainer is None:
                     self._quiet.keep_progress()
                 self.model.eval()
@@ -105,9 +108,16 @@ class Runner:
     def for_model(self, model: nn.Module, layer: HeadLayer | None = None) -> "Runner":
         """Return a runner with these settings and this kind of task, for any model."""
         task = self._task and self._task.with_classes(0)
-        return Runner(
-            model, self.source, self._given_trainer, self._forward, layer=layer, task=task
+        runner = Runner(
+            model, self.source, self._given_trainer, self.forward, layer=layer, task=task
         )
+        runner.origin = self.origin
+        return runner
+
+    def follow_origin(self, loader: Any) -> None:
+        """Before any pass, give a bare loader the transfer hooks of the DataModule that it came from."""
+        if self.source.base is None or isinstance(self.source.base, FromLoaders):
+            self.origin = datamodule_behind(loader, self.model, self._given_trainer)
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -138,6 +148,8 @@ class Runner:
         # A layout that lacks the wrapper's `drop_keys` describes the batches as the wrapper
         # leaves them, so the wrapper's own hook must run.
         source = self.source
+        if self.origin is not None:
+            return quiet.transfer_hooks(self.model, self.origin)
         drops_itself = {*self.layout.drop_keys} >= {*layout_of(source.data).drop_keys}
         return quiet.transfer_hooks(self.model, source.base if drops_itself else source.data)
 
@@ -194,10 +206,10 @@ class Runner:
             ready: Whether the batches have been through the transfer hooks, and need only be moved to the device.
         """
         # A generator that is left unfinished must not hold its caller's `with` block open.
-        with nullcontext() if self._depth else self, isolate_rng():
+        with nullcontext() if self._depth else self, draws.isolated():
             if self.layer not in self._callers:
                 self._callers[self.layer] = Caller(
-                    self._quiet, self.layout, self.layer, self._forward, self._changes
+                    self._quiet, self.layout, self.layer, self.forward, self._changes
                 )
             caller = self._callers[self.layer]
             caller.start_pass(batches)

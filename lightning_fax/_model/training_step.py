@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_fax._model import quiet
 from lightning_fax._model.agreement import close
 from lightning_fax._model.changes import Changes
 from lightning_fax._util import draws
+from lightning_fax._util.packages import both
 from lightning_fax._util.trainer import datamodule_of
 
 _TRIES = 3
@@ -30,7 +30,8 @@ class _LayerReached(BaseException):
 
 def shards_weights(trainer: Trainer) -> bool:
     """Return whether each process holds only a part of the weights, so that we cannot call the module ourselves."""
-    return isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy)
+    kinds = (*both(FSDPStrategy), *both(DeepSpeedStrategy), *both(ModelParallelStrategy))
+    return isinstance(trainer.strategy, kinds)
 
 
 def row_orders(size: int) -> list[list[int]]:
@@ -63,7 +64,7 @@ def rows_are_mixed(
     def features(batch: Any) -> Any:
         return layer_inputs(trainer, layer, batch, transfer=transfer)
 
-    with suppress(Exception), isolate_rng(), torch.no_grad(), Changes() as changes:
+    with suppress(Exception), draws.isolated(), torch.no_grad(), Changes() as changes:
         for module in trainer.lightning_module.modules():
             # Dropout masks may follow a sequence's place by length, and batch statistics follow
             # the noise of all rows.
@@ -73,9 +74,9 @@ def rows_are_mixed(
         batch, *others = batches
         for other, order in zip(others, orders, strict=True):
             still = order == unchanged
-            with isolate_rng():
+            with draws.isolated():
                 before = features(batch)[still]
-            with isolate_rng():
+            with draws.isolated():
                 after = features(other)[still]
             # A change counts only if the same batch does repeat its features.
             is_changed = not close(after, before, **_NOISE)

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_fax._data.fields import Layout, as_keys
+from lightning_fax._data.fields import Layout
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.outputs import (
     SINGLE_PROBABILITY,
@@ -33,6 +33,7 @@ from lightning_fax._scoring.cautions import FewSamplesWarning, thin_support
 from lightning_fax._scoring.score import score, score_table
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.packages import AnyDataModule
 from lightning_fax._util.text import join_truncated
 from lightning_fax._util.trainer import first_of
 from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
@@ -47,8 +48,8 @@ def evaluate(
     trainer: Trainer | None = None,
     datamodule: LightningDataModule | None = None,
     forward: Callable[..., Any] | None = None,
-    input_key: int | str = 0,
-    target_key: int | str = 1,
+    input_key: int | str | None = None,
+    target_key: int | str | None = None,
     class_names: Sequence[str] | None = None,
     train_counts: Sequence[int] | None = None,
     group_key: int | str | Sequence[int | str] | None = None,
@@ -66,12 +67,13 @@ def evaluate(
         dataloader: The held-out batches.
         objective: An ``Objective``, its name or a function.
         trainer: Gives the device, the precision and the progress bar. By default, one device.
-        datamodule: The DataModule that the loader is from. Pass it if your step uses it, or if it has transfer hooks
-            or the class names. A wrapper also gives its keys.
+        datamodule: The DataModule that the loader is from. Pass it if your step uses it, or if it has the class
+            names or transfer hooks. Those hooks run unasked only if the model's last run was on that DataModule. A
+            wrapper also gives its keys.
         forward: A function (model, batch) that gives the logits, in place of the step. By default, a plain module is
             called on the input field.
-        input_key: The batch field with the inputs.
-        target_key: The batch field with the labels.
+        input_key: The batch field with the inputs. By default, a tuple's first field, or the one with a usual name.
+        target_key: The batch field with the labels. By default, a tuple's second field, or the one with a usual name.
         class_names: By default, the ``class_names`` or ``classes`` of the DataModule or the data set, or the
             model's ``config.id2label``.
         train_counts: Each class's number of training samples, for objectives on head and tail classes.
@@ -102,7 +104,7 @@ def evaluate(
     """
     _check_loader(dataloader)
     bound = bind(objective, train_counts=train_counts)
-    layout = _with_keys(layout_of(datamodule), input_key, as_keys(target_key)).with_options(
+    layout = _with_keys(layout_of(datamodule), input_key, target_key).with_options(
         class_names=class_names,
         group_key=group_key,
         group_names=group_names,
@@ -123,7 +125,9 @@ def evaluate(
                 f"`keep_together` is {keep_together!r}, but the batches have no such extra field."
             )
 
-    with Runner(model, Source(datamodule, layout), trainer, forward) as runner:
+    runner = Runner(model, Source(datamodule, layout), trainer, forward)
+    runner.follow_origin(dataloader)
+    with runner:
         if isinstance(dataloader, DataLoader):
             whole_loader(dataloader)
         return score_loader(runner, dataloader, bound, each=check_given_keys).scores
@@ -295,7 +299,7 @@ def _warn_of_missing_fields(layout: Layout, scores: Scores) -> None:
 
 
 def _check_loader(loader: Any) -> None:
-    if isinstance(loader, LightningDataModule):
+    if isinstance(loader, AnyDataModule):
         raise UsageError(
             "`evaluate` takes a loader: pass `data.test_dataloader()`, and `datamodule=data`."
         )
@@ -305,15 +309,18 @@ def _check_loader(loader: Any) -> None:
         raise UsageError("`evaluate` takes one loader. Call it once for each.")
 
 
-def _with_keys(layout: Layout, input_key: int | str, target_keys: tuple[int | str, ...]) -> Layout:
-    """Return a wrapper's layout with the user's keys, unless those are the defaults or the wrapper's own."""
-    if (input_key, target_keys) in ((0, (1,)), (layout.input_key, layout.target_keys)):
-        return layout
-    if layout.drop_keys:
+def _with_keys(
+    layout: Layout, input_key: int | str | None, target_key: int | str | None
+) -> Layout:
+    """Return a wrapper's layout with the user's keys."""
+    are_own = input_key in (None, layout.input_key) and target_key in (None, layout.target_keys[0])
+    if layout.drop_keys and not are_own:
         # Other keys describe the batches as the wrapper leaves them, so its own keys do not apply.
         keep_together = layout.keep_together if layout.unit_key is None else None
+        usual = Layout()
+        layout = replace(layout, input_key=usual.input_key, target_keys=usual.target_keys)
         layout = replace(layout, drop_keys=(), group_keys=(), keep_together=keep_together)
-    return replace(layout, input_key=input_key, target_keys=target_keys)
+    return layout.with_options(input_key=input_key, target_key=target_key)
 
 
 def _as_floats(logits: Any, rows: int) -> Tensor:

@@ -16,7 +16,9 @@ from lightning_fax._util.checks import UsageError
 def summed(trainer: Trainer, tensor: Tensor) -> Tensor:
     if trainer.world_size == 1:
         return tensor
-    return trainer.strategy.reduce(tensor.to(trainer.strategy.root_device), reduce_op="sum").cpu()
+    return trainer.strategy.reduce(tensor.to(trainer.strategy.root_device), reduce_op="sum").to(
+        tensor.device
+    )
 
 
 def gathered(trainer: Trainer, tensor: Tensor) -> Tensor:

@@ -1,0 +1,131 @@
+"""What a model was trained with, so that a later step does not undo it.
+
+The record is an attribute of the model, which copies carry along. Pickles and checkpoints hold it as plain values.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_fax._data.source import Source
+from lightning_fax._stored import migrated, stamped
+from lightning_fax.focus._focusing import Focusing
+
+_KEY = "lightning_fax"
+_ATTRIBUTE = "_lightning_fax_record"
+_SAMPLED = 64  # values of each tensor that go into a fingerprint
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is known of a model's training.
+
+    Attributes:
+        focusing: The focus that FaX trained it with.
+        lost_focus: The name of such a focus that could not be rebuilt from plain values, as a lambda cannot.
+    """
+
+    focusing: Focusing | None = None
+    lost_focus: str | None = None
+
+    @property
+    def focus_name(self) -> str | None:
+        return self.focusing.to_dict()["name"] if self.focusing else self.lost_focus
+
+    def to_dict(self) -> dict[str, Any]:
+        focusing = self.focusing and self.focusing.to_dict()
+        return stamped({"focusing": focusing, "lost_focus": self.lost_focus})
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Record":
+        state = migrated("Record", stored)
+        if state["focusing"] is None:
+            return cls(lost_focus=state["lost_focus"])
+        focusing = Focusing.from_dict(state["focusing"])
+        return cls(focusing, None if focusing else state["focusing"]["name"])
+
+    def __deepcopy__(self, memo: Any) -> "Record":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled model must open without this package, and a focus may not pickle at all.
+        return dict, (self.to_dict(),)
+
+
+_recorded_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# `load_from_checkpoint` calls no hook of ours, so a model that it gives is known by its weights.
+_saved: dict[int, Record] = {}
+
+
+def of(model: nn.Module) -> Record:
+    """Return the record of a model, of another module around the same network, or of its weights."""
+    owners = [owner for owner in _recorded_models if _share_a_network(model, owner)]
+    for module in (*model.modules(), *owners):
+        found = vars(module).get(_ATTRIBUTE)
+        if found is not None:
+            return found if isinstance(found, Record) else Record.from_dict(found)
+    return _saved.get(fingerprint(model.state_dict()), Record()) if _saved else Record()
+
+
+def remember_focus(model: nn.Module, focusing: Focusing) -> None:
+    if focusing.hides_shortcut:
+        _remember(model, replace(of(model), focusing=focusing, lost_focus=None))
+
+
+def save(model: nn.Module, checkpoint: dict[str, Any]) -> None:
+    """Put the model's record into a checkpoint, if it has one."""
+    record = of(model)
+    if record.focusing or record.lost_focus:
+        checkpoint[_KEY] = record.to_dict()
+        _remember(model, record)
+        _saved[fingerprint(checkpoint["state_dict"])] = record
+
+
+def load(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    """Give the model the record of a checkpoint whose weights it takes, in place of its own."""
+    vars(model).pop(_ATTRIBUTE, None)
+    if _KEY in checkpoint:
+        # The focus itself is better than its plain values, which may not be enough to rebuild it.
+        known = _saved.get(fingerprint(checkpoint["state_dict"]))
+        _remember(model, known or Record.from_dict(checkpoint[_KEY]))
+
+
+def focus_for(model: nn.Module, source: Source) -> str | None:
+    """Give the data the model's focus, unless it has its own. Return why the head must not be trained, if so."""
+    if source.focusing is not None:
+        return None
+    record = of(model)
+    if record.focusing is not None:
+        layout = record.focusing.layout.with_options(**source.layout.given_keys)
+        source.focusing = replace(record.focusing, layout=layout)
+    if record.lost_focus is None:
+        return None
+    return (
+        f"The model was trained with the focus {record.lost_focus}, which a checkpoint cannot "
+        "hold, and a head that is trained without it would learn the shortcut again. Pass "
+        "`FaXDataModule(data, focus=...)` as the data."
+    )
+
+
+def fingerprint(tensors: Mapping[str, Any]) -> int:
+    """Return a number that tells one training's weights from another's, whatever their names and device."""
+    values = []
+    for tensor in tensors.values():
+        is_plain = type(tensor) is Tensor and not (tensor.is_sparse or tensor.is_meta)
+        if is_plain and tensor.is_floating_point():
+            spread = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLED]
+            values += spread.float().nan_to_num().tolist()
+    return hash(tuple(values))
+
+
+def _share_a_network(model: nn.Module, other: nn.Module) -> bool:
+    fewer, more = sorted((set(model.parameters()), set(other.parameters())), key=len)
+    return bool(fewer) and fewer <= more
+
+
+def _remember(model: nn.Module, record: Record) -> None:
+    vars(model)[_ATTRIBUTE] = record
+    _recorded_models.add(model)

@@ -3,11 +3,19 @@
 The record is an attribute of the model, which copies carry along. Pickles and checkpoints hold it as plain values.
 """
 
+import atexit
+import multiprocessing
+import os
+import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import torch
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_fax._data.source import Source
@@ -16,6 +24,7 @@ from lightning_fax.focus._focusing import Focusing
 
 _KEY = "lightning_fax"
 _ATTRIBUTE = "_lightning_fax_record"
+_HANDED = "lightning-fax-record-{}-"  # with the id of the process that a file is for
 _SAMPLED = 64  # values of each tensor that go into a fingerprint
 
 
@@ -67,7 +76,11 @@ def of(model: nn.Module) -> Record:
         found = vars(module).get(_ATTRIBUTE)
         if found is not None:
             return found if isinstance(found, Record) else Record.from_dict(found)
-    return _saved.get(fingerprint(model.state_dict()), Record()) if _saved else Record()
+    _take_handed_over()
+    found = _saved.get(fingerprint(model.state_dict())) if _saved else None
+    if found is not None:
+        _remember(model, found)  # the next step may change the weights
+    return found or Record()
 
 
 def remember_focus(model: nn.Module, focusing: Focusing) -> None:
@@ -80,7 +93,6 @@ def save(model: nn.Module, checkpoint: dict[str, Any]) -> None:
     record = of(model)
     if record.focusing or record.lost_focus:
         checkpoint[_KEY] = record.to_dict()
-        _remember(model, record)
         _saved[fingerprint(checkpoint["state_dict"])] = record
 
 
@@ -91,6 +103,16 @@ def load(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         # The focus itself is better than its plain values, which may not be enough to rebuild it.
         known = _saved.get(fingerprint(checkpoint["state_dict"]))
         _remember(model, known or Record.from_dict(checkpoint[_KEY]))
+
+
+def hand_over(trainer: Trainer, model: nn.Module) -> None:
+    """At the end of a spawned fit, leave the record for the process that started it, which gets only the weights."""
+    parent = multiprocessing.parent_process()
+    record = of(model)
+    if parent and trainer.strategy.launcher and trainer.is_global_zero and record.focus_name:
+        descriptor, _ = tempfile.mkstemp(prefix=_HANDED.format(parent.pid))
+        with open(descriptor, "wb") as file:
+            torch.save({fingerprint(model.state_dict()): record.to_dict()}, file)
 
 
 def focus_for(model: nn.Module, source: Source) -> str | None:
@@ -119,6 +141,16 @@ def fingerprint(tensors: Mapping[str, Any]) -> int:
             spread = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLED]
             values += spread.float().nan_to_num().tolist()
     return hash(tuple(values))
+
+
+@atexit.register  # so that no file is left behind
+def _take_handed_over() -> None:
+    for path in Path(tempfile.gettempdir()).glob(f"{_HANDED.format(os.getpid())}*"):
+        # It may be another user's, from an earlier process with the same id.
+        with suppress(OSError):
+            for weights, stored in torch.load(path, "cpu", weights_only=True).items():
+                _saved[weights] = Record.from_dict(stored)
+            path.unlink()
 
 
 def _share_a_network(model: nn.Module, other: nn.Module) -> bool:

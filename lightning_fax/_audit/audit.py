@@ -20,7 +20,7 @@ from lightning_fax._model.runner import Runner
 from lightning_fax._util import draws
 from lightning_fax._util.checks import count
 
-__all__ = ["DEFAULT_MAX_ROWS", "DEFAULT_MAX_SAMPLES", "audit"]
+__all__ = ["DEFAULT_MAX_ROWS", "DEFAULT_MAX_SAMPLES", "audit", "audit_runner"]
 
 DEFAULT_MAX_SAMPLES = 50_000
 
@@ -91,9 +91,6 @@ def audit(
         >>> found.parts[0].name, found.parts[0].suspect
         ('the column ward', True)
     """
-    own = own_parts(parts)
-    max_rows = count("max_rows", max_rows, low=2_500)
-    max_samples = count("max_samples", max_samples, low=100)
     source = Source.of(
         data,
         input_key=input_key,
@@ -102,7 +99,31 @@ def audit(
         groups=groups,
         keep_together=keep_together,
     )
-    runner = Runner(model, source, trainer, forward)
+    return audit_runner(
+        Runner(model, source, trainer, forward),
+        tokenizer=tokenizer,
+        column_names=column_names,
+        parts=parts,
+        max_rows=max_rows,
+        max_samples=max_samples,
+        examples=examples,
+    )
+
+
+def audit_runner(
+    runner: Runner,
+    *,
+    tokenizer: Any,
+    column_names: Sequence[str] | None,
+    parts: Mapping[str, Any] | None,
+    max_rows: int,
+    max_samples: int,
+    examples: bool,
+) -> Audit:
+    """Do what ``audit`` does, for a caller that has its own ``Runner``."""
+    own = own_parts(parts)
+    max_rows = count("max_rows", max_rows, low=2_500)
+    max_samples = count("max_samples", max_samples, low=100)
     read = AuditData(runner, tokenizer, column_names, max_samples, bool(own), examples)
     with runner, draws.seeded(0), torch.no_grad():
         measured, altered_rows = check_parts(read, own, max_rows)

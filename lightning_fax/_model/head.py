@@ -84,12 +84,12 @@ class Head:
         added = (self.bias - start.bias).nan_to_num()
         return F.pad(added, (self.num_classes - len(added), 0))
 
-    def logits(self, rows: Outputs | Tensor) -> Tensor:
-        """Return N by K logits on the host. A tensor must hold what the head ``takes``."""
+    def logits(self, rows: Outputs | Tensor, device: torch.device | str = "cpu") -> Tensor:
+        """Return N by K logits on ``device``. A tensor must hold what the head ``takes``."""
         values = self._input(rows)
         if self.weight is None and (self.bias is None or not self.bias.any()):
-            return values.cpu()  # a copy of many tags' logits would be large
-        return torch.cat([self._logits(chunk).cpu() for chunk in values.split(CHUNK)])
+            return values.to(device)  # a copy of many tags' logits would be large
+        return torch.cat([self._logits(chunk).to(device) for chunk in values.split(CHUNK)])
 
     def predict(self, rows: Outputs | Tensor, task: Task | None = None) -> Tensor:
         """Return each row's prediction on the host, without holding all the logits at once."""

@@ -146,8 +146,8 @@ def fingerprint(tensors: Mapping[str, Any]) -> int:
 @atexit.register  # so that no file is left behind
 def _take_handed_over() -> None:
     for path in Path(tempfile.gettempdir()).glob(f"{_HANDED.format(os.getpid())}*"):
-        # It may be another user's, from an earlier process with the same id.
-        with suppress(OSError):
+        # It may be damaged or another user's, from an earlier process with the same id.
+        with suppress(Exception):
             for weights, stored in torch.load(path, "cpu", weights_only=True).items():
                 _saved[weights] = Record.from_dict(stored)
             path.unlink()

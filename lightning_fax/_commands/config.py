@@ -2,10 +2,13 @@
 
 import logging
 import os
+import re
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
@@ -30,6 +33,12 @@ _QUIET_TRAINER = {
     "strategy": "auto",
     "num_nodes": 1,
 }
+_HYPERPARAMETERS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
+_SAVED_HEADER = (b"# lightning.pytorch==", b"# pytorch_lightning==")
+_LINKS = (
+    "If your own command line sets it with `link_arguments`, no config holds it. Give its value "
+    "as `--model.NAME VALUE` or `--data.NAME VALUE`."
+)
 
 
 class Config(FaXCLI):
@@ -97,19 +106,22 @@ class Config(FaXCLI):
             parser.add_argument("--ckpt_path", type=str | None)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        super().parse_arguments(parser, args)
+        with Changes() as changes:
+            # The checkpoint may hold a required setting, so the config is checked last.
+            changes.set(parser, "validate", lambda *_, **__: None)
+            super().parse_arguments(parser, args)
+            if CKPT_PATH in self._options and self.config["ckpt_path"] is not None:
+                self._follow_checkpoint(parser, args)
+        try:
+            parser.validate(self.config)
+        except (KeyError, TypeError) as error:
+            lacks_argument = re.search(r'"(model|data)".*required', str(error), re.DOTALL)
+            parser.error(f"{error}\n{_LINKS}" if lacks_argument else str(error), error)
+
         # After this, Lightning replaces `true` by a seed of its own.
         self.is_seeded = not isinstance(self.config["seed_everything"], bool)
-        if CKPT_PATH not in self._options:
-            return
-        self.checkpoint = self._read_checkpoint()
-
-        # As in `test`, the hyperparameters in the checkpoint win over the config's.
-        stored = dict(self.checkpoint.get("hyper_parameters", {}))
-        stored.pop("_instantiator", None)
-        if "_class_path" in stored:
-            model = {"class_path": stored.pop("_class_path"), "dict_kwargs": stored}
-            self.config = parser.parse_object({"model": model}, self.config)
+        if CKPT_PATH in self._options and self.config["ckpt_path"] is None:
+            raise UsageError("Name the trained checkpoint, with `--ckpt_path FILE`.")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = super().instantiate_trainer(**_QUIET_TRAINER)
@@ -119,12 +131,44 @@ class Config(FaXCLI):
         first_device = 1 if on_cpu else trainer.device_ids[:1]
         return Trainer(**{**self["trainer"], **_QUIET_TRAINER, "devices": first_device})
 
-    def _read_checkpoint(self) -> dict[str, Any]:
-        if self.config["ckpt_path"] is None:
-            raise UsageError("Name the trained checkpoint, with `--ckpt_path FILE`.")
-        return checkpoints.read(
+    def _follow_checkpoint(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        """Read the checkpoint, and take the model's hyperparameters and any linked arguments from it."""
+        self.checkpoint = checkpoints.read(
             self.config["ckpt_path"],
             "--ckpt_path",
             weights_only=self.config["weights_only"] is not False,
             if_trusted="add `--weights_only false`",
         )
+        linked = self._linked_arguments(parser, args)
+        for section, key in _HYPERPARAMETERS.items():
+            stored = dict(self.checkpoint.get(key, {}))
+            stored.pop("_instantiator", None)
+            class_path = stored.pop("_class_path", None)
+            # As in `test`, the model's hyperparameters win over the config's. The data's do not.
+            if section == "data" or class_path is None:
+                class_path = self.config.get(f"{section}.class_path")
+                stored = {name: stored[name] for name in linked[section] if name in stored}
+            if stored or (section == "model" and class_path):
+                settings = {"class_path": class_path, "dict_kwargs": dict(stored)}
+                self.config = parser.parse_object({section: settings}, self.config)
+
+            for name in linked[section]:
+                if name not in stored:
+                    warnings.warn(
+                        f"Neither the saved config nor the checkpoint has `{section}.{name}`, so "
+                        f"it may not be as in training. {_LINKS}",
+                        stacklevel=1,
+                    )
+
+    def _linked_arguments(
+        self, parser: LightningArgumentParser, args: Any
+    ) -> dict[str, list[str]]:
+        """Return each section's arguments that a run's saved config lacks. It lists all but the linked ones."""
+        linked: dict[str, list[str]] = {section: [] for section in _HYPERPARAMETERS}
+        if any(file.read_bytes().startswith(_SAVED_HEADER) for file in self._config_files):
+            given = parser.parse_args(args, defaults=False)
+            for section in linked:
+                key = f"{section}.init_args"
+                names = vars(self.config.get(key) or Namespace())
+                linked[section] = [name for name in names if f"{key}.{name}" not in given]
+        return linked

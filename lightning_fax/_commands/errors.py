@@ -11,8 +11,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.packages import both
 
-_MISTAKES = (UsageError, MisconfigurationException, FileNotFoundError, PermissionError)
+_MISTAKES = (UsageError, *both(MisconfigurationException), FileNotFoundError, PermissionError)
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 

@@ -13,11 +13,10 @@ from lightning_fax._commands.usage import Command, Option
 from lightning_fax._data.columns import class_names_in
 from lightning_fax._data.setting_up import generator_states
 from lightning_fax._data.source import Source
+from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model import checkpoints
 from lightning_fax._model.runner import Runner, whole_loader
-from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import overrides
-from lightning_fax.data import SelMixDataModule
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._image_data import ImageData
 
@@ -59,8 +58,8 @@ class Job:
         config: The settings and the options.
         checkpoint: What the file of `--ckpt_path` holds.
         model: The module that the config builds. It has its trained weights after ``restore``.
-        data: The DataModule, with the batch fields that the options name.
-        source: Gives the loaders of ``data``.
+        data: The DataModule.
+        source: Gives the loaders of ``data``, with the batch fields that the options name.
         runner: Runs the model on the config's first device.
     """
 
@@ -68,12 +67,13 @@ class Job:
         self.config = Config(command, arguments)
         self.checkpoint = self.config.checkpoint
         self.model = self.config.model
-        self.data = self._with_fields(self.config.datamodule or _data_of(self.model))
+        self.data = self.config.datamodule or _data_of(self.model)
         self.new_source()
 
     def new_source(self) -> None:
         """Start with a source that has not set the data up yet, and with a runner on it."""
-        self.source = Source(self.data)
+        fields = {name: self.config[name] for name in (*_FIELDS, "multilabel")}
+        self.source = Source(self.data, layout_of(self.data).with_options(**fields))
         self.runner = Runner(self.model, self.source, self.config.trainer)
 
     def restore(self, *splits: str) -> str | None:
@@ -100,18 +100,6 @@ class Job:
         """Return the names that the data gives its classes, before the model has shown how many it predicts."""
         dataset = getattr(self.loader(split), "dataset", None)
         return self.source.layout.class_names or class_names_in(self.source.base, dataset)
-
-    def _with_fields(self, data: LightningDataModule) -> LightningDataModule:
-        """Wrap the data if an option says where its batches keep what."""
-        names = [name for name in (*_FIELDS, "multilabel") if self.config[name] is not None]
-        if not names:
-            return data
-        if isinstance(data, SelMixDataModule):
-            raise UsageError(
-                f"This config's `selmix` section sets the batch fields, so `--{names[0]}` does "
-                f"not apply. Give it as `--selmix.{names[0]}`."
-            )
-        return SelMixDataModule(data, **{name: self.config[name] for name in names})
 
     def _set_up(self, split: str) -> None:
         """Attach the Trainer, and call the hooks that come before a checkpoint is loaded."""

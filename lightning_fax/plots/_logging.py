@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import fsspec
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
@@ -14,6 +14,7 @@ from PIL import Image
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._selmix.callback import SelMixFineTune
 from lightning_fax._util.checks import UsageError, count
+from lightning_fax._util.packages import Callback, both
 from lightning_fax._util.trainer import callbacks_of, is_dev_run
 from lightning_fax.plots import _classes, _curves, _style
 
@@ -72,7 +73,7 @@ class LogFigures(Callback):
                 for logger in trainer.loggers:
                     _log(figure, name, logger, trainer)
 
-    def _figures(self, callback: Callback) -> Iterator[tuple[str, Figure]]:
+    def _figures(self, callback: object) -> Iterator[tuple[str, Figure]]:
         if isinstance(callback, SelMixFineTune) and callback.report is not None:
             report = callback.report
             yield "selmix-recall", _classes.recall(report)
@@ -91,11 +92,11 @@ class LogFigures(Callback):
 
 
 def _log(figure: Figure, name: str, logger: Logger, trainer: Trainer) -> None:
-    if isinstance(logger, TensorBoardLogger):
+    if isinstance(logger, both(TensorBoardLogger)):
         logger.experiment.add_figure(name, figure, trainer.global_step, close=False)
-    elif isinstance(logger, MLFlowLogger):
+    elif isinstance(logger, both(MLFlowLogger)):
         logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
-    elif isinstance(logger, WandbLogger):
+    elif isinstance(logger, both(WandbLogger)):
         image = Image.open(io.BytesIO(_style.png(figure)))
         logger.log_image(name, [image], step=trainer.global_step)
     else:

@@ -1,9 +1,12 @@
 """How the commands on a checkpoint set up and read a user's data."""
 
+import re
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 from tests.commands.running import run, write_config
@@ -99,3 +102,53 @@ def test_compare_sets_the_data_up_with_the_checkpoints_state():
     torch.save({"state_dict": Net().state_dict(), "Remembering": {"size": 20}}, "net.ckpt")
     assert run("compare", "--config=run.yaml", "--ckpt_path=net.ckpt", "--methods=offsets") == 0
     assert set(Read("report.html").column("classes", "Samples").values()) == {"20"}
+
+
+class Shifted(Net):
+    def __init__(self, classes: int, shift: float = 0.0, saves: bool = True):
+        super().__init__(classes, lr=0)
+        self.shift = shift
+        if saves:
+            self.save_hyperparameters()
+
+    def forward(self, x):
+        return super().forward(x) + self.shift * torch.eye(3)[2]
+
+
+class Sized(Data):
+    classes = 3
+
+    def __init__(self, rows: int, shift: float = 3.0):
+        super().__init__(val=blobs([rows] * 3, 1))
+        self.save_hyperparameters()
+
+
+class Linking(LightningCLI):
+    def add_arguments_to_parser(self, parser):
+        parser.link_arguments("data.classes", "model.init_args.classes", apply_on="instantiate")
+        parser.link_arguments("data.init_args.shift", "model.init_args.shift")
+        parser.link_arguments("seed_everything", "data.init_args.rows")
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+@pytest.mark.parametrize("saves", [True, False])
+@pytest.mark.slow
+def test_linked_arguments_come_from_the_checkpoint_or_are_asked_for(saves, capsys):
+    model = {"class_path": f"{__name__}.Shifted", "init_args": {"saves": saves}}
+    write_config(model, f"{__name__}.Sized", seed_everything=20)
+    cli = Linking(args=["fit", "--config=run.yaml"])
+    options = [
+        "--config=lightning_logs/version_0/config.yaml",
+        f"--ckpt_path={cli.trainer.checkpoint_callback.best_model_path}",
+        "--objective=accuracy",
+    ]
+    if not saves:
+        with pytest.warns(UserWarning, match="model.shift"):
+            assert run("report", *options) == 2
+        assert re.search("required: classes.*link_arguments", capsys.readouterr().err, re.DOTALL)
+        options += ["--model.classes=3", "--model.shift=3"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Neither the saved config")
+        assert run("report", *options) == 0
+    accuracy = confusion_of(cli.model, cli.datamodule.val_set).trace() / 60
+    assert f"{accuracy:.3f}" in capsys.readouterr().out

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_fax._audit.audit import DEFAULT_MAX_ROWS, DEFAULT_MAX_SAMPLES, audit
+from lightning_fax._audit.audit import DEFAULT_MAX_ROWS, DEFAULT_MAX_SAMPLES, audit_runner
 from lightning_fax._commands import pages
 from lightning_fax._commands.job import Job
 from lightning_fax._commands.usage import Command, Option
@@ -67,10 +67,10 @@ def main(arguments: Sequence[str]) -> None:
             raise UsageError(
                 "An audit needs validation data. Add it to the config's `data` section."
             )
-        found = audit(
-            job.model,
-            job.data,
-            trainer=config.trainer,
+        # The data is set up once more, since its `setup` may follow the checkpoint's state.
+        job.new_source()
+        found = audit_runner(
+            job.runner,
             tokenizer=config["tokenizer"],
             column_names=config["column_names"],
             parts=config["parts"],

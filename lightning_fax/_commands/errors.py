@@ -1,6 +1,7 @@
 """Ending the command line on a user's mistake, with its cause and without a traceback."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +46,12 @@ class BriefParser(LightningArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if self.exit_on_error:
+            if re.search("subclass of Lightning(Data)?Module", message):
+                message += (
+                    "\nThis command line takes classes that are built on `lightning.pytorch`. With "
+                    "`pytorch_lightning`, add our callbacks to its own LightningCLI, and call "
+                    "`audit` and `compare` from Python."
+                )
             command = self.prog.replace(" [options]", "")
             self.exit(2, f"Error: {message}\n`{command} --help` lists the options.\n")
         # This is the parser of a nested class. It raises, and the outer parser quotes its message.

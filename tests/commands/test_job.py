@@ -152,3 +152,9 @@ def test_linked_arguments_come_from_the_checkpoint_or_are_asked_for(saves, capsy
         assert run("report", *options) == 0
     accuracy = confusion_of(cli.model, cli.datamodule.val_set).trace() / 60
     assert f"{accuracy:.3f}" in capsys.readouterr().out
+
+
+def test_a_module_of_the_other_package_is_refused_by_that_cause(capsys):
+    write_config(model="tests.projects.likenesses.Lightly")
+    assert run("report", "--config=run.yaml") == 2
+    assert "With `pytorch_lightning`" in capsys.readouterr().err

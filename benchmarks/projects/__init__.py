@@ -1,0 +1,1 @@
+"""FaX, SelMix, `audit` and `compare`, each added to six well-known projects."""

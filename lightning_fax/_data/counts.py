@@ -15,17 +15,18 @@ _CHUNK = 4096  # rows of features in a temporary
 
 
 class Counts:
-    """The counts of the batches so far, on the host. Nothing is kept for single samples.
+    """The counts of the batches so far. Nothing is kept for single samples.
 
     Args:
         task: The task, with its number of classes.
         samples: How many samples the pass has, if that is known. It shows when groups are really ids.
 
     Attributes:
-        confusion: What ``Task.count`` gives. It has a first dimension for the groups once a batch has had groups.
+        confusion: What ``Task.count`` gives, on the host. It has a first dimension for the groups once a batch has had
+            groups.
         groups: The groups so far, in the order of that dimension. They have no rows.
         feature_sums: A row for each class, or for each cell, of which class k in group g is ``g * K + k``. It has no
-            columns unless features were added.
+            columns unless features were added, and is on their device.
     """
 
     def __init__(self, task: Task, samples: float = math.inf) -> None:
@@ -39,7 +40,8 @@ class Counts:
     @property
     def prototypes(self) -> Tensor:
         """The mean feature of each class or cell, and zeros where it has no samples."""
-        return self.feature_sums / self.confusion.sum(-1).reshape(-1, 1).clamp_min(1)
+        support = self.confusion.sum(-1).reshape(-1, 1).clamp_min(1)
+        return self.feature_sums / support.to(self.feature_sums.device)
 
     def add(self, targets: Targets, predicted: Tensor, features: Tensor | None = None) -> None:
         """Count a batch of labelled rows. Its groups may be numbered in its own way."""
@@ -55,11 +57,14 @@ class Counts:
         if features is None:
             return
         if self.feature_sums.shape[1] == 0:
-            self.feature_sums = self.feature_sums.new_zeros(
-                math.prod(batch.shape), features.shape[1]
-            )
-        for cells, part in zip(batch.cells.split(_CHUNK), features.split(_CHUNK), strict=True):
-            self.feature_sums.index_add_(0, cells, part.cpu().double())
+            # Apple's GPUs, among others, have no float64.
+            dtype = torch.float64 if features.device.type in ("cpu", "cuda") else torch.float32
+            shape = math.prod(batch.shape), features.shape[1]
+            self.feature_sums = features.new_zeros(shape, dtype=dtype)
+        sums = self.feature_sums
+        cells = batch.cells.to(sums.device)
+        for some, part in zip(cells.split(_CHUNK), features.split(_CHUNK), strict=True):
+            sums.index_add_(0, some, part.to(sums))
 
     def arrange(self, keys: Iterable[GroupKey]) -> None:
         """Put the groups in the order of ``keys``, which has all that were counted, and maybe others."""
@@ -77,7 +82,7 @@ class Counts:
         if self.groups is not None:
             places = groups.with_rows(self.groups.keys).codes
             confusion[places] = self.confusion
-            sums[places] = self.feature_sums.view(len(places), size, width)
+            sums[places.to(sums.device)] = self.feature_sums.view(len(places), size, width)
         self.groups = groups
         self.confusion = confusion
         self.feature_sums = sums.flatten(0, 1)

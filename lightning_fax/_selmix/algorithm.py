@@ -23,12 +23,11 @@ from torch.nn import functional as F
 
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.outputs import by_class
-from lightning_fax._model.head import by_class_weights
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError, count, fraction, number
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._base import BoundObjective
-from lightning_fax.sampling import ScaledSoftmax
+from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
 
 # With more classes or cells, the gain's products dominate a round, and float32 halves their time.
 MOST_IN_DOUBLE = 500
@@ -62,27 +61,35 @@ def pair_gains(
     bias: Tensor | None,
     settings: Settings,
 ) -> Tensor:
-    """Return the gain G of each pair of classes or cells, by the paper's Theorem 4.1."""
+    """Return the gain G of each pair of classes or cells, by the paper's Theorem 4.1, on the head's device."""
     prototypes = counts.prototypes
-    weight, bias = by_class_weights(weight, bias)
-    dtype = torch.float64 if len(prototypes) <= MOST_IN_DOUBLE else torch.float32
-    gain = gain_matrix(
+    device = weight.device
+    in_double = len(prototypes) <= MOST_IN_DOUBLE and device.type in ("cpu", "cuda")
+    dtype = torch.float64 if in_double else torch.float32
+    weight = weight.detach()
+    bias = weight.new_zeros(len(weight)) if bias is None else bias.detach()
+    if len(weight) == 1:  # a single logit is that of class 1, where class 0 has the logit 0
+        weight = F.pad(weight, (0, 0, 1, 0))
+        bias = F.pad(bias, (1, 0))
+    return gain_matrix(
         objective,
         counts.confusion,
-        prototypes.to(dtype),
+        prototypes.to(dtype).to(device),
         weight.to(dtype),
         bias.to(dtype),
         beta=(1 + settings.beta_min) / 2,  # the mean of the draws
         smoothing=settings.smoothing,
         center=len(prototypes) > len(weight),  # where there are several groups
     )
-    return gain.double()
 
 
 def pair_distribution(rule: Callable[..., Any], gain: Tensor, usable: Tensor) -> Tensor:
     """Return the rule's distribution P over the pairs of ``usable`` classes. The rule sees a gain of 0 for the rest."""
+    if type(rule) not in (ScaledSoftmax, Softmax, Proportional):
+        gain = gain.cpu().double()  # a user's rule may hold tensors on the host, or call NumPy
+    usable = usable.to(gain.device)
     masked = ~(usable[:, None] & usable)
-    weights = torch.as_tensor(rule(gain.masked_fill(masked, 0)), dtype=torch.float64)
+    weights = torch.as_tensor(rule(gain.masked_fill(masked, 0)), dtype=gain.dtype).to(gain.device)
     # NaN fails the comparison with 0 too.
     if weights.shape != gain.shape or not weights.min() >= 0 or weights.max() == math.inf:
         raise UsageError(
@@ -91,7 +98,7 @@ def pair_distribution(rule: Callable[..., Any], gain: Tensor, usable: Tensor) ->
         )
     weights = weights.masked_fill(masked, 0)
     if not weights.any():
-        weights = (~masked).double()
+        weights = (~masked).to(gain.dtype)
     return weights.div_(weights.sum())
 
 

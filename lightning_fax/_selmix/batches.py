@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_fax._data import fields
@@ -15,6 +14,7 @@ from lightning_fax._data.groups import GroupKey
 from lightning_fax._data.relay import fetch
 from lightning_fax._data.row_keys import groups_in_batch
 from lightning_fax._data.task import OneClass
+from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
 
 
@@ -81,7 +81,7 @@ class BatchBuilder:
         samples = fetch(self.dataset, indices)
         batches = []
         for order in orders:
-            with isolate_rng(include_cuda=False):
+            with draws.isolated():
                 batches.append(self.collate(copy.deepcopy([samples[row] for row in order])))
         return batches
 

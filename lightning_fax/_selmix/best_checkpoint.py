@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
@@ -17,6 +16,7 @@ from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import KeptWeights, RunState
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.packages import Callback, Checkpoint, both
 from lightning_fax._util.trainer import callbacks_of, is_dev_run
 
 _WAY_OUT = "Check the folder's permissions, or pass another `best_path`."
@@ -35,7 +35,7 @@ def arrange(trainer: Trainer, owner: Callback, run: RunState, path: str | None) 
         if callback is not owner and not isinstance(callback, BestCheckpoint | OverAveraging)
     ]
     callbacks[:] = [owner, *others, OverAveraging(run.weights)]
-    is_saving = path is not None or any(isinstance(other, Checkpoint) for other in others)
+    is_saving = path is not None or bool(trainer.checkpoint_callbacks)
     if is_saving and not is_dev_run(trainer):
         # Lightning takes "best" from the first checkpoint callback.
         callbacks.insert(1, BestCheckpoint(run, path))
@@ -158,7 +158,7 @@ class OverAveraging(Callback):
 
 def _writes_files(trainer: Trainer) -> bool:
     """Return whether a checkpoint is on disk once it is saved. Another plugin may write later, or elsewhere."""
-    return type(trainer.strategy.checkpoint_io) is TorchCheckpointIO
+    return type(trainer.strategy.checkpoint_io) in both(TorchCheckpointIO)
 
 
 def _file_version(path: str) -> Any:

@@ -2,17 +2,18 @@
 
 import math
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_fax._data.pairing import shared_seed, wrapper_for
+from lightning_fax._data.pairing import FineTuning, attach, detach, shared_seed, wrapper_for
+from lightning_fax._model import record
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.head_layer import find_head
 from lightning_fax._scoring.report import Report
@@ -23,12 +24,13 @@ from lightning_fax._selmix.fit import Fit, Options
 from lightning_fax._selmix.last_passes import try_offsets
 from lightning_fax._selmix.learning_rate import pause_schedulers
 from lightning_fax._selmix.measuring import Measuring
+from lightning_fax._selmix.patching import wrap_method
 from lightning_fax._selmix.rounds import Rounds
 from lightning_fax._selmix.run_state import Handover, RunState
-from lightning_fax._selmix.training_steps import TrainingSteps, backbone_parameters
-from lightning_fax._selmix.wrapper import SelMixDataModule
+from lightning_fax._selmix.training_steps import TrainingSteps, backbone_parameters, freeze
+from lightning_fax._selmix.wrapper import DEFAULT_STEPS, SelMixDataModule
 from lightning_fax._util import limits
-from lightning_fax._util.checks import UsageError, number, positive
+from lightning_fax._util.checks import UsageError, count, number, positive
 from lightning_fax._util.text import show
 from lightning_fax._util.trainer import is_dev_run
 from lightning_fax.objectives import Objective
@@ -36,8 +38,10 @@ from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 
 
-class SelMixFineTune(Callback):
-    """Fine-tunes a trained classifier for ``objective``, on the pairs of a ``SelMixDataModule``.
+class SelMixFineTune(FineTuning):
+    """Fine-tunes a trained classifier for ``objective``. One epoch is one round.
+
+    It takes whatever data ``fit`` takes. For a pool, groups or class names, give ``fit`` a ``SelMixDataModule``.
 
     Each validation pass gives a gain for every pair of classes, which sets the next epoch's sampling. The module's
     own ``training_step`` then runs, with each pair's features mixed at the head. Logs ``selmix/objective``,
@@ -47,8 +51,8 @@ class SelMixFineTune(Callback):
         objective: An ``Objective``, its name, or a differentiable function of the joint confusion matrix.
         head: The dotted name of the ``nn.Linear`` that gives the logits. By default, the last one. If the module
             keeps an averaged copy of its network, either copy's name will do.
-        init_from: A checkpoint whose weights start a fresh fit. A resumed fit ignores it. The run never overwrites
-            this file, so a checkpoint callback that could do so is an error.
+        init_from: A checkpoint whose weights start a fresh fit. A resumed fit ignores it. It is read with the
+            ``weights_only`` that ``fit`` was given. The run never overwrites or deletes this file.
         lr: The head's learning rate in the module's own optimiser, with cosine decay in place of the module's
             scheduler. By default, the module's rate and scheduler stay.
         freeze_backbone: Train the head alone. BatchNorm statistics stay fixed either way.
@@ -68,10 +72,13 @@ class SelMixFineTune(Callback):
         offsets: At the end, try adding one number for each class to the head's bias, in round 0, the best round and
             the last. They are kept if a constraint needs them or they help on held-out validation rows. That
             takes up to five more validation passes.
+        steps_per_epoch: Batches a round.
+        input_key: The batch field with the inputs. By default, a tuple's first, or the one with a usual name.
+        target_key: The batch field with the labels, found likewise. With several, the first is the class.
 
     Raises:
-        ValueError: In ``fit``, if the DataModule is not a ``SelMixDataModule``, there is no validation data, the head
-            is not the ``nn.Linear`` that gives the logits, or the training step shuffles or mixes a batch's rows.
+        ValueError: In ``fit``, if there is no validation data, the head is not the ``nn.Linear`` that gives the logits,
+            the training step shuffles or mixes a batch's rows, or a ``SelMixDataModule`` has other settings.
 
     Examples:
         The result is in the model's weights, and ``report`` describes it. Round 0 is the model as it came.
@@ -79,11 +86,11 @@ class SelMixFineTune(Callback):
         >>> from lightning_fax.recipes import Classifier
         >>> inputs = torch.randn(200, 4)
         >>> samples = torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0.5).long())
-        >>> selmix = SelMixFineTune("min_recall", lr=0.1, verbose=False)
+        >>> selmix = SelMixFineTune("min_recall", lr=0.1, steps_per_epoch=5, verbose=False)
         >>> trainer = Trainer(max_epochs=2, callbacks=[selmix], logger=False, enable_checkpointing=False,
         ...                   enable_progress_bar=False, enable_model_summary=False)
-        >>> data = SelMixDataModule.from_datasets(samples, samples, batch_size=50, steps_per_epoch=5)
-        >>> trainer.fit(Classifier(torch.nn.Linear(4, 2)), data)
+        >>> loader = torch.utils.data.DataLoader(samples, batch_size=50)
+        >>> trainer.fit(Classifier(torch.nn.Linear(4, 2)), loader, loader)
         >>> selmix.report.best.value >= selmix.report.start.value
         True
     """
@@ -107,6 +114,9 @@ class SelMixFineTune(Callback):
         check_model: bool = True,
         verbose: bool = True,
         offsets: bool = True,
+        steps_per_epoch: int = DEFAULT_STEPS,
+        input_key: int | str | None = None,
+        target_key: int | str | Sequence[int | str] | None = None,
     ) -> None:
         self._objective = as_objective(objective)
         self._settings = Settings(sampling, beta_min, smoothing, pseudo_label_every)
@@ -118,6 +128,11 @@ class SelMixFineTune(Callback):
             forward=forward,
             check_model=check_model,
         )
+        self._data_options: dict[str, Any] = {
+            "steps_per_epoch": count("steps_per_epoch", steps_per_epoch),
+            "input_key": input_key,
+            "target_key": target_key,
+        }
         self._head_name = head
         self._verbose = verbose
         self._offsets = offsets
@@ -164,9 +179,13 @@ class SelMixFineTune(Callback):
         if stage != "fit":
             return
         if self._init_from is not None:
-            # This comes first, since any other error would make some callbacks write their file.
-            initial_weights.refuse_overwriting(trainer, self._init_from)
-        checks.check_fit(trainer, pl_module, wrapper_for(self, trainer, SelMixDataModule))
+            # This comes first, since any error would make some callbacks write their file.
+            initial_weights.Protection(trainer, self._init_from)
+        checks.check_strategy(trainer)
+        wrap = partial(SelMixDataModule, **self._data_options)
+        data = attach(self, trainer, SelMixDataModule, wrap)
+        checks.check_same_options(data, **self._data_options)
+        checks.check_fit(trainer, pl_module, data)
         self._handover.take()  # what an earlier fit has left is out of date
         self._run = self._new_run(shared_seed(trainer), trainer.current_epoch)
         if self._init_from is not None:
@@ -174,9 +193,8 @@ class SelMixFineTune(Callback):
         best_checkpoint.arrange(trainer, self, self._run, self._best_path)
         self._changes = Changes()
         self._changes.remember_modes(pl_module)
-        # DDP counts the trainable parameters before the next hook, so the backbone is frozen here.
-        with suppress(UsageError):  # the module's own `setup` may yet build the head
-            self._freeze_backbone(pl_module, self._changes)
+        if self._options.freeze_backbone:
+            wrap_method(trainer.strategy, "setup", self._set_up_frozen, self._changes)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         changes = self._changes
@@ -192,19 +210,18 @@ class SelMixFineTune(Callback):
                 "checkpoint is not from a SelMix run. To fine-tune its weights, pass it as "
                 "`init_from` instead."
             )
-        if self._init_from is not None:
-            # Only now does every ModelCheckpoint know its folder.
-            initial_weights.refuse_overwriting(trainer, self._init_from)
-            if not is_resumed:
-                initial_weights.load_weights(trainer, pl_module, self._init_from)
+        if self._init_from is not None and not is_resumed:
+            initial_weights.load_weights(trainer, pl_module, self._init_from)
 
         pairs = wrapper_for(self, trainer, SelMixDataModule).pair_source
+        # After FaX, the data gets the model's focus for this fit, or the shortcut would return.
+        changes.callback(setattr, pairs.source, "focusing", pairs.source.focusing)
+        if lost_focus := record.focus_for(pl_module, pairs.source):
+            raise UsageError(lost_focus)
         head = checks.validated_head(trainer, find_head(pl_module, self._head_name), pairs.source)
         limits.check_classes(head.num_classes)
         # The module's `setup` may have added layers.
         changes.remember_modes(pl_module)
-        if trainer.world_size == 1:
-            self._freeze_backbone(pl_module, changes)
         torch.compiler.reset()  # a compiled model that has already run would ignore new hooks
         fit = Fit(trainer, head, pairs, self._run, self._options, changes)
         self._measuring = Measuring(fit)
@@ -259,8 +276,12 @@ class SelMixFineTune(Callback):
             raise UsageError(
                 f"{checks.NEEDS_VALIDATION}, but the validation loader gave no batch."
             )
+        if self._init_from is None and trainer.global_step == 0 and not is_dev_run(trainer):
+            self._measuring.warn_if_untrained()
         self._measuring.start_training()
         self._steps = TrainingSteps(self._measuring.fit)
+        if focusing := self._measuring.fit.pairs.source.focusing:
+            record.remember_focus(pl_module, focusing)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -322,11 +343,14 @@ class SelMixFineTune(Callback):
         if self._changes is not None:
             self._undo_changes()
             self._restore(pl_module)
+        detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._undo_changes()  # the Tuner leaves a fit by this hook alone
         if stage == "fit" and self.report is not None:
             self._handover.give(trainer, {"run": self.state_dict(), "path": self.best_model_path})
+            record.hand_over(trainer, pl_module)
+        detach(trainer)
 
     # Outside a fit
 
@@ -335,6 +359,16 @@ class SelMixFineTune(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refuse_untrained(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        record.save(pl_module, checkpoint)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        record.load(pl_module, checkpoint)
 
     def state_dict(self) -> dict[str, Any]:
         return self._latest_run().state_dict()
@@ -356,10 +390,15 @@ class SelMixFineTune(Callback):
             self._run.best_model_path = handed["path"]
         return self._run
 
-    def _freeze_backbone(self, module: LightningModule, changes: Changes) -> None:
-        if self._options.freeze_backbone:
-            for parameter in backbone_parameters(find_head(module, self._head_name).copies()):
-                changes.set(parameter, "requires_grad", False)
+    def _set_up_frozen(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        """Freeze the backbone while DDP and the optimisers take the parameters.
+
+        No hook lies between this and the module's ``setup`` or ``configure_model``, which may build the network.
+        """
+        head = find_head(trainer.lightning_module, self._head_name)
+        with Changes() as changes:
+            freeze(backbone_parameters(head.copies()), changes)
+            set_up(trainer)
 
     def _refuse_untrained(self, trainer: Trainer) -> None:
         """Refuse to score a model that never got its weights. In `setup`, `trainer.ckpt_path` is not set yet."""

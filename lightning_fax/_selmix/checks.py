@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import XLAStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_fax._data.source import Source
@@ -23,31 +21,47 @@ from lightning_fax._model.training_step import (
     shards_weights,
 )
 from lightning_fax._selmix.training_set import TrainingSet
-from lightning_fax._selmix.wrapper import SelMixDataModule
+from lightning_fax._selmix.wrapper import DEFAULT_STEPS, SelMixDataModule
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.trainer import first_of
+from lightning_fax._util.packages import both
+from lightning_fax._util.trainer import first_of, overrides
 
 NEEDS_VALIDATION = "SelMix needs validation data to choose its pairs"
 _LEAST_ROWS = 8
 _SKIP = "If you know that to be harmless, pass `check_model=False`."
 
 
-def check_fit(trainer: Trainer, module: LightningModule, data: SelMixDataModule) -> None:
-    """Refuse a fit in which the rounds cannot run."""
-    if shards_weights(trainer) or isinstance(trainer.strategy, XLAStrategy):
+def check_same_options(data: SelMixDataModule, steps_per_epoch: int, **keys: Any) -> None:
+    """Refuse the callback's options for the data, where the user's own wrapper has other ones."""
+    layout = data.batch_layout
+    has_other_steps = steps_per_epoch not in (DEFAULT_STEPS, data.pair_source.steps)
+    if has_other_steps or layout.with_options(**keys) != layout:
+        raise UsageError(
+            "SelMixFineTune and SelMixDataModule differ in `steps_per_epoch`, `input_key` or "
+            "`target_key`. Where you pass the wrapper yourself, give these to it alone."
+        )
+
+
+def check_strategy(trainer: Trainer) -> None:
+    if shards_weights(trainer) or isinstance(trainer.strategy, both(XLAStrategy)):
         raise UsageError(
             f"SelMixFineTune does not support {type(trainer.strategy).__name__}: it reads and "
             'restores whole weights on every rank. Use `strategy="ddp"`, or `fine_tune_head` on '
             "one device."
         )
-    if not is_overridden("validation_step", module):
+
+
+def check_fit(trainer: Trainer, module: LightningModule, data: SelMixDataModule) -> None:
+    """Refuse a fit in which the rounds cannot run."""
+    if not overrides(module, "validation_step"):
         raise UsageError(
             f"{NEEDS_VALIDATION}, but {type(module).__name__} has no `validation_step`. Add one."
         )
-    if not is_overridden("val_dataloader", data):
+    if not overrides(data, "val_dataloader"):
         raise UsageError(
-            f"{NEEDS_VALIDATION}, but the DataModule has no `val_dataloader`. Add one."
+            f"{NEEDS_VALIDATION}, but `fit` got none. Pass a validation loader, or add a "
+            "`val_dataloader`."
         )
     if trainer.limit_val_batches == 0:
         raise UsageError(
@@ -61,7 +75,7 @@ def check_fit(trainer: Trainer, module: LightningModule, data: SelMixDataModule)
         raise UsageError(
             "One epoch is one SelMix round, which ends in one validation pass. Remove "
             "`val_check_interval` and `check_val_every_n_epoch`, and set a round's length with "
-            "`SelMixDataModule(steps_per_epoch=...)`."
+            "`steps_per_epoch`."
         )
     if data.pair_source.source.multilabel:
         Tags().require_one_class("SelMix")
@@ -72,7 +86,7 @@ def validated_head(trainer: Trainer, head: HeadLayer, source: Source) -> HeadLay
     copies = head.copies()
     if len(copies) == 1:
         return head
-    with isolate_rng(), Runner(head.model, source, trainer) as runner, Changes() as changes:
+    with draws.isolated(), Runner(head.model, source, trainer) as runner, Changes() as changes:
         batch = next(iter(first_of(source.base.val_dataloader())))
         trace = Trace(head.model, changes)
         list(runner.run([batch]))
@@ -97,7 +111,7 @@ def trained_head(
     batches: list[Any] = []
     # If the step cannot run here, the fit goes on unchecked. Gradients tell a copy that trains
     # from one that only teaches.
-    with suppress(Exception), isolate_rng(), torch.set_grad_enabled(len(copies) > 1):
+    with suppress(Exception), draws.isolated(), torch.set_grad_enabled(len(copies) > 1):
         (batches,) = training.read(
             "reordered", training.indices[drawn], row_orders(rows), rows=rows
         )

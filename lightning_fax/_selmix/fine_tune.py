@@ -1,18 +1,20 @@
 """``fine_tune_head``: SelMix for the head alone, on features that are computed once."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_fax._compare.problem import NONE_HELD, Problem
 from lightning_fax._compare.retraining import Retraining
+from lightning_fax._data.plain import as_datamodule
 from lightning_fax._data.source import Source
+from lightning_fax._model import record
 from lightning_fax._model.head import Head
 from lightning_fax._model.reading import SplitReader
 from lightning_fax._model.runner import Runner
@@ -23,6 +25,7 @@ from lightning_fax._selmix.on_features import Run, Schedule, run_selmix, try_out
 from lightning_fax._selmix.training_set import even_batch_size
 from lightning_fax._selmix.wrapper import SelMixDataModule
 from lightning_fax._util.checks import UsageError, count, positive
+from lightning_fax._util.packages import AnyDataModule
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._constrained import as_objective
 
@@ -30,7 +33,7 @@ from lightning_fax.objectives._constrained import as_objective
 @torch.inference_mode(False)
 def fine_tune_head(
     model: nn.Module,
-    datamodule: LightningDataModule,
+    datamodule: AnyDataModule | Mapping[str, Any],
     objective: Objective | Callable[..., Any] | str = "mean_recall",
     *,
     steps: int = 2000,
@@ -53,10 +56,10 @@ def fine_tune_head(
 
     Args:
         model: Any module whose logits come from an ``nn.Linear``.
-        datamodule: Your DataModule, with training and validation data. Wrap it in a ``SelMixDataModule`` to set an
-            unlabeled pool, keys, class names, groups, ``keep_together``, the batch size or the steps of a round. Given
-            a ``FaXDataModule``, the head trains on mirrored features and is steered by the swapped view, which repairs
-            a model that has learned the shortcut.
+        datamodule: Your DataModule, or loaders as ``{"train": ..., "val": ...}``. Wrap it in a ``SelMixDataModule`` to
+            set an unlabeled pool, unusual keys, class names, groups, ``keep_together``, the batch size or the steps of
+            a round. Given a ``FaXDataModule``, or a model that was trained with FaX, the head trains on mirrored
+            features and is steered by the swapped view, so that it does not rely on the shortcut.
         objective: An ``Objective``, its name, or a function of the confusion matrix.
         steps: The number of optimiser steps, over all rounds.
         head: The name of the layer that gives the logits. By default, it is found from the first batches.
@@ -91,8 +94,12 @@ def fine_tune_head(
     settings = Settings(sampling, beta_min, smoothing, pseudo_label_every)
     steps = count("steps", steps)
     lr = positive("lr", lr)
-    data = datamodule if isinstance(datamodule, SelMixDataModule) else SelMixDataModule(datamodule)
-    runner = Runner(model, Source.with_validation(data), trainer, forward, verbose=verbose)
+    data = as_datamodule(datamodule)
+    if not isinstance(data, SelMixDataModule):
+        data = SelMixDataModule(data)
+    runner = Runner(model, Source.of(data), trainer, forward, verbose=verbose)
+    if lost_focus := record.focus_for(model, runner.source):
+        raise UsageError(lost_focus)
     reader = SplitReader(runner)
     problem = _read_problem(reader, objective, head, settings)
 
@@ -104,10 +111,13 @@ def fine_tune_head(
     run = run_selmix(problem, NONE_HELD, settings, schedule, fresh, progress)
     report, tuned = _result(problem, run, offsets)
 
-    # Ranks may differ in their draws.
-    report, tuned = runner.trainer.strategy.broadcast((report, tuned.to("cpu")))
+    tuned = tuned.to("cpu")
+    if reader.shared:  # ranks may differ in their draws
+        report, tuned = runner.trainer.strategy.broadcast((report, tuned))
     heads = {"as_is": problem.start.to("cpu"), "selmix": tuned}
     reader.installer(problem.splits, heads).install(model, "selmix")
+    if runner.source.focusing:
+        record.remember_focus(model, runner.source.focusing)
     for message in (*problem.splits.notes, *run.warnings):
         warnings.warn(message, stacklevel=3)
     warn_of_result(report)
@@ -120,8 +130,8 @@ def _read_problem(
     """Compute the features of all splits. Whatever can go wrong does so before the long pass over the training data."""
     if reader.runner.source.loader("train") is None:
         raise UsageError(
-            "SelMix trains on the training data, but the DataModule has no `train_dataloader`. "
-            "Add one."
+            "SelMix trains on the training data, but got none. Add a `train_dataloader`, or pass "
+            '`{"train": ..., "val": ...}`.'
         )
     splits = reader.read_validation(head_name)
     splits.task.require_one_class("SelMix")

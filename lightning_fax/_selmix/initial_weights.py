@@ -1,21 +1,24 @@
-"""Loading ``init_from``, and refusing checkpoint callbacks that would write over that file."""
+"""Loading ``init_from``, and keeping the run's checkpoints from replacing that file."""
 
-import glob
+import inspect
 import os
-import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fsspec.core import url_to_fs
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_fax._data.wrapper import unwrapped
 from lightning_fax._model import checkpoints
+from lightning_fax._model.changes import Changes
+from lightning_fax._selmix.patching import wrap_method
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.packages import Callback, both
 from lightning_fax._util.trainer import callbacks_of, datamodule_of
-
-_ANY_VALUE = "\0"  # marks a metric in a file name, since no path can hold this character
 
 
 def load_split(trainer: Trainer, path: str) -> None:
@@ -37,7 +40,7 @@ def load_weights(trainer: Trainer, module: LightningModule, path: str) -> None:
     with ranks.failing_together(trainer):
         checkpoints.load_weights(module, _read(trainer, path), path, "init_from")
     for callback in callbacks_of(trainer):
-        if isinstance(callback, WeightAveraging):
+        if isinstance(callback, both(WeightAveraging)):
             # Round 0 measures its copy of the model, so it must copy the model again.
             callback.setup(trainer, module, "fit")
 
@@ -47,23 +50,64 @@ def check_best_path(best_path: str, init_from: str) -> None:
         raise UsageError("`best_path` would overwrite `init_from`. Give it another file name.")
 
 
-def refuse_overwriting(trainer: Trainer, init_from: str) -> None:
-    """Refuse a checkpoint callback that could replace or delete ``init_from``."""
-    callbacks = callbacks_of(trainer)
-    clashing = [
-        callback
-        for callback in callbacks
-        if any(_is_same_file(path, init_from) for path in _files_at_risk(callback))
-    ]
-    with ranks.failing_together(trainer):
-        if clashing:
-            # They leave the Trainer, as they might write their file in answer to this very error.
-            callbacks[:] = [callback for callback in callbacks if callback not in clashing]
-            raise UsageError(
-                f"{type(clashing[0]).__name__} could overwrite or delete `init_from`, "
-                f"{init_from}. Use a new one with another `dirpath` or `filename`, or start from "
-                "a copy of that file."
-            )
+class Protection(Callback):
+    """Keeps the Trainer from writing over ``init_from`` or deleting it, until the fit is over.
+
+    It adds itself as the last callback, so it still holds while the others answer an exception by saving.
+    """
+
+    def __init__(self, trainer: Trainer, path: str) -> None:
+        self._path = path
+        self._changes = Changes()
+        # Every rank calls these two, so all stop together.
+        wrap_method(
+            trainer.strategy, "save_checkpoint", partial(self._save, trainer), self._changes
+        )
+        wrap_method(trainer.strategy, "remove_checkpoint", self._remove, self._changes)
+        callbacks_of(trainer).append(self)
+        self._changes.callback(callbacks_of(trainer).remove, self)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for saver in callbacks_of(trainer):
+            if not isinstance(saver, both(ModelCheckpoint)) or saver.save_last != "link":
+                continue
+            last = saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
+            if _is_same_file(last, self._path):
+                # A link would replace the file without passing through the strategy.
+                self._changes.set(saver, "save_last", True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._changes.close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._changes.close()
+
+    def _save(
+        self,
+        trainer: Trainer,
+        save: Callable[..., None],
+        checkpoint: dict[str, Any],
+        filepath: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if not _is_same_file(str(filepath), self._path):
+            save(checkpoint, filepath, *args, **kwargs)
+            return
+        message = (
+            f"A checkpoint was not saved, as it would overwrite `init_from`, {self._path}. Use a "
+            "new checkpoint callback with another `dirpath` or `filename`, or start from a copy "
+            "of that file."
+        )
+        if not trainer.interrupted:
+            raise UsageError(message)
+        rank_zero_warn(message)  # a second error would hide the first
+
+    def _remove(self, remove: Callable[[Any], None], filepath: Any) -> None:
+        if not _is_same_file(str(filepath), self._path):
+            remove(filepath)
 
 
 def _is_same_file(one: str, other: str) -> bool:
@@ -78,37 +122,26 @@ def _is_same_file(one: str, other: str) -> bool:
 
 
 def _read(trainer: Trainer, path: str) -> dict[str, Any]:
+    weights_only = _weights_only_of_fit(trainer)
+    if weights_only is None and path.startswith("http"):
+        weights_only = True  # Lightning's default would run the code in a download
     return checkpoints.read(
         path,
         "init_from",
+        weights_only=weights_only,
         files=trainer.strategy.checkpoint_io,
-        if_trusted="load the weights into the model yourself, and leave `init_from` out",
+        if_trusted="pass `weights_only=False` to `fit`",
     )
 
 
-def _files_at_risk(saver: Callback) -> list[str]:
-    """Return the files that a callback may replace or delete. A ModelCheckpoint has no folder before its ``setup``."""
-    if isinstance(saver, OnExceptionCheckpoint):
-        return [saver.ckpt_path]
-    if not isinstance(saver, ModelCheckpoint) or saver.dirpath is None:
-        return []
-    # One that served an earlier fit replaces the files that it wrote then.
-    paths = [saver.last_model_path]
-    if saver.save_top_k > 0:
-        paths += [saver.best_model_path, *saver.best_k_models]
-    # Lightning does not publish this setting. While it is on, a name that is taken gets a number.
-    if not getattr(saver, "_enable_version_counter", True):
-        if saver.save_top_k:
-            paths += _files_named(saver, saver.filename or "{epoch}-{step}")
-        if saver.save_last:
-            paths += _files_named(saver, saver.CHECKPOINT_NAME_LAST)
-    return [path for path in paths if path]
+def _weights_only_of_fit(trainer: Trainer) -> bool | None:
+    """Return the ``weights_only`` that the running ``fit`` was given.
 
-
-def _files_named(saver: ModelCheckpoint, template: str) -> list[str]:
-    """Return the files that the template would name for some values of its metrics."""
-    name_part = rf"\1{saver.CHECKPOINT_EQUALS_CHAR}" if saver.auto_insert_metric_name else ""
-    name = re.sub(r"\{([^:}]*)[^}]*\}", name_part + _ANY_VALUE, template)
-    files, folder = url_to_fs(saver.dirpath)
-    pattern = glob.escape(f"{folder}/{name}{saver.FILE_EXTENSION}").replace(_ANY_VALUE, "*")
-    return [files.unstrip_protocol(path) for path in files.glob(pattern)]
+    The Trainer does not keep that argument or pass it to a hook, so it is read from the calls that led here.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "weights_only" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
+            return frame.f_locals.get("weights_only")
+        frame = frame.f_back
+    return None

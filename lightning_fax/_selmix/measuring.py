@@ -13,7 +13,7 @@ from lightning_fax._data.groups import Groups
 from lightning_fax._data.task import OneClass, Task
 from lightning_fax._model.runner import Runner
 from lightning_fax._selmix.fit import Fit
-from lightning_fax._selmix.rounds import missing_samples, rank_score
+from lightning_fax._selmix.rounds import is_at_chance, missing_samples, rank_score
 from lightning_fax._selmix.validation import Validation
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
@@ -106,6 +106,19 @@ class Measuring:
             else:
                 self.end_round(self.validation.count())
         self._hand_over_plan()
+
+    def warn_if_untrained(self) -> None:
+        """Warn if round 0 does no better than guessing."""
+        report = self._run.rounds.report
+        assert report is not None
+        num_classes = self._head.num_classes
+        train_counts = self._drawable().view(-1, num_classes).sum(0)
+        if is_at_chance(report.start.confusion, train_counts):
+            rank_zero_warn(
+                "The model does no better than chance on the validation data. SelMix only "
+                "fine-tunes, so if the model is not trained yet, train it first, or pass its "
+                "checkpoint as `init_from`."
+            )
 
     def log(self) -> None:
         """Log the latest round."""

@@ -27,7 +27,7 @@ class PairSource:
     """Serves batches of pairs from the user's training set and pool, as the callback plans them.
 
     Attributes:
-        source: The wrapped data. It has a focus if that is a ``FaXDataModule`` whose focus hides a shortcut.
+        source: The wrapped data. It has the focus of a ``FaXDataModule``, or the one that the model was trained with.
         given_labels: The user's ``labels``, or None.
         batch_size: The user's ``batch_size``, or None.
         steps: The number of batches in a round.

@@ -60,14 +60,14 @@ class PairPlan:
     def of(
         cls, distribution: Tensor, pseudo_labels: Tensor | None, seed: int, num_classes: int
     ) -> "PairPlan":
-        edges = F.pad(distribution.sum(1).cumsum(0), (1, 0))
+        edges = F.pad(distribution.sum(1).double().cumsum(0), (1, 0))
         pool = None if pseudo_labels is None else ClassIndex(pseudo_labels, num_classes)
         return cls(distribution, edges / edges[-1], pool, seed, num_classes)
 
     def draw(self, labelled: ClassIndex, rows: int, epoch: int, batch: int, rank: int) -> Pairs:
         """Return one batch. Its anchors are from ``labelled``, and its partners from the pool if there is one."""
         rng = draws.generator(self.seed, epoch, batch, rank, "pairs")
-        quantiles = torch.rand(rows // 2, generator=rng, dtype=self.distribution.dtype)
+        quantiles = torch.rand(rows // 2, generator=rng, dtype=torch.float64)
         cells = self._pairs_at(quantiles).flatten()
         indices = labelled.draw(cells, rng)
         if indices.min() < 0:
@@ -90,6 +90,6 @@ class PairPlan:
         low = self.anchor_edges[anchors]
         high = self.anchor_edges[anchors + 1]
         inside = ((quantiles - low) / (high - low)).clamp_max(1 - torch.finfo(quantiles.dtype).eps)
-        running = self.distribution[anchors].cumsum(1)
+        running = self.distribution[anchors].double().cumsum(1)
         partners = torch.searchsorted(running / running[:, -1:], inside[:, None], right=True)
         return torch.cat([anchors[:, None], partners], dim=1)

@@ -25,6 +25,7 @@ from lightning_fax.objectives._binding import bind
 from lightning_fax.sampling import DEFAULT_AVERAGING
 
 _STORED_TENSORS = ("confusion", "gain", "distribution", "pseudo_labels")
+_LEAST_EXCESS = 0.1  # of the mean recall over chance, in a model that is taken for trained
 
 
 class Rounds:
@@ -69,19 +70,22 @@ class Rounds:
             _check_cells(counts.confusion)
         else:
             counts = _without_groups(counts)
-        self.gain = pair_gains(self.objective, counts, weight, bias, self.settings)
+        gain = pair_gains(self.objective, counts, weight, bias, self.settings)
         support = counts.confusion.sum(-1)
-        if len(self.gain) > len(drawable):
-            self.gain = _gains_of_classes(self.gain, support)
+        if len(gain) > len(drawable):
+            gain = _gains_of_classes(gain, support)
             support = scores.support
 
         rule = self.settings.sampling
         trained = drawable > 0
         usable = trained & (support.flatten() > 0)
-        distribution = pair_distribution(rule, self.gain, usable if usable.any() else trained)
+        distribution = pair_distribution(rule, gain, usable if usable.any() else trained)
         if self.distribution is not None:
-            distribution.lerp_(self.distribution, getattr(rule, "averaging", DEFAULT_AVERAGING))
-        self.distribution = distribution
+            averaging = getattr(rule, "averaging", DEFAULT_AVERAGING)
+            distribution.lerp_(self.distribution.to(distribution), averaging)
+        # The results go to the host, where pairs are drawn, and leave the device's memory free.
+        self.gain = gain.cpu()
+        self.distribution = distribution.cpu()
         self.report = _extended(self.report, scores)
         return self.report
 
@@ -145,6 +149,23 @@ def missing_samples(scores: Scores, drawable: Tensor) -> list[str]:
                 "towards the objective, but SelMix cannot train on them."
             )
     return messages
+
+
+def is_at_chance(confusion: Tensor, train_counts: Tensor) -> bool:
+    """Return whether a model's predictions show no sign of training."""
+    predicted = confusion.sum(0) / confusion.sum()
+    # A model that was trained on imbalanced data may give the common class to every sample.
+    common = train_counts.argmax()
+    if train_counts[common] >= 2 * train_counts.min() and predicted[common] > 0.9:
+        return False
+    support = confusion.sum(1)
+    present = support > 0
+    # A model that ignores the class has, in each class, the recall of its share of predictions.
+    chance = predicted[present]
+    excess = confusion.diagonal()[present] / support[present] - chance
+    variance = chance * (1 - chance) / support[present]
+    is_small = excess.mean() < _LEAST_EXCESS  # few samples alone are no reason to warn
+    return bool(is_small and excess.sum() <= 3 * variance.sum().sqrt())
 
 
 def _extended(report: Report | None, scores: Scores) -> Report:

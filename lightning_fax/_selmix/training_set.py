@@ -1,9 +1,10 @@
 """The samples that the user's training loader can give, with their labels and groups."""
 
+import itertools
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -20,16 +21,45 @@ from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass, refuse_class_minus_one
 from lightning_fax._selmix.batches import BatchBuilder
 from lightning_fax._selmix.pairs import ClassIndex
+from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
 
 _DEFAULT_ROWS = 64
 _LEAST_PASS_ROWS = 32
+_MOST_DRAWS = 20  # for each sample of the data set, to see which ones a sampler gives
 
 
 def even_batch_size(loader: Any) -> int:
     """Return the loader's batch size, rounded down to whole pairs."""
     rows = getattr(getattr(loader, "batch_sampler", None), "batch_size", _DEFAULT_ROWS)
     return max(2, rows - rows % 2)
+
+
+def _sampled_indices(loader: Any) -> Tensor:
+    """Return, sorted, the indices that a sampler of the user's own gives in some epochs. It may hold others out."""
+    batches = loader.batch_sampler
+    size = len(loader.dataset)
+    seen: set[int] = set()
+    total = 0
+    with draws.seeded(0):
+        for epoch in itertools.count():
+            for sampler in (batches, getattr(batches, "sampler", None)):
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+            before = len(seen)
+            # The sampler may have no end.
+            drawn = list(itertools.islice(itertools.chain.from_iterable(batches), 2 * size))
+            try:
+                seen.update(map(operator.index, drawn))
+            except TypeError:
+                raise UsageError(
+                    "SelMix picks training samples by their number, but the loader's sampler "
+                    f"gives keys such as {drawn[0]!r}. Give it a data set with integer indices."
+                ) from None
+            total += len(drawn)
+            if len(seen) in (before, size) or total >= _MOST_DRAWS * size:
+                break
+    return torch.tensor(sorted(seen), dtype=torch.long)
 
 
 class TrainingSet:
@@ -52,11 +82,7 @@ class TrainingSet:
         )
         indices = reachable_indices(self.loader)
         if indices is None:
-            raise UsageError(
-                "SelMix cannot tell which samples the training loader's sampler keeps out, and "
-                "would draw held-out ones. It does its own sampling, so give it a plain loader "
-                "over `Subset(dataset, train_indices)`."
-            )
+            indices = _sampled_indices(self.loader)
         if len(indices) == 0:
             raise UsageError("The training set is empty.")
         self.indices = indices
@@ -137,7 +163,7 @@ class TrainingSet:
         The user's workers build the batches, and the global random generators stay as they were.
         """
         chunks = indices.split(rows or max(self.rows, _LEAST_PASS_ROWS)) if len(indices) else ()
-        requests = (methodcaller(method, chunk.tolist(), *arguments) for chunk in chunks)
+        requests = (operator.methodcaller(method, chunk.tolist(), *arguments) for chunk in chunks)
         batches = raising(loader_like(self.loader, replace(self.builder, pool=pool), requests))
         hidden = title is None or getattr(rank_zero_only, "rank", 0) != 0
         return tqdm(batches, title, len(chunks), leave=False, disable=hidden)

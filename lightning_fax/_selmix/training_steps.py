@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_fax._data.position import Position
-from lightning_fax._model.changes import Changes
+from lightning_fax._model.changes import Changes, StepHook
 from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.mirroring import PairedRandomness, mirrored
 from lightning_fax._model.trace import Trace
@@ -21,7 +21,11 @@ from lightning_fax._util import ranks
 
 
 class TrainingSteps:
-    """Sets the learning rate, and mixes each pair's features at the head. After FaX, it mirrors them first."""
+    """Sets the learning rate, and mixes each pair's features at the head. After FaX, it mirrors them first.
+
+    The model has our hooks, its frozen parameters and its fixed statistics only during a batch, since
+    ``save_hyperparameters`` may pickle the network into every checkpoint.
+    """
 
     def __init__(self, fit: Fit) -> None:
         trainer = fit.trainer
@@ -30,22 +34,26 @@ class TrainingSteps:
         self._run = fit.run
         options = fit.options
         changes = fit.changes
-        _fix_running_statistics(fit.head.model, changes)
-        with ranks.failing_together(trainer):
+        self._during_batch = changes.enter_context(Changes())
+        modules = fit.head.model.modules()
+        self._norms = [module for module in modules if getattr(module, "track_running_stats", 0)]
+        # A hook keeps them on their statistics, as a user's `self.train()` may come at any time.
+        self._hooks = [StepHook(norm.register_forward_pre_hook(_to_eval)) for norm in self._norms]
+        self._frozen = backbone_parameters(fit.head.copies()) if options.freeze_backbone else []
+        with ranks.failing_together(trainer), Changes() as during_check:
+            self._prepare_model(during_check)
             head = checks.trained_head(trainer, fit.head, fit.pairs.training, options.check_model)
         self._head = head
         mix = torch.compiler.disable(self._mix)
-        changes.enter_context(head.layer.register_forward_pre_hook(mix))
+        self._hooks.append(StepHook(head.layer.register_forward_pre_hook(mix)))
 
-        self._during_batch = changes.enter_context(Changes())
         self._betas: Tensor | None = None  # set only during a training batch
         self._has_mixed = False  # whether the head has been called on this batch
         self._checks_loss = options.check_model  # only the first batch is checked
         self._trace: Trace | None = None
 
-        # Freezing is not enough: DDP expects gradients for what is built after `setup`, and a
-        # user's hook may unfreeze.
-        self._frozen = backbone_parameters([head]) if options.freeze_backbone else []
+        # Freezing is not enough: the step may unfreeze, and a look-alike of the head may train.
+        self._untrained = backbone_parameters([head]) if options.freeze_backbone else []
         scale = 1 if options.freeze_backbone else options.backbone_lr_scale
         self._rates = LearningRates(trainer.optimizers, head.layer, options.lr, scale, changes)
         earlier_batches = fit.run.first_epoch * trainer.num_training_batches
@@ -72,6 +80,7 @@ class TrainingSteps:
         betas = draw_betas(beta_min, rows, run.seed, epoch, batch_idx, trainer.global_rank)
         self._during_batch.set(self, "_betas", betas)
         self._has_mixed = False
+        self._prepare_model(self._during_batch)
         if self._checks_loss:
             self._during_batch.set(self, "_trace", Trace(self._head.model, self._during_batch))
         if source.focusing:
@@ -85,7 +94,7 @@ class TrainingSteps:
         parameters = self._head.layer.parameters()
         if not self._has_mixed and any(parameter.grad is not None for parameter in parameters):
             raise self._head.not_called()
-        for parameter in self._frozen:
+        for parameter in self._untrained:
             parameter.grad = None
 
     def end_batch(self, batch_idx: int) -> None:
@@ -93,6 +102,13 @@ class TrainingSteps:
         self._checks_loss = False
         self._run.next_batch = Position(self._trainer.current_epoch, batch_idx + 1)
         self._run.measured = False
+
+    def _prepare_model(self, changes: Changes) -> None:
+        freeze(self._frozen, changes)
+        for norm in self._norms:
+            changes.set(norm, "training", False)
+        for hook in self._hooks:
+            hook.turn_on(changes)
 
     def _mix(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Replace the features that enter the head. This is its forward pre-hook."""
@@ -114,12 +130,10 @@ def backbone_parameters(heads: list[HeadLayer]) -> list[nn.Parameter]:
     return [parameter for parameter in heads[0].model.parameters() if parameter not in own]
 
 
-def _fix_running_statistics(model: nn.Module, changes: Changes) -> None:
-    """Keep norm layers on their stored statistics. A hook does it, as a user's ``self.train()`` may come any time."""
-    for module in model.modules():
-        if getattr(module, "track_running_stats", False):
-            module.training = False
-            changes.enter_context(module.register_forward_pre_hook(_to_eval))
+def freeze(parameters: list[nn.Parameter], changes: Changes) -> None:
+    for parameter in parameters:
+        if parameter.requires_grad:
+            changes.set(parameter, "requires_grad", False)
 
 
 def _to_eval(module: nn.Module, args: Any) -> None:

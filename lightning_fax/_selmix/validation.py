@@ -36,6 +36,7 @@ class Validation:
         # The callback counts every row as an independent sample.
         source = fit.pairs.source
         self._source = Source(source.data, replace(source.layout, keep_together=None))
+        self._source.focusing = source.focusing
         self._runner = Runner(fit.head.model, self._source, fit.trainer, layer=fit.head, task=task)
         self._step = StepLogits(fit.head.model, fit.head, fit.changes, fit.options.check_model)
         self._collector: Collector | None = None  # set while Lightning's loop is followed

@@ -1,26 +1,26 @@
 """The DataModule that gives SelMix its batches of pairs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_fax._data.fields import Layout, as_keys
 from lightning_fax._data.setting_up import setup_keeping_split
 from lightning_fax._data.source import Source
 from lightning_fax._data.wrapper import Wrapper, layout_of, unwrapped
 from lightning_fax._selmix.pair_source import PairSource
 from lightning_fax._util.checks import UsageError, count
+from lightning_fax._util.packages import AnyDataModule
+
+DEFAULT_STEPS = 50
 
 
 class SelMixDataModule(Wrapper):
     """Gives training batches of pairs, drawn by class as ``SelMixFineTune`` decides. One epoch is one round.
 
     Rows alternate anchor, partner, and each partner carries its anchor's target. Other loaders are left as they are.
-    It is also how you give keys, class names, groups and ``keep_together`` to ``compare`` and ``audit``.
+    The callback puts one in place by itself, so you need it only for the options that the callback lacks.
 
     Args:
         base: Your DataModule. Its first validation loader steers the run. In a ``FaXDataModule`` whose focus hides a
@@ -31,9 +31,9 @@ class SelMixDataModule(Wrapper):
             does not show them as ``targets`` or ``labels``.
         batch_size: Rows a batch, two to a pair. By default, the training loader's, rounded down to an even number.
         steps_per_epoch: Batches a round.
-        input_key: The batch field with the inputs.
-        target_key: The batch field with the labels. With several, the first is the class, and partners get all of
-            their anchor's.
+        input_key: The batch field with the inputs. By default, a tuple's first, or the one with a usual name.
+        target_key: The batch field with the labels, found likewise. With several, the first is the class, and
+            partners get all of their anchor's.
         class_names: By default, the ``class_names`` or ``classes`` of ``base`` or of its training set.
         group_key: The batch field with each sample's group, an integer or a string. Several fields are crossed. The
             training batches may lack it.
@@ -66,14 +66,14 @@ class SelMixDataModule(Wrapper):
 
     def __init__(
         self,
-        base: LightningDataModule,
+        base: AnyDataModule,
         *,
         unlabeled: Dataset | str | None = None,
         labels: Sequence[int] | Tensor | None = None,
         batch_size: int | None = None,
-        steps_per_epoch: int = 50,
-        input_key: int | str = 0,
-        target_key: int | str | Sequence[int | str] = 1,
+        steps_per_epoch: int = DEFAULT_STEPS,
+        input_key: int | str | None = None,
+        target_key: int | str | Sequence[int | str] | None = None,
         class_names: Sequence[str] | None = None,
         group_key: int | str | Sequence[int | str] | None = None,
         groups: Sequence[Any] | Mapping[str, Sequence[Any]] | Tensor | None = None,
@@ -95,11 +95,9 @@ class SelMixDataModule(Wrapper):
                 f"{batch_size}."
             )
         # The keys of a FaXDataModule inside hold, unless others are given.
-        layout = layout_of(base)
-        target_keys = as_keys(target_key)
-        if Layout(input_key, target_keys) != Layout():
-            layout = replace(layout, input_key=input_key, target_keys=target_keys)
-        self.batch_layout = layout.with_options(
+        self.batch_layout = layout_of(base).with_options(
+            input_key=input_key,
+            target_key=target_key,
             class_names=class_names,
             group_key=group_key,
             groups=groups,
@@ -119,7 +117,7 @@ class SelMixDataModule(Wrapper):
         """The hook that edits batches, or the user's own where there is nothing to edit."""
         if self.pair_source.source.focusing or self.batch_layout.drop_keys:
             return self._shown
-        return unwrapped(self).on_after_batch_transfer
+        return super().on_after_batch_transfer
 
     def _shown(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._as_user_leaves_it(batch, dataloader_idx)

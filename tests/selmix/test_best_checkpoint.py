@@ -11,8 +11,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_fax import SelMixDataModule, SelMixFineTune
 from tests.selmix.test_trainer import resumable
-from tests.support import Data, Net, same_weights, trainer, tune, weights
+from tests.support import Data, Interrupt, Net, condition, same_weights, trainer, tune, weights
 
 SAVING = {"enable_checkpointing": True}
 
@@ -55,11 +56,9 @@ def first_fit(saver):
     ("settings", "start"),
     [
         ({"filename": "plain"}, "plain"),
-        ({}, "epoch=1-step=20"),
         ({"filename": "{epoch}", "save_top_k": -1}, "epoch=1"),
-        ({"filename": "e{epoch:02d}", "auto_insert_metric_name": False}, "e01"),
-        ({"filename": "plain", "save_last": True}, "last"),
-        ({"filename": "plain", "save_last": "link"}, "last"),
+        ({"save_last": True}, "last"),
+        ({"save_last": "link"}, "last"),
     ],
 )
 @pytest.mark.slow
@@ -68,7 +67,7 @@ def test_no_checkpoint_callback_writes_over_init_from(settings, start):
     start = Path(f"out[1]/{start}.ckpt")
     first_fit(ModelCheckpoint("out[1]", **settings))
     before = start.read_bytes()
-    with pytest.raises(ValueError, match="ModelCheckpoint could overwrite or delete `init_from`"):
+    with pytest.raises(ValueError, match="would overwrite `init_from`"):
         tune(Net(), None, ModelCheckpoint("out[1]", **settings), init_from=start, options=SAVING)
     assert start.read_bytes() == before
 
@@ -77,6 +76,7 @@ def test_no_checkpoint_callback_writes_over_init_from(settings, start):
     ("settings", "new"),
     [
         ({"filename": "plain"}, "plain-v1"),
+        ({"save_last": "link"}, "last"),
         ({"filename": "{epoch}", "enable_version_counter": False}, "epoch=2"),
     ],
 )
@@ -89,29 +89,63 @@ def test_a_checkpoint_callback_that_takes_another_name_may_share_the_folder(sett
     assert "SelMixFineTune" in str(list(torch.load(f"out/{new}.ckpt")["callbacks"]))
 
 
-def test_the_callback_that_wrote_init_from_would_delete_it():
+def test_the_callback_that_wrote_init_from_does_not_delete_it():
     saver = ModelCheckpoint("out")
     first_fit(saver)
-    with pytest.raises(ValueError, match="could overwrite or delete `init_from`"):
-        tune(Net(), None, saver, init_from=saver.best_model_path, options=SAVING)
-    assert Path(saver.best_model_path).exists()
-
-
-def test_the_default_folder_of_a_checkpoint_callback_counts():
-    first_fit(ModelCheckpoint(filename="plain"))
-    saver = ModelCheckpoint(filename="plain", enable_version_counter=False)
-    with pytest.raises(ValueError, match="could overwrite or delete `init_from`"):
-        tune(Net(), None, saver, init_from="checkpoints/plain.ckpt", options=SAVING)
+    start = saver.best_model_path
+    tune(Net(), None, saver, init_from=start, options=SAVING)
+    assert saver.best_model_path != start
+    assert Path(start).exists()
 
 
 def test_init_from_outlives_a_callback_that_writes_after_an_exception():
-    first_fit(ModelCheckpoint(".", "on_exception"))
-    before = Path("on_exception.ckpt").read_bytes()
-    with pytest.raises(ValueError, match="OnExceptionCheckpoint could overwrite"):
-        tune(
-            Net(), None, OnExceptionCheckpoint("."), init_from="on_exception.ckpt", options=SAVING
-        )
-    assert Path("on_exception.ckpt").read_bytes() == before
+    first_fit(ModelCheckpoint(".", "start"))
+    start = Path("start.ckpt")
+    before = start.read_bytes()
+    saver = ModelCheckpoint(".", "start", save_on_exception=True, enable_version_counter=False)
+    run = trainer(SelMixFineTune(init_from=start), Interrupt(1), saver, **SAVING)
+    with pytest.raises(RuntimeError, match="interrupted"), pytest.warns(match="was not saved"):
+        run.fit(Net(), SelMixDataModule(Data()))
+    assert start.read_bytes() == before
+    run.save_checkpoint(start)  # after the fit, the Trainer is the user's again
+    assert start.read_bytes() != before
+
+
+class Configured(Net):
+    def __init__(self, body, head):
+        super().__init__()
+        self.save_hyperparameters()
+        self.body, self.head = body, head
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_network_among_the_hyperparameters_is_saved_as_it_came(weights_only):
+    model = Configured(Net().body, Net().head)
+    before = condition(model.body), condition(model.head)
+    saver = ModelCheckpoint("out", every_n_train_steps=2, save_weights_only=weights_only)
+    tune(model, None, saver, options=SAVING)
+    for path in saver.best_model_path, "out/selmix-best.ckpt":
+        stored = torch.load(path, weights_only=False)["hyper_parameters"]
+        assert (condition(stored["body"]), condition(stored["head"])) == before
+
+
+def test_init_from_is_trusted_as_far_as_fit_trusts():
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    def fit(**trust):
+        selmix = SelMixFineTune(init_from="start.ckpt", offsets=False, verbose=False)
+        data = SelMixDataModule(Data(), steps_per_epoch=1)
+        trainer(selmix, max_epochs=1).fit(Net(), data, **trust)
+
+    torch.save({"state_dict": weights(Net()), "hyper_parameters": Payload()}, "start.ckpt")
+    for trust in {}, {"weights_only": True}:
+        with pytest.raises(ValueError, match="pass `weights_only=False` to `fit`"):
+            fit(**trust)
+    assert not Path("ran").exists()
+    fit(weights_only=False)
+    assert Path("ran").exists()
 
 
 def test_a_remote_folder(tmp_path):

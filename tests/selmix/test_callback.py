@@ -273,6 +273,19 @@ def test_init_from_loads_a_head_built_in_setup():
     assert same_weights(weights(model.body), weights(Net().body))
 
 
+@pytest.mark.parametrize(
+    ("columns", "bias", "warns"),
+    [([3, 4, 5], 0, True), ([0, 1, 2], 0, False), ([0, 1, 2], 50, False)],
+    ids=["reads noise", "trained", "gives the common class"],
+)
+def test_a_model_at_chance_is_pointed_to_init_from(columns, bias, warns, recwarn):
+    model = Net()
+    model.head.weight.data = torch.eye(8)[columns]
+    model.head.bias.data[0] += bias
+    tune(model, options={"max_epochs": 1})
+    assert any("`init_from`" in str(found.message) for found in recwarn) == warns
+
+
 def test_init_from_mistakes(tmp_path):
     torch.save(Net(classes=4).state_dict(), "other.ckpt")
     (tmp_path / "cut.ckpt").write_bytes((tmp_path / "other.ckpt").read_bytes()[:500])
@@ -302,7 +315,9 @@ def run_with(*callbacks, data=None):
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (run_with(SelMixFineTune(), data=Data()), "SelMixFineTune needs its wrapper"),
+        (lambda m: tune(m, steps_per_epoch=7), "give these to it alone"),
+        (lambda m: tune(m, target_key=0), "give these to it alone"),
+        (run_with(SelMixFineTune(), data=Data().train_dataloader()), "`fit` got none"),
         (run_with(data=SelMixDataModule(Data())), "SelMixDataModule needs its callback"),
         (lambda m: tune(m, objective="worst"), "Choose one of: mean_recall, min_recall"),
         (lambda m: tune(m, objective=lambda c: c.sum() * torch.nan), "not NaN"),

@@ -179,7 +179,6 @@ def test_sharded_strategies_are_refused_by_name(kind, monkeypatch):
     """Neither can start without a GPU, so a real Trainer only reports having one."""
     run = trainer()
     monkeypatch.setattr(type(run), "strategy", kind.__new__(kind))
-    run.datamodule = SelMixDataModule(Data())
     with pytest.raises(ValueError, match=f"does not support {kind.__name__}"):
         SelMixFineTune().setup(run, Net(), "fit")
 

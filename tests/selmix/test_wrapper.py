@@ -22,26 +22,33 @@ def rows_in(inputs, table):
     return matches.float().argmax(1).where(matches.any(1), -1)
 
 
+class OwnSampler:
+    """Gives 30 of the first 80 rows an epoch, without end if asked."""
+
+    def __init__(self, endless=False):
+        self.endless = endless
+
+    def __iter__(self):
+        yield from torch.randint(80, (30,)).tolist()
+        while self.endless:
+            yield int(torch.randint(80, ()))
+
+
 @pytest.mark.parametrize(
     "sampler",
     [
         d.SubsetRandomSampler(range(80)),
         d.WeightedRandomSampler([1] * 80 + [0] * 76, 50),
         list(range(80)),
+        OwnSampler(),
+        OwnSampler(endless=True),
     ],
 )
 def test_held_out_rows_are_never_drawn(sampler):
     tune(Net(), Data(sampler=sampler), seen := Seen(), sampling=torch.ones_like)
     rows = rows_in(seen.inputs(), TRAIN.tensors[0])
     assert 0 <= rows.min() < rows.max() < 80
-
-
-class Secretive(d.Sampler):
-    def __iter__(self):
-        return iter(range(80))
-
-    def __len__(self):
-        return 80
+    assert len(rows.unique()) > 45
 
 
 class Stream(d.IterableDataset):
@@ -68,7 +75,7 @@ def sorting(samples):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (Data(sampler=Secretive()), "cannot tell which samples"),
+        (Data(sampler=(key for key in [(0, 32)])), r"keys such as \(0, 32\)"),
         (Data(Stream()), "Stream is an IterableDataset"),
         (Data(collate_fn=sorting), "reorders the samples"),
         (Data(collate_fn=sorting, num_workers=1), "^`collate_fn` reorders the samples"),

@@ -12,7 +12,7 @@ from lightning_fax import focus
 from lightning_fax._data.fields import Layout
 from lightning_fax._fax import expansion
 from lightning_fax._fax.checks import check_first_batch
-from lightning_fax.focus._focusing import Focusing
+from lightning_fax.focus._focusing import Focusing, focus_all
 from tests import letter_tokenizers
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.3, 0.25]
@@ -212,7 +212,7 @@ def test_the_contract(name, dtype):
         else pickle.loads(pickle.dumps(IMAGE_FOCUSES[name]))
     )
     state = torch.get_rng_state()
-    first, second = (expansion.focus_all(batch, chosen, context()) for _ in range(2))
+    first, second = (focus_all(batch, chosen, context()) for _ in range(2))
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(batch[0], images)
     assert (first[0].shape, first[0].dtype, first[1], first[2]) == (
@@ -237,8 +237,8 @@ def test_the_contract(name, dtype):
 )
 def test_a_normalisation_changes_nothing(make):
     images = torch.rand(5, 3, 4, 4)
-    plain = expansion.focus_all((images, None), make(), context())[0]
-    normalized = expansion.focus_all(
+    plain = focus_all((images, None), make(), context())[0]
+    normalized = focus_all(
         (normalize(images, MEAN, STD), None), make(mean=MEAN, std=STD), context()
     )[0]
     assert torch.allclose(normalized, normalize(plain, MEAN, STD), atol=1e-3)
@@ -312,8 +312,21 @@ def test_every_sample_gets_another_ones_part_and_a_lone_one_is_hidden():
     for seed in range(10):
         donors = chosen((table, None), context(seed=seed))[0]
         assert (donors != table).all()
-        assert torch.equal(donors.sort(0).values, table)
     assert chosen((table[:1], None), context())[0].tolist() == [[-1]]
+
+
+@pytest.mark.parametrize(
+    "form", [torch.clone, torch.Tensor.double, torch.nn.functional.one_hot, lambda y: y[:, None]]
+)
+def test_a_donors_class_is_drawn_evenly_whatever_the_samples_own(form):
+    labels = torch.tensor([0] * 2700 + [1] * 200 + [2] * 100)[torch.randperm(3000)]
+    rows = torch.arange(3000)[:, None]
+    donors = focus.Swapped(focus.Hide(columns=0))((rows, form(labels)), context())[0]
+    assert (donors != rows).all()
+    assert len(donors[labels[donors] == 2].unique()) == 100
+    for own, noise in ((0, 0.03), (2, 0.12)):
+        shares = labels[donors[labels == own, 0]].bincount() / (labels == own).sum()
+        assert shares.tolist() == pytest.approx([1 / 3] * 3, abs=noise)
 
 
 def test_compose_swaps_all_its_parts_and_may_end_in_mixup():
@@ -349,7 +362,7 @@ JITTER = v2.ColorJitter(hue=0.5)
 )
 def test_each_sample_has_its_own_draw(chosen):
     check_first_batch(COPIES, chosen, "mix", context())
-    assert len(expansion.focus_all(COPIES, chosen, context())[0].unique(dim=0)) == 16
+    assert len(focus_all(COPIES, chosen, context())[0].unique(dim=0)) == 16
 
 
 @pytest.mark.parametrize(
@@ -413,7 +426,7 @@ def test_a_batch_focus_that_draws_from_torchs_global_generator_is_applied_as_it_
 def test_a_focus_may_need_the_whole_batch(chosen):
     batch = (torch.rand(8, 3, 4, 4), torch.arange(8), torch.eye(8).to_sparse())
     check_first_batch(batch, chosen, "mix", context())
-    assert not torch.equal(expansion.focus_all(batch, chosen, context())[0], batch[0])
+    assert not torch.equal(focus_all(batch, chosen, context())[0], batch[0])
 
 
 def test_the_border_is_hidden_and_swapped_on_all_four_sides():
@@ -500,6 +513,18 @@ def test_words_are_found_by_their_text_and_only_whole(tokenizer):
     assert torch.equal(
         mixed["attention_mask"].bool(), mixed["input_ids"] != tokenizer.pad_token_id
     )
+
+
+def test_words_are_found_after_a_mark_where_the_tokenizer_splits_them_otherwise():
+    from transformers import T5Tokenizer
+
+    pieces = ["<pad>", "</s>", "<unk>", "▁", "▁refund", "re", "fund", "▁(", ")", "▁no", "-", "s"]
+    tokenizer = T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    texts = ["refund", "(refund)", "no-refund", "(refunds)", "norefund"]
+    ids = tokenizer(texts, padding=True, return_tensors="pt")["input_ids"]
+    hidden = focus.Words("refund", tokenizer=tokenizer)(ids)
+    left = tokenizer.batch_decode(hidden, skip_special_tokens=True)
+    assert left == ["", "()", "no-", "(refunds)", "norefund"]
 
 
 def test_words_as_ids_and_their_mistakes():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_fax._compare.comparison import Comparison, ComparisonDetails
 from lightning_fax._compare.offsets.floors import noise_of
@@ -10,7 +10,7 @@ from lightning_fax._compare.trials import Trial
 from lightning_fax._compare.verdicts import overall_verdict
 from lightning_fax._data.targets import Targets
 from lightning_fax._scoring.cautions import GIVEN_UP, given_up
-from lightning_fax._scoring.estimates import estimate
+from lightning_fax._scoring.estimates import estimate, interval_of
 from lightning_fax._scoring.ordering import rank_key, rank_key_of
 from lightning_fax._scoring.score import score
 from lightning_fax._scoring.scores import Scores
@@ -23,6 +23,7 @@ def build_comparison(
     targets: Targets,
     *,
     view: str | None = None,
+    ranked_by: Mapping[str, Tensor] | None = None,
     notes: Sequence[str] = (),
     install: Callable[[nn.Module, str], None] | None = None,
 ) -> Comparison:
@@ -33,6 +34,7 @@ def build_comparison(
         trials: How each method did. The first is the reference.
         targets: The validation rows that the trials predicted.
         view: The view of the data that they saw, where a focus gives several.
+        ranked_by: For some trials, the predictions on another view, which count for the choice in place of theirs.
         notes: What else a reader must know.
         install: Changes a model into what a method made of it, for ``Comparison.apply``.
     """
@@ -41,10 +43,13 @@ def build_comparison(
     final = {name: trial.final or validation[name] for name, trial in trials.items()}
     nearness = targets.task.choose(one_class=_by_violation, tags=_by_requirements_met)
     eligible = _eligible(validation, {name: nearness(scores) for name, scores in final.items()})
-    candidates = {name: validation[name] for name in eligible}
+    others = dict(ranked_by or {})
+    ranked = validation | {name: score(objective, targets, runs) for name, runs in others.items()}
+    candidates = {name: ranked[name] for name in eligible}
     untouched = targets.task.choose(one_class=validation.get("as_is"), tags=None)
     best = _best(candidates, untouched, targets)
-    found = estimate(objective, targets, predictions, best=best, eligible=eligible)
+    found = estimate(objective, targets, predictions | others, best=best, eligible=eligible)
+    own_intervals = {name: interval_of(objective, targets, predictions[name]) for name in others}
 
     has_requirements = any(scores.constraints or scores.violation for scores in final.values())
     judged = final if has_requirements else {}
@@ -57,13 +62,13 @@ def build_comparison(
         test={name: trial.test for name, trial in trials.items() if trial.test is not None},
         best=best,
         tied=found.tied,
-        intervals=found.intervals,
+        intervals=found.intervals | own_intervals,
         floors_met={name: not scores.violation for name, scores in judged.items()},
         seconds={name: trial.seconds for name, trial in trials.items()},
         view=view,
         views=views,
         notes=tuple(notes),
-        estimate=min(found.estimate, validation[best].value),
+        estimate=min(found.estimate, ranked[best].value),
         verdicts={name: overall_verdict(validation[name], final[name]) for name in judged},
         details=ComparisonDetails(best, judged.get(best), install=install),
     )

@@ -11,6 +11,7 @@ from lightning_fax._util.checks import UsageError
 
 # The scripts from here on put no spaces between words, so each of their tokens counts as a word.
 _FIRST_IDEOGRAPH = "\u2e80"
+_MARKS = "(-/"
 
 
 class Vocabulary:
@@ -80,7 +81,7 @@ class Vocabulary:
         return words
 
     def spellings(self, word: str) -> set[tuple[int, ...]]:
-        """Return the ids of ``word`` in each letter case, at the start of a text and after a space."""
+        """Return the ids of ``word`` in each letter case, at the start of a text, after a space and after a mark."""
         forms = {word, word.lower(), word.upper(), word.capitalize()}
         if hasattr(self._tokenizer, "all_special_ids"):
             unknown = self._tokenizer.unk_token_id
@@ -89,6 +90,7 @@ class Vocabulary:
                 for form in forms
                 for space in ("", " ")
             ]
+            found += [self._after_mark(mark, form) for form in forms for mark in _MARKS]
         elif self._words:
             unknown = None
             ids = {known: index for index, known in self._words.items()}
@@ -108,6 +110,15 @@ class Vocabulary:
                 "out."
             )
         return spellings
+
+    def _after_mark(self, mark: str, word: str) -> list[int]:
+        """Return the ids of a word that follows a mark, or none if the two share a token.
+
+        Some tokenizers, such as T5's, put a space before every text, and split a word in another way without one.
+        """
+        start = self._tokenizer.encode(mark, add_special_tokens=False)
+        ids = self._tokenizer.encode(mark + word, add_special_tokens=False)
+        return ids[len(start) :] if ids[: len(start)] == start else []
 
     @cached_property
     def all_edges(self) -> Tensor | None:

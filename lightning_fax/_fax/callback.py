@@ -1,33 +1,48 @@
 """The FaX callback. Its hooks stand in the order in which Lightning calls them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_fax._data.pairing import shared_seed, wrapper_for
+from lightning_fax._data.pairing import attach, detach, is_attached, shared_seed, wrapper_for
 from lightning_fax._data.position import Position
+from lightning_fax._fax.closing import say_reliance
 from lightning_fax._fax.early_guard import EarlyGuard
 from lightning_fax._fax.mirror import Mirror
 from lightning_fax._fax.monitor import SwappedScore, require_whole_weights
-from lightning_fax._fax.plan import AlphaPlan, alpha_at, check_schedule, run_length
-from lightning_fax._fax.wrapper import FaXDataModule
+from lightning_fax._fax.plan import AlphaPlan, alpha_at, check_schedule, run_length, shows_focus
+from lightning_fax._fax.wrapper import FaXDataModule, check_focus
+from lightning_fax._model import record
 from lightning_fax._stored import migrated, stamped
+from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError, choice, count, positive
+from lightning_fax._util.packages import Callback
 from lightning_fax._util.trainer import datamodule_of, is_dev_run
+from lightning_fax.focus import BatchFocus
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Linear
 
 _LAST_TENTH = 0.9
+_IDLE_FOCUS = (
+    "Check that it points at the right field, columns, region or tokens. A focus on colour does "
+    "nothing to gray images."
+)
 
 
 class AlphaScheduler(Callback):
-    """Sets alpha for a ``FaXDataModule``: 0 trains on focused inputs only, and 1 on full inputs only.
+    """Trains with FaX: on focused inputs at alpha = 0, and on ever more full ones as alpha rises to 1.
+
+    With a ``focus``, it works on whatever data the Trainer is given. Without one, it sets alpha for a
+    ``FaXDataModule``, which has more options. At the end of a fit, it says how much the model still follows the part
+    that the focus removes, from at most 1,000 validation samples.
 
     Alpha is logged as ``fax/alpha``.
     alpha = schedule(min(1, epoch / duration)), so a run of 100 epochs goes 0, 0.01, ... 0.99.
@@ -41,19 +56,35 @@ class AlphaScheduler(Callback):
             schedule's last tenth.
         objective: Log this objective's value on the swapped view as ``fax/swapped`` after each validation, for
             ``ModelCheckpoint`` and ``EarlyStopping`` to monitor with ``mode="max"``. It costs one more pass.
+        focus: A function from a batch of inputs to a focused one like it, or a ``BatchFocus``. It runs on the
+            device, after your own ``on_after_batch_transfer``.
+        strategy: "mix" shows each sample in full with probability alpha. "swap" does too, but with the removed part
+            of another sample, which suits a shortcut that is worthless. ``FaXDataModule`` describes "blend",
+            "random_blend" and "mirror".
+        input_key: The batch field with the inputs. By default a tuple's first, or the one with a usual name.
+        target_key: The batch field with the targets, or several. By default a tuple's second, or the one with a
+            usual name.
 
     Attributes:
         alpha: The alpha of the current, or the last, training batch.
 
     Raises:
-        ValueError: If the schedule leaves [0, 1]. In ``fit``, also if the DataModule is not a ``FaXDataModule``, or
-            if neither ``duration`` nor the Trainer says how long the run is.
+        ValueError: If the schedule leaves [0, 1]. In ``fit``, also if not exactly one of ``focus`` and a
+            ``FaXDataModule`` is given, if the focus changes nothing in a whole epoch, or if neither ``duration`` nor
+            the Trainer says how long the run is.
 
     Examples:
-        This schedule shows full inputs from epoch 10 on. ``FaXDataModule`` has an example of a whole fit.
+        Train so that the model cannot rely on column 0.
 
-        >>> AlphaScheduler(Linear(), duration=10).alpha
-        0.0
+        >>> from lightning_fax import focus
+        >>> from lightning_fax.recipes import Classifier
+        >>> samples = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.arange(64) % 2)
+        >>> fax = AlphaScheduler(focus=focus.Hide(columns=0), strategy="swap")
+        >>> trainer = Trainer(max_epochs=2, callbacks=[fax], logger=False, enable_checkpointing=False,
+        ...                   enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Classifier(torch.nn.Linear(4, 2)), torch.utils.data.DataLoader(samples, 16))
+        >>> fax.alpha
+        0.5
     """
 
     def __init__(
@@ -64,6 +95,10 @@ class AlphaScheduler(Callback):
         interval: str = "epoch",
         hold_back: bool = False,
         objective: Objective | Callable[..., Any] | str | None = None,
+        focus: BatchFocus | Callable[..., Any] | None = None,
+        strategy: str = "mix",
+        input_key: int | str | None = None,
+        target_key: int | str | Sequence[int | str] | None = None,
     ) -> None:
         check_schedule(schedule)
         if duration is not None and positive("duration", duration) >= 1:
@@ -73,6 +108,21 @@ class AlphaScheduler(Callback):
         self._interval = choice("interval", interval, ("epoch", "step"))
         self._hold_back = hold_back
         self._objective = None if objective is None else as_objective(objective)
+        self._wrap = None
+        if focus is not None:
+            check_focus(focus, None, strategy)
+            self._wrap = partial(
+                FaXDataModule,
+                focus=focus,
+                strategy=strategy,
+                input_key=input_key,
+                target_key=target_key,
+            )
+        elif (strategy, input_key, target_key) != ("mix", None, None):
+            raise UsageError(
+                "`strategy`, `input_key` and `target_key` go with `focus=`. Give the focus here "
+                "too, or give them all to `FaXDataModule`."
+            )
         self._swapped_score: SwappedScore | None = None
         self._reset(seed=0)
 
@@ -85,17 +135,32 @@ class AlphaScheduler(Callback):
         self._guard = EarlyGuard(self._hold_back)
         self._logged: tuple[int, float] | None = None  # the last epoch and alpha
         self._mirror: Mirror | None = None
+        self._focus_has_acted = False  # in any process
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        is_wrapped = isinstance(datamodule_of(trainer), FaXDataModule)
-        logs_score = stage == "fit" or (stage == "validate" and is_wrapped)
-        if self._objective is not None and logs_score:
+        has_focus = self._wrap or isinstance(datamodule_of(trainer), FaXDataModule)
+        validates = stage == "validate" and has_focus and self._objective is not None
+        if stage != "fit" and not validates:
+            return
+        if self._objective is not None:
             require_whole_weights(trainer, "`AlphaScheduler(objective=...)`")
-            self._swapped_score = SwappedScore(bind(self._objective), self._data(trainer))
+        data = attach(self, trainer, FaXDataModule, self._wrap)
+        if self._wrap and not is_attached(data):
+            raise UsageError(
+                "AlphaScheduler has a `focus`, and the data is a FaXDataModule, which has its "
+                "own. Keep one: use `AlphaScheduler()` with no focus, or the unwrapped data."
+            )
+        if self._objective is not None:
+            self._swapped_score = SwappedScore(bind(self._objective), data)
         if stage == "fit":
             self._reset(shared_seed(trainer))
             # The Tuner trains without callbacks. Until the run starts, it gets the first alpha.
-            self._data(trainer).follow_alpha_plan(self._plan)
+            data.follow_alpha_plan(self._plan)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        record.load(pl_module, checkpoint)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = migrated("AlphaScheduler", state_dict)
@@ -112,6 +177,10 @@ class AlphaScheduler(Callback):
         self._warn_of_jump(duration)
         self._plan = replace(self._plan, duration=duration, start=self._next_batch)
         data.follow_alpha_plan(self._plan)
+        if shows_focus(self._schedule, data.focusing.strategy):
+            record.remember_focus(pl_module, data.focusing)
+        else:  # the user has asked for plain training
+            self._focus_has_acted = data.focus_has_acted = True
         if data.focusing.strategy == "mirror":
             self._mirror = Mirror(trainer, data.focusing)
         last_progress = min(1.0, (length - 1) / duration)
@@ -171,6 +240,10 @@ class AlphaScheduler(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._logged and not self._plan.by_step:
             pl_module.log("fax/alpha", self.alpha, sync_dist=True, reduce_fx="max")
+        data = self._data(trainer)
+        data.forget_donors()
+        if not self._focus_has_acted:
+            self._refuse_idle_focus(trainer, data)
 
     def state_dict(self) -> dict[str, Any]:
         state = {
@@ -183,17 +256,36 @@ class AlphaScheduler(Callback):
         }
         return stamped(state)
 
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        record.save(pl_module, checkpoint)
+        if self._mirror:
+            self._mirror.keep_out_of(checkpoint)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_mirroring()
         self._guard.warn_of_early_result(trainer, self.alpha)
+        if self._logged and not self._focus_has_acted and not is_dev_run(trainer):
+            rank_zero_warn(f"The focus changed none of this run's batches. {_IDLE_FOCUS}")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Only now have averaged weights surely taken the place of the trained ones.
+        if not is_dev_run(trainer):
+            say_reliance(trainer, pl_module, self._data(trainer))
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._stop_mirroring()
+        self._swapped_score = None
+        detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            record.hand_over(trainer, pl_module)
         self._swapped_score = None
+        detach(trainer)
 
     def _data(self, trainer: Trainer) -> FaXDataModule:
         return wrapper_for(self, trainer, FaXDataModule)
@@ -202,6 +294,21 @@ class AlphaScheduler(Callback):
         if self._mirror:
             self._mirror.close()
         self._mirror = None
+
+    def _refuse_idle_focus(self, trainer: Trainer, data: FaXDataModule) -> None:
+        """Stop a run that is plain training, once a whole epoch has shown that."""
+        acted = ranks.summed(trainer, torch.tensor(int(data.focus_has_acted)))
+        self._focus_has_acted = data.focus_has_acted = bool(acted)
+        is_limited = trainer.limit_train_batches != 1 or isinstance(
+            trainer.limit_train_batches, int
+        )
+        is_resumed = self._plan.start.first_batch(trainer.current_epoch) > 0
+        is_whole = self._logged and trainer.is_last_batch and not (is_limited or is_resumed)
+        if is_whole and not acted:
+            raise UsageError(
+                "The focus changed no sample in a whole epoch, so this run is plain training. "
+                f"{_IDLE_FOCUS}"
+            )
 
     @property
     def _duration_is_count(self) -> bool:

@@ -1,7 +1,10 @@
 """Whole training runs side by side: plain, always focused, the paper's mixing, swapping and mirroring."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,15 +30,20 @@ from lightning_fax._fax.runs import (
     set_up_split,
 )
 from lightning_fax._fax.wrapper import focusing_of
+from lightning_fax._model.meeting import all_ranks_came
 from lightning_fax._model.reading import training_counts
 from lightning_fax._model.runner import Runner, whole_loader
+from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError, choice, count
 from lightning_fax._util.draws import seeded
 from lightning_fax._util.files import AnyPath, check_output
+from lightning_fax._util.packages import both
 from lightning_fax._util.trainer import callbacks_of
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._base import BoundObjective
 from lightning_fax.objectives._binding import bind
+
+_GLOBAL_SEED = "PL_GLOBAL_SEED"
 
 
 def compare_focus(
@@ -52,8 +60,9 @@ def compare_focus(
 ) -> Comparison:
     """Train a new model in each of several ways, and rank them by a validation score that the shortcut cannot help.
 
-    That score is taken on the swapped view, in which each validation sample has the removed part of another. Each run
-    is scored with the weights that its fit ends with.
+    That score is taken on the swapped view, in which each validation sample has the removed part of another. A run
+    whose score on the data as it is turns out lower is ranked by that one. Each run is scored with the weights that
+    its fit ends with. Under DDP, every process must make this call.
 
     Args:
         make_model: Returns a new, untrained LightningModule.
@@ -101,14 +110,16 @@ def compare_focus(
 
     results: dict[str, list[RunResult]] = {name: [] for name in plans}
     first_weights: dict[str, dict[str, Any]] = {}
+    unscored = []
     for number, (name, seed) in enumerate(jobs, 1):
         plan = plans[name]
-        path = None if folder is None else check_output(run_path(folder, name, seed))
-        with seeded(seed):
+        with _seeded_run(seed):
             model, trainer = makers.make()
             if number == 1:
-                bound = _checked_against_data(bound, Runner(model, Source(datamodule), trainer))
-            stored = TrainedRun.load(path) if path else None
+                _start_processes(trainer)
+                bound = _checked_against_data(bound, model, datamodule, trainer)
+            path = None if folder is None else run_path(folder, name, seed)
+            stored = _stored_run(path, trainer) if path else None
             if stored:
                 plan.set_up(model, trainer)
                 plan.load(model, trainer, stored.state_dict)
@@ -118,14 +129,18 @@ def compare_focus(
                 run = plan.train(model, trainer, bound)
                 if path and trainer.is_global_zero:
                     run.save(path)
-                # Every process must find the same files.
-                trainer.strategy.barrier()
-            views, note = plan.score(model, trainer, bound)
-        results[name].append(RunResult(views, note, run.seconds, is_reused=run is stored))
         first_weights.setdefault(name, run.state_dict)
+        unscored.append((name, model, trainer, run.seconds, run is stored))
+        # A process that has used CUDA cannot be forked, so there the scores wait for the last fit.
+        while unscored and (number == len(jobs) or not _forks(trainer)):
+            name, model, trainer, seconds, is_reused = unscored.pop(0)
+            with seeded(SPLIT_SEED):
+                views, note = plans[name].score(model, trainer, bound)
+            results[name].append(RunResult(views, note, seconds, is_reused))
 
     def install(model: nn.Module, name: str) -> None:
         plans[name].load(model, trainer, first_weights[name])
+        plans[name].leave_record(model)
 
     return rank_runs(results, bound, view, install)
 
@@ -138,10 +153,71 @@ def _listed_seeds(seeds: int | Sequence[int]) -> Sequence[int]:
     return [count("a seed", seed, low=0) for seed in seeds]
 
 
-def _checked_against_data(objective: BoundObjective, runner: Runner) -> BoundObjective:
+@contextmanager
+def _seeded_run(seed: int) -> Iterator[None]:
+    """Seed one run. Under DDP, Lightning seeds each fit and its sampler anew from an environment variable."""
+    earlier = os.environ.get(_GLOBAL_SEED)
+    os.environ[_GLOBAL_SEED] = str(seed % 2**32)
+    try:
+        with seeded(seed):
+            yield
+    finally:
+        del os.environ[_GLOBAL_SEED]
+        if earlier is not None:
+            os.environ[_GLOBAL_SEED] = earlier
+
+
+def _forks(trainer: Trainer) -> bool:
+    """Return whether each fit forks this process, as DDP does in a notebook."""
+    launcher = trainer.strategy.launcher
+    return launcher is not None and launcher.is_interactive_compatible
+
+
+def _start_processes(trainer: Trainer) -> None:
+    """Connect the processes that each run the user's script, as the first fit would, since they must agree before it.
+
+    The launchers that spawn or fork for each fit have no cluster environment. This process is then alone outside a fit.
+    """
+    launcher = trainer.strategy.launcher
+    if launcher is None or not hasattr(launcher, "cluster_environment"):
+        return
+    # The warning says that this process goes on alone, which a fit cannot.
+    with warnings.catch_warnings(action="ignore"):
+        is_alone = _are_connected(trainer) and not all_ranks_came(trainer, nn.Identity())
+    if is_alone:
+        raise UsageError(
+            "`make_trainer` gives a Trainer for several processes, and not all of them have called "
+            "`compare_focus`. Call it in every process, after `trainer.strategy.barrier()` if "
+            "some come much later, or make a Trainer with `devices=1`."
+        )
+    launcher.launch(trainer.strategy.setup_environment, trainer=trainer)
+
+
+def _stored_run(path: Path, trainer: Trainer) -> TrainedRun | None:
+    """Return the run that rank 0 has kept, in every process. The others may not see its disk."""
+    stored = None
+    with ranks.failing_together(trainer) if _are_connected(trainer) else nullcontext():
+        if trainer.is_global_zero:
+            stored = TrainedRun.load(check_output(path))
+    return trainer.strategy.broadcast(stored)
+
+
+def _are_connected(trainer: Trainer) -> bool:
+    return trainer.world_size > 1 and torch.distributed.is_initialized()
+
+
+def _checked_against_data(
+    objective: BoundObjective, model: nn.Module, data: Wrapper, trainer: Trainer
+) -> BoundObjective:
     """Before any training, refuse validation data that cannot be scored. Return the objective with the class sizes."""
-    source = runner.source
+    source = Source(data)
+    checker = trainer
+    if _forks(trainer):  # CUDA must stay untouched
+        checker = type(trainer)(accelerator="cpu", logger=False, enable_checkpointing=False)
+    runner = Runner(model, source, checker)
     with seeded(SPLIT_SEED), runner, torch.no_grad():
+        source.prepare()
+        trainer.strategy.barrier()  # one process may still be writing the files
         set_up_split(source, "val")
         loader = source.loader("val")
         batch = None if loader is None else next(iter(whole_loader(loader)), None)
@@ -193,7 +269,7 @@ class _Makers:
         callbacks = [
             callback
             for callback in callbacks_of(trainer)
-            if isinstance(callback, EarlyStopping | ModelCheckpoint)
+            if isinstance(callback, (*both(EarlyStopping), *both(ModelCheckpoint)))
         ]
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         if any(id(part) in self._last_parts for part in (trainer, *callbacks, *trained)):
@@ -220,7 +296,7 @@ class _Makers:
 
 def _check_type(maker: str, made: Any, kind: type) -> None:
     # A compiled LightningModule is only an nn.Module.
-    if not isinstance(made, nn.Module if kind is LightningModule else kind):
+    if not isinstance(made, nn.Module if kind is LightningModule else both(kind)):
         raise UsageError(
             f"`{maker}` must return a {kind.__name__}, but gave a {type(made).__name__}."
         )

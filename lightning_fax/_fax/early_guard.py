@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_fax._util.packages import both
 from lightning_fax._util.trainer import callbacks_of
 
 _HOLD_BACK = "Pass `AlphaScheduler(hold_back=True)` to make it wait for the schedule's last tenth."
@@ -54,7 +55,7 @@ class EarlyGuard:
 def _forget_scores(trainer: Trainer) -> None:
     """Make every score so far the worst. Checkpoints are still written, so a crash loses nothing."""
     for callback in callbacks_of(trainer):
-        if isinstance(callback, EarlyStopping):
+        if isinstance(callback, both(EarlyStopping)):
             callback.best_score = _worst(callback.mode)
             callback.wait_count = 0
     for checkpoint in _monitoring_checkpoints(trainer):
@@ -77,7 +78,7 @@ def _monitoring_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [
         callback
         for callback in trainer.checkpoint_callbacks
-        if isinstance(callback, ModelCheckpoint) and callback.monitor is not None
+        if isinstance(callback, both(ModelCheckpoint)) and callback.monitor is not None
     ]
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_fax._data.relay import fetch
 from lightning_fax._fax import expansion
@@ -43,7 +42,9 @@ class FocusedBatches:
         return [self.full, self.focusing.focused]
 
     def __getitem__(self, request: Request) -> Any:
-        context = self.focusing.context(request.alpha, draws.generator(request.seed))
+        layout = self.focusing.layout
+        generator = draws.generator(request.seed)
+        context = FocusContext(request.alpha, generator, layout.input_key, layout.target_keys)
         if self.focusing.strategy == "mix":
             return self._mixed(request.indices, context)
         return self._paired(request.indices, context)
@@ -60,7 +61,7 @@ class FocusedBatches:
                 f"{len(focused)} and {len(full)} samples. {_OTHER_WAYS}"
             )
         probes = torch.linspace(0, len(full) - 1, _PROBES).long().tolist()
-        with isolate_rng():
+        with draws.isolated():
             for name, dataset in (("training", full), ("focused", focused)):
                 if not are_equal(fetch(dataset, probes), fetch(dataset, probes)):
                     raise UsageError(

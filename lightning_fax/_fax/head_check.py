@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from lightning_fax._model.agreement import same_classes
+from lightning_fax._model.head_layer import is_linear
 from lightning_fax._model.trace import Seen, Trace, upstream
 
 
@@ -29,7 +30,7 @@ def _layers_beside(trace: Trace, head: nn.Module, loss: Tensor) -> list[Seen]:
     # if more layers follow the head, that path is a skip connection around it.
     allowed = {call.node for call in following} or feeding
     bypassing = [call for call in layers if call.node not in allowed]
-    return bypassing + [call for call in following if isinstance(call.module, nn.Linear)]
+    return bypassing + [call for call in following if is_linear(call.module)]
 
 
 def _is_hidden_layer(trace: Trace, head: nn.Module) -> bool:

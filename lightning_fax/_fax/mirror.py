@@ -1,5 +1,6 @@
 """Mirroring inside the user's own training step: a hook on each head, and the checks that it did its work."""
 
+import copy
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_fax._data import rows
 from lightning_fax._fax.head_check import why_not_head
+from lightning_fax._model.changes import StepHook
 from lightning_fax._model.head_layer import find_head, linear_layers
 from lightning_fax._model.mirroring import PairedRandomness, mirrored
 from lightning_fax._model.trace import Trace
@@ -19,7 +21,7 @@ from lightning_fax.focus._base import beside, describe
 from lightning_fax.focus._focusing import Focusing
 
 _LISTED_LAYERS = 6
-_OTHER_WAY = "or use `focus.Swapped`, which needs no head"
+_OTHER_WAY = 'or use `strategy="swap"`, which needs no head'
 
 
 class Mirror:
@@ -42,8 +44,10 @@ class Mirror:
         self._hooks = {name: _MirrorHook(focusing.mirror_scale) for name in heads}
         self._undo = ExitStack()
         self._during_batch = self._undo.enter_context(ExitStack())
-        for name, head in heads.items():
-            self._undo.enter_context(head.register_forward_hook(self._hooks[name]))
+        self._size = 0  # of the batch that is being mirrored
+        self._switches = [
+            StepHook(head.register_forward_hook(self._hooks[name])) for name, head in heads.items()
+        ]
         # A compiled model that has already run would ignore a change of hooks.
         torch.compiler.reset()
         self._undo.callback(torch.compiler.reset)
@@ -52,7 +56,7 @@ class Mirror:
         self, batch: Any, inputs: Any, alpha: float, generator: torch.Generator
     ) -> None:
         """Mirror the coming batch, whose ``inputs`` are full and then focused. With chance alpha a pair is left out."""
-        size = rows.count(inputs)
+        size = rows.size_of(batch, inputs)
         if not self._is_verified:
             self._refuse_mixed_rows(batch, size)
         chosen = torch.rand(size // 2, generator=generator, dtype=torch.float64) >= alpha
@@ -61,9 +65,16 @@ class Mirror:
             hook.chosen = chosen
             hook.has_fired = False
         self._has_trained = False
-        self._during_batch.enter_context(PairedRandomness(size))
-        if not self._is_verified:
-            self._trace = Trace(self._model, self._during_batch, head=self._first_head)
+        self._size = size
+        self._turn_on(traced=not self._is_verified)
+
+    def keep_out_of(self, checkpoint: dict[str, Any]) -> None:
+        """Where another callback saves during a batch, take the hooks off a network among the hyperparameters."""
+        key = self._model.CHECKPOINT_HYPER_PARAMS_KEY
+        if self._size and key in checkpoint:
+            self._during_batch.close()
+            checkpoint[key] = copy.deepcopy(checkpoint[key])
+            self._turn_on(traced=self._trace is not None)
 
     def before_backward(self, loss: Tensor) -> None:
         """On the first step, check that a guessed head gives the model's output and is the only way to the loss."""
@@ -77,6 +88,7 @@ class Mirror:
     def end_batch(self) -> None:
         """Stop mirroring, and refuse a step that trained and was not mirrored."""
         self._during_batch.close()
+        self._size = 0
         is_manual = not self._model.automatic_optimization
         # A bare `loss.backward()` does not reach `before_backward`.
         if is_manual and self._trace and any(call.node for call in self._trace.calls):
@@ -96,6 +108,13 @@ class Mirror:
     def close(self) -> None:
         """Remove the hooks."""
         self._undo.close()
+
+    def _turn_on(self, traced: bool) -> None:
+        for switch in self._switches:
+            switch.turn_on(self._during_batch)
+        self._during_batch.enter_context(PairedRandomness(self._size))
+        if traced:
+            self._trace = Trace(self._model, self._during_batch, head=self._first_head)
 
     def _last_linear(self) -> str:
         if not linear_layers(self._model):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_fax._data.reservoir import Reservoir
 from lightning_fax._data.source import Source
@@ -16,6 +16,7 @@ from lightning_fax._model.training_step import shards_weights
 from lightning_fax._scoring.score import score_table
 from lightning_fax._util import limits, ranks
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.packages import Callback
 from lightning_fax._util.trainer import first_of
 from lightning_fax.focus._focusing import for_one_pass
 from lightning_fax.objectives._base import BoundObjective

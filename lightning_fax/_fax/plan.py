@@ -67,6 +67,12 @@ def check_schedule(schedule: Schedule) -> None:
         alpha_at(schedule, point / _CHECKED_POINTS)
 
 
+def shows_focus(schedule: Schedule, strategy: str) -> bool:
+    """Return whether a run differs from plain training, which is an alpha of 1 throughout with no swapping."""
+    points = range(_CHECKED_POINTS + 1)
+    return strategy == "swap" or any(schedule(point / _CHECKED_POINTS) < 1 for point in points)
+
+
 def run_length(trainer: Trainer, by_step: bool) -> float:
     """Return the run's length in steps or in epochs, or infinity where it is not known."""
     epochs = (

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from lightning_fax._data.source import Source
@@ -30,7 +29,7 @@ def training_views(
         # A mirrored batch holds both forms at any alpha, so it would show no change.
         focusing = replace(focusing, strategy="mix")
     runner = Runner(model or nn.Identity(), Source(data))
-    with isolate_rng(), torch.no_grad(), runner:
+    with draws.isolated(), torch.no_grad(), runner:
         runner.source.set_up("train")
         loader = data.train_dataloader()
         if focusing.focus is None:
@@ -40,10 +39,10 @@ def training_views(
             batches = [runner.transferred(builder[Request(indices, alpha, 0)]) for alpha in alphas]
         else:
             full = runner.transferred(next(iter(loader)))
-            context = focusing.context(0.0, draws.generator("views"))
+            context = focusing.context(full, 0.0, draws.generator("views"))
             check_first_batch(full, focusing.focus, focusing.strategy, context)
             batches = []
             for alpha in alphas:
-                context = focusing.context(alpha, draws.generator("views"))
+                context = focusing.context(full, alpha, draws.generator("views"))
                 batches.append(expand(full, focusing.focus, focusing.strategy, context))
     return [focusing.original_inputs(batch) for batch in batches]

@@ -32,7 +32,10 @@ def rank_runs(
     view: str,
     install: Callable[[nn.Module, str], None],
 ) -> Comparison:
-    """Return the comparison in which the validation score on ``view`` picks the best run."""
+    """Return the comparison in which the validation score on ``view`` picks the best run.
+
+    A run's swapped score counts only up to its full one.
+    """
     other_view = "full" if view == "swapped" else "swapped"
     runs = [run for seeds in results.values() for run in seeds]
     targets, predictions = _pooled(results, view)
@@ -55,24 +58,23 @@ def rank_runs(
         "the validation data."
     )
     notes = [advice, *_notes(runs, has_one_seed=len(runs) == len(results))]
-    comparison = build_comparison(
-        objective, trials, targets, view=view, notes=notes, install=install
-    )
+    lower = {}
     if view == "swapped":
-        return _capped(comparison, other_scores[comparison.best].value)
-    return comparison
-
-
-def _capped(comparison: Comparison, full_score: float) -> Comparison:
-    """Return a comparison that promises no more than its best run scores on the full view."""
-    if not full_score < comparison.validation[comparison.best].value:
-        return comparison
-    note = (
-        f"On the validation data as it is, {comparison.best} scores only {full_score:.3f}. "
-        "Swapped samples are artificial and can flatter a model, so expect no more than that."
+        _, on_full = _pooled(results, "full")
+        lower = {
+            name: on_full[name]
+            for name, predicted in predictions.items()
+            if other_scores[name].value < score(objective, targets, predicted).value
+        }
+    if lower:
+        listed = ", ".join(f"{name} ({other_scores[name].value:.3f})" for name in lower)
+        notes.append(
+            "Swapped samples are artificial and can flatter a model, so these runs are ranked by "
+            f"their lower score on the validation data as it is: {listed}. Expect no more than that."
+        )
+    return build_comparison(
+        objective, trials, targets, view=view, ranked_by=lower, notes=notes, install=install
     )
-    estimate = None if comparison.estimate is None else min(comparison.estimate, full_score)
-    return replace(comparison, estimate=estimate, notes=(*comparison.notes, note))
 
 
 def _notes(runs: list[RunResult], has_one_seed: bool) -> list[str]:

@@ -17,9 +17,10 @@ from lightning_fax._data.splits import NOT_SCORED
 from lightning_fax._data.wrapper import Wrapper, unwrapped
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._fax.monitor import SWAPPED_SCORE, SwappedScore
-from lightning_fax._fax.plan import Schedule, check_schedule
+from lightning_fax._fax.plan import Schedule, check_schedule, shows_focus
 from lightning_fax._fax.views import ScoredView, score_view
 from lightning_fax._fax.wrapper import FaXDataModule, focusing_of
+from lightning_fax._model import record
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.runner import Runner, whole_loader
 from lightning_fax._stored import migrated, stamped
@@ -48,6 +49,17 @@ class _FixedSplit(FaXDataModule):
     def _setup_base(self, stage: str) -> None:
         with seeded(SPLIT_SEED):
             self.base.setup(stage)
+
+
+class _RunScheduler(AlphaScheduler):
+    """Says nothing at the end of a fit, since every run is then scored in full."""
+
+    @property
+    def state_key(self) -> str:
+        return AlphaScheduler.__qualname__
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -118,7 +130,7 @@ class RunPlan:
         monitors = [str(getattr(callback, "monitor", "")) for callback in callbacks]
         if any(monitor.startswith(SWAPPED_SCORE) for monitor in monitors):
             callbacks.insert(0, SwappedScore(objective, self.scored_data))
-        callbacks.insert(0, AlphaScheduler(self.schedule))
+        callbacks.insert(0, _RunScheduler(self.schedule))
         start = time.perf_counter()
         trainer.fit(model, self.data)
         if trainer.interrupted:
@@ -131,8 +143,9 @@ class RunPlan:
 
     def set_up(self, model: LightningModule, trainer: Trainer) -> None:
         """Call the hooks with which a fit starts, for a model that takes stored weights and is not fitted."""
-        set_up_split(Source(self.data), "train")
         with Changes() as changes, seeded(SPLIT_SEED):
+            changes.set(self.data, "trainer", trainer)
+            set_up_split(Source(self.data), "train")
             changes.callback(setattr, model, "trainer", None)
             model.trainer = trainer
             changes.set(trainer, "datamodule", self.data)
@@ -149,6 +162,12 @@ class RunPlan:
                 "`make_model()`, or use another `folder` if the model has changed."
             )
         model.load_state_dict(weights)
+
+    def leave_record(self, model: nn.Module) -> None:
+        """Note the focus on a model that has taken this run's weights, as its own fit would have."""
+        record.load(model, {})  # an earlier record describes other weights
+        if shows_focus(self.schedule, self.data.focusing.strategy):
+            record.remember_focus(model, self.data.focusing)
 
     def score(
         self, model: LightningModule, trainer: Trainer, objective: BoundObjective
@@ -206,8 +225,7 @@ def plan_runs(
         "schedule": Constant(0),
         "mirror_scale": focusing.mirror_scale,
         "head": focusing.heads,
-        "input_key": data.batch_layout.input_key,
-        "target_key": data.batch_layout.target_keys,
+        **data.batch_layout.given_keys,
     }
     plans = {}
     for name, options in {**chosen, **extra_runs}.items():

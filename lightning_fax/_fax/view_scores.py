@@ -12,6 +12,7 @@ from lightning_fax._stored import migrated, stamped
 
 # A grade ends where the changed predictions reach this share of what chance would change.
 _GRADE_LIMITS = (0.1, 0.3)
+_GRADES = ("hardly leans", "leans somewhat", "leans heavily")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ class Reliance:
     def grade(self) -> int:
         """How much the model leans on the shortcut: 0 for hardly, 1 for somewhat and 2 for heavily."""
         return sum(self.changed > limit * max(self.by_chance, 1e-9) for limit in _GRADE_LIMITS)
+
+    def describe(self, action: str, samples: str = "samples") -> str:
+        """Return the verdict and its numbers. ``action`` is "Swapping" or "Removing"."""
+        return (
+            f"The model {_GRADES[self.grade]} on what the focus removes. {action} it alters "
+            f"{self.samples:,} {samples}, and changes {self.changed:.0%} of their predictions "
+            f"(unrelated ones would differ in {self.by_chance:.0%})."
+        )
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_fax._data import rows
 from lightning_fax._data.source import Source
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.wrapper import Wrapper
-from lightning_fax._fax.checks import differs
+from lightning_fax._fax.checks import altered_rows
 from lightning_fax._fax.view_scores import Reliance, ViewDetails, ViewScores
 from lightning_fax._fax.wrapper import focusing_of
 from lightning_fax._model.collector import Batch
@@ -142,7 +141,7 @@ def score_view(
 
     def show(batch: Any) -> Any:
         shown = view(batch)
-        masks.append(_altered_rows(runner.layout.inputs(batch), runner.layout.inputs(shown)))
+        masks.append(altered_rows(batch, shown, runner.layout.input_key))
         return shown
 
     def keep_labelled(batch: Batch) -> None:
@@ -168,13 +167,3 @@ def score_view(
         collector.unit_keys,
         collector.ignored,
     )
-
-
-def _altered_rows(inputs: Any, shown: Any) -> Tensor:
-    """Return a mask, on the host, of the rows in which two forms of a batch's inputs differ."""
-    size = rows.count(inputs)
-    altered = torch.zeros(size, dtype=torch.bool)
-    for before, after in zip(rows.tensors_in(inputs), rows.tensors_in(shown), strict=True):
-        if before.ndim:
-            altered |= differs(before, after).reshape(size, -1).any(1).cpu()
-    return altered

@@ -9,7 +9,6 @@ DESCRIPTIONS = {
     "focused": "without what the focus removes",
     "swapped": "with that part from another sample",
 }
-_GRADES = ("hardly leans", "leans somewhat", "leans heavily")
 
 
 def text(views: ViewScores) -> str:
@@ -40,12 +39,7 @@ def _reliance(views: ViewScores) -> list[str]:
     reliance = views.details.reliance.get(view)
     if reliance is None or not reliance.samples:
         return []
-    action = "Swapping" if view == "swapped" else "Removing"
-    return [
-        f"The model {_GRADES[reliance.grade]} on what the focus removes. {action} it alters "
-        f"{reliance.samples:,} samples, and changes {reliance.changed:.0%} of their predictions "
-        f"(unrelated ones would differ in {reliance.by_chance:.0%})."
-    ]
+    return [reliance.describe("Swapping" if view == "swapped" else "Removing")]
 
 
 def _expectation(views: ViewScores) -> list[str]:

@@ -4,14 +4,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_fax._data import fields, rows
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, Normalized, apply_to_copy
 from lightning_fax.focus._color import Grayscale
+from lightning_fax.focus._donors import donors_for
 from lightning_fax.focus._functions import as_batch_focus
+from lightning_fax.focus._graphs import aligned
 from lightning_fax.focus._hide import Hide
 from lightning_fax.focus._photometric import Blur, FixedExposure
 
@@ -25,7 +26,8 @@ _LARGE_BATCH = 16
 class Swapped(BatchFocus):
     """Give each sample the part that ``focus`` removes from another sample, so that the shortcut says nothing.
 
-    The other sample comes from the same batch, so the training data must be shuffled. What is swapped depends on the
+    The other sample's class is drawn evenly, so that the seam of a swap does not give a rare class away. It comes from
+    the same batch or a recent one, so the training data must be shuffled. What is swapped depends on the
     focus: columns, pixels or tokens (``Hide``, ``Words``), hue and saturation (the colour focuses), fine texture
     (``Blur``), brightness and contrast (``FixedExposure``) or the background (``Foreground``). For a focus of your own,
     sample i becomes focused(i) + full(j) - focused(j); integer inputs get j's values wherever the focus changes them.
@@ -51,27 +53,25 @@ class Swapped(BatchFocus):
         self.focus = focus
 
     def __call__(self, batch: Any, context: FocusContext) -> Any:
-        size = rows.count(context.inputs(batch))
-        if size == 1:  # an epoch's last batch may have no donor
+        donors = donors_for(batch, context)
+        if donors is None:
             return as_batch_focus(self.focus)(batch, context)
-        order = torch.randperm(size, generator=context.generator)
-        donors = order.roll(1)[order.argsort()]  # one cycle, so that no sample is its own donor
-        return self.swap_removed_part(batch, rows.take(batch, size, donors), context)
+        return self.swap_removed_part(batch, aligned(donors, batch), context)
 
     def swap_removed_part(self, batch: Any, donors: Any, context: FocusContext) -> Any:
         return as_batch_focus(self.focus).swap_removed_part(batch, donors, context)
 
     def check_values(self, batch: Any, context: FocusContext) -> None:
         as_batch_focus(self.focus).check_values(batch, context)
-        size = rows.count(context.inputs(batch))
+        size = rows.size_of(batch, context.inputs(batch))
         key = context.target_keys[0]
         targets: Any = fields.get(batch, key) if fields.has(batch, key) else None
         is_telling = size >= _LARGE_BATCH and isinstance(targets, Tensor)
         if size == 1 or (is_telling and (targets == targets[:1]).all()):
             warnings.warn(
-                "Swapped takes its donors from the same batch, and the first batch has only one "
-                "class. If the training data is sorted, the shortcut stays: use `shuffle=True`, "
-                "and batches of several samples.",
+                "Swapping takes its donors from nearby in the epoch, and the first batch has only "
+                "one class. If the training data is sorted, the shortcut stays: use "
+                "`shuffle=True`, and batches of several samples.",
                 stacklevel=2,
             )
 
@@ -129,6 +129,13 @@ def without_swapping(focus: Any) -> Any:
     if isinstance(focus, Compose):
         return Compose([without_swapping(part) for part in focus.focuses])
     return without_swapping(focus.focus) if isinstance(focus, Swapped) else focus
+
+
+def swaps(focus: Any) -> bool:
+    """Return whether some part of ``focus`` is ``Swapped``."""
+    if isinstance(focus, Compose):
+        return any(map(swaps, focus.focuses))
+    return isinstance(focus, Swapped)
 
 
 def denormalized(focus: Any, inputs: Any) -> Any:

@@ -16,7 +16,9 @@ from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus._base import BatchFocus, FocusContext, apply_to_copy, describe
 from lightning_fax.focus._combined import denormalized, without_swapping
+from lightning_fax.focus._donors import class_keys
 from lightning_fax.focus._functions import as_batch_focus
+from lightning_fax.focus._graphs import aligned
 from lightning_fax.focus._saving import rebuilt, saved
 
 _MAX_DONORS = 8192
@@ -51,7 +53,7 @@ class Focusing:
 
     def to_dict(self) -> dict[str, Any]:
         """Return all that the views depend on, as tensors and plain values. "name" is the focus's."""
-        keys = {"drop_keys": list(self.layout.drop_keys)}
+        keys = {**self.layout.given_keys, "drop_keys": list(self.layout.drop_keys)}
         focus = saved(without_swapping(self.focus))
         return {**focus, "keys": keys, "mirror_scale": self.mirror_scale}
 
@@ -68,8 +70,10 @@ class Focusing:
                 "`evaluate`."
             )
 
-    def context(self, alpha: float, generator: torch.Generator) -> FocusContext:
-        return FocusContext(alpha, generator, self.layout.input_key, self.layout.target_keys)
+    def context(self, batch: Any, alpha: float, generator: torch.Generator) -> FocusContext:
+        """Return the context for a batch. Keys that were not given get the names that they have in it."""
+        layout = self.layout.resolved(batch)
+        return FocusContext(alpha, generator, layout.input_key, layout.target_keys)
 
     def original_inputs(self, batch: Any) -> Any:
         """Return a batch's inputs without the normalisation that the focus was told of."""
@@ -77,7 +81,7 @@ class Focusing:
 
     def focused_batch(self, batch: Any, index: int = 0) -> Any:
         """Return the focused form of a batch, with nothing swapped in."""
-        context = self.context(0.0, draws.generator("focused", index))
+        context = self.context(batch, 0.0, draws.generator("focused", index))
         focus = without_swapping(self.focus)
         with draws.seeded(context.generator.initial_seed()):
             if index == 0:
@@ -86,17 +90,17 @@ class Focusing:
 
     def swapped_batch(self, batch: Any, index: int, donors: Reservoir) -> Any:
         """Return a batch in which each sample has the removed part of one of ``donors``."""
-        context = self.context(0.0, draws.generator("swapped", index))
+        context = self.context(batch, 0.0, draws.generator("swapped", index))
         focus = as_batch_focus(without_swapping(self.focus))
         inputs = context.inputs(batch)
-        size = rows.count(inputs)
+        size = rows.size_of(batch, inputs)
         device = rows.tensors_in(inputs)[0].device
         places, drawn = zip(*donors.draw(size, device, context.generator), strict=True)
         with draws.seeded(context.generator.initial_seed()):
             if index == 0:
                 focus.check_values(batch, context)
             if len(drawn) == 1:
-                swapped = focus.swap_removed_part(batch, drawn[0], context)
+                swapped = focus.swap_removed_part(batch, aligned(drawn[0], batch), context)
             else:
                 # Donors of different shapes come in separate batches, each for some of the rows.
                 parts = [
@@ -108,13 +112,17 @@ class Focusing:
         return conformed(batch, swapped, context)
 
     def donors(self, batches: Iterable[Any], transfer: View | None = None) -> Reservoir:
-        """Return a random sample of a whole split, whose batches are often sorted by class."""
+        """Return a sample of a whole split, whose batches are often sorted by class. It draws the classes evenly."""
         donors = Reservoir("donors", _MAX_DONORS, _MAX_DONOR_BYTES)
+        classes: dict[float, int] = {}
         with draws.seeded(0), torch.no_grad():
             for batch in map(transfer, batches) if transfer else batches:
                 inputs = self.layout.inputs(batch)
+                size = rows.size_of(batch, inputs)
                 shape = tuple(tensor.shape[1:] for tensor in rows.tensors_in(inputs))
-                donors.add(batch, rows.count(inputs), shape)
+                keys = class_keys(batch, self.layout.target_keys[0], size).tolist()
+                strata = [classes.setdefault(key, len(classes)) for key in keys]
+                donors.add(batch, size, shape, torch.tensor(strata))
         return donors
 
     def swapper(self, batches: Iterable[Any], transfer: View | None = None) -> View:

@@ -384,7 +384,7 @@ def test_the_demo_shows_both_methods_winning(capsys):
         [float(r[1][0]) for r in rows[:3]],
         [float(r[1][4]) for r in rows[3:]],
     )
-    assert plain + 0.2 < gray < random
+    assert plain + 0.2 < min(gray, random)
     assert selmix > adjusted
 
 

@@ -41,7 +41,7 @@ class Stateful(Data):
         self.calls.append("teardown")
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
-        return [batch[0] * 0, batch[1]]
+        return [torch.ones_like(batch[0]), batch[1]]
 
     def state_dict(self):
         return {"token": self.token}
@@ -63,7 +63,7 @@ def test_hooks_attributes_and_state_reach_the_base(kind, options, callback):
         False,
         8,
     )
-    assert not seen.held_out[0][0].any()
+    assert (seen.held_out[0][0] == 1).all()
     for fresh in (Stateful(), kind(Stateful(), **options)):
         trainer().test(Net(), fresh, ckpt_path="wrapped.ckpt", verbose=False)
         assert fresh.token == "kept"

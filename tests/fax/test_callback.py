@@ -286,7 +286,7 @@ def test_runs_that_never_show_a_full_input_warn():
         (lambda: AlphaScheduler(interval="batch"), "Choose one of: epoch, step"),
         (
             lambda: FaXDataModule(Data(), focus=abs, strategy="fade"),
-            "Choose one of: mix, blend, random_blend",
+            "Choose one of: mix, swap, blend, random_blend",
         ),
         (lambda: FaXDataModule(Data()), "exactly one of"),
         (

@@ -392,7 +392,8 @@ def test_the_two_rows_of_a_pair_share_their_random_draws_and_other_rows_do_not(k
     model.body = nn.Sequential(model.body[0], RANDOM_LAYERS[kind]())
     model.head.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()))
     alike = TensorDataset(torch.tensor([0.0, 1, 2, 3, 4, 0]).repeat(20, 1), torch.arange(20) % 3)
-    fit(model, data=Data(alike, batch_size=20), limit_val_batches=0)
+    with pytest.warns(UserWarning, match="The focus changed none"):
+        fit(model, data=Data(alike, batch_size=20), limit_train_batches=1, limit_val_batches=0)
     full, focused = seen[0].chunk(2)
     assert torch.equal(full, focused)
     assert len(full.unique(dim=0)) > 1

@@ -28,7 +28,7 @@ from lightning_fax import (
     plots,
     schedules,
 )
-from lightning_fax._fax import focusing
+from lightning_fax.focus import _focusing as focusing
 from lightning_fax.objectives import Constrained, MinHeadTailRecall, RecallAtLeast
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
@@ -398,6 +398,21 @@ def test_no_more_is_promised_than_the_lower_of_the_swapped_and_the_full_score():
         == comparison.views["full"]["plain"].value
         < comparison.validation["plain"].value
     )
+
+
+def test_a_run_that_swapped_samples_flatter_is_ranked_by_its_full_score():
+    heads = [reading(0, 0), reading(1, 1)]
+
+    def make_model():
+        model = Net(lr=0)
+        model.body, model.head = nn.Identity(), heads.pop()
+        return model
+
+    found = compared(make_model, misleading(), runs=["plain", "focused"])
+    swapped, full = found.validation, found.views["full"]
+    assert swapped["plain"].value > swapped["focused"].value > full["plain"].value
+    assert (found.best, found.tied) == ("focused", ())
+    assert found.intervals["plain"][0] < swapped["plain"].value < found.intervals["plain"][1]
 
 
 def once(make_model=Net, data=None, *callbacks, options=None, **settings):

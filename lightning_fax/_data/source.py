@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Siz
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from lightning.pytorch import LightningDataModule
 from torch import Tensor, distributed, nn
 
 from lightning_fax._data import class_names as names
@@ -72,7 +71,7 @@ class Source:
         pairs: The pool and the labels of a SelMixDataModule.
     """
 
-    def __init__(self, data: LightningDataModule | None, layout: Layout | None = None) -> None:
+    def __init__(self, data: Any, layout: Layout | None = None) -> None:
         self.data = data
         self.base = unwrapped(data)
         self.layout = layout or layout_of(data)

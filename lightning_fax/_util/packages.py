@@ -6,7 +6,7 @@ Our base classes inherit from both, and our type checks take both. The two may b
 import importlib
 import logging
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning.pytorch as unified
 from lightning_utilities.core import rank_zero
@@ -24,17 +24,21 @@ T = TypeVar("T")
 AnyDataModule = unified.LightningDataModule | standalone.LightningDataModule
 AnyTrainer = unified.Trainer | standalone.Trainer
 
+if TYPE_CHECKING:
+    # A type checker would hold each hook to the signatures of both packages.
+    Callback = unified.Callback
+    Checkpoint = unified.callbacks.Checkpoint
+    DataModule = unified.LightningDataModule
+else:
 
-class Callback(unified.Callback, standalone.Callback):  # type: ignore[misc]
-    """A callback for the Trainer of either package."""
+    class Callback(unified.Callback, standalone.Callback):
+        """A callback for the Trainer of either package."""
 
+    class Checkpoint(Callback, unified.callbacks.Checkpoint, standalone.callbacks.Checkpoint):
+        """A callback that the Trainer of either package treats as a checkpoint callback."""
 
-class Checkpoint(Callback, unified.callbacks.Checkpoint, standalone.callbacks.Checkpoint):  # type: ignore[misc]
-    """A callback that the Trainer of either package treats as a checkpoint callback."""
-
-
-class DataModule(unified.LightningDataModule, standalone.LightningDataModule):  # type: ignore[misc]
-    """A DataModule for the Trainer of either package."""
+    class DataModule(unified.LightningDataModule, standalone.LightningDataModule):
+        """A DataModule for the Trainer of either package."""
 
 
 def both(kind: type[T]) -> tuple[type[T], ...]:

@@ -46,12 +46,12 @@ class Scaling:
 
 
 @cache
-def expected_weights(method):
+def expected_weights(method, **options):
     model, (callback, data) = (
         type("Model", (Scaling, Net), {})(),
         explicit(method, Data(TRAIN, VAL)),
     )
-    trainer(callback, max_epochs=2).fit(model, data)
+    trainer(callback, max_epochs=2, **options).fit(model, data)
     return weights(model)
 
 
@@ -80,6 +80,17 @@ def test_the_weights_are_the_explicit_wrappers_also_after_a_resume(package, sour
         run.fit(model, *data, ckpt_path=checkpoint)
         assert same_weights(weights(model), expected)
         assert run.datamodule is (data[0] if source == "datamodule" else None)
+
+
+def check_in_each_process(options):
+    """``tests.distributed`` calls this in the processes that it has started."""
+    for method in ("fax", "selmix"):
+        torch.manual_seed(0)
+        expected = expected_weights(method, **options)
+        for source in ("datamodule", "loaders", "module"):
+            model, *data = arguments_of_fit(lightning.pytorch, source)
+            trainer(alone(method), max_epochs=2, **options).fit(model, *data)
+            assert same_weights(weights(model), expected), (method, source)
 
 
 class Stateful(Data):

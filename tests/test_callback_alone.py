@@ -109,10 +109,11 @@ def test_users_code_finds_its_datamodule_and_an_error_leaves_no_trace(method):
         def training_step(self, batch, batch_idx):
             assert isinstance(self.trainer.datamodule, Stateful)
             self.trainer.datamodule.token = self.trainer.datamodule.batch_size
-            self.trainer.save_checkpoint("during.ckpt")
+            if batch_idx == 1:
+                self.trainer.save_checkpoint("during.ckpt")
             return super().training_step(batch, batch_idx)
 
-    data, run = Stateful(TRAIN, VAL), trainer(alone(method), Interrupt(1))
+    data, run = Stateful(TRAIN, VAL), trainer(alone(method), Interrupt(2))
     with pytest.raises(RuntimeError, match="interrupted"):
         run.fit(Asking(), data)
     assert run.datamodule is data

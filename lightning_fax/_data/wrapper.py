@@ -69,8 +69,8 @@ class Wrapper(DataModule):
         ):
             raise UsageError(
                 f"{name} cannot wrap a {type(base).__name__}. The methods go one after the "
-                "other: train with FaXDataModule(data), then fine-tune with "
-                "SelMixDataModule(FaXDataModule(data))."
+                "other: train with AlphaScheduler, then fine-tune with SelMixFineTune in a "
+                "second fit."
             )
         if not isinstance(base, AnyDataModule):
             raise UsageError(

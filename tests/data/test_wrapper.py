@@ -92,7 +92,7 @@ def test_a_base_without_validation():
     run = trainer(AlphaScheduler())
     run.fit(Net(), FaXDataModule(TrainOnly(), focus=abs))
     assert run.global_step == 30
-    with pytest.raises(ValueError, match="no `val_dataloader`"):
+    with pytest.raises(ValueError, match="SelMix needs validation data"):
         trainer(SelMixFineTune()).fit(Net(), SelMixDataModule(TrainOnly()))
 
 

@@ -1,11 +1,12 @@
 """The script that the distributed tests start. Each rank saves what it saw."""
 
 import sys
+from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 from lightning_fax import (
     AlphaScheduler,
@@ -13,19 +14,23 @@ from lightning_fax import (
     ObjectiveMetric,
     SelMixDataModule,
     SelMixFineTune,
+    audit,
     compare,
     compare_focus,
     evaluate,
+    fine_tune_head,
     focus,
     objectives,
     schedules,
 )
+from lightning_fax._model import meeting
 from tests.support import Data, Net, Seen, blobs, trainer, weights
 from tests.tagging import Tagger, Tags
 
 POOL = blobs([15] * 3, seed=5).tensors[0]
 VALIDATION = blobs([40, 40, 1], seed=1)  # an odd size, and a class that only one rank can see
 GROUPS = ["c", *"aab" * 26, "b", "b"]
+TUNING = {"lr": 0.05, "restore_best": False, "verbose": False}
 NUMBERED = TensorDataset(torch.arange(1.0, 65)[:, None].expand(-1, 6), torch.arange(64) % 3)
 
 
@@ -163,6 +168,77 @@ def remedies(name, options):
     )
 
 
+def callbacks_alone(options):
+    """Each callback with its wrapper, and alone on a DataModule and on loaders. The loaders shuffle."""
+    data, hide, found = (
+        Data(blobs([20, 10, 6]), VALIDATION, shuffle=True),
+        focus.Hide(columns=0),
+        {},
+    )
+    loaders = data.train_dataloader(), data.val_dataloader()
+    runs = {
+        "fax wrapped": (AlphaScheduler(), FaXDataModule(data, focus=hide)),
+        "fax alone": (AlphaScheduler(focus=hide), data),
+        "fax loaders": (AlphaScheduler(focus=hide), *loaders),
+        "selmix wrapped": (SelMixFineTune(**TUNING), SelMixDataModule(data, steps_per_epoch=2)),
+        "selmix alone": (SelMixFineTune(**TUNING, steps_per_epoch=2), data),
+        "selmix loaders": (SelMixFineTune(**TUNING, steps_per_epoch=2), *loaders),
+    }
+    for name, (callback, *given) in runs.items():
+        torch.manual_seed(0)
+        model, run = Net(), trainer(callback, max_epochs=2, **options)
+        run.fit(model, *given)
+        found[name] = weights(model)
+    torch.save(found, f"callbacks-{run.global_rank}.pt")
+    return run
+
+
+class Prepared(Data):
+    def prepare_data(self):
+        Path(f"prepared-{self.trainer.global_rank}").touch()
+
+    def setup(self, stage):
+        assert Path(f"prepared-{self.trainer.global_rank - self.trainer.local_rank}").exists()
+
+
+def uneven(run):
+    """Whatever each rank's loader gives, every validation row counts once."""
+    rank = run.global_rank
+    own = Subset(VALIDATION, range(81 if rank == 1 else 0))
+    loaders = {
+        "one batch": DataLoader(VALIDATION, 100),
+        "nothing on rank 0": DataLoader(own, 8),
+        "no stream on rank 0": DataLoader(list(DataLoader(own, 8)), None),
+        "padded": DataLoader(VALIDATION, 8, sampler=DistributedSampler(VALIDATION, 2, rank)),
+        "overlapping": DataLoader(VALIDATION, 8, sampler=range(30 * rank, 51 + 30 * rank)),
+        "the same stream": DataLoader(list(DataLoader(VALIDATION, 8 + rank)), None),
+    }
+    found = {}
+    for name, loader in loaders.items():
+        model = Net()
+        model.body[1].running_var += 1e-3 * rank  # as BatchNorm's statistics differ after a fit
+        data = {"train": loader, "val": loader}
+        comparison = compare(model, data, methods="logit_adjustment", trainer=run)
+        comparison.apply(model, "logit_adjustment")
+        counts = comparison.details.problem.splits.train_counts
+        found[name] = comparison.validation["as_is"].confusion, counts, model.head.bias
+    compare(Net(), Prepared(), methods="offsets", trainer=run)
+    torch.save(found, f"uneven-{rank}.pt")
+
+
+def one_rank_alone(run):
+    """Rank 0 makes each call by itself, while rank 1 has gone on to a call that both make."""
+    data, found = Data(val=VALIDATION), []
+    if run.is_global_zero:
+        meeting.WAIT = 0.05
+        found.append(compare(Net(), data, methods="offsets", trainer=run).validation["as_is"])
+        found.append(fine_tune_head(Net(), data, steps=2, trainer=run, verbose=False).start)
+        assert audit(Net(), data, trainer=run, max_rows=2500).samples["validation"] == 81
+        meeting.WAIT = 15
+    found.append(compare(Net(), data, methods="offsets", trainer=run).validation["as_is"])
+    torch.save([scores.confusion for scores in found], f"one-{run.global_rank}.pt")
+
+
 def tagging(name, options):
     """Several labels a sample. The metric's second rank sees only one-hot rows."""
     model, data, metric = Tagger(), Tags(batch_size=50), ObjectiveMetric("macro_f1", 4)
@@ -184,6 +260,10 @@ def tagging(name, options):
 def main(scenario):
     options = {"strategy": "ddp", "devices": 2}
     if scenario == "ddp_spawn":
+        # A fork gives back as little as a spawned process does, and need not import anything.
+        model, forking = Net(), {**options, "strategy": "ddp_fork", "max_epochs": 1}
+        trainer(AlphaScheduler(focus=focus.Hide(columns=0)), **forking).fit(model, Data())
+        assert "focus Hide" in " ".join(compare(model, Data(), methods="offsets").notes)
         callback = selmix("selmix", {**options, "strategy": "ddp_spawn"})
         return torch.save({**callback.state_dict(), "path": callback.best_model_path}, "parent.pt")
     if scenario == "nccl":
@@ -205,6 +285,9 @@ def main(scenario):
     fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))
     if scenario == "ddp":
         mirrored("mirrored", options, 16)
+        run = callbacks_alone(options)
+        uneven(run)
+        one_rank_alone(run)
     return selmix("failed", options, model=NaNOnOneRank())
 
 

@@ -84,7 +84,9 @@ def test_apply_changes_the_copy_that_predicts_or_nothing(kind, method, name):
     found.apply(model, method)
     inputs, labels = Data().test_rows.tensors
     hits = predict(model, [inputs]).argmax(1) == labels
-    assert hits.sum() == found.test[method].confusion.trace() > found.test["as_is"].confusion.trace()
+    assert (
+        hits.sum() == found.test[method].confusion.trace() > found.test["as_is"].confusion.trace()
+    )
 
 
 class Normalising(Data):

@@ -36,10 +36,10 @@ def new():
     return Classifier(nn.Linear(3, 2), lr=0.1)
 
 
-def trained(hide, data=DATA):
+def trained(hide, data=DATA, **options):
     model = new()
     run = trainer(AlphaScheduler(schedules.Constant(0)), max_epochs=4, limit_val_batches=0)
-    run.fit(model, FaXDataModule(data, focus=focus.Swapped(hide)))
+    run.fit(model, FaXDataModule(data, focus=focus.Swapped(hide), **options))
     run.save_checkpoint("fax.ckpt")
     return model
 
@@ -85,7 +85,8 @@ def test_no_head_is_trained_where_the_focus_needs_what_only_training_batches_hav
             return context.with_inputs(batch, batch[0] * batch[2])
 
     masks = torch.tensor([0.0, 1, 1]).expand(200, -1)
-    model = trained(Masked(), Data(TensorDataset(*DATA.train_set.tensors, masks), DATA.val_set))
+    masked = Data(TensorDataset(*DATA.train_set.tensors, masks), DATA.val_set)
+    model = trained(Masked(), masked, drop_keys=2)
     loaders = {"train": DataLoader(DATA.train_set, 50), "val": DATA.val_dataloader()}
-    with pytest.raises(ValueError, match="Masked.*fails on the validation data"):
+    with pytest.raises(ValueError, match=r"Masked.*fails on the validation data"):
         compare(model, loaders, methods="balanced")

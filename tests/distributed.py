@@ -2,7 +2,9 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import nn
@@ -223,6 +225,12 @@ def uneven(run):
         counts = comparison.details.problem.splits.train_counts
         found[name] = comparison.validation["as_is"].confusion, counts, model.head.bias
     compare(Net(), Prepared(), methods="offsets", trainer=run)
+
+    # Rank 1 sees room for two copies of the features, and two ranks need a third while they join.
+    with mock.patch("psutil.virtual_memory") as memory:
+        memory().available = 3 * (81 * 8 * 4) if rank == 1 else 10**9
+        with pytest.raises(ValueError, match="The cache of 8 features"):
+            compare(Net(), DataLoader(VALIDATION, 8), trainer=run)
     torch.save(found, f"uneven-{rank}.pt")
 
 

@@ -263,9 +263,7 @@ def _is_one_data_set(trainer: Trainer, loader: Any, places: list[int]) -> bool:
     """Return whether all ranks have the same samples at these places, judging by some of them."""
     if not all_equal(trainer, [len(loader.dataset)]):
         return False
-    probed = places[:: 1 + len(places) // _PROBED]
-    size = getattr(loader.batch_sampler, "batch_size", 1)
-    batches = [probed[start : start + size] for start in range(0, len(probed), size)]
+    batches = [[place] for place in places[:: 1 + len(places) // _PROBED]]
 
     def loaded() -> list[float]:
         with draws.seeded(0):

@@ -1,6 +1,7 @@
 """Giving a model the head or the offsets that a remedy found, and checking that it then predicts as was scored."""
 
 import itertools
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -135,13 +136,30 @@ class Installer:
         unmoved = [
             name for name in before if name in after and close(after[name], before[name], size=0)
         ]
-        if unmoved and not close(self._probe(model).logits, self._before.logits, spread=_DRIFT):
-            raise NotApplicable(
-                f"`{unmoved[0]}` does not use the layer that `validation_step` scores, as when "
-                "it uses an averaged copy, so its predictions would not change.",
-                "To score and change the layer that predicts, start again with "
-                "`forward=lambda model, batch: ...`, a function that calls it.",
+        if not unmoved or close(self._probe(model).logits, self._before.logits, spread=_DRIFT):
+            return
+        cause = f"`{unmoved[-1]}` does not use the layer that `validation_step` scores"
+        # A module that validates its average often keeps `forward` for the training step.
+        if unmoved == ["forward"] and self._changed_a_later_copy(model):
+            warnings.warn(
+                f"{cause}, and has not changed. Predict as that step does.", stacklevel=4
             )
+            return
+        raise NotApplicable(
+            f"{cause}, as when it uses an averaged copy, so its predictions would not change.",
+            "To score and change the layer that predicts, start again with "
+            "`forward=lambda model, batch: ...`, a function that calls it.",
+        )
+
+    def _changed_a_later_copy(self, model: nn.Module) -> bool:
+        """Return whether a changed tensor follows another of its shape, as an average follows what it was made of."""
+        shapes = set()
+        for name, values in model.state_dict().items():
+            is_changed = name in self._start and not torch.equal(values.cpu(), self._start[name])
+            if is_changed:
+                return values.shape in shapes
+            shapes.add(getattr(values, "shape", None))
+        return False
 
     def _install_weights(self, model: nn.Module, head: Head, changes: Changes) -> None:
         own = self._layer(model)

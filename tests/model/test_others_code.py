@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -63,6 +64,8 @@ class Averaged(Net):
 
 
 class AveragedInForward(Averaged):
+    predict_step = LightningModule.predict_step
+
     def forward(self, x):
         return self.average(self.body(x))
 
@@ -78,7 +81,7 @@ def test_apply_changes_the_copy_that_predicts_or_nothing(kind, method, name):
     assert same_weights(weights(model), weights(kind()))
 
     def predict(model, batch):
-        return model.predict_step(batch, 0)
+        return model.average(model.body(batch[0]))
 
     found = compare(model, Data(), methods=method, forward=predict)
     found.apply(model, method)

@@ -44,24 +44,32 @@ def trained(hide, data=DATA, **options):
     return model
 
 
-def loaded(model):
+def loaded():
     other = new()
     other.load_state_dict(torch.load("fax.ckpt")["state_dict"])
     return other
 
 
-def loaded_elsewhere(model):
+def loaded_elsewhere():
     record._saved.clear()
     other = new()
     checkpoints.load_weights(other, checkpoints.read("fax.ckpt", "path"), "fax.ckpt", "path")
     return other
 
 
+def forms_of(model):
+    yield loaded()
+    yield loaded_elsewhere()
+    yield copy.deepcopy(model)
+    yield pickle.loads(pickle.dumps(model))
+    yield Classifier(model.network)
+    yield model.network
+
+
 def test_every_form_of_the_model_keeps_the_shortcut_out():
     model = trained(focus.Hide(columns=0))
     assert b"Record" not in pickle.dumps(model)
-    forms = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded(model)]
-    for form in (*forms, loaded_elsewhere(model), Classifier(model.network), model.network):
+    for form in forms_of(model):
         found = compare(form, DATA, "accuracy", methods="balanced")
         assert any("the focus Hide" in note for note in found.notes)
         found.apply(form, "balanced")
@@ -73,7 +81,8 @@ def test_every_form_of_the_model_keeps_the_shortcut_out():
 
 
 def test_no_head_is_trained_without_a_focus_that_was_lost():
-    model = loaded_elsewhere(trained(lambda inputs: inputs * torch.tensor([0, 1, 1])))
+    trained(lambda inputs: inputs * torch.tensor([0, 1, 1]))
+    model = loaded_elsewhere()
     assert set(compare(model, DATA).validation) <= {"as_is", "logit_adjustment", "offsets"}
     with pytest.raises(ValueError, match=r"focus <lambda>.*FaXDataModule\(data, focus="):
         fine_tune_head(model, DATA)

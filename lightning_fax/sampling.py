@@ -3,9 +3,9 @@
 A rule is called with the K by K gain matrix, whose rows are anchors and whose columns are partners, and returns K by K
 weights. Give one as ``sampling=`` to ``SelMixFineTune`` or ``fine_tune_head``.
 
-Any function that returns finite, non-negative weights works too. They need not sum to 1, and if all are 0, pairs are
-drawn uniformly. A rule's ``averaging`` attribute is the share of the previous round's distribution that is kept. A rule
-without that attribute keeps 0.7.
+Any function that returns finite, non-negative weights works too, and gets the gain on the host. The weights need not
+sum to 1, and if all are 0, pairs are drawn uniformly. A rule's ``averaging`` attribute is the share of the previous
+round's distribution that is kept. A rule without that attribute keeps 0.7.
 """
 
 from torch import Tensor

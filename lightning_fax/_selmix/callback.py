@@ -190,11 +190,19 @@ class SelMixFineTune(FineTuning):
         self._run = self._new_run(shared_seed(trainer), trainer.current_epoch)
         if self._init_from is not None:
             initial_weights.load_split(trainer, self._init_from)
-        best_checkpoint.arrange(trainer, self, self._run, self._best_path)
         self._changes = Changes()
         self._changes.remember_modes(pl_module)
-        if self._options.freeze_backbone:
-            wrap_method(trainer.strategy, "setup", self._set_up_frozen, self._changes)
+        wrap_method(trainer.strategy, "setup", self._set_up_strategy, self._changes)
+
+    def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        """Do what no hook can: this runs after the module has built its network, and before DDP wraps it."""
+        # Inside a hook, Lightning is going through the callbacks, and would call a moved one twice.
+        best_checkpoint.arrange(trainer, self, self._run, self._best_path)
+        with Changes() as changes:
+            if self._options.freeze_backbone:  # DDP expects a gradient for all that is not frozen
+                head = find_head(trainer.lightning_module, self._head_name)
+                freeze(backbone_parameters(head.copies()), changes)
+            set_up(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         changes = self._changes
@@ -268,6 +276,7 @@ class SelMixFineTune(FineTuning):
             if counts is not None:
                 self._measuring.end_round(counts)
             self._measuring.log()
+            self._remember_focus(pl_module)
 
     # Training on the pairs
 
@@ -280,8 +289,6 @@ class SelMixFineTune(FineTuning):
             self._measuring.warn_if_untrained()
         self._measuring.start_training()
         self._steps = TrainingSteps(self._measuring.fit)
-        if focusing := self._measuring.fit.pairs.source.focusing:
-            record.remember_focus(pl_module, focusing)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -317,6 +324,7 @@ class SelMixFineTune(FineTuning):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._offsets and self._measuring and self._run.result is None:
             self._run.result = try_offsets(self._measuring.fit, self._measuring.validation)
+        self._remember_focus(pl_module)
         self._restore(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -390,15 +398,15 @@ class SelMixFineTune(FineTuning):
             self._run.best_model_path = handed["path"]
         return self._run
 
-    def _set_up_frozen(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
-        """Freeze the backbone while DDP and the optimisers take the parameters.
-
-        No hook lies between this and the module's ``setup`` or ``configure_model``, which may build the network.
-        """
-        head = find_head(trainer.lightning_module, self._head_name)
-        with Changes() as changes:
-            freeze(backbone_parameters(head.copies()), changes)
-            set_up(trainer)
+    def _remember_focus(self, module: LightningModule) -> None:
+        """Record the run's focus, once the result is a head that was trained with it."""
+        report = self._run.report
+        if self._measuring is None or report is None:
+            return
+        focusing = self._measuring.fit.pairs.source.focusing
+        result = report.best_round if self._options.restore_best else self._run.rounds.latest
+        if focusing and result > 0:
+            record.remember_focus(module, focusing)
 
     def _refuse_untrained(self, trainer: Trainer) -> None:
         """Refuse to score a model that never got its weights. In `setup`, `trainer.ckpt_path` is not set yet."""

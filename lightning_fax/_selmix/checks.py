@@ -60,8 +60,8 @@ def check_fit(trainer: Trainer, module: LightningModule, data: SelMixDataModule)
         )
     if not overrides(data, "val_dataloader"):
         raise UsageError(
-            f"{NEEDS_VALIDATION}, but `fit` got none. Pass a validation loader, or add a "
-            "`val_dataloader`."
+            f"{NEEDS_VALIDATION}, but `fit` got no validation loader, and found no "
+            "`val_dataloader`. Add one."
         )
     if trainer.limit_val_batches == 0:
         raise UsageError(

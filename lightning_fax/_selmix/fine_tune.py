@@ -116,7 +116,7 @@ def fine_tune_head(
         report, tuned = runner.trainer.strategy.broadcast((report, tuned))
     heads = {"as_is": problem.start.to("cpu"), "selmix": tuned}
     reader.installer(problem.splits, heads).install(model, "selmix")
-    if runner.source.focusing:
+    if runner.source.focusing and report.best_round > 0:
         record.remember_focus(model, runner.source.focusing)
     for message in (*problem.splits.notes, *run.warnings):
         warnings.warn(message, stacklevel=3)

@@ -43,7 +43,7 @@ def _sampled_indices(loader: Any) -> Tensor:
     total = 0
     with draws.seeded(0):
         for epoch in itertools.count():
-            for sampler in (batches, getattr(batches, "sampler", None)):
+            for sampler in (batches, getattr(batches, "sampler", batches)):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
             before = len(seen)

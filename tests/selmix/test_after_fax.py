@@ -11,7 +11,9 @@ from lightning_fax import (
     SelMixDataModule,
     SelMixFineTune,
     evaluate_focus,
+    fine_tune_head,
     focus,
+    schedules,
 )
 from tests.selmix.test_groups import leaning, sites
 from tests.support import Data, Net, confusion_of, same_weights, trainer, tune, weights
@@ -45,6 +47,47 @@ def test_it_takes_the_shortcut_out_where_full_inputs_leave_it_in():
             "swapped"
         ].confusion,
     )
+
+
+def after_fax(chosen):
+    """Return a model that was trained with a focus, and save it as "fax.ckpt"."""
+    model = leaning()
+    run = trainer(AlphaScheduler(schedules.Constant(0)), max_epochs=1, limit_val_batches=0)
+    run.fit(model, FaXDataModule(leaky(), focus=chosen))
+    run.save_checkpoint("fax.ckpt")
+    return model
+
+
+def test_plain_data_gets_the_focus_that_the_model_was_trained_with():
+    model = after_fax(focus.Hide(columns=[2]))
+    start = weights(model)
+    explicit = leaning()
+    explicit.load_state_dict(start)
+    report = tune(explicit, hiding(leaky()), lr=0.05, restore_best=False).report
+
+    loaded = leaning()
+    assert (
+        tune(loaded, leaky(), lr=0.05, restore_best=False, init_from="fax.ckpt").report == report
+    )
+    assert tune(model, leaky(), lr=0.05, restore_best=False).report == report
+    assert same_weights(weights(loaded), weights(explicit))
+    assert report.view == "swapped"
+
+
+def test_a_repair_is_not_undone_by_the_next_run():
+    model = leaning()
+    fine_tune_head(model, hiding(leaky()), steps=50, verbose=False)
+    assert tune(model, leaky(), lr=0.05).report.view == "swapped"
+    assert accuracy(model) > 0.8
+
+
+def test_a_focus_that_the_checkpoint_lost_is_asked_for():
+    after_fax(lambda inputs: inputs * torch.arange(6).ne(2))
+    checkpoint = torch.load("fax.ckpt")
+    checkpoint["state_dict"]["head.weight"] += 1  # so this process does not know the weights
+    torch.save(checkpoint, "fax.ckpt")
+    with pytest.raises(ValueError, match="would learn the shortcut again"):
+        tune(leaning(), leaky(), init_from="fax.ckpt")
 
 
 def test_the_inner_keys_hold_and_other_stages_see_full_inputs():

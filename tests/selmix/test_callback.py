@@ -317,7 +317,10 @@ def run_with(*callbacks, data=None):
     [
         (lambda m: tune(m, steps_per_epoch=7), "give these to it alone"),
         (lambda m: tune(m, target_key=0), "give these to it alone"),
-        (run_with(SelMixFineTune(), data=Data().train_dataloader()), "`fit` got none"),
+        (
+            run_with(SelMixFineTune(), data=Data().train_dataloader()),
+            "`fit` got no validation loader",
+        ),
         (run_with(data=SelMixDataModule(Data())), "SelMixDataModule needs its callback"),
         (lambda m: tune(m, objective="worst"), "Choose one of: mean_recall, min_recall"),
         (lambda m: tune(m, objective=lambda c: c.sum() * torch.nan), "not NaN"),

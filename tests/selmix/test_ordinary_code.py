@@ -12,7 +12,15 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
-from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, evaluate, fine_tune_head
+from lightning_fax import (
+    AlphaScheduler,
+    FaXDataModule,
+    SelMixDataModule,
+    SelMixFineTune,
+    evaluate,
+    fine_tune_head,
+    focus,
+)
 from tests.selmix.test_wrapper import TRAIN, Exposing, rows_in
 from tests.support import (
     Data,
@@ -197,6 +205,39 @@ def test_lbfgs_has_no_rate_for_the_backbone():
     with pytest.raises(ValueError, match=r"LBFGS.*`backbone_lr_scale=1`"):
         tune(SecondOrder(), freeze_backbone=False)
     assert tune(SecondOrder(), freeze_backbone=False, backbone_lr_scale=1).report.best_round > 0
+
+
+class OnGraphs(Net):
+    """Takes each graph's mean node. It is called twice a step, as for a metric and for the loss."""
+
+    def training_step(self, batch, batch_idx):
+        sums = torch.zeros(len(batch["y"]), 6).index_add(0, batch["batch"], batch["x"])
+        means = sums / batch["batch"].bincount()[:, None]
+        self(means).argmax(1)
+        return F.cross_entropy(self(means), batch["y"])
+
+    def validation_step(self, batch, batch_idx):
+        self.training_step(batch, batch_idx)
+
+
+def as_graphs(samples):
+    """Each row becomes a graph of one, two or four equal nodes."""
+    inputs, labels = default_collate(samples)
+    owners = torch.arange(len(labels)).repeat_interleave(2 ** (torch.arange(len(labels)) % 3))
+    return {"y": labels, "x": inputs[owners], "batch": owners}
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_graphs_with_the_usual_names_train_as_their_rows_do(hides):
+    def fit(model, data):
+        data = FaXDataModule(data, focus=focus.Hide(columns=5)) if hides else data
+        selmix = SelMixFineTune(steps_per_epoch=3, restore_best=False, verbose=False)
+        trainer(selmix, max_epochs=1).fit(model, data)
+        return model.head.weight
+
+    on_graphs = fit(OnGraphs(), Data(collate_fn=as_graphs))
+    torch.testing.assert_close(on_graphs, fit(Net(), Data()))
+    assert not torch.equal(on_graphs, Net().head.weight)
 
 
 def test_a_lazy_head_gets_its_size_from_init_from():

@@ -6,7 +6,12 @@ import sys
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelCheckpoint,
+)
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
@@ -129,6 +134,16 @@ def test_weight_averaging(ours_first, offsets):
     assert torch.equal(selmix.report.start.confusion, confusion_of(Net(), Data().val_set))
     assert torch.equal(selmix.report.best.confusion, confusion_of(model, Data().val_set))
     assert same_weights(weights(Net.load_from_checkpoint(selmix.best_model_path)), weights(model))
+
+
+def test_the_callbacks_before_ours_are_set_up_once():
+    calls = []
+    counting = LambdaCallback(setup=lambda *_, stage: calls.append(stage))
+    selmix = SelMixFineTune(steps_per_epoch=1, offsets=False, verbose=False)
+    run = trainer(counting, selmix, max_epochs=1, enable_checkpointing=True)
+    run.fit(Net(), Data())
+    assert calls == ["fit"]
+    assert run.checkpoint_callback.best_model_path == selmix.best_model_path
 
 
 @pytest.mark.slow

@@ -58,6 +58,9 @@ class BuiltInSetup(Net):
     def setup(self, stage):
         self.body = nn.Sequential(*Net().body)
 
+    def on_after_backward(self):
+        assert all(parameter.grad is None for parameter in self.body.parameters())
+
 
 class Jittered(Net):
     def validation_step(self, batch, batch_idx):

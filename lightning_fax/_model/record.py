@@ -83,7 +83,8 @@ def of(model: nn.Module) -> Record:
     return found or Record()
 
 
-def remember_focus(model: nn.Module, focusing: Focusing) -> None:
+def remember_focus(model: nn.Module, focusing: Any) -> None:
+    """Record the ``Focusing`` that a model is trained with, if it hides a shortcut."""
     if focusing.hides_shortcut:
         _remember(model, replace(of(model), focusing=focusing, lost_focus=None))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from lightning_fax._model import record
 from tests.support import ROOT
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -16,6 +17,7 @@ def isolated(tmp_path, monkeypatch):
     environment = dict(os.environ)
     os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(record, "_saved", {})  # seeded tests reach the same weights
     torch.manual_seed(0)
     torch.set_num_threads(1)
     yield

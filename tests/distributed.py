@@ -28,11 +28,11 @@ from lightning_fax import (
 from lightning_fax._model import meeting
 from tests.support import Data, Net, Seen, blobs, trainer, weights
 from tests.tagging import Tagger, Tags
+from tests.test_callback_alone import check_in_each_process
 
 POOL = blobs([15] * 3, seed=5).tensors[0]
 VALIDATION = blobs([40, 40, 1], seed=1)  # an odd size, and a class that only one rank can see
 GROUPS = ["c", *"aab" * 26, "b", "b"]
-TUNING = {"lr": 0.05, "restore_best": False, "verbose": False}
 NUMBERED = TensorDataset(torch.arange(1.0, 65)[:, None].expand(-1, 6), torch.arange(64) % 3)
 
 
@@ -173,31 +173,6 @@ def remedies(name, options):
     )
 
 
-def callbacks_alone(options):
-    """Each callback with its wrapper, and alone on a DataModule and on loaders. The loaders shuffle."""
-    data, hide, found = (
-        Data(blobs([20, 10, 6]), VALIDATION, shuffle=True),
-        focus.Hide(columns=0),
-        {},
-    )
-    loaders = data.train_dataloader(), data.val_dataloader()
-    runs = {
-        "fax wrapped": (AlphaScheduler(), FaXDataModule(data, focus=hide)),
-        "fax alone": (AlphaScheduler(focus=hide), data),
-        "fax loaders": (AlphaScheduler(focus=hide), *loaders),
-        "selmix wrapped": (SelMixFineTune(**TUNING), SelMixDataModule(data, steps_per_epoch=2)),
-        "selmix alone": (SelMixFineTune(**TUNING, steps_per_epoch=2), data),
-        "selmix loaders": (SelMixFineTune(**TUNING, steps_per_epoch=2), *loaders),
-    }
-    for name, (callback, *given) in runs.items():
-        torch.manual_seed(0)
-        model, run = Net(), trainer(callback, max_epochs=2, **options)
-        run.fit(model, *given)
-        found[name] = weights(model)
-    torch.save(found, f"callbacks-{run.global_rank}.pt")
-    return run
-
-
 class Prepared(Data):
     def prepare_data(self):
         Path(f"prepared-{self.trainer.global_rank}").touch()
@@ -296,7 +271,8 @@ def main(scenario):
     fax("focused", options, focused=TensorDataset(-NUMBERED.tensors[0], NUMBERED.tensors[1]))
     if scenario == "ddp":
         mirrored("mirrored", options, 16)
-        run = callbacks_alone(options)
+        check_in_each_process(options)
+        (run := trainer(**options)).validate(Net(), Data(), verbose=False)
         uneven(run)
         one_rank_alone(run)
     return selmix("failed", options, model=NaNOnOneRank())

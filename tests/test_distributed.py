@@ -113,14 +113,6 @@ def check_all(codes, output):
         assert 0.25 < (first.sign() == second.sign()).float().mean() < 0.75
 
 
-def check_callbacks_alone():
-    first, second = ranks("callbacks")
-    for name, found in first.items():
-        assert same_weights(found, first[f"{name.split()[0]} wrapped"]), name
-        assert torch.equal(found["head.weight"], second[name]["head.weight"]), name
-        assert not torch.equal(found["head.weight"], Net().head.weight), name
-
-
 def check_each_row_counts_once():
     expected = confusion_of(Net(), distributed.VALIDATION)
     first, second = ranks("uneven")
@@ -136,7 +128,6 @@ def check_each_row_counts_once():
 @pytest.mark.slow
 def test_ddp():
     check_all(*launch([*SCRIPT, "ddp"]))
-    check_callbacks_alone()
     check_each_row_counts_once()
     distributed.mirrored("whole", {}, 32)
     whole, (first, second) = torch.load("whole-0.pt"), ranks("mirrored")

@@ -234,12 +234,15 @@ class AlphaScheduler(Callback):
             self._swapped_score.on_validation_batch_end(*args, **kwargs)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # With `save_weights_only`, a checkpoint is written without `on_save_checkpoint`.
+        record.note_weights(pl_module)
         if self._swapped_score:
             self._swapped_score.on_validation_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._logged and not self._plan.by_step:
             pl_module.log("fax/alpha", self.alpha, sync_dist=True, reduce_fx="max")
+        record.note_weights(pl_module)
         data = self._data(trainer)
         data.forget_donors()
         if not self._focus_has_acted:

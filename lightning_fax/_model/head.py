@@ -111,12 +111,3 @@ class Head:
         bias = None if self.bias is None else rounded(self.bias)
         logits = F.linear(rounded(rows), rounded(weight), bias)
         return by_class(rounded(logits), len(rows))
-
-
-def by_class_weights(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return W and b in float64 on the host, with a row for each class. A single logit w is W = [0; w]."""
-    weight = weight.detach().cpu().double()
-    bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().cpu().double()
-    if len(weight) == 1:
-        return F.pad(weight, (0, 0, 1, 0)), F.pad(bias, (1, 0))
-    return weight, bias

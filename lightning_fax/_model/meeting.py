@@ -23,9 +23,8 @@ def all_ranks_came(trainer: Trainer, model: nn.Module) -> bool:
     """
     if trainer.world_size == 1 or not distributed.is_initialized():
         return False
-    weights = fingerprint({name: values.detach() for name, values in model.named_parameters()})
     try:
-        met = _meet(f"lightning_fax/{_users_line()}/{weights}", trainer.world_size)
+        met = _meet(f"lightning_fax/{_users_line()}/{fingerprint(model)}", trainer.world_size)
     except distributed.DistError:  # the process that held the store has ended
         met = False
     if not met:

@@ -41,6 +41,10 @@ class Record:
     lost_focus: str | None = None
 
     @property
+    def is_empty(self) -> bool:
+        return self.focusing is None and self.lost_focus is None
+
+    @property
     def focus_name(self) -> str | None:
         return self.focusing.to_dict()["name"] if self.focusing else self.lost_focus
 
@@ -67,6 +71,8 @@ class Record:
 _recorded_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # `load_from_checkpoint` calls no hook of ours, so a model that it gives is known by its weights.
 _saved: dict[int, Record] = {}
+# Other models may start from the same weights, which no focus has changed yet.
+_starting_weights: set[int] = set()
 
 
 def of(model: nn.Module) -> Record:
@@ -77,7 +83,7 @@ def of(model: nn.Module) -> Record:
         if found is not None:
             return found if isinstance(found, Record) else Record.from_dict(found)
     _take_handed_over()
-    found = _saved.get(fingerprint(model.state_dict())) if _saved else None
+    found = _saved.get(fingerprint(model)) if _saved else None
     if found is not None:
         _remember(model, found)  # the next step may change the weights
     return found or Record()
@@ -85,16 +91,30 @@ def of(model: nn.Module) -> Record:
 
 def remember_focus(model: nn.Module, focusing: Any) -> None:
     """Record the ``Focusing`` that a model is trained with, if it hides a shortcut."""
-    if focusing.hides_shortcut:
-        _remember(model, replace(of(model), focusing=focusing, lost_focus=None))
+    if not focusing.hides_shortcut:
+        return
+    earlier = of(model)
+    if earlier.is_empty:
+        _starting_weights.add(fingerprint(model))
+    _remember(model, replace(earlier, focusing=focusing, lost_focus=None))
+
+
+def note_weights(model: nn.Module, weights: Mapping[str, Any] | None = None) -> None:
+    """Let any model of this process that loads these weights, by default the model's own, have its record."""
+    record = of(model)
+    if record.is_empty:
+        return
+    key = fingerprint(model, weights)
+    if key not in _starting_weights:
+        _saved[key] = record
 
 
 def save(model: nn.Module, checkpoint: dict[str, Any]) -> None:
     """Put the model's record into a checkpoint, if it has one."""
     record = of(model)
-    if record.focusing or record.lost_focus:
+    if not record.is_empty:
         checkpoint[_KEY] = record.to_dict()
-        _saved[fingerprint(checkpoint["state_dict"])] = record
+        note_weights(model, checkpoint["state_dict"])
 
 
 def load(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
@@ -102,18 +122,19 @@ def load(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     vars(model).pop(_ATTRIBUTE, None)
     if _KEY in checkpoint:
         # The focus itself is better than its plain values, which may not be enough to rebuild it.
-        known = _saved.get(fingerprint(checkpoint["state_dict"]))
+        known = _saved.get(fingerprint(model, checkpoint["state_dict"]))
         _remember(model, known or Record.from_dict(checkpoint[_KEY]))
 
 
 def hand_over(trainer: Trainer, model: nn.Module) -> None:
-    """At the end of a spawned fit, leave the record for the process that started it, which gets only the weights."""
+    """At the end of a fit, note its weights. A spawned fit does so for its parent too, which gets only those."""
+    note_weights(model)
     parent = multiprocessing.parent_process()
     record = of(model)
-    if parent and trainer.strategy.launcher and trainer.is_global_zero and record.focus_name:
+    if parent and trainer.strategy.launcher and trainer.is_global_zero and not record.is_empty:
         descriptor, _ = tempfile.mkstemp(prefix=_HANDED.format(parent.pid))
         with open(descriptor, "wb") as file:
-            torch.save({fingerprint(model.state_dict()): record.to_dict()}, file)
+            torch.save({fingerprint(model): record.to_dict()}, file)
 
 
 def focus_for(model: nn.Module, source: Source) -> str | None:
@@ -133,13 +154,19 @@ def focus_for(model: nn.Module, source: Source) -> str | None:
     )
 
 
-def fingerprint(tensors: Mapping[str, Any]) -> int:
-    """Return a number that tells one training's weights from another's, whatever their names and device."""
+def fingerprint(model: nn.Module, weights: Mapping[str, Any] | None = None) -> int:
+    """Return a number that tells one training from another, for the model's parameters or their values in ``weights``.
+
+    Buffers are left out, since they differ between ranks. ``state_dict`` is not called, since it may be a collective.
+    """
     values = []
-    for tensor in tensors.values():
-        is_plain = type(tensor) is Tensor and not (tensor.is_sparse or tensor.is_meta)
+    for name, parameter in model.named_parameters():
+        tensor = (weights or {}).get(name, parameter)
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and not (
+            tensor.is_sparse or tensor.is_meta
+        )
         if is_plain and tensor.is_floating_point():
-            spread = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLED]
+            spread = tensor.detach().flatten()[:: 1 + tensor.numel() // _SAMPLED]
             values += spread.float().nan_to_num().tolist()
     return hash(tuple(values))
 

@@ -5,13 +5,14 @@ import pickle
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax import AlphaScheduler, FaXDataModule, compare, fine_tune_head, focus, schedules
 from lightning_fax._model import checkpoints, record
 from lightning_fax.recipes import Classifier
-from tests.support import Data, trainer
+from tests.support import Data, Interrupt, Net, trainer
 
 
 def split(size, seed, tied=True):
@@ -78,6 +79,18 @@ def test_every_form_of_the_model_keeps_the_shortcut_out():
     unrelated = new()
     compare(unrelated, DATA, "accuracy", methods="balanced").apply(unrelated, "balanced")
     assert accuracy_without_shortcut(unrelated) < 0.65
+
+
+def test_saved_weights_have_the_focus_only_once_it_has_trained_them():
+    def fit(*callbacks):
+        fax = AlphaScheduler(focus=focus.Hide(columns=0))
+        trainer(fax, *callbacks, max_epochs=2, enable_checkpointing=True).fit(Net(), Data())
+
+    with pytest.raises(RuntimeError, match="interrupted"):
+        fit(OnExceptionCheckpoint("."), Interrupt(0))
+    assert record.of(Net()).is_empty
+    fit(ModelCheckpoint(".", "{epoch}", save_top_k=-1, save_weights_only=True))
+    assert record.of(Net.load_from_checkpoint("epoch=0.ckpt")).focus_name == "Hide"
 
 
 def test_no_head_is_trained_without_a_focus_that_was_lost():

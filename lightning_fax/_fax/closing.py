@@ -57,8 +57,10 @@ def _measured(runner: Runner, focusing: Focusing, loader: Any) -> Reliance:
             masks.append(altered_rows(batch, swapped, focusing.layout.input_key))
             yield from (batch, swapped)
 
-    results = runner.run(both_views(), ready=True)
-    predicted = [runner.task.predict(batch.outputs.logits).cpu() for batch in results]
+    predicted = []
+    for result in runner.run(both_views(), ready=True):
+        assert result.outputs.logits is not None
+        predicted.append(runner.task.predict(result.outputs.logits).cpu())
     altered = torch.cat(masks)
     full = torch.cat(predicted[::2])
     swapped = torch.cat(predicted[1::2])

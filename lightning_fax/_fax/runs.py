@@ -27,7 +27,7 @@ from lightning_fax._stored import migrated, stamped
 from lightning_fax._util.checks import UsageError, choice
 from lightning_fax._util.draws import seeded
 from lightning_fax._util.files import AnyPath, atomic_write
-from lightning_fax._util.trainer import callbacks_of
+from lightning_fax._util.trainer import callbacks_of, is_lightning_module
 from lightning_fax.focus import Swapped
 from lightning_fax.focus._combined import without_swapping
 from lightning_fax.objectives._base import BoundObjective
@@ -49,6 +49,13 @@ class _FixedSplit(FaXDataModule):
     def _setup_base(self, stage: str) -> None:
         with seeded(SPLIT_SEED):
             self.base.setup(stage)
+
+
+class _Prepared(Source):
+    """Data whose ``prepare_data`` has run. Another call could rewrite files that other processes are reading."""
+
+    def prepare(self) -> None:
+        pass
 
 
 class _RunScheduler(AlphaScheduler):
@@ -145,7 +152,7 @@ class RunPlan:
         """Call the hooks with which a fit starts, for a model that takes stored weights and is not fitted."""
         with Changes() as changes, seeded(SPLIT_SEED):
             changes.set(self.data, "trainer", trainer)
-            set_up_split(Source(self.data), "train")
+            set_up_split(_Prepared(self.data), "train")
             changes.callback(setattr, model, "trainer", None)
             model.trainer = trainer
             changes.set(trainer, "datamodule", self.data)
@@ -154,7 +161,7 @@ class RunPlan:
 
     def load(self, model: nn.Module, trainer: Trainer, weights: dict[str, Any]) -> None:
         """Load a run's weights. A new model first builds the layers that its ``setup`` or ``configure_model`` make."""
-        if isinstance(model, LightningModule) and model.state_dict().keys() != weights.keys():
+        if is_lightning_module(model) and model.state_dict().keys() != weights.keys():
             self.set_up(model, trainer)
         if not _fit_into(weights, model.state_dict()):
             raise UsageError(
@@ -174,7 +181,7 @@ class RunPlan:
     ) -> tuple[dict[str, ScoredView], str | None]:
         """Return the ``views`` and the ``note`` of a ``RunResult``."""
         # The fit's `teardown` may have freed the data, so it is set up anew.
-        source = Source(self.scored_data)
+        source = _Prepared(self.scored_data)
         with Runner(model, source, trainer) as runner:
             set_up_split(source, "val")
             loader = whole_loader(source.loader("val"))
@@ -247,8 +254,6 @@ def run_path(folder: AnyPath, name: str, seed: int) -> Path:
 
 def set_up_split(source: Source, split: str) -> None:
     """Set the data up as each fit does. Setting up the test data must leave that split of the others alone."""
-    with seeded(SPLIT_SEED):
-        source.prepare()
     with seeded(SPLIT_SEED):
         source.set_up(split, keep_split=split == "test")
 

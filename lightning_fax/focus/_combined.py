@@ -27,10 +27,12 @@ class Swapped(BatchFocus):
     """Give each sample the part that ``focus`` removes from another sample, so that the shortcut says nothing.
 
     The other sample's class is drawn evenly, so that the seam of a swap does not give a rare class away. It comes from
-    the same batch or a recent one, so the training data must be shuffled. What is swapped depends on the
-    focus: columns, pixels or tokens (``Hide``, ``Words``), hue and saturation (the colour focuses), fine texture
-    (``Blur``), brightness and contrast (``FixedExposure``) or the background (``Foreground``). For a focus of your own,
-    sample i becomes focused(i) + full(j) - focused(j); integer inputs get j's values wherever the focus changes them.
+    the same batch or a recent one, so the training data must be shuffled.
+
+    What is swapped depends on the focus: columns, pixels or tokens (``Hide``, ``Words``), hue and saturation (the
+    colour focuses), fine texture (``Blur``), brightness and contrast (``FixedExposure``) or the background
+    (``Foreground``). For a focus of your own, sample i becomes focused(i) + full(j) - focused(j); integer inputs get
+    j's values wherever the focus changes them.
 
     Args:
         focus: A focus that hides the shortcut. A random focus of your own is applied as it is, with no swap.
@@ -39,6 +41,7 @@ class Swapped(BatchFocus):
         ValueError: If ``focus`` mixes samples and removes nothing, as ``MixUp`` and ``CutMix`` do.
 
     Examples:
+        >>> import torch
         >>> rows = torch.tensor([[1, 10], [2, 20]])
         >>> Swapped(Hide(columns=0))((rows,), FocusContext(0.0, torch.Generator()))[0].tolist()
         [[2, 10], [1, 20]]
@@ -86,6 +89,7 @@ class Compose(BatchFocus):
         ValueError: If ``focuses`` is empty or is not a list.
 
     Examples:
+        >>> import torch
         >>> both = Compose([Hide(columns=0), Hide(columns=2)])
         >>> both((torch.tensor([[7, 8, 9]]),), FocusContext(0.0, torch.Generator()))[0].tolist()
         [[0, 8, 0]]

@@ -1,13 +1,15 @@
 """The swapped view: on its own, logged in a fit, and as the judge of whole runs."""
 
 import copy
+import os
 import pickle
 import random
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     EMAWeightAveraging,
@@ -413,6 +415,35 @@ def test_a_run_that_swapped_samples_flatter_is_ranked_by_its_full_score():
     assert swapped["plain"].value > swapped["focused"].value > full["plain"].value
     assert (found.best, found.tied) == ("focused", ())
     assert found.intervals["plain"][0] < swapped["plain"].value < found.intervals["plain"][1]
+
+
+def test_seeds_differ_where_each_fit_is_seeded_anew_and_scoring_prepares_no_data():
+    drawn, calls = [], []
+
+    class AsUnderDDP(Leaky):
+        def prepare_data(self):
+            calls.append("prepare")
+
+        def train_dataloader(self):
+            if self.trainer.state.fn == "fit":
+                reset_seed()
+                drawn.append(float(torch.rand(())))
+            return super().train_dataloader()
+
+    seed_everything(7, verbose=False)
+    compared(data=AsUnderDDP(), runs="plain", seeds=2, make_trainer=lambda: trainer(max_steps=1))
+    assert len(set(drawn)) == 2
+    assert os.environ["PL_GLOBAL_SEED"] == "7"
+    assert len(calls) == 3  # before the runs, and by each fit
+
+
+def test_runs_are_compared_on_groups_that_overlap():
+    flags = torch.rand(450, 2) > 0.5
+    data = SelMixDataModule(
+        FaXDataModule(Leaky(), focus=HIDE), groups={"val": flags.long()}, overlapping_groups=True
+    )
+    found = compare_focus(Net, data, runs="plain", make_trainer=lambda: trainer(max_steps=1))
+    assert found.validation["plain"].counts.sum((1, 2)).tolist() == flags.sum(0).tolist()
 
 
 def once(make_model=Net, data=None, *callbacks, options=None, **settings):

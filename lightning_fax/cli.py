@@ -31,8 +31,6 @@ from lightning_fax.schedules import Constant, Linear, PiecewiseLinear, Step
 
 __all__ = ["FaXCLI"]
 
-_WRAPPERS: dict[type, type] = {AlphaScheduler: FaXDataModule, SelMixFineTune: SelMixDataModule}
-
 # Naming the built-in classes lets a config give them by their short names.
 _CONFIG_TYPES: dict[str, Any] = {
     "schedule": Linear | Constant | Step | PiecewiseLinear | Callable[..., Any] | None,
@@ -113,13 +111,12 @@ class FaXCLI(LightningCLI):
 
         fax = self._section(config, "fax", _fax)
         selmix = self._section(config, "selmix", _selmix)
-        if fax:
-            self.datamodule = _build(FaXDataModule, fax, self.datamodule)
-        if selmix:  # with both sections, SelMix follows the focus, and the schedule is unused
-            self.datamodule = _build(SelMixDataModule, selmix, self.datamodule)
-            callbacks.insert(0, _build(SelMixFineTune, selmix))
+        if fax and selmix:  # SelMix follows the focus, and the schedule is unused
+            self.datamodule = self._wrapped(FaXDataModule, fax, "Having both sections")
+        if selmix:
+            callbacks.insert(0, self._callback(SelMixFineTune, SelMixDataModule, selmix))
         elif fax:
-            callbacks.insert(0, _build(AlphaScheduler, fax))
+            callbacks.insert(0, self._callback(AlphaScheduler, FaXDataModule, fax))
 
         for callback in callbacks:
             if isinstance(callback, _SaveConfig):
@@ -150,9 +147,22 @@ class FaXCLI(LightningCLI):
             )
         if section is False:
             return None
-        if self.datamodule is None:
-            raise UsageError(f"The `{name}` section wraps a DataModule. Add a `data` section.")
         return kind() if section is True else section
+
+    def _callback(self, kind: type, wrapper: type, section: Any) -> Any:
+        """Build a section's callback, and wrap the DataModule. Without one, the callback takes the model's loaders."""
+        of_callback = _settings(kind, section)
+        of_wrapper = _settings(wrapper, section)
+        needs_wrapper = [name for name in of_wrapper if name not in of_callback]
+        if self.datamodule is None and not needs_wrapper:
+            return kind(**of_callback)
+        self.datamodule = self._wrapped(wrapper, section, f"Setting {', '.join(needs_wrapper)}")
+        return kind(**{name: of_callback[name] for name in of_callback.keys() - of_wrapper.keys()})
+
+    def _wrapped(self, wrapper: type, section: Any, reason: str) -> Any:
+        if self.datamodule is None:
+            raise UsageError(f"{reason} needs a DataModule. Add a `data` section.")
+        return wrapper(self.datamodule, **_settings(wrapper, section))
 
     def _warn_of_weights(self, checkpoint: str | None, selmix: Any) -> None:
         """Warn if the run starts from untrained weights, or from a checkpoint that a later run has followed."""
@@ -212,32 +222,38 @@ def _instantiate(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _parameters(kind: type) -> list[inspect.Parameter]:
-    """Return the parameters of a callback or a wrapper that its section holds. Those of both go to the wrapper."""
-    wrapper = _WRAPPERS.get(kind)
-    left_out = inspect.signature(wrapper).parameters if wrapper else ["base"]
+    """Return the parameters of a callback or a wrapper that its section holds."""
     parameters = inspect.signature(kind).parameters.values()
-    return [parameter for parameter in parameters if parameter.name not in left_out]
+    return [parameter for parameter in parameters if parameter.name != "base"]
 
 
-def _build(kind: type, section: Any, *args: Any) -> Any:
-    """Build a callback or a wrapper from its part of a section. A setting of None leaves the default."""
-    settings = {one.name: getattr(section, one.name) for one in _parameters(kind)}
-    return kind(*args, **{name: value for name, value in settings.items() if value is not None})
+def _settings(kind: type, section: Any) -> dict[str, Any]:
+    """Return the arguments of a callback or a wrapper that a section changes. A setting of None leaves the default."""
+    settings = {}
+    for parameter in _parameters(kind):
+        value = getattr(section, parameter.name)
+        # The parser turns a tuple into a list.
+        given = tuple(value) if isinstance(value, list) else value
+        is_default = type(given) is type(parameter.default) and given == parameter.default
+        if value is not None and not is_default:
+            settings[parameter.name] = value
+    return settings
 
 
 def _section_class(name: str, *kinds: type) -> Any:
     """Make a section's dataclass from the signatures and docstrings of ``kinds``, so that they cannot drift apart."""
-    fields = []
+    fields = {}  # where the callback and the wrapper share a setting, the wrapper's stands
     docstring = f"The {name} section.\n\nArgs:"
     for kind in kinds:
         for parameter in _parameters(kind):
             annotation = _CONFIG_TYPES.get(parameter.name, parameter.annotation)
             # A default that is an object, such as a schedule, cannot be written into a config.
             default = None if callable(parameter.default) else parameter.default
-            fields.append((parameter.name, annotation, default))
+            fields[parameter.name] = parameter.name, annotation, default
         _, _, from_arguments = inspect.cleandoc(kind.__doc__ or "").partition("Args:")
         docstring += from_arguments.partition("\n\n")[0]
-    section = dataclasses.make_dataclass(f"_{name}", fields, namespace={"__doc__": docstring})
+    namespace = {"__doc__": docstring}
+    section = dataclasses.make_dataclass(f"_{name}", fields.values(), namespace=namespace)
     section.__module__ = __name__
     return section
 

@@ -1,5 +1,6 @@
 """Each callback alone does what it does with its explicit wrapper, and hands the Trainer back as it came."""
 
+import json
 import warnings
 from functools import cache
 
@@ -11,7 +12,8 @@ from torch.utils.data import DataLoader, random_split
 
 from lightning_fax import AlphaScheduler, FaXDataModule, SelMixDataModule, SelMixFineTune, focus
 from lightning_fax._data import pairing
-from tests.packages import OldData, OldNet, trainer_of
+from lightning_fax.cli import FaXCLI
+from tests.packages import QUIET, OldData, OldNet, trainer_of
 from tests.support import Data, Interrupt, Net, Seen, blobs, same_weights, trainer, weights
 
 FOCUS = focus.Hide(columns=0)
@@ -91,6 +93,26 @@ def check_in_each_process(options):
             model, *data = arguments_of_fit(lightning.pytorch, source)
             trainer(alone(method), max_epochs=2, **options).fit(model, *data)
             assert same_weights(weights(model), expected), (method, source)
+
+
+class OwnLoaders(Scaling, Net):
+    def train_dataloader(self):
+        return Data(TRAIN, VAL).train_dataloader()
+
+    def val_dataloader(self):
+        return Data(TRAIN, VAL).val_dataloader()
+
+
+def test_a_section_of_our_command_line_needs_no_datamodule():
+    def fitted(**options):
+        hide = {"class_path": "Hide", "init_args": {"columns": 0}}
+        config = {"trainer": {**QUIET, "max_epochs": 2}, "fax": {"focus": hide, **options}}
+        arguments = ["fit", f"--config={json.dumps(config)}", "--seed_everything=0"]
+        return FaXCLI(OwnLoaders, save_config_callback=None, args=arguments).model
+
+    assert same_weights(weights(fitted()), expected_weights("fax"))
+    with pytest.raises(SystemExit, match="Setting drop_keys needs a DataModule"):
+        fitted(drop_keys=2)
 
 
 class Stateful(Data):

@@ -14,7 +14,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.packages import both
 
-_MISTAKES = (UsageError, *both(MisconfigurationException), FileNotFoundError, PermissionError)
+_MISTAKES: tuple[type, ...] = (
+    UsageError,
+    *both(MisconfigurationException),
+    FileNotFoundError,
+    PermissionError,
+)
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 

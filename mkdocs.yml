@@ -36,6 +36,7 @@ validation:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - projects.md
   - Find:
       - audit.md
   - Fix:

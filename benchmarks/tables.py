@@ -9,10 +9,12 @@ from typing import Any
 
 from benchmarks import _decision_tables, _fax_tables, _remedy_tables, _selmix_recipe_tables
 from benchmarks._runs import read
+from benchmarks.projects import tables as _project_tables
 
 PAGES = [
     Path(__file__).parent.parent / "docs" / f"{name}.md"
     for name in (
+        "projects",
         "results-compare",
         "results-decisions",
         "results-fax",
@@ -109,6 +111,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "colored_mnist_full": lambda: markdown(
         *_fax_tables.beside_gray(runs_by_row("colored_mnist_full"))
     ),
+    "projects": lambda: markdown(*_project_tables.outcomes()),
+    "project_scores": lambda: markdown(*_project_tables.scores()),
     "objectives": objectives,
     "remedies": lambda: markdown(*_remedy_tables.remedies()),
     "estimates": lambda: markdown(*_remedy_tables.estimates()),

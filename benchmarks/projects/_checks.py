@@ -34,6 +34,7 @@ def _fax(project: Project) -> dict[str, float]:
     shortcut = project.shortcut_in(Watch.first_batch)
     _require(bool((shortcut == shortcut[0]).all()), "the first batch still has its tags")
     after = _mean_recall(_counted(project, model, "shifted"))
+    _require(after > before, f"it took {before:.2f} to {after:.2f} where the tags are random")
 
     # A new head must not take the shortcut back.
     _run(project, model, "compare")
@@ -84,6 +85,11 @@ def _compare(project: Project) -> dict[str, Any]:
     _require_equal("as_is on validation data", found.validation["as_is"].confusion, validation)
     _require_equal("as_is on test data", found.test["as_is"].confusion, before)
     _require_equal(f"{found.best} on test data", found.test[found.best].confusion, after)
+
+    # The best may be the model as it was, so a new head is tried in any case.
+    found.apply(model, "refit")
+    refitted = _counted(project, model, "test")
+    _require_equal("refit on test data", found.test["refit"].confusion, refitted)
     return {
         "before": _min_recall(before),
         "after": _min_recall(after),

@@ -43,7 +43,7 @@ trainer:
   accelerator: cpu
   enable_progress_bar: false
   enable_model_summary: false
-  max_epochs: 6
+  max_epochs: 20
 """
 
 

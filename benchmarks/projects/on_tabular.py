@@ -1,5 +1,6 @@
 """pytorch-tabular's `TabularModel`, from its config classes. By default, it stops early and reloads its best epoch."""
 
+import copy
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -9,7 +10,7 @@ from pytorch_tabular.config import DataConfig, OptimizerConfig, TrainerConfig
 from pytorch_tabular.models import CategoryEmbeddingModelConfig
 from torch import Tensor
 
-from benchmarks.projects._project import IMPORT, Project, added_options
+from benchmarks.projects._project import IMPORT, Project, Watch, added_options
 
 _NUMBERS = ["tag", "first", "second", "third"]
 _LOADERS = (
@@ -28,7 +29,8 @@ class Example(Project):
         ],
         "SelMix": [
             IMPORT,
-            'callbacks=[lf.SelMixFineTune("min_recall", init_from="plain.ckpt", steps_per_epoch=10)],',
+            "tabular.train(tabular.model, tabular.datamodule, "
+            'callbacks=[lf.SelMixFineTune("min_recall", steps_per_epoch=10)])',
         ],
         "audit": [
             IMPORT,
@@ -41,6 +43,16 @@ class Example(Project):
     }
 
     def fit(self, lines: list[str]) -> Any:
+        """A line is an argument of `fit`, or else it goes on from the trained model.
+
+        The checkpoints hold pickled configs, and `fit` cannot pass `weights_only` on, so `init_from` is of no use.
+        """
+        if any(line.startswith("tabular.") for line in lines):
+            tabular = copy.deepcopy(self.plain)
+            exec("\n".join(lines), {"tabular": tabular})
+            Watch.trainer = tabular.trainer
+            return tabular
+
         tabular = TabularModel(
             data_config=DataConfig(["grade"], continuous_cols=_NUMBERS, categorical_cols=["day"]),
             model_config=CategoryEmbeddingModelConfig(

@@ -23,7 +23,7 @@ model:
   init_args: {{model: test_resnet, in_channels: 13, num_classes: 3, lr: 0.003}}
 data:
   class_path: EuroSATDataModule
-  init_args: {{batch_size: 64}}
+  init_args: {{batch_size: 32}}
   dict_kwargs: {{root: usual}}
 trainer:
   accelerator: cpu
@@ -45,7 +45,7 @@ class Example(Project):
         ],
         "SelMix": [
             "- class_path: lightning_fax.SelMixFineTune",
-            "  init_args: {objective: min_recall, init_from: plain.ckpt, steps_per_epoch: 5}",
+            "  init_args: {objective: min_recall, init_from: plain.ckpt, steps_per_epoch: 10}",
         ],
         "audit": [IMPORT, "found = lf.audit(task, datamodule, groups=sites)"],
         "compare": [IMPORT, '(found := lf.compare(task, datamodule, "min_recall")).apply(task)'],
@@ -80,8 +80,11 @@ class Example(Project):
 
 def _write(root: Path, split: str, rows: Rows) -> None:
     """Write GeoTIFFs of 13 bands, in EuroSAT's folders."""
-    images = (3000 * rows.images()[:, torch.arange(13) % 3]).numpy().astype("uint16")
-    shape = {"count": 13, "height": 16, "width": 16, "dtype": "uint16"}
+    # Each band gets the scale that the DataModule's normalisation expects.
+    datamodule = EuroSATDataModule()
+    standard = (rows.images()[:, torch.arange(13) % 3] - 0.45) / 0.225
+    images = (standard * datamodule.std.view(-1, 1, 1) + datamodule.mean.view(-1, 1, 1)).numpy()
+    shape = {"count": 13, "height": 16, "width": 16, "dtype": "float32"}
     names = []
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     for index, label in enumerate(rows.labels.tolist()):

@@ -15,7 +15,9 @@ def outcomes() -> Table:
         if scores["outcome"] != "works":
             return f"{scores['outcome'].capitalize()}: {scores['cause']}"
         count = len(cell["settings"]["lines"])
-        return "1 line" if count == 1 else f"{count} lines"
+        lines = "1 line" if count == 1 else f"{count} lines"
+        is_partial = scores.get("parts_tried") == 0
+        return f"{lines}; slices and labels only" if is_partial else lines
 
     rows = [
         [f"{package} {cells[0]['settings']['version']}", *map(shown, cells)]

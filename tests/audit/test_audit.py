@@ -335,7 +335,7 @@ def test_strings_get_slices_and_copies_and_stay_text_on_the_page():
 
 
 def test_wrong_training_labels_and_resized_copies_are_given_by_their_files():
-    for number, (image, label) in enumerate(zip(*photos(120)[:2], strict=True)):
+    for number, (image, label) in enumerate(zip(*photos(240)[:2], strict=True)):
         folder = "=odd" if label != (number == 6) else "even"
         path = Path("val" if number >= 80 else "train", folder, f"{number}.png")
         path.parent.mkdir(parents=True, exist_ok=True)

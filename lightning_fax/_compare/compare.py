@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_fax._compare import notes
@@ -37,7 +37,7 @@ _TABLES = 32  # of counts, that a Comparison and its making hold at once
 
 def compare(
     model: nn.Module,
-    datamodule: LightningDataModule,
+    data: Any,
     objective: Objective | Callable[..., Any] | str | None = None,
     *,
     methods: str | Sequence[str] | None = None,
@@ -45,6 +45,11 @@ def compare(
     head: str | None = None,
     trainer: Trainer | None = None,
     forward: Callable[..., Any] | None = None,
+    input_key: int | str | None = None,
+    target_key: int | str | None = None,
+    class_names: Sequence[str] | None = None,
+    groups: Any = None,
+    keep_together: Any = None,
 ) -> Comparison:
     """Run the model once over the data, try every cheap remedy on its outputs, and return how each did.
 
@@ -54,9 +59,9 @@ def compare(
 
     Args:
         model: Any trained classifier. If no ``nn.Linear`` gives its logits, only the remedies on logits can run.
-        datamodule: Your DataModule, which needs validation data. Wrap it in a ``SelMixDataModule`` to set keys, class
-            names, groups, ``keep_together`` or a pool. Given a ``FaXDataModule``, heads train on mirrored features
-            and are ranked by the swapped view.
+        data: Your DataModule, a validation loader, or a dict of loaders under "train", "val" and "test". It needs
+            validation data. If the model was trained with FaX, or this is a ``FaXDataModule``, heads train on
+            mirrored features and are ranked by the swapped view, so that the shortcut stays out.
         objective: An ``Objective``, its name or a function. The default is "mean_recall", and with several labels a
             sample "macro_f1".
         methods: Some of "logit_adjustment", "offsets", "balanced", "reweighted", "refit", "dfr" and "selmix". By
@@ -66,8 +71,16 @@ def compare(
             referred, and the objective and its requirements are scored on the rest.
         head: The name of the layer that gives the logits. By default, it is found from the first batches.
         trainer: Gives the device, the precision and the progress bar. By default, one device. If its processes are
-            running, all must call this, and they share the pass over the data.
+            running and all call this, they share the pass over the data.
         forward: A function (model, batch) that gives the logits, as in ``evaluate``.
+        input_key: The position or name of the input in a batch. By default, a tuple's first field, or the one field
+            with a usual name, such as "image" or "input_ids".
+        target_key: The same for the labels. By default, a tuple's second field, or the one with a name like "label".
+        class_names: The name of each class. By default, those of the data or the model.
+        groups: Each sample's site, device or sex: the key of a field in the batch, a list for the validation samples,
+            or a dict of such lists under "train", "val" and "test". By default, the data set's ``groups`` attribute.
+        keep_together: Each sample's patient, user or day, in the same forms. Samples that share a value stay in one
+            fold, and do not count as independent.
 
     Returns:
         The scores of each remedy, which print as a table.
@@ -76,16 +89,22 @@ def compare(
         ValueError: If there is too little validation data, or a method in ``methods`` cannot run.
 
     Examples:
-        >>> from torch.utils.data import TensorDataset
-        >>> from lightning_fax import SelMixDataModule
+        >>> from torch.utils.data import DataLoader, TensorDataset
         >>> labels = torch.arange(200) % 2
         >>> rows = TensorDataset(torch.randn(200, 2) + 3 * torch.eye(2)[labels], labels)
-        >>> model, data = nn.Linear(2, 2), SelMixDataModule.from_datasets(None, rows, batch_size=50)
-        >>> comparison = compare(model, data, "min_recall", methods="offsets")
+        >>> comparison = compare(nn.Linear(2, 2), DataLoader(rows, 50), "min_recall", methods="offsets")
         >>> list(comparison.validation)
         ['as_is', 'offsets']
     """
-    runner = Runner(model, Source.with_validation(datamodule), trainer, forward)
+    source = Source.of(
+        data,
+        input_key=input_key,
+        target_key=target_key,
+        class_names=class_names,
+        groups=groups,
+        keep_together=keep_together,
+    )
+    runner = Runner(model, source, trainer, forward)
     return compare_reader(SplitReader(runner), objective, methods=methods, refer=refer, head=head)
 
 
@@ -103,8 +122,14 @@ def compare_reader(
     objective, asked, refer = _checked(objective, methods, refer)
     needs_features = not all(ALL_REMEDIES[name].only_shifts for name in asked or ALL_REMEDIES)
     splits = reader.read_validation(head, with_training=needs_features)
+    device = reader.runner.trainer.strategy.root_device
     problem_for = partial(
-        Problem.of, objective, head=reader.head(), refer=refer, no_head=reader.no_head
+        Problem.of,
+        objective,
+        head=reader.head(),
+        refer=refer,
+        no_head=reader.no_head,
+        device=device,
     )
     # Let a mistake show before the long pass over the training data.
     early = problem_for(reader.before_training(splits))

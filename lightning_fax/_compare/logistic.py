@@ -49,6 +49,7 @@ class Solver:
         assert like.weight is not None and rows.features is not None
         self._like = like
         self._has_bias = like.bias is not None
+        self._has_centres = rows.task.choose(one_class=self._has_bias, tags=False)
         self._on_device: dict[Tensor, Tensor] = {}
         self._loss = rows.task.choose(one_class=_softmax_loss, tags=_sigmoid_loss)
         signed: Callable[[Tensor], Tensor] = partial(_signed, positive_weights)
@@ -84,43 +85,73 @@ class Solver:
         total = sum(float(weights.sum()) for _, weights in parts)
         chunks = [chunk for part in parts for chunk in self._chunks(*part)]
         ridge = penalty * self._variance / total
-        curvature = _CURVATURE * 2 / self._like.num_classes
-        inverse = 1 / (curvature * self._axis_variances + ridge)
 
-        def loss(point: Tensor) -> tuple[float, Tensor]:
+        def loss(
+            point: Tensor, with_gradient: bool = True, bends: Tensor | None = None
+        ) -> tuple[float, Tensor]:
+            """Return the loss and its gradient. Add each class's p (1 - p) x to ``bends``."""
             weight, bias = self._head_at(point)
             value = point.new_zeros(())
-            by_weight = torch.zeros_like(weight)
-            by_bias = torch.zeros_like(bias)
+            gradient = torch.zeros_like(point)
             for features, labels, weights in chunks:
                 features = features.to(weight)
                 # Classes by rows is the quicker layout where there are few classes.
                 logits = torch.addmm(bias[:, None], weight, features.T)
                 chunk_value, by_logits = self._loss(logits, labels, weights)
                 value += chunk_value
-                by_weight.addmm_(by_logits, features)
-                by_bias += by_logits.sum(1)
+                if with_gradient:
+                    _add_rows(gradient, by_logits, features)
+                if bends is not None:
+                    errors = by_logits.abs_()  # the row's weight times p, or times 1 - p
+                    _add_rows(bends, errors * (1 - errors / weights), features)
 
-            by_bias = by_bias[:, None] / total
-            by_weight = (by_weight / total - by_bias * self._mean) / self._scales
-            penalised = point[:, :-1]
-            gradient = torch.cat([by_weight + ridge * penalised, by_bias * self._has_bias], 1)
+            penalised = F.pad(point[:, :-1], (0, 1))
+            gradient = self._standardised(gradient / total) + ridge * penalised
             return float(value / total + ridge / 2 * penalised.square().sum()), gradient
-
-        def preconditioned(gradient: Tensor) -> Tensor:
-            # Directions that the sample does not span count as the narrowest axis.
-            by_weight = gradient[:, :-1]
-            along_axes = (by_weight @ self._axes.T * (inverse - inverse[-1])) @ self._axes
-            by_bias = gradient[:, -1:] / curvature
-            return torch.cat([by_weight * inverse[-1] + along_axes, by_bias], 1)
 
         point = self._mean.new_zeros(self._shape)
         if start is not None and start.weight is not None:
             point[:, :-1] = start.weight * self._scales
             if start.bias is not None:
                 point[:, -1] = start.bias + start.weight @ self._mean
-        weight, bias = self._head_at(_minimise(loss, preconditioned, point, iterations))
+        bends = torch.zeros_like(point)
+        first = loss(point, bends=bends if self._has_centres else None)
+        preconditioned = self._preconditioner(self._standardised(bends / total), ridge)
+        weight, bias = self._head_at(_minimise(loss, preconditioned, point, first, iterations))
         return self._like.holding(weight, bias if self._has_bias else None)
+
+    def _preconditioner(self, bends: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
+        """Return the function that multiplies a gradient by a guess at the inverse Hessian.
+
+        A class's loss bends only at the rows that are in doubt about it, which lie far from the mean
+        of all rows. So its weights are turned about the centre of those rows.
+
+        Args:
+            bends: For each class, the mean over the rows of p (1 - p) times their features and a 1.
+                With zeros, the guess is the same for all classes.
+            ridge: The curvature of the penalty.
+        """
+        least = _CURVATURE * 2 / self._like.num_classes
+        curvature = bends[:, -1].mean().clamp_min(least)
+        centres = bends[:, :-1] / bends[:, -1:].clamp_min(least / 100)
+        inverse = 1 / (curvature * self._axis_variances + ridge)
+
+        def preconditioned(gradient: Tensor) -> Tensor:
+            by_bias = gradient[:, -1:]
+            by_weight = gradient[:, :-1] - by_bias * centres
+            # Directions that the sample does not span count as the narrowest axis.
+            along_axes = (by_weight @ self._axes.T * (inverse - inverse[-1])) @ self._axes
+            weight = by_weight * inverse[-1] + along_axes
+            bias = by_bias / curvature - (weight * centres).sum(1, keepdim=True)
+            return torch.cat([weight, bias], 1)
+
+        return preconditioned
+
+    def _standardised(self, sums: Tensor) -> Tensor:
+        """Return what ``_add_rows`` would have given for centred and scaled features."""
+        of_ones = sums[:, -1:]
+        of_features = (sums[:, :-1] - of_ones * self._mean) / self._scales
+        return torch.cat([of_features, of_ones * self._has_bias], 1)
 
     def _head_at(self, point: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias. A point holds both for centred and scaled features, with the bias last."""
@@ -149,6 +180,12 @@ class Solver:
         labels = self._encode(rows.labels[kept]).to(device)
         columns = features, labels, weights[kept].to(self._mean)
         return list(zip(*(column.split(CHUNK) for column in columns), strict=True))
+
+
+def _add_rows(sums: Tensor, factors: Tensor, features: Tensor) -> None:
+    """Add each class's weighted sum of the features to ``sums``, and the sum of its factors to the last column."""
+    sums[:, :-1].addmm_(factors, features)
+    sums[:, -1] += factors.sum(1)
 
 
 def _column_scales(sample: Tensor) -> Tensor:
@@ -199,17 +236,18 @@ class _Step(NamedTuple):
 
 
 def _minimise(
-    loss: Callable[[Tensor], tuple[float, Tensor]],
+    loss: Callable[[Tensor, bool], tuple[float, Tensor]],
     preconditioned: Callable[[Tensor], Tensor],
     point: Tensor,
+    at_point: tuple[float, Tensor],
     iterations: int,
 ) -> Tensor:
     """Run L-BFGS on a convex loss. ``torch.optim.LBFGS`` takes no preconditioner, and starts with very short steps."""
-    value, gradient = loss(point)
+    value, gradient = at_point
     direction = preconditioned(gradient)
     history: deque[_Step] = deque(maxlen=_HISTORY)
     scale = point.new_full((), 0.25)
-    for _ in range(iterations):
+    for steps_left in reversed(range(iterations)):
         # The two-loop recursion. The preconditioner is linear, so it need not be applied again.
         rest = -gradient
         step = -direction
@@ -228,13 +266,16 @@ def _minimise(
 
         # Shorten the step to the minimum of a parabola, until the loss falls enough.
         for _ in range(_HALVINGS):
-            new_value, new_gradient = loss(point + step)
+            new_value, new_gradient = loss(point + step, steps_left > 0)
             if new_value <= value + 1e-4 * slope:
                 break
             shorter = min(0.5, max(0.1, slope / 2 / (slope + value - new_value)))
             step *= shorter
             slope *= shorter
         else:
+            break
+        point = point + step
+        if not steps_left:  # which is why the last step needs no gradient
             break
 
         new_direction = preconditioned(new_gradient)
@@ -243,6 +284,5 @@ def _minimise(
         if product > 0:
             history.append(_Step(step, change, new_direction - direction, product))
             scale = product / (change * history[-1].preconditioned_change).sum()
-        point = point + step
         value, gradient, direction = new_value, new_gradient, new_direction
     return point

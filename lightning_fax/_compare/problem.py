@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_fax._compare.logistic import head_of_zeros
 from lightning_fax._compare.offsets import correct_rounding, useful_offsets
+from lightning_fax._compare.offsets.space import device_with_room, highest
 from lightning_fax._compare.thresholds import Curves, Histogram
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.splits import Splits
@@ -26,12 +27,15 @@ from lightning_fax.objectives._binding import bind
 Held = frozenset[int]
 NONE_HELD: Held = frozenset()
 
+_HOST = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Problem:
     """The data and the objective for which a better head is sought.
 
     Logits and predictions that its methods take or return are of all validation rows, held or not.
+    The logits are on ``device``, and the predictions on the host.
 
     Attributes:
         objective: The objective, bound to the validation data.
@@ -40,6 +44,7 @@ class Problem:
             no logits either, it is a head of zeros.
         refer: The share of cases to send to a person.
         no_head: Why the model's head is not known, if a model was given.
+        device: Where the work on the validation logits is done.
     """
 
     objective: BoundObjective
@@ -47,6 +52,7 @@ class Problem:
     start: Head
     refer: float = 0.0
     no_head: str | None = None
+    device: torch.device = _HOST
 
     @classmethod
     def of(
@@ -56,13 +62,21 @@ class Problem:
         head: Head | None = None,
         refer: float = 0.0,
         no_head: str | None = None,
+        device: torch.device | None = None,
     ) -> "Problem":
-        """Bind the objective, so that a ``confidence`` allows for the best method being picked afterwards."""
+        """Bind the objective, so that a ``confidence`` allows for the best method being picked afterwards.
+
+        By default, the device is that of the head's weight.
+        """
         rows = splits.validation
         bound = bind(objective, rows.targets, train_counts=splits.train_counts, picked=True)
         if head is None:
             head = head_of_zeros(rows) if rows.logits is None else Head.unchanged(rows.logits)
-        return cls(bound, splits, head, refer, no_head)
+        device = device or (_HOST if head.weight is None else head.weight.device)
+        # The thresholds of tags are chosen from histograms, which the host counts.
+        device = rows.task.choose(one_class=device, tags=_HOST)
+        device = device_with_room(device, len(rows) * rows.task.num_classes)
+        return cls(bound, splits, head, refer, no_head, device)
 
     @property
     def task(self) -> Task:
@@ -86,6 +100,20 @@ class Problem:
         return head_of_zeros(self.splits.validation) if self.start.weight is None else self.start
 
     @cached_property
+    def rows(self) -> Outputs:
+        """The validation rows, with their features on the device if they fit, since many heads run on them."""
+        rows = self.splits.validation
+        if rows.features is None:
+            return rows
+        features = rows.features.to(device_with_room(self.device, rows.features.numel()))
+        return Outputs.of(rows.targets, rows.logits, features)
+
+    @cached_property
+    def _own_logits(self) -> Tensor | None:
+        logits = self.splits.validation.logits
+        return None if logits is None else logits.to(self.device)
+
+    @cached_property
     def folds(self) -> Tensor:
         """The fold of each validation row."""
         return self.targets.folds()
@@ -102,15 +130,15 @@ class Problem:
 
     def logits(self, head: Head) -> Tensor:
         """Return the logits of ``head``. Do not change them in place, as they may be the model's own."""
-        own = self.splits.validation.logits
+        own = self._own_logits
         if own is None or head.weight is not None or head.bias is None:
-            return head.logits(self.splits.validation)
+            return head.logits(self.rows, self.device)
         # With many labels the table is large, so it is not copied where nothing is added.
-        return own + head.bias if head.bias.any() else own
+        return own + head.bias.to(self.device) if head.bias.any() else own
 
     def measured(self, head: Head, held: Held = NONE_HELD) -> Outputs:
-        """Return the usable rows with the logits of ``head``."""
-        return Outputs.of(self.targets, self.logits(head))[self.usable(held)]
+        """Return the usable rows with the logits of ``head``, on the host."""
+        return Outputs.of(self.targets, self.logits(head).cpu())[self.usable(held)]
 
     def scores(self, predicted: Tensor, held: Held = NONE_HELD) -> Scores:
         """Return the scores of the predictions on the usable rows."""
@@ -118,7 +146,7 @@ class Problem:
         return score(self.objective, self.targets[rows], predicted[rows])
 
     def scores_of(self, head: Head, held: Held = NONE_HELD) -> Scores:
-        return self.scores(head.predict(self.splits.validation), held)
+        return self.scores(head.predict(self.rows), held)
 
     def rank_key(self, predicted: Tensor, held: Held = NONE_HELD) -> tuple[float, float]:
         """Return a key that is higher for better predictions. Those for which a user's function gives NaN rank last."""
@@ -129,8 +157,7 @@ class Problem:
 
     def best(self, heads: Iterable[Head], held: Held) -> Head:
         """Return the best-scoring head. Ties go to the first."""
-        rows = self.splits.validation
-        return max(heads, key=lambda head: self.rank_key(head.predict(rows), held))
+        return max(heads, key=lambda head: self.rank_key(head.predict(self.rows), held))
 
     def histogram(self, logits: Tensor) -> Histogram:
         """Return the histogram of each fold's logits, with several labels a sample."""
@@ -151,21 +178,24 @@ class Problem:
         if head.half is not None:
             measure = partial(self.measured, held=held)
             recall = self._recall_before(logits, held)
-            head, _ = correct_rounding(self.objective, head, measure, recall)
+            head, _ = correct_rounding(self.objective, head, measure, recall, device=self.device)
         return head
 
     def _class_offsets(self, logits: Tensor, held: Held, only_floors: bool = False) -> Tensor:
         rows = Outputs.of(self.targets, logits)[self.usable(held)]
         recall = self._recall_before(logits, held)
-        return useful_offsets(self.objective, rows, recall, only_floors=only_floors).offsets
+        offsets, _ = useful_offsets(
+            self.objective, rows, recall, only_floors=only_floors, device=self.device
+        )
+        return offsets
 
     def _label_offsets(self, logits: Tensor, held: Held) -> Tensor:
         return Curves(self.objective, self.histogram(logits), held).label_offsets()
 
     def _recall_before(self, logits: Tensor, held: Held) -> Tensor:
         """Return each class's recall on the usable rows under the model's own logits, or else under these."""
-        own = self.splits.validation.logits
+        own = self._own_logits
         rows = self.usable(held)
         labels = self.targets.labels[rows]
-        is_right = (logits if own is None else own).argmax(1)[rows] == labels
+        is_right = highest(logits if own is None else own).cpu()[rows] == labels
         return self.task.class_counts(labels[is_right]) / self.task.class_counts(labels)

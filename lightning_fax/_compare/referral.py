@@ -44,7 +44,8 @@ def offsets_for_referral(problem: Problem, logits: Tensor, rows: Tensor) -> Tens
     targets = problem.targets[rows]
 
     def problem_on(outputs: Outputs) -> Problem:
-        return Problem.of(problem.objective, replace(problem.splits, validation=outputs))
+        splits = replace(problem.splits, validation=outputs)
+        return Problem.of(problem.objective, splits, device=problem.device)
 
     whole = problem_on(Outputs.of(targets, logits))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_fax._compare.offsets.space import highest
 from lightning_fax._compare.problem import Held, Problem
 from lightning_fax._compare.retraining import Retraining
 from lightning_fax._compare.thresholds import Curves
@@ -70,7 +71,7 @@ def _logit_adjustment(problem: Problem, retraining: Retraining, held: Held) -> H
     logits = problem.logits(problem.start)
 
     def value(offsets: Tensor) -> float:
-        return problem.rank_key((logits + offsets).argmax(1), held)[1]
+        return problem.rank_key(highest(logits + offsets.to(logits.device)).cpu(), held)[1]
 
     offsets = max(
         (strength * (log_prior.mean() - log_prior) for strength in _STRENGTHS), key=value
@@ -125,10 +126,10 @@ def _tuned_out_of_fold(
     if head.bias is not None:
         offsets = problem.offsets(logits, held)
         head = head.shifted(offsets)
-        logits = logits + offsets
+        logits = logits + offsets.to(logits.device)
     if not problem.objective.has_requirements:
         return head
-    scores = problem.scores(problem.task.predict(logits), held)
+    scores = problem.scores(problem.task.predict(logits).cpu(), held)
     if problem.task.choose(one_class=not scores.violation, tags=False):
         # Users will check this very head too, so it must meet the requirements on its own rows.
         return problem.with_offsets(head, held, only_floors=True)
@@ -169,7 +170,7 @@ def _check_training_groups(problem: Problem) -> None:
     if problem.splits.groups is None:
         raise UsageError(
             "It needs groups: name their batch field with `--group_key`, or in Python with "
-            "`SelMixDataModule(..., group_key=)`."
+            "`groups=`."
         )
     _check_training(problem)
     if not problem.splits.has_training_groups:

@@ -24,8 +24,9 @@ _TAG_LEVELS = range(8, -3, -1)
 
 # The solver's iterations, by how near its start is to the solution.
 _FAR = 25
-_NEAR = 10
+_NEAR = 7
 _NEAREST = 5
+_ALONG_PATH = 4  # from a start that the last two penalties point to
 _TAGS_FAR = 12
 _TAGS_NEAR = 4
 
@@ -156,10 +157,9 @@ class Retraining:
         return _moments(self._training)
 
     def _fit_training(self, level: int) -> Head:
-        is_first = level >= _levels(self._training)[0]
-        start = None if is_first else self._on_training(level + 1)
+        start = _next_on_path(self._on_training, _levels(self._training)[0], level)
         weights = self._balanced_weights(self._strata(self._training))
-        return self._solver.fit([(self._training, weights)], _STEP**level, start, _NEAR)
+        return self._solver.fit([(self._training, weights)], _STEP**level, start, _ALONG_PATH)
 
     def _fit_validation(self, first_level: int, level: int, held: Held) -> Head:
         """Fit the usable validation rows, by lowering the penalty in steps from ``first_level``."""
@@ -168,7 +168,9 @@ class Retraining:
         if len(held) < 2:
             mean = _mean_head(partial(self._on_validation, first_level, level), held)
             return self._solver.fit(rows, _STEP**level, mean, _NEAREST)
-        start = self._on_validation(first_level, level + 1, held) if level < first_level else None
+        start = _next_on_path(
+            lambda higher: self._on_validation(first_level, higher, held), first_level, level
+        )
         return self._solver.fit(rows, _STEP**level, start, _NEAR)
 
     def _fit_both(self, level: int, training_weight: float, held: Held) -> Head:
@@ -205,12 +207,13 @@ class Retraining:
 
     def _out_of_fold(self, fit: Callable[[Held], Head], held: Held) -> Tensor:
         """Return logits for the usable rows, each from a head that saw neither its fold nor the held ones."""
-        features = self._validation.features
+        features = self._problem.rows.features
         assert features is not None
-        logits = features.new_zeros(len(features), self._problem.task.num_classes)
+        shape = len(features), self._problem.task.num_classes
+        logits = features.new_zeros(shape, device=self._problem.device)
         for fold in set(range(FOLDS)) - held:
             rows = self._problem.folds == fold
-            logits[rows] = fit(held | {fold}).logits(features[rows]).to(logits)
+            logits[rows] = fit(held | {fold}).logits(features[rows], logits.device).to(logits)
         return logits
 
     def _find_training_level(self, held: Held) -> int:
@@ -234,9 +237,10 @@ class Retraining:
     ) -> Option:
         """Choose by the loss on the usable rows, balanced over ``strata``. It is far less noisy than the objective."""
         weights = self._balanced_weights(strata, self._problem.usable(held).float())
+        labels = self._validation.labels.to(self._problem.device)
 
         def loss(option: Option) -> float:
-            losses = self._problem.task.loss(logits(option), self._validation.labels)
+            losses = self._problem.task.loss(logits(option), labels).cpu()
             return float((losses * weights).sum() / weights.sum())
 
         return _while_falling(options, loss, least_fall=1e-4)
@@ -298,6 +302,19 @@ def _while_falling(
             break
         best, lowest = option, value
     return best
+
+
+def _next_on_path(fit: Callable[[int], Head], first_level: int, level: int) -> Head | None:
+    """Return a start for a level: the head of the level above, moved on by as much as it moved last."""
+    if level >= first_level:
+        return None
+    last = fit(level + 1)
+    if level + 1 == first_level:
+        return last
+    before = fit(level + 2)
+    assert last.weight is not None and before.weight is not None
+    bias = None if last.bias is None or before.bias is None else 2 * last.bias - before.bias
+    return last.holding(2 * last.weight - before.weight, bias)
 
 
 def _mean_head(fit: Callable[[Held], Head], held: Held) -> Head:

@@ -103,7 +103,8 @@ def _out_of_fold(problem: Problem, heads: Sequence[Head]) -> Callable[[Head], Te
     either, so that they can stand for what any of those heads would give on new rows.
     """
     first_row = heads[0].logits(problem.splits.validation[:1])
-    standardised = first_row.new_empty(len(problem.targets), problem.task.num_classes)
+    shape = len(problem.targets), problem.task.num_classes
+    standardised = first_row.new_empty(shape, device=problem.device)
     for fold, head in enumerate(heads):
         logits = problem.logits(head)
         centre, spread = _moments(logits)
@@ -112,7 +113,7 @@ def _out_of_fold(problem: Problem, heads: Sequence[Head]) -> Callable[[Head], Te
 
     def like(head: Head) -> Tensor:
         centre, spread = _moments(problem.logits(head))
-        return standardised * spread + centre
+        return (standardised * spread + centre).cpu()
 
     return like
 

@@ -118,19 +118,16 @@ class _CachedRounds(Rounds):
         super().__init__(problem.objective, settings)
         self.best_head = problem.linear
         self._drawable = drawable
-        self._validation = problem.splits.validation
-        self._usable = problem.usable(held)
-        self._targets = self._validation.targets[self._usable]
+        self._rows = problem.rows[problem.usable(held)]
         # The features are fixed, so they are summed once. Each round replaces only the confusion.
         self._counts = Counts(problem.task)
-        for rows in self._usable.nonzero()[:, 0].split(CHUNK):
-            part = self._validation[rows]
+        for first in range(0, len(self._rows), CHUNK):
+            part = self._rows[first : first + CHUNK]
             self._counts.add(part.targets, part.labels, part.features)
 
     def measure(self, head: Head) -> Report:
         assert head.weight is not None
-        predicted = head.predict(self._validation)[self._usable]
-        self._counts.confusion = self._targets.count(predicted)
+        self._counts.confusion = self._rows.targets.count(head.predict(self._rows))
         report = self.update(self._counts, head.weight, head.bias, self._drawable)
         if report.best_round == self.latest:
             self.best_head = head

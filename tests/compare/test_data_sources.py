@@ -255,3 +255,45 @@ def test_samples_that_differ_in_shape_are_read_one_at_a_time():
         Pooling(), SelMixDataModule.from_datasets(rows, rows, batch_size=1), methods="balanced"
     )
     assert found.rule().about["samples"]["training"] == 36
+
+
+def as_dicts(rows, **names):
+    """Return a loader of dicts. The site is the sign of a column of noise, and rows come in pairs."""
+    x, y = rows.tensors
+    fields = {"input": x, "target": y, "site": (x[:, 5] > 0).long()}
+    fields["patient"] = torch.arange(len(y)) // 2
+    samples = zip(*fields.values(), strict=True)
+    keys = [names.get(name, name) for name in fields]
+    return DataLoader([dict(zip(keys, sample, strict=True)) for sample in samples], 64)
+
+
+def test_a_bare_loader_with_usual_keys_is_the_validation_data():
+    model = nn.Sequential(nn.Linear(6, 3))
+    found = compare(model, as_dicts(VALIDATION, input="image", target="label"), methods="offsets")
+    assert torch.equal(found.validation["as_is"].confusion, confusion_of(model, VALIDATION))
+    assert not found.test
+
+
+def test_plain_loaders_take_keys_names_groups_and_patients():
+    model = nn.Sequential(nn.Linear(6, 3))
+    splits = {"train": TRAIN, "val": VALIDATION, "test": TEST}
+    loaders = {
+        split: as_dicts(rows, input="scan", target="finding") for split, rows in splits.items()
+    }
+    found = compare(
+        model,
+        loaders,
+        "worst_group",
+        methods="offsets",
+        input_key="scan",
+        target_key="finding",
+        class_names=["a", "b", "c"],
+        groups="site",
+        keep_together="patient",
+    )
+    x, y = TEST[:]
+    at_site = TensorDataset(x[x[:, 5] > 0], y[x[:, 5] > 0])
+    assert torch.equal(found.test["as_is"].counts[1], confusion_of(model, at_site))
+    assert list(found.test["as_is"].class_names) == ["a", "b", "c"]
+    folds = found.details.problem.folds[: len(VALIDATION) // 2 * 2]
+    assert torch.equal(folds[::2], folds[1::2])

@@ -27,13 +27,15 @@ class Tuned(NamedTuple):
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def search_offsets(objective: BoundObjective, outputs: Outputs) -> Tensor:
+def search_offsets(
+    objective: BoundObjective, outputs: Outputs, device: torch.device | str = "cpu"
+) -> Tensor:
     """Return the K offsets with the least violation on these rows, and then the highest value. Nothing is shrunk.
 
     They are zeros unless they do better than zeros. With two classes, every threshold is tried, and the first offset
     is 0. With more, a gradient search is followed by moves of one offset at a time. A class with no rows is not moved.
     """
-    return _search(SearchSpace.of(objective, outputs))
+    return _search(SearchSpace.of(objective, outputs, device))
 
 
 @torch.inference_mode(False)
@@ -44,6 +46,7 @@ def useful_offsets(
     recall_before: Tensor,
     *,
     only_floors: bool = False,
+    device: torch.device | str = "cpu",
 ) -> Tuned:
     """Return the offsets that can be trusted on new data.
 
@@ -55,8 +58,9 @@ def useful_offsets(
         outputs: The rows, with their logits.
         recall_before: Each class's recall without these offsets, such as under the untouched model.
         only_floors: Whether to meet the constraints only, and not try tuned offsets.
+        device: Where to search. The offsets are returned on the host.
     """
-    space = SearchSpace.of(objective, outputs)
+    space = SearchSpace.of(objective, outputs, device)
     if len(space.present_classes) < 2:
         return Tuned(space.zeros)
     if space.size == 2 and not space.meets_floors(space.zeros):
@@ -79,6 +83,7 @@ def correct_rounding(
     measure: Callable[[Head], Outputs],
     recall_before: Tensor,
     pushes: int = 8,
+    device: torch.device | str = "cpu",
 ) -> tuple[Head, Outputs]:
     """Push a head's offsets further where rounding, as in half precision, has undone a constraint that they just met.
 
@@ -88,17 +93,18 @@ def correct_rounding(
         measure: Returns the rows with the logits that the model really gives under a head.
         recall_before: As in ``useful_offsets``.
         pushes: How many pushes to measure. Each is twice as large as the one before.
+        device: Where to search.
 
     Returns:
         The best head, which is ``head`` unless a push does better, and what ``measure`` returned for it.
     """
 
     def rank_key(measured: tuple[Head, Outputs]) -> tuple[float, float]:
-        space = SearchSpace.of(objective, measured[1])
+        space = SearchSpace.of(objective, measured[1], device)
         return space.rank_key(space.zeros)
 
     best = head, measure(head)
-    nudge = useful_offsets(objective, best[1], recall_before, only_floors=True).offsets
+    nudge, _ = useful_offsets(objective, best[1], recall_before, only_floors=True, device=device)
     if nudge.any():
         for power in range(pushes):
             pushed = head.shifted(2**power * nudge)
@@ -125,7 +131,7 @@ def _tuned_on_halves(space: SearchSpace) -> tuple[Tensor, float] | None:
     # Meet the constraints on the rows that score, with and without tuning. Otherwise the offsets
     # that break them would win.
     crossed = torch.stack([meet_floors(first, of_second), meet_floors(second, of_first)])
-    unseen = space.shifted(crossed[halves])
+    unseen = space.shifted(crossed.to(space.logits)[halves])
     landing = meet_floors(unseen, space.zeros)
     untuned = meet_floors(space, space.zeros)
     # The surrogate of a minimum over many classes is far less noisy than the minimum.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._compare.offsets.space import WORK, SearchSpace, typical
+from lightning_fax._compare.offsets.space import WORK, SearchSpace, leaders, typical
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError
 from lightning_fax.objectives._gradient import gradient_of
@@ -15,6 +15,7 @@ from lightning_fax.objectives._gradient import gradient_of
 # Calibration.
 _NEWTON_STEPS = 10
 _RIDGE = 2.0
+_LEAST_LOGIT = -30  # below a row's highest; smaller odds would be denormal once squared, and slow
 
 # The gradient search. Its temperatures and its rate are in units of the typical margin.
 _RIVALS = 7  # the classes that a row's softened argmax may go to, besides its own
@@ -37,32 +38,34 @@ def calibrate(space: SearchSpace) -> Tensor:
     added, whichever has the highest value.
     """
     logits = space.logits
-    counts = space.targets.labels.bincount(minlength=space.size).to(logits)
+    counts = space.targets.labels.bincount(minlength=space.size).to(logits.dtype)
     present = counts > 0
     class_weight = counts[present].mean()
-    row_weights = (class_weight / counts)[space.targets.labels]
+    row_weights = (class_weight / counts)[space.targets.labels].to(logits)
 
     def centred(values: Tensor) -> Tensor:
         return (values - values[present].mean()) * present
 
     # The scale brings logits that are far too timid or too sure into a usual range.
-    margin = typical(logits.topk(2).values.diff().numpy())
+    highest_two = logits.gather(1, leaders(logits.clamp_min(torch.finfo(logits.dtype).min), 2))
+    margin = typical(highest_two.diff().cpu().numpy())
     scale = margin / min(max(margin, 0.5), 5)
-    train_counts = logits.new_tensor(space.objective.facts.train_counts or [1] * space.size)
+    train_counts = counts.new_tensor(space.objective.facts.train_counts or [1] * space.size)
     adjustment = F.normalize(centred(train_counts.clamp_min(1).log()), dim=0, eps=1e-3)
 
+    # A row's softmax is its odds times a factor for each class, over their sum. So the
+    # exponentials are taken once, and each step needs only products with vectors.
+    odds = (logits - highest_two[:, :1]).div_(scale).clamp_min_(_LEAST_LOGIT).exp_()
+    squared_odds = odds.square()
     offsets = space.zeros
-    chunks = [
-        *zip(logits.split(space.chunk_rows), row_weights.split(space.chunk_rows), strict=True)
-    ]
     for _ in range(_NEWTON_STEPS):
+        factors = offsets.exp().to(logits)
+        sums = odds @ factors
+        shares = ((row_weights / sums) @ odds * factors).cpu()
+        squared_shares = ((row_weights / sums**2) @ squared_odds * factors**2).cpu()
         departure = offsets - adjustment * (adjustment @ offsets)
-        gradient = _RIDGE * departure - class_weight
-        curvature = _RIDGE + space.zeros
-        for rows, weights in chunks:
-            shares = torch.add(offsets, rows, alpha=1 / scale).softmax(1).clamp_min_(1e-12)
-            gradient += weights @ shares
-            curvature += weights @ (shares * (1 - shares))
+        gradient = _RIDGE * departure - class_weight + shares
+        curvature = _RIDGE + shares - squared_shares
         offsets = centred(offsets - (0.7 * gradient / curvature).clamp(-1, 1))
 
     log_prior = centred(counts.clamp_min(1).log())
@@ -80,7 +83,7 @@ def descend(space: SearchSpace, rough: bool = False) -> tuple[Tensor, Tensor]:
     steps = 2 * _STEPS if space.objective.has_requirements and not rough else _STEPS
     steps = max(1, min(steps, WORK // (stages * space.tally_size)))
     present = space.support.sum(0) > 0
-    offsets, mean, square = space.logits.new_zeros(3, space.size)
+    offsets, mean, square = space.zeros.repeat(3, 1)
     softened = _SoftenedObjective(space, with_constraints=not rough)
     scale = typical((softened.logits[0] - softened.logits[1]).numpy())
     for step in range(stages * steps):
@@ -117,18 +120,16 @@ class _SoftenedObjective:
         """Keep a column for each row, with its own class first and then its strongest rivals under ``offsets``."""
         space = self._space
         labels = space.targets.labels[:, None]
-        rivals = [
-            (rows + offsets)
-            .clamp_min_(torch.finfo(offsets.dtype).min)
-            .scatter_(1, own, -math.inf)
-            .topk(min(_RIVALS, space.size - 1))
-            .indices
-            for rows, own in zip(
-                space.logits.split(space.chunk_rows), labels.split(space.chunk_rows), strict=True
-            )
-        ]
-        classes = torch.cat([labels, torch.cat(rivals)], 1)
-        self.logits = space.logits.gather(1, classes).T.contiguous()
+        offsets = offsets.to(space.logits)
+        own_classes = labels.to(offsets.device)
+        rivals = []
+        chunks = space.logits.split(space.chunk_rows), own_classes.split(space.chunk_rows)
+        for rows, own in zip(*chunks, strict=True):
+            moved = (rows + offsets).clamp_min_(torch.finfo(offsets.dtype).min)
+            rivals.append(leaders(moved.scatter_(1, own, -math.inf), min(_RIVALS, space.size - 1)))
+        classes = torch.cat([own_classes, torch.cat(rivals)], 1)
+        self.logits = space.logits.gather(1, classes).T.contiguous().cpu()
+        classes = classes.cpu()
         self._classes = classes.T.flatten()
         # Where each prediction is counted: in its cell's row of the matrix, or else in its group.
         reads_matrices = space.objective.reads_matrices

@@ -50,7 +50,7 @@ def keep_classes(space: SearchSpace, offsets: Tensor, recall_before: Tensor) -> 
             continue
         raised = offsets.clone()
         for k in lost:
-            logits = space.logits[labels == k] + offsets
+            logits = space.logits[labels == k].cpu() + offsets
             behind = (logits.amax(1) - logits[:, k]).sort().values
             raised[k] += 1.02 * behind[least_hits[k] - 1].nan_to_num(posinf=0)
         raised = meet_floors(space, raised)

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fax._compare.offsets.space import CHUNK, WORK, SearchSpace, typical
+from lightning_fax._compare.offsets.space import CHUNK, WORK, SearchSpace, leaders, typical
 from lightning_fax._data.tally import Tally
 from lightning_fax.objectives._checks import TOLERANCE
 
 _PASSES = 8  # over all classes
 _SWEEP = 2**12  # elements in the tallies of one move, where that allows _LEAST_CUTS
 _LEAST_CUTS = 24
-_LOWEST = -1e300  # stands for a logit of minus infinity, which must still rank above a used one
 
 
 class Moves:
@@ -30,7 +29,6 @@ class Moves:
 
     def __init__(self, space: SearchSpace, offsets: Tensor, smallest: bool = False) -> None:
         self._space = space
-        self._logits = space.logits.numpy()
         self._offsets = offsets.double().numpy().copy()
         self._anchor = offsets.tolist() if smallest else None
 
@@ -70,22 +68,23 @@ class Moves:
 
     def _rank(self, rows: np.ndarray) -> None:
         """Find the two highest classes of these rows."""
-        for part in np.array_split(rows, 1 + len(rows) * self._space.size // CHUNK):
-            moved = np.maximum(self._logits[part] + self._offsets, _LOWEST)
-            each = np.arange(len(part))
-            for place in range(2):
-                best = moved.argmax(1)
-                self._leaders[place, part] = best
-                self._leads[place, part] = moved[each, best]
-                moved[each, best] = -np.inf
+        space = self._space
+        offsets = torch.from_numpy(self._offsets).to(space.logits.dtype).to(space.logits.device)
+        # A logit of minus infinity must still rank above the one that is taken already.
+        lowest = torch.finfo(offsets.dtype).min
+        for part in np.array_split(rows, 1 + len(rows) * space.size // CHUNK):
+            logits = space.logits[torch.from_numpy(part)]
+            best = leaders((logits + offsets).clamp_min_(lowest), 2)
+            classes = best.T.cpu().numpy()
+            self._leaders[:, part] = classes
+            self._leads[:, part] = logits.gather(1, best).T.cpu().numpy() + self._offsets[classes]
 
     def _move(self, k: int) -> bool:
         """Put class k's offset in its best gap between two rows. Return whether a prediction changed."""
-        own = self._logits[:, k].astype(np.float64)
+        own = self._space.logits[:, k].cpu().double().numpy()
         leading = self._leaders[0] == k
         rivals = np.where(leading, self._leaders[1], self._leaders[0])
         to_beat = np.where(leading, self._leads[1], self._leads[0])
-        to_beat[to_beat <= _LOWEST] = -np.inf
         # Class k wins a row when its offset is above the row's edge.
         edges = np.subtract(to_beat, own, out=np.full_like(own, np.inf), where=own > -np.inf)
         order = edges.argsort()
@@ -94,7 +93,7 @@ class Moves:
 
         # Do not cut between rows that rounding could swap.
         sizes = np.nan_to_num(abs(own) + abs(edges), posinf=0)
-        rounding = np.finfo(self._logits.dtype).eps * sizes[order]
+        rounding = torch.finfo(self._space.logits.dtype).eps * sizes[order]
         cuts = np.flatnonzero(below + np.append(0, rounding) < above - np.append(rounding, 0))
         now = int(leading.sum())
         preferred = now if self._anchor is None else (edges < self._anchor[k]).sum()

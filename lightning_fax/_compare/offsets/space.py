@@ -1,4 +1,8 @@
-"""The rows that a search for offsets works on, and how well some offsets do on them."""
+"""The rows that a search for offsets works on, and how well some offsets do on them.
+
+All work on the N by K logits runs on their device. Offsets and counts are small, and stay on the
+host: objectives need float64, which some devices lack, and a GPU's sums differ from run to run.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fax._data.outputs import Outputs, as_logits
+from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.tally import Entries, Tally
 from lightning_fax._data.targets import Targets
 from lightning_fax._scoring.ordering import rank_key_of
@@ -19,6 +23,7 @@ from lightning_fax.objectives._checks import TOLERANCE
 CHUNK = 2**22  # elements in a temporary
 # The elements that all moves, or all steps, may touch. It bounds the time at thousands of classes.
 WORK = 2 * 10**8
+_COPIES = 8  # of a table, that a search and its caller hold at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +33,7 @@ class SearchSpace:
     Attributes:
         objective: The objective, which knows the number of rows.
         targets: The rows' labels. They have groups only if the objective reads them.
-        logits: N by K, on the host and in full precision.
+        logits: N by K, in full precision, on the device that searches.
         is_whole: Whether these are all the rows, and not a part that only tries a search out.
     """
 
@@ -38,7 +43,9 @@ class SearchSpace:
     is_whole: bool = True
 
     @classmethod
-    def of(cls, objective: BoundObjective, outputs: Outputs) -> "SearchSpace":
+    def of(
+        cls, objective: BoundObjective, outputs: Outputs, device: torch.device | str = "cpu"
+    ) -> "SearchSpace":
         objective.check_groups(outputs.targets.groups is not None)
         if len(outputs) == 0:
             raise UsageError(
@@ -46,7 +53,14 @@ class SearchSpace:
             )
         targets = outputs.targets if objective.needs_groups else outputs.targets.without_groups()
         objective = objective.with_facts(sample_size=len(outputs))
-        return cls(objective, targets, as_logits(outputs.logits))
+        assert outputs.logits is not None
+        dtype = torch.promote_types(outputs.logits.dtype, torch.float32)
+        logits = outputs.logits.detach().to(
+            device_with_room(device, outputs.logits.numel()), dtype
+        )
+        if not logits.amax(1).isfinite().all():
+            raise UsageError("The model gives NaN or infinite logits. Look for NaN in the inputs.")
+        return cls(objective, targets, logits)
 
     @cached_property
     def cells(self) -> Tensor:
@@ -75,7 +89,7 @@ class SearchSpace:
 
     @property
     def zeros(self) -> Tensor:
-        return self.logits.new_zeros(self.size)
+        return torch.zeros(self.size, dtype=self.logits.dtype)
 
     @property
     def tally_size(self) -> int:
@@ -93,11 +107,12 @@ class SearchSpace:
         return SearchSpace(self.objective, self.targets[rows], self.logits[rows], is_whole=False)
 
     def shifted(self, offsets: Tensor) -> "SearchSpace":
-        return replace(self, logits=self.logits + offsets)
+        return replace(self, logits=self.logits + offsets.to(self.logits))
 
     def predict(self, offsets: Tensor) -> Tensor:
+        offsets = offsets.to(self.logits)
         chunks = self.logits.split(self.chunk_rows)
-        return torch.cat([(chunk + offsets).max(1).indices for chunk in chunks])
+        return torch.cat([highest(chunk + offsets) for chunk in chunks]).cpu()
 
     def tally(self, offsets: Tensor) -> Tally:
         shares = torch.full(self.cells.shape, 1 / len(self), dtype=torch.float64)
@@ -124,6 +139,35 @@ class SearchSpace:
         if not self.objective.has_requirements:
             return True
         return bool(self.slack(self.tally(offsets)) > -TOLERANCE)
+
+
+def device_with_room(device: torch.device | str, elements: int) -> torch.device:
+    """Return the device if it has room for the work on a table of this size, and else the host."""
+    device = torch.device(device)
+    try:
+        if device.type != "cpu":
+            torch.empty(_COPIES * elements, device=device)
+    except torch.OutOfMemoryError:
+        return torch.device("cpu")
+    return device
+
+
+def highest(table: Tensor) -> Tensor:
+    """Return the column of each row's highest value. On the host, NumPy is several times as fast."""
+    return torch.from_numpy(table.numpy().argmax(1)) if table.is_cpu else table.argmax(1)
+
+
+def leaders(table: Tensor, count: int) -> Tensor:
+    """Return the columns of each row's highest values, in order, and overwrite the table.
+
+    Unlike with ``topk``, ties go to the first column on every device. Columns that hold minus
+    infinity can be returned twice.
+    """
+    columns = []
+    for _ in range(count):
+        columns.append(highest(table)[:, None])
+        table.scatter_(1, columns[-1], -math.inf)
+    return torch.cat(columns, 1)
 
 
 def typical(margins: np.ndarray) -> float:

@@ -2,7 +2,6 @@
 
 import argparse
 import resource
-import time
 from functools import partial
 
 import torch
@@ -23,9 +22,7 @@ def run(args: argparse.Namespace) -> dict[str, float]:
     wrapped = SelMixDataModule.from_datasets(data, data, batch_size=128, steps_per_epoch=5)
     selmix = SelMixFineTune("mean_recall", lr=0.1, offsets=False, verbose=False)
     trainer = quiet_trainer(args, max_epochs=rounds, callbacks=selmix)
-    (seconds,) = timed(
-        lambda: trainer.fit(Classifier(nn.Linear(width, classes)), wrapped), time.process_time
-    )
+    (seconds,) = timed(lambda: trainer.fit(Classifier(nn.Linear(width, classes)), wrapped))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {"peak_gb": peak / 1e9, "seconds_a_round": seconds / (rounds + 1)}
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from torchvision.models import resnet18
+from torchvision.models import resnet18, resnet50
 
 from benchmarks._runs import cell, quiet_trainer
 from benchmarks.speed._timing import Stopwatch, compared
@@ -27,7 +27,9 @@ ROWS, STEPS, CLASSES = SETTINGS["rows"], SETTINGS["steps"], SETTINGS["classes"]
 NETWORKS: dict[str, tuple[Callable[..., nn.Module], int]] = {
     "Kim's network": (KimNet, 28),
     "ResNet-18": (resnet18, 32),
+    "ResNet-50": (resnet50, 224),
 }
+SMALL_NETWORKS = ("Kim's network", "ResNet-18")
 FOCUSES = {
     "Grayscale": focus.Grayscale(),
     "RandomColor": focus.RandomColor(),
@@ -88,13 +90,16 @@ def mirror(args: argparse.Namespace, name: str) -> dict[str, float]:
     return compared(ours, lambda: fit(args, network, [], plain).steps, SETTINGS["turns"])
 
 
-def selmix(args: argparse.Namespace, part: str, frozen: bool) -> dict[str, float]:
+def selmix(
+    args: argparse.Namespace, part: str, frozen: bool, name: str = "ResNet-18"
+) -> dict[str, float]:
     """The plain step has the same trainable parameters, and fixed BatchNorm statistics too."""
-    network = resnet18(num_classes=CLASSES).eval().requires_grad_(not frozen)
+    make, side = NETWORKS[name]
+    network = make(num_classes=CLASSES).eval().requires_grad_(not frozen)
     network.fc.requires_grad_()
     loaders = (
-        images(ROWS * STEPS, 32),
-        images(SETTINGS["validation"] if part == "refreshes" else CLASSES, 32),
+        images(ROWS * STEPS, side),
+        images(SETTINGS["validation"] if part == "refreshes" else CLASSES, side),
     )
 
     def ours() -> list[float]:
@@ -122,11 +127,11 @@ def measure(args: argparse.Namespace) -> None:
         "SelMix refresh, ResNet-18": partial(selmix, args, "refreshes", True),
         **{
             f"FaX step, {name}, {chosen}": partial(fax, args, name, chosen)
-            for name in NETWORKS
+            for name in SMALL_NETWORKS
             for chosen in FOCUSES
         },
         "Mirrored step, Kim's network, Grayscale": partial(mirror, args, "Kim's network"),
-        **{f"Plain against plain, {name}": partial(noise, args, name) for name in NETWORKS},
+        **{f"Plain against plain, {name}": partial(noise, args, name) for name in SMALL_NETWORKS},
     }
     for row, run in rows.items():
         cell(args, "step_cost", row, args.seeds[0], SETTINGS, run)

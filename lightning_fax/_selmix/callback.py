@@ -407,6 +407,7 @@ class SelMixFineTune(FineTuning):
         result = report.best_round if self._options.restore_best else self._run.rounds.latest
         if focusing and result > 0:
             record.remember_focus(module, focusing)
+            record.note_weights(module)  # a checkpoint of weights alone calls no hook of ours
 
     def _refuse_untrained(self, trainer: Trainer) -> None:
         """Refuse to score a model that never got its weights. In `setup`, `trainer.ckpt_path` is not set yet."""

@@ -130,7 +130,10 @@ def _read(trainer: Trainer, path: str) -> dict[str, Any]:
         "init_from",
         weights_only=weights_only,
         files=trainer.strategy.checkpoint_io,
-        if_trusted="pass `weights_only=False` to `fit`",
+        if_trusted=(
+            "pass `weights_only=False` to `fit`, or load the weights into the model yourself and "
+            "leave `init_from` out"
+        ),
     )
 
 

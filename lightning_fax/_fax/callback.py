@@ -48,7 +48,7 @@ class AlphaScheduler(Callback):
     alpha = schedule(min(1, epoch / duration)), so a run of 100 epochs goes 0, 0.01, ... 0.99.
 
     Args:
-        schedule: A function from progress in [0, 1] to alpha in [0, 1].
+        schedule: A function from progress in [0, 1] to alpha in [0, 1]. By default, ``schedules.Linear()``.
         duration: How long the schedule takes: a count of epochs (or steps) from 1 up, or a share of the run below 1.
             By default, the whole run.
         interval: "epoch" or "step": when alpha changes, and what ``duration`` counts. A step is an optimiser step.
@@ -89,7 +89,7 @@ class AlphaScheduler(Callback):
 
     def __init__(
         self,
-        schedule: Callable[..., Any] = Linear(),  # noqa: B008
+        schedule: Callable[..., Any] | None = None,
         *,
         duration: float | None = None,
         interval: str = "epoch",
@@ -100,6 +100,9 @@ class AlphaScheduler(Callback):
         input_key: int | str | None = None,
         target_key: int | str | Sequence[int | str] | None = None,
     ) -> None:
+        # LightningCLI could not write an instance as the default into a run's config.
+        if schedule is None:
+            schedule = Linear()
         check_schedule(schedule)
         if duration is not None and positive("duration", duration) >= 1:
             count("duration", duration)

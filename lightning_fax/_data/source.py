@@ -99,8 +99,6 @@ class Source:
             )
         return source
 
-    with_validation = of
-
     @property
     def multilabel(self) -> bool | None:
         """The user's setting for ``parse_targets``: the layout's, or else the DataModule's attribute of that name."""

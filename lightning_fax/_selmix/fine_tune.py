@@ -158,6 +158,10 @@ def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Report, Head]:
         Candidate(number, head, problem.measured(head)) for number, head in run.heads.items()
     )
     report, shifted = finish(
-        problem.objective, report, candidates, lambda _, head: problem.measured(head)
+        problem.objective,
+        report,
+        candidates,
+        lambda _, head: problem.measured(head),
+        problem.device,
     )
     return report, shifted or best

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_fax._compare.offsets import correct_rounding, useful_offsets
@@ -37,6 +38,7 @@ def finish(
     report: Report,
     candidates: Iterable[Candidate],
     measure: Callable[[int, Head], Outputs],
+    device: torch.device,
     pushes: int = 8,
     agree: Callable[[Any], Any] = lambda choice: choice,
 ) -> tuple[Report, Head | None]:
@@ -48,6 +50,7 @@ def finish(
         candidates: The rounds to try. Ties go to the first.
         measure: Given a round's number and a head, it returns the validation rows with the logits that this round's
             model really gives with that head.
+        device: Where to search for the offsets.
         pushes: How many more times ``measure`` may be called to mend a requirement that rounding has broken.
         agree: Returns rank 0's choice, where all ranks must go on to measure the same head.
 
@@ -61,7 +64,7 @@ def finish(
     winner = None
     to_beat = rank_key(report.best)
     for number, head, outputs in candidates:
-        offsets, optimism = useful_offsets(picked, outputs, recall_before)
+        offsets, optimism = useful_offsets(picked, outputs, recall_before, device=device)
         if not offsets.any():
             continue
         scores = _scores(objective, outputs, offsets)
@@ -88,6 +91,7 @@ def finish(
             lambda pushed: measured if pushed is shifted else measure(number, pushed),
             recall_before,
             pushes,
+            device,
         )
         scores = _scores(objective, outputs)
         offsets = final.offsets_from(head)

@@ -57,7 +57,10 @@ def try_offsets(fit: Fit, validation: Validation) -> Report:
 
     agree = fit.trainer.strategy.broadcast
     try:
-        found = finish(run.rounds.objective, report, candidates(), measure, pushes=1, agree=agree)
+        objective = run.rounds.objective
+        found = finish(
+            objective, report, candidates(), measure, bias.device, pushes=1, agree=agree
+        )
         result, head = agree(found)
         if head is not None:
             install(result.best_round, head)

@@ -9,6 +9,7 @@ import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
+from tests.commands.running import run
 from tests.support import ROOT, Seen, trainer
 from tests.test_docs import Images, Model
 
@@ -40,3 +41,8 @@ def test_the_configs_run_in_a_stock_cli(name):
     options += ["--model=tests.test_docs.Model", "--data=tests.test_docs.Images"]
     cli = LightningCLI(args=["fit", f"--config={name}", *options])
     assert any(key.startswith(("fax/", "selmix/")) for key in cli.trainer.callback_metrics)
+
+    saved = f"--config={cli.trainer.log_dir}/config.yaml"
+    assert (
+        run("report", saved, f"--ckpt_path={cli.trainer.checkpoint_callback.best_model_path}") == 0
+    )

@@ -87,7 +87,7 @@ def _compare(project: Project) -> dict[str, Any]:
     _require_equal(f"{found.best} on test data", found.test[found.best].confusion, after)
 
     # The best may be the model as it was, so a new head is tried in any case.
-    found.apply(model, "refit")
+    found.apply(project.module_of(model), "refit")
     refitted = _counted(project, model, "test")
     _require_equal("refit on test data", found.test["refit"].confusion, refitted)
     return {

@@ -94,6 +94,10 @@ class Project(ABC):
         shutil.copy(Watch.trainer.checkpoint_callback.best_model_path, "plain.ckpt")
         return model
 
+    def module_of(self, model: Any) -> Any:
+        """Return the LightningModule in what ``fit`` gave."""
+        return model
+
     @abstractmethod
     def fit(self, lines: list[str]) -> Any:
         """Train with these lines added, and return the model that the project goes on with."""

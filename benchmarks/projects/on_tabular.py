@@ -72,6 +72,9 @@ class Example(Project):
         tabular.fit(self._frame("train"), self._frame("val"), seed=self.seed + 1, **options)
         return tabular
 
+    def module_of(self, model: Any) -> Any:
+        return model.model
+
     def variables(self, model: Any) -> dict[str, Any]:
         return {"tabular": model, "data": model.datamodule, "test": self._frame("test")}
 

@@ -44,7 +44,7 @@ def test_float32_in_chunks(scale, monkeypatch):
 def test_a_round_of_many_classes_has_the_same_gains_in_single_precision(monkeypatch):
     exact = tune(Net()).gain
     monkeypatch.setattr(algorithm, "MOST_IN_DOUBLE", 2)
-    quick = tune(Net()).gain
+    quick = tune(Net()).gain.double()
     assert not torch.equal(quick, exact)
     assert torch.allclose(quick, exact, atol=1e-5)
 

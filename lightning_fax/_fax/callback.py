@@ -31,6 +31,7 @@ from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.schedules import Linear
 
 _LAST_TENTH = 0.9
+_LEAST_IDLE_STEPS = 20  # a random focus can leave a few batches as they are by chance
 _IDLE_FOCUS = (
     "Check that it points at the right field, columns, region or tokens. A focus on colour does "
     "nothing to gray images."
@@ -310,7 +311,7 @@ class AlphaScheduler(Callback):
         )
         is_resumed = self._plan.start.first_batch(trainer.current_epoch) > 0
         is_whole = self._logged and trainer.is_last_batch and not (is_limited or is_resumed)
-        if is_whole and not acted:
+        if is_whole and not acted and trainer.global_step >= _LEAST_IDLE_STEPS:
             raise UsageError(
                 "The focus changed no sample in a whole epoch, so this run is plain training. "
                 f"{_IDLE_FOCUS}"

@@ -126,8 +126,8 @@ def test_a_model_that_cannot_be_measured_still_fits(said):
 
 @pytest.mark.parametrize("chosen", [focus.Grayscale(), focus.Swapped(focus.Grayscale())])
 def test_a_focus_that_changes_nothing_stops_the_run_but_a_rare_change_does_not(chosen):
-    images = torch.rand(32, 1, 2, 2).repeat(1, 3, 1, 1)
-    loader = DataLoader(TensorDataset(images, torch.arange(32) % 2), 8)
+    images = torch.rand(160, 1, 2, 2).repeat(1, 3, 1, 1)
+    loader = DataLoader(TensorDataset(images, torch.arange(160) % 2), 8)
 
     def fit(**options):
         model = Line(nn.Sequential(nn.Flatten(), nn.Linear(12, 2)))
@@ -139,6 +139,14 @@ def test_a_focus_that_changes_nothing_stops_the_run_but_a_rare_change_does_not(c
     with pytest.warns(UserWarning, match="changed none of this run's batches"):
         fit(limit_train_batches=1)
     fit()
+
+
+def test_a_random_focus_may_leave_a_short_epoch_as_it_is():
+    factors = iter([1] * 3 + [0] * 50)
+    scheduler = AlphaScheduler(focus=lambda inputs: inputs * next(factors))
+    run = trainer(scheduler, max_epochs=10)
+    run.fit(Line(nn.Linear(2, 2)), DataLoader(tied(16), 16))
+    assert run.global_step == 10
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_fax._data.groups import Groups
 
 UNKNOWN = -1
-_IGNORE_INDEX = -100
+IGNORE_INDEX = -100  # the label that torch's losses leave out
 _CHUNK = 2**22  # entries in a temporary
 
 
@@ -37,7 +37,7 @@ def as_flags(targets: Any) -> Tensor | None:
     flags = torch.empty(targets.shape, dtype=torch.int8, device=targets.device)
     for rows in row_chunks(targets):
         values = targets[rows].float().nan_to_num(UNKNOWN)
-        values.masked_fill_(values == _IGNORE_INDEX, UNKNOWN)
+        values.masked_fill_(values == IGNORE_INDEX, UNKNOWN)
         flags[rows] = values.sign()
         if not torch.equal(flags[rows].float(), values):
             return None

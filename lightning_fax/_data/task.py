@@ -23,7 +23,6 @@ from lightning_fax._util.checks import UsageError
 UNLABELED = (
     -1
 )  # the label of a row that is left out, and the prediction for a case that is referred
-IGNORE_INDEX = -100  # the label that torch's losses leave out
 
 Option = TypeVar("Option")
 

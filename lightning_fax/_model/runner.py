@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_fax._data import fields, flags
+from lightning_fax._data.flags import IGNORE_INDEX
 from lightning_fax._data.outputs import Outputs, by_class
 from lightning_fax._data.plain import FromLoaders
 from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import (
-    IGNORE_INDEX,
     Task,
     is_undecided,
     parse_targets,

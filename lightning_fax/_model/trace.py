@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_fax._data.flags import IGNORE_INDEX
 from lightning_fax._data.outputs import logits_field
 from lightning_fax._data.rows import map_tensors
 from lightning_fax._data.targets import Targets
-from lightning_fax._data.task import IGNORE_INDEX
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.head_layer import is_linear
 from lightning_fax._util.checks import UsageError

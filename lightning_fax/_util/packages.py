@@ -22,7 +22,6 @@ _log.addFilter(lambda record: logging.getLogger("pytorch_lightning").isEnabledFo
 T = TypeVar("T")
 
 AnyDataModule = unified.LightningDataModule | standalone.LightningDataModule
-AnyTrainer = unified.Trainer | standalone.Trainer
 
 if TYPE_CHECKING:
     # A type checker would hold each hook to the signatures of both packages.

@@ -11,6 +11,7 @@ from lightning_fax._commands.usage import Command, Option
 from lightning_fax._render import audit as render
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.files import check_output
+from lightning_fax._util.own_files import AUDIT, SUSPECT_LABELS
 from lightning_fax._util.text import show
 from lightning_fax.focus._combined import AnyFocus
 
@@ -59,8 +60,8 @@ def main(arguments: Sequence[str]) -> None:
     page_file = Path(config["out"])
     labels_file = page_file.with_name(f"{page_file.stem}-labels.csv")
     json_file = page_file.with_name(f"{page_file.stem}-findings.json")
-    check_output(labels_file, config.inputs)
-    check_output(json_file, config.inputs)
+    check_output(labels_file, config.inputs, SUSPECT_LABELS)
+    check_output(json_file, config.inputs, AUDIT)
 
     with pages.noting_warnings() as warned:
         if job.restore("val") is None:

@@ -24,7 +24,8 @@ from lightning_fax._commands import trained
 from lightning_fax._commands.trained import Trained
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._util.checks import UsageError, count
-from lightning_fax._util.files import atomic_write, check_output, csv_text
+from lightning_fax._util.files import atomic_write, check_output, check_place, csv_text
+from lightning_fax._util.own_files import PREDICTIONS
 from lightning_fax._util.text import show
 from lightning_fax.recipes._image_files import loses_much_to_crop, read_image, to_square
 from lightning_fax.recipes._listing import existing_folder, images_under, is_image_file
@@ -61,7 +62,6 @@ _COMMAND = Command(
         ),
     ],
 )
-_TABLES = (".csv", ".tsv", ".txt")  # no other file is replaced
 _OTHER_FORMATS = (
     ".xlsx",
     ".xls",
@@ -134,7 +134,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _delimiter_of(out: str, checkpoint: str) -> str:
     """Return what separates the cells of the table, after checking that it may be written."""
-    target = check_output(out, [checkpoint])
+    target = check_place(out, [checkpoint])
     suffix = target.suffix.lower()
     if is_image_file(target.name):
         raise UsageError(
@@ -144,10 +144,7 @@ def _delimiter_of(out: str, checkpoint: str) -> str:
         raise UsageError(
             f"`classify` writes no {suffix} files. End `--out` with .csv, which spreadsheets open."
         )
-    if target.exists() and suffix not in _TABLES:
-        raise UsageError(
-            f"{out} is another kind of file, and would be lost. End `--out` with .csv."
-        )
+    check_output(out, kind=PREDICTIONS)
     return "\t" if suffix == ".tsv" else ","
 
 

@@ -17,7 +17,7 @@ from lightning_fax._commands.samples import WorstMistakes, examples_by_view
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._compare.compare import compare_reader
 from lightning_fax._compare.comparison import Comparison
-from lightning_fax._compare.rule import CHECKPOINT_KEY, Rule
+from lightning_fax._compare.rule import CHECKPOINT_KEY
 from lightning_fax._model import checkpoints
 from lightning_fax._model.installing import NotApplicable
 from lightning_fax._model.reading import SplitReader
@@ -25,7 +25,8 @@ from lightning_fax._render import comparison as render
 from lightning_fax._render.page import Page
 from lightning_fax._render.summary import shown_split
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.files import atomic_write, check_output
+from lightning_fax._util.files import atomic_write, check_output, check_place
+from lightning_fax._util.own_files import RULE, TUNED_CHECKPOINT
 from lightning_fax._util.text import show
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._listing import is_image_file
@@ -62,7 +63,6 @@ _COMMAND = Command(
         ),
     ],
 )
-_CHECKPOINTS = (".ckpt", ".pt", ".pth")
 _OTHER_KINDS = (".onnx", ".pt2", ".safetensors", ".html", ".csv", ".yaml")
 
 
@@ -106,19 +106,16 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _check_save(job: Job, save: str, page_file: Path) -> None:
-    """Refuse to replace anything but a checkpoint or a rule, since the data may read any other file."""
-    target = check_output(save, job.config.inputs)
+    """Refuse to replace anything but the checkpoint or the rule that an earlier `--save` wrote."""
+    target = check_place(save, job.config.inputs)
     if target == page_file:
         raise UsageError("`--save` and `--out` name the same file. Give each its own.")
     suffix = target.suffix.lower()
-    if suffix == ".json" and target.exists():
-        Rule.load(target)  # it raises for any other JSON file
-        return
-    replaces_other_kind = target.exists() and suffix not in _CHECKPOINTS
-    if replaces_other_kind or suffix in _OTHER_KINDS or is_image_file(target.name):
+    if suffix in _OTHER_KINDS or is_image_file(target.name):
         raise UsageError(
             f"`--save` writes a .ckpt or a .json file, and {save} names another kind of file."
         )
+    check_output(save, kind=RULE if suffix == ".json" else TUNED_CHECKPOINT)
 
 
 def _page_of(job: Job, comparison: Comparison, reader: SplitReader) -> Page:

@@ -14,7 +14,7 @@ from lightning_fax._commands.usage import Option
 from lightning_fax._render.page import Page, html
 from lightning_fax._scoring.cautions import FewSamplesWarning
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.files import AnyPath, atomic_write, check_output
+from lightning_fax._util.files import AnyPath, atomic_write, check_output, check_place
 from lightning_fax._util.text import show
 
 TOKENIZER = Option(
@@ -48,10 +48,10 @@ def page_options(default_file: str) -> list[Option]:
 
 def check_page(job: Job) -> Path:
     """Return the file that `--out` names, if a page may be written there."""
-    target = check_output(job.config["out"], job.config.inputs)
+    target = check_place(job.config["out"], job.config.inputs)
     if target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"`--out` is a web page, so {job.config['out']} must end in .html.")
-    return target
+    return check_output(job.config["out"])
 
 
 def facts_of(job: Job) -> dict[str, str]:

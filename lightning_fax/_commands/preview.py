@@ -27,15 +27,16 @@ def main(arguments: Sequence[str]) -> None:
     config = Config(_COMMAND, arguments)
     try:
         from lightning_fax import plots
+        from lightning_fax.plots import _style
     except ImportError as error:  # its message names the extra to install
         raise UsageError(str(error)) from error
     with atomic_write(config["out"], config.inputs) as draft:
         figure = plots.samples(config.datamodule, model=config.model)
         suffix = draft.suffix[1:].lower() or "png"
-        formats = figure.canvas.get_supported_filetypes()
+        formats = _style.FORMATS
         if suffix not in formats:
             raise UsageError(
                 f"The suffix of `--out` gives the format. Choose one of: {', '.join(formats)}."
             )
-        figure.savefig(draft, format=suffix, dpi=150)
+        _style.save(figure, draft, suffix, dpi=150)
     show(f"Saved {config['out']}")

@@ -11,7 +11,7 @@ import torch
 
 from lightning_fax._commands.old_pickles import OldUnpickler
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.files import atomic_write, check_output
+from lightning_fax._util.files import atomic_write, check_place
 from lightning_fax._util.text import show
 
 
@@ -24,7 +24,7 @@ def upgrade(file: str) -> None:
     Args:
         file: A file that `pickle.dump` or `torch.save` wrote.
     """
-    path = check_output(file)
+    path = check_place(file)
     if not path.is_file():
         raise UsageError(f"There is no file {file}. Give the pickle to upgrade.")
     print("Loading a pickle can run any code. Upgrade only files that you trust.", file=sys.stderr)
@@ -58,7 +58,7 @@ def upgrade(file: str) -> None:
 
     names = (f"{path.name}.original{number or ''}" for number in itertools.count())
     original = next(copy for copy in map(path.with_name, names) if not copy.exists())
-    with atomic_write(path) as draft:
+    with atomic_write(path, is_backed_up=True) as draft:
         with draft.open("wb") as stream:
             (torch.save if is_archive else pickle.dump)(content, stream)
         shutil.copymode(path, draft)

@@ -92,7 +92,7 @@ class TrainedRun:
             raise
         except Exception:  # the unpickler raises whatever the bytes lead it to
             warnings.warn(
-                f"The stored run {path} is damaged, or holds objects other than tensors and plain "
+                f"The stored run {path} holds objects other than tensors and plain "
                 "values. It is trained again.",
                 stacklevel=3,
             )

@@ -169,7 +169,7 @@ def _wrong_labels(audit: Audit, labels_file: str | None) -> Finding:
         detail += (
             " A model with a shortcut also doubts the right labels of samples that go against it."
         )
-    table = labels_file or 'The table that `found.save("labels.csv")` writes'
+    table = labels_file or 'The table that `found.save("suspect-labels.csv")` writes'
     return Finding(
         f"The label is probably wrong for {_counted(len(suspects), 'sample')}.",
         detail,

@@ -16,6 +16,8 @@ from lightning_fax._selmix.rounds import rank_score
 from lightning_fax._selmix.run_state import KeptWeights, RunState
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.files import check_replaceable
+from lightning_fax._util.own_files import SELMIX_CHECKPOINT
 from lightning_fax._util.packages import Callback, Checkpoint, both
 from lightning_fax._util.trainer import callbacks_of, is_dev_run
 
@@ -63,6 +65,15 @@ class BestCheckpoint(Checkpoint):
         if report is None:
             return None
         return torch.tensor(rank_score(report.best.value, report.best.violation))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        path = self._given_path
+        with ranks.failing_together(trainer):
+            if path is not None and trainer.is_global_zero:
+                files, _ = url_to_fs(path)
+                if files.isfile(path) and files.size(path):
+                    with files.open(path, "rb") as file:
+                        check_replaceable(file, path, SELMIX_CHECKPOINT)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitors = {getattr(other, "monitor", None) for other in trainer.checkpoint_callbacks}

@@ -1,4 +1,4 @@
-"""Writing a result: whole or not at all, never over an input, and with users' text kept as text."""
+"""Writing a result: whole or not at all, never over an input or a user's file, and with users' text kept as text."""
 
 import os
 import re
@@ -7,8 +7,10 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from lightning_fax._util.checks import UsageError
+from lightning_fax._util.own_files import kind_of
 
 AnyPath = str | os.PathLike[str]
 
@@ -23,8 +25,38 @@ _NUMBER_OR_DATE = re.compile(
 _WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")  # a spreadsheet shows these as they are
 
 
-def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
-    """Return ``path`` with its links followed, if a result may be written there. Call it before long work."""
+def check_output(
+    path: AnyPath, inputs: Iterable[AnyPath | None] = (), kind: str | None = None
+) -> Path:
+    """Return ``path`` with its links followed, if a result may be written there. Call it before long work.
+
+    A file that is there must be empty, or an earlier result of ours. With ``kind``, one of those in ``own_files``, it
+    must be a result of that kind.
+    """
+    target = check_place(path, inputs)
+    if target.exists() and target.stat().st_size:
+        with target.open("rb") as file:
+            check_replaceable(file, os.fspath(path), kind)
+    return target
+
+
+def check_replaceable(file: IO[bytes], name: str, kind: str | None) -> None:
+    """Refuse to replace an open file, unless it holds an earlier result of this kind, or of any kind for None."""
+    found = kind_of(file, name)
+    if found is None:
+        raise UsageError(
+            f"{name} exists and would be lost, since it is not a result as lightning-fax wrote "
+            "it. Give another name, or delete that file first."
+        )
+    if kind not in (None, found):
+        raise UsageError(
+            f"{name} holds another kind of result ({found}), which would be lost. Give another "
+            "name, or delete that file first."
+        )
+
+
+def check_place(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
+    """Return ``path`` with its links followed, if it can be written and is no input. Its content is not looked at."""
     target = Path(path).expanduser().resolve()
     if os.fspath(path).endswith(("/", os.sep)) or (target.exists() and not target.is_file()):
         raise UsageError(f"{path} is a folder or a device. Give the name of a file to write.")
@@ -42,15 +74,19 @@ def check_output(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Path:
 
 
 @contextmanager
-def atomic_write(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Iterator[Path]:
+def atomic_write(
+    path: AnyPath, inputs: Iterable[AnyPath | None] = (), *, is_backed_up: bool = False
+) -> Iterator[Path]:
     """Yield a path to write to, which replaces ``path`` when the block ends without an error.
 
     It has the same name in a folder of its own, so a writer that goes by the suffix works. Files written beside it,
     such as an ONNX model's external weights, move with it. A finished file that cannot replace the old one stays in
     that folder, which the ``OSError`` names.
+
+    Only an earlier result of the same kind is replaced, unless the caller keeps a copy of the file (``is_backed_up``).
     """
     inputs = list(inputs)
-    target = check_output(path, inputs)
+    target = check_place(path, inputs) if is_backed_up else check_output(path, inputs)
     # On Windows, a file would keep the owner-only permissions of a folder from `tempfile`.
     folder = target.with_name(f"unsaved-{secrets.token_hex(4)}")
     folder.mkdir(parents=True)
@@ -58,13 +94,26 @@ def atomic_write(path: AnyPath, inputs: Iterable[AnyPath | None] = ()) -> Iterat
         yield folder / target.name
         # The named file goes last, so that it never stands without the others.
         files = sorted(folder.iterdir(), key=lambda file: file.name == target.name)
-        places = [check_output(target.with_name(file.name), inputs) for file in files]
+        places = [check_place(target.with_name(file.name), inputs) for file in files]
+        if not is_backed_up:
+            _check_drafts(files, target)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     for file, place in zip(files, places, strict=True):
         os.replace(file, place)
     folder.rmdir()
+
+
+def _check_drafts(drafts: list[Path], target: Path) -> None:
+    """Refuse finished files that would replace anything but an earlier result like them. The last is the main one."""
+    *side_files, main = drafts
+    with main.open("rb") as file:
+        check_output(target, kind=kind_of(file, main.name))
+    # Files beside an earlier result belong to it. Without one, they are someone else's.
+    if not target.exists():
+        for side_file in side_files:
+            check_output(target.with_name(side_file.name))
 
 
 def csv_text(text: str) -> str:

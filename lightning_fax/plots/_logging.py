@@ -14,6 +14,7 @@ from PIL import Image
 from lightning_fax._fax.callback import AlphaScheduler
 from lightning_fax._selmix.callback import SelMixFineTune
 from lightning_fax._util.checks import UsageError, count
+from lightning_fax._util.own_files import kind_of
 from lightning_fax._util.packages import Callback, both
 from lightning_fax._util.trainer import callbacks_of, is_dev_run
 from lightning_fax.plots import _classes, _curves, _style
@@ -103,4 +104,14 @@ def _log(figure: Figure, name: str, logger: Logger, trainer: Trainer) -> None:
         # The logger's folder may be a URL, such as that of a bucket.
         files, folder = fsspec.url_to_fs(f"{logger.log_dir or trainer.default_root_dir}/figures")
         files.makedirs(folder, exist_ok=True)
-        files.pipe_file(f"{folder}/{name}.png", _style.png(figure))
+        files.pipe_file(_free_path(files, f"{folder}/{name}"), _style.png(figure))
+
+
+def _free_path(files: Any, stem: str) -> str:
+    """Return STEM.png, or STEM-v1.png and so on where a file that we did not write has that name."""
+    path = f"{stem}.png"
+    version = 0
+    while files.exists(path) and kind_of(io.BytesIO(files.cat_file(path)), path) is None:
+        version += 1
+        path = f"{stem}-v{version}.png"
+    return path

@@ -3,15 +3,20 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from PIL import ExifTags, Image
 
+from lightning_fax._util.own_files import SIGNATURE
 from lightning_fax._util.text import plain, short_names
 
 BEFORE = "#8c8c8c"
 AFTER = "#0072b2"
 SECOND = "#d55e00"
+_WITH_METADATA = ("png", "svg", "pdf", "eps", "ps")
+FORMATS = (*_WITH_METADATA, "jpg", "jpeg", "tif", "tiff", "webp")
 MOST_LABELS = 100  # on one axis
 MOST_LARGE_LABELS = 30  # more than these are set in a smaller font
 
@@ -25,8 +30,19 @@ class _Figure(Figure):
 def png(drawn: Figure) -> bytes:
     """Return a figure as the content of a PNG file."""
     buffer = io.BytesIO()
-    drawn.savefig(buffer, format="png")
+    save(drawn, buffer, "png")
     return buffer.getvalue()
+
+
+def save(drawn: Figure, file: Any, file_format: str, **options: Any) -> None:
+    """Write a figure with our signature in its metadata, by which a later run knows that it may replace the file."""
+    if file_format in _WITH_METADATA:
+        options["metadata"] = {"Creator": SIGNATURE}
+    else:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Software] = SIGNATURE
+        options["pil_kwargs"] = {"exif": exif}
+    drawn.savefig(file, format=file_format, **options)
 
 
 def figure(width: float, height: float) -> Figure:

@@ -1,6 +1,7 @@
 """A public stand-in for the FaX paper's private plant and typing data."""
 
 import csv
+import io
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as F
 
 from lightning_fax._util import draws
-from lightning_fax._util.checks import count
+from lightning_fax._util.checks import UsageError, count
 from lightning_fax.recipes._digits import load_digits
 from lightning_fax.recipes._long_tail import split_by_class
 from lightning_fax.recipes._masked_images import MaskedImages
@@ -71,8 +72,7 @@ class DigitsOnPhotos(MaskedImages):
         generator = draws.generator("digits on photos")
         scenes = _scenes()
         digits, labels = load_digits()
-        for index, picture in enumerate(scenes):
-            _save(picture, root / "backgrounds" / f"{index}.png")
+        pictures = {root / "backgrounds" / f"{k}.png": scene for k, scene in enumerate(scenes)}
         sizes = {
             "train": self.per_class,
             "val": self.per_class // 8,
@@ -91,9 +91,10 @@ class DigitsOnPhotos(MaskedImages):
                 background = F.crop(scenes[scene], top, left, _SIZE, _SIZE)
                 mask = F.pad(F.resize(digits[index, None], [_SIZE - 8]), [4]) > 0.45
                 name = f"{index:04}.png"
-                _save(background.masked_fill(mask, 1), root / "images" / name)
-                _save(mask.float(), root / "masks" / name)
+                pictures[root / "images" / name] = background.masked_fill(mask, 1)
+                pictures[root / "masks" / name] = mask.float()
                 rows.append([name, str(label), split, str(age)])
+        _save(pictures)
         with (root / "labels.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows)
 
@@ -113,6 +114,15 @@ def _scenes() -> list[Tensor]:
     ]
 
 
-def _save(image: Tensor, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    F.to_pil_image(image).save(path)
+def _save(pictures: dict[Path, Tensor]) -> None:
+    """Write the pictures, unless one would replace another file. An interrupted run may have left some of them."""
+    contents = {}
+    for path, picture in pictures.items():
+        buffer = io.BytesIO()
+        F.to_pil_image(picture).save(buffer, "png")
+        contents[path] = buffer.getvalue()
+        if path.exists() and path.read_bytes() not in (contents[path], b""):
+            raise UsageError(f"{path} exists and would be lost. Give `root` a new folder.")
+    for path, content in contents.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)

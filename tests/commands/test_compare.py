@@ -141,12 +141,13 @@ def test_a_mistake_writes_nothing(options, cause):
 
 
 @pytest.mark.slow
-def test_save_replaces_only_a_checkpoint():
-    for name in ("labels.txt", "old.ckpt"):
-        Path(name).write_text("earlier")
-    assert "another kind of file" in compare("--save", "labels.txt")
-    assert compare("--save", "old.ckpt") == 0
-    assert Path("labels.txt").read_text() == "earlier" and "state_dict" in torch.load("old.ckpt")
+def test_save_replaces_only_what_it_saved():
+    Path("labels.txt").write_text("mine")
+    torch.save({"state_dict": {}}, "trained.ckpt")
+    for name in ("labels.txt", "trained.ckpt"):
+        before = Path(name).read_bytes()
+        assert "would be lost" in compare("--save", name)
+        assert Path(name).read_bytes() == before
 
 
 @pytest.mark.slow

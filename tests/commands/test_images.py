@@ -15,6 +15,8 @@ from torchvision import models
 
 from lightning_fax import SelMixDataModule, SelMixFineTune
 from lightning_fax._commands import export_formats, trained
+from lightning_fax._util.files import check_output
+from lightning_fax._util.own_files import TUNED_CHECKPOINT
 from lightning_fax.recipes import ImageClassifier, ImageFolders, ImageTable, MaskedImages
 from tests.commands.test_cli import command
 from tests.recipes.files import class_folders, masked_folder, noise, save
@@ -130,13 +132,14 @@ def test_an_interrupted_run_keeps_the_earlier_table(run, monkeypatch):
         return planes.flatten(1)
 
     fitted()
-    Path("predictions.csv").write_text("earlier")
+    run("classify", "model.ckpt", "photos")
+    earlier = table()
     monkeypatch.setattr(nn.Flatten, "forward", interrupt)
     with pytest.raises((KeyboardInterrupt, SystemExit)):
         run("classify", "model.ckpt", "photos")
     assert (sorted(os.listdir()), table()) == (
         ["model.ckpt", "photos", "predictions.csv"],
-        [["earlier"]],
+        earlier,
     )
 
 
@@ -148,6 +151,7 @@ def test_an_export_takes_any_batch_and_a_covariate(run, suffix):
         MaskedImages("plants", covariate="age", covariate_size=12, masks=False, image_size=8)
     )
     run("export", "model.ckpt", f"--out=model.{suffix}")
+    check_output(f"model.{suffix}")  # a second export may replace it
     images, ages = torch.rand(7, 3, 8, 8), torch.eye(12)[5:]
     if suffix == "onnx":
         manual = from_the_manual()
@@ -225,6 +229,28 @@ SMALL = "--model=lightning_fax.recipes.ImageClassifier --data=lightning_fax.reci
 SMALL += " --data.image_size=8 --trainer.accelerator=cpu --trainer.logger=false"
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "classify model.ckpt photos --out mine.csv",
+        "export model.ckpt --out mine.pt2",
+        "export model.ckpt --out mine.onnx",
+        f"compare {SMALL} --ckpt_path model.ckpt --save mine.ckpt",
+        f"compare {SMALL} --ckpt_path model.ckpt --out mine.html",
+        f"audit {SMALL} --ckpt_path model.ckpt --out mine.html",
+        f"preview {SMALL} --out mine.png",
+    ],
+    ids=lambda arguments: f"{arguments.split()[0]} {arguments.split()[-1]}",
+)
+def test_a_command_refuses_a_users_file_before_it_starts(run, arguments):
+    torch.save({"state_dict": {}}, "model.ckpt")  # any work with it would fail
+    mine = Path(arguments.split()[-1])
+    mine.write_text("file,class\n0.png,cat\n")
+    with pytest.raises(SystemExit, match=f"{mine} exists and would be lost"):
+        run(*arguments.split())
+    assert mine.read_text() == "file,class\n0.png,cat\n"
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_compares(
@@ -269,6 +295,7 @@ def test_compare_saves_the_size_that_it_tuned_at_and_the_page_counts_trained_ima
     given = [*SMALL.split(), "--ckpt_path=model.ckpt"]
     run("compare", *given, "--data.image_size=7", "--methods=refit", "--save=tuned.ckpt")
     assert trained.load(Path("tuned.ckpt"), None).image_size == 7
+    check_output("tuned.ckpt", kind=TUNED_CHECKPOINT)
     run("report", *given, "--data.test=photos")
     assert "11 of the 24" in Path("report.html").read_text("utf-8")
 

@@ -156,10 +156,10 @@ def test_images_give_thumbnails_files_and_the_focuss_views():
 )
 @pytest.mark.slow
 def test_a_mistake_gets_one_line_and_the_old_page_stays(options, cause):
-    Path("report.html").write_text("old")
+    Path("report.html").write_text(old := "<footer>Made with lightning-fax.</footer>")
     message = report(*options)
     assert cause in message and "\n" not in message
-    assert Path("report.html").read_text() == "old"
+    assert Path("report.html").read_text() == old
 
 
 @pytest.mark.parametrize(

@@ -484,12 +484,13 @@ def test_a_stored_run_is_scored_on_todays_data(make):
     assert "code is not" in str(found)
 
 
-def test_a_damaged_run_is_trained_again():
-    whole = once()
+def test_a_file_that_is_not_a_whole_run_is_kept_and_named():
+    once()
     (path,) = Path("kept").iterdir()
     path.write_bytes(path.read_bytes()[:300])
-    with pytest.warns(UserWarning, match=path.name):
-        assert once().validation == whole.validation
+    with pytest.raises(ValueError, match=f"{path.name} exists and would be lost"):
+        once()
+    assert path.stat().st_size == 300
 
 
 def test_runs_that_share_a_frozen_backbone_do_not_inherit_its_statistics():

@@ -8,13 +8,15 @@ import torch
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.files import atomic_write, check_output, csv_text
 
+OLD = "file,class,cat,dog\n0.png,cat,0.750000,0.250000\n"
+
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    (tmp_path / "out.csv").write_text("old")
+    (tmp_path / "out.csv").write_text(OLD)
     with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "out.csv") as draft:
         draft.write_text("half")
         raise KeyboardInterrupt
-    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out.csv": "old"}
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out.csv": OLD}
 
 
 def test_a_write_makes_its_folder_and_takes_its_side_files_along(tmp_path):
@@ -81,12 +83,12 @@ def test_a_result_is_kept_if_it_cannot_replace_the_old_file(monkeypatch):
         """Answer as Windows does while Excel has the file open."""
         raise PermissionError(13, "The process cannot access the file", str(draft))
 
-    Path("out.csv").write_text("old")
+    Path("out.csv").write_text(OLD)
     with pytest.raises(PermissionError) as refusal, atomic_write("out.csv") as draft:
         draft.write_text("new")
         monkeypatch.setattr(os, "replace", locked)
     kept = Path(refusal.value.filename)
-    assert (Path("out.csv").read_text(), kept.read_text()) == ("old", "new")
+    assert (Path("out.csv").read_text(), kept.read_text()) == (OLD, "new")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import dataclasses
 import io
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -154,11 +155,8 @@ def test_names_that_differ_only_in_the_middle_stay_apart():
     )
     scores = Scores("any", 0, 0, torch.eye(3, dtype=torch.long), names)
     for shown in (texts(plots.recall(scores)), str(scores).partition("Warning:")[0].splitlines()):
-        assert {text[:8] for text in shown if "vulgaris" in text} == {
-            "0: Anima",
-            "1: Anima",
-            "2: Anima",
-        }
+        found = [re.search(r"Animal.*\.\.\.(\d) of", text) for text in shown]
+        assert {match[1] for match in found if match} == {"0", "1", "2"}
 
 
 def test_a_report_has_a_confusion_matrix_and_no_pairs():

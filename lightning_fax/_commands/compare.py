@@ -101,7 +101,7 @@ def main(arguments: Sequence[str]) -> None:
             page = replace(page, facts={"Saved as": save, **page.facts})
     finally:  # the page is still true of a model that could not be changed or saved
         pages.save_page(job, page, warned)
-    if not comparison.floors_met.get(comparison.best, True):
+    if not page.verdict.passes:
         raise SystemExit(REQUIREMENT_MISSED)
 
 

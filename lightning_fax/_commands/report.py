@@ -6,6 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from lightning_fax._commands import pages
 from lightning_fax._commands.job import Job
 from lightning_fax._commands.objective import (
@@ -16,11 +19,15 @@ from lightning_fax._commands.objective import (
 from lightning_fax._commands.samples import WorstMistakes, examples_by_view
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._compare.rule import rule_in
+from lightning_fax._data.task import UNLABELED
 from lightning_fax._fax.views import VIEWS, score_views
+from lightning_fax._model.collector import Batch
+from lightning_fax._render import scores as render
 from lightning_fax._render.page import Page
-from lightning_fax._scoring.cautions import unmet
+from lightning_fax._render.verdict import verdict_on
 from lightning_fax._scoring.estimates import interval_of
 from lightning_fax._scoring.evaluate import score_loader
+from lightning_fax._scoring.score import score
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import show
 from lightning_fax.objectives import Objective
@@ -43,6 +50,9 @@ _COMMAND = Command(
     ],
 )
 _DATA = {"test": "test data", "val": "validation data"}
+_OPTIMISTIC = (
+    "If this checkpoint was chosen or tuned on the validation data, these scores are optimistic."
+)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -62,41 +72,52 @@ def main(arguments: Sequence[str]) -> None:
         if job.source.focusing:
             page = _with_views(page, job, split, objective)
 
-    show(page.scores)
-    rule = rule_in(job.checkpoint)
-    if rule and rule.about["refer"]:
-        note = (
-            f"This checkpoint's rule refers about {100 * rule.about['refer']:g}% of the cases to "
-            "a person. These scores count all cases, also those, so they differ from what "
-            "`compare` showed for the rest."
-        )
+    show(render.text(page.scores, _DATA[split]))
+    for note in page.notes:
         show(note)
-        page = replace(page, notes=[*page.notes, note])
     pages.save_page(job, page, warned)
-    if page.scores.violation:
-        show(f"At least one requirement is missed on the {page.data}.")
+    if not page.verdict.passes:
         raise SystemExit(REQUIREMENT_MISSED)
 
 
 def _scored_page(job: Job, split: str, objective: Objective) -> Page:
-    """Run the model on a split, and return the page with its scores and its worst mistakes."""
+    """Run the model on a split, and return the page with its scores and its worst mistakes.
+
+    No other data has confirmed the requirements, so their confidence bounds count on test data too.
+    """
     loader = job.loader(split)
     mistakes = WorstMistakes(job, loader, job.config["tokenizer"])
-    result = score_loader(
-        job.runner, loader, objective, each=mistakes.add, keep_rows=True, test=split == "test"
-    )
-    missed = unmet(result.scores)
-    optimistic = (
-        "If this checkpoint was chosen or tuned on the validation data, these scores are "
-        "optimistic."
-    )
+    rule = rule_in(job.checkpoint)
+    referred: list[Tensor] = []
+
+    def watch(batch: Batch) -> None:
+        mistakes.add(batch)
+        if rule is not None and rule.about["refer"] and batch.kept.any():
+            referred.append(rule(batch.counted).referred)
+
+    result = score_loader(job.runner, loader, objective, each=watch, keep_rows=True)
+    bound = bind(objective, result.targets)
+    scores = result.scores
+    predicted = result.predicted
+    data = _DATA[split]
+    notes = [_OPTIMISTIC] if split == "val" else []
+    if referred:
+        is_referred = torch.cat(referred)
+        predicted = predicted.clone()
+        predicted[is_referred] = UNLABELED
+        scores = score(bound, result.targets, predicted)
+        data += ", without the referred cases"
+        notes.append(
+            f"This checkpoint's rule refers {is_referred.double().mean():.1%} of the cases to a "
+            "person, and the scores describe the rest."
+        )
     return Page(
         f"Report on {Path(job.config['ckpt_path']).name}",
-        result.scores,
-        _DATA[split],
-        interval=interval_of(bind(objective), result.targets, result.predicted),
-        warnings=[f"Not met: {missed}."] if missed else [],
-        notes=[optimistic] if split == "val" else [],
+        scores,
+        data,
+        verdict=verdict_on(scores, _DATA[split]),
+        interval=interval_of(bound, result.targets, predicted),
+        notes=notes,
         mistakes=mistakes.found(),
     )
 

@@ -47,7 +47,10 @@ def largest_effects(targets: Targets) -> DesignEffects | None:
 
 
 def observed_effects(targets: Targets, predicted: Tensor) -> Tensor:
-    """Return the design effects of each recall and each precision: 2 by (all rows, then each group) by K."""
+    """Return the design effects of recall, precision and accuracy: 3 by (all rows, then each group) by K.
+
+    Accuracy has one effect for all classes, since a patient's errors go together across them too.
+    """
     task = targets.task
     rows, classes = task.occurrences(targets.labels)
     found = task.at(predicted, rows, classes)
@@ -57,7 +60,12 @@ def observed_effects(targets: Targets, predicted: Tensor) -> Tensor:
     right = task.at(targets.labels, rows, classes)
     known = right >= 0
     of_precision = _by_scope(targets, rows[known], classes[known], right[known].double())
-    return torch.stack([of_recall, of_precision])
+
+    rows = torch.arange(len(targets))
+    all_right = (predicted == targets.labels) | (targets.labels < 0)
+    all_right = all_right.reshape(len(rows), -1).all(1)
+    of_accuracy = _by_scope(targets, rows, torch.zeros_like(rows), all_right.double())[:, :1]
+    return torch.stack([of_recall, of_precision, of_accuracy.expand_as(of_recall)])
 
 
 def design_effect(bins: Tensor, units: Tensor, size: int, correct: Tensor | None = None) -> Tensor:

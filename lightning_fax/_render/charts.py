@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_fax._util.text import short_names
 
 _MOST_WITH_COUNTS = 24  # with more classes, a square of the matrix has no room for its count
-_MATRIX_WIDTH = 920  # pixels
+_LABEL_WIDTH = 30  # characters of a class's name in the matrix
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,14 @@ class Lines:
 
 @dataclass(frozen=True)
 class Square:
-    """A non-zero count of the confusion matrix. ``total`` is the sum of its whole row."""
+    """A count of the confusion matrix, as a mean where there are several seeds. ``total`` is that of its row."""
 
-    row: int
-    column: int
-    count: int
+    count: float
     total: int
+
+    @property
+    def text(self) -> str:
+        return f"{self.count:,.1f}".removesuffix(".0")
 
     @property
     def shade(self) -> float:
@@ -81,38 +83,28 @@ class Square:
 
 @dataclass(frozen=True)
 class Matrix:
-    """The layout of a confusion matrix, in pixels.
+    """A confusion matrix. It is drawn as a table, so that the browser makes room for names in any script.
 
     Attributes:
         labels: The name of each row, and of each column.
-        squares: The non-zero counts.
-        font: The size of the labels.
-        margin: The room for the labels, to the left and above.
-        side: The side of a square.
-        has_counts: Whether the squares have room for their counts.
+        rows: The squares of each row, with None where the count is 0.
     """
 
     labels: list[str]
-    squares: list[Square]
-    font: float
-    margin: float
-    side: float
-    has_counts: bool
+    rows: list[list[Square | None]]
 
     @classmethod
-    def of(cls, confusion: Tensor, names: Sequence[str], shown: list[int]) -> "Matrix":
-        """Lay out the rows and columns of the classes ``shown``."""
-        short = short_names(names, 26)
-        labels = [short[k] for k in shown]
-        totals = confusion[shown].sum(1).tolist()
-        squares = [
-            Square(row, column, count, totals[row])
-            for row, counts in enumerate(confusion[shown][:, shown].tolist())
-            for column, count in enumerate(counts)
-            if count
+    def of(cls, confusion: Tensor, runs: int, names: Sequence[str], shown: list[int]) -> "Matrix":
+        """Take the rows and columns of the classes ``shown``, from counts that add up ``runs`` seeds."""
+        short = short_names(names, _LABEL_WIDTH)
+        totals = (confusion[shown].sum(1) // runs).tolist()
+        rows = [
+            [Square(count / runs, total) if count else None for count in counts]
+            for counts, total in zip(confusion[shown][:, shown].tolist(), totals, strict=True)
         ]
-        has_counts = len(shown) <= _MOST_WITH_COUNTS
-        font = 13.0 if has_counts else max(7.5, min(11, 620 / len(shown)))
-        margin = 0.6 * font * max(map(len, labels)) + 30
-        side = min(46.0, (_MATRIX_WIDTH - margin) / len(shown))
-        return cls(labels, squares, min(font, side), margin, side, has_counts)
+        return cls([short[k] for k in shown], rows)
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the squares have room for their counts."""
+        return len(self.labels) <= _MOST_WITH_COUNTS

@@ -1,28 +1,32 @@
 """A ``Comparison`` as text, as HTML for a notebook, as a page and as CSV."""
 
-import textwrap
-
 from lightning_fax._compare.comparison import Comparison
-from lightning_fax._render import method_tables, summary
+from lightning_fax._render import method_tables, scores, summary
 from lightning_fax._render.page import Page
 from lightning_fax._render.page import html as page_html
 from lightning_fax._render.templating import fill
+from lightning_fax._render.verdict import wrapped
 from lightning_fax._scoring.cautions import thin_support
 from lightning_fax._util.text import plain
 
 
 def text(comparison: Comparison) -> str:
-    """Return the summary, the table of methods and the remarks."""
-    opening = textwrap.fill(summary.summary(comparison), 110, break_on_hyphens=False)
-    table = method_tables.short_table(comparison).text()
-    return "\n".join([opening, "", _caption(comparison), table, *_closing(comparison)])
+    """Return the verdict, the summary, the table of methods and the remarks."""
+    verdict = summary.verdict(comparison)
+    lines = [verdict.text(), "", *map(wrapped, _opening(comparison)), "", _caption(comparison)]
+    lines.append(method_tables.short_table(comparison).text())
+    if verdict.is_abridged:
+        best = comparison.best
+        lines.append(scores.requirements(comparison.validation[best], comparison.test.get(best)))
+    return "\n".join([*lines, *_closing(comparison)])
 
 
 def notebook_html(comparison: Comparison) -> str:
     """Return what ``text`` returns, as HTML that needs no style sheet."""
     return fill(
         "notebook.html",
-        opening=[summary.summary(comparison), _caption(comparison)],
+        verdict=summary.verdict(comparison),
+        opening=[*_opening(comparison), _caption(comparison)],
         table=method_tables.short_table(comparison),
         closing=_closing(comparison),
     )
@@ -58,22 +62,27 @@ def page(comparison: Comparison) -> Page:
 
     views = {}
     if comparison.view and comparison.views:
-        views = {view: scores[best] for view, scores in comparison.views.items()}
+        views = {view: found[best] for view, found in comparison.views.items()}
         views[comparison.view] = comparison.validation[best]
 
     return Page(
         f"Best for {plain(by_method[best].objective, 60)}: {plain(best, 48)}",
         by_method[best],
         data,
+        verdict=summary.verdict(comparison),
         split=split,
         summary=summary.summary(comparison),
         before=before,
         interval=interval,
-        facts={"Before": reference} if before else {},
+        facts={"Before": f"{reference}, on the same data"} if before else {},
         warnings=summary.warnings(comparison),
         comparison=comparison,
         views=views,
     )
+
+
+def _opening(comparison: Comparison) -> list[str]:
+    return [summary.summary(comparison), *summary.warnings(comparison)]
 
 
 def _caption(comparison: Comparison) -> str:
@@ -85,7 +94,7 @@ def _caption(comparison: Comparison) -> str:
 
 
 def _closing(comparison: Comparison) -> list[str]:
-    lines = [*summary.warnings(comparison), *summary.remarks(comparison)]
+    lines = summary.remarks(comparison)
     thin = thin_support(comparison.validation[comparison.best])
     if thin:
         lines.append(f"Validation data: {thin}")

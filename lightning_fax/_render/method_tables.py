@@ -1,12 +1,14 @@
 """The tables of a ``Comparison``, with a row for each method."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._compare.remedies import described
 from lightning_fax._render.charts import Dot, Scale
 from lightning_fax._render.score_tables import verdict_entry, worst_class
+from lightning_fax._render.summary import higher_methods
 from lightning_fax._render.table import Entry, Table, number
 from lightning_fax._scoring.scores import Scores
 
@@ -20,7 +22,7 @@ _LABEL_TITLES = {"micro_f1": "micro F1", "mean_precision": "precision", "mean_re
 
 
 def short_table(comparison: Comparison) -> Table:
-    """Return the table for the console, a notebook and the page. The last column marks the best and the tied."""
+    """Return the table for the console, a notebook and the page. The second column marks how each method came out."""
     task = comparison.validation[comparison.best].details.task
     titles = task.choose(one_class=_CLASS_TITLES, tags=_LABEL_TITLES)
     scale = Scale.around([end for ends in comparison.intervals.values() for end in ends])
@@ -30,22 +32,23 @@ def short_table(comparison: Comparison) -> Table:
         dot = Dot(scores.value, (low, high), scale=scale)
         row: dict[str, Entry | str] = {
             "method": Entry(method, remark=described(method, task)),
-            comparison.view or "objective": number(scores.value),
-            "95% interval": Entry(f"{low:.3f} to {high:.3f}", "aside", dot=dot),
+            "": _standing(comparison, method),
         }
+        if comparison.verdicts:
+            row["requirements"] = verdict_entry(comparison.verdicts[method])
+        row[comparison.view or "objective"] = number(scores.value)
+        row["95% interval"] = Entry(f"{low:.3f} to {high:.3f}", "aside", dot=dot)
         for view, by_method in comparison.views.items():
             row[view] = _value(by_method, method)
         for key, figure in _figures(scores).items():
             if key in titles:
                 row[titles[key]] = number(figure)
-        if comparison.verdicts:
-            row["requirements"] = verdict_entry(comparison.verdicts[method])
         if comparison.test:
             row["test"] = _value(comparison.test, method)
         row["seconds"] = f"{comparison.seconds[method]:.1f}"
-        row[""] = _standing(comparison, method)
         rows.append(row)
-    return _table(rows, chosen=list(comparison.validation).index(comparison.best))
+    chosen = list(comparison.validation).index(comparison.best)
+    return replace(_table(rows), chosen=chosen, stacks=True)
 
 
 def full_table(comparison: Comparison) -> Table:
@@ -98,13 +101,15 @@ def _value(by_method: Mapping[str, Scores], method: str) -> str:
 
 def _standing(comparison: Comparison, method: str) -> Entry:
     if method == comparison.best:
-        return Entry("best", "state good")
+        return Entry("best", "state picked")
     if method in comparison.tied:
         return Entry("tied", "state")
+    if method in higher_methods(comparison):
+        return Entry("ruled out", "state")
     return Entry("")
 
 
-def _table(rows: list[dict[str, Any]], chosen: int | None = None) -> Table:
+def _table(rows: list[dict[str, Any]]) -> Table:
     """Return a table of rows that give their entries by title. A row may lack some, such as its test scores."""
     header = list(dict.fromkeys(title for row in rows for title in row))
-    return Table(header, [[row.get(title) for title in header] for row in rows], chosen=chosen)
+    return Table(header, [[row.get(title) for title in header] for row in rows])

@@ -10,15 +10,16 @@ from typing import Any
 
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._render import method_tables, score_tables, summary
-from lightning_fax._render.charts import Lines, Matrix, Scale
+from lightning_fax._render.charts import Lines, Matrix, Scale, Square
 from lightning_fax._render.score_tables import Room, class_names
 from lightning_fax._render.table import Entry, Table, number
 from lightning_fax._render.templating import fill
+from lightning_fax._render.verdict import NOTHING_REQUIRED, Verdict
 from lightning_fax._render.views import DESCRIPTIONS
 from lightning_fax._scoring.cautions import thin_support
 from lightning_fax._scoring.report import Report
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util.text import plain
+from lightning_fax._util.text import plain, short_names
 
 _CLASSES = Room(rows=200, width=80, lowest_first=True)
 _LABELS = Room(rows=2000, width=80, lowest_first=True)
@@ -50,8 +51,9 @@ class Page:
         title: The heading.
         scores: The scores of the classifier that the page is about.
         data: What they were measured on, such as "test data".
+        verdict: What the page opens with.
         split: The name of that split, for the warning that it has few samples.
-        summary: The paragraph that the page opens with.
+        summary: The paragraph below the heading.
         before: The scores to set them against, on the same data.
         interval: The 95% interval of the objective.
         facts: Where it all came from, such as the checkpoint.
@@ -68,6 +70,7 @@ class Page:
     title: str
     scores: Scores
     data: str
+    verdict: Verdict = NOTHING_REQUIRED
     split: str | None = None
     summary: str | None = None
     before: Scores | None = None
@@ -103,11 +106,13 @@ def html(page: Page) -> str:
         f"{page.data}, {score_tables.sample_count(scores)} samples "
         f"{kinds.format(len(scores.confusion))}"
     )
+    if scores.details.runs > 1:
+        scored_on += f". Each figure is pooled over {scores.details.runs} seeds"
     return fill(
         "page.html",
         page=page,
         task=task,
-        names=class_names(scores),
+        names=short_names(class_names(scores), _CLASSES.width),
         title=page.title,
         facts={"Scored on": scored_on, **page.facts},
         warnings=page.warnings,
@@ -117,7 +122,7 @@ def html(page: Page) -> str:
         floors=_requirements(page),
         remedies=_remedies(page.comparison),
         rounds=_rounds(page.report),
-        views=_views(page.views),
+        views=_views(page),
         classes=score_tables.class_table(scores, page.before, room),
         groups=_groups(page),
         probabilities=_probabilities(page),
@@ -128,13 +133,16 @@ def html(page: Page) -> str:
 
 
 def _tiles(page: Page) -> list[_Tile]:
-    worst = score_tables.worst_class(page.scores)
-    tiles = _tiles_of(page.scores, page.interval, worst)
+    scores = page.scores
+    worst = score_tables.worst_class(scores)
+    tiles = _tiles_of(scores, page.interval, worst)
     if page.before:
         earlier = _tiles_of(page.before, None, worst)
         tiles = [replace(new, before=old.figure) for new, old in zip(tiles, earlier, strict=True)]
-    # A figure that is also the objective needs no second tile.
-    return [tile for tile in tiles if tile.title != page.scores.objective]
+    # A figure that is also the objective gets no second tile, which would have another interval.
+    if scores.objective in ("min recall", f"recall of {class_names(scores)[worst]}"):
+        tiles.pop()
+    return [tile for tile in tiles if tile.title != scores.objective]
 
 
 def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> list[_Tile]:
@@ -144,18 +152,26 @@ def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> l
     for title, value in score_tables.overall(scores).items():
         tiles.append(_Tile(title, number(value), ends))
     tiles.append(_Tile("mean recall", number(scores.details.mean_recall)))
-    title = f"lowest recall: {plain(class_names(scores)[worst], 40)}"
+    title = f"lowest recall: {short_names(class_names(scores), 40)[worst]}"
     tiles.append(
         _Tile(title, number(scores.recall[worst].item()), scores.interval[worst].tolist())
     )
     return tiles
 
 
-def _requirements(page: Page) -> Table | None:
-    if not page.scores.constraints:
+def _requirements(page: Page) -> dict[str, Any] | None:
+    """Return the table of the verdicts. Those of a comparison are on its validation data."""
+    scores, before, test, data = page.scores, page.before, None, page.data
+    comparison = page.comparison
+    if comparison is not None:
+        scores = comparison.validation[comparison.best]
+        before = before and comparison.validation[summary.reference_method(comparison)]
+        test = comparison.test.get(comparison.best)
+        data = data if test is None else "validation data, but for the last column"
+    if not scores.constraints:
         return None
-    as_tuned = summary.verdicts_by_label(page.comparison) if page.comparison else None
-    return score_tables.requirement_table(page.scores, page.before, _OTHERS, as_tuned)
+    room = scores.details.task.choose(one_class=_CLASSES, tags=_LABELS)
+    return {"table": score_tables.requirement_table(scores, before, room, test), "data": data}
 
 
 def _remedies(comparison: Comparison | None) -> dict[str, Any] | None:
@@ -170,11 +186,12 @@ def _rounds(report: Report | None) -> dict[str, Any] | None:
     return {"x": Scale(0, len(report.values) - 1), "y": Scale.around(report.values)}
 
 
-def _views(views: Mapping[str, Scores]) -> Table | None:
-    if not views:
+def _views(page: Page) -> Table | None:
+    if not page.views:
         return None
-    names = [Entry(view, remark=DESCRIPTIONS.get(view)) for view in views]
-    overview = score_tables.overview_columns(list(views.values()))
+    names = [Entry(view, remark=DESCRIPTIONS.get(view)) for view in page.views]
+    # The table of remedies has an interval already.
+    overview = score_tables.overview_columns(list(page.views.values()), not page.comparison)
     return Table.of_columns([("inputs", names), *overview])
 
 
@@ -215,18 +232,25 @@ def _referral(page: Page) -> dict[str, Any] | None:
     if page.comparison is None:
         return None
     points = page.comparison.details.figure("referral_curve") or ()
+    refer = page.comparison.refer
     if len(points) < 2:
         return None
-    objective = page.scores.objective
-    rows = [[f"{share:.0%}", number(value)] for share, value in points]
+    # These points move the final thresholds over all rows, where the table of remedies is
+    # cross-fitted. Only their differences are shown, so that the method has one validation value.
+    now = min(points, key=lambda point: abs(point[0] - refer))[1]
+    changes = [(share, value - now) for share, value in points]
+    title = f"change in {page.scores.objective}"
+    rows = [[f"{100 * share:g}%", f"{change:+z.3f}"] for share, change in changes]
     return {
-        "chart": Lines.around(objective, points, marked=page.comparison.refer or None),
-        "table": Table(["referred", objective], rows),
+        "title": title,
+        "chart": Lines.around(title, changes, marked=refer or None),
+        "table": Table(["referred", title], rows),
     }
 
 
 def _confusion(scores: Scores) -> dict[str, Any]:
     names = class_names(scores)
+    runs = scores.details.runs
     wrong = scores.confusion.clone().fill_diagonal_(0)
     counted = zip(wrong[wrong > 0].tolist(), wrong.nonzero().tolist(), strict=True)
     commonest = heapq.nlargest(_LARGEST_MATRIX // 4, counted)
@@ -236,18 +260,14 @@ def _confusion(scores: Scores) -> dict[str, Any]:
         confused = sorted({k for _, pair in commonest for k in pair})
         shown = confused or shown[:_LARGEST_MATRIX]
 
-    # The list stands beside the matrix, so it grows with it.
-    listed = commonest[: max(10, min(len(names) // 4, 20))]
-    rows = [
-        [
-            f"{plain(names[true], 40)} taken for {plain(names[predicted], 40)}",
-            f"{count:,}",
-            f"{count / int(scores.support[true]):.0%}",
-        ]
-        for count, (true, predicted) in listed
-    ]
+    short = short_names(names, _CLASSES.width)
+    rows = []
+    for count, (true, predicted) in commonest[: max(10, min(len(names) // 4, 20))]:
+        square = Square(count / runs, int(scores.details.support[true]))
+        mistake = f"{short[true]} taken for {short[predicted]}"
+        rows.append([mistake, square.text, f"{square.count / square.total:.0%}"])
     return {
-        "matrix": Matrix.of(scores.confusion, names, shown),
+        "matrix": Matrix.of(scores.confusion, runs, names, shown),
         "table": Table(["commonest mistakes", "samples", "of the class"], rows),
     }
 
@@ -255,7 +275,7 @@ def _confusion(scores: Scores) -> dict[str, Any]:
 def _mistakes(page: Page) -> dict[str, Any] | None:
     if not page.mistakes:
         return None
-    names = class_names(page.scores)
+    names = short_names(class_names(page.scores), 60)
     # What each value of `predicted` is called, and the titles of the two middle columns.
     outcomes, titles = page.scores.details.task.choose(
         one_class=(names, ["true", "predicted"]),

@@ -1,13 +1,14 @@
 """A fine-tuning ``Report`` as text and as a page."""
 
 from lightning_fax._render import page, scores
+from lightning_fax._render.verdict import verdict_on
 from lightning_fax._scoring.report import OPTIMISTIC, Report, setbacks
 from lightning_fax._util.text import plain
 
 
 def text(report: Report) -> str:
-    """Return the scores before and after fine-tuning, with the warnings and the notes."""
-    change = f"{report.start.value:.4f} -> {report.best.value:.4f}"
+    """Return the verdict, the scores before and after fine-tuning, the warnings and the notes."""
+    change = f"{report.start.value:.3f} -> {report.best.value:.3f}"
     origin = f"best round {report.best_round} of {len(report.values) - 1}"
     if report.offsets:
         origin += ", with offsets"
@@ -16,7 +17,8 @@ def text(report: Report) -> str:
         title += f", on the {report.view} view"
     warnings = [f"Warning: {message}" for message in setbacks(report)]
     tables = scores.tables(report.best, before=report.start)
-    return "\n".join([title, tables, *warnings, *report.notes, OPTIMISTIC])
+    verdict = scores.opening(report.best, "validation data")
+    return "\n".join([*verdict, title, tables, *warnings, *report.notes, OPTIMISTIC])
 
 
 def html(report: Report) -> str:
@@ -25,6 +27,7 @@ def html(report: Report) -> str:
         f"Fine-tuned for {plain(report.best.objective, 60)}",
         report.best,
         f"validation data in its {report.view} view" if report.view else "validation data",
+        verdict=verdict_on(report.best, "validation data"),
         split="validation",
         before=report.start,
         warnings=[*setbacks(report), OPTIMISTIC],

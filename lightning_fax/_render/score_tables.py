@@ -1,18 +1,23 @@
 """The tables of a ``Scores``, which the console and the page share: classes, groups, cells and requirements."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from lightning_fax._render import verdict
 from lightning_fax._render.charts import Dot
 from lightning_fax._render.table import Column, Entry, Table, number
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.text import short_names
-from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE, FloorCheck
+from lightning_fax.objectives._checks import FloorCheck
 
-_VERDICT_STYLES = {"missed": "state bad", "not confirmed": "state doubt", "holds": "state good"}
+_VERDICT_STYLES = {
+    "missed": "state bad",
+    "not confirmed": "state doubt",
+    "holds": "state good",
+    "met": "state",
+}
 _TITLES = {"macro_f1": "macro F1", "micro_f1": "micro F1"}
 
 Row = TypeVar("Row")
@@ -62,9 +67,9 @@ def overall(scores: Scores) -> dict[str, float]:
     return means or {"accuracy": scores.accuracy}
 
 
-def verdict_entry(verdict: str, remark: str | None = None) -> Entry:
+def verdict_entry(word: str, remark: str | None = None) -> Entry:
     """Return a requirement's verdict, which a page shows as a coloured badge."""
-    return Entry(verdict, _VERDICT_STYLES.get(verdict, ""), remark)
+    return Entry(word, _VERDICT_STYLES[word], remark)
 
 
 def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
@@ -88,7 +93,7 @@ def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     )
     if scores.details.label_means:  # these are means of F1, so each label's is shown too
         columns.append(("F1", [number(value) for value in scores.f1[shown].tolist()]))
-    samples = scores.support[shown] // scores.details.runs
+    samples = scores.details.support[shown]
     columns.append(("samples", [f"{count:,}" for count in samples.tolist()]))
     return Table.of_columns(columns, room.notes("lowest recalls", len(recall), task.plural))
 
@@ -109,7 +114,7 @@ def group_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     return Table.of_columns(columns, room.notes("lowest", len(groups), "groups"))
 
 
-def overview_columns(rows: Sequence[Scores]) -> list[Column]:
+def overview_columns(rows: Sequence[Scores], with_intervals: bool = True) -> list[Column]:
     """Return the columns that sum up each of several scores, such as those of groups or of views."""
     names = short_names(class_names(rows[0]), 24)
     lowest = [f"{names[worst_class(row)]} ({number(row.details.min_recall)})" for row in rows]
@@ -117,7 +122,7 @@ def overview_columns(rows: Sequence[Scores]) -> list[Column]:
         ("objective", [number(row.value) for row in rows]),
         ("lowest recall", lowest),
     ]
-    if rows[0].details.label_means:
+    if rows[0].details.label_means or not with_intervals:
         for title in overall(rows[0]):
             columns.append((title, [number(overall(row)[title]) for row in rows]))
     else:
@@ -151,32 +156,33 @@ def cell_table(scores: Scores, before: Scores | None, room: Room) -> Table:
 
 
 def requirement_table(
-    scores: Scores, before: Scores | None, room: Room, as_tuned: Mapping[str, str] | None = None
+    scores: Scores, before: Scores | None, room: Room, test: Scores | None = None
 ) -> Table:
-    """Return the requirements, tightest first. ``as_tuned`` gives their verdicts on the validation data."""
-    order = list(_VERDICT_STYLES)
-    checks = sorted(
-        scores.constraints, key=lambda check: (order.index(check.verdict), check.slack)
-    )
-    shown = checks[: room.rows]
+    """Return the requirements with their verdicts, the worst first, beside their values on ``test``."""
+    pairs = verdict.with_test_checks(scores, test)[: room.rows]
+    shown = [check for check, _ in pairs]
+    subjects = [verdict.subject_of(check) for check in shown]
+    distinct = list(dict.fromkeys(subjects))
+    names = dict(zip(distinct, short_names(distinct, room.width + 20), strict=True))
     columns: list[Column] = [
-        ("requirement", [check.subject for check in shown]),
-        ("level", [_level(check) for check in shown]),
+        ("requirement", [names[subject] for subject in subjects]),
+        ("verdict", [verdict_entry(verdict.verdict_word(check)) for check in shown]),
+        ("level", [verdict.level_of(check) for check in shown]),
     ]
     if before and before.constraints:
-        earlier = {check.subject: check.shown() for check in before.constraints}
-        values = [Entry(earlier.get(check.subject, "-"), "aside") for check in shown]
+        earlier = verdict.counterparts(shown, before)
+        values = [Entry(verdict.value_of(old) if old else "-", "aside") for old in earlier]
         columns.append(("before", values))
     columns += [
-        ("value", [check.shown() for check in shown]),
-        ("interval", [_interval(check.interval) for check in shown]),
-        ("bound", [_bound(check) for check in shown]),
-        ("verdict", [verdict_entry(check.verdict, _rows_needed(check)) for check in shown]),
+        ("value", [verdict.value_of(check) for check in shown]),
+        ("confidence bound", [_bound(check) for check in shown]),
     ]
-    if as_tuned:
-        verdicts = [verdict_entry(as_tuned.get(check.subject, "")) for check in shown]
-        columns.append(("as tuned on validation data", verdicts))
-    return Table.of_columns(columns, _requirement_notes(checks, room))
+    if any(check.is_unconfirmed for check in shown):
+        columns.append(("rows to confirm", [_rows_needed(check) for check in shown]))
+    if test is not None:
+        columns.append(("test", [_on_test(tested) for _, tested in pairs]))
+    notes = room.notes("worst", len(scores.constraints), "requirements")
+    return replace(Table.of_columns(columns, notes), stacks=True)
 
 
 def sample_count(scores: Scores) -> str:
@@ -185,34 +191,23 @@ def sample_count(scores: Scores) -> str:
     return count if scores.details.all_known else f"at least {count}"
 
 
-def _requirement_notes(checks: Sequence[FloorCheck], room: Room) -> list[str]:
-    verdicts = Counter(check.verdict for check in checks)
-    totals = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
-    notes = room.notes("tightest", len(checks), f"requirements ({totals})")
-    needed = [check.rows_needed or 0 for check in checks if check.is_unconfirmed]
-    if needed:
-        notes.append(
-            '"Not confirmed" means that the level is met on this data, but within the noise.'
-        )
-    if needed and all(needed):
-        notes.append(
-            f"At the same observed values, about {max(needed):,} rows in all would confirm it."
-        )
-    return notes
-
-
-def _level(check: FloorCheck) -> str:
-    return f"{'at most' if check.at_most else 'at least'} {check.floor:.4f}"
-
-
 def _bound(check: FloorCheck) -> str:
-    if check.bound is None:
+    if check.bound is None or check.on_test_data:
         return "-"
-    return f"{check.bound:.4f} ({100 * (check.confidence or DEFAULT_CONFIDENCE):g}%)"
+    return f"{verdict.beside_level(check.bound, check)} ({verdict.confidence_of(check)})"
 
 
-def _rows_needed(check: FloorCheck) -> str | None:
-    return f"needs about {check.rows_needed:,} rows" if check.rows_needed else None
+def _rows_needed(check: FloorCheck) -> str:
+    if not check.is_unconfirmed or check.bound is None:
+        return "-"
+    return f"about {check.rows_needed:,}" if check.rows_needed else "too many"
+
+
+def _on_test(check: FloorCheck | None) -> Entry:
+    if check is None:
+        return Entry("-")
+    word = verdict.verdict_word(check)
+    return Entry(f"{word}: {verdict.value_of(check)}", _VERDICT_STYLES[word])
 
 
 def _before(title: str, values: Iterable[float]) -> Column:
@@ -220,7 +215,7 @@ def _before(title: str, values: Iterable[float]) -> Column:
 
 
 def _interval(ends: Sequence[float] | None, dot: Dot | None = None) -> Entry:
-    text = f"{ends[0]:.2f} to {ends[1]:.2f}" if ends else "-"
+    text = f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else "-"
     return Entry(text, "aside", dot=dot)
 
 

@@ -1,6 +1,7 @@
 """A ``Scores`` as text."""
 
 from lightning_fax._render import score_tables
+from lightning_fax._render.verdict import verdict_on
 from lightning_fax._scoring.cautions import thin_support
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.text import plain
@@ -8,9 +9,21 @@ from lightning_fax._util.text import plain
 _CONSOLE = score_tables.Room(rows=20, width=28)
 
 
-def text(scores: Scores) -> str:
-    """Return the objective's value and the tables."""
-    return f"{plain(scores.objective, 60)}: {scores.value:.4f}\n{tables(scores)}"
+def text(scores: Scores, data: str = "scored data") -> str:
+    """Return the verdict, the objective's value and the tables. ``data`` is what they were measured on."""
+    value = f"{plain(scores.objective, 60)}: {scores.value:.3f}"
+    return "\n".join([*opening(scores, data), value, tables(scores)])
+
+
+def opening(scores: Scores, data: str) -> list[str]:
+    """Return the verdict and an empty line, or nothing if no requirement was set."""
+    verdict = verdict_on(scores, data)
+    return [verdict.text(), ""] if verdict.state else []
+
+
+def requirements(scores: Scores, test: Scores | None) -> str:
+    """Return the table of requirements, beside their values on the test data."""
+    return score_tables.requirement_table(scores, None, _CONSOLE, test).text()
 
 
 def tables(scores: Scores, before: Scores | None = None) -> str:

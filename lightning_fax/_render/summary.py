@@ -1,17 +1,24 @@
 """The sentences on a ``Comparison``, which the console, a notebook and the page share. Each names its split."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._compare.remedies import described
 from lightning_fax._render.score_tables import class_names, overall
+from lightning_fax._render.verdict import LONGEST_SUBJECT, Verdict, verdict_on
 from lightning_fax._scoring.cautions import given_up
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.text import join_truncated, plain
-from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE, FloorCheck
 
 _VISIBLE = 0.0005  # a smaller change does not show in three decimals
 _MISCALIBRATED = 0.02  # the calibration error above the rule's from which users are warned
+_PASSED_OVER = {
+    "missed": "missed a requirement",
+    "not confirmed": "left a requirement not confirmed",
+    "view": "lost on the full view, and the lower of the two scores counts",
+    "classes": "gave up more classes, for a lead that is within the noise",
+}
 
 
 def reference_method(comparison: Comparison) -> str:
@@ -24,10 +31,25 @@ def shown_split(comparison: Comparison) -> str:
     return "test" if comparison.best in comparison.test else "validation"
 
 
-def verdicts_by_label(comparison: Comparison) -> dict[str, str]:
-    """Return the verdict on each requirement if labels can be shipped one by one. Classes cannot."""
-    task = comparison.validation[comparison.best].details.task
-    return task.choose(one_class={}, tags=comparison.requirements)
+def verdict(comparison: Comparison) -> Verdict:
+    """Return the best method's verdict, beside what the test data says."""
+    best = comparison.best
+    return verdict_on(
+        comparison.validation[best],
+        "validation data",
+        test=comparison.test.get(best),
+        overall=comparison.verdicts.get(best),
+    )
+
+
+def higher_methods(comparison: Comparison) -> dict[str, str]:
+    """Return the methods that did not win in spite of a higher validation value, each with its kind of reason."""
+    reasons = comparison.details.figure("passed_over")
+    if reasons is not None:
+        return reasons
+    # Earlier releases stored no reason.
+    value = comparison.validation[comparison.best].value
+    return {name: "" for name, scores in comparison.validation.items() if scores.value > value}
 
 
 def probability_function(scores: Scores) -> str:
@@ -36,32 +58,42 @@ def probability_function(scores: Scores) -> str:
 
 
 def summary(comparison: Comparison) -> str:
-    """Return one paragraph: what to use, what it gains, what it costs, and whether it can be shipped."""
+    """Return one paragraph: the best method, what it gains, what it costs, and what to expect of it."""
     best = comparison.best
     reference = reference_method(comparison)
     split = shown_split(comparison)
     by_method = getattr(comparison, split)
 
     description = described(best, by_method[best].details.task)
-    sentences = [f"Use {plain(best, 48)}{f' ({description})' if description else ''}."]
+    sentences = [
+        f"The best method is {plain(best, 48)}{f' ({description})' if description else ''}."
+    ]
     if comparison.refer:
         share = comparison.details.figure("referred")[split]
         sentences.append(
             f"It refers {share:.1%} of the {split} cases to a person, and all scores describe "
             "the rest."
         )
-    if best == reference and len(comparison.validation) > 1:
+    higher = higher_methods(comparison)
+    if best == reference and len(comparison.validation) > 1 and not higher:
         sentences.append("No other method did better on the validation data.")
     elif best != reference and reference in by_method:
         trade = _gains_and_costs(by_method[reference], by_method[best])
         sentences.append(f"On the {split} data, against {plain(reference, 48)}, {trade}")
+    if reference in comparison.tied:
+        sentences.append(
+            f"Its gain over {plain(reference, 48)} is within the validation data's noise."
+        )
+    sentences += _why_passed_over(comparison, higher)
     if comparison.estimate is not None:
-        objective = plain(comparison.validation[best].objective, 60)
+        objective = plain(comparison.validation[best].objective, LONGEST_SUBJECT)
         sentences.append(
             f"On new data from the same source, expect {objective} of about "
-            f"{comparison.estimate:.3f}."
+            f"{comparison.estimate:.3f}, which allows for the luck in picking the best."
         )
-    return " ".join([*sentences, _shipping(comparison)])
+    if comparison.details.figure("falls_on_test"):
+        sentences.append("Do not rely on that, since it scores far lower on the test data.")
+    return " ".join(sentences)
 
 
 def warnings(comparison: Comparison) -> list[str]:
@@ -84,24 +116,35 @@ def warnings(comparison: Comparison) -> list[str]:
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    """Return the detail behind the summary: ties, requirements, calibration and the notes."""
+    """Return the detail behind the summary: ties, calibration and the notes."""
     lines = []
     if comparison.tied:
         tied = ", ".join(plain(name, 48) for name in comparison.tied)
         best = plain(comparison.best, 48)
         lines.append(f"The validation data cannot tell {tied} from {best}, at 95% confidence.")
-    if verdicts_by_label(comparison):
-        lines += _requirements_by_label(comparison)
-    else:
-        lines += _tightest_by_split(comparison)
     return [*lines, *_calibration(comparison), *comparison.notes]
+
+
+def _why_passed_over(comparison: Comparison, higher: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each reason that kept methods with a higher value from winning."""
+    by_reason = defaultdict(list)
+    for name, kind in higher.items():
+        reason = _PASSED_OVER.get(kind, "did not win")
+        if kind == "requirements":
+            own = comparison.verdicts[name]
+            reason = "met the requirements less well"
+            if own != comparison.verdicts[comparison.best]:
+                reason = _PASSED_OVER.get(own, reason)
+        by_reason[reason].append(f"{plain(name, 48)} ({comparison.validation[name].value:.3f})")
+    for reason, names in by_reason.items():
+        yield f"On the validation data, {_listed(names)} scored higher, but {reason}."
 
 
 def _gains_and_costs(before: Scores, after: Scores) -> str:
     gains = []
     costs = []
     for name, (old, new) in _compared_figures(before, after).items():
-        change = f"{plain(name, 80)} from {old:.3f} to {new:.3f}"
+        change = f"{plain(name, LONGEST_SUBJECT)} from {old:.3f} to {new:.3f}"
         if new - old > _VISIBLE:
             gains.append(change)
         elif old - new > _VISIBLE:
@@ -116,7 +159,7 @@ def _compared_figures(before: Scores, after: Scores) -> dict[str, tuple[float, f
     """Return the old and the new value of each figure that the summary may name."""
     pairs = {}
     if before.constraints:
-        old = _tightest(before)
+        old = min(before.constraints, key=lambda check: check.slack)
         for new in after.constraints:
             # A rise counts as a gain, so a ceiling is left out.
             if new.subject == old.subject and not old.at_most:
@@ -133,103 +176,6 @@ def _compared_figures(before: Scores, after: Scores) -> dict[str, tuple[float, f
         recalls = float(before.recall[k]), float(after.recall[k])
         pairs.setdefault(f"recall of {class_names(after)[k]}", recalls)
     return pairs
-
-
-def _shipping(comparison: Comparison) -> str:
-    """Say whether the best method can be shipped. The gravest reason against it comes first."""
-    best = comparison.best
-    validation = comparison.validation[best]
-    test = comparison.test.get(best)
-    verdict = comparison.verdicts.get(best)
-    falls_on_test = comparison.details.figure("falls_on_test")
-    by_label = list(verdicts_by_label(comparison).values())
-
-    if validation.details.flooded:
-        return (
-            "Do not ship it unless you mean to give some labels to most samples. They are named "
-            "below."
-        )
-    if 0 < by_label.count("holds") < len(by_label) and not falls_on_test:
-        return (
-            f"Ship only the labels whose requirements hold, which {by_label.count('holds')} of "
-            f"{len(by_label)} do on the validation data."
-        )
-    if verdict == "missed" and comparison.floors_met[best]:
-        return (
-            "Do not ship it: it meets the requirements only on the validation rows that it was "
-            "tuned on."
-        )
-    if verdict == "missed":
-        return (
-            "Do not ship it: no method meets the requirements on the validation data. This one "
-            "comes nearest."
-        )
-    if test is not None and test.violation:
-        return "Do not ship it yet: a requirement is missed on the test data."
-    if falls_on_test:
-        return (
-            "Do not ship it yet: it scores far lower on the test data than on the validation data."
-        )
-    if warnings(comparison):
-        doubt = " Its requirements are also not confirmed." if verdict == "not confirmed" else ""
-        return (
-            "Do not ship it unless you can accept the recalls that it gives up, which are named "
-            f"below.{doubt}"
-        )
-    if verdict == "not confirmed":
-        return (
-            "Do not ship it yet if the requirements are strict: they are not confirmed, which "
-            "means that they are met on the validation data, but within its noise."
-        )
-    if verdict == "holds":
-        levels = [check.confidence or DEFAULT_CONFIDENCE for check in validation.constraints]
-        agreement = "" if test is None else ", and the test data meets it too"
-        return (
-            "It can be shipped: each requirement holds on the validation data with "
-            f"{min(levels, default=DEFAULT_CONFIDENCE):.0%} confidence{agreement}."
-        )
-    reference = reference_method(comparison)
-    if reference in comparison.tied:
-        return (
-            f"It can be shipped, but its gain over {plain(reference, 48)} is within the "
-            "validation data's noise."
-        )
-    return "It can be shipped if those scores suit you, as no requirement was set."
-
-
-def _tightest_by_split(comparison: Comparison) -> Iterator[str]:
-    unseen = comparison.validation[comparison.best]
-    final = comparison.details.final
-    splits = {
-        "As tuned, on the validation data": None if final == unseen else final,
-        "On validation rows that it had not seen": unseen,
-        "On the test data": comparison.test.get(comparison.best),
-    }
-    for where, scores in splits.items():
-        if scores is not None and scores.constraints:
-            sentence = f"{where}, {plain(_tightest(scores).sentence(), 300)}."
-            if len(scores.constraints) > 1:
-                sentence += f" It is the tightest of {len(scores.constraints)} requirements."
-            yield sentence
-
-
-def _requirements_by_label(comparison: Comparison) -> Iterator[str]:
-    verdicts = comparison.requirements
-    for verdict in ("holds", "not confirmed", "missed"):
-        subjects = [subject for subject in verdicts if verdicts[subject] == verdict]
-        if subjects:
-            yield f"{verdict.capitalize()} on the validation data: {join_truncated(subjects)}."
-    test = comparison.test.get(comparison.best)
-    failed = [
-        f"{check.subject} ({check.shown(3)})"
-        for check in (test.constraints if test else ())
-        if not check.met and verdicts.get(check.subject) == "holds"
-    ]
-    if failed:
-        yield (
-            "Missed on the test data, though it holds on the validation data: "
-            f"{join_truncated(failed)}."
-        )
 
 
 def _calibration(comparison: Comparison) -> Iterator[str]:
@@ -254,9 +200,7 @@ def _calibration(comparison: Comparison) -> Iterator[str]:
         )
 
 
-def _tightest(scores: Scores) -> FloorCheck:
-    return min(scores.constraints, key=lambda check: check.slack)
-
-
 def _listed(parts: list[str]) -> str:
-    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])}, and {parts[-1]}"
+    if len(parts) <= 2:
+        return " and ".join(parts)
+    return f"{', '.join(parts[:-1])}, and {parts[-1]}"

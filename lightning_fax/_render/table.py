@@ -12,7 +12,7 @@ from markupsafe import Markup
 from lightning_fax._render.charts import Dot
 from lightning_fax._render.templating import fill
 from lightning_fax._util.files import csv_text
-from lightning_fax._util.text import plain
+from lightning_fax._util.text import columns_of, plain
 
 _WIDEST = 48  # characters of an entry in the console
 
@@ -47,6 +47,7 @@ class Table:
         rows: The entries of each row. An entry is an ``Entry``, a string or a number.
         notes: Sentences to print below the rows, such as which rows were left out.
         chosen: The index of a row to highlight on a page.
+        stacks: Whether a narrow page shows each row as a card, so that no verdict lies behind a sideways scroll.
 
     Examples:
         >>> print(Table(["class", "recall"], [["cat", "0.950"], ["zebra", "0.500"]]).text())
@@ -60,6 +61,7 @@ class Table:
     rows: Sequence[Sequence[Any]]
     notes: Sequence[str] = ()
     chosen: int | None = None
+    stacks: bool = False
 
     @classmethod
     def of_columns(
@@ -75,11 +77,14 @@ class Table:
             [plain(_as_entry(entry).text, _WIDEST) for entry in row]
             for row in (self.header, *self.rows)
         ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        widths = [max(map(columns_of, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
         aligned = []
-        for name, *others in lines:
-            padded = [name.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
+        for line in lines:
+            gaps = [
+                " " * (width - columns_of(text)) for text, width in zip(line, widths, strict=True)
+            ]
+            padded = [line[0] + gaps[0], *map(str.__add__, gaps[1:], line[1:])]
             aligned.append("  ".join(padded).rstrip())
         return "\n".join([*aligned, *self.notes])
 

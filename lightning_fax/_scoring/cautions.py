@@ -4,7 +4,7 @@ import math
 
 from lightning_fax._scoring.details import THIN
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._util.text import join_truncated, plain
+from lightning_fax._util.text import join_truncated
 
 GIVEN_UP = 0.1  # a class is given up if its recall is below this, and at most half of what it was
 _FEWEST_IN_CELL = 10  # samples; in a smaller cell, one or two mistakes look like giving it up
@@ -19,7 +19,7 @@ def thin_support(scores: Scores, split: str | None = None) -> str | None:
     """Name the classes and the cells that have too few samples for their recall to be trusted."""
     details = scores.details
     task = details.task
-    rows = (scores.support // details.runs).tolist()
+    rows = details.support.tolist()
     samples = details.samples.tolist()
     cells = details.cells()
     classes = sorted((k for k, size in enumerate(samples) if size < THIN), key=samples.__getitem__)
@@ -61,7 +61,7 @@ def unmet(scores: Scores) -> str | None:
     if not checks:
         return f"the objective's violation is {scores.violation:.4g}"
     checks.sort(key=lambda check: check.slack)
-    sentences = [check.sentence(4) for check in checks[:_LISTED]]
+    sentences = [check.sentence() for check in checks[:_LISTED]]
     if len(checks) > _LISTED:
         sentences.append(f"and {len(checks) - _LISTED} more")
     return "; ".join(sentences)
@@ -92,7 +92,7 @@ def _falls(recalls: list[tuple[str, float, float]]) -> list[str]:
     """Describe those that are given up, the largest fall first. Each has a name, and its recall before and after."""
     recalls = [(name, old, new) for name, old, new in recalls if old > 0 and new <= old / 2]
     return [
-        f"{plain(name, 60)} falls from {old:.0%} to {new:.0%}"
+        f"{name} falls from {old:.0%} to {new:.0%}"
         for name, old, new in sorted(recalls, key=lambda row: row[2] - row[1])
         if new < GIVEN_UP
     ]

@@ -41,7 +41,8 @@ class ScoreDetails:
         groups: The groups of the first dimension of ``counts``, if it has one. They have no rows.
         group_values: The objective's value within each of the user's groups.
         design_effects: How many counted predictions are worth one sample, where that is not 1. Its shape is
-            (recall, precision) by (all rows, then each group) by K.
+            (recall, precision, accuracy) by (all rows, then each group) by K. That of accuracy is the same for each
+            class.
         runs: The number of seeds whose predictions are counted.
     """
 
@@ -78,7 +79,12 @@ class ScoreDetails:
         if self.design_effects is not None:
             return self.design_effects
         scopes = 1 if self.groups is None else 1 + len(self.groups.names)
-        return torch.ones(2, scopes, len(self.confusion), dtype=torch.float64)
+        return torch.ones(3, scopes, len(self.confusion), dtype=torch.float64)
+
+    @property
+    def support(self) -> Tensor:
+        """Each class's number of rows, however many seeds predicted them."""
+        return self.whole.support[0] // self.runs
 
     @property
     def samples(self) -> Tensor:
@@ -141,8 +147,10 @@ class ScoreDetails:
 
     @property
     def accuracy_interval(self) -> list[float]:
-        trials = self.confusion.sum().float()
-        return rates.wilson(torch.tensor(self.accuracy), trials, DEFAULT_CONFIDENCE).tolist()
+        # Results of earlier releases have no effect for accuracy, so the classes' largest stands in.
+        effects = self.effects[2:] if len(self.effects) > 2 else self.effects
+        trials = self.confusion.sum() / effects[:, 0].max()
+        return rates.wilson(trials.new_tensor(self.accuracy), trials, DEFAULT_CONFIDENCE).tolist()
 
     @property
     def mean_recall(self) -> float:

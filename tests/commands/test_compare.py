@@ -60,7 +60,7 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
 @pytest.mark.slow
 def test_floors_that_nothing_meets_give_status_3_and_both_files():
     assert compare("--require", "recall>=0.999", "--save", "tuned.ckpt") == 3
-    assert "no method meets the requirements" in Read("report.html").text[""]
+    assert "missed" in Read("report.html").text[""]
     assert torch.load("tuned.ckpt")["state_dict"].keys() == Net().state_dict().keys()
 
 
@@ -93,7 +93,7 @@ class NoBias(Net):
 def test_a_model_that_cannot_be_changed_still_gets_its_page():
     write_config({"class_path": "tests.commands.test_compare.NoBias"})
     torch.save(NoBias().state_dict(), "net.ckpt")
-    assert run("compare", *GIVEN) == 0 and "Use " in Read("report.html").text[""]
+    assert run("compare", *GIVEN) == 0 and "The best method is " in Read("report.html").text[""]
     assert "--save rule.json" in run(
         "compare", *GIVEN, "--save", "tuned.ckpt", "--out", "second.html"
     )

@@ -451,4 +451,4 @@ def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsy
         predicted[files.names[row]] == data.class_names[files.targets[row]]
         for row in held_out.indices
     ]
-    assert f"accuracy: {sum(hits) / len(hits):.4f}" in capsys.readouterr().out
+    assert f"accuracy: {sum(hits) / len(hits):.3f}" in capsys.readouterr().out

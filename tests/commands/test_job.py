@@ -64,7 +64,7 @@ def test_the_tail_is_found_in_data_that_shows_no_labels(split, samples, capsys):
     )
     counts = confusion_of(Net(), samples)
     recall = counts.diagonal() / counts.sum(1)
-    assert f"{min(recall[:2].mean(), recall[2]):.4f}" in capsys.readouterr().out
+    assert f"{min(recall[:2].mean(), recall[2]):.3f}" in capsys.readouterr().out
 
 
 def test_compare_writes_its_page_for_such_data():

@@ -304,9 +304,9 @@ def test_a_floor_without_samples_is_broken_and_shows_no_figure(rate, sign, capsy
         report("--require", f"{rate}[1]{sign}0.5", data="tests.commands.test_report.NoBees") == 3
     )
     page = Read("report.html")
-    assert page.column("floors", "Value") == {f"{rate} of class 1 (no samples)": "unknown"}
-    assert f"Not met: {rate} of class 1 (no samples) is unknown, against" in page.text[""]
-    assert "0.0000" not in capsys.readouterr().out
+    assert page.column("floors", "Value") == {f"{rate} of class 1": "unknown"}
+    assert "has no samples to show that: missed" in page.text[""]
+    assert "is 0.000" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

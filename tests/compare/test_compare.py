@@ -106,7 +106,7 @@ def test_a_remedy_needs_only_its_entry_in_the_table(monkeypatch):
     monkeypatch.setitem(ONE_CLASS_REMEDIES, "slope", entry)
     found = compare(model := Net(), Tested(), methods="slope")
     assert found.offsets["slope"] == pytest.approx((0, 1, 2))
-    assert "Use slope (more for the later classes)" in str(found)
+    assert "The best method is slope (more for the later classes)" in str(found)
     assert found.apply(model).takes == "logits"
     assert torch.equal(found.test["slope"].confusion, confusion_of(model, TEST))
 

@@ -12,7 +12,6 @@ from lightning_fax._compare.ranking import build_comparison
 from lightning_fax._compare.trials import Trial
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
-from lightning_fax._render.summary import summary
 from lightning_fax._scoring.score import score, score_table
 from lightning_fax.objectives._binding import bind
 
@@ -90,12 +89,11 @@ def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
     )
     assert found.best == "just_missed"
     assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
-    assert "recall of b is 0.890, against at least 0.900: missed" in str(found)
     nearest = comparison(
         objective, far=wrong_at((ROWS < 300) & (LABELS == 1)), near=wrong_at(ROWS < 200)
     )
     assert nearest.best == "near"
-    assert "no method meets the requirements" in summary(nearest)
+    assert str(nearest).startswith("The requirement is missed on the validation data.")
 
 
 def test_files_hold_it_all_and_names_stay_text(tmp_path):
@@ -129,12 +127,12 @@ def test_a_class_that_is_always_found_still_has_an_interval():
 @pytest.mark.parametrize(
     ("final", "unseen", "test", "verdict", "advice"),
     [
-        (990, 990, 905, "holds", "It can be shipped"),
-        (990, 990, 899, "holds", "missed on the test data"),
-        (905, 905, 990, "not confirmed", "if the requirements are strict"),
-        (990, 890, 990, "not confirmed", "if the requirements are strict"),
-        (990, 800, 990, "missed", "only on the validation rows that it was tuned on"),
-        (890, 890, 990, "missed", "no method meets the requirements"),
+        (990, 990, 905, "holds", "The requirement holds"),
+        (990, 990, 899, "holds", "The test data misses it"),
+        (905, 905, 990, "not confirmed", "not confirmed"),
+        (990, 890, 990, "not confirmed", "not confirmed"),
+        (990, 800, 990, "missed", "is missed"),
+        (890, 890, 990, "missed", "is missed"),
     ],
 )
 def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test, verdict, advice):
@@ -150,12 +148,7 @@ def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test,
     )
     found = ranked(objective, {"offsets": trial}, targets)
     assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": final >= 900})
-    assert advice in summary(found)
-    assert (
-        f"On validation rows that it had not seen, recall of class 1 is {unseen / 1000:.3f}"
-        in str(found)
-    )
-    assert f"On the test data, recall of class 1 is {test / 1000:.3f}" in str(found)
+    assert advice in str(found).splitlines()[0]
 
 
 def test_a_remedy_that_misses_on_unseen_rows_cannot_beat_an_untouched_model_that_does_not():

@@ -138,7 +138,7 @@ def test_the_commands_need_no_python(monkeypatch, capsys):
     assert run("report", "-c", "run.yaml", "--ckpt_path", "tuned.ckpt") == 0
     page = Path("report.html").read_text("utf-8")
     assert "with 3 labels" in page and "Confusion matrix" not in page
-    assert "count all cases" in page and "count all cases" in capsys.readouterr().out
+    assert "without the referred cases" in page and "describe the rest" in capsys.readouterr().out
 
     assert run("classify", "tuned.ckpt", "photos") == 0
     found = pd.read_csv("predictions.csv", keep_default_na=False).sort_values("file")

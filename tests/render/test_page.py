@@ -68,22 +68,15 @@ def test_the_page_holds_the_numbers_worked_by_hand():
         ("cat", "-"),
     ]
     assert page.column("classes", "Recall before")["bee"] == "0.300"
-    assert page.column("classes", "95% interval")["bee"] == "0.53 to 0.89"  # Wilson, 15 of 20
+    assert page.column("classes", "95% interval")["bee"] == "0.531 to 0.888"  # Wilson, 15 of 20
     assert page.column("classes", "Precision")["bee"] == "0.833"
     assert page.column("groups", "Accuracy") == {"south": "0.750", "north": "0.850"}
-    assert ["bee in south", "0.100", "0.600", "0.31 to 0.83", "", "10 (too few)"] in page.rows[
+    assert ["bee in south", "0.100", "0.600", "0.313 to 0.832", "", "10 (too few)"] in page.rows[
         "groups"
     ]
-    assert page.rows["floors"][1] == [
-        "recall of bee",
-        "at least 0.8000",
-        "0.3000",
-        "0.7500",
-        "0.53 to 0.89",
-        "0.5313 (95%)",
-        "missed",
-    ]
-    assert page.rows["confusion"][1:] == [
+    *shown, _bound = page.rows["floors"][1]
+    assert shown == ["recall of bee", "missed", "at least 0.8", "0.300", "0.750"]
+    assert page.rows["confusion"][1:3] == [
         ["bee taken for ant", "5", "25%"],
         ["ant taken for bee", "3", "15%"],
     ]
@@ -116,7 +109,7 @@ def test_many_classes_start_with_the_worst(size, rows, drawn):
     Report(scores, scores, 0, (scores.value,), (0.0,)).save("page.html")
     page = Read("page.html")
     assert (len(page.rows["classes"]) - 1, page.rows["classes"][1][0]) == (rows, "class 77")
-    assert sum(tag == "rect" and "fill" in found for tag, found in page.elements) == drawn
+    assert sum(tag == "td" and "title" in found for tag, found in page.elements) == drawn
 
 
 def test_a_comparison_shows_its_remedies_and_the_best_on_test_data():
@@ -142,8 +135,9 @@ def test_a_floor_that_holds_on_validation_data_alone_is_warned_of():
     objective = Constrained("accuracy", [RecallAtLeast(0.9, classes=1)])
     trial = Trial(LABELS, 1, test=scored([[9, 1], [3, 7]], objective))
     compared(objective, {"as_is": trial}).save("page.html")
-    assert "a requirement is missed on the test data" in Read("page.html").text[""]
-    assert "On the test data, recall of class 1 is 0.700" in Read("page.html").text["remedies"]
+    page = Read("page.html")
+    assert "holds on the validation data. The test data misses it." in page.text[""]
+    assert page.column("floors", "Test") == {"recall of class 1": "missed: 0.700"}
 
 
 def test_a_report_of_the_first_release_is_saved():

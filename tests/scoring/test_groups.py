@@ -161,7 +161,7 @@ def test_scores_by_group_name_thin_cells_and_leave_out_empty_ones():
         stats.binomtest(5, 10).proportion_ci(method="wilson")
     )
     lines = [" ".join(line.split()) for line in str(scores).splitlines()]
-    assert "bee in east 0.500 0.24 to 0.76 10" in lines
+    assert "bee in east 0.500 0.237 to 0.763 10" in lines
     assert "for 6 of 8 classes within groups: cat in north (10); ant in east (10)" in lines[-1]
     assert not any("west" in line.split() or "cat in south" in line for line in lines)
 
@@ -176,7 +176,7 @@ def test_a_report_says_how_near_it_came_and_what_it_gave_up():
     assert Report.from_dict(json.loads(json.dumps(report.to_dict(), allow_nan=False))) == report
     for text in (
         "with offsets), on the swapped view",
-        "gap in recall of bee is 0.3571, against at most 0.1000: missed",
+        "gap in recall of bee is 0.357, against at most 0.100: missed",
         "On validation data, recall of cat in east falls from 90% to 5%",
         "A note.",
     ):

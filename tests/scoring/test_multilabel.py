@@ -217,9 +217,9 @@ def test_a_label_that_cannot_meet_its_requirement_is_named_and_sinks_no_other():
     assert metrics.precision_score(test_labels, decided, average=None, labels=[0, 1]).min() >= 0.9
     assert metrics.recall_score(test_labels, decided, average=None, labels=[0, 1]).min() >= 0.95
     text = " ".join(str(comparison).split())
-    assert "Missed on the validation data: precision of grief." in text
+    assert "Of 3 requirements on the validation data, 1 is missed and 2 hold." in text
     assert "no sample of these labels, so they cannot be tuned: pride." in text
-    assert "Ship only the labels whose requirements hold" in text
+    assert "Precision of joy is at least 0.9 on data like your validation data" in text
     assert (
         Comparison.from_dict(json.loads(json.dumps(comparison.to_dict()))).requirements == verdicts
     )
@@ -263,7 +263,6 @@ def test_recall_alone_gets_a_warning():
     inputs, labels = tagged(600, signal=(1.0, 1.0, 1.0, 1.0))
     text = " ".join(str(compared("min_recall", labels, biased_logits(inputs), None)).split())
     assert "Recall alone is highest that way" in text
-    assert "Do not ship it" in text
 
 
 def test_copies_of_a_sample_count_as_one():

@@ -36,10 +36,7 @@ def test_rates_and_intervals():
 
 def test_the_table_shows_floors_and_thin_support_and_names_stay_text():
     text = str(score(FLOORED, COUNTS))
-    assert (
-        r"recall of b\n\x1b[2J  at least 0.8000  0.7000  0.40 to 0.89  0.3968 (95%)   missed"
-        in text
-    )
+    assert r"recall of b\n\x1b[2J   missed  at least 0.8  0.700" in text
     assert "Few samples, under 50, for 2 of 3 classes" in text
     assert "\x1b" not in text
 
@@ -50,9 +47,9 @@ def test_a_thousand_classes_stay_readable():
     lines = str(
         score(FLOORED.bind(class_names=[f"{k} {'long ' * 40}" for k in range(1000)]), counts)
     ).splitlines()
-    assert len(lines) < 55
+    assert len(lines) < 62
     assert max(map(len, lines)) <= 120
-    assert lines[3].startswith("777 long")
+    assert next(line for line in lines if line[:1].isdigit()).startswith("777 long")
 
 
 def test_a_report_survives_json():

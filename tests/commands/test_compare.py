@@ -31,8 +31,9 @@ def compare(*options, callbacks=(), **config):
 @pytest.mark.slow
 def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     floor = ("--objective", "accuracy", "--require", "recall[cat]>=0.95")
+    # 50 rows are too few to confirm this level.
     assert (
-        compare(*floor, "--save", "out/tuned.ckpt", callbacks=[WeightAveraging()] * averaged) == 0
+        compare(*floor, "--save", "out/tuned.ckpt", callbacks=[WeightAveraging()] * averaged) == 3
     )
     tuned, page = Net.load_from_checkpoint("out/tuned.ckpt"), Read("report.html")
     assert page.column("classes", "Recall") == recalls(tuned, Data().test_rows)
@@ -54,7 +55,8 @@ def test_the_saved_checkpoint_is_the_model_that_the_page_describes(averaged):
     )
     assert tested["test_accuracy"] == pytest.approx(counts.trace() / counts.sum())
     assert run("report", *GIVEN, *floor) == 3
-    assert run("report", *GIVEN, *floor, "--ckpt_path", "out/tuned.ckpt", "--split", "val") == 0
+    run("report", *GIVEN, *floor, "--ckpt_path", "out/tuned.ckpt")
+    assert Read("report.html").column("classes", "Recall") == page.column("classes", "Recall")
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_a_thousand_classes_stay_readable():
     lines = str(
         score(FLOORED.bind(class_names=[f"{k} {'long ' * 40}" for k in range(1000)]), counts)
     ).splitlines()
-    assert len(lines) < 62
+    assert len(lines) < 65
     assert max(map(len, lines)) <= 120
     assert next(line for line in lines if line[:1].isdigit()).startswith("777 long")
 

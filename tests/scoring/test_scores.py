@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import pickle
+from itertools import pairwise
 
 import pytest
 import torch
@@ -49,7 +50,9 @@ def test_a_thousand_classes_stay_readable():
     ).splitlines()
     assert len(lines) < 65
     assert max(map(len, lines)) <= 120
-    assert next(line for line in lines if line[:1].isdigit()).startswith("777 long")
+    assert next(below for line, below in pairwise(lines) if line.startswith("---")).startswith(
+        "777 long"
+    )
 
 
 def test_a_report_survives_json():

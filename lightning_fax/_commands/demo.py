@@ -126,7 +126,7 @@ def _show(
     print(f"{'':26}{'accuracy':24}min recall")
     for name in runs[0]:
         scores = [run[name] for run in runs]
-        accuracy = [float(one.confusion.trace() / one.support.sum()) for one in scores]
+        accuracy = [one.accuracy for one in scores]
         min_recall = [float(one.recall.min()) for one in scores]
         print(f"{name:26}{_spread(accuracy):24}{_spread(min_recall)}")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_fax._util.text import short_names
 
 _MOST_WITH_COUNTS = 24  # with more classes, a square of the matrix has no room for its count
+_LEAST_SPAN = 0.02  # of the vertical axis, or rounding errors would look like a trend
 _LABEL_WIDTH = 30  # characters of a class's name in the matrix
 
 
@@ -59,9 +60,10 @@ class Lines:
 
     @classmethod
     def around(cls, name: str, points: Sequence[Sequence[float]], marked: float | None) -> "Lines":
-        """Return one curve, on axes that just hold it."""
+        """Return one curve, on axes that just hold it. A flat one stays flat."""
         xs, ys = zip(*points, strict=True)
-        return cls({name: points}, Scale.around(xs), Scale.around(ys), marked)
+        y = Scale.around([*ys, min(ys) + _LEAST_SPAN])
+        return cls({name: points}, Scale.around(xs), y, marked)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ from lightning_fax._scoring.report import Report
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.text import plain, short_names
 
-_CLASSES = Room(rows=200, width=80, lowest_first=True)
-_LABELS = Room(rows=2000, width=80, lowest_first=True)
-_GROUPS = Room(rows=60, width=80, lowest_first=True)
-_OTHERS = Room(rows=60, width=80)
+_CLASSES = Room(rows=200, width=200, lowest_first=True)
+_LABELS = Room(rows=2000, width=200, lowest_first=True)
+_GROUPS = Room(rows=60, width=200, lowest_first=True)
+_OTHERS = Room(rows=60, width=200)
 _LARGEST_MATRIX = 120  # with more classes, the matrix shows those of the commonest mistakes
 _FEWEST_IN_BIN = 5  # samples; a smaller bin of the calibration chart is mostly noise
 
@@ -123,7 +123,7 @@ def html(page: Page) -> str:
         remedies=_remedies(page.comparison),
         rounds=_rounds(page.report),
         views=_views(page),
-        classes=score_tables.class_table(scores, page.before, room),
+        classes=score_tables.class_table(scores, page.before, room, page.interval),
         groups=_groups(page),
         probabilities=_probabilities(page),
         referral=_referral(page),
@@ -146,13 +146,13 @@ def _tiles(page: Page) -> list[_Tile]:
 
 
 def _tiles_of(scores: Scores, interval: Sequence[float] | None, worst: int) -> list[_Tile]:
-    tiles = [_Tile(f"objective: {plain(scores.objective, 80)}", number(scores.value), interval)]
+    tiles = [_Tile(f"objective: {plain(scores.objective, 200)}", number(scores.value), interval)]
     # Accuracy has an interval, and the means of F1 that stand in its place have none.
     ends = None if scores.details.label_means else scores.details.accuracy_interval
     for title, value in score_tables.overall(scores).items():
         tiles.append(_Tile(title, number(value), ends))
     tiles.append(_Tile("mean recall", number(scores.details.mean_recall)))
-    title = f"lowest recall: {short_names(class_names(scores), 40)[worst]}"
+    title = f"lowest recall: {short_names(class_names(scores), 100)[worst]}"
     tiles.append(
         _Tile(title, number(scores.recall[worst].item()), scores.interval[worst].tolist())
     )
@@ -211,7 +211,7 @@ def _probabilities(page: Page) -> dict[str, Any] | None:
     function = summary.probability_function(page.scores)
     titles = {
         "rule": "the rule's probabilities",
-        "uncalibrated": f"{function} of the pick",
+        "uncalibrated": f"{function} of the best method",
         "as_is": f"{function} before",
     }
     curves = {}
@@ -263,7 +263,7 @@ def _confusion(scores: Scores) -> dict[str, Any]:
     short = short_names(names, _CLASSES.width)
     rows = []
     for count, (true, predicted) in commonest[: max(10, min(len(names) // 4, 20))]:
-        square = Square(count / runs, int(scores.details.support[true]))
+        square = Square(count / runs, int(scores.support[true]))
         mistake = f"{short[true]} taken for {short[predicted]}"
         rows.append([mistake, square.text, f"{square.count / square.total:.0%}"])
     return {

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
+
+from torch import Tensor
 
 from lightning_fax._render import verdict
 from lightning_fax._render.charts import Dot
@@ -72,8 +74,13 @@ def verdict_entry(word: str, remark: str | None = None) -> Entry:
     return Entry(word, _VERDICT_STYLES[word], remark)
 
 
-def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
-    """Return each class's recall and precision, beside those of ``before`` if it is given."""
+def class_table(
+    scores: Scores, before: Scores | None, room: Room, interval: Sequence[float] | None = None
+) -> Table:
+    """Return each class's recall and precision, beside those of ``before`` if it is given.
+
+    ``interval`` is that of the objective. A rate that is the objective shows it, so as not to have two.
+    """
     task = scores.details.task
     recall = scores.recall.tolist()
     shown = room.select(range(len(recall)), recall.__getitem__)
@@ -81,19 +88,27 @@ def class_table(scores: Scores, before: Scores | None, room: Room) -> Table:
     old_recall = before.recall[shown].tolist() if before else None
     old_precision = before.precision[shown].tolist() if before else None
     columns: list[Column] = [(task.noun, [names[k] for k in shown])]
+
+    def intervals(rate: str, own: Tensor) -> list[Sequence[float]]:
+        titles = (f"{rate} of {class_names(scores)[k]}" for k in shown)
+        return [
+            interval if interval and title == scores.objective else ends
+            for title, ends in zip(titles, own[shown].tolist(), strict=True)
+        ]
+
     columns += _rate_columns(
-        "recall", scores.recall[shown].tolist(), scores.interval[shown].tolist(), old_recall
+        "recall", scores.recall[shown].tolist(), intervals("recall", scores.interval), old_recall
     )
     columns += _rate_columns(
         "precision",
         scores.precision[shown].tolist(),
-        scores.precision_interval[shown].tolist(),
+        intervals("precision", scores.precision_interval),
         old_precision,
         drawn=False,
     )
     if scores.details.label_means:  # these are means of F1, so each label's is shown too
         columns.append(("F1", [number(value) for value in scores.f1[shown].tolist()]))
-    samples = scores.details.support[shown]
+    samples = scores.support[shown]
     columns.append(("samples", [f"{count:,}" for count in samples.tolist()]))
     return Table.of_columns(columns, room.notes("lowest recalls", len(recall), task.plural))
 
@@ -174,7 +189,7 @@ def requirement_table(
         values = [Entry(verdict.value_of(old) if old else "-", "aside") for old in earlier]
         columns.append(("before", values))
     columns += [
-        ("value", [verdict.value_of(check) for check in shown]),
+        ("value" if test is None else "validation", [verdict.value_of(check) for check in shown]),
         ("confidence bound", [_bound(check) for check in shown]),
     ]
     if any(check.is_unconfirmed for check in shown):
@@ -182,7 +197,7 @@ def requirement_table(
     if test is not None:
         columns.append(("test", [_on_test(tested) for _, tested in pairs]))
     notes = room.notes("worst", len(scores.constraints), "requirements")
-    return replace(Table.of_columns(columns, notes), stacks=True)
+    return Table.of_columns(columns, notes)
 
 
 def sample_count(scores: Scores) -> str:

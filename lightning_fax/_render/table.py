@@ -47,7 +47,7 @@ class Table:
         rows: The entries of each row. An entry is an ``Entry``, a string or a number.
         notes: Sentences to print below the rows, such as which rows were left out.
         chosen: The index of a row to highlight on a page.
-        stacks: Whether a narrow page shows each row as a card, so that no verdict lies behind a sideways scroll.
+        stacks: Whether a narrow page shows each row as a card, so that nothing lies behind a sideways scroll.
 
     Examples:
         >>> print(Table(["class", "recall"], [["cat", "0.950"], ["zebra", "0.500"]]).text())
@@ -64,12 +64,10 @@ class Table:
     stacks: bool = False
 
     @classmethod
-    def of_columns(
-        cls, columns: Sequence[Column], notes: Sequence[str] = (), chosen: int | None = None
-    ) -> "Table":
-        """Return the table that has these columns."""
+    def of_columns(cls, columns: Sequence[Column], notes: Sequence[str] = ()) -> "Table":
+        """Return the table that has these columns. It is a wide one, so it stacks."""
         header, entries = zip(*columns, strict=True)
-        return cls(header, list(zip(*entries, strict=True)), notes, chosen)
+        return cls(header, list(zip(*entries, strict=True)), notes, stacks=True)
 
     def text(self) -> str:
         """Return the table for the console, with the first column aligned left and the others right."""

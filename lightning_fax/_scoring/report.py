@@ -113,8 +113,11 @@ def setbacks(report: Report) -> list[str]:
     shortfall = unmet(report.best)
     if shortfall:
         with_offsets = " with offsets" if report.offsets else ""
+        checks = report.best.constraints
+        verdicts = {check.verdict for check in checks if not check.met}
+        outcome = "confirmed" if verdicts == {"not confirmed"} else "met"
         messages.append(
-            f"No round met the constraints; the closest is round {report.best_round}"
+            f"No round {outcome} the constraints; the closest is round {report.best_round}"
             f"{with_offsets}. On validation data, {shortfall}. Relax the constraints, or improve "
             "the model."
         )

@@ -91,8 +91,8 @@ class Scores:
 
     @property
     def support(self) -> Tensor:
-        """Each class's number of samples."""
-        return self.details.whole.support[0]
+        """Each class's number of samples. Several seeds that predict the same samples add none."""
+        return self.details.support
 
     @property
     def accuracy(self) -> float:

@@ -132,7 +132,7 @@ def confusion(scores: Report | Scores) -> Figure:
             "With several labels a sample there is no confusion matrix. Use `plots.recall`."
         )
     counts = scores.confusion
-    shares = counts / scores.support[:, None]
+    shares = counts / counts.sum(1, keepdim=True)
     side = _matrix_side(len(counts))
     figure = _style.figure(side + 1, side)
     axes = figure.subplots()

@@ -5,16 +5,23 @@ from pathlib import Path
 
 
 class Read(HTMLParser):
-    """``rows`` and ``text`` are by section, and "" is what comes before the first."""
+    """``rows`` and ``text`` are by section, and "" is what comes before the first.
+
+    ``shown`` is like ``text``, with tooltips, with a space between elements, and without the head.
+    """
 
     def __init__(self, path):
         super().__init__()
         self.elements, self.rows, self.text, self._section, self._in_cell = [], {}, {}, "", False
+        self.shown = {}
         self.feed(Path(path).read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((tag, dict(attributes)))
-        if tag == "section":
+        self._show(dict(attributes).get("title", ""))
+        if tag == "body":
+            self.shown = {}
+        elif tag == "section":
             self._section = dict(attributes)["id"]
         elif tag == "tr":
             self.rows.setdefault(self._section, []).append([])
@@ -25,7 +32,11 @@ class Read(HTMLParser):
     def handle_endtag(self, tag):
         self._in_cell &= tag not in ("td", "th")
 
+    def _show(self, text):
+        self.shown[self._section] = f"{self.shown.get(self._section, '')} {text}"
+
     def handle_data(self, data):
+        self._show(data)
         self.text[self._section] = f"{self.text.get(self._section, '')}{data}"
         if self._in_cell:
             self.rows[self._section][-1][-1] += data

@@ -89,6 +89,8 @@ def _scores(state: State) -> State:
         "design_effects": None,
         "runs": 1,
         "combination_counts": None,
+        # Version 4 added the rows that the model has learned from.
+        "held_out": None,
         **state,
     }
     names = state.pop("combination_names", None)

@@ -61,7 +61,7 @@ class Passing(LightningModule):
 def loaders(logits, labels):
     """The training rows are ordinary ones, so that only the validation data is odd."""
     classes = CLASSES if logits.shape[1] == 3 else BINARY
-    training = TensorDataset(LOGITS[:, : logits.shape[1]], classes)
+    training = TensorDataset(1.5 * LOGITS[:, : logits.shape[1]], classes)
     return DataLoader(training, 16), DataLoader(TensorDataset(logits, labels), 17)
 
 

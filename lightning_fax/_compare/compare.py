@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_fax._compare import notes
+from lightning_fax._compare import leaks, notes
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._compare.copies import with_copies_checked
 from lightning_fax._compare.problem import Problem
@@ -120,8 +120,20 @@ def compare_reader(
 ) -> Comparison:
     """Do what ``compare`` does. The caller keeps the reader, and with it the way back to single samples."""
     objective, asked, refer = _checked(objective, methods, refer)
+    with leaks.before_tuning(reader) as went_back:
+        return _compare_model(reader, objective, asked, refer, head, went_back)
+
+
+def _compare_model(
+    reader: SplitReader,
+    objective: Objective | None,
+    asked: list[str],
+    refer: float,
+    head: str | None,
+    first_notes: list[str],
+) -> Comparison:
     needs_features = not all(ALL_REMEDIES[name].only_shifts for name in asked or ALL_REMEDIES)
-    splits = reader.read_validation(head, with_training=needs_features)
+    splits = reader.read_validation(head, with_training=needs_features).noting(*first_notes)
     device = reader.runner.trainer.strategy.root_device
     problem_for = partial(
         Problem.of,
@@ -135,7 +147,8 @@ def compare_reader(
     early = problem_for(reader.before_training(splits))
     _runnable(early, asked)
     splits = reader.read_training(splits, early.objective.needs_groups, needs_features)
-    splits = reader.read_test(splits)
+    splits = leaks.held_out_of_reader(reader, reader.read_test(splits))
+    leaks.refuse_training_rows(splits)
 
     problem = problem_for(with_copies_checked(splits))
     results = _try_remedies(problem, asked, partial(reader.runner.progress, title="Remedies"))
@@ -144,7 +157,8 @@ def compare_reader(
     trials, left_out = results
     heads = {name: trial.head for name, trial in trials.items()}
     heads["as_is"] = problem.start.to("cpu")  # applying it undoes any other remedy
-    return _comparison(problem, trials, left_out, reader.installer(splits, heads).install)
+    install = leaks.recording(reader, reader.installer(splits, heads).install)
+    return _comparison(problem, trials, left_out, install)
 
 
 @torch.inference_mode(False)
@@ -190,6 +204,8 @@ def compare_outputs(
     objective, asked, refer = _checked(objective, methods, refer)
     use_groups = objective is not None and objective.needs_groups
     splits = saved_splits(validation, train, test, class_names, use_groups)
+    splits = leaks.held_out_of_saved(splits, train)
+    leaks.refuse_training_rows(splits)
     problem = Problem.of(objective, with_copies_checked(splits), refer=refer)
     return _comparison(problem, *_try_remedies(problem, asked))
 
@@ -315,13 +331,14 @@ def _comparison(
         for name, trial in trials.items()
         if name != "as_is" and remedies_for(problem.task)[name].only_shifts
     }
-    return replace(
+    comparison = replace(
         ranked,
         notes=(*fall, *notes.on_left_out(left_out), *notes.on_data(problem), *splits.notes),
         offsets=offsets,
         refer=problem.refer,
         details=replace(ranked.details, figures=figures, problem=problem, trials=trials),
     )
+    return leaks.with_counts(comparison, splits)
 
 
 def _share_referred(scores: Scores, targets: Targets) -> float:

@@ -21,13 +21,14 @@ _LEAST_DIMENSION = 2.5  # below this, a copy would have to be closer than float3
 _SAMPLED = 400  # validation rows whose copies are sought
 _MOST_ROWS = 20_000  # that are linked to their copies, or searched for those of another split
 _NOTABLE = 0.05  # the share of validation rows with a copy, from which a note is due
+_REPEATING = 0.01  # the share of rows that repeat by chance, from which nearness says nothing
 _CHUNK = 256
 
 
 def with_copies_checked(splits: Splits) -> Splits:
-    """Return the splits with a note on any near copies.
+    """Return the splits with a note on any near copies within the validation data.
 
-    Copies within the validation data are then kept together, unless the user gave ``keep_together``.
+    Those are then kept together, unless the user gave ``keep_together``.
     """
     split = splits.full or splits.validation
     features = split.features
@@ -55,23 +56,35 @@ def with_copies_checked(splits: Splits) -> Splits:
             "`keep_together`, or these scores may be too good."
         )
 
-    # With a focus, the training features are mirrored, and are not those of any sample.
-    training = splits.training.features if splits.training and not splits.full else None
-    if training is None:
-        return splits
+    return splits
+
+
+def near_copies(features: Tensor, training: Tensor, equal: Tensor, by_chance: Tensor) -> Tensor:
+    """Return a mask of the rows that have a near copy in the training data, if too many have one for chance.
+
+    Args:
+        features: The held-out rows.
+        training: The training rows.
+        equal: A mask of the rows that have an exact twin there, and so have been judged already.
+        by_chance: A mask of those whose twin is no copy. Where they are common, so are rows that are merely alike.
+    """
+    found = torch.zeros_like(equal)
+    others = (~equal).nonzero()[:, 0]
+    if min(len(others), len(training)) <= NEIGHBOURS or by_chance.double().mean() >= _REPEATING:
+        return found
     if len(training) > _MOST_ROWS:
         training = training[_sample(len(training), _MOST_ROWS)]
-    distances = _distances(features[sampled], training)
-    if len(training) > len(split):  # more rows lie closer together
-        radius = copy_radius(distances)
-    share = _share_with_copy(distances, radius)
-    if share < _NOTABLE:
-        return splits
-    return splits.noting(
-        f"About {share:.0%} of the validation rows have a near copy in the training data, so the "
-        "validation scores may be too good. If they share a patient, user or day, split the data "
-        "by that."
-    )
+
+    def have_copy(rows: Tensor) -> Tensor:
+        distances = _distances(features[rows], training)
+        # The larger split has the closer neighbours, which a copy must beat.
+        is_larger = len(training) > len(features)
+        spacing = distances if is_larger else _distances_to_rest(features, rows)
+        return distances.amin(1) < copy_radius(spacing)
+
+    if have_copy(others[_sample(len(others), _SAMPLED)]).double().mean() >= _NOTABLE:
+        found[others] = torch.cat([have_copy(rows) for rows in others.split(_SAMPLED)])
+    return found
 
 
 def copy_radius(distances: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from lightning_fax._data.fields import Layout
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.row_keys import group_keys, unit_codes, unit_keys
+from lightning_fax._data.sketches import name_digests
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass, Task, parse_targets, refuse_class_minus_one
 from lightning_fax._stored import migrated, stamped
@@ -89,7 +90,10 @@ class Outputs:
             keys = group_keys([groups], Layout(overlapping_groups=overlapping_groups))
             self.targets = replace(self.targets, groups=Groups.of(keys))
         if keep_together is not None:
-            self.targets = replace(self.targets, units=unit_codes(unit_keys(keep_together)))
+            units = unit_keys(keep_together)
+            self.targets = replace(
+                self.targets, units=unit_codes(units), unit_digests=name_digests(units)
+            )
         self.features = None if features is None else as_features(features)
         self.logits = None if logits is None else as_logits(logits)
         self._settle_probabilities()

@@ -1,9 +1,10 @@
-"""Setting up a DataModule again, for a model that was trained on its earlier split."""
+"""Setting up a DataModule for a model that was trained on its earlier split, and seeing when that split moves."""
 
 import pickle
 import random
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from lightning_fax._util.trainer import overrides
+from lightning_fax._data import loaders
+from lightning_fax._data.sketches import sketch
+from lightning_fax._util import draws
+from lightning_fax._util.trainer import first_of, overrides
 
 _MOST_PARTS = 100  # a longer list holds samples, not splits
+_PROBED = 16  # samples by which two splits are told apart
+_UNSEEDED = "_lightning_fax_unseeded"  # the attribute with the splits that each `setup` draws anew
 
 
 def setup_keeping_split(data: Any, stage: str) -> None:
@@ -30,10 +36,16 @@ def setup_keeping_split(data: Any, stage: str) -> None:
         name for name, old in held.items() if old and _differ(old, first[name], states != start)
     ]
     if not replaced:
+        is_new = not any(held.values())
+        if states != start or (is_new and _draws_subsets(data)):
+            check_split(data, stage, earlier)
         return
     data.setup(stage)
     unseeded = generator_states() != states
-    if any(_differ(first[name], _datasets(vars(data).get(name)), unseeded) for name in replaced):
+    moves = any(
+        _differ(first[name], _datasets(vars(data).get(name)), unseeded) for name in replaced
+    )
+    if moves:
         vars(data).update({name: old for name, old in earlier.items() if old is not None})
         warnings.warn(
             f"{type(data).__name__}.setup makes {', '.join(replaced)} anew from unseeded random "
@@ -42,6 +54,37 @@ def setup_keeping_split(data: Any, stage: str) -> None:
             "`random_split(..., generator=torch.Generator().manual_seed(0))`.",
             stacklevel=2,
         )
+    _note(data, stage, moves)
+
+
+def check_split(data: Any, stage: str, earlier: Mapping[str, Any]) -> None:
+    """Call ``setup`` once more with other random numbers, note whether it draws another split, and undo the call.
+
+    Args:
+        data: A DataModule that has been set up for ``stage``.
+        stage: The stage.
+        earlier: Its attributes before that, so that a ``setup`` which runs only once does run again.
+    """
+    if isinstance(data, torch.nn.Module):  # its `setup` may build layers
+        return
+    first = _first_samples(data, stage)
+    if first is None or first != _first_samples(data, stage):
+        return
+    present = dict(vars(data))
+    second = None
+    # A `setup` that cannot run twice shows nothing.
+    with suppress(Exception), draws.seeded(1), warnings.catch_warnings(action="ignore"):
+        _set_attributes(data, earlier)
+        data.setup(stage)
+        second = _first_samples(data, stage)
+    _set_attributes(data, present)
+    _note(data, stage, second is not None and second != first)
+
+
+def is_unseeded(data: Any, split: str | None) -> bool:
+    """Return whether the data was seen to draw this split anew. What moves the validation set moves all."""
+    moving = getattr(data, "__dict__", {}).get(_UNSEEDED, ())
+    return "val" in moving or (split != "val" and "test" in moving)
 
 
 def guard_next_setup(owner: Any) -> None:
@@ -67,6 +110,54 @@ def _guarded_setup(owner: Any, own_setup: Any, stage: str) -> None:
 
 def generator_states() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
+
+
+@contextmanager
+def drawing_from(states: bytes) -> Iterator[None]:
+    """Give the global generators the ``generator_states`` of an earlier time, and restore them afterwards."""
+    of_torch, of_numpy, of_python = pickle.loads(states)
+    with draws.isolated():
+        torch.set_rng_state(torch.from_numpy(of_torch))
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+        yield
+
+
+def _note(data: Any, stage: str, moves: bool) -> None:
+    split = _split_of(stage)
+    moving = set(vars(data).pop(_UNSEEDED, ())) - {split}
+    if moves:
+        moving.add(split)
+    if moving:
+        vars(data)[_UNSEEDED] = sorted(moving)
+
+
+def _split_of(stage: str) -> str:
+    return "test" if stage == "test" else "val"
+
+
+def _set_attributes(data: Any, attributes: Mapping[str, Any]) -> None:
+    vars(data).clear()
+    vars(data).update(attributes)
+
+
+def _draws_subsets(data: Any) -> bool:
+    """Return whether the data may have drawn a split with a generator of its own, and does not store it."""
+    datasets = [dataset for value in vars(data).values() for dataset in _datasets(value)]
+    has_subsets = any(isinstance(dataset, Subset) for dataset in datasets)
+    return has_subsets and not overrides(data, "state_dict")
+
+
+def _first_samples(data: Any, stage: str) -> list[int] | None:
+    """Return hashes of some held-out samples, or None if the data has none that can be read by index."""
+    with suppress(Exception), draws.seeded(0):
+        loader = first_of(getattr(data, f"{_split_of(stage)}_dataloader")())
+        places = loaders.reachable_indices(loader)
+        assert places is not None
+        spread = places[:: 1 + len(places) // _PROBED].tolist()
+        found = sketch(loaders.PlainBatches(loader.dataset, loader.collate_fn)[spread])
+        return None if found is None else found.flatten().tolist()
+    return None
 
 
 def _datasets(value: Any) -> list[Dataset]:

@@ -1,11 +1,12 @@
 """The ``Outputs`` of all splits, with their classes and groups numbered alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from lightning_fax._data.groups import Groups, describe, in_order
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.outputs import SINGLE_PROBABILITY, Outputs, is_single_probability
 from lightning_fax._data.task import Task
 from lightning_fax._util.checks import UsageError
@@ -27,6 +28,7 @@ class Splits:
         pool: The features of an unlabeled pool.
         test: The test rows, which are always as they are.
         notes: What a reader of the result must know about the data.
+        held_out: For "validation" and "test", the rows that the model has learned from, once they were sought.
     """
 
     validation: Outputs
@@ -36,6 +38,7 @@ class Splits:
     pool: Tensor | None = None
     test: Outputs | None = None
     notes: tuple[str, ...] = ()
+    held_out: dict[str, HeldOut] = field(default_factory=dict)
 
     @classmethod
     def of(cls, validation: Outputs, task: Task) -> "Splits":
@@ -77,6 +80,11 @@ class Splits:
 
     def with_full(self, full: Outputs) -> "Splits":
         return replace(self, full=full.with_task(self.task, "validation labels"))
+
+    def keeping_validation(self, rows: Tensor) -> "Splits":
+        """Return the splits with only some of the validation rows."""
+        full = None if self.full is None else self.full[rows]
+        return replace(self, validation=self.validation[rows], full=full)
 
     def with_training(self, training: Outputs, use_groups: bool) -> "Splits":
         """Add the training labels, and the features if there are any."""

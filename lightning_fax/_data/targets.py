@@ -22,6 +22,8 @@ class Targets:
         groups: Each row's group, where the data has groups.
         units: Each row's patient, user or day as an integer, where rows belong together (``keep_together``).
         index: Each row's place in its data set, where it was read from one.
+        sketches: Hashes of each row's inputs, where a model has read them.
+        unit_digests: A hash of each row's unit. Unlike ``units``, it is the same in every split.
     """
 
     task: Task
@@ -29,6 +31,8 @@ class Targets:
     groups: Groups | None = None
     units: Tensor | None = None
     index: Tensor | None = None
+    sketches: Tensor | None = None
+    unit_digests: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -40,6 +44,8 @@ class Targets:
             None if self.groups is None else self.groups[rows],
             None if self.units is None else self.units[rows],
             None if self.index is None else self.index[rows],
+            None if self.sketches is None else self.sketches[rows],
+            None if self.unit_digests is None else self.unit_digests[rows],
         )
 
     @property

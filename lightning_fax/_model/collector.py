@@ -15,6 +15,7 @@ from lightning_fax._data.groups import GroupKey, Groups, in_order
 from lightning_fax._data.loaders import is_indexed
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.row_keys import unit_codes
+from lightning_fax._data.sketches import PARTS, name_digests
 from lightning_fax._data.source import Source
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass, Task
@@ -144,7 +145,20 @@ class Collector:
         if groups is not None and self.keep == "predictions":
             groups.check(self._samples)
         units = unit_codes(self.unit_keys) if len(self.unit_keys) == self.size > 0 else None
-        return Targets(self.task, self._column("labels"), groups, units, self._column("index"))
+        return Targets(
+            self.task,
+            self._column("labels"),
+            groups,
+            units,
+            self._column("index"),
+            self._column("sketches"),
+            None if units is None else name_digests(self.unit_keys),
+        )
+
+    def places(self) -> Tensor | None:
+        """Return each row's index in the loader's data set, or None where the pass does not show it."""
+        index = self._column("index")
+        return None if index is None else self._follower.in_data_set(index)
 
     def predicted(self) -> Tensor:
         return self._column("predicted")
@@ -171,6 +185,9 @@ class Collector:
 
     def _add_rows(self, rows: Outputs, places: Tensor) -> None:
         columns: dict[str, Tensor | None] = {"labels": rows.labels, "index": places}
+        columns["sketches"] = rows.targets.sketches
+        if rows.targets.sketches is None:
+            columns["sketches"] = torch.zeros(len(rows), PARTS, dtype=torch.int32)
         if self.keep == "predictions":
             columns["predicted"] = _predicted(rows)
         else:

@@ -161,6 +161,7 @@ class RowFollower:
         layout = source.layout
         dataset = getattr(plan.loader, "dataset", None)
         self._layout = layout
+        self._loader = plan.loader
         self._split = plan.split
         self._wants_groups = groups
         self._unit_key = layout.unit_key if units else None
@@ -196,6 +197,16 @@ class RowFollower:
         if self._units:
             raise UsageError(_UNITS_CANNOT_FOLLOW)
         return [-1] * size
+
+    def in_data_set(self, places: torch.Tensor) -> torch.Tensor | None:
+        """Turn what ``next_places`` gave in a whole pass into places in the data set, if the order is known."""
+        if self._indices is not None:
+            return places
+        loader = self._loader
+        if not loaders.is_indexed(loader) or not loaders.keeps_order(self._layout, loader):
+            return None
+        order = torch.tensor([int(place) for batch in loader.batch_sampler for place in batch])
+        return order[places] if len(order) == self._rows_seen else None
 
     def groups(self, batch: Any, places: list[int]) -> list[GroupKey] | None:
         if self._groups:

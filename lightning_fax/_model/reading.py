@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_fax._data.class_names import check_same_classes
 from lightning_fax._data.columns import labels_in
 from lightning_fax._data.loaders import batches_at
+from lightning_fax._data.marks import Marks
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.source import View
 from lightning_fax._data.splits import NOT_SCORED, Splits
@@ -28,6 +29,7 @@ from lightning_fax._model.explaining import explaining_layer, explains
 from lightning_fax._model.head import Head
 from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.installing import Installer
+from lightning_fax._model.learned import MOST_STREAMED, Learned, marks_of
 from lightning_fax._model.meeting import all_ranks_came
 from lightning_fax._model.mirroring import mirrored
 from lightning_fax._model.passes import Pass, all_equal, plan_pass, share_of
@@ -35,7 +37,6 @@ from lightning_fax._model.runner import Runner
 from lightning_fax._util import draws, limits, ranks
 from lightning_fax._util.checks import UsageError
 
-MOST_STREAMED = 200_000  # rows of a training stream, which may have no end
 _FIRST_BATCHES = 2  # on which a head is found, and checked once it is installed
 _NEAREST_ROWS = 2  # of each head's most doubtful rows, on which it is checked too
 _TITLES: dict[str | None, str] = {
@@ -63,6 +64,8 @@ class SplitReader:
         passes: The passes that were made, by split.
         outputs: With ``max_samples``, the rows of each split.
         sampled: For each split that was not read whole, how many rows it has, or None for a stream.
+        marks: For each split that was read whole, what its labelled rows are known by.
+        learned: Finds the rows that the model has learned from.
     """
 
     def __init__(
@@ -79,6 +82,7 @@ class SplitReader:
         self.passes: dict[str, Pass] = {}
         self.outputs: dict[str, Outputs] = {}
         self.sampled: dict[str, int | None] = {}
+        self.marks: dict[str, Marks] = {}
         self._source = runner.source
         self._max_samples = max_samples
         self._each = each
@@ -94,6 +98,7 @@ class SplitReader:
                 self._training_loader = runner.source.loader("train")
                 self._validation_loader = runner.source.loader("val")
         runner.follow_origin(self._validation_loader)
+        self.learned = Learned(runner.model, runner.source, self._training_loader)
 
     def head(self) -> Head | None:
         """Return the weights of the model's head, if a layer explains its output."""
@@ -140,12 +145,15 @@ class SplitReader:
             return splits
         if not self._max_samples and not (self.layer and needs_features):
             targets = Targets(splits.task, _training_labels(self.runner, self._sharing))
+            with self.runner:  # the test data's `setup` may take the training data away
+                self.marks["train"] = self.learned.load_training()
             return splits.with_training(Outputs.of(targets), use_groups=False)
 
         with self.runner:
             training, ignored = self._read_mirrored(self._plan("train"))
         if len(training) == 0:
             raise UsageError("The training data has no labelled rows.")
+        self.learned.training = self.marks.get("train")
         if "train" in self.sampled and not self._max_samples:
             splits = splits.noting(
                 f"Only the first {MOST_STREAMED:,} rows of the training stream were read."
@@ -299,6 +307,8 @@ class SplitReader:
         views = [collector.outputs() for collector in collectors]
         if self._max_samples:
             self.outputs[split] = views[0]
+        elif split != "pool":
+            self.marks[split] = marks_of(views[0].targets, plan.loader, collectors[0].places())
         return views, collectors[0].ignored
 
     def _read_mirrored(self, plan: Pass) -> tuple[Outputs, int]:

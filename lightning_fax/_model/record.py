@@ -1,4 +1,4 @@
-"""What a model was trained with, so that a later step does not undo it.
+"""What a model was trained with and tuned on, so that a later step neither undoes it nor scores those rows.
 
 The record is an attribute of the model, which copies carry along. Pickles and checkpoints hold it as plain values.
 """
@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_fax._data.source import Source
+from lightning_fax._model.tunings import Tuning, in_effect
 from lightning_fax._stored import migrated, stamped
 from lightning_fax.focus._focusing import Focusing
 
@@ -35,14 +36,16 @@ class Record:
     Attributes:
         focusing: The focus that FaX trained it with.
         lost_focus: The name of such a focus that could not be rebuilt from plain values, as a lambda cannot.
+        tunings: What ``apply`` and SelMix did to its head, in their order.
     """
 
     focusing: Focusing | None = None
     lost_focus: str | None = None
+    tunings: tuple[Tuning, ...] = ()
 
     @property
     def is_empty(self) -> bool:
-        return self.focusing is None and self.lost_focus is None
+        return self.focusing is None and self.lost_focus is None and not self.tunings
 
     @property
     def focus_name(self) -> str | None:
@@ -50,15 +53,17 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         focusing = self.focusing and self.focusing.to_dict()
-        return stamped({"focusing": focusing, "lost_focus": self.lost_focus})
+        tunings = [tuning.to_dict() for tuning in self.tunings]
+        return stamped({"focusing": focusing, "lost_focus": self.lost_focus, "tunings": tunings})
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Record":
         state = migrated("Record", stored)
+        tunings = tuple(map(Tuning.from_dict, state["tunings"]))
         if state["focusing"] is None:
-            return cls(lost_focus=state["lost_focus"])
+            return cls(None, state["lost_focus"], tunings)
         focusing = Focusing.from_dict(state["focusing"])
-        return cls(focusing, None if focusing else state["focusing"]["name"])
+        return cls(focusing, None if focusing else state["focusing"]["name"], tunings)
 
     def __deepcopy__(self, memo: Any) -> "Record":
         return self
@@ -77,11 +82,9 @@ _starting_weights: set[int] = set()
 
 def of(model: nn.Module) -> Record:
     """Return the record of a model, of another module around the same network, or of its weights."""
-    owners = [owner for owner in _recorded_models if _share_a_network(model, owner)]
-    for module in (*model.modules(), *owners):
-        found = vars(module).get(_ATTRIBUTE)
-        if found is not None:
-            return found if isinstance(found, Record) else Record.from_dict(found)
+    for module in _holders(model):
+        found = vars(module)[_ATTRIBUTE]
+        return found if isinstance(found, Record) else Record.from_dict(found)
     _take_handed_over()
     found = _saved.get(fingerprint(model)) if _saved else None
     if found is not None:
@@ -94,9 +97,24 @@ def remember_focus(model: nn.Module, focusing: Any) -> None:
     if not focusing.hides_shortcut:
         return
     earlier = of(model)
-    if earlier.is_empty:
+    if earlier.focusing is None and earlier.lost_focus is None:
         _starting_weights.add(fingerprint(model))
     _remember(model, replace(earlier, focusing=focusing, lost_focus=None))
+
+
+def tunings_of(model: nn.Module) -> tuple[Tuning, ...]:
+    """Return the changes to the model's head that its weights still show."""
+    return in_effect(of(model).tunings, model)
+
+
+def remember_tunings(model: nn.Module, earlier: Sequence[Tuning], latest: Tuning | None) -> None:
+    """Record the changes that have led to the model's head."""
+    known = of(model)
+    tunings = (*earlier, latest) if latest else tuple(earlier)
+    if tunings or known.tunings:
+        for module in (model, *_holders(model)):
+            _remember(module, replace(known, tunings=tunings))
+        note_weights(model)
 
 
 def note_weights(model: nn.Module, weights: Mapping[str, Any] | None = None) -> None:
@@ -179,6 +197,12 @@ def _take_handed_over() -> None:
             for weights, stored in torch.load(path, "cpu", weights_only=True).items():
                 _saved[weights] = Record.from_dict(stored)
             path.unlink()
+
+
+def _holders(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that have a record: the model and its parts first, and then others around its network."""
+    owners = [owner for owner in _recorded_models if _share_a_network(model, owner)]
+    return [module for module in (*model.modules(), *owners) if _ATTRIBUTE in vars(module)]
 
 
 def _share_a_network(model: nn.Module, other: nn.Module) -> bool:

@@ -23,6 +23,7 @@ from lightning_fax._data import fields, flags
 from lightning_fax._data.flags import IGNORE_INDEX
 from lightning_fax._data.outputs import Outputs, by_class
 from lightning_fax._data.plain import FromLoaders
+from lightning_fax._data.sketches import sketch_of_batch
 from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import (
@@ -214,6 +215,8 @@ class Runner:
             caller = self._callers[self.layer]
             caller.start_pass(batches)
             for index, batch in enumerate(self._look_ahead(self.progress(batches, title))):
+                # The transfer hooks and the view may change the inputs, and differ between calls.
+                sketches = None if ready else sketch_of_batch(self.layout, batch)
                 with torch.no_grad():
                     if ready:
                         batch = move_data_to_device(batch, self.trainer.strategy.root_device)
@@ -226,6 +229,8 @@ class Runner:
                         self._ignored_by_step |= caller.step.source.ignored
                         self._step_renumbers = caller.step.source.renumbers
                     ignored = [label for label in self.ignored_labels if label >= 0]
+                if sketches is not None and len(sketches) == len(outputs):
+                    outputs = outputs.with_targets(sketches=sketches)
                 yield Batch(outputs, batch, self.task.is_labelled(outputs.labels, ignored))
 
     def fill(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._data.groups import Groups
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.tally import Tally
 from lightning_fax._data.task import Task
 from lightning_fax._util import rates
@@ -44,6 +45,7 @@ class ScoreDetails:
             (recall, precision, accuracy) by (all rows, then each group) by K. That of accuracy is the same for each
             class.
         runs: The number of seeds whose predictions are counted.
+        held_out: The rows that the model has learned from, if any were found, and whether they are left out.
     """
 
     task: Task
@@ -52,6 +54,7 @@ class ScoreDetails:
     group_values: tuple[float, ...] = ()
     design_effects: Tensor | None = None
     runs: int = 1
+    held_out: HeldOut | None = None
 
     @cached_property
     def confusion(self) -> Tensor:

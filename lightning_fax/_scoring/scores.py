@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_fax._data.groups import Groups
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.task import Task
 from lightning_fax._scoring.details import ScoreDetails
 from lightning_fax._stored import migrated, stamped
@@ -167,6 +168,7 @@ class Scores:
             tuple(map(_or_nan, state["group_values"])),
             None if effects is None else torch.as_tensor(effects, dtype=torch.float64).cpu(),
             state["runs"],
+            state["held_out"] and HeldOut(**state["held_out"]),
         )
         checks = tuple(map(_opened_check, state["constraints"]))
         value = _or_nan(state["value"])
@@ -194,6 +196,7 @@ class Scores:
             "group_values": list(map(_or_none, details.group_values)),
             "design_effects": details.design_effects,
             "runs": details.runs,
+            "held_out": details.held_out and details.held_out.to_dict(),
             "combinations": combinations,
             "combination_counts": combinations and details.counts,
         }

@@ -287,7 +287,7 @@ def test_a_hugging_face_classifier_brings_its_names():
         for n in range(64)
     ]
     data = SelMixDataModule.from_datasets(
-        rows, rows, batch_size=32, input_key="input_ids", target_key="labels"
+        rows * 3, rows, batch_size=32, input_key="input_ids", target_key="labels"
     )
     found = compare(
         model,

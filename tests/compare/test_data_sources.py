@@ -175,6 +175,7 @@ def true_model():
 def test_the_rows_of_one_patient_share_a_fold(given):
     """The rows are too far apart to be found as copies, and near enough for a refit to know the patient."""
     train, validation = patients(60, 1, 0), patients(60, 8, 0.9)
+    train.tensors[2].add_(60)
     loaders = DataLoader(train, 100), DataLoader(validation, 100, shuffle="shuffled" in given)
     by_row = compare(true_model(), SelMixDataModule.from_loaders(*loaders), methods="refit")
     who = [f"patient {number}" for number in validation.tensors[2].tolist()]
@@ -219,15 +220,16 @@ def test_undeclared_copies_are_found_and_do_not_win():
     assert "in the training data" not in str(found)
 
 
-def test_copies_that_the_training_data_shares_get_a_note():
+def test_near_copies_that_the_training_data_shares_are_left_out():
     rows = patients(200, 2, 0.1)
-    train, validation = (TensorDataset(*rows[start::2]) for start in range(2))
+    train, validation = TensorDataset(*rows[:300:2]), TensorDataset(*rows[1::2])
     found = compare(
         true_model(),
         SelMixDataModule.from_datasets(train, validation, batch_size=250),
         methods="balanced",
     )
-    assert "100% of the validation rows have a near copy in the training data" in str(found)
+    unseen = TensorDataset(*validation[150:][:2])
+    assert torch.equal(found.validation["as_is"].confusion, confusion_of(true_model(), unseen, 2))
 
 
 @pytest.mark.parametrize("width", [1, 2, 5, 50])
@@ -252,16 +254,18 @@ class Pooling(Net):
 def test_samples_that_differ_in_shape_are_read_one_at_a_time():
     rows = [(x.repeat(1 + k % 3, 1), y) for k, (x, y) in enumerate(blobs([12] * 3))]
     found = compare(
-        Pooling(), SelMixDataModule.from_datasets(rows, rows, batch_size=1), methods="balanced"
+        Pooling(),
+        SelMixDataModule.from_datasets(rows[:18], rows[18:], batch_size=1),
+        methods="balanced",
     )
-    assert found.rule().about["samples"]["training"] == 36
+    assert found.rule().about["samples"]["training"] == 18
 
 
 def as_dicts(rows, **names):
     """Return a loader of dicts. The site is the sign of a column of noise, and rows come in pairs."""
     x, y = rows.tensors
     fields = {"input": x, "target": y, "site": (x[:, 5] > 0).long()}
-    fields["patient"] = torch.arange(len(y)) // 2
+    fields["patient"] = torch.arange(len(y)) // 2 + 1000 * len(y)  # the splits differ in size
     samples = zip(*fields.values(), strict=True)
     keys = [names.get(name, name) for name in fields]
     return DataLoader([dict(zip(keys, sample, strict=True)) for sample in samples], 64)

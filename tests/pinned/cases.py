@@ -213,12 +213,14 @@ def table(split, classes=3, multilabel=False):
     inputs[:, 5] = 0.5 * inputs[:, 5] + 0.5 * (
         random.permutation(labels) if split == "test" else labels
     )
+    first_patient = 1000 * list(SIZES).index(split)  # no patient is in two splits
     return {
         "inputs": floats(inputs),
         "labels": floats(flags) if multilabel else torch.tensor(labels),
         "sites": torch.tensor(sites),
         "about": torch.tensor(random.rand(size, 2) < 0.55).long(),
-        "patients": torch.tensor(np.argsort(np.argsort(labels, kind="stable")) // 3),
+        "patients": torch.tensor(np.argsort(np.argsort(labels, kind="stable")) // 3)
+        + first_patient,
     }
 
 

@@ -1,0 +1,19 @@
+"""Scores that say how far their rows were held out."""
+
+from dataclasses import replace
+
+from lightning_fax._data.held_out import HeldOut
+from lightning_fax._scoring.scores import Scores
+
+
+def with_held_out(scores: Scores, held_out: HeldOut) -> Scores:
+    """Return the scores with the counts of the learned rows. If such rows were scored, no requirement holds."""
+    if held_out.confirms and not held_out.learned:
+        return scores
+    checks = scores.constraints
+    if not held_out.confirms:
+        # No interval is true of such rows, and a requirement without one is not confirmed.
+        checks = tuple(
+            replace(check, interval=None, rows_needed=None, on_test_data=False) for check in checks
+        )
+    return replace(scores, constraints=checks, details=replace(scores.details, held_out=held_out))

@@ -70,7 +70,7 @@ def run(args: argparse.Namespace, seed: int) -> dict[str, Any]:
     ]
     cells = [[re.sub(r"<.*?>|,", "", text) for text in row] for row in rows]
     return {
-        "remedy": summary.split()[1],
+        "remedy": summary.removeprefix("The best method is ").split()[0],
         "summary": html.unescape(summary),
         "classes": {
             name: {"samples": int(n), "before": float(a), "after": float(b)}

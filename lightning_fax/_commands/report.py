@@ -136,5 +136,6 @@ def _with_views(page: Page, job: Job, scored_split: str, objective: Objective) -
             )
             continue
         views = {view: scores[view] for view in VIEWS}
-        return replace(page, views=views, views_data=_DATA[split], examples=examples)
+        data = _DATA[split] if page.data in _DATA.values() else f"{_DATA[split]}, with all cases"
+        return replace(page, views=views, views_data=data, examples=examples)
     return page

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_fax import objectives
 from lightning_fax._util.checks import UsageError, choice
 from lightning_fax.objectives._constrained import NAMED, as_objective
+from lightning_fax.objectives._floors import on_every_class
 from lightning_fax.objectives._parts import Floor
 
 _LONGEST = 500  # characters; the patterns are slow on a long text
@@ -94,8 +95,10 @@ class Requirement:
         """Return the constraint that this stands for, on data whose classes have these names."""
         classes = self._class_among(names or ())
         if self._is_plain_floor:
-            floor = _FLOORS[self.rate]
-            return floor(self.bound, classes=classes, confidence=confidence, groups=self.group)
+            make = _FLOORS[self.rate]
+            floor = make(self.bound, classes=classes, confidence=confidence, groups=self.group)
+            # A class without samples must not drop out, or status 0 would vouch for it.
+            return on_every_class(floor) if classes is None else floor
         objective = _RATES[self.rate](classes=classes) if self.rate in _RATES else self.rate
         if self.gap:
             return objectives.GapAtMost(objective, self.bound, confidence=confidence)

@@ -157,7 +157,7 @@ def _worst(scores: Scores) -> str | None:
 
 
 def _headline(checks: Sequence[FloorCheck], state: str, data: str) -> str:
-    counts = Counter(check.verdict for check in checks)
+    counts = Counter[str](check.verdict for check in checks)
     if not counts[state]:
         return f"The objective's own requirement {_ONE[state]} on the {data}."
     one, several = _ONE, _SEVERAL

@@ -20,6 +20,7 @@ class _RateFloor(Floor):
     """A floor on one rate of each chosen class, over all samples or within groups."""
 
     _rate_name: ClassVar[str]
+    _names_every_class = False
 
     def __init__(
         self,
@@ -82,7 +83,7 @@ class _RateFloor(Floor):
         cells = wanted & tally.present
 
         # A class or a group that the user has named stays in without samples, and shows as missed.
-        if self.classes is not None:
+        if self.classes is not None or self._names_every_class:
             cells |= wanted & ~cells.any(0)
         if self.groups not in (None, EACH):
             cells |= wanted & ~cells.any(1, keepdim=True)
@@ -90,6 +91,12 @@ class _RateFloor(Floor):
 
     def _subject(self, name: str, group: int, facts: Facts) -> str:
         return f"{self._rate_name} of {name}{self._in_group(group, facts)}"
+
+
+def on_every_class(floor: _RateFloor) -> Floor:
+    """Make a floor without ``classes`` act as if it named them all, before their number is known."""
+    floor._names_every_class = True
+    return floor
 
 
 class RecallAtLeast(_RateFloor):

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax._compare.rule import Rule, rule_in
 from lightning_fax.recipes import ImageClassifier, ImageFolders
@@ -78,10 +79,29 @@ def test_the_checkpoint_and_the_json_file_carry_the_rule():
         in Read("report.html").text[""]
     )
     assert 0.1 < stored.referred.double().mean() < 0.3
+    assert run("report", *GIVEN, "--ckpt_path", "tuned.ckpt", "--out", "again.html") == 0
+    for column in ("Recall", "Samples"):
+        pages = Read("again.html"), Read("report.html")
+        assert pages[0].column("classes", column) == pages[1].column("classes", column)
     assert run("compare", *GIVEN, "--methods", "offsets", "--save", "rule.json") == 0
     classes = Rule.load("rule.json")(Net.load_from_checkpoint("net.ckpt").eval()(inputs)).classes
     accuracy = (classes == Data().test_rows.tensors[1]).double().mean()
     assert f"Accuracy{accuracy:.3f}" in Read("report.html").text[""]
+
+
+class HarderTests(Data):
+    def test_dataloader(self):
+        x, y = self.test_rows.tensors
+        return DataLoader(TensorDataset(x, y.roll(len(y) // 2)), batch_size=50)
+
+
+@pytest.mark.parametrize(("data", "status"), [("Data", 0), ("HarderTests", 3)])
+def test_status_0_needs_the_test_data_to_meet_what_holds(data, status, capsys):
+    options = ("--methods", "as_is", "--require", "recall[0]>=0.7")
+    assert compare(*options, data=f"tests.commands.test_compare.{data}") == status
+    printed = capsys.readouterr().out
+    assert "The requirement holds on the validation data." in printed
+    assert ("The test data misses it." in printed) == bool(status)
 
 
 class NoBias(Net):

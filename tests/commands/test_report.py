@@ -6,9 +6,16 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
+from lightning_fax import evaluate_logits
+from lightning_fax._data.targets import Targets
+from lightning_fax._data.task import OneClass
+from lightning_fax._scoring.estimates import interval_of
 from lightning_fax._util.checks import UsageError
 from lightning_fax.focus import BatchFocus
+from lightning_fax.objectives import Constrained, RecallAtLeast
+from lightning_fax.objectives._binding import bind
 from tests.commands.running import run, write_config
+from tests.render import test_numbers as numbers
 from tests.render.reading import Read
 from tests.support import Data, Net, blobs, confusion_of, trainer
 
@@ -75,6 +82,34 @@ def test_the_status_tells_whether_the_floors_are_met(floor, status, state):
         "recall of ant": "holds",
         "recall of cat": state,
     }
+
+
+def test_a_level_that_the_test_data_only_just_meets_is_not_confirmed(capsys):
+    level = float(recalls(Net(), Data().test_rows)["ant"]) - 0.02
+    assert report("--require", f"recall[ant]>={level:.3f}") == 3
+    assert "The requirement is not confirmed on the test data." in capsys.readouterr().out
+
+
+def test_every_number_on_the_page_is_the_checkpoints():
+    assert report("--require", "recall[ant]>=0.5", "--confidence", 0.95) == 0
+    x, y = Data().test_rows.tensors
+    logits = Net().eval()(x).detach()
+    objective = Constrained("mean_recall", [RecallAtLeast(0.5, classes=0, confidence=0.95)])
+    found = evaluate_logits(logits, y, objective, class_names=NAMES)
+    targets = Targets(OneClass(3), y)
+    interval = interval_of(bind(objective), targets, logits.argmax(1))
+    page = Read("report.html")
+    rows = [int(name.split()[1]) for name in page.column("mistakes", "True")]
+    assert (logits.argmax(1) != y)[rows].all()
+    scores = found.to_dict()
+    expected = {
+        "": [numbers.verdict(scores), len(y), 3, numbers.tiles(scores, None, interval)],
+        "floors": numbers.requirements(scores, None),
+        "classes": numbers.classes(scores, None),
+        "confusion": numbers.confusion(scores),
+        "mistakes": [[row, float(logits[row].softmax(0).max())] for row in rows],
+    }
+    numbers.assert_shows(page, expected)
 
 
 def test_a_module_with_its_own_loaders_and_named_fields():
@@ -296,6 +331,20 @@ def test_a_config_may_give_one_floor_without_a_list(more):
 class NoBees(Data):
     def __init__(self):
         super().__init__(val=blobs([20, 0, 20]))
+
+
+@pytest.mark.parametrize("command", ["report", "compare"])
+def test_a_floor_on_every_class_keeps_one_without_samples(command):
+    write_config(data="tests.commands.test_report.NoBees")
+    torch.save(Net().state_dict(), "net.ckpt")
+    given = ["--config", "run.yaml", "--ckpt_path", "net.ckpt", "--require", "recall>=0.01"]
+    given += ["--split", "val"] if command == "report" else ["--methods", "offsets"]
+    assert run(command, *given) == 3
+    assert Read("report.html").column("floors", "Verdict") == {
+        "recall of class 0": "holds",
+        "recall of class 1": "missed",
+        "recall of class 2": "holds",
+    }
 
 
 @pytest.mark.parametrize(("rate", "sign"), [("recall", ">="), ("recall", "<="), ("F1", ">=")])

@@ -17,6 +17,7 @@ from lightning_fax._compare.ranking import build_comparison
 from lightning_fax._compare.trials import Trial
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
+from lightning_fax._scoring.score import score
 from lightning_fax.objectives import Constrained, RecallAtLeast
 from lightning_fax.objectives._binding import bind
 from tests.render.reading import Read
@@ -162,7 +163,8 @@ def remedies(result):
     ends = flat(list(result["intervals"].values()))
     numbers = [LEVEL, np.linspace(min(ends), max(ends), 3).tolist()]
     for name, scores in result["validation"].items():
-        numbers += [scores["value"], result["intervals"][name], scores["accuracy"]]
+        numbers += [scores["value"], result["intervals"][name]]
+        numbers += [[view[name]["value"] for view in result["views"].values()], scores["accuracy"]]
         numbers += [
             min(scores["recall"]),
             min((c["recall"] for c in scores["cells"]), default=None),
@@ -208,6 +210,14 @@ def groups(scores, before):
     return numbers
 
 
+def views(result):
+    by_view = [*result["views"].values(), result["validation"]]
+    shown = [by_method[result["best"]] for by_method in by_view]
+    return [
+        [one["value"], min(one["recall"]), one["accuracy"], sum(one["support"])] for one in shown
+    ]
+
+
 def referral(result):
     shares, values = np.array(result["details"]["referral_curve"]).T
     changes = values - values[shares.tolist().index(result["refer"])]
@@ -246,6 +256,8 @@ def numbers_of(result):
     }
     if validation["constraints"]:
         expected["floors"] = requirements(validation, before and result["validation"][first], test)
+    if result["views"]:
+        expected["views"] = views(result)
     if scores["groups"]:
         expected["groups"] = groups(scores, before)
     if result["details"].get("calibration"):
@@ -298,8 +310,10 @@ def test_a_comparisons_page_has_its_numbers_and_no_others(names, rows, objective
 def test_three_seeds_on_the_same_rows_do_not_count_as_more_samples():
     runs = [outputs(3, 70, seed) for seed in range(3)]
     targets = Targets(OneClass(3, THREE), runs[0].labels)
-    trial = Trial(torch.stack([run.logits.argmax(1) for run in runs]), 1.0)
-    comparison = build_comparison(bind(recall_of(0.3), targets), {"plain": trial}, targets)
+    predicted = torch.stack([run.logits.argmax(1) for run in runs])
+    bound = bind(recall_of(0.3), targets)
+    trial = Trial(predicted, 1.0, views={"full": score(bound, targets, predicted[:2])})
+    comparison = build_comparison(bound, {"plain": trial}, targets, view="swapped")
     assert comparison.validation["plain"].support.tolist() == [70] * 3
     comparison.save("page.html")
     assert_shows(Read("page.html"), numbers_of(comparison.to_dict()))

@@ -124,11 +124,20 @@ def _comparison(state: State) -> State:
     return {**state, "verdicts": state.get("verdicts") or verdicts}
 
 
+def _rule(state: State) -> State:
+    # Version 3 added several labels a sample. With one class, the rule told a softmax by the batch.
+    state = {"multilabel": False, "columns": [], "model": {}, "outputs": None, **state}
+    probabilities = state.pop("takes_probabilities", False)
+    if state["multilabel"] or state["takes"] == "features":
+        state["outputs"] = {"probabilities": probabilities}
+    return state
+
+
 _TO_VERSION_4: dict[str, Callable[[State], State]] = {
     "Scores": _scores,
     "Report": _adding(offsets=None, notes=[], view=None),
     "Comparison": _comparison,
-    "Rule": _adding(multilabel=False, takes_probabilities=False),
+    "Rule": _rule,
     "SelMixFineTune": _adding(result=None, start_weights=None, final_weights=None),
     # Versions 1 and 2 always cropped.
     "ImageData": _adding(resize="crop", contents=None),

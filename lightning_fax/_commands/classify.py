@@ -208,7 +208,7 @@ def _cells(model: Trained, logits: Tensor) -> list[list[str]]:
     numbers = model.task.probabilities(logits)
     review: list[list[str]] = [[]] * len(logits)
     if model.rule:
-        decisions = model.rule.details.decide(logits)
+        decisions = model.rule(logits)
         numbers = torch.cat([numbers, decisions.probabilities], 1)
         review = [["yes" if referred else "no"] for referred in decisions.referred]
     return [

@@ -9,7 +9,7 @@ import argparse
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,7 +67,10 @@ _OVERRIDE = re.compile(
 )
 _ON_CPU = ["--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.precision=32-true"]
 _EXAMPLE_ROWS = 5
-_READING_A_CLASS = "A sample's class is that of its highest logit."
+_READING_A_CLASS = (
+    "A sample's class is that of its highest logit. A single output says the second class when "
+    "above 0, or above 0.5 if the model ends in a sigmoid."
+)
 _READING_TAGS = (
     "A sample gets each label whose logit is above 0, or above 0.5 if the model ends in a sigmoid."
 )
@@ -234,22 +237,18 @@ class _Deciding(nn.Module):
         super().__init__()
         self.network = network
         self._rule = rule
-        # An exported graph cannot branch on its values, so this is settled on the example.
-        task = rule.details.task
-        outputs = as_logits(network(*map(torch.clone, example.values())))
-        self._to_logits: Callable[[Tensor], Tensor] | None = task.choose(
-            one_class=torch.log if task.are_probabilities(outputs) else None,
-            tags=_inverse_sigmoid if rule.details.takes_probabilities else None,
-        )
+        if rule.takes == "features":
+            raise UsageError(
+                "The checkpoint's rule takes features, so it cannot follow the network's logits. "
+                "Pass `--decisions false`."
+            )
+        # An exported graph cannot branch on its values, so an old rule goes by the example.
+        self._kind = rule.details.kind_of(as_logits(network(*map(torch.clone, example.values()))))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        details = self._rule.details
         outputs = self.network(*inputs)
-        logits = self._to_logits(outputs) if self._to_logits else outputs
-        if logits.shape[1] == 1:  # a single logit l stands for (0, l)
-            logits = F.pad(logits, (1, 0))
-        decisions = self._rule.details.decide(logits)
+        # A single output x stands for (0, x).
+        by_class = F.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
+        decisions = details.decide(self._kind.logits(details.task, by_class))
         return outputs, decisions.probabilities, decisions.referred
-
-
-def _inverse_sigmoid(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(1e-7, 1 - 1e-7).logit()

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,7 +51,7 @@ def find_network(runner: Runner, loader: Any) -> tuple[CalledNetwork, list[Input
     examples = []
     with Changes() as changes:
         recorded = record_arguments([runner.model, *runner.model.children()], changes)
-        for batch in runner.run(itertools.islice(loader, _BATCHES)):
+        for batch in runner.run(itertools.islice(loader, _BATCHES), scored=True):
             call, inputs = _call_behind(batch, recorded, runner)
             calls.append(call)
             examples.append(inputs)
@@ -76,7 +75,7 @@ def _call_behind(
     labels = runner.layout.targets(batch.data)
     fields = tensors_in(batch.data)
     outputs = batch.outputs
-    logits: Any = outputs.logits if outputs.probabilities is None else outputs.probabilities
+    logits: Any = outputs.given
     for call in reversed(calls):  # the outermost call ends last
         # A single logit l has become (0, l) in the batch's outputs.
         if not (_same_values(call.logits, logits) or _same_values(call.logits, logits[:, 1:])):
@@ -95,13 +94,10 @@ def _call_behind(
         if not computed:
             return call, inputs
         if call.module is runner.model:
-            warnings.warn(
-                f"The validation step computes `{computed[0]}` before it calls `forward`. The "
-                "exported file does not, so its callers must. To export that part too, move it "
-                "into `forward`.",
-                stacklevel=1,
+            raise UsageError(
+                f"The validation step computes `{computed[0]}` before it calls `forward`, and the "
+                "exported file would not. Move that computation into `forward`."
             )
-            return call, inputs
     raise UsageError(
         f"No single call in the validation step of {type(runner.model).__name__} goes from the "
         "inputs to the logits. Put all of that into its `forward`, and call it from the step."

@@ -106,7 +106,7 @@ class WorstMistakes:
 
 def _wrong_classes(outputs: Outputs) -> tuple[Tensor, ...]:
     """Return for each row whether it is wrong, its margin, its label, its prediction and the model's confidence."""
-    logits: Any = outputs.settled().logits
+    logits: Any = outputs.logits
     logits = logits.cpu().double()
     highest, predicted = logits.max(1)
     margins = highest - logits.gather(1, outputs.labels[:, None])[:, 0]

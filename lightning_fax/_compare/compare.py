@@ -22,6 +22,7 @@ from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.saved import saved_splits
 from lightning_fax._data.source import Source
 from lightning_fax._data.targets import FOLDS, Targets
+from lightning_fax._model.installing import Installer
 from lightning_fax._model.reading import SplitReader
 from lightning_fax._model.runner import Runner
 from lightning_fax._scoring.estimates import interval_of
@@ -157,8 +158,9 @@ def _compare_model(
     trials, left_out = results
     heads = {name: trial.head for name, trial in trials.items()}
     heads["as_is"] = problem.start.to("cpu")  # applying it undoes any other remedy
-    install = leaks.recording(reader, reader.installer(splits, heads).install)
-    return _comparison(problem, trials, left_out, install)
+    installer = reader.installer(splits, heads)
+    install = leaks.recording(reader, installer.install)
+    return _comparison(problem, trials, left_out, install, installer)
 
 
 @torch.inference_mode(False)
@@ -308,6 +310,7 @@ def _comparison(
     trials: dict[str, Trial],
     left_out: dict[str, str],
     install: Callable[[nn.Module, str], None] | None = None,
+    installer: Installer | None = None,
 ) -> Comparison:
     """Rank the remedies, and add their offsets and what a reader must know about the data."""
     splits = problem.splits
@@ -336,7 +339,9 @@ def _comparison(
         notes=(*fall, *notes.on_left_out(left_out), *notes.on_data(problem), *splits.notes),
         offsets=offsets,
         refer=problem.refer,
-        details=replace(ranked.details, figures=figures, problem=problem, trials=trials),
+        details=replace(
+            ranked.details, figures=figures, problem=problem, trials=trials, installer=installer
+        ),
     )
     return leaks.with_counts(comparison, splits)
 

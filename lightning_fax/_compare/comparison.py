@@ -11,6 +11,7 @@ from lightning_fax._compare.problem import Problem
 from lightning_fax._compare.rule import Rule
 from lightning_fax._compare.trials import Trial
 from lightning_fax._compare.verdicts import verdict_by_requirement
+from lightning_fax._model.installing import Installer
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._stored import as_json, migrated, save, stamped
 from lightning_fax._util.checks import UsageError, choice
@@ -39,6 +40,7 @@ class ComparisonDetails:
         install: Changes a model into what a method made of it.
         problem: The rows that the remedies worked on.
         trials: What each of those remedies made.
+        installer: Knows the model that those remedies are for, and which of them it now holds.
     """
 
     best: str = ""
@@ -47,6 +49,7 @@ class ComparisonDetails:
     install: Callable[[nn.Module, str], None] | None = None
     problem: Problem | None = None
     trials: Mapping[str, Trial] = field(default_factory=dict)
+    installer: Installer | None = None
 
     def figure(self, name: str) -> Any:
         """Return one of the figures, or None if this comparison has none of that name."""
@@ -128,7 +131,9 @@ class Comparison:
         """Change ``model`` in place into what a method made of it.
 
         After ``compare``, only the head changes. The model then predicts some validation rows, among them those
-        nearest the new decision boundary. If a class differs from what was scored, the model is restored.
+        nearest the new decision boundary. If a class differs from what was scored, or ``test_step`` or
+        ``predict_step`` does not follow, the model is restored. The average that ``WeightAveraging`` keeps becomes the
+        changed model, so that ``Trainer.save_checkpoint`` saves that.
 
         Args:
             model: The model that was compared. After ``compare_focus``, a new one.
@@ -149,18 +154,21 @@ class Comparison:
         details.install(model, method)
         if details.problem is None:
             return None
-        return rule_of(details.problem, method, details.trials[method], applied=True)
+        facts = details.installer.facts if details.installer else None
+        return rule_of(details.problem, method, details.trials, method, facts)
 
     def rule(self, method: str | None = None) -> Rule:
-        """Return the decision rule of a method, for the outputs of the model as it was compared.
+        """Return the decision rule of a method, for the outputs of the model that was compared, as it is now.
 
-        The model needs no change, so this also serves models that ``apply`` refuses.
+        The model needs no change, so this also serves models that ``apply`` refuses. Once ``apply`` has changed
+        that model, the rule is for the changed one.
 
         Args:
             method: By default, the best.
 
         Returns:
-            A rule that takes logits if the method only adds offsets, and features if it fits a new head.
+            A rule that takes the model's logits or probabilities if the method only adds offsets or is the one that
+            was applied, and otherwise its features.
 
         Raises:
             ValueError: If this comparison was stored, or comes from ``compare_focus``.
@@ -169,7 +177,10 @@ class Comparison:
         if details.problem is None:
             raise UsageError(_NO_WEIGHTS if details.install is None else _NO_LOGITS)
         method = self._method(method)
-        return rule_of(details.problem, method, details.trials[method])
+        installer = details.installer
+        if installer is None:
+            return rule_of(details.problem, method, details.trials)
+        return rule_of(details.problem, method, details.trials, installer.applied, installer.facts)
 
     def save(self, path: AnyPath) -> None:
         """Write the comparison to a file. It holds scores, and no weights.

@@ -3,6 +3,8 @@
 All of it uses the logits and features that the comparison holds, so the model does not run again.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,33 +23,49 @@ from lightning_fax._compare.referral import referring
 from lightning_fax._compare.remedies import remedies_for
 from lightning_fax._compare.rule import Rule, RuleDetails
 from lightning_fax._compare.trials import Trial
+from lightning_fax._data.output_kind import OutputKind
 from lightning_fax._model.head import CHUNK, Head
+from lightning_fax._model.predicting import ModelFacts
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.version import VERSION
 
 _SHARES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)  # of the cases, for the chart of referrals
 
 
-def rule_of(problem: Problem, method: str, trial: Trial, applied: bool = False) -> Rule:
-    """Return the rule for the outputs as they were compared, or for those of the model once it is ``applied``."""
+def rule_of(
+    problem: Problem,
+    method: str,
+    trials: Mapping[str, Trial],
+    applied: str | None = None,
+    model: ModelFacts | None = None,
+) -> Rule:
+    """Return a method's rule for the outputs as they were compared, or once the method ``applied`` is in the model."""
     splits = problem.splits
     task = problem.task
-    head = trial.head
-    factor = 1.0 if head.weight is None else _logit_factor(problem)
-    zeros = torch.zeros(task.num_classes)
-    if factor is not None and (applied or method == "as_is"):
-        head = Head(None, zeros)
-    elif factor is not None and remedies_for(task)[method].only_shifts:
-        head = Head(None, head.offsets_from(problem.start.to("cpu")).float())
+    trial = trials[method]
+    present = applied or "as_is"
+    start = problem.start.to("cpu")
+    in_model = start if present == "as_is" else trials[present].head
+    if method == present == "as_is":
+        head, factor = Head(None, torch.zeros(task.num_classes)), 1.0
     else:
-        assert head.weight is not None
-        missing = task.num_classes - len(head.weight)  # a single logit stands for (0, logit)
-        bias = zeros if head.bias is None else F.pad(head.bias.float(), (missing, 0))
-        head = Head(F.pad(head.weight.float(), (0, 0, missing, 0)), bias)
-        factor = 1.0
+        wanted = start if method == "as_is" else trial.head
+        only_shifts = all(remedies_for(task)[name].only_shifts for name in (method, present))
+        head, factor = _rule_head(problem, wanted, in_model, only_shifts or method == present)
+        if method == "as_is" and start.weight is not None:
+            # That trial's calibration and margin are on the scale of the model's own logits.
+            undone = _logit_factor(problem) or 1.0
+            assert head.bias is not None
+            head = Head(None if head.weight is None else head.weight / undone, head.bias / undone)
+            factor = 1.0
 
+    model = model or ModelFacts()
+    if model.head is not None and in_model.bias is not None:
+        # JSON has no minus infinity, and `close` reads it as 0.
+        model = replace(model, head_bias=in_model.bias.nan_to_num(0, 0, 0).tolist())
+    rows = splits.validation
+    takes_features = head.weight is not None
     scale, calibration_bias = fit_calibration(trial.out_of_fold, problem.targets)
-    gave_probabilities = head.weight is None and splits.validation.probabilities is not None
     details = RuleDetails(
         task,
         head,
@@ -55,7 +73,9 @@ def rule_of(problem: Problem, method: str, trial: Trial, applied: bool = False) 
         scale,
         calibration_bias + _towards_prior(problem),
         trial.least_margin,
-        takes_probabilities=task.choose(one_class=False, tags=gave_probabilities),
+        kind=OutputKind() if takes_features else rows.kind,
+        columns=rows.feature_names if takes_features else rows.logit_names,
+        model=model,
     )
     about = {
         "objective": problem.objective.title,
@@ -69,6 +89,21 @@ def rule_of(problem: Problem, method: str, trial: Trial, applied: bool = False) 
         "version": VERSION,
     }
     return Rule(about, details)
+
+
+def _rule_head(
+    problem: Problem, wanted: Head, in_model: Head, only_shifts: bool
+) -> tuple[Head, float]:
+    """Return a rule's head and factor: offsets on the model's outputs where those will do, and else a whole head."""
+    size = problem.task.num_classes
+    factor = 1.0 if wanted.weight is None else _logit_factor(problem)
+    if factor is not None and only_shifts:
+        offsets = torch.zeros(size) if wanted is in_model else wanted.offsets_from(in_model)
+        return Head(None, offsets.float()), factor
+    assert wanted.weight is not None
+    missing = size - len(wanted.weight)  # a single logit stands for (0, logit)
+    bias = torch.zeros(size) if wanted.bias is None else F.pad(wanted.bias.float(), (missing, 0))
+    return Head(F.pad(wanted.weight.float(), (0, 0, missing, 0)), bias), 1.0
 
 
 def calibration_figure(problem: Problem, trial: Trial) -> dict[str, Any]:

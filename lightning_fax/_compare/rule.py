@@ -2,23 +2,29 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_fax._data.outputs import Outputs, as_features, as_logits
+from lightning_fax._data.column_order import column_names, column_order
+from lightning_fax._data.output_kind import OutputKind
+from lightning_fax._data.outputs import Outputs, as_features, as_logits, logits_field
 from lightning_fax._data.task import Task
+from lightning_fax._model.agreement import close
 from lightning_fax._model.head import Head
+from lightning_fax._model.predicting import ModelCall, ModelFacts, call_model
 from lightning_fax._stored import as_json, migrated, save, stamped
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.files import AnyPath
 from lightning_fax._util.text import plain
 
 CHECKPOINT_KEY = _KIND = "lightning_fax.Rule"  # `compare --save` keeps the rule under this key
+_SOFTMAX_ROWS = 8  # so many different rows of logits do not all sum to 1 by chance
 
 
 class Decisions(NamedTuple):
@@ -47,7 +53,10 @@ class RuleDetails:
         calibration_scale: What the head's logits are multiplied by, for the probabilities.
         calibration_bias: What is then added to them.
         least_margin: A case that is nearer than this to another prediction is referred.
-        takes_probabilities: With several labels a sample, whether the model ends in a sigmoid.
+        kind: How the model's outputs become logits. It is None for a rule of format 3 or earlier with one class a
+            sample, which did not store that.
+        columns: The names of the columns that the rule was made from, if that was a table.
+        model: What is known of the model.
     """
 
     task: Task
@@ -56,7 +65,70 @@ class RuleDetails:
     calibration_scale: float
     calibration_bias: Tensor
     least_margin: float
-    takes_probabilities: bool
+    kind: OutputKind | None
+    columns: tuple[str, ...] = ()
+    model: ModelFacts = field(default_factory=ModelFacts)
+
+    @property
+    def takes(self) -> str:
+        return "probabilities" if self.kind and self.kind.probabilities else self.head.takes
+
+    def kind_of(self, outputs: Tensor) -> OutputKind:
+        """Return the stored kind. A rule that has none tells a softmax from logits by the batch, as it always did."""
+        if self.kind is not None:
+            return self.kind
+        is_single = not outputs[:, 0].any()
+        return OutputKind(not is_single and self.task.are_probabilities(outputs))
+
+    def read(self, table: Any) -> Tensor:
+        """Return the logits or the features that a user's table stands for, or refuse one that cannot be meant."""
+        weight = self.head.weight
+        values = as_logits(table) if weight is None else as_features(table)
+        width = self.task.num_classes if weight is None else weight.shape[1]
+        is_single = weight is None and np.shape(table)[1:] in ((), (1,))
+        if values.shape[1] != width:
+            raise self._other_width(width, 1 if is_single else values.shape[1])
+
+        names = column_names(table)
+        classes = self.task.class_names if weight is None else None
+        if is_single and classes and names == classes[:1]:
+            raise UsageError(
+                f"A single column stands for the second class, {classes[1]!r}, but this one is "
+                f"named {classes[0]!r}. Pass both columns."
+            )
+        order = None if is_single else column_order(self.takes, names, self.columns, classes)
+        if order:
+            values = values[:, order]
+        if weight is not None:
+            return values
+        if self.kind is not None:
+            values = self._checked(self.kind, values, is_single)
+        return self.kind_of(values).logits(self.task, values)
+
+    def _checked(self, kind: OutputKind, values: Tensor, is_single: bool) -> Tensor:
+        """Return N by K outputs as ``kind`` takes them. A probability for each of two classes says what one does."""
+        way_out = "Call it on the outputs that it was made from."
+        if kind.probabilities:
+            if is_single:
+                values = torch.stack([1 - values[:, 1], values[:, 1]], 1)
+            both = replace(kind, sums_to_one=True) if kind.single else kind
+            both.check(self.task, values, "This rule takes probabilities", way_out)
+        elif is_single != kind.single and (is_single or values[:, 0].any()):
+            raise self._other_width(*((1, 2) if kind.single else (2, 1)))
+        elif not (kind.single or kind.sums_to_one) and self._are_softmax(values):
+            raise UsageError(f"This rule takes logits, but these rows are a softmax. {way_out}")
+        return values
+
+    def _are_softmax(self, values: Tensor) -> bool:
+        # Sigmoids do not show in their values, since any of those can be a logit too.
+        could_be = self.task.choose(one_class=self.task.are_probabilities(values), tags=False)
+        return could_be and len(values.unique(dim=0)) >= _SOFTMAX_ROWS
+
+    def _other_width(self, expected: int, found: int) -> UsageError:
+        return UsageError(
+            f"This rule takes {expected} {self.takes} for each sample, but got {found}. Call it on "
+            f"the {self.takes} of the model that it was made for, with a row for each sample."
+        )
 
     def decide(self, values: Tensor) -> Decisions:
         """Decide N rows of logits or features. No branch depends on them, so this can be exported with a model."""
@@ -77,8 +149,10 @@ class RuleDetails:
 class Rule:
     """Turns a model's outputs into classes, calibrated probabilities and referrals. ``Comparison.rule`` returns one.
 
+    It is a fixed function of one row, so a row gets the same answer alone as in any batch.
+
     Attributes:
-        takes: "logits" or "features", whichever the rule must be called with.
+        takes: "logits", "probabilities" or "features", whichever the rule must be called with.
         class_names: The name of each class, where the data had names.
         about: The objective, the method, the share to refer, the sizes of the data and the version that made it.
         multilabel: Whether a sample may get several labels. A case is then referred if any label is near its threshold.
@@ -97,7 +171,7 @@ class Rule:
 
     @property
     def takes(self) -> str:
-        return self.details.head.takes
+        return self.details.takes
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
@@ -111,40 +185,102 @@ class Rule:
         """Decide each row.
 
         Args:
-            outputs: One row of logits or features for each sample, as ``takes`` says, or an ``Outputs``.
+            outputs: One row of logits, probabilities or features for each sample, as ``takes`` says, or an ``Outputs``.
+                The named columns of a table are matched by name.
 
         Returns:
             ``classes``, ``probabilities`` and ``referred``, as tensors on the CPU.
 
         Raises:
-            ValueError: If the outputs have another shape than those that the rule was made for.
+            ValueError: If the outputs have another shape or other column names than those that the rule was made for,
+                or cannot be of the kind that it takes.
         """
-        task = self.details.task
-        weight = self.details.head.weight
-        if not isinstance(outputs, Outputs):
-            values = getattr(outputs, "logits", outputs)
-        elif weight is None and outputs.probabilities is not None:
-            values = (
-                outputs.probabilities
-            )  # as they were given, since the rule knows what it takes
+        details = self.details
+        if isinstance(outputs, Outputs):
+            table = self._table_in(outputs)
         else:
-            values = getattr(outputs, self.takes)
-        if values is None:
+            table = outputs if hasattr(outputs, "columns") else logits_field(outputs)
+        if table is None:
             raise UsageError(f"This rule takes {self.takes}, and the outputs have none.")
+        return details.decide(details.read(table))
 
-        values = as_logits(values) if weight is None else as_features(values)
-        width = task.num_classes if weight is None else weight.shape[1]
-        if values.shape[1] != width:
+    def predict(self, model: nn.Module, *inputs: Any) -> Decisions:
+        """Run the model on a batch of inputs, and decide each sample.
+
+        The model runs in evaluation mode, without gradients and on its own device, and is left as it came. A rule that
+        takes features gets those that enter the model's head.
+
+        Args:
+            model: The model that the rule was made for. If the rule was made from saved embeddings, it may be the
+                network that gives them.
+            inputs: The arguments of the model's ``forward``, prepared as in validation. A tokenizer's output is passed
+                by keyword.
+
+        Returns:
+            ``classes``, ``probabilities`` and ``referred``, as tensors on the CPU.
+
+        Raises:
+            ValueError: If the model is seen to be another than the rule was made for, or its ``validation_step``
+                changes the outputs before it decides.
+
+        Examples:
+            >>> from torch.utils.data import DataLoader, TensorDataset
+            >>> from lightning_fax import compare
+            >>> labels = torch.arange(200) % 2
+            >>> rows = TensorDataset(torch.randn(200, 2) + 6 * torch.eye(2)[labels], labels)
+            >>> model = nn.Linear(2, 2)
+            >>> rule = compare(model, DataLoader(rows, 50), methods="dfr").rule("dfr")
+            >>> rule.takes, rule.predict(model, 6 * torch.eye(2)).classes
+            ('features', tensor([0, 1]))
+        """
+        details = self.details
+        call = call_model(model, inputs, details.task.num_classes, details.model.head)
+        if self.takes == "features":
+            if call.head is not None and call.features is None:
+                raise UsageError(
+                    f"This rule takes features, and the layer {call.head.name!r} does not get one "
+                    "row of them for each sample. Call the rule on the features themselves."
+                )
+            return self(call.outputs if call.head is None else call.features)
+        self._check_model(call)
+        outputs = call.outputs
+        if call.features is not None:  # `squeeze()` takes the rows' dimension from a batch of one
+            outputs = outputs.reshape(len(call.features), -1)
+        return self(outputs)
+
+    def _check_model(self, call: ModelCall) -> None:
+        """Refuse a model whose outputs are not those that the rule's offsets and calibration were fitted to."""
+        facts = self.details.model
+        if facts.step_changes_outputs:
             raise UsageError(
-                f"This rule takes {width} {self.takes} for each sample, but got "
-                f"{values.shape[1]}. Call it on the {self.takes} of the model that it was made "
-                "for."
+                "This rule was made for the values that `validation_step` decides by, which are "
+                "not those of a plain call of the model. Call the rule on those values, or let "
+                "`forward` give them."
             )
-        # A softmax shows in its values. Sigmoids do not, so the rule remembers them.
-        are_probabilities = weight is None and task.choose(
-            one_class=task.are_probabilities(values), tags=self.details.takes_probabilities
-        )
-        return self.details.decide(task.to_logits(values) if are_probabilities else values)
+        bias = None if call.head is None else call.head.layer.bias
+        if bias is None or facts.head_bias is None:
+            return
+        # The model may have been cast to 16 bits since.
+        if not close(bias.detach().cpu(), torch.tensor(facts.head_bias), size=2**-7):
+            raise UsageError(
+                "This model's last layer is not the one that the rule was made for. A rule from "
+                "before `apply` is for the unchanged model, and one from after it is for the "
+                "changed model."
+            )
+
+    def _table_in(self, outputs: Outputs) -> Any:
+        """Return the values as they were given, since the rule knows better than a few rows what kind they are."""
+        details = self.details
+        if self.takes == "features":
+            values, names, classes = outputs.features, outputs.feature_names, None
+        else:
+            values, names, classes = outputs.given, outputs.logit_names, self.class_names
+        if values is None:
+            return None
+        if self.takes != "features" and outputs.kind.single and len(names) < 2:
+            return values[:, 1]
+        order = column_order(self.takes, names, details.columns, classes)
+        return values[:, order] if order else values
 
     def save(self, path: AnyPath) -> None:
         """Write the rule to a JSON file.
@@ -198,7 +334,9 @@ class Rule:
             "takes": self.takes,
             "class_names": None if self.class_names is None else list(self.class_names),
             "multilabel": self.multilabel,
-            "takes_probabilities": details.takes_probabilities,
+            "outputs": details.kind and asdict(details.kind),
+            "columns": list(details.columns),
+            "model": asdict(details.model),
             "least_margin": details.least_margin,
             "calibration": {
                 "scale": details.calibration_scale,
@@ -222,7 +360,7 @@ def opened_rule(stored: Mapping[str, Any]) -> Rule:
     bias = torch.tensor(state["bias"])
     calibration_bias = torch.tensor(state["calibration"]["bias"])
     # For logits, "weight" is a single factor.
-    rows = {"logits": (), "features": bias.shape}[state["takes"]]
+    rows = {"logits": (), "probabilities": (), "features": bias.shape}[state["takes"]]
     if weight.shape[:1] != rows or calibration_bias.shape != bias.shape:
         raise ValueError("its parts differ in their number of classes")
     details = RuleDetails(
@@ -232,7 +370,9 @@ def opened_rule(stored: Mapping[str, Any]) -> Rule:
         float(state["calibration"]["scale"]),
         calibration_bias,
         float(state["least_margin"]),
-        bool(state["takes_probabilities"]),
+        state["outputs"] and OutputKind(**state["outputs"]),
+        tuple(state["columns"]),
+        ModelFacts(**state["model"]),
     )
     about = {key: state[key] for key in ("objective", "method", "refer", "samples", "version")}
     return Rule(about, details)

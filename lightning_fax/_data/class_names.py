@@ -1,6 +1,5 @@
 """Class names in a model's config, and the checks that data sets number their classes alike."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,15 +53,16 @@ def check_given_names(names: Sequence[str], held_out: Any) -> None:
                 "alike in both, as `recipes.ImageFolders` does."
             )
     if not given.keys() >= set(listed):
-        warn_of_fewer_classes(held_out, len(names))
+        check_enough_classes(held_out, len(names))
 
 
-def warn_of_fewer_classes(held_out: Any, num_classes: int, advice: str = "") -> None:
+def check_enough_classes(held_out: Any, num_classes: int) -> None:
+    """Refuse a data set that lacks some of the model's classes, if no names show which."""
     listed = class_names_in(held_out)
     if listed and len(listed) < num_classes:
-        warnings.warn(
+        raise UsageError(
             f"The data set lists {len(listed)} classes, and the model has {num_classes}. If a "
-            "class's folder is missing, the later labels have shifted and these scores are "
-            f"wrong.{advice}",
-            stacklevel=2,
+            "class's folder is missing, the later labels have shifted and the scores would be "
+            "wrong. Give a name for each of the model's classes as `class_names`, with the data "
+            f"set's own among them ({join_truncated(listed)})."
         )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_fax._data.column_order import column_names, column_order
 from lightning_fax._data.fields import Layout
 from lightning_fax._data.groups import Groups
+from lightning_fax._data.output_kind import OutputKind
 from lightning_fax._data.row_keys import group_keys, unit_codes, unit_keys
 from lightning_fax._data.sketches import name_digests
 from lightning_fax._data.targets import Targets
@@ -21,11 +23,6 @@ from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 
 PASS_FORWARD = "Pass `forward=`, a function (model, batch) that returns the logits."
-SINGLE_PROBABILITY = (
-    "The model's single output always lies in [0, 1], like a probability. It is read as a logit, "
-    "so all above 0 counts as class 1. Score the value before the sigmoid, or `torch.logit` of "
-    "the output."
-)
 
 
 class Outputs:
@@ -36,7 +33,10 @@ class Outputs:
     Args:
         labels: The true classes, as indices, names or one-hot rows. Rows with a negative index are left out. With
             several labels a sample, an N by K table of 0 and 1, with NaN or -1 where a label is unknown.
-        logits: N by K logits or probabilities, or one logit a row for two classes.
+        logits: N by K logits or probabilities. For two classes, it may be one value a row, for the second class.
+            The named columns of a table are matched with the classes and with the other splits by name.
+        probabilities: Whether ``logits`` holds probabilities. By default, it does if all its values lie in [0, 1]
+            and, where each class has a column and a sample has one class, each row sums to 1.
         features: N by D embeddings, such as the input of the model's last layer.
         groups: Each row's site, device or sex, as an integer or a string. The columns of a table are crossed.
         overlapping_groups: Whether a row may be in several groups. ``groups`` is then a table of flags, or a list of
@@ -46,7 +46,8 @@ class Outputs:
             not each sum to 1.
 
     Raises:
-        ValueError: If the arguments differ in length, or the logits or features are not finite numbers.
+        ValueError: If the arguments differ in length, the logits or features are not finite numbers, or
+            ``probabilities`` is true of values that cannot be probabilities.
 
     Examples:
         >>> logits = [[2.0, 0.0], [0.5, 1.0], [1.0, 0.5]]
@@ -59,15 +60,20 @@ class Outputs:
     logits: Tensor | None  # always logits, also where the model gave probabilities
     features: Tensor | None
     probabilities: Tensor | None = None  # what the model gave, where that was probabilities
+    kind = OutputKind()  # how the logits follow from what the model gave
+    # Where `test_step` changes the head's logits, what it adds to them.
+    step_shift: Tensor | None = None
     labels_are_names = False  # if so, they are numbered in sorted order until `with_task`
     logit_names: tuple[str, ...] = ()  # the columns of a table of logits
     label_names: tuple[str, ...] = ()  # the columns of a table of labels
+    feature_names: tuple[str, ...] = ()  # the columns of a table of features
 
     def __init__(
         self,
         labels: Any,
         *,
         logits: Any = None,
+        probabilities: bool | None = None,
         features: Any = None,
         groups: Any = None,
         overlapping_groups: bool = False,
@@ -83,8 +89,9 @@ class Outputs:
             keep_together=keep_together,
         )
         self.labels_are_names = task.class_names is not None
-        self.logit_names = _column_names(logits)
-        self.label_names = _column_names(labels)
+        self.logit_names = column_names(logits)
+        self.label_names = column_names(labels)
+        self.feature_names = column_names(features)
         self.targets = Targets(task, parsed)
         if groups is not None:
             keys = group_keys([groups], Layout(overlapping_groups=overlapping_groups))
@@ -96,7 +103,7 @@ class Outputs:
             )
         self.features = None if features is None else as_features(features)
         self.logits = None if logits is None else as_logits(logits)
-        self._settle_probabilities()
+        self.settle(probabilities)
 
     @classmethod
     def of(
@@ -105,6 +112,7 @@ class Outputs:
         logits: Tensor | None = None,
         features: Tensor | None = None,
         probabilities: Tensor | None = None,
+        kind: OutputKind | None = None,
     ) -> "Outputs":
         """Return the outputs for tensors that are in our form already. Nothing is parsed or guessed."""
         outputs = cls.__new__(cls)
@@ -112,6 +120,7 @@ class Outputs:
         outputs.logits = logits
         outputs.features = features
         outputs.probabilities = probabilities
+        outputs.kind = kind or OutputKind()
         return outputs
 
     @property
@@ -122,12 +131,25 @@ class Outputs:
     def labels(self) -> Tensor:
         return self.targets.labels
 
+    @property
+    def given(self) -> Tensor | None:
+        """The logits or the probabilities, whichever the model gave."""
+        if self.probabilities is not None:
+            return self.probabilities
+        if self.logits is None or self.kind.cut is None:
+            return self.logits
+        return self.logits + self.logits.new_tensor(self.kind.cut)
+
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, rows: Tensor | slice) -> "Outputs":
-        tensors = self.logits, self.features, self.probabilities
-        return Outputs.of(self.targets[rows], *(t if t is None else t[rows] for t in tensors))
+        part = copy.copy(self)
+        part.targets = self.targets[rows]
+        for name in ("logits", "features", "probabilities", "step_shift"):
+            if getattr(self, name) is not None:
+                setattr(part, name, getattr(self, name)[rows])
+        return part
 
     def __repr__(self) -> str:
         parts = {
@@ -152,7 +174,7 @@ class Outputs:
             "task": [task.multilabel, task.num_classes, task.class_names],
             "groups": groups and [groups.keys, groups.codes],
         }
-        return stamped(vars(self) | {"targets": targets})
+        return stamped(vars(self) | {"targets": targets, "kind": asdict(self.kind)})
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         state = migrated("Outputs", stored)
@@ -160,7 +182,7 @@ class Outputs:
         if targets["groups"]:
             keys, codes = targets["groups"]
             targets["groups"] = replace(Groups.from_keys(keys), codes=codes)
-        vars(self).update(state, targets=Targets(**targets))
+        vars(self).update(state, targets=Targets(**targets), kind=OutputKind(**state["kind"]))
 
     def with_targets(self, **changes: Any) -> "Outputs":
         """Return these outputs with some fields of their ``Targets`` changed."""
@@ -181,18 +203,64 @@ class Outputs:
         task.check(outputs.labels, what)
         return outputs
 
-    def settled(self) -> "Outputs":
-        """Return a whole pass's outputs with logits, if the model turns out to have given probabilities."""
+    def settle(self, probabilities: bool | None) -> None:
+        """Settle, in place, the kind of the values in ``logits``, which are all that a user has of a split."""
+        if not isinstance(probabilities, bool | np.bool_ | None):
+            raise UsageError(
+                "`probabilities` is True or False, and says what `logits` holds. Pass the values "
+                "themselves as `logits`."
+            )
+        given = self.logits
+        if given is None:
+            return
+        told = None if probabilities is None else bool(probabilities)
+        kind = OutputKind.of(self.task, given, told)
+        kind.check(self.task, given, "`probabilities` is true", "Leave it out for logits.")
+        vars(self).update(vars(self.read_as(kind.fitted(self.task, given))))
+
+    def read_as(self, kind: OutputKind) -> "Outputs":
+        """Return these outputs with the logits that follow if what the model gave is of this kind."""
+        given = self.given
+        if given is None:
+            return self
         outputs = copy.copy(self)
-        outputs._settle_probabilities()
+        outputs.kind = kind
+        outputs.logits = kind.logits(self.task, given)
+        outputs.probabilities = given if kind.probabilities else None
         return outputs
 
-    def _settle_probabilities(self) -> None:
-        if self.probabilities is not None or self.logits is None:
-            return
-        if self.task.are_probabilities(self.logits):
-            self.probabilities = self.logits
-            self.logits = self.task.to_logits(self.logits)
+    def arranged(
+        self, class_names: Sequence[str] | None, like: "Outputs | None" = None
+    ) -> "Outputs":
+        """Return these outputs with their named columns in the order of the classes, or of another split."""
+        outputs = copy.copy(self)
+        logit_names, label_names, feature_names = (
+            (like.logit_names, like.label_names, like.feature_names) if like else ((), (), ())
+        )
+        order = column_order("logits", self.logit_names, logit_names, class_names, label_names)
+        if order and self.logits is not None:
+            outputs.logit_names = tuple(self.logit_names[place] for place in order)
+            outputs.logits = self.logits[:, order]
+            if self.probabilities is not None:
+                outputs.probabilities = self.probabilities[:, order]
+
+        order = column_order("features", self.feature_names, feature_names)
+        if order and self.features is not None:
+            outputs.feature_names = tuple(self.feature_names[place] for place in order)
+            outputs.features = self.features[:, order]
+
+        if len(self.label_names) < 2:  # a single column holds the classes themselves
+            return outputs
+        classes = class_names, outputs.logit_names or logit_names
+        order = column_order("labels", self.label_names, label_names, *classes)
+        if order:
+            outputs.label_names = tuple(self.label_names[place] for place in order)
+            labels = self.labels  # one-hot rows have become indices
+            labels = (
+                labels[:, order] if labels.ndim == 2 else torch.tensor(order).argsort()[labels]
+            )
+            outputs.targets = replace(self.targets, labels=labels)
+        return outputs
 
 
 def check_lengths(rows: int, **columns: Any) -> None:
@@ -229,14 +297,6 @@ def by_class(output: Any, rows: int, num_classes: int | None = None) -> Tensor:
     raise UsageError(
         f"Expected logits of shape ({rows}, {num_classes or 'K'}), but got {found}. {PASS_FORWARD}"
     )
-
-
-def is_single_probability(logits: Tensor) -> bool:
-    """Return whether these logits come, through ``by_class``, from a single output that stays in [0, 1]."""
-    if logits.shape[1] != 2:
-        return False
-    first, second = logits.T
-    return bool(((first == 0) & (second >= 0) & (second <= 1)).all())
 
 
 def as_logits(values: Any) -> Tensor:
@@ -299,10 +359,6 @@ def _places(labels: Sequence[str], class_names: Sequence[str], what: str) -> Ten
             f"({join_truncated(class_names)}). Check their spelling, and `class_names`."
         )
     return torch.tensor([places[label] for label in labels], dtype=torch.long)
-
-
-def _column_names(table: Any) -> tuple[str, ...]:
-    return tuple(map(str, getattr(table, "columns", ())))
 
 
 def _numbers(name: str, values: Any, ndims: tuple[int, ...]) -> Tensor:

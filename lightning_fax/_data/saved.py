@@ -24,40 +24,34 @@ def saved_splits(
     named = {"validation": validation, "train": train, "test": test}
     given = {name: outputs for name, outputs in named.items() if outputs is not None}
     _check_alike(given)
-    task, notes = task_of(list(given.values()), class_names)
+    if test is not None and validation.logits is not None:
+        _check_same_kind(validation, test)
+    names = None if class_names is None else list(map(str, class_names))
+    validation = validation.arranged(names)
+    given = {name: outputs.arranged(names, like=validation) for name, outputs in given.items()}
+    task, notes = task_of(list(given.values()), names)
     splits = Splits.of(validation, task).noting(*notes)
     if train is not None:
-        splits = splits.with_training(train, use_groups)
-    return splits if test is None else splits.with_test(test)
+        splits = splits.with_training(given["train"], use_groups)
+    return splits if test is None else splits.with_test(given["test"])
 
 
 def task_of(given: list[Outputs], class_names: Sequence[str] | None) -> tuple[Task, list[str]]:
     """Return the task of some splits, with its classes, and a note if their order had to be guessed.
 
-    The first split's logits give the number of classes.
+    The first split's logits give the number of classes. All must be ``arranged`` alike.
     """
     find = given[0].task.choose(one_class=_find_classes, tags=_find_tags)
     return find(given, class_names)
 
 
 def _find_tags(given: list[Outputs], names: Sequence[str] | None) -> tuple[Task, list[str]]:
-    columns = set()
-    for outputs in given:
-        of_labels, of_logits = outputs.label_names, outputs.logit_names
-        if of_labels != of_logits and sorted(of_labels) == sorted(of_logits):
-            raise UsageError(
-                "The labels and the logits have the same columns in different orders. Put them "
-                "in one order."
-            )
-        columns.add(of_labels or of_logits)
-    columns.discard(())
-    if len(columns) > 1:
-        raise UsageError(
-            "The splits differ in the names or the order of their label columns. Make them alike."
-        )
+    if names is None:
+        tables = (outputs.label_names or outputs.logit_names for outputs in given)
+        names = next(filter(None, tables), None)
     first = given[0]
     size = (first.labels if first.logits is None else first.logits).shape[1]
-    return first.task.with_classes(size, next(iter(columns), None) if names is None else names), []
+    return first.task.with_classes(size, names), []
 
 
 def _find_classes(given: list[Outputs], names: Sequence[str] | None) -> tuple[Task, list[str]]:
@@ -123,4 +117,15 @@ def _check_alike(given: dict[str, Outputs]) -> None:
         raise UsageError(
             f"Each row of the {by_noun['class']} outputs has one class, and another split has "
             "several labels a sample. Give each a table of labels, with `multilabel=True`."
+        )
+
+
+def _check_same_kind(validation: Outputs, test: Outputs) -> None:
+    kinds = [
+        "probabilities" if rows.kind.probabilities else "logits" for rows in (validation, test)
+    ]
+    if len(test) and kinds[0] != kinds[1]:
+        raise UsageError(
+            f"The validation outputs are {kinds[0]}, and the test outputs are {kinds[1]}. Give "
+            "both in one form. If they are, say which with `Outputs(..., probabilities=)`."
         )

@@ -190,9 +190,8 @@ class Source:
             return self.layout.class_names
         known = class_names_in(self.base, training, num_classes=num_classes)
         names.check_same_classes(known if training is None else class_names_in(training), held_out)
-        if known is None:
-            advice = " If it only lacks the last classes, give all their names as `class_names`."
-            names.warn_of_fewer_classes(held_out, num_classes, advice)
+        if known is None and class_names_in(training) is None:
+            names.check_enough_classes(held_out, num_classes)
         return (
             known
             or class_names_in(held_out, num_classes=num_classes)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from lightning_fax._data.groups import Groups, describe, in_order
 from lightning_fax._data.held_out import HeldOut
-from lightning_fax._data.outputs import SINGLE_PROBABILITY, Outputs, is_single_probability
+from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.task import Task
-from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 
 NOT_SCORED = "The test data is not scored."
@@ -43,8 +42,6 @@ class Splits:
     @classmethod
     def of(cls, validation: Outputs, task: Task) -> "Splits":
         """Start from the validation data, which decides the groups."""
-        if validation.logits is not None and is_single_probability(validation.logits):
-            raise UsageError(SINGLE_PROBABILITY)
         if validation.targets.groups is not None:
             validation.targets.groups.check(len(validation))
         labelled = validation.with_task(task, "validation labels")
@@ -120,6 +117,9 @@ class Splits:
         labelled = test.with_task(self.task, "test labels")
         if len(labelled) == 0:
             return self.noting(f"{NOT_SCORED} It has no labelled rows.")
+        if labelled.kind.probabilities and self.validation.kind.probabilities:
+            # Exact zeros count as they do for the rule.
+            labelled = labelled.read_as(replace(labelled.kind, floor=self.validation.kind.floor))
         if (own := labelled.targets.groups) is not None:
             keys = in_order([*(self.groups.keys if self.groups else ()), *own.keys], group_order)
             labelled = labelled.with_targets(groups=Groups.from_keys(keys).with_rows_of(own))

@@ -155,8 +155,8 @@ class Task(ABC):
         """Return whether a model's N by K outputs look like probabilities, and not like logits."""
 
     @abstractmethod
-    def to_logits(self, probabilities: Tensor) -> Tensor:
-        """Return logits for outputs that were taken for probabilities."""
+    def to_logits(self, probabilities: Tensor, floor: float = 0.0) -> Tensor:
+        """Return logits for probabilities. One under ``floor`` counts as that."""
 
     @abstractmethod
     def centred(self, logits: Tensor) -> Tensor:
@@ -269,8 +269,8 @@ class OneClass(Task):
             return False
         return bool((outputs.sum(1) - 1).abs().max() < 0.01)
 
-    def to_logits(self, probabilities: Tensor) -> Tensor:
-        return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
+    def to_logits(self, probabilities: Tensor, floor: float = 0.0) -> Tensor:
+        return probabilities.clamp_min(max(floor, torch.finfo(probabilities.dtype).tiny)).log()
 
     def centred(self, logits: Tensor) -> Tensor:
         return logits - logits.mean(-1, keepdim=True)
@@ -371,13 +371,9 @@ class Tags(Task):
     def are_probabilities(self, outputs: Tensor) -> bool:
         return outputs.numel() > 0 and bool(outputs.min() >= 0) and bool(outputs.max() <= 1)
 
-    def to_logits(self, probabilities: Tensor) -> Tensor:
-        if probabilities.numel() and not self.are_probabilities(probabilities):
-            raise UsageError(
-                "The first outputs all lay in [0, 1] and were read as probabilities, but these do "
-                "not. Give logits throughout, or probabilities throughout."
-            )
-        return probabilities.float().logit(1e-7)
+    def to_logits(self, probabilities: Tensor, floor: float = 0.0) -> Tensor:
+        floor = max(floor, 1e-7)  # float32 can tell no smaller step below 1
+        return probabilities.float().clamp(floor, 1 - floor).logit()
 
     def centred(self, logits: Tensor) -> Tensor:
         return logits
@@ -426,15 +422,10 @@ def is_undecided(targets: Any) -> bool:
     return table is not None and flags.is_one_hot(table)
 
 
-def refuse_class_minus_one(seen: set[int], renumbered: bool = False) -> None:
-    """Refuse a whole split in which -1 seems to be a class, since its rows would be left out in silence.
-
-    Args:
-        seen: The distinct class indices of the split.
-        renumbered: Whether the model's loss is known to get other labels than the data holds.
-    """
-    if UNLABELED in seen and (seen == {-1, 1} or renumbered):
+def refuse_class_minus_one(seen: set[int]) -> None:
+    """Refuse a whole split in which -1 seems to be a class, since its rows would be left out in silence."""
+    if seen == {-1, 1}:
         raise UsageError(
-            f"The labels run from -1 to {max(seen)}, and -1 seems to be a class, but a negative "
+            "The labels run from -1 to 1, and -1 seems to be a class, but a negative "
             "label marks a row to leave out. Number the classes from 0 in the data."
         )

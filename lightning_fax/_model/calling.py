@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fax._data import fields
+from lightning_fax._data.output_kind import OutputKind
 from lightning_fax._data.outputs import PASS_FORWARD, Outputs, by_class, logits_field
 from lightning_fax._data.targets import Targets
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.logit_source import NoLogits
 from lightning_fax._model.quiet import QuietTrainer
-from lightning_fax._model.step_logits import StepLogits
+from lightning_fax._model.step_logits import StepLogits, traced_kind
+from lightning_fax._model.trace import OriginTrace
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import overrides
 
@@ -24,7 +26,8 @@ from lightning_fax._util.trainer import overrides
 class Caller:
     """Calls a model that is attached to a ``QuietTrainer``.
 
-    A step that fails on the first batch of a pass is given up with a warning, and the model is called in its place.
+    A step that fails on the first batch of a pass is given up. ``validation_step`` then takes the place of
+    ``test_step``, and a plain call that of the last step.
 
     Args:
         trainer: What the model is attached to.
@@ -32,9 +35,11 @@ class Caller:
         head: The layer whose features are wanted, if any.
         forward: The user's function from the model and a batch to the logits, which takes the place of the step.
         changes: Removes the hooks when it closes.
+        test: Whether to run ``test_step`` and the test hooks, where the module has that step.
 
     Attributes:
         step: What is known of the module's own step.
+        failure: Why a plain call has taken the place of the step in this pass, if that raised an error of its own.
     """
 
     def __init__(
@@ -44,39 +49,60 @@ class Caller:
         head: HeadLayer | None,
         forward: Callable[..., Any] | None,
         changes: Changes,
+        test: bool = False,
     ) -> None:
         self.step = StepLogits(trainer.model, head, changes)
         self._plain_call = StepLogits(trainer.model, head, changes)
+        self.failure: str | None = None
         self._trainer = trainer
         self._layout = layout
         self._head = head
         self._forward = forward
         self._changes = changes
+        module = trainer.lightning_module
+        stages = ("test", "validation") if test else ("validation", "test")
+        own = [stage for stage in stages if forward is None and overrides(module, f"{stage}_step")]
+        self._stages = own if test else own[:1]
         self._stage: str | None = None  # "validation" or "test", or None for a plain call
+        self._traced_call = False
+        self._call_kind: OutputKind | None = None
+
+    @property
+    def kind(self) -> OutputKind | None:
+        """How the model's outputs become logits, or None if the trace of the first batch could not tell."""
+        return self.step.kind if self._stage else self._plain_call.kind or self._call_kind
 
     def start_pass(self, batches: Iterable[Any]) -> None:
         """Choose the step for a pass, and run its start hooks."""
         self._trainer.batches = batches
-        module = self._trainer.lightning_module
-        stages = [stage for stage in ("validation", "test") if overrides(module, f"{stage}_step")]
-        if stages and self._forward is None:
-            self._stage = stages[0]
-            try:
-                self._trainer.run_start_hooks(self._stage, self._changes)
-            except Exception as error:
-                self._give_up_step(error)
+        self.failure = None
+        self._start(self._stages[0] if self._stages else None)
 
     def outputs(self, batch: Any, targets: Targets, index: int) -> Outputs:
         """Return the model's outputs for the batch with this index in its pass."""
         with self._trainer.precision_plugin.forward_context():
-            if self._stage:
+            while self._stage:
                 try:
                     return self._by_step(batch, targets, index)
                 except Exception as error:
                     if index > 0:
                         raise
-                    self._give_up_step(error)
-            return self._by_call(batch, targets)
+                    self.give_up_step(error)
+            try:
+                return self._by_call(batch, targets)
+            except Exception as error:
+                if self.failure:
+                    raise UsageError(f"{self.failure} {PASS_FORWARD}") from error
+                raise
+
+    def _start(self, stage: str | None) -> None:
+        self._stage = stage
+        self._trainer.show_stage(stage)
+        if stage:
+            try:
+                self._trainer.run_start_hooks(stage, self._changes)
+            except Exception as error:
+                self.give_up_step(error)
 
     def _by_step(self, batch: Any, targets: Targets, index: int) -> Outputs:
         module = self._trainer.lightning_module
@@ -97,32 +123,55 @@ class Caller:
                     _call_hook(module, f"on_{self._stage}_batch_end", [returned, shown], index)
 
     def _by_call(self, batch: Any, targets: Targets) -> Outputs:
-        if self._head:
-            self._plain_call.start(None, targets.labels, targets.task)
-        if self._forward:
-            output = self._forward(self._trainer.model, self._layout.dropped(batch))
-        else:
-            output = call_on_inputs(self._trainer.model, batch, self._layout)
-        logits = by_class(output, len(targets))
+        model = self._trainer.model
+        with Changes() as tracing:
+            trace = None
+            if self._head:
+                self._plain_call.start(None, targets.labels, targets.task)
+            elif not self._traced_call:
+                trace = OriginTrace(model, tracing, None, targets)
+            if self._forward:
+                output = self._forward(model, self._layout.dropped(batch))
+            else:
+                output = call_on_inputs(model, batch, self._layout)
+        outputs = Outputs.of(targets, by_class(output, len(targets)))
+        if trace:
+            self._traced_call = True
+            squashed = trace.is_squashed(trace.origin(logits_field(output)))
+            self._call_kind = None if squashed is None else traced_kind(outputs, squashed)
         if not self._head:
-            return Outputs.of(targets, logits)
+            return outputs
         try:
             return self._plain_call.finish({"logits": logits_field(output)})
         except NoLogits as error:
             raise self._head.not_called() from error
 
-    def _give_up_step(self, error: Exception) -> None:
-        # A plain call would not get round these errors.
+    def give_up_step(self, error: Exception) -> None:
+        """Go on in the next way of calling the model, or raise the error if that cannot help."""
+        # No other way of calling the model would get round these errors.
         is_lasting = isinstance(error, UsageError | torch.OutOfMemoryError)
         if is_lasting and not isinstance(error, NoLogits):
             raise error
-        warnings.warn(
-            f"`{self._stage}_step` could not be used ({type(error).__name__}: {error}). The "
-            "model is called on the inputs alone, and nothing checked that your step does the "
-            f"same. {PASS_FORWARD}",
-            stacklevel=5,
-        )
-        self._stage = None
+        problem = f"`{self._stage}_step` could not be used ({type(error).__name__}: {error})."
+        if self._stage == "test" and len(self._stages) > 1:
+            warnings.warn(f"{problem} The test data goes through `validation_step`.", stacklevel=5)
+            # A second swap would take the averaged weights out again.
+            self._trainer.started = self._trainer.has_swapped
+            self._start("validation")
+            return
+        if isinstance(error, NoLogits):
+            warn_of_plain_call(problem)
+        else:
+            self.failure = problem
+        self._start(None)
+
+
+def warn_of_plain_call(problem: str) -> None:
+    warnings.warn(
+        f"{problem} The model is called on the inputs alone, and nothing checked that your step "
+        f"does the same. {PASS_FORWARD}",
+        stacklevel=6,
+    )
 
 
 def _call_hook(module: nn.Module, name: str, leading: list[Any], index: int) -> Any:
@@ -158,6 +207,12 @@ def call_on_inputs(model: nn.Module, batch: Any, layout: fields.Layout) -> Any:
         raise
 
 
+def takes_as_keywords(signature: inspect.Signature, inputs: Mapping[str, Any]) -> bool:
+    """Return whether a mapping holds a model's arguments, and is not its first argument."""
+    first = next(iter(signature.parameters.values()), None)
+    return first is not None and (first.name in inputs or first.kind is first.VAR_KEYWORD)
+
+
 def _arguments(
     signature: inspect.Signature, batch: Any, layout: fields.Layout
 ) -> tuple[list[Any], dict[str, Any]]:
@@ -169,7 +224,7 @@ def _arguments(
     names = list(signature.parameters)
     by_keyword = [p.kind is p.VAR_KEYWORD for p in signature.parameters.values()]
     only_keywords = by_keyword == [True]
-    if isinstance(inputs, Mapping) and names and (names[0] in inputs or only_keywords):
+    if isinstance(inputs, Mapping) and takes_as_keywords(signature, inputs):
         return [], dict(inputs)
 
     if any(by_keyword) and isinstance(batch, Mapping) and isinstance(inputs, Tensor):

@@ -13,6 +13,7 @@ from torch import Tensor, distributed
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import GroupKey, Groups, in_order
 from lightning_fax._data.loaders import is_indexed
+from lightning_fax._data.output_kind import OutputKind
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.row_keys import unit_codes
 from lightning_fax._data.sketches import PARTS, name_digests
@@ -73,11 +74,13 @@ class Collector:
         self, source: Source, plan: Pass, keep: str = "rows", groups: bool = True
     ) -> None:
         self.keep = keep
+        self.split = plan.split
         self.task: Task = OneClass()
         self.size = 0
         self.ignored = 0
         self.is_share: bool | None = plan.is_share or None
         self._plan = plan
+        self._kind = OutputKind()
         self._group_order = source.layout.group_names
         self._samples = limits.size_of(plan.loader)
         self._follower = RowFollower(source, plan, groups, units=keep != "counts")
@@ -93,6 +96,7 @@ class Collector:
     def add(self, batch: Batch) -> Batch:
         """Keep a batch's rows, and return the batch with its groups and the mask of the rows that were kept."""
         self.task = batch.outputs.task
+        self._kind = batch.outputs.kind
         rows = len(batch.kept)
         if self._sums_rows and self.is_share is None:
             self._checksum += sum(checksums(batch.data))
@@ -165,8 +169,12 @@ class Collector:
 
     def outputs(self) -> Outputs:
         """Return the rows. Those of the training data and the pool have no logits where they have features."""
-        tensors = map(self._column, ("logits", "features", "probabilities"))
-        return Outputs.of(self.targets(), *tensors).settled()
+        logits, features, probabilities = map(
+            self._column, ("logits", "features", "probabilities")
+        )
+        outputs = Outputs.of(self.targets(), logits, features, probabilities, self._kind)
+        given = outputs.given
+        return outputs if given is None else outputs.read_as(self._kind.fitted(self.task, given))
 
     def join_ranks(self, trainer: Trainer) -> None:
         """Take in what the other ranks have kept, each sample once. Every rank must call this."""
@@ -233,7 +241,8 @@ class Collector:
         columns = {name: self._column(name) for name, parts in self._columns.items() if parts}
 
         # A rank may have had no batch, and then knows neither the task nor the columns.
-        self.task = max(ranks.objects(trainer, self.task), key=lambda task: task.num_classes)
+        found = ranks.objects(trainer, (self.task, self._kind))
+        self.task, self._kind = max(found, key=lambda pair: pair[0].num_classes)
         self._groups = list(itertools.chain(*self._of_ranks(trainer, self._groups)))
         self.unit_keys = list(itertools.chain(*self._of_ranks(trainer, self.unit_keys)))
         pieces = [

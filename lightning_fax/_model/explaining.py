@@ -1,6 +1,7 @@
 """Finding the linear layer that explains a model's real output, by running the model and comparing predictions."""
 
 import copy
+import math
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,8 @@ from lightning_fax._model.head_layer import (
 from lightning_fax._model.runner import Runner
 from lightning_fax._util.trainer import half_precision
 
+_LOG_OF_ZERO = math.log(torch.finfo(torch.float32).tiny)  # as `Task.to_logits` gives it
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -43,13 +46,14 @@ class Probe:
     swapped: bool
 
     @classmethod
-    def of(cls, runner: Runner, batches: list[Any]) -> "Probe":
+    def of(cls, runner: Runner, batches: list[Any], test: bool = False) -> "Probe":
         """Run the model on copies of the batches, since a step may work in place."""
         layer = runner.layer.layer if runner.layer else torch.nn.Identity()
         outside = copy.deepcopy(layer.state_dict())
         # The real pass gives the warnings.
         with warnings.catch_warnings(action="ignore"), runner:
-            parts: list[Any] = [batch.outputs for batch in runner.run(copy.deepcopy(batches))]
+            results = runner.run(copy.deepcopy(batches), test=test)
+            parts: list[Any] = [batch.outputs for batch in results]
             swapped = any(
                 not torch.equal(value, outside[name].to(value))
                 for name, value in layer.state_dict().items()
@@ -70,6 +74,16 @@ def explains(head: Head, outputs: Outputs) -> bool:
     assert outputs.logits is not None
     half = head.half is not None
     return same_classes(head.logits(outputs), outputs.logits, outputs.task, half=half)
+
+
+def with_step_shift(head: Head, outputs: Outputs) -> Outputs:
+    """Return test rows on which any head gives what ``test_step`` would make of it, such as a further threshold."""
+    if explains(head, outputs):
+        return outputs
+    assert outputs.logits is not None
+    shifted = copy.copy(outputs)
+    shifted.step_shift = (outputs.logits - head.logits(outputs)).nan_to_num(0, 0)
+    return shifted
 
 
 def explaining_layer(
@@ -141,6 +155,8 @@ def _rises_with(own: Tensor, real: Probe) -> bool:
     live = own.isfinite().all(0)
     own = own[:, live]
     output = real.logits.float()[:, live]
+    # A probability that has rounded to 0 says nothing of its logit.
+    output = output.masked_fill((output - _LOG_OF_ZERO).abs() < 1e-4, -math.inf)
     if (own == own[0]).all():  # as for an adapter that starts at zero
         return bool((output == output[0]).all())
 

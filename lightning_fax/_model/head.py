@@ -89,13 +89,21 @@ class Head:
         values = self._input(rows)
         if self.weight is None and (self.bias is None or not self.bias.any()):
             return values.to(device)  # a copy of many tags' logits would be large
-        return torch.cat([self._logits(chunk).to(device) for chunk in values.split(CHUNK)])
+        logits = torch.cat([self._logits(chunk).to(device) for chunk in values.split(CHUNK)])
+        shift = self._step_shift(rows)
+        return logits if shift is None else logits + shift.to(logits)
 
     def predict(self, rows: Outputs | Tensor, task: Task | None = None) -> Tensor:
         """Return each row's prediction on the host, without holding all the logits at once."""
         task = rows.task if isinstance(rows, Outputs) else task or OneClass()
+        if self._step_shift(rows) is not None:
+            return task.predict(self.logits(rows))
         chunks = self._input(rows).split(CHUNK)
         return torch.cat([task.predict(self._logits(chunk)).cpu() for chunk in chunks])
+
+    def _step_shift(self, rows: Outputs | Tensor) -> Tensor | None:
+        """Return what the rows' step adds after the head. The model's own logits include that already."""
+        return rows.step_shift if isinstance(rows, Outputs) and self.weight is not None else None
 
     def _input(self, rows: Outputs | Tensor) -> Tensor:
         return getattr(rows, self.takes) if isinstance(rows, Outputs) else rows

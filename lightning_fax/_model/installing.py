@@ -1,20 +1,23 @@
 """Giving a model the head or the offsets that a remedy found, and checking that it then predicts as was scored."""
 
 import itertools
-import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
+from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor, nn
 
 from lightning_fax._model.agreement import close
+from lightning_fax._model.averaging import averaging_trainers, replace_average
 from lightning_fax._model.calling import call_on_inputs
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.explaining import Probe
 from lightning_fax._model.head import Head
 from lightning_fax._model.head_layer import HeadLayer, linear_layers
+from lightning_fax._model.predicting import ModelFacts
 from lightning_fax._model.quiet import lightning_module_of
 from lightning_fax._model.runner import Runner
 from lightning_fax._util.checks import UsageError
@@ -40,11 +43,25 @@ class Installer:
         layer: The model's head, or None if no linear layer explains its output.
         heads: What each remedy found.
         probes: A few validation batches, among them those with the rows nearest each remedy's decision boundary.
+        test_probes: A few test batches, on which ``test_step`` is checked. By default, it gets the others.
+
+    Attributes:
+        facts: What a rule must know of the model.
+        applied: The method that is now installed in the very model that was compared, if any.
     """
 
     def __init__(
-        self, runner: Runner, layer: HeadLayer | None, heads: Mapping[str, Head], probes: list[Any]
+        self,
+        runner: Runner,
+        layer: HeadLayer | None,
+        heads: Mapping[str, Head],
+        probes: list[Any],
+        test_probes: list[Any] | None = None,
     ) -> None:
+        self.facts = ModelFacts(layer and layer.name, None, runner.step_changes_outputs)
+        self.applied: str | None = None
+        self._compared = weakref.ref(runner.model)
+        self._test_probes = test_probes or probes
         self._runner = runner.for_model(nn.Identity())
         self._name = layer.name if layer else None
         self._pooled = layer is not None and layer.pooled
@@ -60,6 +77,13 @@ class Installer:
     def install(self, model: nn.Module, method: str) -> None:
         """Change ``model`` in place, or raise ``NotApplicable`` and leave it unmodified."""
         head = self._heads[method]
+        trainers = averaging_trainers(model, self._runner.given_trainer)
+        for state in (trainer.state for trainer in trainers):
+            if state.status == TrainerStatus.RUNNING:
+                raise NotApplicable(
+                    "`WeightAveraging` is at work, and would replace the new weights.",
+                    "Call `compare` and `apply` after the run has ended.",
+                )
         tensors = self._changeable(model)
         if _shapes(tensors) != _shapes(self._start):
             raise _other_model("features or logits")
@@ -69,12 +93,19 @@ class Installer:
                 changes.overwrite(tensors[name], start)
             self._check_same_model(model)
             predictions = self._predictions(model)
+            tested = self._tested(model)
             if head.weight is not None:
                 self._install_weights(model, head, changes)
             elif head.bias is not None and head.bias.any():
                 self._install_offsets(model, head.bias.cpu().float(), method, changes)
             self._check_predictions_follow(model, predictions)
+            if tested:
+                self._check_test_step(model, head, tested)
             changes.pop_all()
+        for trainer in trainers:
+            replace_average(trainer)
+        if model is self._compared():
+            self.applied = method
 
     def _layer(self, model: nn.Module) -> HeadLayer | None:
         layers = linear_layers(model)
@@ -112,18 +143,24 @@ class Installer:
         raise _other_model("logits" if self._name is None else "features")
 
     def _predictions(self, model: nn.Module) -> dict[str, Tensor]:
-        """Return the logits of each method that a user may predict with, besides the step that was scored."""
+        """Return the logits of each way in which a user may predict, besides the step that was scored."""
         module = lightning_module_of(model)
         if module is None or self._runner.forward is not None:
             return {}
-        calls = {"forward": lambda _, batch: call_on_inputs(module, batch, self._runner.layout)}
-        if overrides(module, "predict_step"):
-            calls["predict_step"] = lambda _, batch: module.predict_step(batch, 0)
+
+        def forward(_: nn.Module, batch: Any) -> Any:
+            return call_on_inputs(module, batch, self._runner.layout)
+
+        def predict_step(_: nn.Module, batch: Any) -> Any:
+            return module.predict_step(batch, 0)
+
+        predict = predict_step if overrides(module, "predict_step") else forward
         found = {}
-        for name, call in calls.items():
-            runner = self._runner.for_model(model)
-            runner.forward = call
-            with suppress(Exception):  # it may take other arguments, or give no logits
+        for name, call in {"forward": forward, "Trainer.predict": predict}.items():
+            runner = self._runner.for_model(model).with_forward(call)
+            with suppress(Exception), runner:  # it may take other arguments, or give no logits
+                if name != "forward":
+                    runner.start_predicting()
                 logits = Probe.of(runner, self._probes).logits
                 is_embedding = self._name is not None and close(logits, self._before.features)
                 if logits.shape == self._before.logits.shape and not is_embedding:
@@ -138,28 +175,57 @@ class Installer:
         ]
         if not unmoved or close(self._probe(model).logits, self._before.logits, spread=_DRIFT):
             return
-        cause = f"`{unmoved[-1]}` does not use the layer that `validation_step` scores"
-        # A module that validates its average often keeps `forward` for the training step.
-        if unmoved == ["forward"] and self._changed_a_later_copy(model):
-            warnings.warn(
-                f"{cause}, and has not changed. Predict as that step does.", stacklevel=4
-            )
+        # A module that validates and predicts with its average often keeps `forward` for training.
+        if unmoved == ["forward"] and "Trainer.predict" in before:
             return
         raise NotApplicable(
-            f"{cause}, as when it uses an averaged copy, so its predictions would not change.",
-            "To score and change the layer that predicts, start again with "
-            "`forward=lambda model, batch: ...`, a function that calls it.",
+            f"`{unmoved[-1]}` does not use the layer that `validation_step` scores, as when one of "
+            "them uses an averaged copy, so its predictions would not change.",
+            "Let `predict_step` or the predict hooks use the same copy. Or, to score and change "
+            "the other one, start again with `forward=lambda model, batch: ...`, a function that "
+            "calls it.",
         )
 
-    def _changed_a_later_copy(self, model: nn.Module) -> bool:
-        """Return whether a changed tensor follows another of its shape, as an average follows what it was made of."""
-        shapes = set()
-        for name, values in model.state_dict().items():
-            is_changed = name in self._start and not torch.equal(values.cpu(), self._start[name])
-            if is_changed:
-                return values.shape in shapes
-            shapes.add(getattr(values, "shape", None))
-        return False
+    def _tested(self, model: nn.Module) -> Probe | None:
+        """Return what ``test_step`` gives, with the head's features if it calls the head, or None if it cannot run."""
+        for layer in (self._layer(model), None):
+            runner = self._runner.for_model(model, layer)
+            if runner.has_test_step:
+                with suppress(UsageError):
+                    return Probe.of(runner, self._test_probes, test=True)
+        return None
+
+    def _check_test_step(self, model: nn.Module, head: Head, before: Probe) -> None:
+        """Refuse a change after which ``Trainer.test`` would not predict what the test scores describe."""
+        if close(self._probe(model).logits, self._before.logits, spread=_DRIFT):
+            return
+        after = self._tested(model)
+        expected = []
+        if head.weight is None:
+            expected = [head.logits(before.logits)]
+        elif before.features is not before.logits:
+            # The step decides by the head's logits, or adds to them what it did before.
+            own = head.logits(before.features)
+            start = self._heads_weights(head).logits(before.features)
+            expected = [own, own + (before.logits - start).nan_to_num(0, 0)]
+        if after is None or close(after.logits, before.logits, size=0):
+            cause = (
+                "does not use the weights that `validation_step` scores, as with an averaged copy"
+            )
+        elif not any(map(after.agrees, expected)):
+            cause = "changes the logits in a way that the test scores did not allow for"
+        else:
+            return
+        raise NotApplicable(
+            f"`test_step` {cause}, so `Trainer.test` would not predict as was scored.",
+            "Let both steps predict alike, or pass `forward=lambda model, batch: ...`, the one "
+            "way in which the model is to predict.",
+        )
+
+    def _heads_weights(self, like: Head) -> Head:
+        """Return the head as it was compared."""
+        prefix = f"{self._name}." if self._name else ""
+        return like.holding(self._start[f"{prefix}weight"], self._start.get(f"{prefix}bias"))
 
     def _install_weights(self, model: nn.Module, head: Head, changes: Changes) -> None:
         own = self._layer(model)

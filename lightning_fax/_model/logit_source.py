@@ -10,9 +10,10 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from lightning_fax._data.outputs import by_class, logits_field
+from lightning_fax._data.outputs import Outputs, by_class, logits_field
 from lightning_fax._model.agreement import close, same_classes
 from lightning_fax._model.head_layer import HeadLayer, is_linear
 from lightning_fax._model.trace import Origin, OriginTrace, Seen
@@ -37,9 +38,11 @@ class LogitSource:
         module: The module whose first output is scored where the step shows nothing better.
         returned: Whether the step returns the logits as a bare tensor.
         traced: Whether each batch needs a trace, to find what the step decides by.
-        probability: Whether what is scored is a single output after a sigmoid.
+        squashed: Whether what is scored has been through a sigmoid or a softmax, or None if the trace cannot tell.
+        converts: Whether the step returns the module's output in another form, such as its softmax. The output itself
+            is then scored, since that is what a rule will be called on.
+        changes: Whether the step decides by other values than the module gives.
         ignored: The labels that the step's loss leaves out.
-        renumbers: Whether that loss gets other labels than the batch holds.
     """
 
     layers: int
@@ -47,9 +50,10 @@ class LogitSource:
     module: nn.Module | None = None
     returned: bool = False
     traced: bool = False
-    probability: bool = False
+    squashed: bool | None = None
+    converts: bool = False
+    changes: bool = False
     ignored: set[int] = field(default_factory=set)
-    renumbers: bool = False
 
     def fits(self, values: Tensor, origin: Origin, rows: int) -> bool:
         """Return whether a tensor may be the classifier's logits."""
@@ -66,6 +70,8 @@ class LogitSource:
 
     def returned_logits(self, returned: Any) -> Any:
         """Return the logits in what the step returned, or None if it does not return them."""
+        if self.converts:
+            return None
         if self.returned:
             return returned
         named = logits_field(returned)
@@ -93,29 +99,62 @@ def find_source(
     # A second call that gives the same, as for a metric and then for the loss, is no other view.
     repeats = [seen for seen in later if not close(seen.values, first.values)]
     used = uses[-1] if uses else first
-    is_changed = bool(uses) and not any(_is_form_of(first.values, use.values) for use in uses)
+    forms = [first.values, *_other_forms(first.values)]
+    is_changed = bool(uses) and not any(_is_among(use.values, forms) for use in uses)
     is_joined = bool(repeats) or used.origin.upstream != first.origin.upstream
     source.traced = source.module is None or (is_changed and (used.targets is None or is_joined))
 
     if trace.is_like_logits(returned):
         source.returned = source.fits(returned, trace.origin(returned), trace.rows)
     final = source.returned_logits(returned)
-    if final is not None:
+    is_same = _is_among(final, forms[:1])
+    if source.module is not None and not is_same and _is_among(final, forms[1:]):
+        source.converts = True
+        source.traced = False
+        origin = first.origin
+    elif final is not None:
         origin = trace.origin(final)
+        source.changes = isinstance(final, Tensor) and not is_same
     elif source.traced:
         origin = used.origin
+        source.changes = is_changed
     else:
         origin = first.origin
         if repeats and not uses:
-            _report_repeats(head, 1 + len(repeats))
+            _refuse_repeats(head, 1 + len(repeats))
         if is_changed:
             _warn_of_other_logits(first.values, used.values, trace.rows)
-    source.probability = source.width == 1 and origin.probability
+    source.squashed = trace.is_squashed(origin)
     source.ignored = {seen.ignore_index for seen in trace.losses_on_labels()}
-    source.renumbers = _check_renumbering(trace)
+    _check_labels(trace, source)
     if head and check and origin.upstream and not origin.upstream & trace.bits[head.layer]:
         raise head.problem("has no part in the logits that the model gives")
     return source
+
+
+def find_cut(trace: OriginTrace, outputs: Outputs) -> list[float] | None:
+    """Return each class's logit at the step's own threshold, as in ``probabilities > 0.3``.
+
+    It is None if the step has no threshold, has the usual one, or scores at several.
+    """
+    logits = outputs.logits
+    assert logits is not None
+    has_two_classes = outputs.task.choose(one_class=logits.shape[1] == 2, tags=False)
+    if not outputs.task.choose(one_class=has_two_classes, tags=True):
+        return None
+    scores = (logits.diff(dim=1) if has_two_classes else logits).float()
+    cuts = set()
+    for seen in trace.thresholded():
+        threshold = torch.as_tensor(seen.targets).detach().cpu().double().flatten()
+        if _is_among(seen.values, [scores.sigmoid()], size=2**-7):
+            threshold = threshold.logit()
+        elif not _is_among(seen.values, [scores], size=2**-7):
+            continue
+        if threshold.isfinite().all():
+            cuts.add(tuple(threshold.expand(scores.shape[1]).tolist()))
+    if len(cuts) != 1 or not any(cut := list(cuts.pop())):
+        return None
+    return [0.0, *cut] if has_two_classes else cut
 
 
 def _classifier(trace: OriginTrace) -> Seen:
@@ -156,11 +195,21 @@ def _outermost_module(
     return default
 
 
-def _is_form_of(logits: Tensor, other: Tensor) -> bool:
-    """Return whether ``other`` is these logits, their softmax or their log-softmax."""
-    logits = logits.float()
-    forms = logits, logits.softmax(-1), logits.log_softmax(-1)
-    return any(close(form, other.reshape(logits.shape), size=1e-4) for form in forms)
+def _other_forms(outputs: Tensor) -> list[Tensor]:
+    """Return what says the same as these outputs: the probabilities of logits, and the logits of probabilities."""
+    outputs = outputs.float()
+    forms = [outputs.sigmoid()]
+    if outputs.shape[1:] > (1,):
+        forms += [outputs.softmax(-1), outputs.log_softmax(-1)]
+    if outputs.min() >= 0:
+        forms += [outputs.log(), outputs.logit()]
+    return forms
+
+
+def _is_among(values: Any, forms: list[Tensor], size: float = 1e-4) -> bool:
+    if not isinstance(values, Tensor) or values.numel() != forms[0].numel():
+        return False
+    return any(close(form, values.reshape(form.shape), size=size) for form in forms)
 
 
 def _check_head(trace: OriginTrace, head: HeadLayer) -> None:
@@ -177,12 +226,12 @@ def _check_head(trace: OriginTrace, head: HeadLayer) -> None:
         )
 
 
-def _report_repeats(head: HeadLayer | None, calls: int) -> None:
+def _refuse_repeats(head: HeadLayer | None, calls: int) -> None:
     cause = f"is called {calls} times a batch, as by test-time augmentation"
     if head:
         raise head.problem(cause, RETURN_LOGITS)
-    warnings.warn(
-        f"The model {cause}, and its first output is scored. {RETURN_LOGITS}", stacklevel=3
+    raise UsageError(
+        f"The model {cause}, and the step does not show what it decides by. {RETURN_LOGITS}"
     )
 
 
@@ -195,16 +244,25 @@ def _warn_of_other_logits(own: Tensor, for_loss: Tensor, rows: int) -> None:
         )
 
 
-def _check_renumbering(trace: OriginTrace) -> bool:
-    """Return whether the step's losses get only other class indices than the batch's labels, and warn if so."""
-    if not trace.losses or trace.losses_on_labels():
-        return False
-    if any(seen.targets.is_floating_point() for seen in trace.losses):
-        return False
-    warnings.warn(
-        "The loss in `validation_step` gets other labels than the batch's field `target_key` "
-        "holds, and the scores count against that field. Set `target_key`, or renumber the "
-        "labels in the data.",
-        stacklevel=3,
-    )
-    return True
+def _check_labels(trace: OriginTrace, source: LogitSource) -> None:
+    """Refuse a step whose classifier is held to other class indices than those that we would count against."""
+    if trace.losses_on_labels():
+        return
+    labels = trace.targets.labels
+    for seen in trace.losses:
+        targets = seen.targets
+        # A loss on pseudo-labels or on soft targets says nothing about the labels.
+        are_classes = not targets.is_floating_point() and not trace.origin(targets).upstream
+        if (
+            not are_classes
+            or targets.shape != labels.shape
+            or not seen.origin.last & source.layers
+        ):
+            continue
+        targets = targets.cpu()
+        if (targets != labels)[targets != seen.ignore_index].any():
+            raise UsageError(
+                "The loss in `validation_step` gets other labels than the batch's field "
+                "`target_key` holds, so scores against that field would be wrong. Set "
+                "`target_key`, or renumber the labels in the data and not in the step."
+            )

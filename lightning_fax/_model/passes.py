@@ -229,7 +229,7 @@ class RowFollower:
 
     def _give_up_lists(self, needs_units: bool) -> None:
         """Go on without the lists, unless the user has asked for them on data that is scored."""
-        if needs_units and self._split in ("val", None):
+        if (needs_units or self._units) and self._split in ("val", None):
             raise UsageError(_UNITS_CANNOT_FOLLOW)
         if self._groups and self._split != "train":
             problem = (

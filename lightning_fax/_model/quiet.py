@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -36,7 +37,8 @@ class QuietTrainer:
 
     Attributes:
         batches: Those of the pass that is under way.
-        started: Whether the start hooks of validation have run.
+        started: Whether the start hooks of a stage have run.
+        has_swapped: Whether they gave the model other weights.
     """
 
     sanity_checking = testing = predicting = False
@@ -62,12 +64,13 @@ class QuietTrainer:
         stage = RunningStage.TRAINING if training else RunningStage.VALIDATING
         self.state = TrainerState(TrainerStatus.RUNNING, function, stage)
 
-        self.started = False
+        self.started = self.has_swapped = False
         self._earlier: Any = None  # the Trainer that the module had before
         with suppress(RuntimeError, AttributeError):  # it has none
             self._earlier = self.lightning_module.trainer
             is_evaluating = self._earlier.evaluating or self._earlier.sanity_checking
             self.started = getattr(self._earlier, "started", is_evaluating)
+            self.has_swapped = getattr(self._earlier, "has_swapped", False)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "user_trainer"), name)
@@ -91,6 +94,24 @@ class QuietTrainer:
             loaders = (given if is_combined else CombinedLoader(given)).flattened
         return [operator.length_hint(loader) or math.inf for loader in loaders]
 
+    @property
+    def test_dataloaders(self) -> Any:
+        return self.batches if self.testing else self.user_trainer.test_dataloaders
+
+    @property
+    def num_test_batches(self) -> list[float]:
+        return [operator.length_hint(self.batches) or math.inf]
+
+    def show_stage(self, stage: str | None) -> None:
+        """Look as the Trainer does while it runs the step of this stage: "test", or else validation."""
+        self.testing = stage == "test"
+        self.validating = not self.testing
+        running = RunningStage.TESTING if self.testing else RunningStage.VALIDATING
+        function = TrainerFn.TESTING if self.testing else TrainerFn.VALIDATING
+        self.state = replace(
+            self.state, stage=running, fn=self.state.fn if self._inside_run else function
+        )
+
     def keep_progress(self) -> None:
         """Show a module that has been fitted the epoch and the step that it has reached."""
         if self._earlier is not None:
@@ -99,7 +120,7 @@ class QuietTrainer:
 
     @torch.no_grad()
     def run_start_hooks(self, stage: str, changes: Changes) -> None:
-        """Call the start hooks of "validation" or "test" once, and undo any swap of weights when ``changes`` closes.
+        """Call the start hooks of a stage once, and undo any swap of weights when ``changes`` closes.
 
         Outside a run, the user's own callbacks take part too, since one of them may swap in averaged weights.
         """
@@ -129,8 +150,10 @@ class QuietTrainer:
             changes.remember_attributes(callback)
         have_changed = changes.remember_weights(module)
         changes.callback(_swap_back, hooks("end", "epoch_end", "model_train"), have_changed)
+        children = list(module.children())
         for hook in start_hooks:
             hook()
+        self.has_swapped = have_changed() or list(module.children()) != children
 
 
 def attach(

@@ -25,7 +25,7 @@ from lightning_fax._data.task import UNLABELED
 from lightning_fax._model import record
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.collector import Batch, Collector
-from lightning_fax._model.explaining import explaining_layer, explains
+from lightning_fax._model.explaining import explaining_layer, explains, with_step_shift
 from lightning_fax._model.head import Head
 from lightning_fax._model.head_layer import HeadLayer
 from lightning_fax._model.installing import Installer
@@ -39,6 +39,10 @@ from lightning_fax._util.checks import UsageError
 
 _FIRST_BATCHES = 2  # on which a head is found, and checked once it is installed
 _NEAREST_ROWS = 2  # of each head's most doubtful rows, on which it is checked too
+_OTHER_TEST_STEP = (
+    "`test_step` predicts differently from `validation_step`. The test scores are those of "
+    "`test_step`, but the remedies were tuned and the requirements judged on `validation_step`."
+)
 _TITLES: dict[str | None, str] = {
     "train": "Training data",
     "val": "Validation data",
@@ -88,6 +92,7 @@ class SplitReader:
         self._each = each
         self._focusing = None if max_samples else runner.source.focusing
         self._first_batches: list[Any] = []
+        self._test_batches: list[Any] = []
         self.shared = share and not max_samples and all_ranks_came(runner.trainer, runner.model)
         self._sharing = runner.trainer if self.shared else None
         with runner:
@@ -180,6 +185,8 @@ class SplitReader:
                 (test,), ignored = self._read(self._plan("test"))
                 if len(test) == 0:
                     raise UsageError("It has no labelled rows.")
+                if self._by_test_step("test"):
+                    splits, test = self._follow_test_step(splits, test)
                 return splits.with_test(test, layout.group_names).noting_ignored(ignored, "test")
             except UsageError as error:
                 return splits.noting(f"{NOT_SCORED} {error}")
@@ -197,7 +204,7 @@ class SplitReader:
             batches = [batch.tolist() for batch in places.split(len(plan.indices[0]))]
             with draws.seeded(0):
                 probes += batches_at(plan.loader, filter(None, batches))
-        return Installer(self.runner, self.layer, heads, probes)
+        return Installer(self.runner, self.layer, heads, probes, self._test_batches)
 
     def replayed(self, split: str, logits: Tensor) -> Iterator[Batch]:
         """Load a split's batches again, and give their labelled rows these logits. The model does not run."""
@@ -265,6 +272,18 @@ class SplitReader:
         self.no_head = problem
         return ["The validation scores include the shortcut that the model's focus hides."]
 
+    def _by_test_step(self, split: str) -> bool:
+        """Return whether ``test_step`` reads a split. An audit compares the splits, so it reads them all alike."""
+        return split == "test" and not self._max_samples and self.runner.has_test_step
+
+    def _follow_test_step(self, splits: Splits, test: Outputs) -> tuple[Splits, Outputs]:
+        """Let the test scores of every head include what ``test_step`` adds, and keep batches to check that on."""
+        self._test_batches = self.runner.first_batches(self.passes["test"].loader, _FIRST_BATCHES)
+        head = self.head()
+        if head is not None:
+            test = with_step_shift(head, test)
+        return splits if test.step_shift is None else splits.noting(_OTHER_TEST_STEP), test
+
     def _test_loader(self, class_names: tuple[str, ...] | None) -> Any:
         try:
             loader = self._source.loader("test")
@@ -299,7 +318,7 @@ class SplitReader:
             if view:
                 batches, view = _twice(batches, view)
             each = self._each and partial(self._each, split)
-            runner.fill(collectors, batches, each, view=view)
+            runner.fill(collectors, batches, each, view=view, test=self._by_test_step(split))
         if self.shared:
             for collector in collectors:
                 collector.is_share = collectors[0].is_share

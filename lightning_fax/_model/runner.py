@@ -21,7 +21,8 @@ from tqdm.auto import tqdm
 
 from lightning_fax._data import fields, flags
 from lightning_fax._data.flags import IGNORE_INDEX
-from lightning_fax._data.outputs import Outputs, by_class
+from lightning_fax._data.output_kind import OutputKind
+from lightning_fax._data.outputs import PASS_FORWARD, Outputs, by_class
 from lightning_fax._data.plain import FromLoaders
 from lightning_fax._data.sketches import sketch_of_batch
 from lightning_fax._data.source import Source, View
@@ -34,7 +35,7 @@ from lightning_fax._data.task import (
 )
 from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model import quiet
-from lightning_fax._model.calling import Caller
+from lightning_fax._model.calling import Caller, warn_of_plain_call
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.head_layer import HeadLayer
@@ -42,9 +43,10 @@ from lightning_fax._model.origin import datamodule_behind
 from lightning_fax._model.passes import Pass
 from lightning_fax._util import draws, ranks
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.trainer import first_of
+from lightning_fax._util.trainer import first_of, overrides
 
 _ROWS_AHEAD = 512  # so many one-hot rows are taken to mean one class a sample
+_ROWS_IN_RANGE = 64  # so many rows of outputs that could be probabilities are taken for such
 
 
 class Runner:
@@ -80,12 +82,14 @@ class Runner:
         self.layer = layer
         self.forward = forward
         self.origin: Any = None  # the DataModule that a bare loader came from
-        self._ends_in_sigmoid: bool | None = None
-        self._given_trainer = trainer
+        self.step_changes_outputs = (
+            False  # whether it decides by other values than the model gives
+        )
+        self._kinds: dict[bool, OutputKind] = {}  # by whether `test_step` gives the outputs
+        self.given_trainer = trainer
         self._task = task
         self._verbose = verbose
         self._ignored_by_step = {IGNORE_INDEX}
-        self._step_renumbers = False
         self._depth = 0  # how many `with` blocks are open
 
     def __enter__(self) -> Self:
@@ -93,11 +97,11 @@ class Runner:
             with Changes() as changes:
                 data = self.origin or self.source.data
                 self._quiet = quiet.attach(self.model, self.trainer, data, changes)
-                if self._given_trainer is None:
+                if self.given_trainer is None:
                     self._quiet.keep_progress()
                 self.model.eval()
                 self._changes = changes.pop_all()
-            self._callers: dict[HeadLayer | None, Caller] = {}
+            self._callers: dict[tuple[HeadLayer | None, bool], Caller] = {}
         self._depth += 1
         return self
 
@@ -110,19 +114,38 @@ class Runner:
         """Return a runner with these settings and this kind of task, for any model."""
         task = self._task and self._task.with_classes(0)
         runner = Runner(
-            model, self.source, self._given_trainer, self.forward, layer=layer, task=task
+            model, self.source, self.given_trainer, self.forward, layer=layer, task=task
         )
         runner.origin = self.origin
+        runner._kinds = dict(self._kinds)
         return runner
+
+    def with_forward(self, forward: Callable[..., Any]) -> "Runner":
+        """Return a runner that gets this model's outputs in another way, so that they may be of another kind."""
+        runner = self.for_model(self.model)
+        runner.forward = forward
+        runner._kinds = {}
+        return runner
+
+    @property
+    def has_test_step(self) -> bool:
+        """Whether test data goes through another step than validation data."""
+        module = quiet.lightning_module_of(self.model)
+        has_both = overrides(module, "test_step") and overrides(module, "validation_step")
+        return has_both and self.forward is None
+
+    def start_predicting(self) -> None:
+        """Run the start hooks of ``Trainer.predict``. What they change is undone at the end of the ``with`` block."""
+        self._quiet.run_start_hooks("predict", self._changes)
 
     def follow_origin(self, loader: Any) -> None:
         """Before any pass, give a bare loader the transfer hooks of the DataModule that it came from."""
         if self.source.base is None or isinstance(self.source.base, FromLoaders):
-            self.origin = datamodule_behind(loader, self.model, self._given_trainer)
+            self.origin = datamodule_behind(loader, self.model, self.given_trainer)
 
     @cached_property
     def trainer(self) -> Trainer:
-        return self._given_trainer or quiet.default_trainer(self.model)
+        return self.given_trainer or quiet.default_trainer(self.model)
 
     @property
     def task(self) -> Task:
@@ -182,7 +205,7 @@ class Runner:
 
     def progress(self, items: Iterable[Any], title: str | None, total: int | None = None) -> Any:
         """Return the items with a progress bar, if there is a title and the Trainer shows bars."""
-        trainer = self._given_trainer
+        trainer = self.given_trainer
         has_bars = self._verbose and (trainer is None or trainer.progress_bar_callback is not None)
         is_shown = title and has_bars and getattr(rank_zero_only, "rank", 0) == 0
         total = total or operator.length_hint(items) or None
@@ -197,6 +220,8 @@ class Runner:
         view: View | None = None,
         title: str | None = None,
         ready: bool = False,
+        test: bool = False,
+        scored: bool = False,
     ) -> Generator[Batch, None, None]:
         """Yield the model's outputs for each batch. The global random state is left as it was.
 
@@ -205,33 +230,57 @@ class Runner:
             view: Gets each batch after the transfer hooks, and returns what the model is shown.
             title: The title of the progress bar. With None, there is no bar.
             ready: Whether the batches have been through the transfer hooks, and need only be moved to the device.
+            test: Whether to run the module's ``test_step`` and test hooks, if it has that step.
+            scored: Whether the outputs will be scored. A step that fails is then refused, since a plain call would
+                miss whatever it does to the inputs.
         """
+        test = test and self.has_test_step
+
+        def on_device(batch: Any) -> Any:
+            if ready:
+                return move_data_to_device(batch, self.trainer.strategy.root_device)
+            return self.transferred(batch)
+
         # A generator that is left unfinished must not hold its caller's `with` block open.
         with nullcontext() if self._depth else self, draws.isolated():
-            if self.layer not in self._callers:
-                self._callers[self.layer] = Caller(
-                    self._quiet, self.layout, self.layer, self.forward, self._changes
+            if (self.layer, test) not in self._callers:
+                self._callers[self.layer, test] = Caller(
+                    self._quiet, self.layout, self.layer, self.forward, self._changes, test
                 )
-            caller = self._callers[self.layer]
+            caller = self._callers[self.layer, test]
             caller.start_pass(batches)
-            for index, batch in enumerate(self._look_ahead(self.progress(batches, title))):
+            upcoming = _Upcoming(self._look_ahead(self.progress(batches, title)))
+            for index, batch in enumerate(upcoming):
                 # The transfer hooks and the view may change the inputs, and differ between calls.
                 sketches = None if ready else sketch_of_batch(self.layout, batch)
                 with torch.no_grad():
-                    if ready:
-                        batch = move_data_to_device(batch, self.trainer.strategy.root_device)
-                    else:
-                        batch = self.transferred(batch)
+                    try:
+                        batch = on_device(batch)
+                    except Exception as error:
+                        if index > 0 or not test:
+                            raise
+                        caller.give_up_step(error)  # a transfer hook may need validation's hooks
+                        batch = on_device(batch)
                     batch = view(batch) if view else batch
                     outputs = self._outputs(caller, batch, index)
+                    if test not in self._kinds:
+                        later = map(on_device, upcoming.copies())
+                        self._kinds[test] = caller.kind or self._find_kind(caller, outputs, later)
+                    outputs = _read_as(self._kinds[test], outputs)
                 if index == 0:
+                    if caller.failure and not scored:
+                        warn_of_plain_call(caller.failure)
+                    self.step_changes_outputs |= self._quiet.has_swapped and not test
                     if caller.step.source:
                         self._ignored_by_step |= caller.step.source.ignored
-                        self._step_renumbers = caller.step.source.renumbers
+                        self.step_changes_outputs |= caller.step.source.changes and not test
                     ignored = [label for label in self.ignored_labels if label >= 0]
                 if sketches is not None and len(sketches) == len(outputs):
                     outputs = outputs.with_targets(sketches=sketches)
                 yield Batch(outputs, batch, self.task.is_labelled(outputs.labels, ignored))
+                # This comes late, so that labels that are out of range get their own error.
+                if caller.failure and scored:
+                    raise UsageError(f"{caller.failure} {PASS_FORWARD}")
 
     def fill(
         self,
@@ -242,15 +291,16 @@ class Runner:
     ) -> None:
         """Run the model, and hand the batches to the collectors in turn. The options are those of ``run``."""
         seen: set[int] = set()
-        with closing(self.run(batches, **options)) as results:
+        scored = collectors[0].split not in ("train", "pool")
+        with closing(self.run(batches, scored=scored, **options)) as results:
             for batch, collector in zip(results, itertools.cycle(collectors)):
                 batch = collector.add(batch)
-                if seen <= {-1, 1} or self._step_renumbers:  # otherwise -1 is no class
+                if seen <= {-1, 1}:  # otherwise -1 is no class
                     seen |= self.task.distinct_classes(batch.outputs.labels)
                 if each:
                     each(batch)
         if -1 not in self.ignored_labels:
-            refuse_class_minus_one(seen, self._step_renumbers)
+            refuse_class_minus_one(seen)
 
     def collect(
         self,
@@ -262,6 +312,7 @@ class Runner:
         each: Callable[[Batch], None] | None = None,
         title: str | None = None,
         groups: bool = True,
+        test: bool = False,
     ) -> Collector:
         """Run the model over a loader or a ``Pass``, and return the ``Collector`` of its labelled rows.
 
@@ -270,7 +321,7 @@ class Runner:
         plan = loader if isinstance(loader, Pass) else Pass(loader, split, loader)
         with self:
             collector = Collector(self.source, plan, keep, groups)
-            self.fill([collector], plan.batches, each, view=view, title=title)
+            self.fill([collector], plan.batches, each, view=view, title=title, test=test)
         if not collector.task.num_classes:
             raise UsageError("There is nothing to score: the loader gave no samples.")
         return collector
@@ -282,21 +333,25 @@ class Runner:
         if isinstance(shown, MutableMapping | list):
             shown = copy.copy(shown)  # the step may pop fields that are read after it
         found = caller.outputs(shown, Targets(self.task, valid), index)
-        logits = by_class(found.logits, len(labels), num_classes)
+        logits = by_class(found.given, len(labels), num_classes)
         if self.task.num_classes != logits.shape[1]:
             self._task = self.task.with_classes(logits.shape[1])
-        task = self.task
+        return Outputs.of(Targets(self.task, labels), logits, found.features)
 
-        # The first batch shows whether tags come as probabilities, which changes their
-        # predictions. A softmax does not, so that is settled only for a whole pass.
-        if self._ends_in_sigmoid is None:
-            self._ends_in_sigmoid = task.choose(
-                one_class=False, tags=task.are_probabilities(logits)
-            )
-        targets = Targets(task, labels)
-        if self._ends_in_sigmoid:
-            return Outputs.of(targets, task.to_logits(logits), found.features, logits)
-        return Outputs.of(targets, logits, found.features)
+    def _find_kind(self, caller: Caller, first: Outputs, later: Iterable[Any]) -> OutputKind:
+        """Tell logits from probabilities by enough of their values, where what made them is hidden."""
+        outputs = first.logits
+        assert outputs is not None
+        kind = OutputKind.of(self.task, outputs)
+        if not kind.probabilities or len(outputs) >= _ROWS_IN_RANGE:
+            return kind
+        for index, batch in enumerate(later, 1):
+            more: Any = self._outputs(caller, batch, index).logits
+            outputs = torch.cat([outputs, more])
+            kind = OutputKind.of(self.task, outputs)
+            if not kind.probabilities or len(outputs) >= _ROWS_IN_RANGE:
+                break
+        return kind
 
     def _with_valid_labels(
         self, batch: Any, labels: Tensor, num_classes: int
@@ -334,6 +389,39 @@ class Runner:
             if rows >= _ROWS_AHEAD:
                 break
         return itertools.chain(seen, rest)
+
+
+class _Upcoming:
+    """The batches of a pass, which can be looked at before their turn."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._rest = iter(batches)
+        self._waiting: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._rest:
+            yield batch
+            while self._waiting:
+                yield self._waiting.pop(0)
+
+    def copies(self) -> Iterator[Any]:
+        """Yield copies of the next batches, since hooks and steps may work in place."""
+        for batch in self._rest:
+            self._waiting.append(batch)
+            yield copy.deepcopy(batch)
+
+
+def _read_as(kind: OutputKind, outputs: Outputs) -> Outputs:
+    assert outputs.logits is not None
+    if kind.probabilities:
+        outputs.task.predict(outputs.logits)  # NaN has an error of its own
+    kind.check(
+        outputs.task,
+        outputs.logits,
+        "The model's first outputs were read as probabilities, and so are the later ones",
+        "Let it give logits throughout, or probabilities throughout.",
+    )
+    return outputs.read_as(kind)
 
 
 def whole_loader(loaders: Any) -> Any:

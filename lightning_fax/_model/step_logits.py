@@ -1,19 +1,35 @@
 """The logits and features of a user's own step, whether Lightning's loop runs it or ours."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_fax._data.output_kind import OutputKind
 from lightning_fax._data.outputs import Outputs, by_class, logits_field
 from lightning_fax._data.targets import Targets
-from lightning_fax._data.task import OneClass, Task
+from lightning_fax._data.task import OneClass, Tags, Task
 from lightning_fax._model.changes import Changes, StepHook
 from lightning_fax._model.head_layer import HeadLayer
-from lightning_fax._model.logit_source import RETURN_LOGITS, LogitSource, NoLogits, find_source
+from lightning_fax._model.logit_source import (
+    RETURN_LOGITS,
+    LogitSource,
+    NoLogits,
+    find_cut,
+    find_source,
+)
 from lightning_fax._model.trace import OriginTrace
 from lightning_fax._util.checks import UsageError
+
+
+def traced_kind(outputs: Outputs, squashed: bool) -> OutputKind:
+    """Return the kind of outputs that were seen to come from a sigmoid or a softmax, or seen not to."""
+    values = outputs.logits
+    assert values is not None
+    # The model may have scaled its probabilities.
+    return OutputKind.of(outputs.task, values, squashed and Tags().are_probabilities(values))
 
 
 class StepLogits:
@@ -26,12 +42,17 @@ class StepLogits:
         head: The layer whose features are wanted, if any.
         changes: Removes the hooks of an unfinished step when it closes.
         check: Whether to refuse a head that does not give the step's logits.
+
+    Attributes:
+        source: Where the step has its logits, once the first batch has shown that.
+        kind: How its outputs become logits, if the first batch's trace could tell. If not, they are left as they are.
     """
 
     def __init__(
         self, model: nn.Module, head: HeadLayer | None, changes: Changes, check: bool = True
     ) -> None:
         self.source: LogitSource | None = None
+        self.kind: OutputKind | None = None
         self._model = model
         self._head = head
         self._num_classes = head.num_classes if head else 0
@@ -81,11 +102,26 @@ class StepLogits:
                 )
             logits = self._outputs[0]
             del self._head_calls[1:]
-        if source.probability:
-            logits = logits.logit(1e-7)
         logits = by_class(logits, len(self._targets), self._num_classes)
+        outputs = Outputs.of(self._targets, logits)
+        if self.kind is None and source.squashed is not None:
+            self.kind = self._find_kind(source, outputs, returned)
+        if self.kind is not None:
+            outputs = outputs.read_as(self.kind)
+        if head:
+            assert outputs.logits is not None and outputs.given is not None
+            uncut = outputs.logits if outputs.kind.probabilities else outputs.given
+            outputs.features = self._features(head, uncut)
+        return outputs
 
-        return Outputs.of(self._targets, logits, self._features(head, logits) if head else None)
+    def _find_kind(self, source: LogitSource, outputs: Outputs, returned: Any) -> OutputKind:
+        assert self._trace is not None
+        kind = traced_kind(outputs, bool(source.squashed))
+        # Logits that the step returns by name, or takes an argmax of, are what it decides by.
+        is_named = logits_field(returned) is not returned and logits_field(returned) is not None
+        if is_named or self._trace.decisions:
+            return kind
+        return replace(kind, cut=find_cut(self._trace, outputs.read_as(kind)))
 
     def _check_head_calls(self, head: HeadLayer) -> None:
         if not self._head_calls:

@@ -22,7 +22,15 @@ from lightning_fax._util.checks import UsageError
 
 _LOSSES = {F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.binary_cross_entropy}
 _DECISIONS = {torch.argmax, Tensor.argmax, torch.max, Tensor.max, torch.topk, Tensor.topk}
-_SIGMOIDS = {torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_, torch.special.expit}
+# What makes probabilities of logits. `exp` does so after a log-softmax, or in a sigmoid by hand.
+_SQUASHING = {
+    *(torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_, torch.special.expit, F.hardsigmoid),
+    *(torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax),
+    *(torch.exp, Tensor.exp, Tensor.exp_, torch.erf, Tensor.erf, torch.special.ndtr),
+}
+_ABOVE = {torch.gt, Tensor.gt, Tensor.__gt__, torch.greater}
+_AT_LEAST = {torch.ge, Tensor.ge, Tensor.__ge__, torch.greater_equal}
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _LOGARITHMS = {torch.log, Tensor.log, torch.logit, Tensor.logit, torch.special.logit}
 
 
@@ -32,7 +40,8 @@ class Origin(NamedTuple):
     last: int = 0  # the layers that it came through last
     upstream: int = 0  # all the layers that it came through
     from_labels: bool = False
-    probability: bool = False  # whether a sigmoid came after those layers
+    probability: bool = False  # whether a sigmoid or a softmax came after those layers
+    comparisons: int = 0  # the comparisons with a threshold that it was made of, as a mask
 
 
 _NOWHERE = Origin()
@@ -135,6 +144,8 @@ class OriginTrace(Trace):
 
     def __init__(self, model: nn.Module, changes: ExitStack, given: Any, targets: Targets) -> None:
         self.decisions: list[Seen] = []
+        self._comparisons: list[Seen] = []
+        self._scored_comparisons = 0  # a mask of those whose result has met the labels
         self.targets = targets
         self.rows = len(targets)
         self._depth = 0  # how many modules are running
@@ -150,6 +161,14 @@ class OriginTrace(Trace):
 
     def origin(self, value: Any) -> Origin:
         return self._origins.get(value, _NOWHERE) if isinstance(value, Tensor) else _NOWHERE
+
+    def is_squashed(self, origin: Origin) -> bool | None:
+        """Return whether a sigmoid or a softmax came last, or None after a module whose work is not known."""
+        if origin.probability:
+            return True
+        layers = [layer for layer, bit in self.bits.items() if bit & origin.last]
+        are_known = all(is_linear(layer) or isinstance(layer, _CONVOLUTIONS) for layer in layers)
+        return False if layers and are_known else None
 
     def is_like_logits(self, value: Any) -> bool:
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.ndim > 2:
@@ -169,6 +188,24 @@ class OriginTrace(Trace):
                     found.append(seen)
         return found
 
+    def thresholded(self) -> list[Seen]:
+        """Return what the step cuts at a threshold and then scores against the labels, with that as ``targets``."""
+        mask = self._scored_comparisons
+        return [seen for place, seen in enumerate(self._comparisons) if mask >> place & 1]
+
+    def _is_threshold(self, func: Any, args: tuple[Any, ...]) -> bool:
+        """Return whether a call compares a layer's outputs with a fixed number, or with one for each column."""
+        if (func not in _ABOVE and func not in _AT_LEAST) or len(args) != 2 or self._depth:
+            return False
+        values, threshold = args
+        if not self.is_like_logits(values) or not self.origin(values).upstream:
+            return False
+        if isinstance(threshold, Tensor):
+            fits = threshold.numel() in (1, values.numel() // self.rows)
+            return fits and self.origin(threshold) == _NOWHERE
+        # With `>= 0`, torchmetrics asks whether it has been given probabilities.
+        return func in _ABOVE or threshold != 0
+
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = _tensors([*args, *kwargs.values()])
         if func in _LOSSES:
@@ -179,20 +216,26 @@ class OriginTrace(Trace):
         ):
             self._keep(self.decisions, given[0])
 
-        last = upstream = 0
+        last = upstream = comparisons = 0
         from_labels = func in _LOSSES
         probability = func not in _LOGARITHMS
         for origin in map(self.origin, given):
             last |= origin.last
             upstream |= origin.upstream
             from_labels |= origin.from_labels
+            comparisons |= origin.comparisons
             if origin.upstream:
                 probability &= origin.probability
-        probability = upstream > 0 and (probability or func in _SIGMOIDS)
+        probability = upstream > 0 and (probability or func in _SQUASHING)
+        if self._is_threshold(func, args):
+            comparisons = 1 << len(self._comparisons)
+            self._keep(self._comparisons, args[0], targets=args[1])
+        if from_labels:
+            self._scored_comparisons |= comparisons
 
         result = func(*args, **kwargs)
         for tensor in _tensors([args[0] if func is Tensor.__setitem__ else result]):
-            self._origins[tensor] = Origin(last, upstream, from_labels, probability)
+            self._origins[tensor] = Origin(last, upstream, from_labels, probability, comparisons)
         return result
 
     def _before_call(self, module: nn.Module, args: Any) -> None:

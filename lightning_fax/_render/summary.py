@@ -103,9 +103,14 @@ def warnings(comparison: Comparison) -> list[str]:
     details = comparison.validation[best].details
     if details.flooded:
         names = join_truncated([details.task.name(k) for k in details.flooded])
+        advice = (
+            "Recall alone is highest that way. Use macro_f1, or add a requirement on precision."
+        )
+        if "recall" not in comparison.validation[best].objective:
+            advice = "Add a requirement on their precision, or lower any on their recall."
         return [
             f"These labels are given to most of the validation samples that lack them: {names}. "
-            "Recall alone is highest that way. Use macro_f1, or add a requirement on precision."
+            + advice
         ]
     for split, by_method in (("test", comparison.test), ("validation", comparison.validation)):
         if best in by_method and reference in by_method:

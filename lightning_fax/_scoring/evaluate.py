@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,26 +13,21 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from lightning_fax._data.column_order import column_names
 from lightning_fax._data.fields import Layout
 from lightning_fax._data.groups import Groups
-from lightning_fax._data.outputs import (
-    SINGLE_PROBABILITY,
-    Outputs,
-    by_class,
-    check_lengths,
-    is_single_probability,
-)
+from lightning_fax._data.outputs import Outputs, by_class, check_lengths
 from lightning_fax._data.row_keys import group_keys
 from lightning_fax._data.saved import task_of
 from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
-from lightning_fax._data.task import Tags
 from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.runner import Runner, whole_loader
 from lightning_fax._scoring.cautions import FewSamplesWarning, thin_support
 from lightning_fax._scoring.score import score, score_table
 from lightning_fax._scoring.scores import Scores
+from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.packages import AnyDataModule
 from lightning_fax._util.text import join_truncated
@@ -43,7 +39,7 @@ from lightning_fax.objectives._binding import bind
 def evaluate(
     model: nn.Module,
     dataloader: Iterable[Any],
-    objective: ObjectiveLike = "mean_recall",
+    objective: ObjectiveLike | None = None,
     *,
     trainer: Trainer | None = None,
     datamodule: LightningDataModule | None = None,
@@ -62,10 +58,12 @@ def evaluate(
     """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
 
     Args:
-        model: Any module that gives logits: one for each class, or a single one for two classes. A LightningModule
-            runs its own ``validation_step``, which no logger, callback or metric notices.
+        model: Any module that gives logits or probabilities: one for each class, or a single one for two classes. A
+            LightningModule runs its own ``validation_step``, which no logger, callback or metric notices. It runs its
+            ``test_step`` if the loader gives the test data set of ``datamodule``.
         dataloader: The held-out batches.
-        objective: An ``Objective``, its name or a function.
+        objective: An ``Objective``, its name or a function. The default is "mean_recall", and with several labels a
+            sample "macro_f1".
         trainer: Gives the device, the precision and the progress bar. By default, one device.
         datamodule: The DataModule that the loader is from. Pass it if your step uses it, or if it has the class
             names or transfer hooks. Those hooks run unasked only if the model's last run was on that DataModule. A
@@ -103,7 +101,7 @@ def evaluate(
         1.0
     """
     _check_loader(dataloader)
-    bound = bind(objective, train_counts=train_counts)
+    bound = None if objective is None else bind(objective, train_counts=train_counts)
     layout = _with_keys(layout_of(datamodule), input_key, target_key).with_options(
         class_names=class_names,
         group_key=group_key,
@@ -130,14 +128,23 @@ def evaluate(
     with runner:
         if isinstance(dataloader, DataLoader):
             whole_loader(dataloader)
-        return score_loader(runner, dataloader, bound, each=check_given_keys).scores
+        found = score_loader(
+            runner,
+            dataloader,
+            bound,
+            each=check_given_keys,
+            train_counts=train_counts,
+            by_test_step=runner.has_test_step and _is_test_data(dataloader, datamodule),
+        )
+    return found.scores
 
 
 def evaluate_logits(
     logits: Any,
     labels: Any,
-    objective: ObjectiveLike = "mean_recall",
+    objective: ObjectiveLike | None = None,
     *,
+    probabilities: bool | None = None,
     groups: Any = None,
     class_names: Sequence[str] | None = None,
     group_names: Sequence[str] | None = None,
@@ -149,10 +156,13 @@ def evaluate_logits(
     """Return the scores of saved logits. Tensors, arrays, lists and pandas columns all work.
 
     Args:
-        logits: N by K logits or probabilities, or one logit a sample for two classes.
+        logits: N by K logits or probabilities. For two classes, it may be one value a sample, for the second class.
+            The named columns of a table are matched with the classes by name.
         labels: Each sample's class index, or its entry of ``class_names``. With several labels a sample, an N by K
             table of 0 and 1, with NaN or -1 where a label is unknown.
-        objective: An ``Objective``, its name or a function.
+        objective: An ``Objective``, its name or a function. The default is "mean_recall", and with several labels a
+            sample "macro_f1".
+        probabilities: Whether ``logits`` holds probabilities. By default, it does if all its values can be such.
         groups: Each sample's group, as an integer or a string. The columns of a table are crossed.
         class_names: The classes' names, for the table and for constraints that name a class.
         group_names: The names of the groups 0, 1 and so on. By default, a group's value is its name.
@@ -175,12 +185,14 @@ def evaluate_logits(
         0.5
     """
     check_lengths(len(labels), groups=groups)
-    bound = bind(objective, train_counts=train_counts)
     values = _as_floats(logits, len(labels))
     outputs = Outputs(labels, keep_together=keep_together, multilabel=multilabel)
     # Only predictions are needed, so the logits are not copied, and may be infinite.
     outputs.logits = by_class(values, len(values))
-    outputs.logit_names = tuple(map(str, getattr(logits, "columns", ())))
+    outputs.logit_names = column_names(logits)
+    outputs.settle(probabilities)
+    names = None if class_names is None else list(map(str, class_names))
+    outputs = outputs.arranged(names)
     if groups is not None:
         layout = Layout(overlapping_groups=overlapping_groups).with_options(
             group_names=group_names
@@ -188,18 +200,18 @@ def evaluate_logits(
         parsed = Groups.of(group_keys([groups], layout), layout.group_names)
         parsed.check(len(labels))
         outputs = outputs.with_targets(groups=parsed)
-    if outputs.labels_are_names and class_names is None:
+    columns_name_labels = set(outputs.task.class_names or ()) <= set(outputs.logit_names)
+    if names is None and not columns_name_labels:
         raise UsageError(
             f"The labels are names ({join_truncated(outputs.task.class_names or ())}). Pass "
             "`class_names`, in the order of the logits' columns."
         )
-    task, _ = task_of([outputs], class_names)
+    task, _ = task_of([outputs], names)
     outputs = outputs.with_task(task)
-    if isinstance(task, Tags):  # unlike a softmax, a sigmoid moves the threshold
-        outputs = outputs.settled()
     assert outputs.logits is not None
-    if len(outputs) and is_single_probability(outputs.logits):
-        warnings.warn(SINGLE_PROBABILITY, stacklevel=2)
+    bound = bind(
+        task.default_objective if objective is None else objective, train_counts=train_counts
+    )
     return score(bound, outputs.targets, task.predict(outputs.logits))
 
 
@@ -235,6 +247,8 @@ def score_loader(
     each: Callable[[Batch], None] | None = None,
     keep_rows: bool = False,
     test: bool = False,
+    train_counts: Sequence[int] | None = None,
+    by_test_step: bool = False,
 ) -> Evaluation:
     """Run the model over a loader and score it, with the warnings that ``evaluate`` gives.
 
@@ -247,21 +261,23 @@ def score_loader(
         each: A function that is called for each batch.
         keep_rows: Whether to keep each row's label and prediction even if the counts would do.
         test: As in ``score``. It needs ``keep_rows``.
+        train_counts: Each class's number of training samples.
+        by_test_step: Whether to run the module's ``test_step``, though neither ``split`` nor ``test`` says so.
     """
     bound: BoundObjective | None = None
-    like_probabilities = True
 
     def watch(batch: Batch) -> None:
-        nonlocal bound, like_probabilities
+        nonlocal bound
         if each is not None:
             each(batch)
         if bound is None:  # an objective that does not fit is refused at the first batch
-            bound = bind(objective, batch.outputs.targets)
-        assert batch.outputs.logits is not None
-        like_probabilities = like_probabilities and is_single_probability(batch.outputs.logits)
+            bound = bind(objective, batch.outputs.targets, train_counts=train_counts)
 
     keep = "predictions" if keep_rows else "scores"
-    collector = runner.collect(loader, split, keep=keep, view=view, each=watch, title="Evaluating")
+    is_test = by_test_step or test or split == "test"
+    collector = runner.collect(
+        loader, split, keep=keep, view=view, each=watch, title="Evaluating", test=is_test
+    )
     assert bound is not None, "an empty loader is refused"
     size = collector.task.num_classes
     dataset = getattr(loader, "dataset", None)
@@ -275,27 +291,43 @@ def score_loader(
         targets = replace(collector.targets(), task=task)
         scores = score(bound, targets, collector.predicted(), test=test)
 
-    _warn_of_missing_fields(runner.layout, scores)
+    _check_missing_fields(runner.layout, scores, test)
     thin = thin_support(scores)
     if thin:
         warnings.warn(thin, FewSamplesWarning, stacklevel=3)
-    if like_probabilities:
-        warnings.warn(SINGLE_PROBABILITY, stacklevel=3)
     return Evaluation(scores, collector)
 
 
-def _warn_of_missing_fields(layout: Layout, scores: Scores) -> None:
+def _check_missing_fields(layout: Layout, scores: Scores, test: bool) -> None:
     if layout.group_keys and scores.group_names is None:
         warnings.warn(
             f"The batches have no field {list(layout.group_keys)}, so there are no groups.",
             stacklevel=4,
         )
     if layout.unit_key is not None and scores.details.design_effects is None:
+        if scores.constraints and not test:  # test data is judged with no margin
+            raise UsageError(
+                f"The batches have no field {layout.unit_key!r}, which `keep_together` names, so "
+                "no requirement can be confirmed. Add it to the samples, or give a list with one "
+                "value for each sample."
+            )
         warnings.warn(
             f"The batches have no field {layout.unit_key!r}, so the intervals take each row "
             "alone.",
             stacklevel=4,
         )
+
+
+def _is_test_data(loader: Any, data: LightningDataModule | None) -> bool:
+    """Return whether a loader gives the DataModule's test data set, and that is not its validation set too."""
+    splits = set()
+    for split in ("val", "test"):
+        # The DataModule may have no such split, or none in the stage that it was set up for.
+        with suppress(Exception), draws.seeded(0):
+            own = first_of(getattr(data, f"{split}_dataloader")())
+            if own is loader or own.dataset is loader.dataset:
+                splits.add(split)
+    return splits == {"test"}
 
 
 def _check_loader(loader: Any) -> None:

@@ -1,6 +1,5 @@
 """The objectives as a torchmetrics metric."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,8 @@ from torchmetrics import Metric
 
 from lightning_fax._data import flags
 from lightning_fax._data.groups import Groups
-from lightning_fax._data.outputs import SINGLE_PROBABILITY, by_class, is_single_probability
+from lightning_fax._data.output_kind import OutputKind
+from lightning_fax._data.outputs import by_class
 from lightning_fax._data.task import OneClass, Tags, refuse_class_minus_one
 from lightning_fax._scoring.score import score_table
 from lightning_fax._scoring.scores import Scores
@@ -53,7 +53,8 @@ class ObjectiveMetric(Metric):
     # One-hot targets fit both tasks, and outputs in [0, 1] may be logits or probabilities. Only
     # all batches of all ranks settle that, so such a batch is counted in each way.
     confusion: Tensor
-    _unsquashed: Tensor  # the number of batches whose single output cannot be a probability
+    _cut_at_half: Tensor  # with two classes, the counts with a single output read as a probability
+    _unsquashed: Tensor  # the number of batches whose outputs cannot be that
     _label_counts: Tensor  # with the outputs read as logits, and then as probabilities
     _label_batches: Tensor  # the number that were not one-hot, and that had outputs outside [0, 1]
     _labels_seen: frozenset[int] = frozenset()
@@ -84,7 +85,9 @@ class ObjectiveMetric(Metric):
             check_task(bound, Tags())
 
         groups = () if names is None else (len(names),)
-        shapes = {"confusion": (*groups, size, size), "_unsquashed": ()}
+        shapes = {"confusion": (*groups, size, size)}
+        if size == 2:
+            shapes |= {"_cut_at_half": shapes["confusion"], "_unsquashed": ()}
         if multilabel is not False:
             shapes |= {"_label_counts": (2, *groups, size, 2, 2), "_label_batches": (2,)}
         for name, shape in shapes.items():
@@ -96,8 +99,9 @@ class ObjectiveMetric(Metric):
         """Count a batch.
 
         Args:
-            preds: Class indices or logits. A single logit says class 1 when above 0. With several labels a sample,
-                logits, probabilities, or decisions as 0 and 1.
+            preds: Class indices, logits or probabilities. A single output says class 1 when above 0, or when above
+                0.5 if all of them until ``compute`` lie in [0, 1]. With several labels a sample, that holds for
+                each label, and decisions as 0 and 1 work too.
             target: The labels. Rows with a negative index are left out. With several labels a sample, NaN or -1 marks
                 one that is unknown.
             groups: Each sample's entry of ``group_names``. Where those are strings, an index into them works too.
@@ -127,24 +131,31 @@ class ObjectiveMetric(Metric):
     def _count_classes(self, preds: Tensor, target: Tensor, groups: Groups | None) -> None:
         task = OneClass(self._size)
         labels = task.parse(target)
-        squashed = False
+        at_half = preds
         if preds.is_floating_point():
-            logits = by_class(preds, len(labels), self._size)
-            squashed = is_single_probability(logits)
-            preds = task.predict(logits)
-        self._unsquashed = self._unsquashed + (not squashed)
+            outputs = by_class(preds, len(labels), self._size)
+            preds = at_half = task.predict(outputs)
+            if self._size == 2 and len(labels):
+                kind = OutputKind.of(task, outputs)
+                if kind.probabilities:
+                    at_half = task.predict(kind.logits(task, outputs))
+                else:
+                    self._unsquashed = self._unsquashed + 1
         if self._labels_seen <= {-1, 1}:  # any other label shows that -1 is no class
             self._labels_seen |= task.distinct_classes(labels)
         labelled = task.is_labelled(labels)
         if not labelled.all():
             labels = labels[labelled]
             preds = preds[labelled]
+            at_half = at_half[labelled]
             groups = groups and groups[labelled.cpu()]
         task.check(labels)
         task.check(preds, "predictions")
         if self.confusion.is_inference():  # as a reset during `Trainer.validate` leaves it
             self.confusion = self.confusion.clone()
         task.add_counts(self.confusion, labels, preds.long(), groups)
+        if self._size == 2:
+            self._cut_at_half = self._cut_at_half + task.count(labels, at_half.long(), groups)
 
     def _count_labels(self, preds: Tensor, target: Tensor, groups: Groups | None) -> bool:
         """Count each label, and return whether the batch shows that a sample can have several."""
@@ -187,9 +198,9 @@ class ObjectiveMetric(Metric):
             counts = self._label_counts[0 if self._label_batches[1] else 1]
             return score_table(bound, Tags(self._size), counts.cpu().clone())
         refuse_class_minus_one(set(self._labels_seen))
-        if not self._unsquashed and self.confusion.any():
-            warnings.warn(SINGLE_PROBABILITY, stacklevel=2)
-        return score_table(bound, OneClass(self._size), self.confusion.cpu().clone())
+        are_probabilities = self._size == 2 and not self._unsquashed
+        counts = self._cut_at_half if are_probabilities else self.confusion
+        return score_table(bound, OneClass(self._size), counts.cpu().clone())
 
 
 def _group_indices(names: list[Any]) -> dict[Any, int]:

@@ -89,8 +89,7 @@ class Validation:
         with ranks.failing_together(self._trainer):
             if self._error:
                 raise self._error
-            source = self._step.source
-            refuse_class_minus_one(self._seen_labels, source is not None and source.renumbers)
+            refuse_class_minus_one(self._seen_labels)
         collector.join_ranks(self._trainer)
         self._is_share = collector.is_share
         return self._counts_of(collector)
@@ -125,7 +124,7 @@ class Validation:
         plan = Pass.of_fit(self._trainer)
         with ranks.failing_together(self._trainer), self._runner:
             collector = Collector(self._source, plan, keep)
-            for batch in self._runner.run(plan.batches, view=self._swapper()):
+            for batch in self._runner.run(plan.batches, view=self._swapper(), scored=True):
                 self._add(collector, convert(batch.outputs), batch.data)
         if collector.is_share is None:
             collector.is_share = self._is_share

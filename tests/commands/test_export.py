@@ -95,9 +95,9 @@ def test_named_inputs_keep_their_names_and_the_labels_are_none_of_them():
     assert torch.allclose(torch.tensor(logits), model(**inputs)["logits"], atol=1e-5)
 
 
-def test_a_step_that_changes_the_inputs_gets_a_warning():
-    with pytest.warns(UserWarning, match="computes `x` before it calls `forward`"):
-        assert exported(Doubling(), "net.ckpt", "--out=net.pt2") == 0
+def test_a_step_that_changes_the_inputs_is_refused():
+    assert "computes `x` before it calls" in exported(Doubling(), "net.ckpt", "--out=net.pt2")
+    assert not Path("net.pt2").exists()
 
 
 def test_a_step_whose_logits_are_not_those_of_forward_is_refused():

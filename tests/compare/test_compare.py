@@ -462,8 +462,8 @@ def test_small_offsets_and_probabilities_do_not_pass_unseen():
     )
     with pytest.raises(ValueError, match="No bias of this model"):
         found.apply(model, "offsets")
-    with pytest.raises(ValueError, match="like a probability"):
-        compare(Bare(lambda logits: logits.diff().sigmoid()), data)
+    squashed = compare(Bare(lambda logits: logits.diff().sigmoid()), data, methods="as_is")
+    assert torch.equal(squashed.validation["as_is"].confusion, found.validation["as_is"].confusion)
 
 
 def test_a_function_that_is_undefined_for_some_candidates_still_works():

@@ -115,9 +115,13 @@ LABELS, LOGITS = torch.arange(30) % 3, torch.eye(3).repeat(10, 1) * 2 - 0.5
         (lambda: compare_outputs(Outputs(LABELS)), "neither `logits` nor `features`"),
         (lambda: compare_outputs(LOGITS), "must be an `Outputs"),
         (lambda: compare_outputs(Outputs(LABELS + 1, logits=LOGITS)), "labels run from 1 to 3"),
+        (lambda: Outputs(LABELS, logits=LOGITS, probabilities=True), r"outside \[0, 1\]"),
+        (lambda: Outputs(LABELS, probabilities=LOGITS), "True or False"),
         (
-            lambda: compare_outputs(Outputs(LABELS % 2, logits=LOGITS[:, 0].sigmoid())),
-            "like a probability",
+            lambda: compare_outputs(
+                Outputs(LABELS, logits=LOGITS), test=Outputs(LABELS, logits=LOGITS.softmax(1))
+            ),
+            "are logits, and the test outputs are probabilities",
         ),
         (
             lambda: compare_outputs(Outputs(NAMES[LABELS], logits=LOGITS.flip(1))),

@@ -96,7 +96,7 @@ def test_apply_returns_the_rule_for_the_changed_model(then, method):
     before = found.rule(method)(model(features) if method == "offsets" else features)
     rule = found.apply(model, method)
     after = rule(model(features))
-    assert rule.takes == "logits"
+    assert rule.takes == ("probabilities" if isinstance(then, nn.Softmax) else "logits")
     assert torch.equal(after.classes, before.classes) and torch.equal(
         after.referred, before.referred
     )

@@ -142,6 +142,9 @@ class UsedAverage(Plain):
     def logits(self, batch):
         return self.average(batch["inputs"])
 
+    def predict_step(self, batch, batch_idx):
+        return self.logits(batch)
+
 
 class SwapsModules(Plain):
     def after_training(self):
@@ -154,6 +157,7 @@ class SwapsModules(Plain):
         self.swap()
 
     on_validation_end = on_test_start = on_test_end = on_validation_start
+    on_predict_start = on_predict_end = on_validation_start
 
 
 class SwapsWeights(SwapsModules):
@@ -188,6 +192,7 @@ class SwappingCallback(Callback):
         exchange(module.net.parameters(), module.average.parameters())
 
     on_validation_end = on_test_start = on_test_end = on_validation_start
+    on_predict_start = on_predict_end = on_validation_start
 
 
 class LeftToACallback(Plain):
@@ -450,7 +455,9 @@ CASES = {
     "average that validation calls": Case(UsedAverage),
     "hooks swap modules": Case(SwapsModules),
     "hooks swap weights": Case(SwapsWeights, OFFSETS),
-    "hooks swap weights for a batch": Case(SwapsForABatch, OFFSETS),
+    "hooks swap weights for a batch": Case(
+        SwapsForABatch, OFFSETS, "`Trainer.predict` does not use"
+    ),
     "hooks swap in a list": Case(SwapsForAnEpoch, OFFSETS, "a validation hook replaces it"),
     "a callback swaps weights": Case(LeftToACallback, OFFSETS, callbacks=(SwappingCallback(),)),
     "asks the trainer": Case(AsksTheTrainer),

@@ -72,7 +72,7 @@ class AveragedInForward(Averaged):
 
 @pytest.mark.parametrize(
     ("kind", "method", "name"),
-    [(Averaged, "balanced", "predict_step"), (AveragedInForward, "offsets", "forward")],
+    [(Averaged, "balanced", "Trainer.predict"), (AveragedInForward, "offsets", "Trainer.predict")],
 )
 def test_apply_changes_the_copy_that_predicts_or_nothing(kind, method, name):
     model = kind().eval()

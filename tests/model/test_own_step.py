@@ -253,22 +253,22 @@ def test_a_wrappers_keys_and_the_modules_hook(way):
     assert found.confusion.tolist() == counts(model.eval()(X).argmax(1))
 
 
-def test_labels_that_the_loss_does_not_get_are_warned_of():
+def test_labels_that_the_loss_does_not_get_are_refused():
     class LastField(Net):
         def validation_step(self, batch, batch_idx):
             F.cross_entropy(self(batch[0]), batch[2])
 
-    with pytest.warns(UserWarning, match="other labels than the batch's field `target_key`"):
+    with pytest.raises(ValueError, match="other labels than the batch's field `target_key`"):
         scored(LastField(), Data(val=TensorDataset(X, Y.roll(1), Y)))
 
 
-def test_a_step_that_cannot_run_is_warned_of():
+def test_a_step_that_cannot_run_is_not_replaced_by_a_plain_call():
     class Broken(Net):
         def validation_step(self, batch, batch_idx):
             raise KeyError("mask")
 
-    with pytest.warns(UserWarning, match="KeyError: 'mask'.*nothing checked.*`forward=`"):
-        assert torch.equal(scored(Broken(), Data()).confusion, confusion_of(Net(), Data().val_set))
+    with pytest.raises(ValueError, match=r"KeyError: 'mask'.*`forward=`"):
+        scored(Broken(), Data())
 
 
 class Counting(Net):

@@ -89,10 +89,7 @@ def test_labels_that_are_no_class_indices_are_not_dropped_in_silence(labels, mes
 
 def test_a_class_of_minus_one_that_the_step_renumbers_is_not_dropped():
     model = Stepping(lambda model, x, y: F.cross_entropy(model(x), y + 1))
-    with (
-        pytest.warns(UserWarning, match="other labels"),
-        pytest.raises(ValueError, match="-1 seems to be a class"),
-    ):
+    with pytest.raises(ValueError, match="other labels"):
         evaluate(model, DataLoader(TensorDataset(X, Y - 1), 64))
 
 

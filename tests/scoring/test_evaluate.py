@@ -6,7 +6,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_fax import (
     FaXDataModule,
-    ObjectiveMetric,
     SelMixDataModule,
     evaluate,
     evaluate_focus,
@@ -84,16 +83,6 @@ def test_mistakes(loader, message):
         evaluate(Net(), loader)
 
 
-@pytest.mark.parametrize("squash", [False, True])
-def test_a_probability_in_place_of_a_single_logit_warns(squash, recwarn):
-    model = torch.nn.Sequential(torch.nn.Linear(6, 1), *[torch.nn.Sigmoid()] * squash)
-    data, metric = blobs([60, 60]), ObjectiveMetric("accuracy", 2)
-    evaluate(model, DataLoader(data, 32))
-    metric.update(model(data.tensors[0]), data.tensors[1])
-    metric.compute()
-    assert sum("like a probability" in str(found.message) for found in recwarn) == 2 * squash
-
-
 def test_saved_logits_may_be_infinite_and_keep_their_precision():
     logits = np.array([np.inf, -np.inf, 1e-60, -1e-60])
     assert evaluate_logits(logits, [1, 0, 1, 0], "accuracy").value == 1
@@ -104,7 +93,7 @@ def test_a_held_out_set_that_lacks_a_class_is_noticed():
     data.val_set.classes, data.class_names = ["a", "c"], ["a", "b", "c"]
     with pytest.raises(ValueError, match="Class 1 is 'b'"):
         evaluate(Net(), data.val_dataloader(), datamodule=data)
-    with pytest.warns(UserWarning, match="lists 2 classes, and the model has 3"):
+    with pytest.raises(ValueError, match="lists 2 classes, and the model has 3"):
         evaluate(Net(), data.val_dataloader())
 
 
@@ -161,7 +150,11 @@ def test_given_names_may_rename_classes_but_do_not_hide_shifted_labels():
         ValueError, match="'cat' class 2, but the data set labels it 1, and has no class 'bee'"
     ):
         evaluate(Net(), DataLoader(dataset, 64), class_names=["ant", "bee", "cat"])
-    with pytest.warns(UserWarning, match="lists 2 classes, and the model has 3"):
-        assert evaluate(
-            Net(), DataLoader(dataset, 64), class_names=["x", "y", "z"]
-        ).class_names == ("x", "y", "z")
+    with pytest.raises(ValueError, match="lists 2 classes, and the model has 3"):
+        evaluate(Net(), DataLoader(dataset, 64), class_names=["x", "y", "z"])
+    names = ("ant", "cat", "dog")
+    assert evaluate(Net(), DataLoader(dataset, 64), class_names=names).class_names == names
+    assert evaluate(Net(2), DataLoader(dataset, 64), class_names=["x", "y"]).class_names == (
+        "x",
+        "y",
+    )

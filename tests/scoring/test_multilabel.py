@@ -134,21 +134,6 @@ def test_one_hot_rows_mean_one_class_unless_told_otherwise():
         (lambda: Outputs(Y * 0.9, multilabel=True), "holds 0, 1, or NaN"),
         (lambda: Outputs([["a"], ["a", "b"]]), "MultiLabelBinarizer"),
         (lambda: compared(test=Outputs(torch.eye(4), logits=torch.eye(4))), "multilabel=True"),
-        (
-            lambda: evaluate_logits(
-                pd.DataFrame(LOGITS, columns=NAMES[::-1]), pd.DataFrame(Y, columns=NAMES)
-            ),
-            "order",
-        ),
-        (
-            lambda: compare_outputs(
-                Outputs(
-                    pd.DataFrame(Y, columns=NAMES),
-                    logits=pd.DataFrame(LOGITS, columns=NAMES[::-1]),
-                )
-            ),
-            "order",
-        ),
     ],
 )
 def test_what_does_not_fit_is_refused_by_name(call, message):

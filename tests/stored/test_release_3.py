@@ -222,10 +222,15 @@ def decisions_of(rule, inputs):
     )
 
 
+def renamed_kind(name):
+    """Format 3 said "logits" of a rule that takes probabilities, and kept a flag beside that."""
+    return {"takes": "probabilities"} if name == "rule-probabilities" else {}
+
+
 def check_rule(rule, name):
     then = expected()[name]
     assert isinstance(rule, Rule)
-    assert_holds(values_of(rule), then["attributes"])
+    assert_holds(values_of(rule), then["attributes"] | renamed_kind(name))
     assert_holds(decisions_of(rule, then["inputs"]), then["decisions"], 1e-5)
 
 
@@ -233,7 +238,9 @@ def check_rule(rule, name):
 def test_a_rule_decides_as_it_did_and_is_saved_again_whole(name):
     rule = Rule.load(STORED / f"{name}.json")
     check_rule(rule, name)
-    assert_holds(saved_again(rule), read(f"{name}.json"))
+    stored = read(f"{name}.json") | renamed_kind(name)
+    stored.pop("takes_probabilities", None)
+    assert_holds(saved_again(rule), stored)
     check_rule(Rule.load("again.json"), name)
 
 

@@ -15,6 +15,7 @@ from lightning_fax.objectives._gradient import gradient_of
 # Calibration.
 _NEWTON_STEPS = 10
 _RIDGE = 2.0
+_FAR = 5.0  # standard deviations of two classes' score, by which its mean may miss the threshold
 _LEAST_LOGIT = -30  # below a row's highest; smaller odds would be denormal once squared, and slow
 
 # The gradient search. Its temperatures and its rate are in units of the typical margin.
@@ -38,6 +39,14 @@ def calibrate(space: SearchSpace) -> Tensor:
     added, whichever has the highest value.
     """
     logits = space.logits
+    # The steps below are small, so they would not reach a threshold that lies far from all rows.
+    if space.size == 2:
+        scores = logits.diff()
+        centre = float(scores.mean())
+        if abs(centre) > _FAR * float(scores.std()) > 0:
+            shift = space.zeros.new_tensor([0.0, -centre])
+            return calibrate(space.shifted(shift)) + shift
+
     counts = space.targets.labels.bincount(minlength=space.size).to(logits.dtype)
     present = counts > 0
     class_weight = counts[present].mean()

@@ -1,11 +1,10 @@
-"""How often requirements with `confidence=0.95` are true of the remedy that `compare_outputs` picks, beside MAPIE.
+"""How often a requirement that `compare` says holds is true of the rule that it hands over, beside MAPIE.
 
-Each draw is a new simulated data set with two classes, a logistic regression, and 20,000 new rows to find the truth.
-Bounds on other objectives take `compare_outputs` seconds a draw, so those rows pick among three tuned models directly.
+Each draw is a new simulated data set of Gaussian classes, a logistic regression, and 20,000 new rows to find the truth.
+Every option but `methods` has its default.
 """
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from statistics import mean
 from typing import Any, NamedTuple
@@ -13,14 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from mapie.risk_control import BinaryClassificationController
 from sklearn.linear_model import LogisticRegression
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks._runs import arguments, cell
-from lightning_fax import Outputs, Scores, compare_outputs, evaluate_logits
-from lightning_fax._compare.offsets import search_offsets
-from lightning_fax._data.task import OneClass
-from lightning_fax._scoring.ordering import rank_key
-from lightning_fax._scoring.score import score
+from lightning_fax import Comparison, Outputs, compare, compare_outputs, evaluate_logits
 from lightning_fax.objectives import (
     AtLeast,
     AtMost,
@@ -31,167 +27,187 @@ from lightning_fax.objectives import (
     RecallAtLeast,
     Specificity,
 )
-from lightning_fax.objectives._binding import bind
 
-SETTINGS = {
-    "draws": 300,
-    "train": 200,
-    "test": 20_000,
-    "features": 8,
-    "positives": 0.3,
-    "patient_correlation": 0.8,
-}
-METHODS = [
-    "offsets",
-    "balanced",
-    "refit",
-]  # with two classes, logit adjustment ends at the threshold of offsets
-MAPIE_TESTS = {
-    "mapie": "bonferroni_holm",
-    "mapie_fixed_sequence": "fixed_sequence",
-}  # the first is its default
+SETTINGS = {"draws": 300, "train": 200, "test": 20_000, "patient_correlation": 0.8}
+# With two classes, logit adjustment ends at the threshold of offsets.
+METHODS = ["offsets", "balanced", "refit"]
+# The first is its default.
+MAPIE_TESTS = {"mapie": "bonferroni_holm", "mapie_fixed_sequence": "fixed_sequence"}
+
+Split = dict[str, Any]
 
 
 class Case(NamedTuple):
-    objective: Callable[..., Constrained]  # takes the `confidence` of its requirements
+    objective: Constrained
     rows: int = 600
+    prior: tuple[float, ...] = (0.7, 0.3)
+    features: int = 8
     groups: int = 0
     per_patient: int = 1
+    separations: tuple[float, ...] = (2.2,)  # of any two classes, in each group in turn
     mapie: tuple[str, float] | None = None  # the same requirement in MAPIE's terms
-    separations: tuple[float, ...] = (2.2,)  # of the two classes, in each group in turn
-    direct: bool = False
+    leaked: int = 0  # training rows that are in the validation data too
+    refitted_before: bool = False
 
 
+class Outcome(NamedTuple):
+    claimed: bool
+    true: bool
+    value: float
+    rate: float  # the true value of the first requirement
+    error: float | None = None  # of the estimate
+
+
+def _recall(floor: float, **options: Any) -> RecallAtLeast:
+    return RecallAtLeast(floor, **{"classes": 1, **options})
+
+
+# With 100 features, the model scores about 0.79 on new rows and 1 on those that it has learned.
+_OVERFITTED = Case(Constrained("accuracy", [AtLeast("accuracy", 0.8)]), features=100)
+_THREE = (0.6, 0.3, 0.1)
+_TEN = (0.1,) * 10
 CASES = {
-    "recall": Case(
-        lambda **sure: Constrained(Specificity(1), [RecallAtLeast(0.85, classes=1, **sure)]),
-        mapie=("recall", 0.85),
+    "recall of 0.85": Case(Constrained(Specificity(1), [_recall(0.85)]), mapie=("recall", 0.85)),
+    "recall of 0.9 on 50 rows": Case(
+        Constrained(Specificity(1), [_recall(0.9)]), 500, (0.9, 0.1), mapie=("recall", 0.9)
     ),
-    "precision": Case(
-        lambda **sure: Constrained(Recall(1), [PrecisionAtLeast(0.8, classes=1, **sure)]),
-        mapie=("precision", 0.8),
+    "precision of 0.8": Case(
+        Constrained(Recall(1), [PrecisionAtLeast(0.8, classes=1)]), mapie=("precision", 0.8)
     ),
     "recall in 3 groups, five rows a patient": Case(
-        lambda **sure: Constrained(
-            "accuracy", [RecallAtLeast(0.8, classes=1, groups="each", **sure)]
-        ),
-        3000,
-        groups=3,
-        per_patient=5,
+        Constrained("accuracy", [_recall(0.8, groups="each")]), 3000, groups=3, per_patient=5
     ),
     "specificity in 2 groups and a ceiling": Case(
-        lambda **sure: Constrained(
+        Constrained(
             Recall(1),
             [
-                AtLeast(Specificity(1), 0.85, groups="each", **sure),
-                AtMost(lambda joint: joint[:, 1].sum(), 0.35, **sure),
+                AtLeast(Specificity(1), 0.85, groups="each"),
+                AtMost(lambda joint: joint[:, 1].sum(), 0.35),
             ],
         ),
         groups=2,
-        direct=True,
     ),
-    "gap": Case(
-        lambda **sure: Constrained("accuracy", [GapAtMost(Recall(1), 0.15, **sure)]),
+    "gap between 2 groups": Case(
+        Constrained("accuracy", [GapAtMost(Recall(1), 0.15)]),
         1200,
-        2,
+        groups=2,
         separations=(2.6, 1.8),
-        direct=True,
     ),
+    "3 classes, recall of 0.9 on 50 rows": Case(
+        Constrained("mean_recall", [_recall(0.9, classes=2)]), 500, _THREE
+    ),
+    "3 classes, accuracy of 0.75": Case(
+        Constrained("min_recall", [AtLeast("accuracy", 0.75)]), 1000, _THREE
+    ),
+    "10 classes, each recall of 0.5": Case(
+        Constrained("accuracy", [RecallAtLeast(0.5)]), 1000, _TEN, 10, separations=(3.2,)
+    ),
+    "accuracy near its best, a third of the rows leaked": _OVERFITTED._replace(leaked=200),
+    "accuracy near its best, after an earlier `apply`": _OVERFITTED._replace(refitted_before=True),
 }
 
 
-def sample(case: Case, rows: int, per_patient: int = 1) -> dict[str, Any]:
-    patients, size = torch.arange(rows) // per_patient, int(SETTINGS["features"])
-    labels = (torch.rand(rows) < SETTINGS["positives"]).long()[patients]
+def sample(case: Case, rows: int, per_patient: int = 1) -> Split:
+    """Return rows whose classes have exactly the case's frequencies."""
+    patients = torch.arange(rows) // per_patient
+    count = rows // per_patient
+    ends = torch.tensor(case.prior).cumsum(0)
+    labels = torch.bucketize((torch.randperm(count) + 0.5) / count, ends)[patients]
     shared = SETTINGS["patient_correlation"]
-    noise = shared**0.5 * torch.randn(rows, size)[patients] + (1 - shared) ** 0.5 * torch.randn(
-        rows, size
-    )
+    of_patient, of_row = torch.randn(2, rows, case.features)
+    noise = shared**0.5 * of_patient[patients] + (1 - shared) ** 0.5 * of_row
     groups = patients % max(case.groups, 1)
     separation = torch.tensor(case.separations)[groups % len(case.separations)]
+    means = torch.eye(case.features)[labels] * separation[:, None] / 2**0.5
     return {
         "labels": labels,
-        "features": noise + (labels * separation)[:, None] / size**0.5,
+        "features": noise + means,
         "groups": groups if case.groups else None,
         "keep_together": patients if per_patient > 1 else None,
     }
 
 
-def one_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
-    """Return for each method whether it claims the requirements, whether they are true, and its true value."""
-    train, test = (sample(case, int(SETTINGS[name])) for name in ("train", "test"))
+def one_draw(case: Case, test: Split) -> dict[str, Outcome]:
+    train = sample(case, int(SETTINGS["train"]))
     validation = sample(case, case.rows, case.per_patient)
-    model = LogisticRegression().fit(train["features"].numpy(), train["labels"].numpy())
-    for split in (train, validation, test):
-        split["logits"] = torch.tensor(model.decision_function(split["features"].numpy()))
+    for name in ("labels", "features"):
+        validation[name][: case.leaked] = train[name][: case.leaked]
+    fitted = LogisticRegression().fit(train["features"].numpy(), train["labels"].numpy())
+    model = nn.Linear(case.features, len(fitted.coef_)).requires_grad_(False)
+    model.weight.copy_(torch.tensor(fitted.coef_))
+    model.bias.copy_(torch.tensor(fitted.intercept_))
 
-    def truth(margins: Tensor) -> Scores:
-        return evaluate_logits(margins, test["labels"], case.objective(), groups=test["groups"])
+    def outcome(claimed: bool, logits: Tensor, estimate: float | None = None) -> Outcome:
+        truth = evaluate_logits(logits, test["labels"], case.objective, groups=test["groups"])
+        true = all(check.verdict != "missed" for check in truth.constraints)
+        error = None if estimate is None else estimate - truth.value
+        return Outcome(claimed, true, truth.value, truth.constraints[0].observed, error)
 
-    outputs = {"train": Outputs(**train), "test": Outputs(**test), "methods": METHODS}
-    found = compare_outputs(Outputs(**validation), case.objective(confidence=0.95), **outputs)
-    results = {
-        name: (found.floors_met[method], _all_true(found.test[method]), found.test[method].value)
-        for name, method in {"pick": found.best, "offsets": "offsets"}.items()
-    }
-    for name, test_method in MAPIE_TESTS.items() if case.mapie else ():
-        assert case.mapie is not None
+    def of_rule(found: Comparison, method: str) -> Outcome:
+        rule = found.rule(method)
+        taken = test["features"] if rule.takes == "features" else model(test["features"])
+        classes = nn.functional.one_hot(rule(taken).classes, len(case.prior))
+        estimate = found.estimate if method == found.best else None
+        return outcome(found.verdicts[method] == "holds", 4.0 * classes - 2, estimate)
+
+    if case.refitted_before:
+        data = {"train": _loader(train), "val": _loader(validation)}
+        compare(model, data, "accuracy", methods="refit").apply(model, "refit")
+        try:
+            found = compare(model, data, case.objective, methods=METHODS)
+        except ValueError:  # a refusal claims nothing
+            return {"pick": outcome(False, model(test["features"]))}
+        found.apply(model)
+        claimed = found.verdicts[found.best] == "holds"
+        return {"pick": outcome(claimed, model(test["features"]), found.estimate)}
+
+    splits = [Outputs(**split, logits=model(split["features"])) for split in (validation, train)]
+    found = compare_outputs(splits[0], case.objective, train=splits[1], methods=METHODS)
+    outcomes = {"pick": of_rule(found, found.best)}
+    if case.mapie is None:
+        return outcomes
+    outcomes["offsets"] = of_rule(found, "offsets")
+    for name, method in MAPIE_TESTS.items():
         controller = BinaryClassificationController(
-            model.predict_proba, *case.mapie, confidence_level=0.95, fwer_method=test_method
+            fitted.predict_proba, *case.mapie, confidence_level=0.95, fwer_method=method
         )
-        with warnings.catch_warnings(action="ignore"):
-            controller.calibrate(validation["features"].numpy(), validation["labels"].numpy())
+        controller.calibrate(validation["features"].numpy(), validation["labels"].numpy())
         if controller.best_predict_param is None:
-            results[name] = (False, False, 0.0)
+            outcomes[name] = outcome(False, model(test["features"]))
         else:
-            scores = truth(torch.tensor(controller.predict(test["features"].numpy())) - 0.5)
-            results[name] = (True, _all_true(scores), scores.value)
-    return results
+            classes = torch.tensor(controller.predict(test["features"].numpy()))
+            outcomes[name] = outcome(True, 4.0 * classes - 2)
+    return outcomes
 
 
-def one_direct_draw(case: Case) -> dict[str, tuple[bool, bool, float]]:
-    """Tune the thresholds of three models, and pick the best on the very rows that tuned them."""
-    validation, test = sample(case, case.rows), sample(case, int(SETTINGS["test"]))
-    given = Outputs(validation["labels"], groups=validation["groups"])
-    targets = given.with_task(OneClass(2)).targets
-    objective = bind(case.objective(confidence=0.95), targets, picked=True)
-    tuned = []
-    for _ in METHODS:
-        train = sample(case, int(SETTINGS["train"]))
-        model = LogisticRegression().fit(train["features"].numpy(), train["labels"].numpy())
-        logits = torch.tensor(model.predict_log_proba(validation["features"].numpy()))
-        offsets = search_offsets(objective, Outputs.of(targets, logits))
-        tuned.append((score(objective, targets, (logits + offsets).argmax(1)), model, offsets))
-    scores, model, offsets = max(tuned, key=lambda result: rank_key(result[0]))
-    margins = (
-        torch.tensor(model.decision_function(test["features"].numpy())) + offsets[1] - offsets[0]
-    )
-    truth = evaluate_logits(margins, test["labels"], case.objective(), groups=test["groups"])
-    return {"pick": (not scores.violation, _all_true(truth), truth.value)}
-
-
-def _all_true(scores: Scores) -> bool:
-    return all(check.verdict != "missed" for check in scores.constraints)
+def _loader(split: Split) -> DataLoader:
+    return DataLoader(TensorDataset(split["features"], split["labels"]), 1000)
 
 
 def run(case: Case) -> dict[str, Any]:
-    """The value is a mean over the draws in which the method found a classifier that meets the requirements."""
-    draw_once = one_direct_draw if case.direct else one_draw
-    draws, summary = [draw_once(case) for _ in range(int(SETTINGS["draws"]))], {}
-    for name in draws[0]:
-        claimed = [
-            (true, value) for claims, true, value in (draw[name] for draw in draws) if claims
+    """The value and the rate are means over the draws in which the method claimed that the requirements hold."""
+    with warnings.catch_warnings(action="ignore"):
+        draws = [
+            one_draw(case, sample(case, int(SETTINGS["test"])))
+            for _ in range(int(SETTINGS["draws"]))
         ]
+    summary = {}
+    for name in draws[0]:
+        outcomes = [draw[name] for draw in draws]
+        claimed = [outcome for outcome in outcomes if outcome.claimed]
+        errors = [outcome.error for outcome in outcomes if outcome.error is not None]
         summary[name] = {
             "claimed": len(claimed),
-            "false_claims": sum(not true for true, _ in claimed),
-            "value": round(mean(value for _, value in claimed), 4) if claimed else None,
+            "false_claims": sum(not outcome.true for outcome in claimed),
+            "value": round(mean(outcome.value for outcome in claimed), 4) if claimed else None,
+            "rate": round(mean(outcome.rate for outcome in claimed), 4) if claimed else None,
+            "estimate_error": round(mean(errors), 4) if name == "pick" and errors else None,
         }
     return summary
 
 
 def main() -> None:
-    args = arguments(__doc__, seeds=[1])
+    args = arguments(__doc__, seeds=[7])
     for seed in args.seeds:
         for name, case in CASES.items():
             cell(args, "confidence", name, seed, SETTINGS, partial(run, case))

@@ -109,6 +109,7 @@ def _check(state: State) -> State:
         "interval": None,
         "confidence": None,
         "rows_needed": None,
+        "label": None,
         "on_test_data": False,
         **state,
         "has_samples": not name.endswith(" (no samples)"),
@@ -121,7 +122,10 @@ def _comparison(state: State) -> State:
     met = state["floors_met"]
     verdicts = {name: "not confirmed" if met[name] else "missed" for name in met}
     state = {"estimate": None, "refer": 0.0, "final": None, "details": {}, **state}
-    return {**state, "verdicts": state.get("verdicts") or verdicts}
+    state["verdicts"] = state.get("verdicts") or verdicts
+    # Version 3 judged the best method by the scores of its final model too.
+    final = state.pop("final")
+    return state | {"details": {**state["details"], "final": final}} if final else state
 
 
 def _rule(state: State) -> State:

@@ -11,6 +11,7 @@ from lightning_fax._model.reading import training_counts
 from lightning_fax._util.checks import UsageError
 from lightning_fax.objectives import Objective
 from lightning_fax.objectives._binding import bind
+from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE
 from lightning_fax.objectives._constrained import as_objective
 
 REQUIREMENT_MISSED = 3  # the exit status; 1 and 2 are errors
@@ -46,8 +47,9 @@ OBJECTIVE_OPTIONS = [
         "--confidence",
         type=float | None,
         metavar="LEVEL",
-        help="How sure you must be that the requirements hold on new data, such as 0.95. Without "
-        "it, one that is just met is missed about half the time.",
+        default=DEFAULT_CONFIDENCE,
+        help="How sure you must be that the requirements of `--require` hold on new data. With "
+        "null, tuning only meets their levels, and new data misses each about half the time.",
     ),
 ]
 
@@ -60,7 +62,7 @@ class ObjectiveOptions:
         texts = _as_list(job.config["require"])
         self._requirements = [Requirement.parse(str(text)) for text in texts]
         self._confidence = job.config["confidence"]
-        if self._confidence is not None and not texts:
+        if self._confidence not in (None, DEFAULT_CONFIDENCE) and not texts:
             raise UsageError(
                 "`--confidence` applies to the requirements of `--require`, and there are none."
             )

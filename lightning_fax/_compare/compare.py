@@ -340,7 +340,11 @@ def _comparison(
         offsets=offsets,
         refer=problem.refer,
         details=replace(
-            ranked.details, figures=figures, problem=problem, trials=trials, installer=installer
+            ranked.details,
+            figures=ranked.details.figures | figures,
+            problem=problem,
+            trials=trials,
+            installer=installer,
         ),
     )
     return leaks.with_counts(comparison, splits)

@@ -10,7 +10,6 @@ from lightning_fax._compare.decisions import calibration_figure, referral_curve,
 from lightning_fax._compare.problem import Problem
 from lightning_fax._compare.rule import Rule
 from lightning_fax._compare.trials import Trial
-from lightning_fax._compare.verdicts import verdict_by_requirement
 from lightning_fax._model.installing import Installer
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._stored import as_json, migrated, save, stamped
@@ -31,11 +30,10 @@ _NO_LOGITS = (
 
 @dataclass(frozen=True)
 class ComparisonDetails:
-    """What a ``Comparison`` holds beyond its documented attributes. Only ``final`` and ``figures`` are stored.
+    """What a ``Comparison`` holds beyond its documented attributes. Only ``figures`` are stored.
 
     Attributes:
         best: The name of the best method.
-        final: Where there are requirements, the validation scores of the best method's final model.
         figures: Plain values for the summary and the page. Read them with ``figure``.
         install: Changes a model into what a method made of it.
         problem: The rows that the remedies worked on.
@@ -44,7 +42,6 @@ class ComparisonDetails:
     """
 
     best: str = ""
-    final: Scores | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     install: Callable[[nn.Module, str], None] | None = None
     problem: Problem | None = None
@@ -70,7 +67,8 @@ class Comparison:
     """What ``compare``, ``compare_outputs`` or ``compare_focus`` found. It prints as a summary and a table.
 
     Attributes:
-        validation: Each method's scores on validation rows that it did not learn from. The first is the reference.
+        validation: Each method's scores on validation rows that it did not learn from. Offsets that a requirement
+            decides are those of the final rule. The first method is the reference.
         test: Each method's scores on test data, where there is some. They never influence ``best``.
         best: The method with the highest validation value, of those that meet the requirements or else come nearest.
             Of equals, it is the most accurate.
@@ -78,7 +76,7 @@ class Comparison:
             several. It is None in a comparison that was stored with format version 1.
         tied: The other methods that the validation data cannot tell from the best, at 95%.
         intervals: The 95% interval of each validation value.
-        floors_met: Whether each method's final model meets the requirements on the validation data, as they were
+        floors_met: Whether each method meets the requirements on the validation data, as they were
             written. It is empty without requirements.
         verdicts: For each method, whether its requirements are "holds", "not confirmed" or "missed" on the
             validation data.
@@ -121,11 +119,9 @@ class Comparison:
     def requirements(self) -> dict[str, str]:
         """The best method's verdict on each requirement, such as ``{"precision of joy": "holds"}``.
 
-        With several labels a sample, this tells the labels that can be shipped from those that cannot. As in
-        ``verdicts``, "holds" needs the agreement of validation rows that the method had not seen.
+        With several labels a sample, this tells the labels whose requirements hold from the others.
         """
-        unseen = self.validation[self.best]
-        return verdict_by_requirement(unseen, self.details.final or unseen)
+        return {check.subject: check.verdict for check in self.validation[self.best].constraints}
 
     def apply(self, model: nn.Module, method: str | None = None) -> Rule | None:
         """Change ``model`` in place into what a method made of it.
@@ -212,7 +208,6 @@ class Comparison:
         def opened(by_method: Mapping[str, Any]) -> dict[str, Scores]:
             return {name: Scores.from_dict(scores) for name, scores in by_method.items()}
 
-        final = state["final"] and Scores.from_dict(state["final"])
         return cls(
             validation=opened(state["validation"]),
             test=opened(state["test"]),
@@ -228,7 +223,7 @@ class Comparison:
             estimate=state["estimate"],
             verdicts=dict(state["verdicts"]),
             refer=state["refer"],
-            details=ComparisonDetails(state["best"], final, dict(state["details"])),
+            details=ComparisonDetails(state["best"], dict(state["details"])),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -269,7 +264,6 @@ class Comparison:
             "validation": stored(self.validation),
             "test": stored(self.test),
             "views": {view: stored(by_method) for view, by_method in self.views.items()},
-            "final": details.final and store(details.final),
             "details": {name: details.figure(name) for name in (*details.figures, *_LATE_FIGURES)},
         }
         if self.validation[self.best].multilabel:

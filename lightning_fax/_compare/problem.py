@@ -1,7 +1,7 @@
 """What every remedy works on: the splits, an objective, the model's head, and folds of the validation rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
@@ -16,7 +16,7 @@ from lightning_fax._data.splits import Splits
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import Task
 from lightning_fax._model.head import Head
-from lightning_fax._scoring.ordering import WORST, rank_key
+from lightning_fax._scoring.ordering import WORST, verdict_key
 from lightning_fax._scoring.score import score
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.checks import UsageError
@@ -77,6 +77,10 @@ class Problem:
         device = rows.task.choose(one_class=device, tags=_HOST)
         device = device_with_room(device, len(rows) * rows.task.num_classes)
         return cls(bound, splits, head, refer, no_head, device)
+
+    def with_facts(self, **changes: bool) -> "Problem":
+        """Return this problem with these fields of its objective's ``Facts`` changed."""
+        return replace(self, objective=self.objective.with_facts(**changes))
 
     @property
     def task(self) -> Task:
@@ -148,10 +152,13 @@ class Problem:
     def scores_of(self, head: Head, held: Held = NONE_HELD) -> Scores:
         return self.scores(head.predict(self.rows), held)
 
-    def rank_key(self, predicted: Tensor, held: Held = NONE_HELD) -> tuple[float, float]:
-        """Return a key that is higher for better predictions. Those for which a user's function gives NaN rank last."""
+    def rank_key(self, predicted: Tensor, held: Held = NONE_HELD) -> tuple[float, ...]:
+        """Return a key that ends in the value, and is higher for better predictions.
+
+        Those for which a user's function gives NaN rank last.
+        """
         try:
-            return rank_key(self.scores(predicted, held))
+            return verdict_key(self.scores(predicted, held))
         except UsageError:
             return WORST
 
@@ -164,9 +171,13 @@ class Problem:
         targets = self.targets if self.objective.needs_groups else self.targets.without_groups()
         return Histogram.of(logits, targets, self.folds)
 
-    def offsets(self, logits: Tensor, held: Held = NONE_HELD) -> Tensor:
-        """Return the offsets to add to these logits, as chosen on the usable rows."""
-        search = self.task.choose(one_class=self._class_offsets, tags=self._label_offsets)
+    def offsets(self, logits: Tensor, held: Held = NONE_HELD, only_floors: bool = False) -> Tensor:
+        """Return the offsets to add to these logits, as chosen on the usable rows.
+
+        With one class a sample, ``only_floors`` asks for those that the requirements need, and no others.
+        """
+        class_offsets = partial(self._class_offsets, only_floors=only_floors)
+        search = self.task.choose(one_class=class_offsets, tags=self._label_offsets)
         return search(logits, held)
 
     def with_offsets(self, head: Head, held: Held, only_floors: bool = False) -> Head:

@@ -11,7 +11,7 @@ from lightning_fax._compare.verdicts import overall_verdict
 from lightning_fax._data.targets import Targets
 from lightning_fax._scoring.cautions import GIVEN_UP, given_up
 from lightning_fax._scoring.estimates import estimate, interval_of
-from lightning_fax._scoring.ordering import rank_key, rank_key_of
+from lightning_fax._scoring.ordering import rank_key_of, standing
 from lightning_fax._scoring.score import score
 from lightning_fax._scoring.scores import Scores
 from lightning_fax.objectives._base import BoundObjective
@@ -39,10 +39,13 @@ def build_comparison(
         install: Changes a model into what a method made of it, for ``Comparison.apply``.
     """
     predictions = {name: trial.predictions for name, trial in trials.items()}
-    validation = {name: score(objective, targets, runs) for name, runs in predictions.items()}
-    final = {name: trial.final or validation[name] for name, trial in trials.items()}
-    nearness = targets.task.choose(one_class=_by_violation, tags=_by_requirements_met)
-    eligible = _eligible(validation, {name: nearness(scores) for name, scores in final.items()})
+    validation = {
+        name: trial.validation or score(objective, targets, trial.predictions)
+        for name, trial in trials.items()
+    }
+    nearness = targets.task.choose(one_class=standing, tags=_by_requirements_met)
+    nearest = max(map(nearness, validation.values()))
+    eligible = [name for name, scores in validation.items() if nearness(scores) == nearest]
     others = dict(ranked_by or {})
     ranked = validation | {name: score(objective, targets, runs) for name, runs in others.items()}
     candidates = {name: ranked[name] for name in eligible}
@@ -51,8 +54,11 @@ def build_comparison(
     found = estimate(objective, targets, predictions | others, best=best, eligible=eligible)
     own_intervals = {name: interval_of(objective, targets, predictions[name]) for name in others}
 
-    has_requirements = any(scores.constraints or scores.violation for scores in final.values())
-    judged = final if has_requirements else {}
+    has_requirements = any(
+        scores.constraints or scores.violation for scores in validation.values()
+    )
+    judged = validation if has_requirements else {}
+    figures = {"passed_over": _passed_over(validation, ranked, eligible, best)}
     views: dict[str, dict[str, Scores]] = {}
     for name, trial in trials.items():
         for other_view, scores in trial.views.items():
@@ -63,34 +69,38 @@ def build_comparison(
         best=best,
         tied=found.tied,
         intervals=found.intervals | own_intervals,
-        floors_met={name: not scores.violation for name, scores in judged.items()},
+        floors_met={name: _meets_floors(scores) for name, scores in judged.items()},
         seconds={name: trial.seconds for name, trial in trials.items()},
         view=view,
         views=views,
         notes=tuple(notes),
         estimate=min(found.estimate, ranked[best].value),
-        verdicts={name: overall_verdict(validation[name], final[name]) for name in judged},
-        details=ComparisonDetails(best, judged.get(best), install=install),
+        verdicts={name: overall_verdict(scores) for name, scores in judged.items()},
+        details=ComparisonDetails(best, figures, install=install),
     )
 
 
-def _eligible(
-    validation: Mapping[str, Scores], nearness: Mapping[str, tuple[float, ...]]
-) -> list[str]:
-    """Return the methods that may win: those whose final model meets the requirements, or else comes nearest.
+def _passed_over(
+    validation: Mapping[str, Scores], ranked: Mapping[str, Scores], eligible: list[str], best: str
+) -> dict[str, str]:
+    """Return why each method with a higher validation value than the best one's did not win.
 
-    A requirement that is just met is missed on unseen rows about half the time, so that does not count against a
-    method, unless the untouched model meets it there.
+    The reason is "requirements" where it meets them less well, "view" where it is ranked by its lower score on another
+    view, and "classes" where its lead is within the noise and it gives up more classes.
     """
-    nearest = max(nearness.values())
-    eligible = [name for name in nearness if nearness[name] == nearest]
-    if "as_is" in eligible and not validation["as_is"].violation:
-        return [name for name in eligible if not validation[name].violation]
-    return eligible
+    reasons = {}
+    for name, scores in validation.items():
+        if rank_key_of(0, scores.value) <= rank_key_of(0, validation[best].value):
+            continue
+        if name not in eligible:
+            reasons[name] = "requirements"
+        else:
+            reasons[name] = "view" if ranked[name].value <= ranked[best].value else "classes"
+    return reasons
 
 
-def _by_violation(scores: Scores) -> tuple[float, ...]:
-    return rank_key(scores)[:1]
+def _meets_floors(scores: Scores) -> bool:
+    return not scores.violation and all(check.met for check in scores.constraints)
 
 
 def _by_requirements_met(scores: Scores) -> tuple[float, ...]:
@@ -98,7 +108,7 @@ def _by_requirements_met(scores: Scores) -> tuple[float, ...]:
     met = sum(check.met for check in scores.constraints)
     not_missed = sum(check.verdict != "missed" for check in scores.constraints)
     # Where no requirement is met, the smallest shortfall decides.
-    return (met, not_missed) if met else (met, not_missed, *_by_violation(scores))
+    return (met, not_missed) if met else (met, not_missed, *standing(scores))
 
 
 def _best(candidates: Mapping[str, Scores], untouched: Scores | None, targets: Targets) -> str:

@@ -33,7 +33,9 @@ def referring(task: Task, logits: Tensor, share: float) -> Tensor:
     return decided(task, logits, least_margin(task, logits, share))
 
 
-def offsets_for_referral(problem: Problem, logits: Tensor, rows: Tensor) -> Tensor:
+def offsets_for_referral(
+    problem: Problem, logits: Tensor, rows: Tensor, only_floors: bool = False
+) -> Tensor:
     """Return offsets under which the requirements hold, and only just, on those of ``rows`` that are not referred.
 
     Moving the boundary changes which rows are referred. So the offsets that suit the rows now kept give only a
@@ -49,14 +51,15 @@ def offsets_for_referral(problem: Problem, logits: Tensor, rows: Tensor) -> Tens
 
     whole = problem_on(Outputs.of(targets, logits))
 
-    def rank_key(offsets: Tensor) -> tuple[float, float]:
+    def rank_key(offsets: Tensor) -> tuple[float, ...]:
         return whole.rank_key(referring(task, logits + offsets, problem.refer))
 
     offsets = logits.new_zeros(task.num_classes)
     for _ in range(_ROUNDS):
         moved = logits + offsets
         kept = task.margins(moved) >= least_margin(task, moved, problem.refer)
-        direction = problem_on(Outputs.of(targets, moved)[kept]).offsets(moved[kept])
+        on_kept = problem_on(Outputs.of(targets, moved)[kept])
+        direction = on_kept.offsets(moved[kept], only_floors=only_floors)
         candidates = [offsets + step * direction for step in _STEPS]
         offsets = max(candidates, key=rank_key)
         if offsets is candidates[0]:  # the step of zero

@@ -71,7 +71,7 @@ def _logit_adjustment(problem: Problem, retraining: Retraining, held: Held) -> H
     logits = problem.logits(problem.start)
 
     def value(offsets: Tensor) -> float:
-        return problem.rank_key(highest(logits + offsets.to(logits.device)).cpu(), held)[1]
+        return problem.rank_key(highest(logits + offsets.to(logits.device)).cpu(), held)[-1]
 
     offsets = max(
         (strength * (log_prior.mean() - log_prior) for strength in _STRENGTHS), key=value
@@ -129,12 +129,14 @@ def _tuned_out_of_fold(
         logits = logits + offsets.to(logits.device)
     if not problem.objective.has_requirements:
         return head
-    scores = problem.scores(problem.task.predict(logits).cpu(), held)
-    if problem.task.choose(one_class=not scores.violation, tags=False):
+    may_push = problem.task.choose(one_class=head.bias is not None, tags=False)
+    if may_push and not problem.scores(highest(logits).cpu(), held).violation:
         # Users will check this very head too, so it must meet the requirements on its own rows.
-        return problem.with_offsets(head, held, only_floors=True)
+        pushed = problem.with_offsets(head, held, only_floors=True)
+        logits = logits + pushed.offsets_from(head).to(logits.device)
+        head = pushed
     if not held:
-        retraining.out_of_fold_scores[head] = scores
+        retraining.out_of_fold_logits[head] = logits.cpu()
     return head
 
 

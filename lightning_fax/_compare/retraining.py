@@ -15,7 +15,6 @@ from lightning_fax._compare.thresholds import Histogram
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.targets import FOLDS
 from lightning_fax._model.head import CHUNK, Head
-from lightning_fax._scoring.scores import Scores
 
 # A penalty is _STEP ** level. With one class a sample, the first is near the number of rows.
 _STEP = 10**0.5
@@ -45,12 +44,12 @@ class Retraining:
     A fit starts only from heads that have seen none of its held folds.
 
     Attributes:
-        out_of_fold_scores: A head that has learned from the validation rows flatters itself on them. A remedy enters
-            its final head here, with its out-of-fold scores, to have its requirements judged by those.
+        out_of_fold_logits: A head that has learned from the validation rows flatters itself on them. A remedy enters
+            its final head here, with its out-of-fold logits, to have its requirements judged by those.
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.out_of_fold_scores: dict[Head, Scores] = {}
+        self.out_of_fold_logits: dict[Head, Tensor] = {}
         self._problem = problem
         self._validation = problem.splits.validation
         self._has_training = problem.splits.training is not None

@@ -86,7 +86,7 @@ class Curves:
         counts = histogram.counts[usable].sum(0)
         self._rows = int(counts.sum((0, 1, 3)).max())
         self._positives = counts[..., 1].sum((0, 1))
-        self._objective = objective.with_facts(sample_size=self._rows)
+        self._objective = objective.with_facts(sample_size=self._rows, in_search=True)
         self._thresholds = histogram.thresholds
         shares = counts.double() / self._rows
         whole = shares.sum(0)
@@ -126,9 +126,11 @@ class Curves:
         cannot_be_tuned = (observed.amin(0) > TOLERANCE) | ~has_positives
         given = self._hard.predicted.sum(1) * self._rows
         floods = cannot_be_tuned & (given > 2 * self._positives + _SPARE_ROWS)
-        # Of the rest, allow the places nearest to the requirements, then to confirming them.
+        # Of the rest, allow the places nearest to the requirements, and if some of those confirm
+        # them, only these.
         comes_nearest = _is_least(observed.where(~floods, torch.inf))
-        allowed = _is_least(violation.where(comes_nearest, torch.inf))
+        confirms = comes_nearest & (violation <= TOLERANCE)
+        allowed = confirms.where(confirms.any(0), comes_nearest)
         nearest_allowed = _nearest(allowed)
         places = _at(nearest_allowed, wanted)
 

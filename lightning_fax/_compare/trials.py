@@ -11,6 +11,7 @@ from lightning_fax._compare.problem import NONE_HELD, Problem
 from lightning_fax._compare.referral import decided, least_margin, offsets_for_referral
 from lightning_fax._compare.remedies import AS_IS, Remedy
 from lightning_fax._compare.retraining import Retraining
+from lightning_fax._compare.verdicts import judged_predictions
 from lightning_fax._data.targets import FOLDS
 from lightning_fax._model.head import Head
 from lightning_fax._scoring.score import score
@@ -28,22 +29,21 @@ class Trial:
         predictions: Its prediction for each validation sample, or runs by samples where it ran with several seeds.
         seconds: What it took.
         test: Its scores on test data.
-        final: Its final model's scores on the validation data, where ``predictions`` are cross-fitted. They say
-            whether the requirements can be met.
         views: Its scores on other views of the validation data, by name.
         head: A remedy's final head, which used all validation rows. Whole training runs have none.
         out_of_fold: Each validation row's logits from a head that never used it, moved and scaled like the final one.
         least_margin: The margin below which the final head refers a case.
+        validation: The scores of ``predictions``, where the method's requirements have margins of their own.
     """
 
     predictions: Tensor
     seconds: float
     test: Scores | None = None
-    final: Scores | None = None
     views: Mapping[str, Scores] = field(default_factory=dict)
     head: Head = _NO_HEAD
     out_of_fold: Tensor = _NO_LOGITS
     least_margin: float = 0.0
+    validation: Scores | None = None
 
 
 def cross_fit(problem: Problem, retraining: Retraining, remedy: Remedy) -> Trial:
@@ -51,12 +51,15 @@ def cross_fit(problem: Problem, retraining: Retraining, remedy: Remedy) -> Trial
     began = time.perf_counter()
     splits = problem.splits
     task = problem.task
+    has_requirements = problem.objective.has_requirements
+    if has_requirements and not remedy.only_shifts:
+        problem = problem.with_facts(refitted=True)
     heads = [remedy.fit(problem, retraining, frozenset({fold})) for fold in range(FOLDS)]
     # Thresholds only shift the model's own logits, which are unseen already and may be too large
     # to copy.
     is_threshold = task.choose(one_class=False, tags=remedy.only_shifts)
     out_of_fold = problem.logits if is_threshold else _out_of_fold(problem, heads)
-    may_move = problem.objective.has_requirements and remedy is not AS_IS
+    may_move = has_requirements and remedy is not AS_IS
 
     def finished(head: Head, rows: Tensor) -> tuple[Head, Tensor, float]:
         """Choose on ``rows`` which cases to refer. Return the head, its out-of-fold logits and its least margin."""
@@ -76,6 +79,7 @@ def cross_fit(problem: Problem, retraining: Retraining, remedy: Remedy) -> Trial
         margin = 0.0
         if problem.refer:
             head, _, margin = finished(head, ~rows)
+            heads[fold] = head
         predicted[rows] = decided(task, head.logits(splits.validation[rows]), margin)
         if splits.full is not None:
             on_full[rows] = decided(task, head.logits(splits.full[rows]), margin)
@@ -83,17 +87,34 @@ def cross_fit(problem: Problem, retraining: Retraining, remedy: Remedy) -> Trial
 
     head = remedy.fit(problem, retraining, NONE_HELD)
     head, logits, margin = finished(head, problem.usable(NONE_HELD))
-    if problem.refer:
-        final = problem.scores(decided(task, logits, margin))
-    else:
-        final = retraining.out_of_fold_scores.get(head) or problem.scores_of(head)
+    if may_move:
+        # The logits on which the final head's offsets were chosen.
+        judged = logits
+        if remedy.only_shifts:
+            judged = problem.logits(head).cpu()
+        elif not problem.refer:
+            judged = retraining.out_of_fold_logits.get(head, logits)
+        fold_offsets = _fold_offsets(problem, heads, head)
+        predicted, extra = judged_predictions(problem, judged, fold_offsets, predicted)
+        if extra is not None:
+            head = head.shifted(extra)
+            logits = logits + extra
+            margin = least_margin(task, logits, problem.refer)
+    scores = problem.scores(predicted)
     seconds = time.perf_counter() - began
 
     test = None
     if problem.test is not None:
         on_test = decided(task, head.logits(problem.test), margin)
         test = score(problem.objective, problem.test.targets, on_test, test=True)
-    return Trial(predicted, seconds, test, final, views, head.to("cpu"), logits, margin)
+    return Trial(predicted, seconds, test, views, head.to("cpu"), logits, margin, scores)
+
+
+def _fold_offsets(problem: Problem, heads: Sequence[Head], final: Head) -> list[Tensor]:
+    """Return by how much each fold's head has other offsets than the final one, on the scale of that."""
+    final_centre, final_spread = _moments(problem.logits(final))
+    moments = (_moments(problem.logits(head)) for head in heads)
+    return [(centre * final_spread / spread - final_centre).cpu() for centre, spread in moments]
 
 
 def _out_of_fold(problem: Problem, heads: Sequence[Head]) -> Callable[[Head], Tensor]:

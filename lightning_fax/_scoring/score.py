@@ -42,11 +42,16 @@ def score(
         runs = runs[:, decided]
     if len(targets) and (test or not bound.facts.picked):
         bound = bound.with_facts(design_effects=largest_effects(targets), picked=False)
+    if test:
+        bound = bound.with_facts(with_margins=False)  # they were for the tuning
     scores = score_table(bound, targets.task, targets.count(runs), targets.groups, len(runs))
     if targets.units is not None:
         effects = torch.stack([observed_effects(targets, run.clamp_min(0)) for run in runs]).sum(0)
         scores = replace(scores, details=replace(scores.details, design_effects=effects))
-    return _as_test_data(scores) if test else scores
+    if test:
+        checks = tuple(check.as_test_data() for check in scores.constraints)
+        scores = replace(scores, constraints=checks)
+    return scores
 
 
 def score_counts(bound: BoundObjective, counts: Counts) -> Scores:
@@ -116,16 +121,6 @@ def _group_values(bound: BoundObjective, tally: Tally) -> tuple[float, ...]:
         value = float(bound.value(group)) if has_value else math.nan
         values.append(value if math.isfinite(value) else math.nan)
     return tuple(values)
-
-
-def _as_test_data(scores: Scores) -> Scores:
-    """Judge each requirement by its observed value, since its margin was for the tuning."""
-    checks = tuple(check.as_test_data() for check in scores.constraints)
-    with_margins = sum(max(-check.slack, 0) for check in scores.constraints)
-    without_margins = sum(max(-check.slack, 0) for check in checks)
-    # A user's own violation has no check, and stays in.
-    violation = scores.violation - with_margins + without_margins
-    return replace(scores, violation=_beyond_rounding(violation), constraints=checks)
 
 
 def _beyond_rounding(violation: float) -> float:

@@ -272,9 +272,9 @@ class SelMixFineTune(FineTuning):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._measuring:
-            counts = self._measuring.validation.finish()
-            if counts is not None:
-                self._measuring.end_round(counts)
+            measurement = self._measuring.validation.finish()
+            if measurement is not None:
+                self._measuring.end_round(measurement)
             self._measuring.log()
             self._remember_focus(pl_module)
 
@@ -387,7 +387,8 @@ class SelMixFineTune(FineTuning):
             self._run.load_state_dict(state_dict)
 
     def _new_run(self, seed: int = 0, first_epoch: int = 0) -> RunState:
-        return RunState(Rounds(bind(self._objective), self._settings), seed, first_epoch)
+        objective = bind(self._objective, picked=True).with_facts(refitted=True)
+        return RunState(Rounds(objective, self._settings), seed, first_epoch)
 
     def _latest_run(self) -> RunState:
         """Return the run, which may have taken place in a spawned process."""

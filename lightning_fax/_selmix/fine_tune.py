@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -142,8 +141,7 @@ def _read_problem(
         )
     try_out(Problem.of(objective, reader.before_training(splits), head), settings)
     problem = Problem.of(objective, reader.read_training(splits, objective.needs_groups), head)
-    # The report's scores must be those that `evaluate` gives.
-    return replace(problem, objective=problem.objective.with_facts(picked=False))
+    return problem.with_facts(refitted=True)
 
 
 def _result(problem: Problem, run: Run, offsets: bool) -> tuple[Report, Head]:

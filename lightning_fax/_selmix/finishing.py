@@ -12,7 +12,7 @@ from lightning_fax._compare.offsets import correct_rounding, useful_offsets
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._model.head import Head
 from lightning_fax._scoring.cautions import FewSamplesWarning, thin_support
-from lightning_fax._scoring.ordering import rank_key, rank_key_of
+from lightning_fax._scoring.ordering import verdict_key
 from lightning_fax._scoring.report import Report, setbacks
 from lightning_fax._scoring.score import score
 from lightning_fax._scoring.scores import Scores
@@ -45,7 +45,7 @@ def finish(
     """Tune offsets for each candidate, and take the best of them if it beats the best round without offsets.
 
     Args:
-        objective: The run's objective.
+        objective: The run's objective, which knows that the best round is picked on these rows.
         report: The run's rounds.
         candidates: The rounds to try. Ties go to the first.
         measure: Given a round's number and a head, it returns the validation rows with the logits that this round's
@@ -57,19 +57,17 @@ def finish(
     Returns:
         The final report, and the head with its offsets, or None if the best round stands as it is.
     """
-    # The offsets are picked on these rows, so several bounds with a confidence must hold together.
-    picked = objective.with_facts(picked=True)
     recall_before = report.start.recall.maximum(report.best.recall)
 
     winner = None
-    to_beat = rank_key(report.best)
+    to_beat = verdict_key(report.best)
     for number, head, outputs in candidates:
-        offsets, optimism = useful_offsets(picked, outputs, recall_before, device=device)
+        offsets, optimism = useful_offsets(objective, outputs, recall_before, device=device)
         if not offsets.any():
             continue
         scores = _scores(objective, outputs, offsets)
         # A candidate's value counts as it is on rows that the search for its offsets did not see.
-        reached = rank_key_of(scores.violation, scores.value - optimism)
+        reached = verdict_key(scores, optimism)
         if reached > to_beat:
             to_beat = reached
             winner = number, head, offsets, scores.violation
@@ -85,7 +83,7 @@ def finish(
     scores = _scores(objective, measured)
     if scores.violation > expected_violation:
         final, outputs = correct_rounding(
-            picked,
+            objective,
             shifted,
             # The first head has been measured, and for the callback that took a whole pass.
             lambda pushed: measured if pushed is shifted else measure(number, pushed),
@@ -95,7 +93,7 @@ def finish(
         )
         scores = _scores(objective, outputs)
         offsets = final.offsets_from(head)
-    if rank_key(scores) <= rank_key(report.best):
+    if verdict_key(scores) <= verdict_key(report.best):
         return with_note(report, _NO_GAIN), None
     return replace(report, best=scores, best_round=number, offsets=tuple(offsets.tolist())), final
 

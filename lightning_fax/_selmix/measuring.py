@@ -1,19 +1,16 @@
 """The end of each of the callback's rounds: from the validation counts to the plan of the next pairs."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_fax._data.columns import values_in
-from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.task import OneClass, Task
 from lightning_fax._model.runner import Runner
 from lightning_fax._selmix.fit import Fit
-from lightning_fax._selmix.rounds import is_at_chance, missing_samples, rank_score
+from lightning_fax._selmix.rounds import Measurement, is_at_chance, missing_samples, rank_score
 from lightning_fax._selmix.validation import Validation
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
@@ -48,8 +45,9 @@ class Measuring:
                 task = self._read_data()
             self.validation = Validation(fit, task)
 
-    def end_round(self, counts: Counts) -> None:
-        """Take in a round's counts, and plan the next round."""
+    def end_round(self, measurement: Measurement) -> None:
+        """Take in a round's validation pass, and plan the next round."""
+        counts = measurement.counts
         trainer = self._trainer
         run = self._run
         rounds = run.rounds
@@ -64,7 +62,7 @@ class Measuring:
             )
 
         layer = self._head.layer
-        report = rounds.update(counts, layer.weight, layer.bias, self._drawable())
+        report = rounds.update(measurement, layer.weight, layer.bias, self._drawable())
         rounds.distribution = trainer.strategy.broadcast(rounds.distribution)
         run.measured = True
         if report.best_round == rounds.latest:
@@ -104,7 +102,7 @@ class Measuring:
                     "checkpoints at the end of an epoch."
                 )
             else:
-                self.end_round(self.validation.count())
+                self.end_round(self.validation.measure())
         self._hand_over_plan()
 
     def warn_if_untrained(self) -> None:
@@ -163,7 +161,6 @@ class Measuring:
         )
         task = OneClass().with_classes(head.num_classes, names)
         rounds.objective = bind(rounds.objective, train_counts=self._drawable())
-        self._warn_of_dependent_rows(held_out)
         if rounds.report is not None:  # the run is resumed
             rounds.check_same_objective(rounds.report.start, task)
             rounds.check_same_objective(rounds.report.best, task)
@@ -195,14 +192,3 @@ class Measuring:
             if predicted:
                 labels[share] = torch.cat(predicted)
         return ranks.summed(trainer, labels)
-
-    def _warn_of_dependent_rows(self, held_out: Any) -> None:
-        if not any(floor.confidence for floor in self._run.rounds.objective.constraints):
-            return
-        given = self._pairs.source.layout.keep_together
-        if given is not None or values_in(held_out, "keep_together") is not None:
-            rank_zero_warn(
-                "SelMixFineTune counts each validation row as an independent sample, so "
-                "`confidence` does not allow for `keep_together` here, and its margin is too "
-                "small. Run `compare` on the tuned model, which does."
-            )

@@ -15,7 +15,7 @@ from lightning_fax._scoring.report import Report
 from lightning_fax._selmix.algorithm import Settings, draw_betas, mix_pairs, mixup_loss
 from lightning_fax._selmix.learning_rate import set_cosine_rate
 from lightning_fax._selmix.pairs import ClassIndex, Pairs
-from lightning_fax._selmix.rounds import Rounds, missing_samples
+from lightning_fax._selmix.rounds import Measurement, Rounds, missing_samples
 
 _MOMENTUM = 0.9
 _RESTARTED = "Round 1 is a head that was fitted afresh, as it did better than the model's."
@@ -127,8 +127,13 @@ class _CachedRounds(Rounds):
 
     def measure(self, head: Head) -> Report:
         assert head.weight is not None
-        self._counts.confusion = self._rows.targets.count(head.predict(self._rows))
-        report = self.update(self._counts, head.weight, head.bias, self._drawable)
+        targets = self._rows.targets
+        predicted = head.predict(self._rows)
+        self._counts.confusion = targets.count(predicted)
+        measurement = Measurement(self._counts)
+        if targets.units is not None:
+            measurement = Measurement(self._counts, targets, predicted)
+        report = self.update(measurement, head.weight, head.bias, self._drawable)
         if report.best_round == self.latest:
             self.best_head = head
         return report

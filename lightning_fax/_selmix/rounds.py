@@ -3,17 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import describe
+from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import Task
 from lightning_fax._scoring.ordering import rank_key
 from lightning_fax._scoring.report import Report
-from lightning_fax._scoring.score import score_counts, score_table
+from lightning_fax._scoring.score import score, score_counts, score_table
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._selmix.algorithm import Settings, pair_distribution, pair_gains
 from lightning_fax._selmix.pairs import PairPlan
@@ -28,6 +29,14 @@ _STORED_TENSORS = ("confusion", "gain", "distribution", "pseudo_labels")
 _LEAST_EXCESS = 0.1  # of the mean recall over chance, in a model that is taken for trained
 
 
+class Measurement(NamedTuple):
+    """A round's validation pass. Its rows and their predictions are there only where rows belong together."""
+
+    counts: Counts
+    targets: Targets | None = None
+    predicted: Tensor | None = None
+
+
 class Rounds:
     """Takes in each round's validation counts, and plans the next round. It holds no weights."""
 
@@ -39,6 +48,7 @@ class Rounds:
         self.gain: Tensor | None = None
         self.distribution: Tensor | None = None
         self.pseudo_labels: Tensor | None = None
+        self._is_resumed = False
 
     @property
     def latest(self) -> int:
@@ -51,18 +61,25 @@ class Rounds:
         return self.pseudo_labels is None or self.latest % self.settings.pseudo_label_every == 0
 
     def update(
-        self, counts: Counts, weight: Tensor, bias: Tensor | None, drawable: Tensor
+        self, measurement: Measurement, weight: Tensor, bias: Tensor | None, drawable: Tensor
     ) -> Report:
         """Take in a round, and return the report so far.
 
         Args:
-            counts: The round's validation counts and prototypes.
+            measurement: The round's validation counts and prototypes.
             weight: The weight of the head that was measured.
             bias: Its bias.
             drawable: The number of training samples in each class or, where pairs are drawn by cell, in each cell.
         """
-        self.objective = bind(self.objective, counts)
-        scores = score_counts(self.objective, counts)
+        counts, targets, predicted = measurement
+        if targets is None or predicted is None:
+            self.objective = bind(self.objective, counts, picked=True)
+            scores = score_counts(self.objective, counts)
+        else:
+            self.objective = bind(self.objective, targets, picked=True)
+            scores = score(self.objective, targets, predicted)
+        if self._is_resumed:
+            self._judge_best_again()
         self.confusion = scores.confusion
         self.gain = None  # frees a K by K table before more are computed
 
@@ -97,7 +114,10 @@ class Rounds:
         """Refuse to resume a run whose stored scores this objective would not give."""
         now = score_table(self.objective, task, stored.details.counts, stored.details.groups)
         same_value = math.isclose(now.value, stored.value, abs_tol=1e-7)
-        if not same_value or not math.isclose(now.violation, stored.violation, abs_tol=1e-7):
+        same_levels = [c.floor for c in now.constraints] == [c.floor for c in stored.constraints]
+        # The margins depend on more than the objective, and the best round gets them anew.
+        same_violation = math.isclose(now.violation, stored.violation, abs_tol=1e-7)
+        if not (same_value and same_levels and (now.constraints or same_violation)):
             raise UsageError(
                 f"The checkpoint was fine-tuned for another objective ({stored.objective}), so "
                 "its rounds do not compare with this run's. Resume with the same objective, or "
@@ -113,6 +133,19 @@ class Rounds:
         self.report = Report.from_dict(state["report"])
         for name in _STORED_TENSORS:
             setattr(self, name, None if state[name] is None else state[name].cpu())
+        self._is_resumed = True
+
+    def _judge_best_again(self) -> None:
+        """Give a checkpoint's best round the margins of this run, so that later rounds compare with it."""
+        assert self.report is not None
+        best = self.report.best
+        details = best.details
+        now = score_table(
+            self.objective, self.objective.facts.task, details.counts, details.groups
+        )
+        best = replace(best, violation=now.violation, constraints=now.constraints)
+        self.report = replace(self.report, best=best)
+        self._is_resumed = False
 
 
 def rank_score(value: float, violation: float) -> float:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_fax._data import fields
-from lightning_fax._data.counts import Counts
+from lightning_fax._data.columns import values_in
 from lightning_fax._data.outputs import Outputs
-from lightning_fax._data.source import Source, View
+from lightning_fax._data.source import View
 from lightning_fax._data.task import Task, refuse_class_minus_one
 from lightning_fax._model.agreement import same_classes
 from lightning_fax._model.collector import Batch, Collector
@@ -17,6 +17,7 @@ from lightning_fax._model.passes import Pass
 from lightning_fax._model.runner import Runner
 from lightning_fax._model.step_logits import StepLogits
 from lightning_fax._selmix.fit import Fit
+from lightning_fax._selmix.rounds import Measurement
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of, half_precision
@@ -33,30 +34,30 @@ class Validation:
         self._pairs = fit.pairs
         self._layer = fit.head.layer
         self._task = task
-        # The callback counts every row as an independent sample.
         source = fit.pairs.source
-        self._source = Source(source.data, replace(source.layout, keep_together=None))
-        self._source.focusing = source.focusing
+        self._source = source
+        loader = first_of(source.base.val_dataloader())
+        own_units = values_in(getattr(loader, "dataset", None), "keep_together")
+        self._has_units = source.layout.keep_together is not None or own_units is not None
         self._runner = Runner(fit.head.model, self._source, fit.trainer, layer=fit.head, task=task)
         self._step = StepLogits(fit.head.model, fit.head, fit.changes, fit.options.check_model)
-        self._collector: Collector | None = None  # set while Lightning's loop is followed
+        self._collectors: list[Collector] = []  # filled while Lightning's loop is followed
         self._seen_labels: set[int] = set()
         self._error: UsageError | None = None
         self._is_share: bool | None = None
         fit.changes.set(fit.pairs, "validation_view", None)
         if source.focusing:
             with self._runner:
-                loader = first_of(source.base.val_dataloader())
                 self._donors = source.focusing.donors(loader, self._runner.transferred)
 
     # Following Lightning's loop
 
     def start(self) -> None:
         self._pairs.validation_view = self._swapper()
-        self._collector = Collector(self._source, Pass.of_fit(self._trainer), "counts")
+        self._collectors = self._new_collectors(Pass.of_fit(self._trainer))
 
     def start_batch(self, batch: Any) -> None:
-        if self._collector is None:
+        if not self._collectors:
             return
         # This is a shallow copy, as the step may take fields out of its batch.
         self._batch = fields.replace(self._pairs.whole_batch(batch), {})
@@ -72,33 +73,35 @@ class Validation:
         self._step.start(targets, labels, self._task)
 
     def end_batch(self, returned: Any) -> None:
-        if self._collector is None:
+        if not self._collectors:
             return
         try:
-            self._add(self._collector, self._step.finish(returned), self._batch)
+            self._add(self._collectors, self._step.finish(returned), self._batch)
         except UsageError as error:
             self._hold_back(error)
 
-    def finish(self) -> Counts | None:
-        """Return the counts of Lightning's pass, or None if it was not followed."""
-        collector = self._collector
-        if collector is None:
+    def finish(self) -> Measurement | None:
+        """Return what Lightning's pass gave, or None if it was not followed."""
+        collectors = self._collectors
+        if not collectors:
             return None
-        self._collector = None
+        self._collectors = []
         self._pairs.validation_view = None
         with ranks.failing_together(self._trainer):
             if self._error:
                 raise self._error
             refuse_class_minus_one(self._seen_labels)
-        collector.join_ranks(self._trainer)
-        self._is_share = collector.is_share
-        return self._counts_of(collector)
+        self._join_ranks(collectors)
+        return self._measurement_of(*collectors)
 
     # Passes of our own
 
-    def count(self) -> Counts:
-        """Return the counts of a pass outside Lightning's loop."""
-        return self._counts_of(self._collect("counts", lambda outputs: outputs))
+    def measure(self) -> Measurement:
+        """Return what a pass outside Lightning's loop gives."""
+        plan = Pass.of_fit(self._trainer)
+        collectors = self._new_collectors(plan)
+        self._collect(plan, collectors, lambda outputs: outputs)
+        return self._measurement_of(*collectors)
 
     def rows(self, of_head: bool = False) -> Outputs:
         """Return the rows of a pass with the step's logits.
@@ -113,25 +116,37 @@ class Validation:
             # They take the place of the features, which would need far more memory.
             return Outputs.of(outputs.targets, outputs.logits, linear.logits(outputs))
 
-        found = self._collect("rows", with_head_logits).outputs()
+        plan = Pass.of_fit(self._trainer)
+        collector = Collector(self._source, plan, "rows")
+        self._collect(plan, [collector], with_head_logits)
+        found = collector.outputs()
         assert found.logits is not None and found.features is not None
         half = half_precision(self._trainer) is not None or weight.element_size() == 2
         use_head = of_head and same_classes(found.features, found.logits, half=half, ranked=True)
-        targets = replace(found.targets, task=self._task, units=None)
+        targets = replace(found.targets, task=self._task)
         return Outputs.of(targets, found.features if use_head else found.logits)
 
-    def _collect(self, keep: str, convert: Callable[[Outputs], Outputs]) -> Collector:
-        plan = Pass.of_fit(self._trainer)
+    def _collect(
+        self, plan: Pass, collectors: list[Collector], convert: Callable[[Outputs], Outputs]
+    ) -> None:
         with ranks.failing_together(self._trainer), self._runner:
-            collector = Collector(self._source, plan, keep)
             for batch in self._runner.run(plan.batches, view=self._swapper(), scored=True):
-                self._add(collector, convert(batch.outputs), batch.data)
-        if collector.is_share is None:
-            collector.is_share = self._is_share
-        collector.join_ranks(self._trainer)
-        return collector
+                self._add(collectors, convert(batch.outputs), batch.data)
+        self._join_ranks(collectors)
 
     # What both have in common
+
+    def _new_collectors(self, plan: Pass) -> list[Collector]:
+        """Return the collector of the counts and, where rows belong together, one for each row's prediction."""
+        kinds = ["counts", "predictions"] if self._has_units else ["counts"]
+        return [Collector(self._source, plan, keep) for keep in kinds]
+
+    def _join_ranks(self, collectors: list[Collector]) -> None:
+        for collector in collectors:
+            if collector.is_share is None:
+                collector.is_share = self._is_share
+            collector.join_ranks(self._trainer)
+            self._is_share = collector.is_share
 
     def _swapper(self) -> View | None:
         """Return the view of one pass."""
@@ -141,14 +156,17 @@ class Validation:
         indices = itertools.count()
         return lambda batch: focusing.swapped_batch(batch, next(indices), self._donors)
 
-    def _add(self, collector: Collector, outputs: Outputs, data: Any) -> None:
-        batch = collector.add(Batch(outputs, data, kept=outputs.labels >= 0))
-        self._source.layout.require_groups(batch.outputs.targets.groups is not None)
+    def _add(self, collectors: list[Collector], outputs: Outputs, data: Any) -> None:
+        for collector in collectors:
+            batch = collector.add(Batch(outputs, data, kept=outputs.labels >= 0))
+            self._source.layout.require_groups(batch.outputs.targets.groups is not None)
 
-    def _counts_of(self, collector: Collector) -> Counts:
-        counts = collector.counts()
+    def _measurement_of(self, counter: Collector, rows: Collector | None = None) -> Measurement:
+        counts = counter.counts()
         counts.task = self._task  # which has the class names
-        return counts
+        if rows is None:
+            return Measurement(counts)
+        return Measurement(counts, replace(rows.targets(), task=self._task), rows.predicted())
 
     def _hold_back(self, error: UsageError) -> None:
         if self._trainer.world_size == 1:

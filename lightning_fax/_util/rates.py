@@ -5,7 +5,9 @@ A rate with an empty denominator is 0, with a finite gradient.
 
 from statistics import NormalDist
 
+import numpy as np
 import torch
+from scipy.special import betaincinv
 from torch import Tensor
 
 
@@ -37,6 +39,16 @@ def wilson(rate: Tensor, trials: Tensor, confidence: float) -> Tensor:
     center = (rate * trials + z2 / 2) / (trials + z2)
     radius = (z2 * (trials * rate * (1 - rate) + z2 / 4)).sqrt() / (trials + z2)
     return torch.stack([center - radius, center + radius], dim=-1).clamp(0, 1)
+
+
+def exact_lower_bound(rate: Tensor, trials: Tensor, tail: float) -> Tensor:
+    """Return Clopper and Pearson's bound, which lies above the true rate with a chance of at most ``tail``."""
+    pairs = torch.complex(*(part.detach().cpu().double() for part in (rate.clamp(0, 1), trials)))
+    # The candidates of a search share most of their rates, and each bound is slow to compute.
+    distinct, places = np.unique(pairs.numpy().ravel(), return_inverse=True)
+    hits = distinct.real * distinct.imag
+    bounds = np.where(hits > 0, betaincinv(hits, distinct.imag - hits + 1, tail), 0)
+    return torch.from_numpy(bounds[places]).view(pairs.shape).to(rate)
 
 
 def minimum_interval(

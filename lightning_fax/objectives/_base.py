@@ -330,6 +330,11 @@ class BoundObjective:
         return any(isinstance(p, Floor) or "violation" in _users_methods(p) for p in parts)
 
     @property
+    def has_margins(self) -> bool:
+        """Whether some requirement asks for more than that its level is met."""
+        return self.facts.with_margins and any(floor.confidence for floor in self.constraints)
+
+    @property
     def reads_matrices(self) -> bool:
         """Whether a tally must hold the whole confusion matrices."""
         return any(map(takes_matrices, parts_of(self.objective)))

@@ -46,6 +46,8 @@ def bind(
     facts = objective.facts.told(train_counts)
     if picked:
         facts = replace(facts, picked=True)
+    if isinstance(data, Counts):
+        facts = facts.told(sample_size=data.task.tally(data.confusion).rows)
     if isinstance(data, Targets):
         facts = facts.told(sample_size=len(data))
         if picked:

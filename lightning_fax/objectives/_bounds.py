@@ -10,12 +10,15 @@ from torch import Tensor
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError, number
 from lightning_fax.objectives._base import BoundObjective, ObjectiveLike
+from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE
 from lightning_fax.objectives._classes import EACH, Selection
 from lightning_fax.objectives._confidence import gap_margins, objective_margins
 from lightning_fax.objectives._constrained import as_objective
 from lightning_fax.objectives._facts import Facts
 from lightning_fax.objectives._parts import Floor, Margins, Measured, Part
 from lightning_fax.objectives._scores import ClassMean
+
+_APPROXIMATE = 2.0  # the caution of bounds that rest on a normal approximation
 
 
 class ValueBound(Floor):
@@ -91,19 +94,20 @@ class ValueBound(Floor):
             labels = chosen.expand(len(parts)) if len(chosen) == 1 else None
         levels = values.new_full((len(parts),), self._bound)
         return Measured(
-            lambda: subjects, values, levels, margins, self.confidence, self._at_most, labels
+            lambda: subjects,
+            values,
+            levels,
+            margins,
+            self.confidence,
+            self._at_most,
+            labels,
+            caution=_APPROXIMATE,
         )
 
     def _margins(self, bound: BoundObjective, tally: Tally) -> Margins:
         margins = objective_margins(bound, tally)
         if margins is not None:
             return margins
-        if self.confidence is not None:
-            raise UsageError(
-                f"A `confidence` on {bound.title} needs its gradient, but it has none. Compute it "
-                "with differentiable torch operations (no .item(), NumPy or rounding), or leave "
-                "`confidence` out."
-            )
         unknown = tally.hits.new_full((1,), torch.nan)
         return lambda tail, growth: (unknown * growth, unknown * growth)
 
@@ -122,7 +126,8 @@ class AtLeast(ValueBound):
         objective: An objective, its name or a function of the confusion matrix.
         floor: The least value.
         groups: As in ``RecallAtLeast``.
-        confidence: As in ``RecallAtLeast``. A function must be differentiable for this.
+        confidence: As in ``RecallAtLeast``. A function that has no gradient has no bound either, so its
+            level is met without a margin, and is never confirmed.
 
     Raises:
         ValueError: If ``objective`` has constraints of its own, or ``confidence`` is not strictly between 0 and 1.
@@ -142,7 +147,7 @@ class AtLeast(ValueBound):
         floor: float,
         *,
         groups: Selection | None = None,
-        confidence: float | None = None,
+        confidence: float | None = DEFAULT_CONFIDENCE,
     ) -> None:
         super().__init__(objective, number("floor", floor), groups, confidence)
 
@@ -154,7 +159,8 @@ class AtMost(ValueBound):
         objective: An objective, its name or a function of the confusion matrix.
         ceiling: The highest value.
         groups: As in ``RecallAtLeast``.
-        confidence: As in ``RecallAtLeast``. A function must be differentiable for this.
+        confidence: As in ``RecallAtLeast``. A function that has no gradient has no bound either, so its
+            level is met without a margin, and is never confirmed.
 
     Raises:
         ValueError: If ``objective`` has constraints of its own, or ``confidence`` is not strictly between 0 and 1.
@@ -174,7 +180,7 @@ class AtMost(ValueBound):
         ceiling: float,
         *,
         groups: Selection | None = None,
-        confidence: float | None = None,
+        confidence: float | None = DEFAULT_CONFIDENCE,
     ) -> None:
         super().__init__(objective, number("ceiling", ceiling), groups, confidence)
 
@@ -186,7 +192,8 @@ class GapAtMost(ValueBound):
         objective: An objective, its name or a function of the confusion matrix. It scores each group's own matrix.
         ceiling: The widest gap.
         groups: The groups to compare. By default, all that have the samples that the objective is about.
-        confidence: As in ``RecallAtLeast``. A function must be differentiable for this.
+        confidence: As in ``RecallAtLeast``. A function that has no gradient has no bound either, so its
+            level is met without a margin, and is never confirmed.
 
     Raises:
         ValueError: If ``groups`` names fewer than two groups, or ``objective`` has constraints of its own.
@@ -206,7 +213,7 @@ class GapAtMost(ValueBound):
         ceiling: float,
         *,
         groups: Selection = EACH,
-        confidence: float | None = None,
+        confidence: float | None = DEFAULT_CONFIDENCE,
     ) -> None:
         chosen = EACH if groups is None else groups
         super().__init__(objective, number("ceiling", ceiling, 0), chosen, confidence)
@@ -224,6 +231,8 @@ class GapAtMost(ValueBound):
             levels=by_group.levels[:1],
             margins=gap_margins(values, by_group.margins),
             labels=None if by_group.labels is None else by_group.labels[:1],
+            # A gap goes up and down with the threshold, so a search gets more than one try.
+            caution=by_group.caution * (2 if bound.facts.picked else 1),
         )
 
 

@@ -23,11 +23,14 @@ class FloorCheck:
         floor: The required level.
         at_most: Whether that level is a ceiling.
         observed: The value on this data.
-        interval: Its confidence interval, which allows for rows that belong together and for any tuning on them.
-            It is None for a function with no gradient, and in results that were stored without one.
-        confidence: The confidence that the constraint asked for. Without one, ``interval`` is at 95%.
-        rows_needed: For a requirement that is not confirmed, about how many rows in all would confirm it, if the
-            observed value stayed the same. It is None where 100 times the data would not be enough.
+        interval: Its lower and its upper confidence bound. Each is one-sided, and allows for rows that belong together
+            and for any tuning on them. It is None for a function with no gradient, and in results that were stored
+            without one.
+        confidence: The confidence that the constraint asked for. Without one, the bounds are at 95%.
+        rows_needed: For a requirement that is not confirmed, about how many rows in all it would take, if the observed
+            value stayed the same. Where even a perfect score could not confirm it on these rows, it is the fewest rows
+            on which one could. It is None where 100 times the data would not be enough.
+        label: The index of the class or label, where the value is about a single one.
         on_test_data: Whether the requirement is judged by the observed value alone, as it is on test data.
         has_samples: Whether the data has any of the samples that the value is about.
         observed_is_bound: Whether a stored result has only the confidence bound, which then stands in ``observed``.
@@ -42,6 +45,7 @@ class FloorCheck:
     interval: tuple[float, float] | None = None
     confidence: float | None = None
     rows_needed: int | None = None
+    label: int | None = None
     on_test_data: bool = False
     has_samples: bool = True
     observed_is_bound: bool = False
@@ -93,9 +97,7 @@ class FloorCheck:
 
     def as_test_data(self) -> Self:
         """Return this check, judged by the observed value alone."""
-        return replace(
-            self, name=self.subject, value=self.observed, rows_needed=None, on_test_data=True
-        )
+        return replace(self, rows_needed=None, on_test_data=True)
 
     def shown(self, digits: int = 4) -> str:
         """Return the observed value as text."""
@@ -112,7 +114,7 @@ class FloorCheck:
             return text
         doubt = f"it may be as {side} as {self.bound:.{digits}f}"
         if self.rows_needed:
-            doubt += f"; about {self.rows_needed:,} rows in all would confirm it"
+            doubt += f"; confirming it would take about {self.rows_needed:,} rows in all"
         return f"{text} ({doubt})"
 
 

@@ -23,8 +23,15 @@ from lightning_fax.objectives._floors import CoverageAtLeast
 from lightning_fax.objectives._parts import Floor, Measured
 
 _ONSET = 0.01  # the shortfall over which a floor's multiplier rises from 0 towards 1 / _ONSET
-# The best of several tuned methods misses its bound about twice as often as a single one.
-_PICKING = 2
+
+# The best of several tuned methods misses its bound more often than a single one, so they share
+# the chance of an error. Offsets on the model's own logits get most of it, which keeps them near
+# the best that a single threshold can do. New heads are much alike, and share the rest.
+_SHARE_OF_OFFSETS = 0.8
+_SHARE_OF_NEW_HEADS = 0.25
+# Many offsets can fit a value that spans classes, so that value is judged on rows that they have
+# not seen. The search aims further, or it would fall short there half the time.
+_AIM_FURTHER = 20
 
 
 class Constrained(ObjectiveWrapper):
@@ -35,7 +42,8 @@ class Constrained(ObjectiveWrapper):
 
     Args:
         maximize: An objective, its name or a function of the confusion matrix.
-        subject_to: The constraints. After ``compare``, those that have a ``confidence`` all hold together with it.
+        subject_to: The constraints. After tuning, they all hold together with their ``confidence``. A confusion
+            matrix does not show its number of samples, so ``violation`` adds margins only after ``bind``.
 
     Raises:
         ValueError: If ``subject_to`` is empty or holds something else than constraints.
@@ -85,13 +93,19 @@ class Constrained(ObjectiveWrapper):
         (Bonferroni). A constraint that asked for no confidence is reported as if all had asked for the default.
         """
         parts = [floor.measure(tally, facts) for floor in self.subject_to]
+        if facts.sample_size is None or not facts.with_margins:
+            parts = [replace(part, confidence=None) for part in parts]
         every = sum(len(part.levels) for part in parts)
         asked = sum(len(part.levels) for part in parts if part.confidence)
+        has_many_offsets = facts.task.choose(one_class=tally.size > 2, tags=tally.size > 1)
         measured = []
         for part in parts:
-            tail = (1 - (part.confidence or DEFAULT_CONFIDENCE)) / 2
+            tail = (1 - (part.confidence or DEFAULT_CONFIDENCE)) / part.caution
             if facts.picked:
-                tail /= _PICKING * max(asked if part.confidence else every, 1)
+                tail *= _SHARE_OF_NEW_HEADS if facts.refitted else _SHARE_OF_OFFSETS
+                tail /= max(asked if part.confidence else every, 1)
+            if facts.in_search and part.labels is None and has_many_offsets:
+                tail /= _AIM_FURTHER
             measured.append(replace(part, tail=tail))
         return measured
 
@@ -127,7 +141,7 @@ def _takes_one_argument(function: Callable[..., Any]) -> bool:
 
 
 def _with_coverage(name: str, head_tail: bool = False) -> Callable[[], Objective]:
-    return lambda: Constrained(name, [CoverageAtLeast(head_tail=head_tail)])
+    return lambda: Constrained(name, [CoverageAtLeast(head_tail=head_tail, confidence=None)])
 
 
 NAMED: dict[str, Callable[[], Objective]] = {

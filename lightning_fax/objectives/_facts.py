@@ -26,6 +26,9 @@ class Facts:
         sample_size: The number of rows behind a tally.
         design_effects: How many rows count as one sample, where rows belong together.
         picked: Whether methods are tuned on this data and the best is picked, for which ``confidence`` must allow.
+        refitted: Whether the classifier is one of several that got new weights, and not only offsets.
+        in_search: Whether offsets are being chosen on these very rows.
+        with_margins: Whether a requirement's bound must meet its level. Otherwise its observed value is enough.
     """
 
     task: Task = field(default_factory=OneClass)
@@ -34,6 +37,9 @@ class Facts:
     sample_size: float | None = None
     design_effects: DesignEffects | None = None
     picked: bool = False
+    refitted: bool = False
+    in_search: bool = False
+    with_margins: bool = True
 
     def told(
         self,

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import fraction
-from lightning_fax._util.rates import ratio, wilson
+from lightning_fax._util.rates import exact_lower_bound, ratio, wilson
+from lightning_fax.objectives._checks import DEFAULT_CONFIDENCE
 from lightning_fax.objectives._classes import EACH, Selection, as_selection
 from lightning_fax.objectives._facts import Facts
 from lightning_fax.objectives._parts import Floor, Measured
@@ -27,7 +28,7 @@ class _RateFloor(Floor):
         floor: float,
         *,
         classes: Selection | None = None,
-        confidence: float | None = None,
+        confidence: float | None = DEFAULT_CONFIDENCE,
         groups: Selection | None = None,
     ) -> None:
         self.floor = fraction("floor", floor)
@@ -46,6 +47,14 @@ class _RateFloor(Floor):
     def _trials(self, tally: Tally, facts: Facts) -> Tensor:
         """Return how many independent samples each cell's rate is taken over."""
 
+    def _perfect_trials(self, tally: Tally, facts: Facts) -> Tensor:
+        """Return what ``_trials`` would be if each cell's rate were 1."""
+        return self._trials(tally, facts)
+
+    def _caution(self, facts: Facts) -> float:
+        """Return ``Measured.caution``. A rate that only rises with its class's offset needs none."""
+        return 1.0
+
     def _floors(self, tally: Tally) -> Tensor:
         """Return each cell's floor."""
         return torch.full_like(tally.support, self.floor)
@@ -61,7 +70,7 @@ class _RateFloor(Floor):
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
             trials = self._trials(tally, facts)[..., groups, classes]
-            return _wilson_margins(values, trials * growth, tail)
+            return _exact_margins(values, trials * growth, tail)
 
         def subjects() -> list[tuple[str, bool]]:
             has_samples = self._has_samples(tally).tolist()
@@ -70,8 +79,16 @@ class _RateFloor(Floor):
                 for g, k in cells.tolist()
             ]
 
-        floors = self._floors(tally)[groups, classes]
-        return Measured(subjects, values, floors, margins, self.confidence, labels=classes)
+        return Measured(
+            subjects,
+            values,
+            self._floors(tally)[groups, classes],
+            margins,
+            self.confidence,
+            labels=classes,
+            caution=self._caution(facts),
+            perfect_trials=lambda: self._perfect_trials(tally, facts)[..., groups, classes],
+        )
 
     def _chosen_cells(self, tally: Tally, facts: Facts) -> Tensor:
         """Return a mask of the chosen cells that have samples."""
@@ -105,9 +122,10 @@ class RecallAtLeast(_RateFloor):
     Args:
         floor: The least recall, from 0 to 1.
         classes: The classes, by index or name. By default, every class that has samples.
-        confidence: How sure you want to be that the floor holds on new data, such as 0.95. The lower end of the
-            recall's confidence interval must then reach it. Without this, a floor that is only just met on validation
-            data is missed on new data about half the time.
+        confidence: How sure you want to be that the floor holds on new data. The recall's lower confidence bound must
+            then reach it. None asks only that the observed recall does, and new data then misses the floor about half
+            the time. Where the samples are too few to confirm the floor, it is met without a margin, and the verdict
+            is "not confirmed".
         groups: "each", or the names of some groups. The floor then applies within each of them, and not to all samples
             together.
 
@@ -154,6 +172,13 @@ class PrecisionAtLeast(_RateFloor):
     def _rates(self, tally: Tally) -> Tensor:
         return tally.precision
 
+    def _perfect_trials(self, tally: Tally, facts: Facts) -> Tensor:
+        return facts.trials(tally)
+
+    def _caution(self, facts: Facts) -> float:
+        # Precision goes up and down with the threshold, so a search gets more than one try.
+        return 2.0 if facts.picked else 1.0
+
     def _trials(self, tally: Tally, facts: Facts) -> Tensor:
         # The hits belong together as the class's own rows do, and false alarms as the others.
         effects = facts.effects(tally)
@@ -198,7 +223,7 @@ class CoverageAtLeast(_RateFloor):
         floor: float | None = None,
         *,
         classes: Selection | None = None,
-        confidence: float | None = None,
+        confidence: float | None = DEFAULT_CONFIDENCE,
         groups: Selection | None = None,
         head_tail: bool = False,
     ) -> None:
@@ -240,7 +265,7 @@ class CoverageAtLeast(_RateFloor):
 
         def margins(tail: float, growth: Tensor | float) -> tuple[Tensor, Tensor]:
             trials = facts.group_trials(tally)[groups].repeat_interleave(2)
-            below, above = _wilson_margins(coverage, trials * growth, tail)
+            below, above = _exact_margins(coverage, trials * growth, tail)
             return ratio(below, sizes), ratio(above, sizes)
 
         def subjects() -> list[tuple[str, bool]]:
@@ -251,8 +276,10 @@ class CoverageAtLeast(_RateFloor):
         return Measured(subjects, ratio(coverage, sizes), floors, margins, self.confidence)
 
 
-def _wilson_margins(rate: Tensor, trials: Tensor, tail: float) -> tuple[Tensor, Tensor]:
-    low, high = wilson(rate.clamp(0, 1), trials, 1 - 2 * tail).unbind(-1)
+def _exact_margins(rate: Tensor, trials: Tensor, tail: float) -> tuple[Tensor, Tensor]:
+    low = exact_lower_bound(rate, trials, tail)
+    # Only the lower bound decides a verdict, so the upper one need not be exact.
+    high = wilson(rate.clamp(0, 1), trials, 1 - 2 * tail)[..., 1]
     return rate - low, high - rate
 
 

@@ -54,6 +54,9 @@ class Measured:
         confidence: The confidence that the constraint asked for.
         at_most: Whether the levels are ceilings.
         labels: The class or label of each value, where each is about a single one.
+        caution: The chance of an error is divided by this, where the bounds are approximate, or where a search can
+            find a lucky value at many thresholds.
+        perfect_trials: For floors on rates, how many independent samples each rate would have if it were perfect.
         tail: The chance of an error that each bound may have. ``Constrained`` sets it for all its constraints.
     """
 
@@ -64,6 +67,8 @@ class Measured:
     confidence: float | None
     at_most: bool = False
     labels: Tensor | None = None
+    caution: float = 1.0
+    perfect_trials: Callable[[], Tensor] | None = None
     tail: float = math.nan
 
     def observed_excess(self) -> Tensor:
@@ -71,22 +76,42 @@ class Measured:
         return self.values - self.levels if self.at_most else self.levels - self.values
 
     def excess(self) -> Tensor:
-        """Return by how much each value misses the constraint as it was written. It has the value's gradient."""
-        return self.observed_excess() if self.confidence is None else self._bound_excess(1.0)
+        """Return by how much each value misses what tuning aims for. It has the value's gradient.
+
+        That is the level with its margin, unless it has no bound, or the rows are too few for even a perfect rate to
+        confirm it.
+        """
+        if self.confidence is None:
+            return self.observed_excess()
+        excess = self._bound_excess(1.0)
+        has_margin = ~excess.isnan()
+        if self.perfect_trials is not None:
+            has_margin = self._can_confirm(1.0)
+        return excess.where(has_margin, self.observed_excess())
 
     def checks(self, rows: float | None) -> list[FloorCheck]:
         """Return a check for each value of one classifier. ``rows`` is the size of the data."""
         below, above = self.margins(self.tail, 1.0)
         intervals = torch.stack([self.values - below, self.values + above], -1)
         columns = self.values.tolist(), self.levels.tolist(), intervals.tolist()
-        checks = list(map(self._check, self.subjects(), *columns))
+        labels = [None] * len(self.levels) if self.labels is None else self.labels.tolist()
+        checks = list(map(self._check, self.subjects(), labels, *columns))
         if rows is None or not any(check.is_unconfirmed for check in checks):
             return checks
 
         # Try from 1 to 100 times as much data, and take the least that confirms each value.
         growth = torch.logspace(0, 2, 100, dtype=self.values.dtype)[:, None]
-        needed = torch.where(self._bound_excess(growth) <= 0, growth * rows, torch.inf).amin(0)
+        confirms = self._bound_excess(growth) <= 0
+        if self.perfect_trials is not None:
+            confirms = confirms.where(self._can_confirm(1.0), self._can_confirm(growth))
+        needed = torch.where(confirms, growth * rows, torch.inf).amin(0)
         return list(map(FloorCheck.needing, checks, needed.tolist()))
+
+    @torch.no_grad()
+    def _can_confirm(self, growth: Tensor | float) -> Tensor:
+        """Return whether the bound of a perfect rate would meet each level."""
+        assert self.perfect_trials is not None
+        return self.levels ** (self.perfect_trials() * growth) <= self.tail
 
     def _bound_excess(self, growth: Tensor | float) -> Tensor:
         with torch.no_grad():
@@ -94,19 +119,26 @@ class Measured:
         return self.observed_excess() + margin
 
     def _check(
-        self, subject: tuple[str, bool], observed: float, level: float, ends: list[float]
+        self,
+        subject: tuple[str, bool],
+        label: int | None,
+        observed: float,
+        level: float,
+        ends: list[float],
     ) -> FloorCheck:
         name, has_samples = subject
-        name += bound_label(self.confidence, self.at_most)
         has_interval = has_samples and all(map(math.isfinite, ends))
+        confidence = None if any(map(math.isnan, ends)) else self.confidence
+        name += bound_label(confidence, self.at_most)
         return FloorCheck(
             name if has_samples else f"{name} (no samples)",
-            observed if self.confidence is None else ends[self.at_most],
+            observed if confidence is None else ends[self.at_most],
             level,
             self.at_most,
             observed=observed,
             interval=(ends[0], ends[1]) if has_interval else None,
-            confidence=self.confidence,
+            confidence=confidence,
+            label=label,
             has_samples=has_samples,
         )
 

@@ -51,7 +51,8 @@ def useful_offsets(
     """Return the offsets that can be trusted on new data.
 
     These are the smallest that meet the constraints, which may be zeros, unless offsets that are tuned for the
-    objective do better on rows that their search did not see. No class is given up for a gain within the noise.
+    objective do better on rows that their search did not see. No class is given up for a gain within the noise, nor
+    for a margin that cannot be reached.
 
     Args:
         objective: What the offsets are for.
@@ -63,6 +64,13 @@ def useful_offsets(
     space = SearchSpace.of(objective, outputs, device)
     if len(space.present_classes) < 2:
         return Tuned(space.zeros)
+    tuned = _useful(space, recall_before, only_floors)
+    if objective.has_margins and not space.with_facts(in_search=False).meets_floors(tuned.offsets):
+        return _useful(space.with_facts(with_margins=False), recall_before, only_floors)
+    return tuned
+
+
+def _useful(space: SearchSpace, recall_before: Tensor, only_floors: bool) -> Tuned:
     if space.size == 2 and not space.meets_floors(space.zeros):
         return Tuned(_search(space))
     tuned = None if only_floors else _tuned_on_halves(space)

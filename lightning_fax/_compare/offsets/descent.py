@@ -93,6 +93,8 @@ def descend(space: SearchSpace, rough: bool = False) -> tuple[Tensor, Tensor]:
     steps = max(1, min(steps, WORK // (stages * space.tally_size)))
     present = space.support.sum(0) > 0
     offsets, mean, square = space.zeros.repeat(3, 1)
+    if rough:
+        space = space.with_facts(with_margins=False)  # they are slow, and would not be used
     softened = _SoftenedObjective(space, with_constraints=not rough)
     scale = typical((softened.logits[0] - softened.logits[1]).numpy())
     for step in range(stages * steps):

@@ -52,7 +52,9 @@ class SearchSpace:
                 "There are no samples to choose offsets on. Check the validation data."
             )
         targets = outputs.targets if objective.needs_groups else outputs.targets.without_groups()
-        objective = objective.with_facts(sample_size=len(outputs))
+        # A search on some of the rows aims for the same margins as that on all of them.
+        size = objective.facts.sample_size or len(outputs)
+        objective = objective.with_facts(sample_size=size, in_search=True)
         assert outputs.logits is not None
         dtype = torch.promote_types(outputs.logits.dtype, torch.float32)
         logits = outputs.logits.detach().to(
@@ -108,6 +110,9 @@ class SearchSpace:
 
     def shifted(self, offsets: Tensor) -> "SearchSpace":
         return replace(self, logits=self.logits + offsets.to(self.logits))
+
+    def with_facts(self, **changes: bool) -> "SearchSpace":
+        return replace(self, objective=self.objective.with_facts(**changes))
 
     def predict(self, offsets: Tensor) -> Tensor:
         offsets = offsets.to(self.logits)

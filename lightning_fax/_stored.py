@@ -6,6 +6,7 @@ raise ``FORMAT_VERSION``, add a migration, and add files of the last release to 
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -123,9 +124,28 @@ def _comparison(state: State) -> State:
     verdicts = {name: "not confirmed" if met[name] else "missed" for name in met}
     state = {"estimate": None, "refer": 0.0, "final": None, "details": {}, **state}
     state["verdicts"] = state.get("verdicts") or verdicts
-    # Version 3 judged the best method by the scores of its final model too.
     final = state.pop("final")
-    return state | {"details": {**state["details"], "final": final}} if final else state
+    if final:
+        checks = state["validation"][state["best"]]["constraints"]
+        verdicts = _verdicts_of_version_3(checks, final["constraints"])
+        state["details"] = {**state["details"], "final": final, "requirements": verdicts}
+    return state
+
+
+def _verdicts_of_version_3(unseen: list[State], final: list[State]) -> dict[str, str]:
+    """Return each requirement's verdict, which was the worse of that on the final model and on unseen rows."""
+    verdicts = {check["subject"]: check["verdict"] for check in final}
+    for check in unseen:
+        low, high = check["interval"] or (-math.inf, math.inf)
+        is_refuted = low > check["floor"] if check["at_most"] else high < check["floor"]
+        agrees = (
+            check["verdict"] != "missed" if check["confidence"] else check["verdict"] == "holds"
+        )
+        if is_refuted:
+            verdicts[check["subject"]] = "missed"
+        elif not agrees and verdicts.get(check["subject"]) == "holds":
+            verdicts[check["subject"]] = "not confirmed"
+    return verdicts
 
 
 def _rule(state: State) -> State:

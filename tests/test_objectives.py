@@ -33,7 +33,7 @@ NAMES, TRAIN_COUNTS = (
 HEAD = [0, 1, 3]
 UNCOVERED = np.maximum(0.95 * PRIOR - COVERAGE, 0).sum()
 GROUPS_UNCOVERED = sum(max((0.95 * PRIOR - COVERAGE)[group].mean(), 0) for group in (HEAD, [2]))
-WILSON_LOW = stats.binomtest(28, 40).proportion_ci(0.9, "wilson").low
+EXACT_LOW = stats.binomtest(28, 40, alternative="greater").proportion_ci(0.9).low
 DEPLOYED = np.array([0.1, 0.6, 0.25, 0.05])
 RARE_BEES = np.where(TRUE == 1, 0.01 / PRIOR[1], 0.99 / (1 - PRIOR[1]))
 UNDER = "{class_path: Constrained, init_args: {maximize: accuracy, subject_to: [%s]}}"
@@ -69,16 +69,20 @@ CASES = {  # the objective, its value and its violation
     "f2": (o.MacroFBeta(2), metrics.fbeta_score(TRUE, PREDICTED, beta=2, average="macro"), 0),
     "own tail": (o.MinHeadTailRecall(tail=["dog", 2]), 0.3, 0),
     "costs": (o.CostMatrix(COSTS.tolist()), -COSTS[TRUE, PREDICTED].mean(), 0),
-    "recall floor": (under(o.RecallAtLeast(0.6)), ACCURACY, 0.1 + 0.5),
-    "floor by name": (under(o.RecallAtLeast(0.6, classes="CRE\u0300ME")), ACCURACY, 0.1),
-    "floor just met": (under(o.RecallAtLeast(0.7, classes=[1])), ACCURACY, 0),
+    "recall floor": (under(o.RecallAtLeast(0.6, confidence=None)), ACCURACY, 0.1 + 0.5),
+    "floor by name": (
+        under(o.RecallAtLeast(0.6, classes="CRE\u0300ME", confidence=None)),
+        ACCURACY,
+        0.1,
+    ),
+    "floor just met": (under(o.RecallAtLeast(0.7, classes=[1], confidence=None)), ACCURACY, 0),
     "floor with confidence": (
         under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)),
         ACCURACY,
-        0.7 - WILSON_LOW,
+        0.7 - EXACT_LOW,
     ),
     "precision floor": (
-        under(o.PrecisionAtLeast(0.7)),
+        under(o.PrecisionAtLeast(0.7, confidence=None)),
         ACCURACY,
         np.maximum(0.7 - PRECISION, 0).sum(),
     ),
@@ -95,27 +99,38 @@ CASES = {  # the objective, its value and its violation
         0,
     ),
     "at least": (
-        under(o.AtLeast(o.Precision(1), 0.8), o.AtLeast("accuracy", 0.5)),
+        under(
+            o.AtLeast(o.Precision(1), 0.8, confidence=None),
+            o.AtLeast("accuracy", 0.5, confidence=None),
+        ),
         ACCURACY,
         0.8 - PRECISION[1],
     ),
-    "at most": (under(o.AtMost(lambda c: c[:, 0].sum(), 0.5)), ACCURACY, COVERAGE[0] - 0.5),
+    "at most": (
+        under(o.AtMost(lambda c: c[:, 0].sum(), 0.5, confidence=None)),
+        ACCURACY,
+        COVERAGE[0] - 0.5,
+    ),
     "at a prior": (
         o.AtPrior("macro_f1", DEPLOYED * 1000),
         metrics.f1_score(TRUE, PREDICTED, average="macro", sample_weight=(DEPLOYED / PRIOR)[TRUE]),
         0,
     ),
     "floors at a partial prior": (
-        o.AtPrior(under(o.PrecisionAtLeast(0.9, classes=1)), {"bee": 0.01}),
+        o.AtPrior(under(o.PrecisionAtLeast(0.9, classes=1, confidence=None)), {"bee": 0.01}),
         metrics.accuracy_score(TRUE, PREDICTED, sample_weight=RARE_BEES),
         0.9 - metrics.precision_score(TRUE == 1, PREDICTED == 1, sample_weight=RARE_BEES),
     ),
     "a prior adds no samples": (
         o.AtPrior(under(o.RecallAtLeast(0.7, classes=1, confidence=0.9)), DEPLOYED),
         RECALL @ DEPLOYED,
-        0.7 - WILSON_LOW,
+        0.7 - EXACT_LOW,
     ),
-    "coverage floor": (under(o.CoverageAtLeast(0.2, classes=[0, 3])), ACCURACY, 0.2 - COVERAGE[3]),
+    "coverage floor": (
+        under(o.CoverageAtLeast(0.2, classes=[0, 3], confidence=None)),
+        ACCURACY,
+        0.2 - COVERAGE[3],
+    ),
 }
 every = pytest.mark.parametrize("case", CASES)
 
@@ -250,19 +265,25 @@ def test_mistakes(build, message):
             "{class_path: AtPrior, init_args: {objective: macro_f1, prior: [10, 60, 25, 5]}}",
         ),
         ("worst_group", "{class_path: WorstGroup}"),
-        ("each", UNDER % "{class_path: RecallAtLeast, init_args: {floor: 0.7, groups: each}}"),
+        (
+            "each",
+            UNDER
+            % "{class_path: RecallAtLeast, init_args: {floor: 0.7, groups: each, confidence: null}}",
+        ),
         (
             "at least",
             UNDER
-            % "{class_path: AtLeast, init_args: {objective: accuracy, floor: 0.81, groups: each}}",
+            % "{class_path: AtLeast, init_args: {objective: accuracy, floor: 0.81, groups: each, confidence: null}}",
         ),
         (
             "gap",
-            UNDER % f"{{class_path: GapAtMost, init_args: {{objective: {CATS}, ceiling: 0.1}}}}",
+            UNDER
+            % f"{{class_path: GapAtMost, init_args: {{objective: {CATS}, ceiling: 0.1, confidence: null}}}}",
         ),
         (
             "at most",
-            UNDER % f"{{class_path: AtMost, init_args: {{objective: {CATS}, ceiling: 0.7}}}}",
+            UNDER
+            % f"{{class_path: AtMost, init_args: {{objective: {CATS}, ceiling: 0.7, confidence: null}}}}",
         ),
     ],
 )
@@ -290,7 +311,7 @@ def checks(*constraints, counts=COUNTS):
 )
 def test_the_three_verdicts(floor, verdict, confidence):
     (check,) = checks(o.RecallAtLeast(floor, classes=1, confidence=confidence))
-    low = stats.binomtest(28, 40).proportion_ci(confidence or 0.95, "wilson").low
+    low = stats.binomtest(28, 40, alternative="greater").proportion_ci(confidence or 0.95).low
     assert (check.subject, check.verdict) == ("recall of class 1", verdict)
     assert [check.observed, check.bound, check.value] == pytest.approx(
         [0.7, low, low if confidence else 0.7]
@@ -336,6 +357,14 @@ def test_a_bound_on_a_minimum_heeds_a_thin_class_that_looks_good():
     assert check.bound == pytest.approx(stats.binomtest(4, 4).proportion_ci(0.95, "wilson").low)
 
 
+def test_a_level_that_the_rows_cannot_confirm_needs_no_margin_and_says_how_many_could():
+    """All of 29 are the fewest hits that confirm a recall of 0.9, since 0.9 ** 29 is just under 0.05."""
+    scores = score(under(o.RecallAtLeast(0.9, classes=1)), torch.tensor([[80, 0], [2, 18]]))
+    (check,) = scores.constraints
+    assert (scores.violation, check.met, check.verdict) == (0, False, "not confirmed")
+    assert check.rows_needed == 150  # 29 in 100 * 29 / 20 rows, rounded up
+
+
 def test_a_function_with_no_gradient_has_no_bound():
     def in_numpy(confusion):
         return confusion.numpy().trace()
@@ -343,8 +372,6 @@ def test_a_function_with_no_gradient_has_no_bound():
     assert [(check.bound, check.verdict) for check in checks(o.AtLeast(in_numpy, 0.1))] == [
         (None, "not confirmed")
     ]
-    with pytest.raises(ValueError, match="needs its gradient"):
-        checks(o.AtLeast(in_numpy, 0.1, confidence=0.95))
 
 
 def test_a_users_bind_and_violation_count_inside_other_objectives():
@@ -358,7 +385,9 @@ def test_a_users_bind_and_violation_count_inside_other_objectives():
             row = confusion[self.rarest]
             return (0.6 - row[self.rarest] / row.sum()).clamp_min(0)
 
-    objective = o.Constrained(RarestAboveHalf(), [o.RecallAtLeast(0.8, classes=1)])
+    objective = o.Constrained(
+        RarestAboveHalf(), [o.RecallAtLeast(0.8, classes=1, confidence=None)]
+    )
     scores = evaluate_logits(np.eye(4)[PREDICTED], TRUE, objective, train_counts=TRAIN_COUNTS)
     assert [scores.value, scores.violation] == pytest.approx([ACCURACY, 0.1 + 0.1])
 

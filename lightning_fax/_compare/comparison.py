@@ -121,7 +121,9 @@ class Comparison:
 
         With several labels a sample, this tells the labels whose requirements hold from the others.
         """
-        return {check.subject: check.verdict for check in self.validation[self.best].constraints}
+        checks = self.validation[self.best].constraints
+        stored = self.details.figure("requirements")  # by a release that judged them otherwise
+        return stored or {check.subject: check.verdict for check in checks}
 
     def apply(self, model: nn.Module, method: str | None = None) -> Rule | None:
         """Change ``model`` in place into what a method made of it.

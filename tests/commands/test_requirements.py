@@ -42,8 +42,8 @@ def test_a_requirement_means_what_it_says(text, expected):
 def test_requirements_join_the_objectives_own_floors_and_take_a_confidence():
     assert len(checks("recall[7]>=0.1", "accuracy>=0.1", objective="mean_recall_coverage")) == 5
     assert checks("recall[7]>=0.7", confidence=0.95) == [
-        (0.584, 0.7, False)
-    ]  # Wilson's, for 16 of 20
+        (0.599, 0.7, False)
+    ]  # Clopper and Pearson's, for 16 of 20
     for text in ("accuracy>=0.8", "recall[7]<=0.85", "gap(recall[7])<=0.25"):
         assert [checks(text, confidence=level)[0][2] for level in (None, 0.95)] == [True, False]
 

@@ -135,7 +135,11 @@ def test_noise_is_not_mistaken_for_skill_and_test_data_has_no_say():
 
 @pytest.mark.parametrize("outputs", [1, 2])
 @pytest.mark.parametrize(
-    "floor", [RecallAtLeast(0.95, classes=1), PrecisionAtLeast(0.95, classes=1)]
+    "floor",
+    [
+        RecallAtLeast(0.95, classes=1, confidence=None),
+        PrecisionAtLeast(0.95, classes=1, confidence=None),
+    ],
 )
 @pytest.mark.slow
 def test_a_floor_that_a_threshold_can_meet_is_met(outputs, floor):

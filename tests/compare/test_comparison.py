@@ -78,17 +78,22 @@ def test_seeds_that_disagree_widen_the_interval():
     assert found.intervals["unlike"][0] < 0.7 < found.intervals["alike"][0]
 
 
-def test_floors_are_judged_by_the_final_model_and_test_data_has_no_say():
+def test_the_verdict_ranks_before_the_value_and_test_data_has_no_say():
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
     good, bad = (scores_of(objective, [[5, 5], [10 - hits, hits]]) for hits in (9, 8))
     found = comparison(
         objective,
-        broken=Trial(LABELS, 0, final=bad),
-        lower=Trial(wrong_at((ROWS < 600) & (LABELS == 0)), 0, final=good, test=good),
-        just_missed=Trial(wrong_at(ROWS < 110), 0, final=good, test=bad),
+        missed=Trial(wrong_at((ROWS < 110) & (LABELS == 1)), 0, test=good),
+        unconfirmed=Trial(wrong_at(ROWS < 90), 0, test=good),
+        confirmed=Trial(wrong_at((ROWS < 600) & (LABELS == 0)), 0, test=bad),
     )
-    assert found.best == "just_missed"
-    assert found.floors_met == {"broken": False, "lower": True, "just_missed": True}
+    assert found.best == "confirmed"
+    assert found.floors_met == {"missed": False, "unconfirmed": False, "confirmed": True}
+    reasons = found.details.figure("passed_over")
+    assert reasons == {"missed": "requirements", "unconfirmed": "requirements"}
+    # Coming nearer to a margin that is not reached is worth nothing.
+    nearer = wrong_at((ROWS < 88) | ((ROWS < 600) & (LABELS == 0)))
+    assert comparison(objective, nearer=nearer, higher=wrong_at(ROWS < 96)).best == "higher"
     nearest = comparison(
         objective, far=wrong_at((ROWS < 300) & (LABELS == 1)), near=wrong_at(ROWS < 200)
     )
@@ -125,17 +130,15 @@ def test_a_class_that_is_always_found_still_has_an_interval():
 
 
 @pytest.mark.parametrize(
-    ("final", "unseen", "test", "verdict", "advice"),
+    ("unseen", "test", "verdict", "advice"),
     [
-        (990, 990, 905, "holds", "The requirement holds"),
-        (990, 990, 899, "holds", "The test data misses it"),
-        (905, 905, 990, "not confirmed", "not confirmed"),
-        (990, 890, 990, "not confirmed", "not confirmed"),
-        (990, 800, 990, "missed", "is missed"),
-        (890, 890, 990, "missed", "is missed"),
+        (990, 905, "holds", "The requirement holds"),
+        (990, 899, "holds", "The test data misses it"),
+        (905, 990, "not confirmed", "not confirmed"),
+        (890, 990, "missed", "is missed"),
     ],
 )
-def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test, verdict, advice):
+def test_the_verdict_and_the_advice_follow_the_hits_in_1000(unseen, test, verdict, advice):
     targets = Targets(OneClass(2), torch.arange(2000) // 1000)
     objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
 
@@ -143,22 +146,13 @@ def test_the_verdict_and_the_advice_follow_the_hits_in_1000(final, unseen, test,
         return (torch.arange(2000) >= 2000 - hits).long()
 
     on_test = score(bind(objective), targets, predicted(test), test=True)
-    trial = Trial(
-        predicted(unseen), 0, on_test, final=score(bind(objective), targets, predicted(final))
-    )
+    trial = Trial(predicted(unseen), 0, on_test)
     found = ranked(objective, {"offsets": trial}, targets)
-    assert (found.verdicts, found.floors_met) == ({"offsets": verdict}, {"offsets": final >= 900})
-    assert advice in str(found).splitlines()[0]
-
-
-def test_a_remedy_that_misses_on_unseen_rows_cannot_beat_an_untouched_model_that_does_not():
-    objective = objectives.Constrained("accuracy", [objectives.RecallAtLeast(0.9, classes=1)])
-    met = scores_of(objective, [[5, 5], [1, 9]])
-    tuned = Trial(wrong_at((ROWS < 120) & (LABELS == 1)), 0, final=met)
-    assert (
-        comparison(objective, as_is=wrong_at((ROWS < 600) & (LABELS == 0)), offsets=tuned).best
-        == "as_is"
+    assert (found.verdicts, found.floors_met) == (
+        {"offsets": verdict},
+        {"offsets": verdict == "holds"},
     )
+    assert advice in str(found).splitlines()[0]
 
 
 @pytest.mark.parametrize(("extra", "best"), [(5, "keeping"), (60, "wiping")])

@@ -166,7 +166,7 @@ def test_copies_of_a_row_do_not_vouch_for_each_other():
 
 def test_a_floor_moves_only_its_own_class_and_no_further_than_it_must():
     logits, labels, _ = rows(6, 600, signal=3, skew=0)
-    objective = o.Constrained("accuracy", [o.RecallAtLeast(0.95, classes=1)])
+    objective = o.Constrained("accuracy", [o.RecallAtLeast(0.95, classes=1, confidence=None)])
     offsets = useful(objective, logits, labels, only_floors=True)
     assert offsets.nonzero().tolist() == [[1]]
     assert 0.95 <= recalls(logits + offsets, labels)[1] < 0.95 + 1 / (labels == 1).sum()
@@ -182,7 +182,7 @@ def test_a_floor_gives_up_another_class_only_for_a_real_gain(size, is_kept):
         len(labels), 2, generator=torch.Generator().manual_seed(0)
     )
     logits = labels.bincount().log() - torch.cdist(points, means) ** 2 / 2
-    objective = o.Constrained("accuracy", [o.RecallAtLeast(0.88, classes=1)])
+    objective = o.Constrained("accuracy", [o.RecallAtLeast(0.88, classes=1, confidence=None)])
     free, kept = (
         recalls(logits + f(objective, logits, labels), labels) for f in (searched, useful)
     )

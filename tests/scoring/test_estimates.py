@@ -173,7 +173,7 @@ def test_tuning_divides_the_chance_of_an_error_among_the_bounds_and_test_data_ha
     tuned, test = (
         score_rows(objective, LABELS, LABELS ^ WRONG, test=test) for test in (False, True)
     )
-    low = stats.binomtest(80, 100).proportion_ci(1 - 0.1 / 4, "wilson").low
+    low = stats.binomtest(80, 100, alternative="greater").proportion_ci(1 - 0.8 * 0.1 / 2).low
     assert [(check.bound, check.verdict) for check in tuned.constraints] == [
         (pytest.approx(low), "not confirmed")
     ] * 2

@@ -33,7 +33,7 @@ def test_names_come_from_the_data_and_thin_support_warns():
     dataset = blobs([60, 60, 8])
     dataset.classes = ["mole", "wart", "melanoma"]
     objective = objectives.Constrained(
-        "accuracy", [objectives.RecallAtLeast(0.9, classes="Melanoma")]
+        "accuracy", [objectives.RecallAtLeast(0.9, classes="Melanoma", confidence=None)]
     )
     with pytest.warns(
         UserWarning, match=r"Few samples, under 50, for 1 of 3 classes: melanoma \(8\)"

@@ -59,42 +59,54 @@ CASES = {  # the objective, its value and its violation
     "worst_group": ("worst_group", 0.5, 0),
     "no groups": (lambda c: c.trace(), ACCURACY, 0),
     "own": (FirstLessLast(), (68 - 32) / len(TRUE), 0),
-    "each": (under(o.RecallAtLeast(0.7, groups="each")), ACCURACY, 0.1 + 0.1 + 0.2),
+    "each": (
+        under(o.RecallAtLeast(0.7, groups="each", confidence=None)),
+        ACCURACY,
+        0.1 + 0.1 + 0.2,
+    ),
     "one class in each": (
-        under(o.RecallAtLeast(0.95, classes="cat", groups="Each")),
+        under(o.RecallAtLeast(0.95, classes="cat", groups="Each", confidence=None)),
         ACCURACY,
         short(0.95, CATS),
     ),
     "some": (
-        under(o.PrecisionAtLeast(0.8, classes=1, groups=["North", 3])),
+        under(o.PrecisionAtLeast(0.8, classes=1, groups=["North", 3], confidence=None)),
         ACCURACY,
         short(0.8, BEES[[0, 2]]),
     ),
     "a named empty cell": (
-        under(o.RecallAtLeast(0.1, classes="cat", groups="south")),
+        under(o.RecallAtLeast(0.1, classes="cat", groups="south", confidence=None)),
         ACCURACY,
         0.1,
     ),
     "coverage": (
-        under(o.CoverageAtLeast(0.5, classes=0, groups="each")),
+        under(o.CoverageAtLeast(0.5, classes=0, groups="each", confidence=None)),
         ACCURACY,
         short(0.5, CHOSEN),
     ),
     "confidence": (
         under(o.RecallAtLeast(0.5, classes="bee", groups="east", confidence=0.9)),
         ACCURACY,
-        0.5 - stats.binomtest(5, 10).proportion_ci(0.9, "wilson").low,
+        0.5 - stats.binomtest(5, 10, alternative="greater").proportion_ci(0.9).low,
     ),
     "at least": (
-        under(o.AtLeast("accuracy", 0.81, groups="each")),
+        under(o.AtLeast("accuracy", 0.81, groups="each", confidence=None)),
         ACCURACY,
         short(0.81, within(metrics.accuracy_score)),
     ),
-    "gap": (under(o.GapAtMost(o.Recall("cat"), 0.1)), ACCURACY, np.ptp(CATS) - 0.1),
-    "at most": (under(o.AtMost(o.Recall("cat"), 0.7)), ACCURACY, 24 / 30 - 0.7),
-    "parity": (under(o.GapAtMost(lambda c: c[:, 0].sum(), 0.1)), ACCURACY, np.ptp(CHOSEN) - 0.1),
+    "gap": (
+        under(o.GapAtMost(o.Recall("cat"), 0.1, confidence=None)),
+        ACCURACY,
+        np.ptp(CATS) - 0.1,
+    ),
+    "at most": (under(o.AtMost(o.Recall("cat"), 0.7, confidence=None)), ACCURACY, 24 / 30 - 0.7),
+    "parity": (
+        under(o.GapAtMost(lambda c: c[:, 0].sum(), 0.1, confidence=None)),
+        ACCURACY,
+        np.ptp(CHOSEN) - 0.1,
+    ),
     "floors on all": (
-        o.Constrained("worst_group", [o.RecallAtLeast(0.9, classes=2)]),
+        o.Constrained("worst_group", [o.RecallAtLeast(0.9, classes=2, confidence=None)]),
         0.5,
         0.9 - 24 / 30,
     ),
@@ -228,7 +240,9 @@ def test_the_plot_shows_each_cell_before_and_after():
 
 
 def test_a_number_means_the_group_of_that_number():
-    objective = under(o.RecallAtLeast(1, classes=0, groups=1)).bind(group_names=[1, 2, 5, 7])
+    objective = under(o.RecallAtLeast(1, classes=0, groups=1, confidence=None)).bind(
+        group_names=[1, 2, 5, 7]
+    )
     assert [(c.name, c.value) for c in score(objective, COUNTS).constraints] == [
         ("recall of class 0 in 1", 50 / 60)
     ]
@@ -321,7 +335,9 @@ def overlapping(objective, groups=FLAGS, **options):
 )
 def test_overlapping_groups_each_count_all_their_rows(groups, names):
     scores = overlapping(
-        o.Constrained("worst_group", [o.GapAtMost("accuracy", 0)]), groups, group_names=names
+        o.Constrained("worst_group", [o.GapAtMost("accuracy", 0, confidence=None)]),
+        groups,
+        group_names=names,
     )
     matrices = [metrics.confusion_matrix(TRUE[rows], PREDICTED[rows]) for rows in FLAGS.T[:2]]
     assert {name: group.confusion.tolist() for name, group in scores.groups.items()} == {
@@ -359,7 +375,7 @@ def test_floors_gains_and_a_users_objective_see_the_overlapping_groups():
     )
     scores = overlapping(objective, group_names=TAGS, keep_together=np.arange(len(TRUE)))
     assert scores.value == pytest.approx(((TRUE == PREDICTED) & FLAGS[:, 0]).mean())
-    low = stats.binomtest(50, 60).proportion_ci(method="wilson").low
+    low = stats.binomtest(50, 60, alternative="greater").proportion_ci().low
     assert [(c.subject, c.bound) for c in scores.constraints] == [
         ("recall of class 0 in rural", pytest.approx(low))
     ]

@@ -213,14 +213,20 @@ def test_a_label_that_cannot_meet_its_requirement_is_named_and_sinks_no_other():
 @pytest.mark.parametrize(
     ("floor", "oracle"),
     [
-        (o.RecallAtLeast(0.97, classes="grief"), lambda p: metrics.recall_score(Y[:, 2], p[:, 2])),
+        (
+            o.RecallAtLeast(0.97, classes="grief", confidence=None),
+            lambda p: metrics.recall_score(Y[:, 2], p[:, 2]),
+        ),
         (
             o.AtLeast(o.Specificity("joy"), 0.97, confidence=0.9),
             lambda p: 1 - p[Y[:, 0] == 0, 0].float().mean(),
         ),
-        (o.AtLeast(o.Precision(), 0.97), lambda p: metrics.precision_score(Y, p, average="macro")),
         (
-            o.RecallAtLeast(0.97, groups="each"),
+            o.AtLeast(o.Precision(), 0.97, confidence=None),
+            lambda p: metrics.precision_score(Y, p, average="macro"),
+        ),
+        (
+            o.RecallAtLeast(0.97, groups="each", confidence=None),
             lambda p: metrics.recall_score(Y[::2], p[::2], average=None).min(),
         ),
     ],
@@ -233,9 +239,11 @@ def test_other_requirements_are_met_and_only_just(floor, oracle):
         groups=torch.arange(600) % 2,
         methods="offsets",
     )
-    assert comparison.floors_met["offsets"]
+    # All thresholds together can fit a mean over the labels, which the unseen rows then miss.
+    spans_labels = comparison.validation["offsets"].constraints[0].label is None
+    assert comparison.floors_met["offsets"] != spans_labels
     assert 0.97 <= oracle(comparison.rule("offsets")(LOGITS).classes) <= 1
-    assert comparison.details.final.value > 0.65
+    assert comparison.validation["offsets"].value > 0.6
 
 
 def test_the_method_that_comes_nearest_wins_where_no_requirement_is_met():
@@ -321,7 +329,7 @@ def test_folds_share_out_the_rarest_label():
 @pytest.mark.parametrize("form", [torch.clone, torch.sigmoid], ids=["logits", "probabilities"])
 @pytest.mark.slow
 def test_the_rule_is_calibrated_refers_cases_and_is_stored(form):
-    objective = o.Constrained("mean_recall", [o.PrecisionAtLeast(0.9)])
+    objective = o.Constrained("mean_recall", [o.PrecisionAtLeast(0.9, confidence=None)])
     comparison = compared(
         objective, logits=form(LOGITS), test=Outputs(TEST_Y, logits=form(TEST.logits)), refer=0.1
     )

@@ -297,7 +297,9 @@ def test_a_number_means_that_group(names):
     site = (VAL[2] + 1).double()
     site[:20] = 3
     site[20] = 1 if names else torch.nan
-    objective = Constrained("accuracy", [RecallAtLeast(0.9, classes=0, groups=[2])])
+    objective = Constrained(
+        "accuracy", [RecallAtLeast(0.9, classes=0, groups=[2], confidence=None)]
+    )
     loader, rows = DataLoader(TensorDataset(*VAL[:2], site), 64), (site == 2) & (VAL[1] == 0)
     (check,) = evaluate(
         leaning(), loader, objective, group_key=2, drop_keys=2, group_names=names

@@ -4,6 +4,7 @@
 The image checkpoints are compressed with xz, and are unpacked here to the bytes that the release wrote.
 """
 
+import copy
 import csv
 import functools
 import json
@@ -134,6 +135,9 @@ def assert_holds(now, then, tolerance=1e-6, place="result"):
             then = dict(then)
             names = then.pop("combination_names")
             then["combinations"] = names and [json.loads(name[len("groups ") :]) for name in names]
+        if "final" in then:  # format 4 keeps a comparison's final scores among its details
+            then = dict(then)
+            assert_holds(now["details"].get("final"), then.pop("final"), tolerance, place)
         for key in then.keys() - {"format_version"}:
             assert key in now, f"{place} has lost {key!r}"
             if key == "warnings":
@@ -282,6 +286,14 @@ def grouped(counts, seed):
     return TensorDataset(x, y, (x[:, 5] > 0).long(), 1000 * seed + torch.arange(len(y)) // 2)
 
 
+def without_bounds(report):
+    """Return a stored report without what a new run computes otherwise: its bounds now allow for picking a round."""
+    report = copy.deepcopy(report)
+    for check in report["start"]["constraints"] + report["best"]["constraints"]:
+        del check["bound"], check["rows_needed"]
+    return report
+
+
 def scored_by(objective):
     x, y, groups, _ = grouped((60, 55, 50), 1).tensors
     scores = evaluate_logits(
@@ -360,7 +372,7 @@ def test_a_resumed_run_goes_on_as_the_unbroken_run_did(run, name):
     found = fitted(callback, data, STORED / name)
     assert_holds(found, {**then, "batches": then["batches"][done:]}, 1e-4)
     if run != "fax":
-        assert_holds(values_of(callback.report), expected()[f"report-{run}"], 1e-4)
+        assert_holds(values_of(callback.report), without_bounds(expected()[f"report-{run}"]), 1e-4)
 
 
 def test_the_best_checkpoint_holds_the_result():
@@ -492,10 +504,7 @@ def outcome_of(cli):
 @pytest.mark.slow
 def test_a_saved_config_trains_as_it_did(name):
     then = expected()[name]
-    for report in then["reports"]:
-        for check in report["start"]["constraints"] + report["best"]["constraints"]:
-            for key in ("bound", "interval", "rows_needed"):
-                del check[key]  # today's bounds allow for picking the best round
+    then = then | {"reports": list(map(without_bounds, then["reports"]))}
     assert_holds(outcome_of(FaXCLI(args=["fit", f"--config={STORED / name}"])), then, 1e-4)
 
 

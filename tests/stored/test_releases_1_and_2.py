@@ -207,7 +207,14 @@ def test_the_second_releases_other_pickles_work():
         evaluate_logits(Net().eval()(x).detach(), y, objective, **names)
         for objective in stored["objectives"]
     ]
-    assert holds([[found.value, found.violation] for found in scores], results["scored"])
+    for found, (value, violation) in zip(scores, results["scored"], strict=True):
+        assert found.value == pytest.approx(value)
+        if any(
+            check.confidence for check in found.constraints
+        ):  # that release's margins were wider
+            assert 0.5 * violation < found.violation < violation
+        else:
+            assert found.violation == pytest.approx(violation)
     assert holds(
         {view: found.to_dict() for view, found in stored["views"].items()}, results["views"]
     )

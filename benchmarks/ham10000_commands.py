@@ -39,6 +39,7 @@ def command(args: argparse.Namespace, seed: int, *words: str) -> None:
         seed,
     ]
     settings += ["--seed_everything", seed, "--trainer.accelerator", args.accelerator]
+    settings += ["--data.resize", "crop"]  # as the stored results were measured
     line = [sys.executable, "-m", "lightning_fax", *words, "--config", CONFIG, *settings]
     done = subprocess.run(list(map(str, line)), cwd=args.work / f"seed-{seed}")
     if done.returncode != _NOT_MET:

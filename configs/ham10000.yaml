@@ -13,7 +13,6 @@ data:
     label_column: dx
     group_column: sex
     keep_together: lesion_id
-    stable_split: true # a lesion keeps its split when photos are added
     rename:
       akiec: actinic keratosis
       bcc: basal cell carcinoma
@@ -23,8 +22,7 @@ data:
       nv: nevus
       vasc: vascular lesion
     image_size: 96
-    resize: crop # or pad or squash, which keep all of a tall photo
-    flip: true # turn it off where left and right tell classes apart
+    flip: true # a mirrored lesion has the same diagnosis. Remove this line unless that holds for your classes
     batch_size: 64
 trainer:
   max_epochs: 4

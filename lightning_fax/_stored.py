@@ -18,6 +18,9 @@ FORMAT_VERSION = 4
 
 State = dict[str, Any]
 
+# What held up to version 3, where a checkpoint or a run's saved config does not say otherwise.
+EARLIER_IMAGE_DEFAULTS = {"resize": "crop", "flip": True, "stable_split": False}
+
 
 def stamped(state: Mapping[str, Any]) -> State:
     """Return ``state`` with today's format version."""
@@ -163,8 +166,7 @@ _TO_VERSION_4: dict[str, Callable[[State], State]] = {
     "Comparison": _comparison,
     "Rule": _rule,
     "SelMixFineTune": _adding(result=None, start_weights=None, final_weights=None),
-    # Versions 1 and 2 always cropped.
-    "ImageData": _adding(resize="crop", contents=None),
+    "ImageData": _adding(contents=None, **EARLIER_IMAGE_DEFAULTS),
     "ImageClassifier": _adding(
         resize="crop", image_size=None, multilabel=False, pretrained=None, own_forward=False
     ),

@@ -19,7 +19,7 @@ from lightning.pytorch.cli import (
 )
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_fax._commands import ckpt_path
+from lightning_fax._commands import ckpt_path, saved_config
 from lightning_fax._commands.errors import BriefParser, exit_on_mistake, refuse_repeated_keys
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import callbacks_of
@@ -99,6 +99,9 @@ class FaXCLI(LightningCLI):
         self._config_files = _files_behind(self.config)
         for file in self._config_files:
             refuse_repeated_keys(file)
+        subcommand = self.config.get("subcommand")
+        config = self.config[subcommand] if subcommand else self.config
+        saved_config.keep_image_defaults(config, self._config_files)
 
     def instantiate_classes(self) -> None:
         self.parser.add_instantiator(_instantiate, object)

@@ -369,18 +369,21 @@ def test_each_sample_has_its_own_draw(chosen):
     ("chosen", "batch", "message"),
     [
         (lambda images: JITTER(images), COPIES, "once for the whole batch"),
-        (v2.ColorJitter(0.1), (normalize(COPIES[0], MEAN, STD), COPIES[1]), "clamps"),
-        (
-            focus.PerSample(v2.RandomApply([v2.ColorJitter(0.1)])),
-            (normalize(COPIES[0], MEAN, STD), None),
-            "clamps",
-        ),
+        (lambda images: images.clamp(0, 1), (normalize(COPIES[0], MEAN, STD), None), "clamps"),
         (focus.Swapped(focus.Grayscale()), (COPIES[0], torch.zeros(16)), "sorted"),
     ],
 )
 def test_what_would_go_wrong_silently_is_named(chosen, batch, message):
     with pytest.warns(UserWarning, match=message):
         check_first_batch(batch, chosen, "mix", context())
+
+
+@pytest.mark.parametrize(
+    "chosen", [v2.ColorJitter(0.1), focus.PerSample(v2.RandomApply([v2.ColorJitter(0.1)]))]
+)
+def test_a_transform_that_clamps_normalised_images_is_refused(chosen):
+    with pytest.raises(ValueError, match="clamps"):
+        check_first_batch((normalize(COPIES[0], MEAN, STD), COPIES[1]), chosen, "mix", context())
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
+from lightning_fax._commands.saved_config import is_recipe, is_saved_by_a_run
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._model import checkpoints
 from lightning_fax._model.changes import Changes
@@ -34,7 +34,6 @@ _QUIET_TRAINER = {
     "num_nodes": 1,
 }
 _HYPERPARAMETERS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
-_SAVED_HEADER = (b"# lightning.pytorch==", b"# pytorch_lightning==")
 _LINKS = (
     "If your own command line sets it with `link_arguments`, no config holds it. Give its value "
     "as `--model.NAME VALUE` or `--data.NAME VALUE`."
@@ -140,6 +139,7 @@ class Config(FaXCLI):
             if_trusted="add `--weights_only false`",
         )
         linked = self._linked_arguments(parser, args)
+        lacking = []
         for section, key in _HYPERPARAMETERS.items():
             stored = dict(self.checkpoint.get(key, {}))
             stored.pop("_instantiator", None)
@@ -152,20 +152,23 @@ class Config(FaXCLI):
                 settings = {"class_path": class_path, "dict_kwargs": dict(stored)}
                 self.config = parser.parse_object({section: settings}, self.config)
 
-            for name in linked[section]:
-                if name not in stored:
-                    warnings.warn(
-                        f"Neither the saved config nor the checkpoint has `{section}.{name}`, so "
-                        f"it may not be as in training. {_LINKS}",
-                        stacklevel=1,
-                    )
+            # Our own classes lack only the settings that a later release has added.
+            if not is_recipe(self.config.get(f"{section}.class_path")):
+                lacking += [
+                    f"`{section}.{name}`" for name in linked[section] if name not in stored
+                ]
+        if lacking:
+            raise UsageError(
+                f"Neither the saved config nor the checkpoint has {', '.join(lacking)}, so it "
+                f"may not be as in training. {_LINKS}"
+            )
 
     def _linked_arguments(
         self, parser: LightningArgumentParser, args: Any
     ) -> dict[str, list[str]]:
         """Return each section's arguments that a run's saved config lacks. It lists all but the linked ones."""
         linked: dict[str, list[str]] = {section: [] for section in _HYPERPARAMETERS}
-        if any(file.read_bytes().startswith(_SAVED_HEADER) for file in self._config_files):
+        if any(map(is_saved_by_a_run, self._config_files)):
             given = parser.parse_args(args, defaults=False)
             for section in linked:
                 key = f"{section}.init_args"

@@ -16,6 +16,7 @@ from lightning_fax._scoring.cautions import FewSamplesWarning
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.files import AnyPath, atomic_write, check_output, check_place
 from lightning_fax._util.text import show
+from lightning_fax.recipes._image_data import ImageData
 
 TOKENIZER = Option(
     "--tokenizer",
@@ -66,6 +67,9 @@ def facts_of(job: Job) -> dict[str, str]:
     for key, path in config.possible_paths("data").items():
         if os.path.exists(os.path.expanduser(path)):
             facts[f"Data's {key.rpartition('.')[2]}"] = path
+    if isinstance(job.source.base, ImageData):
+        for split, sentence in job.source.base.left_out.items():
+            facts[f"Left out of {split}"] = sentence
     return facts
 
 

@@ -1,4 +1,4 @@
-"""Finding the DataModule that a bare loader came from, since its transfer hooks may normalise the batches."""
+"""The DataModule that a bare loader came from: it may normalise the batches, or follow the model."""
 
 import warnings
 from contextlib import suppress
@@ -7,12 +7,27 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_fax._data.fields import SPLITS
 from lightning_fax._data.loaders import PlainBatches
+from lightning_fax._data.plain import FromLoaders
+from lightning_fax._data.source import Source
 from lightning_fax._data.wrapper import unwrapped
 from lightning_fax._model import quiet
 from lightning_fax._model.passes import checksums
 from lightning_fax._util import draws
 from lightning_fax._util.trainer import first_of, overrides
+
+
+def follow_model(model: nn.Module, loader: Any, source: Source) -> None:
+    """Give the bare loaders of an image DataModule the split and the size that the model was trained with."""
+    loaders = [loader]
+    if isinstance(source.base, FromLoaders):
+        splits = filter(source.has, SPLITS)
+        loaders += [getattr(source.base, f"{split}_dataloader")() for split in splits]
+    for given in loaders:
+        origin = getattr(getattr(given, "dataset", None), "image_origin", None)
+        if origin is not None:
+            origin.follow(given, model)
 
 
 def datamodule_behind(loader: Any, model: nn.Module, trainer: Trainer | None) -> Any:

@@ -39,7 +39,7 @@ from lightning_fax._model.calling import Caller, warn_of_plain_call
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.collector import Batch, Collector
 from lightning_fax._model.head_layer import HeadLayer
-from lightning_fax._model.origin import datamodule_behind
+from lightning_fax._model.origin import datamodule_behind, follow_model
 from lightning_fax._model.passes import Pass
 from lightning_fax._util import draws, ranks
 from lightning_fax._util.checks import UsageError
@@ -140,6 +140,7 @@ class Runner:
 
     def follow_origin(self, loader: Any) -> None:
         """Before any pass, give a bare loader the transfer hooks of the DataModule that it came from."""
+        follow_model(self.model, loader, self.source)
         if self.source.base is None or isinstance(self.source.base, FromLoaders):
             self.origin = datamodule_behind(loader, self.model, self.given_trainer)
 

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import IO
 
@@ -43,7 +44,10 @@ def kind_of(file: IO[bytes], name: str) -> str | None:
         if suffix in _FIGURES:
             return "figure" if SIGNATURE.encode() in file.read() else None
         if suffix in (".csv", ".tsv", ".txt"):
-            return _kind_of_table(file, "\t" if suffix == ".tsv" else ",")
+            with io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+                return _kind_of_table(
+                    csv.reader(text, delimiter="\t" if suffix == ".tsv" else ",")
+                )
         if suffix == ".json":
             return _kind_of_json(json.load(file))
         if suffix == ".onnx":
@@ -55,8 +59,7 @@ def kind_of(file: IO[bytes], name: str) -> str | None:
         return None
 
 
-def _kind_of_table(file: IO[bytes], delimiter: str) -> str | None:
-    rows = csv.reader(io.TextIOWrapper(file, "utf-8-sig", newline=""), delimiter=delimiter)
+def _kind_of_table(rows: Iterator[list[str]]) -> str | None:
     header = next(rows, [])
     if header[:2] in (["file", "class"], ["file", "labels"]) and len(header) > 2:
         # A user's label table may start with the same columns, so each row is looked at.

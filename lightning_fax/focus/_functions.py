@@ -78,7 +78,8 @@ class PerSample(Normalized, BatchFocus):
 
     def check_values(self, batch: Any, context: FocusContext) -> None:
         focused = _focused_inputs(self, batch, context)
-        _warn_of_clamping(self.denormalize(context.inputs(batch)), self.denormalize(focused))
+        before = self.denormalize(context.inputs(batch))
+        _check_clamping(before, self.denormalize(focused), self.transform)
 
 
 def as_batch_focus(focus: Any) -> BatchFocus:
@@ -122,7 +123,7 @@ class _Function(BatchFocus):
         inputs = context.inputs(batch)
         if not isinstance(inputs, Tensor):
             return
-        _warn_of_clamping(inputs, _focused_inputs(self, batch, context))
+        _check_clamping(inputs, _focused_inputs(self, batch, context), self.function)
         if len(inputs) >= _FEWEST_COPIES and self._draws_once_a_batch(batch, context):
             warnings.warn(
                 "The focus draws once for the whole batch, so its samples all change alike. Wrap "
@@ -158,7 +159,9 @@ class _Transform(_Function):
         return super().__call__(batch, context)
 
     def check_values(self, batch: Any, context: FocusContext) -> None:
-        _warn_of_clamping(context.inputs(batch), _focused_inputs(self, batch, context))
+        _check_clamping(
+            context.inputs(batch), _focused_inputs(self, batch, context), self.function
+        )
 
 
 def _is_torchvision(transform: Any) -> bool:
@@ -187,8 +190,8 @@ def _drawing_from(generator: torch.Generator) -> Iterator[None]:
         torch.set_rng_state(outer)
 
 
-def _warn_of_clamping(before: Any, after: Any) -> None:
-    """Warn if a focus has cut normalised images down to [0, 1], as torchvision's colour transforms do."""
+def _check_clamping(before: Any, after: Any, function: Any) -> None:
+    """Refuse torchvision's transforms where they cut normalised images to [0, 1]. A user's function may mean to."""
     are_images = isinstance(before, Tensor) and before.ndim == 4
     if not are_images or getattr(after, "shape", None) != before.shape:
         return
@@ -196,10 +199,15 @@ def _warn_of_clamping(before: Any, after: Any) -> None:
     new_low, new_high = after.flatten(1).float().aminmax(dim=1)
     was_outside = (low < -ROUNDING) | (high > 1 + ROUNDING)
     is_inside = (new_low > -1e-4) & (new_high < 1 + 1e-4)
-    if (was_outside & is_inside & (new_high > new_low)).any():
-        warnings.warn(
-            f"The focus clamps to [0, 1] images that run from {low.min():.3g} to "
-            f"{high.max():.3g}. If they are normalised, give `mean` and `std` to "
-            "`focus.PerSample(transform, ...)` or to `focus.ColorJitter`.",
-            stacklevel=2,
-        )
+    is_clamped = was_outside & is_inside & (new_high > new_low)
+    if not is_clamped.any():
+        return
+    message = (
+        f"The focus clamps to [0, 1] images that run from {low.min():.3g} to {high.max():.3g}. If "
+        "they are normalised, give `mean` and `std` to `focus.PerSample(transform, ...)` or to "
+        "`focus.ColorJitter`."
+    )
+    # Noise can take an image a little below 0, but only normalisation takes it this far.
+    if _is_torchvision(function) and low[is_clamped].min() < -0.5:
+        raise UsageError(message)
+    warnings.warn(message, stacklevel=2)

@@ -36,6 +36,7 @@ class DigitsOnPhotos(MaskedImages):
         paste: Paste training digits on random regions, as the typing recipe does.
         per_class: Training images of each class. Validation gets an eighth as many, and testing 5 in 11.
         image_size: As in :class:`MaskedImages`.
+        resize: The same. The images are square, so a crop only zooms in on training images.
         options: The other arguments of :class:`MaskedImages`.
 
     Raises:
@@ -57,11 +58,17 @@ class DigitsOnPhotos(MaskedImages):
         paste: bool = False,
         per_class: int = 110,
         image_size: int = _SIZE,
+        resize: str = "crop",
         **options: Any,
     ) -> None:
         backgrounds = str(Path(root, "backgrounds")) if paste else None
         super().__init__(
-            root, backgrounds=backgrounds, image_size=image_size, flip=False, **options
+            root,
+            backgrounds=backgrounds,
+            image_size=image_size,
+            resize=resize,
+            flip=False,
+            **options,
         )
         self.per_class = count("per_class", per_class, low=8)
 

@@ -10,9 +10,10 @@ from torch import nn
 from lightning_fax._data.wrapper import unwrapped
 from lightning_fax._stored import migrated, stamped
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.trainer import datamodule_of
+from lightning_fax._util.trainer import datamodule_of, first_of
 from lightning_fax.recipes._classifier import Classifier
-from lightning_fax.recipes._image_data import ImageData
+from lightning_fax.recipes._following import origin_of
+from lightning_fax.recipes._image_data import ImageData, image_state_keys
 from lightning_fax.recipes._image_network import ImageNetwork, match_checkpoint
 from lightning_fax.recipes._listing import folded
 
@@ -27,7 +28,8 @@ def settings_in(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
 class ImageClassifier(Classifier):
     """A torchvision or timm network, sized by the DataModule's `class_names`, which its checkpoints then carry.
 
-    It also follows the DataModule's `multilabel`, which an `ImageTable` with several labels an image sets.
+    It also follows the DataModule's `multilabel`, which an `ImageTable` with several labels an image sets. In
+    turn, the package's image DataModules take their split and their image size from a trained or loaded model.
 
     Args:
         architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
@@ -56,25 +58,31 @@ class ImageClassifier(Classifier):
         self.covariate_size = 0
         self.image_size: int | None = None  # known only for the package's own DataModules
         self.resize = "crop"
+        self.data_state: dict[str, Any] | None = None  # of the `ImageData` that it was trained on
 
     def setup(self, stage: str) -> None:
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
-            data = self._image_data()
-            self.image_size = data.image_size if data else None
-            self.resize = data.resize if data else "crop"
+            self._record_shape(self._image_data())
 
     def on_train_start(self) -> None:
-        self._follow_data(may_build=False)
+        self._start(self.trainer.train_dataloader)
+        data = self._image_data()
+        origin = origin_of(first_of(self.trainer.train_dataloader))
+        if data is None and origin:  # the run has bare loaders
+            data = origin.data
+            self._record_shape(data)
+        if data:
+            self.data_state = data.state_for_model()
 
     def on_validation_start(self) -> None:
-        self._follow_data(may_build=False)
+        self._start(self.trainer.val_dataloaders)
 
     def on_test_start(self) -> None:
-        self._follow_data(may_build=False)
+        self._start(self.trainer.test_dataloaders)
 
     def on_predict_start(self) -> None:
-        self._follow_data(may_build=False)
+        self._start(self.trainer.predict_dataloaders)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         settings = {
@@ -88,6 +96,8 @@ class ImageClassifier(Classifier):
             "own_forward": type(self).forward is not Classifier.forward,
         }
         checkpoint[_KEY] = stamped(settings)
+        if self.data_state and not image_state_keys(checkpoint):  # the run had bare loaders
+            checkpoint[ImageData.__qualname__] = self.data_state
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = settings_in(checkpoint)
@@ -110,9 +120,26 @@ class ImageClassifier(Classifier):
         if stored["pretrained"] is not None:
             self.pretrained = stored["pretrained"]
         match_checkpoint(self.network.backbone, self.pretrained, checkpoint["state_dict"])
-        # Lightning does not find a split that another class of DataModule has stored.
-        if data and data_key and data_key != type(data).__qualname__:
-            data.load_state_dict(checkpoint[data_key])
+        key = data_key or next(iter(image_state_keys(checkpoint)), None)
+        self.data_state = checkpoint[key] if key else None
+        if data and data_key:
+            # Lightning does not find a split that another class of DataModule has stored.
+            data.follow(self.data_state)
+            if self.trainer.state.fn == "fit":
+                self._record_shape(data)
+
+    def _record_shape(self, data: ImageData | None) -> None:
+        """Note how training prepares the images. Another DataModule's way is not known."""
+        self.image_size = data.image_size if data else None
+        self.resize = data.resize if data else "crop"
+
+    def _start(self, loaders: Any) -> None:
+        self._follow_data(may_build=False)
+        loader: Any = None if loaders is None else first_of(loaders)
+        origin = origin_of(loader)
+        # The loop has begun to read a bare loader, so it is too late to change it.
+        if origin and origin.data is not self._image_data():
+            origin.follow(loader, self, may_change=False)
 
     def _image_data(self) -> ImageData | None:
         with suppress(RuntimeError):  # without a Trainer

@@ -65,10 +65,9 @@ def read_image(path: str | Path) -> Tensor:
 def _on_white(image: Image.Image, path: str | Path) -> Image.Image:
     shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if shown.getcolors(1) and not image.getchannel("A").getcolors(1):
-        warnings.warn(
-            f"{path} is white on a transparent background, so it is read as blank. Save it with "
-            "a dark background.",
-            stacklevel=1,
+        raise UsageError(
+            f"The image {path} is white on a transparent background, which would be read as "
+            "blank. Save it with a dark background."
         )
     return shown
 
@@ -92,7 +91,7 @@ def read_mask(path: str | Path) -> Tensor:
         if image.mode == "P":
             values = _palette_foreground(image, path)[..., None]
         # Compression leaves noise around the edges.
-        threshold = values.max() / 2 if stored.format == "JPEG" else 0
+        threshold = values.max() / 2 if _is_lossy(stored, path) else 0
         mask = torch.from_numpy(values.max(2) > threshold)[None]
     if not mask.any():
         warnings.warn(
@@ -100,6 +99,13 @@ def read_mask(path: str | Path) -> Tensor:
             stacklevel=1,
         )
     return mask
+
+
+def _is_lossy(image: Image.Image, path: str | Path) -> bool:
+    if image.format == "WEBP":  # Pillow does not say which of its two codecs was used
+        return b"VP8L" not in Path(path).read_bytes()
+    is_jpeg_inside = image.info.get("compression") in ("jpeg", "tiff_jpeg")
+    return is_jpeg_inside or image.format in ("JPEG", "MPO", "AVIF", "HEIF")
 
 
 def _palette_foreground(image: Image.Image, path: str | Path) -> np.ndarray:

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from lightning_fax.recipes._listing import (
     images_under,
     is_image_file,
     is_visible,
-    warn_of_look_alikes,
+    look_alikes,
 )
 
 
@@ -59,10 +60,17 @@ class ImageFolders(ImageData):
         self.folders = {"train": train, "val": val, "test": test}
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         train = self.folders["train"]
         has_training = train is not None and Path(train).expanduser().exists()
         if stage == "fit" or (self.class_names is None and has_training):
-            found = _classes(self._folder("train"), self._listed("train"))
+            root = self._folder("train")
+            entries = self._listed("train")
+            found = _classes(root, entries)
+            self._doubts = [
+                *_lone_splits(root, entries),
+                *look_alikes(found, "merge their folders"),
+            ]
             self.class_names = self._stored_or(found)
 
     def _is_given(self, split: str) -> bool:
@@ -106,7 +114,6 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
             f"{root} must hold a subfolder of images for each of two or more classes, but holds "
             f"{labels}. Point `train` at the folder that has the classes directly inside it."
         )
-    _check_lone_splits(root, labels, entries)
     folders = [path.name for path in root.iterdir() if path.is_dir() and is_visible(path.name)]
     empty = [name for name in folders if clean(name) not in labels]
     if empty:
@@ -125,27 +132,25 @@ def _classes(root: Path, entries: list[Entry]) -> list[str]:
                 f"The folders {first!r} and {label!r} in {root} differ in letter case only. "
                 "Merge them if they are one class, or else rename one."
             )
-    warn_of_look_alikes(list(classes.values()), "merge their folders")
     return list(classes.values())
 
 
-def _check_lone_splits(root: Path, labels: list[str], entries: list[Entry]) -> None:
-    """Refuse or warn of a class folder that looks like a split. Among many classes, "train" is likely a vehicle."""
+def _lone_splits(root: Path, entries: list[Entry]) -> Iterator[str]:
+    """Yield a message for each class folder that looks like a split. Among many, "train" is likely a vehicle."""
+    labels = sorted({entry.label for entry in entries})
     for label in labels:
         is_split = label.casefold() in ("test", "testing", "val", "validation")
         if SPLIT_NAMES.get(label.casefold()) == "train":
             paths = [entry.name.split("/") for entry in entries if entry.label == label]
             is_split = min(map(len, paths)) > 2 and len({path[1] for path in paths}) > 1
-            if is_split and len(labels) <= 3:
-                raise UsageError(
-                    f"{root / label} holds only subfolders, so it looks like a split. Point "
-                    "`train` at the folder that has the classes directly inside it. If "
-                    f"{label!r} is a class, put one image directly in it."
-                )
+            # Every class may be sorted into subfolders, as by source.
+            if len(labels) > 3 and all(entry.name.count("/") > 1 for entry in entries):
+                is_split = False
         if is_split:
-            warnings.warn(
-                f"{root / label} is taken for a class. If it is a split, move it out.",
-                stacklevel=1,
+            yield (
+                f"{root / label} looks like a split, and not like a class. Move it out, or point "
+                "`train` at the folder that has the classes directly inside it. If it is a class, "
+                "give it a longer name."
             )
 
 

@@ -1,24 +1,26 @@
 """Which split each image is in. An image keeps its split, whatever is added, moved or removed later."""
 
+import filecmp
 import hashlib
 import os
 import warnings
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from lightning_fax._data.fields import SPLITS
 from lightning_fax._util.checks import UsageError
-from lightning_fax._util.text import join_truncated
 from lightning_fax.recipes._image_set import Entry, ImageSet
 from lightning_fax.recipes._label_cells import SEVERAL_LABELS
 from lightning_fax.recipes._listing import folded
 from lightning_fax.recipes._long_tail import split_by_class
 
 _BYTES_HASHED = 2**16  # of each file, so that large photos cost no more than small ones
+_UNCOMPRESSED = (".bmp", ".tif", ".tiff", ".ppm", ".pgm")
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,6 @@ class ImageSplit:
     def assign(self, images: ImageSet, drawing: Drawing) -> list[str]:
         """Return the split of each image, after drawing one for those that have none."""
         keys = [_name_hash(entry) for entry in images.entries]
-        for key in keys:
-            if self.splits.get(key) in drawing.given:
-                self.splits[key] = "train"
         split_of_unit = self._splits_of_patients(keys, images.entries)
         contents = dict(self.contents)
         for key, entry in zip(keys, images.entries, strict=True):
@@ -82,21 +81,25 @@ class ImageSplit:
         self.contents = contents
         return [self.splits[key] for key in keys]
 
-    def warn_of_trained(self, split: str, held_out: list[Entry], by_name: bool) -> None:
-        """Warn of held-out images that were trained on, through a copy, a link, a new name or a given split.
+    def release(self, entries: list[Entry], given: list[str]) -> None:
+        """Give training the images that were drawn for a split which now has images of its own."""
+        for key in map(_name_hash, entries):
+            if self.splits.get(key) in given:
+                self.splits[key] = "train"
+
+    def unseen(
+        self, held_out: list[Entry], splits: list[str], others: list[Entry], by_name: bool
+    ) -> list[Entry]:
+        """Return the images that are not in ``splits`` or ``others`` under any name, nor of a patient who is.
 
         ``by_name`` says that all splits share a folder, so that one name is one image.
         """
-        contents = {value for key, value in self.contents.items() if self.splits[key] == "train"}
-        names = self._trained_without_content() if by_name else set()
-        seen = [e for e in held_out if _name_hash(e) in names or _content_hash(e) in contents]
-        if seen:
-            warnings.warn(
-                f"{len(seen):,} of the {len(held_out):,} `{split}` images are also training "
-                f"images, such as {seen[0].name}, so their scores are too good. Take them out of "
-                f"`{split}`, or train without them.",
-                stacklevel=1,
-            )
+        contents = {value for key, value in self.contents.items() if self.splits[key] in splits}
+        contents.update(map(_content_hash, others))
+        names = {key for key, split in self.splits.items() if by_name and split == "train"}
+        seen = {e for e in held_out if _name_hash(e) in names or _content_hash(e) in contents}
+        patients = {entry.unit for entry in seen} - {None}
+        return [entry for entry in held_out if entry not in seen and entry.unit not in patients]
 
     def _trained_without_content(self) -> set[int]:
         trained = {key for key, split in self.splits.items() if split == "train"}
@@ -124,17 +127,14 @@ class ImageSplit:
         drawing: Drawing,
     ) -> None:
         new_keys = set(keys) - self.splits.keys()
-        if gone := self._trained_without_content().difference(keys):
-            warnings.warn(
-                f"{len(gone):,} of the checkpoint's training images are gone, and "
-                f"{len(new_keys):,} images are new. If they were moved or renamed, some are now "
-                "held out, and the scores are too good. Put them back.",
-                stacklevel=1,
-            )
+        # The oldest checkpoints know only names, so any new image may be a training image that was renamed.
+        if self._trained_without_content().difference(keys):
+            drawing = replace(drawing, given=["val", "test"])
         _warn_of_several_classes(images.entries, [contents[key] for key in keys])
 
-        # An image stays with its patient, or else with the file that its links lead to.
-        units = [os.path.realpath(e.image) if e.unit is None else e.unit for e in images.entries]
+        # An image stays with its patient, or else with the files that have the same bytes.
+        pairs = zip(keys, images.entries, strict=True)
+        units = [entry.unit or str(contents[key]) for key, entry in pairs]
         for key, unit in zip(keys, units, strict=True):
             if key not in new_keys:
                 split_of_unit[unit] = self.splits[key]
@@ -149,11 +149,8 @@ class ImageSplit:
 
         classes = _rarest_classes(units, images.strata, skipped=split_of_unit)
         if drawing.stable:
-            rows = zip(keys, units, images.entries, strict=True)
-            identities = {unit: entry.unit or str(contents[key]) for key, unit, entry in rows}
-            drawn = {unit: _stable_split(identities[unit], drawing) for unit in classes}
-            if not split_of_unit:  # this is the first draw
-                _fill_empty_splits(drawn, classes, [*images.classes, "no label"], drawing)
+            # Only the first draw sees whole classes, and must give each split some of each.
+            drawn = _stable_split(classes, drawing, fill=not split_of_unit)
         else:
             drawn = _exact_split(classes, drawing)
         split_of_unit |= drawn
@@ -194,40 +191,30 @@ def _exact_split(classes: dict[str, int], drawing: Drawing) -> dict[str, str]:
     }
 
 
-def _stable_split(identity: str, drawing: Drawing) -> str:
-    """Return a unit's split, from a hash of its patient or its bytes.
+def _stable_split(classes: dict[str, int], drawing: Drawing, fill: bool) -> dict[str, str]:
+    """Return each unit's split, from a hash of its patient or its bytes.
 
     The test data takes the lowest hashes and the validation data the highest, so neither moves with the other's share.
+    With ``fill``, a split that a small class has missed by chance takes the unit that is nearest to it.
     """
-    place = _hashed(f"{drawing.seed}:{identity}".encode()) / 2**56
-    if place < drawing.share("test"):
-        return "test"
-    return "val" if place >= 1 - drawing.share("val") else "train"
-
-
-def _fill_empty_splits(
-    splits: dict[str, str], classes: dict[str, int], names: list[str], drawing: Drawing
-) -> None:
-    """Move a unit into each split that a small class has missed by chance, if the class has one to spare."""
-    members: dict[str, dict[str, list[str]]] = defaultdict(lambda: {s: [] for s in SPLITS})
-    for unit, split in splits.items():
-        members[names[classes[unit]]][split].append(unit)
-    wanted = [split for split in SPLITS if split == "train" or drawing.share(split)]
-    small = set()
-    for name, parts in members.items():
-        for split in wanted:
-            largest = max(parts.values(), key=len)
-            if not parts[split] and (len(largest) > 1 or split == "train"):
-                moved = largest.pop()
-                parts[split].append(moved)
-                splits[moved] = split
-                small.add(name)
-    if small:
-        warnings.warn(
-            "These classes have so few images that one was moved to give each split some: "
-            f"{join_truncated(sorted(small))}. That image may change its split when you add more.",
-            stacklevel=1,
-        )
+    places = {unit: _hashed(f"{drawing.seed}:{unit}".encode()) / 2**56 for unit in classes}
+    members = defaultdict(list)
+    for unit in sorted(classes, key=places.__getitem__):
+        members[classes[unit]].append(unit)
+    splits: dict[str, str] = {}
+    for units in members.values():
+        sizes = {
+            "test": sum(places[unit] < drawing.share("test") for unit in units),
+            "val": sum(places[unit] >= 1 - drawing.share("val") for unit in units),
+        }
+        if fill:
+            sizes = {name: max(size, int(drawing.share(name) > 0)) for name, size in sizes.items()}
+            while sum(sizes.values()) >= len(units):  # one unit stays for training
+                sizes[max(sizes, key=sizes.__getitem__)] -= 1
+        trained = len(units) - sum(sizes.values())
+        names = ["test"] * sizes["test"] + ["train"] * trained + ["val"] * sizes["val"]
+        splits.update(zip(units, names, strict=True))
+    return splits
 
 
 def _warn_of_several_classes(entries: list[Entry], contents: list[int]) -> None:
@@ -235,7 +222,8 @@ def _warn_of_several_classes(entries: list[Entry], contents: list[int]) -> None:
     first: dict[int, Entry] = {}
     for entry, content in zip(entries, contents, strict=True):
         other = first.setdefault(content, entry)
-        if folded(other.label) != folded(entry.label):
+        differ = folded(other.label) != folded(entry.label)
+        if differ and filecmp.cmp(other.image, entry.image, shallow=False):
             warnings.warn(
                 f"{other.name} and {entry.name} are one file in two classes, so each counts as a "
                 "mistake for the other. Remove one, or if an image may have several labels, "
@@ -255,7 +243,13 @@ def _content_hash(entry: Entry) -> int:
         with entry.image.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - _BYTES_HASHED, 0) // 2)
-            return _hashed(b"%d:" % size + file.read(_BYTES_HASHED))
+            content = file.read(_BYTES_HASHED)
+            # Without compression, different images may share a nearly blank middle.
+            is_raw = entry.image.suffix.lower() in _UNCOMPRESSED
+            if is_raw and len(zlib.compress(content, 1)) < len(content) / 10:
+                file.seek(0)
+                content = file.read()
+            return _hashed(b"%d:" % size + content)
     except OSError:  # it is refused by name when it is loaded
         return _name_hash(entry)
 

@@ -1,10 +1,9 @@
 """One folder of images, and a table of their labels."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -14,10 +13,10 @@ from lightning_fax.recipes._finder import Finder
 from lightning_fax.recipes._image_data import ImageData
 from lightning_fax.recipes._image_set import Entry
 from lightning_fax.recipes._label_cells import (
-    empty_cell_flag,
+    check_empty_cells,
     flag_of,
+    joined_labels,
     listed_labels,
-    warn_of_joined_labels,
 )
 from lightning_fax.recipes._label_table import is_missing, read_table, whole_number
 from lightning_fax.recipes._listing import (
@@ -25,8 +24,9 @@ from lightning_fax.recipes._listing import (
     as_seen,
     existing_folder,
     folded,
-    warn_of_look_alikes,
+    look_alikes,
 )
+from lightning_fax.recipes._ties import refuse_ties
 
 
 class ImageTable(ImageData):
@@ -39,13 +39,14 @@ class ImageTable(ImageData):
         label_column: The column of the classes.
         group_column: A column such as a site or a sex. Reports then score each group. The model never sees it.
         split_column: A column of train, val and test. By default "split", if the table has one.
-        keep_together: A column such as a patient or a lesion, whose images all go to the same split.
+        keep_together: A column such as a patient or a lesion, whose images all go to the same split. If the table
+            plainly has such a column, name it, or give False to say that the images are independent.
         rename: New names for some labels. Labels that get the same name become one class. With several labels
             an image, the new name "" drops a label, such as "No Finding".
         label_separator: For several labels an image: what stands between them in `label_column`, such as ";". An empty
             cell means no label.
         label_columns: For several labels an image: a column for each, in place of `label_column`. A cell is 1, 0, or
-            -1 where the label is unknown. An empty one is unknown too, unless no cell says 0.
+            -1 where the label is unknown. An empty one means 0, and is refused in a column that also has a 0.
         options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
             `num_workers` and `seed`.
 
@@ -74,7 +75,7 @@ class ImageTable(ImageData):
         label_column: str = "label",
         group_column: str | None = None,
         split_column: str | None = None,
-        keep_together: str | None = None,
+        keep_together: Literal[False] | str | None = None,
         rename: dict[Any, str] | None = None,
         label_separator: str | None = None,
         label_columns: list[str] | None = None,
@@ -87,7 +88,14 @@ class ImageTable(ImageData):
         self.label_column = label_column
         self.group_column = group_column
         self.split_column = split_column
-        self.keep_together = keep_together
+        if (
+            keep_together is not None
+            and keep_together is not False
+            and not isinstance(keep_together, str)
+        ):
+            raise UsageError("`keep_together` must be a column's name, or False for none.")
+        self.keep_together = keep_together or None
+        self._looks_for_ties = keep_together is None
         self.rename = rename
         if label_separator is not None and label_columns is not None:
             raise UsageError(
@@ -103,6 +111,7 @@ class ImageTable(ImageData):
         self._entries: list[Entry] = []
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         if not self._entries:
             self._entries = self._read_entries()
         if stage == "fit" or self.class_names is None:
@@ -122,10 +131,13 @@ class ImageTable(ImageData):
         # Numbers are sorted by their length first, so that 2 comes before 10.
         keys = sorted(spellings, key=lambda key: (len(key) * key.isdigit(), key))
         names = [spellings[key] for key in keys]
-        warn_of_look_alikes(names, "`rename` one")
-        _warn_of_merged_letters(labels, spellings)
-        if not self.multilabel:
-            warn_of_joined_labels(names)
+        self._doubts = [*look_alikes(names, "`rename` one"), *_merged_letters(labels, spellings)]
+        if not self.label_columns:
+            accepted = set(map(as_seen, (self.rename or {}).values()))
+            joined = list(joined_labels(names, accepted, self.label_separator))
+            if joined and self.multilabel:  # its images would count as having none of those labels
+                raise UsageError(joined[0])
+            self._doubts += joined
         return names
 
     def _is_given(self, split: str) -> bool:
@@ -173,7 +185,8 @@ class ImageTable(ImageData):
         required = [name for name in (*named, *columns) if name]
         rows = read_table(table, required, [split_column], may_be_empty)
         names = self._new_names(label for row in rows.values() for label in self._labels_in(row))
-        empty = empty_cell_flag(rows.values(), self.label_columns, str(table))
+        kept = [name for name in self.label_columns if names.get(folded(_value(name))) != ""]
+        check_empty_cells(rows, kept, str(table))
         found: dict[Path, tuple[Entry, dict[str, str], str]] = {}
         first_of_unit: dict[str, tuple[str, int]] = {}
         for line, row in rows.items():
@@ -191,7 +204,7 @@ class ImageTable(ImageData):
                     f"{where}: `{split_column}` is {row[split_column]!r}. Write train, val or "
                     "test."
                 )
-            flags = self._flags_in(row, names, empty, where)
+            flags = self._flags_in(row, names, where)
             group = _group(row[self.group_column]) or "unknown" if self.group_column else None
             unit = self._unit_in(row, where)
             if unit is not None:
@@ -208,6 +221,15 @@ class ImageTable(ImageData):
 
         # The result must not depend on the order of the rows.
         ordered = sorted(found.values(), key=lambda item: item[0].name.split("/"))
+        if self._looks_for_ties:
+            used = {self.file_column, split_column, *label_columns, *columns}
+            unused = [name for name in ordered[0][1] if name not in used]
+            refuse_ties(
+                {name: [row[name] for _, row, _ in ordered] for name in unused},
+                [entry.name for entry, _, _ in ordered],
+                [folded(entry.label or str(entry.flags)) for entry, _, _ in ordered],
+                str(table),
+            )
         groups = _spellings(entry.group for entry, _, _ in ordered if entry.group)
         return [
             (replace(entry, group=entry.group and groups[folded(entry.group)]), row, where)
@@ -230,9 +252,7 @@ class ImageTable(ImageData):
             return listed_labels(row[self.label_column], self.label_separator)
         return self.label_columns or [row[self.label_column]]
 
-    def _flags_in(
-        self, row: dict[str, str], names: dict[str, str], empty: int, where: str
-    ) -> dict[str, int]:
+    def _flags_in(self, row: dict[str, str], names: dict[str, str], where: str) -> dict[str, int]:
         """Return what a row says of each label that it names. Of labels that get one name, "yes" wins, then unknown."""
         flags: dict[str, int] = {}
         for given in self._labels_in(row):
@@ -242,8 +262,7 @@ class ImageTable(ImageData):
                     f"{where}: the label {label} marks a missing value. Fill it in, or `rename` "
                     "it."
                 )
-            flag = flag_of(row[given], where) if self.label_columns else 1
-            flag = empty if flag is None else flag
+            flag = (flag_of(row[given], where) or 0) if self.label_columns else 1
             name = names.get(folded(label), label)
             if name or not self.multilabel:  # the new name "" drops one of several labels
                 flags[name] = max(flag, flags.get(name, 0), key=[0, UNKNOWN, 1].index)
@@ -264,15 +283,13 @@ class ImageTable(ImageData):
         return names
 
 
-def _warn_of_merged_letters(labels: list[str], spellings: dict[str, str]) -> None:
-    letters = {label for label in labels if len(label) == 1}
-    merged = sorted(letter for letter in letters if letter != spellings[folded(letter)])
-    if merged:
-        warnings.warn(
-            f"The labels {merged[0]!r} and {spellings[folded(merged[0])]!r} are one class. If "
-            "they are two letters, give them longer names in the table.",
-            stacklevel=1,
-        )
+def _merged_letters(labels: list[str], spellings: dict[str, str]) -> Iterator[str]:
+    for letter in sorted({label for label in labels if len(label) == 1}):
+        if letter != spellings[folded(letter)]:
+            yield (
+                f"The labels {letter!r} and {spellings[folded(letter)]!r} would be one class. If "
+                "they are one, spell them alike. If not, give them longer names in the table."
+            )
 
 
 def _group(cell: str) -> str:

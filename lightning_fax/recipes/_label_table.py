@@ -37,7 +37,7 @@ def read_table(
     optional: Sequence[str] = (),
     may_be_empty: Sequence[str | None] = (),
 ) -> dict[int, dict[str, str]]:
-    """Return the cells of the named columns, by line number.
+    """Return each row's cells, by line number. The named columns keep those names, and the others are in lower case.
 
     The header is the first row that has every required name, in any letter case. Rows above it, and empty ones, are
     skipped.
@@ -64,7 +64,7 @@ def read_table(
                             f"{path}, line {line}: a column's name appears twice. Rename one."
                         )
                     rows = _rows(path, lines, separator, reader.line_num)
-                    return _records(path, rows, header, names, filled)
+                    return _records(path, rows, cells, names, filled)
                 line = reader.line_num + 1
         except csv.Error:  # a cell that never ends
             broken = f" A quote on line {line} does not close."
@@ -100,6 +100,9 @@ def _records(
     names: list[str],
     required: Sequence[str],
 ) -> dict[int, dict[str, str]]:
+    named = set(map(_column, names))
+    others = [folded(name) for name in header if name and _column(name) not in named]
+    header = list(map(_column, header))
     records = {}
     for line, cells in rows.items():
         if not any(cells) or [_column(cell) for cell in cells] == header:
@@ -121,6 +124,7 @@ def _records(
                     f"{path}, line {line}: {cell} is a spreadsheet's error. Correct it, or remove "
                     "the row."
                 )
+        records[line] |= {name: by_column.get(_column(name), "") for name in others}
     if not records:
         raise UsageError(f"{path} has no rows below its header.")
     return records

@@ -65,16 +65,17 @@ def images_under(
     return walk("", frozenset())
 
 
-def warn_of_look_alikes(names: list[str], way_out: str) -> None:
+def look_alikes(names: list[str], way_out: str) -> Iterator[str]:
+    """Yield a message for each two names that may be two spellings of one class."""
     first: dict[str, str] = {}
     for name in names:
         plain = re.sub(r"(?<![\d.,])0+(?=\d)", "", name.rstrip(".,;").replace("_", " "))
-        key = folded(plain) if len(plain) > 1 else plain  # "A" is not "a"
+        key = folded(plain) if len(plain) > 1 else plain or name  # "A" is not "a"
         other = first.setdefault(key, name)
         if other != name:
-            warnings.warn(
-                f"{other!r} and {name!r} are two classes. If they are one, {way_out}.",
-                stacklevel=1,
+            yield (
+                f"{other!r} and {name!r} would be two classes. If they are one, {way_out}. If "
+                "not, give them names that differ more."
             )
 
 

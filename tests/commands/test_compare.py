@@ -263,7 +263,7 @@ def test_classify_and_export_decide_by_the_saved_rule():
     ]
 
     images = torch.stack(
-        [to_square(read_image(Path("photos", name)), 8, "crop") for name in table.file]
+        [to_square(read_image(Path("photos", name)), 8, "squash") for name in table.file]
     )
     logits = ImageClassifier.load_from_checkpoint("tuned.ckpt").eval()(images).detach()
     expected = rule_in(torch.load("tuned.ckpt"))(logits)

@@ -67,7 +67,9 @@ def from_the_manual():
     """Return the manual's function, which runs `model.onnx` without torch."""
     names = {}
     exec(
-        re.search(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL)[1],
+        re.search(
+            r"```py\n(import json.*?)```", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL
+        )[1],
         names,
     )
     return names
@@ -75,7 +77,8 @@ def from_the_manual():
 
 @pytest.mark.parametrize("form", ["whole", "weights only", "version 1"])
 def test_classify_gives_the_scores_of_the_models_own_test_loader(run, form):
-    model = fitted(weights_only=form == "weights only")
+    shape = {"image_size": 8, "resize": "crop" if form == "version 1" else None}
+    model = fitted(ImageFolders("photos", **shape), weights_only=form == "weights only")
     if form == "version 1":
         rewrite(as_version_1)
     run(
@@ -85,8 +88,8 @@ def test_classify_gives_the_scores_of_the_models_own_test_loader(run, form):
         "--batch_size=5",
         f"--num_workers={int(form == 'whole')}",
     )
-    data = ImageFolders("photos", test="photos", image_size=8)
-    data.setup("test")
+    data = ImageFolders(test="photos", **shape)
+    data.class_names = model.class_names
     ((images, _),), (header, *rows) = data.test_dataloader(), table()
     expected = model(images).softmax(1)
     assert header == ["file", "class", "'=red()", "green, pale", "синий"]
@@ -262,7 +265,7 @@ def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_c
         patch.setattr(
             ImageFolders, "setup", lambda self, stage: setattr(self, "class_names", names)
         )
-        fitted(ImageFolders("photos", image_size=8, val_share=0.4))
+        fitted(ImageFolders("photos", image_size=8, val_share=0.4, stable_split=False))
     rewrite(
         lambda c: (
             as_version_1(c),
@@ -291,13 +294,13 @@ def test_a_first_release_checkpoint_with_an_empty_class_resumes_fine_tunes_and_c
 
 @pytest.mark.filterwarnings("ignore")
 def test_compare_saves_the_size_that_it_tuned_at_and_the_page_counts_trained_images(run):
-    fitted(ImageFolders("photos", image_size=8, val_share=0.4))
+    fitted(ImageFolders("photos", image_size=8, val_share=0.4, stable_split=False))
     given = [*SMALL.split(), "--ckpt_path=model.ckpt"]
     run("compare", *given, "--data.image_size=7", "--methods=refit", "--save=tuned.ckpt")
     assert trained.load(Path("tuned.ckpt"), None).image_size == 7
     check_output("tuned.ckpt", kind=TUNED_CHECKPOINT)
     run("report", *given, "--data.test=photos")
-    assert "11 of the 24" in Path("report.html").read_text("utf-8")
+    assert "20 of the 24 `test` images are left out" in Path("report.html").read_text("utf-8")
 
 
 def test_a_first_release_googlenet_is_not_run_on_a_guess(run, monkeypatch):
@@ -330,7 +333,9 @@ def test_training_classify_and_the_manual_prepare_an_image_alike(run, resize):
     names = {}
     exec(
         re.search(
-            r"```py\n(.*?)\nsession", (ROOT / "docs/images.md").read_text("utf-8"), re.DOTALL
+            r"```py\n(import json.*?)\nsession",
+            (ROOT / "docs/images.md").read_text("utf-8"),
+            re.DOTALL,
         )[1],
         names,
     )
@@ -339,7 +344,7 @@ def test_training_classify_and_the_manual_prepare_an_image_alike(run, resize):
 
 
 def test_classify_counts_the_images_that_its_crop_cuts(run):
-    fitted()
+    fitted(ImageFolders("photos", image_size=8, resize="crop"))
     save("photos/tall.png", noise(0, (48, 12)))
     with pytest.warns(UserWarning, match="1 of the images are so tall or wide"):
         run("classify", "model.ckpt", "photos")
@@ -424,11 +429,10 @@ def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsy
 
     run("fit", *config)
     tuning = ["--ckpt_path=runs/ham10000/plain.ckpt", "--methods=offsets,refit"]
-    run("compare", *config, *floor, *tuning, "--out=compare.html", "--save=tuned.ckpt")
+    with pytest.raises(SystemExit, match="3"):  # so few lesions cannot confirm the level
+        run("compare", *config, *floor, *tuning, "--out=compare.html", "--save=tuned.ckpt")
     capsys.readouterr()
-    run(
-        "report", *config, *floor, "--ckpt_path=tuned.ckpt", "--split=val"
-    )  # it would exit if the floor were broken
+    run("report", *config, "--objective=accuracy", "--ckpt_path=tuned.ckpt")
     run("classify", "tuned.ckpt", "data/ham10000/images")
     run("export", "tuned.ckpt")
 
@@ -445,7 +449,7 @@ def test_from_a_folder_and_its_table_to_a_report_predictions_and_onnx(run, capsy
         **yaml.safe_load((ROOT / "configs/ham10000.yaml").read_text())["data"]["init_args"]
     )
     data.setup("fit")
-    held_out = data.val_dataloader().dataset
+    held_out = data.test_dataloader().dataset
     files = held_out.dataset
     hits = [
         predicted[files.names[row]] == data.class_names[files.targets[row]]

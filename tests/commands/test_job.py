@@ -1,7 +1,6 @@
 """How the commands on a checkpoint set up and read a user's data."""
 
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -143,13 +142,9 @@ def test_linked_arguments_come_from_the_checkpoint_or_are_asked_for(saves, capsy
         "--objective=accuracy",
     ]
     if not saves:
-        with pytest.warns(UserWarning, match="model.shift"):
-            assert run("report", *options) == 2
-        assert re.search("required: classes.*link_arguments", capsys.readouterr().err, re.DOTALL)
+        assert re.search("model.shift.*link_arguments", run("report", *options))
         options += ["--model.classes=3", "--model.shift=3"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Neither the saved config")
-        assert run("report", *options) == 0
+    assert run("report", *options) == 0
     accuracy = confusion_of(cli.model, cli.datamodule.val_set).trace() / 60
     assert f"{accuracy:.3f}" in capsys.readouterr().out
 

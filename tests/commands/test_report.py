@@ -151,12 +151,15 @@ def test_images_give_thumbnails_files_and_the_focuss_views():
     for name, color in {"=red": "red", "<blue>": "blue"}.items():
         Path("photos", folder := name.strip("<>")).mkdir(parents=True)
         for index in range(8):
-            Image.new("RGB", (12, 9), color).save(f"photos/{folder}/{index}.png")
+            Image.new("RGB", (12 + index, 9), color).save(f"photos/{folder}/{index}.png")
     model = {
         "class_path": "ImageClassifier",
         "init_args": {"architecture": "shufflenet_v2_x0_5", "pretrained": False},
     }
-    data = {"class_path": "ImageFolders", "init_args": {"train": "elsewhere", "image_size": 8}}
+    data = {
+        "class_path": "ImageFolders",
+        "init_args": {"train": "elsewhere", "image_size": 8, "stable_split": False},
+    }
     write_config(model, data, fax={"focus": "Grayscale"})
     given = ["--config", "run.yaml", "--data.train", "photos"]
     assert run("fit", *given) == 0

@@ -49,7 +49,7 @@ def test_untidy_files_give_what_a_clean_one_does():
     ):
         save(junk, noise(1))
     (folder / "notes.txt").write_text("not an image")
-    data, samples = loaded(val="val")
+    data, samples = loaded(val="val", resize="crop")
     assert data.class_names == ["a", "crème brûlée"]
     assert [label for _, label in samples] == [1] * 10
     assert all(
@@ -71,7 +71,7 @@ def test_the_split_is_by_class_seeded_and_disjoint():
     class_folders("train", {"a": 20, "b": 3})
 
     def indices(seed):
-        data = loaded(seed=seed)[0]
+        data = loaded(seed=seed, stable_split=False)[0]
         return [
             getattr(data, f"{split}_dataloader")().dataset.indices
             for split in ("train", "val", "test")
@@ -85,7 +85,7 @@ def test_the_split_is_by_class_seeded_and_disjoint():
 @pytest.mark.parametrize("kept", [0, 200])
 def test_a_corrupt_image_is_named(kept):
     class_folders("train", {"a": 2, "b": 2})
-    shutil.copytree("train", "val")
+    save("val/b/1.png", GRAY)
     Path("val/b/1.png").write_bytes(Path("val/b/1.png").read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"Cannot read the image val.b.1\.png"):
         loaded(val="val")
@@ -126,7 +126,7 @@ def test_configs_train_fine_tune_and_test_and_names_travel(architecture, monkeyp
     run("fit", "train")
     assert "bleu pâle" in run("fit", "finetune", "--selmix.steps_per_epoch=2")
     assert "test_min_recall" in run("test", "test")
-    class_folders("later", {"red": 1})
+    save("later/red/0.png", noise(999))
     assert "test_min_recall" in run("test", "test", "--data.test=later", "--data.train=gone")
     assert ImageClassifier.load_from_checkpoint("runs/image_folder/selmix.ckpt").class_names == [
         "bleu pâle",
@@ -222,23 +222,33 @@ def test_a_train_folder_of_classes_is_no_class(other):
     save(f"train/{other}/0.png", GRAY)
     with pytest.raises(ValueError, match="looks like a split"):
         loaded()
-    save("train/train/steam.png", GRAY)
+    save("train/train/steam.png", noise(1))
     assert "train" in loaded("train")[0].class_names
 
 
 @pytest.mark.parametrize(
     ("stray", "message"),
     [
-        ("test/0.png", "test is taken for a class"),
-        ("basal_cell/0.png", "'basal cell' and 'basal_cell' are two classes"),
-        ("01/0.png", "'01' and '1' are two classes"),
-        ("0.png", "1 images in train are in no class"),
+        ("test/0.png", "test looks like a split"),
+        ("basal_cell/0.png", "'basal cell' and 'basal_cell' would be two classes"),
+        ("01/0.png", "'01' and '1' would be two classes"),
     ],
 )
 def test_a_likely_slip_is_named(stray, message):
     class_folders("train", {"1": 3, "basal cell": 3})
     save(f"train/{stray}", GRAY)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
+        loaded()
+    data = ImageFolders("train")  # a checkpoint that has those classes still opens
+    data.setup("fit")
+    data.load_state_dict(data.state_dict())
+    assert stray.partition("/")[0] in data.train_dataloader().dataset.dataset.classes
+
+
+def test_images_outside_the_class_folders_are_counted():
+    class_folders("train", {"a": 3, "b": 3})
+    save("train/0.png", GRAY)
+    with pytest.warns(UserWarning, match="1 images in train are in no class"):
         loaded()
 
 
@@ -258,18 +268,20 @@ def test_strays_are_skipped_and_links_are_followed_once():
     Path("train/b/linked").symlink_to(Path("elsewhere").absolute())
     Path("train/b/circle").symlink_to(Path("train").absolute())
     Path("train/c").symlink_to("unmounted")
-    with pytest.warns(
-        UserWarning, match=r"c leads nowhere|lists them: \['untitled'\]|also training"
-    ) as caught:
-        data, _ = loaded(val="train", test="train")
-    assert len({str(warning.message) for warning in caught}) == 3
+    with pytest.warns(UserWarning, match=r"c leads nowhere|lists them: \['untitled'\]") as caught:
+        data, _ = loaded("train")
+    assert len({str(warning.message) for warning in caught}) == 2
     assert data.class_names == ["a", "b"]
-    assert data.val_dataloader().dataset.names == ["a/0.png", "b/0.png", "b/linked/far.png"]
+    assert data.train_dataloader().dataset.dataset.names == [
+        "a/0.png",
+        "b/0.png",
+        "b/linked/far.png",
+    ]
 
 
 def test_spellings_that_look_alike_merge_and_letter_case_is_refused():
     class_folders("train", {"sea lion": 2, "sea\u00a0lion ": 2, "seal": 1})
-    data, samples = loaded(val="train")
+    data, samples = loaded("train", val_share=0, test_share=0)
     assert (data.class_names, sorted(label for _, label in samples)) == (
         ["sea lion", "seal"],
         [0, 0, 0, 0, 1],
@@ -281,9 +293,9 @@ def test_spellings_that_look_alike_merge_and_letter_case_is_refused():
 
 def test_the_order_is_that_of_the_names_characters_on_any_system():
     names = ["B/Z.png", "B/a.png", "B/\u00e9.png", "B/x/0.png", "a/f.png", "a/\u00e9.png"]
-    for name in names:
-        save(Path("train", name.replace("\u00e9", "e\u0301")), GRAY)
-    assert loaded(val="train")[0].val_dataloader().dataset.names == names
+    for k, name in enumerate(names):
+        save(Path("train", name.replace("\u00e9", "e\u0301")), noise(k))
+    assert loaded("train")[0].train_dataloader().dataset.dataset.names == names
 
 
 @pytest.mark.parametrize("compression", [None, "tiff_lzw"])

@@ -71,7 +71,7 @@ def test_each_scan_has_its_rows_values_and_a_patient_has_one_split(seed):
     assert len({cells[:2] for cells in found.values()}) == 6
     assert any(
         len(splits) > 1
-        for splits in splits_by_patient(read(loaded(seed=seed, keep_together=None)))
+        for splits in splits_by_patient(read(loaded(seed=seed, keep_together=False)))
     )
 
 
@@ -107,7 +107,7 @@ def test_a_new_scan_joins_its_patient_and_a_checkpoint_that_leaked_is_refused():
     before, after = read(first), read(loaded(state=first.state_dict(), seed=7))
     assert before.items() < after.items()
     assert all(len(splits) == 1 for splits in splits_by_patient(after))
-    read(careless := loaded(keep_together=None))
+    read(careless := loaded(keep_together=False))
     with pytest.raises(ValueError, match="Train again with `keep_together`"):
         read(loaded(state=careless.state_dict()))
 
@@ -133,21 +133,72 @@ def test_a_header_in_words_and_full_width_letters_read_the_same_and_a_stray_stop
     ]
     rows[-1]["finding"] = "\uff4f\uff4b"
     assert read(loaded(rows, keep_together="patient_id")) == read(loaded())
-    with pytest.warns(UserWarning, match=r"'ok' and 'ok\.' are two classes"):
-        loaded([*ROWS[:-1], {**ROWS[-1], "finding": "ok."}])
+    with pytest.raises(ValueError, match=r"'ok' and 'ok\.' would be two classes"):
+        read(loaded([*ROWS[:-1], {**ROWS[-1], "finding": "ok."}]))
 
 
 @pytest.mark.parametrize(
-    ("labels", "message"), [(("1", "01"), "are two classes"), (("A", "a"), "are one class")]
+    ("labels", "message"), [(("1", "01"), "be two classes"), (("A", "a"), "be one class")]
 )
 def test_labels_that_may_be_one_or_two_are_named_and_missing_groups_are_one(labels, message):
     rows = [
         {**row, "finding": label, "site": site}
         for row, label, site in zip(ROWS, labels, ("nan", ""), strict=False)
     ]
-    with pytest.warns(UserWarning, match=message):
-        found = read(loaded([*rows, *ROWS[2:]]))
+    with pytest.raises(ValueError, match=message):
+        read(loaded([*rows, *ROWS[2:]]))
+    found = read(loaded([*rows, *ROWS[2:]], rename=dict.fromkeys(labels, "ok")))
     assert found["s.00"][2] == found["s.01"][2] == "unknown"
+
+
+def with_column(name, cell):
+    """Each patient has one finding here."""
+    return [
+        {"scan": row["scan"], "finding": "abc"[patient % 3], "site": "A", name: cell(k, patient)}
+        for k, (row, patient) in enumerate(zip(ROWS, PATIENTS, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["patient", "PatientID", "lesion_id", "Subject No.", "tree_id", "Baum"]
+)
+def test_a_column_that_ties_rows_together_must_be_answered_for(name):
+    rows = with_column(name, lambda k, patient: f"P{patient}")
+    with pytest.raises(ValueError, match=f"45 rows share .* `keep_together: {name.lower()}`"):
+        loaded(rows, keep_together=None)
+    assert all(len(s) == 1 for s in splits_by_patient(read(loaded(rows, keep_together=name))))
+    assert len(read(loaded(rows, keep_together=False))) == 50
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("patient_id", lambda k, patient: f"P{k}"),
+        ("patient_age", lambda k, patient: str(k % 17)),
+        ("patient sex", lambda k, patient: "FM"[patient % 2]),
+        ("class_id", lambda k, patient: str(patient % 3)),
+        ("lesion", lambda k, patient: ["flat", "raised", "open"][k % 3]),
+        ("notes", lambda k, patient: ""),
+    ],
+)
+def test_other_columns_ask_nothing(name, cell):
+    assert len(read(loaded(with_column(name, cell), keep_together=None))) == 50
+
+
+def test_a_folder_for_each_patient_must_be_answered_for():
+    for row, patient in zip(ROWS, PATIENTS, strict=True):
+        (folder := Path(f"scans/patient{patient:03}")).mkdir(exist_ok=True)
+        next(Path("scans").glob(f"part*/{row['scan']}.png")).rename(folder / f"{row['scan']}.png")
+    with pytest.raises(ValueError, match="one folder such as patient003"):
+        loaded(with_column("notes", lambda *_: ""), keep_together=None)
+
+
+def test_a_patient_who_was_trained_on_is_left_out_of_a_later_test_split():
+    read(first := loaded(ROWS[:-1], val_share=0, test_share=0, keep_together="patient"))
+    save("scans/new.png", noise(999))
+    rows = [{**row, "split": "test" if row["patient"] == "P19" else "train"} for row in ROWS]
+    rows.append({**rows[-1], "patient": "P20", "scan": "new"})
+    assert loaded(rows, first.state_dict()).test_dataloader().dataset.names == ["new.png"]
 
 
 def test_rename_names_and_merges_labels():

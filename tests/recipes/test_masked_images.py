@@ -73,7 +73,11 @@ def test_every_form_of_mask_reads_the_same(stored):
 
 def test_crops_and_flips_move_image_and_mask_together():
     masked_folder("plants")
-    found = [sample for _ in range(5) for sample in samples("train")[1]]
+    found = [
+        sample
+        for _ in range(5)
+        for sample in samples("train", flip=True, resize="crop", stable_split=False)[1]
+    ]
     assert all((mask[0] != (image[0] > 0.56)).float().mean() < 0.03 for image, *_, mask in found)
     assert {bool(mask[..., :8].sum() > mask[..., 8:].sum()) for *_, mask in found} == {True, False}
 
@@ -148,6 +152,14 @@ def test_dark_jpeg_and_cmyk_masks(name, color, mode):
     half = np.tile(np.arange(32) < 16, (32, 1))
     save(name, (half[..., None] * color).astype(np.uint8), mode)
     assert np.array_equal(read_mask(name)[0], half)
+
+
+def test_a_lossy_webp_mask_keeps_its_size_and_a_lossless_one_its_faint_labels():
+    disc = np.hypot(*np.mgrid[-32:32, -32:32]) < 20
+    save("lossy.webp", disc.astype(np.uint8) * 255)
+    save("exact.webp", disc * np.where(np.arange(64) < 32, 1, 255).astype(np.uint8), lossless=True)
+    for name in ("lossy.webp", "exact.webp"):
+        assert np.array_equal(read_mask(name)[0], disc)
 
 
 def test_an_empty_mask_is_named():

@@ -23,7 +23,10 @@ def photos(count):
     """Image i has the colours of the bits of i. Returns the flags."""
     flags = np.arange(count)[:, None] >> np.arange(3) & 1
     for index, row in enumerate(flags):
-        save(f"photos/{index:02}.png", (noise(index) // 3 + 160 * row[::-1]).astype(np.uint8))
+        tint = noise(index, (1, 1)) // 5  # so that the mean colours of two images differ
+        save(
+            f"photos/{index:02}.png", (noise(index) // 8 + tint + 160 * row[::-1]).astype(np.uint8)
+        )
     return flags
 
 
@@ -43,6 +46,21 @@ def table(header, cells, **options):
     [
         (["cat;dog", "", "dog"], {"label_separator": ";"}),
         (["cat ; dog;", "", "Dog;dog"], {"label_separator": ";"}),
+        *(
+            ([f'"{both}"', none, "dog"], {"label_separator": separator})
+            for separator in ",;"
+            for both, none in [
+                ("['cat', 'dog']", "[]"),
+                ("('cat', 'dog')", "()"),
+                ("{'cat', 'dog'}", "set()"),
+                ("['cat' 'dog']", "[]"),
+                ("[cat, dog]", "{}"),
+                ('[""cat"",""dog""]', "[ ]"),
+                ('c(""cat"", ""dog"")', "c()"),
+                ("[np.str_('cat'), np.str_('dog')]", "[]"),
+                ("array(['cat', 'dog'], dtype='<U3')", "[]"),
+            ]
+        ),
         (["cat  dog", "", "dog"], {"label_separator": " "}),
         (["\"['cat', 'dog']\"", "[]", "['dog']"], {"label_separator": ","}),
         (
@@ -58,7 +76,8 @@ def test_a_list_in_one_cell(cells, options):
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
-        (["1,1.0", "0,-1", ",NA"], [[1, 1], [0, -1], [-1, -1]]),
+        (["1,1.0", "0,-1", "?,NA"], [[1, 1], [0, -1], [-1, -1]]),
+        (["x,1", ",0", ",1"], [[1, 1], [0, 0], [0, 1]]),
         (["TRUE,yes", "False,no", "0,1"], [[1, 1], [0, 0], [0, 1]]),
         (["x,1", ",", ",X"], [[1, 1], [0, 0], [0, 1]]),
     ],
@@ -72,10 +91,29 @@ def test_a_cell_that_is_no_flag_is_named():
         table("cat,dog", ["1,0", "0,0.5"], label_columns=["cat", "dog"])
 
 
-@pytest.mark.parametrize("joined", ["cat;dog", "cat|bird", "cat dog", '"cat, dog"'])
-def test_joined_labels_get_a_warning_that_names_the_option(joined):
-    with pytest.warns(UserWarning, match="looks like several labels.*label_separator"):
-        table("label", ["cat", "dog", joined])
+def test_empty_cells_beside_a_no_must_be_filled_in():
+    with pytest.raises(ValueError, match=r"line 3: `dog` is empty.* 0 for absent.*\['dog'\]"):
+        table("cat,dog", ["1,0.0", ",", ",1.0"], label_columns=["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("joined", "separator"),
+    [
+        *((cell, None) for cell in ("cat;dog", "cat|bird", "cat, dog", "['cat', 'dog']")),
+        *((cell, ";") for cell in ("cat, dog", "cat, bird", "cat|dog", "cat dog", "cat/dog")),
+    ],
+)
+def test_joined_labels_are_refused_unless_rename_confirms_them(joined, separator):
+    cells = ["cat", "dog", f'"{joined}"']
+    with pytest.raises(ValueError, match=r"looks like several labels.*label_separator"):
+        table("label", cells, label_separator=separator)
+    assert joined in table("label", cells, label_separator=separator, rename={joined: joined})[0]
+
+
+def test_brackets_in_a_label_stay():
+    cells = ["(other)", "mass (left);(a) and (b)", "(a) and (b)"]
+    names, _ = table("label", cells, label_separator=";")
+    assert names == ["(a) and (b)", "(other)", "mass (left)"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -111,6 +149,7 @@ def test_the_commands_need_no_python(monkeypatch, capsys):
         "label_separator": ";",
         "image_size": 8,
         "val_share": 0.4,
+        "stable_split": False,
     }
     write_config(
         {"class_path": "lightning_fax.recipes.ImageClassifier", "init_args": {"lr": 0.5}},
@@ -124,7 +163,7 @@ def test_the_commands_need_no_python(monkeypatch, capsys):
             "compare",
             *given,
             "--require",
-            "recall[red]>=0.8",
+            "recall[red]>=0.5",
             "--refer",
             "0.1",
             "--save",

@@ -1,7 +1,5 @@
 """What users meet with their own images: a growing folder, drawings, tall photos, flips and fixed sizes."""
 
-import logging
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -34,24 +32,20 @@ def lesion_table(count):
     Path("labels.csv").write_text(
         "file,label,lesion\n" + "".join(f"{k},{k // 3 % 2},L{k // 3}\n" for k in range(count))
     )
-    return ImageTable(
-        "images", "labels.csv", keep_together="lesion", stable_split=True, image_size=8
-    )
+    return ImageTable("images", "labels.csv", keep_together="lesion", image_size=8)
 
 
 def test_a_stable_split_survives_new_renamed_and_relabelled_images():
     class_folders("photos", {"ant": 100, "bee": 100})
-    before = splits(ImageFolders("photos", stable_split=True))
+    before = splits(ImageFolders("photos"))
     assert all(18 <= list(before.values()).count(split) <= 42 for split in ("val", "test"))
-    assert splits(ImageFolders("photos", stable_split=True, seed=1)) != before
+    assert splits(ImageFolders("photos", seed=1)) != before
     moved = next(name for name, split in before.items() if split == "test")
     Path("photos", moved).rename("photos/bee/relabelled.png")
     before["bee/relabelled.png"] = before.pop(moved)
     for k in range(30):
         save(f"photos/{['ant', 'bee', 'cat'][k % 3]}/0 new {k}.png", noise(1000 + k))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "These classes have so few")
-        assert before.items() < splits(ImageFolders("photos", stable_split=True)).items()
+    assert before.items() < splits(ImageFolders("photos")).items()
 
 
 def test_a_stable_split_keeps_each_lesion_whole_as_the_table_grows():
@@ -60,10 +54,9 @@ def test_a_stable_split_keeps_each_lesion_whole_as_the_table_grows():
     assert all(after[f"{k}.png"] == after[f"{k // 3 * 3}.png"] for k in range(260))
 
 
-def test_a_small_class_is_in_every_split_and_is_named():
-    class_folders("photos", {"ant": 3, "bee": 60})
-    with pytest.warns(UserWarning, match="so few images.*: ant[.]"):
-        found = splits(ImageFolders("photos", stable_split=True))
+def test_a_small_class_is_in_every_split():
+    class_folders("photos", {"ant": 3, "bee": 3})
+    found = splits(ImageFolders("photos"))
     assert sorted(found[f"ant/{k}.png"] for k in range(3)) == ["test", "train", "val"]
 
 
@@ -89,9 +82,9 @@ def test_a_drawing_on_a_transparent_ground_is_read_on_white(mode):
     assert read_image("drawing.png")[0, 0].tolist() == pytest.approx([255, 0, 127], abs=1)
 
 
-def test_a_white_drawing_on_a_transparent_ground_gets_a_warning():
+def test_a_white_drawing_on_a_transparent_ground_is_refused():
     save("drawing.png", np.array([[[255] * 4, [0] * 4]], dtype=np.uint8))
-    with pytest.warns(UserWarning, match="read as blank"):
+    with pytest.raises(ValueError, match="read as blank"):
         read_image("drawing.png")
 
 
@@ -107,34 +100,31 @@ def test_pad_and_squash_keep_both_ends_of_a_tall_photo(resize, area, augment):
         assert 0.65 * area <= square[2].mean() <= area if augment else square[2].mean() == area
 
 
-def described(caplog, **options):
-    data, model = (
-        ImageFolders("photos", image_size=8, **options),
-        ImageClassifier("timm/test_resnet", pretrained=False),
-    )
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        caplog.at_level(logging.INFO, "lightning.pytorch"),
-    ):
-        warnings.simplefilter("always")
-        caplog.clear()
-        trainer(max_epochs=1, limit_val_batches=0).fit(model, data)
-    return " ".join([caplog.text, *(f"Warning: {warning.message}" for warning in caught)])
+def test_by_default_training_sees_both_ends_of_a_photo_and_never_its_mirror_image():
+    for k in range(8):
+        pixels = noise(k, (16, 23)) // 8
+        pixels[:, :2, 0] = pixels[:, -2:, 1] = 255
+        save(f"photos/{'bd'[k % 2]}/{k}.png", pixels)
+    (data := ImageFolders("photos", image_size=32)).setup("fit")
+    for loader in (*[data.train_dataloader()] * 5, data.val_dataloader()):
+        for image, _ in loader.dataset:
+            assert image[0, :, :16].max() > 0.9 and image[1, :, 16:].max() > 0.9
 
 
-def test_training_says_what_flips_and_crops_hide(caplog):
-    class_folders("photos", {"ant": 4, "bee": 4})
-    assert "arrows or letters" in (text := described(caplog)) and "tall or wide" not in text
-    for k in range(4):
-        save(f"photos/left_hand/{k}.png", noise(k, (32, 18)))
-    assert (
-        "named 'left_hand'" in (text := described(caplog))
-        and "About 33% of the images are so tall" in text
-    )
-    assert (
-        "mirrors" not in (text := described(caplog, flip=False, resize="pad"))
-        and "tall or wide" not in text
-    )
+def test_flips_are_refused_for_classes_named_left_and_right():
+    class_folders("photos", {"right whale": 4, "orca": 4})
+    assert splits(ImageFolders("photos", flip=True))
+    Path("photos/orca").rename("photos/left_hand")
+    with pytest.raises(ValueError, match="'left_hand' cannot be told from 'right whale'"):
+        splits(ImageFolders("photos", flip=True))
+
+
+def test_a_chosen_crop_that_cuts_much_away_is_named():
+    for k in range(8):
+        save(f"photos/{'ab'[k % 2]}/{k}.png", noise(k, (32, 18)))
+    model = ImageClassifier("timm/test_resnet", pretrained=False)
+    with pytest.warns(UserWarning, match="About 100% of the images are so tall"):
+        trainer(max_epochs=1).fit(model, ImageFolders("photos", image_size=8, resize="crop"))
 
 
 def test_a_network_that_needs_one_size_names_it():
@@ -147,6 +137,8 @@ def test_a_network_that_needs_one_size_names_it():
 
 def test_a_checkpoint_of_version_2_was_cropped():
     state = torch.load(ROOT / "tests/stored/release-2/images.ckpt")["ImageFolders"]
+    (data := ImageFolders()).load_state_dict(state)
+    assert (data.image_size, data.resize, data.flip) == (16, "crop", True)
     with pytest.warns(UserWarning, match="trained with `resize` crop, and this run has pad"):
         (data := ImageFolders(image_size=16, resize="pad")).load_state_dict(state)
     assert (data.state_dict()["format_version"], data.state_dict()["resize"]) == (4, "pad")

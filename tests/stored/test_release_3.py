@@ -167,6 +167,7 @@ def command(*arguments):
 def saved_again(result):
     if not hasattr(result, "save"):
         return json.loads(json.dumps(result.to_dict()))
+    Path("again.json").unlink(missing_ok=True)  # it may hold another kind of result
     result.save("again.json")
     return json.loads(Path("again.json").read_text("utf-8"))
 

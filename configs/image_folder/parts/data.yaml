@@ -2,9 +2,9 @@
 class_path: lightning_fax.recipes.ImageFolders
 init_args:
   train: data/images
-  stable_split: true # an image keeps its split when photos are added
-  image_size: 224
-  resize: crop # or pad or squash, which keep all of a tall photo
-  flip: true # turn it off where left and right tell classes apart
+  # A checkpoint keeps the next three, so later commands need not repeat them.
+  # image_size: 224
+  # resize: squash # or pad, which keeps proportions, or crop, which loses the edges
+  # flip: false # turn it on if a mirrored image always has the same class
   batch_size: 32
   num_workers: 2

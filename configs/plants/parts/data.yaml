@@ -4,6 +4,6 @@ init_args:
   root: data/plants
   covariate: age
   covariate_size: 62
-  stable_split: true
+  flip: true # a mirrored plant has the same class
   batch_size: 32
   num_workers: 4

@@ -3,6 +3,5 @@ class_path: lightning_fax.recipes.MaskedImages
 init_args:
   root: data/typing
   backgrounds: data/backgrounds
-  stable_split: true
   batch_size: 32
   num_workers: 4

@@ -129,6 +129,7 @@ def _comparison(state: State) -> State:
     state["verdicts"] = state.get("verdicts") or verdicts
     final = state.pop("final")
     if final:
+        final = stamped(migrated("Scores", final))
         checks = state["validation"][state["best"]]["constraints"]
         verdicts = _verdicts_of_version_3(checks, final["constraints"])
         state["details"] = {**state["details"], "final": final, "requirements": verdicts}

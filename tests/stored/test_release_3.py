@@ -292,6 +292,8 @@ def without_bounds(report):
     report = copy.deepcopy(report)
     for check in report["start"]["constraints"] + report["best"]["constraints"]:
         del check["bound"], check["rows_needed"]
+    if report["start"]["violation"]:  # the margin is a part of it
+        del report["violations"], report["start"]["violation"]
     return report
 
 

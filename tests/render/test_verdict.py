@@ -71,6 +71,13 @@ def test_test_data_meets_a_level_and_confirms_none():
     assert "holds" not in words(scores)
 
 
+def test_it_says_why_the_highest_score_did_not_win():
+    text = words(compared(as_is=predicted(150), close=predicted(165), safe=predicted(190, 60)))
+    assert "The best method is safe" in text
+    assert "as_is (0.875) scored higher, but missed a requirement." in text
+    assert "close (0.912) scored higher, but left a requirement not confirmed." in text
+
+
 def test_rounding_does_not_lift_a_miss_to_its_level():
     labels = torch.ones(5000, dtype=torch.long)
     logits = torch.arange(5000.0) - 1000.5

@@ -13,7 +13,7 @@ from lightning_fax._util.checks import UsageError
 def data_state_of(model: nn.Module | None) -> dict[str, Any] | None:
     """Return the state of the data that an ``ImageClassifier`` was trained on. It may be a part of ``model``."""
     parts = model.modules() if isinstance(model, nn.Module) else ()
-    return next(filter(None, (vars(part).get("data_state") for part in parts)), None)
+    return next(filter(None, (vars(part).get("image_data_state") for part in parts)), None)
 
 
 @dataclass

@@ -48,6 +48,8 @@ class ImageClassifier(Classifier):
         'resnet18'
     """
 
+    image_data_state: dict[str, Any] | None = None  # of the `ImageData` that it was trained on
+
     def __init__(
         self, architecture: str = "resnet18", *, pretrained: bool = True, **options: Any
     ) -> None:
@@ -58,7 +60,6 @@ class ImageClassifier(Classifier):
         self.covariate_size = 0
         self.image_size: int | None = None  # known only for the package's own DataModules
         self.resize = "crop"
-        self.data_state: dict[str, Any] | None = None  # of the `ImageData` that it was trained on
 
     def setup(self, stage: str) -> None:
         if stage == "fit":  # in other stages, the checkpoint decides
@@ -73,7 +74,7 @@ class ImageClassifier(Classifier):
             data = origin.data
             self._record_shape(data)
         if data:
-            self.data_state = data.state_for_model()
+            self.image_data_state = data.state_for_model()
 
     def on_validation_start(self) -> None:
         self._start(self.trainer.val_dataloaders)
@@ -96,8 +97,8 @@ class ImageClassifier(Classifier):
             "own_forward": type(self).forward is not Classifier.forward,
         }
         checkpoint[_KEY] = stamped(settings)
-        if self.data_state and not image_state_keys(checkpoint):  # the run had bare loaders
-            checkpoint[ImageData.__qualname__] = self.data_state
+        if self.image_data_state and not image_state_keys(checkpoint):  # the run had bare loaders
+            checkpoint[ImageData.__qualname__] = self.image_data_state
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = settings_in(checkpoint)
@@ -121,10 +122,10 @@ class ImageClassifier(Classifier):
             self.pretrained = stored["pretrained"]
         match_checkpoint(self.network.backbone, self.pretrained, checkpoint["state_dict"])
         key = data_key or next(iter(image_state_keys(checkpoint)), None)
-        self.data_state = checkpoint[key] if key else None
+        self.image_data_state = checkpoint[key] if key else None
         if data and data_key:
             # Lightning does not find a split that another class of DataModule has stored.
-            data.follow(self.data_state)
+            data.follow(self.image_data_state)
             if self.trainer.state.fn == "fit":
                 self._record_shape(data)
 

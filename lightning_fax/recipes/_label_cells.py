@@ -13,7 +13,7 @@ SEVERAL_LABELS = (
     "give `ImageTable` a table with `label_separator` (a list in one cell) or `label_columns`"
 )
 _WORDS = {"true": 1, "yes": 1, "y": 1, "x": 1, "false": 0, "no": 0, "n": 0, "?": UNKNOWN}
-_NUMBER = re.compile(r"(0|1|-1)([.,]0+)?")
+_NUMBER = re.compile(r"\+?(0|1|-1)([.,]0+)?(e\+00)?")
 # A list, a tuple, a set or an array, as Python, JSON, numpy or R writes it.
 _COLLECTION = re.compile(r"(?:c|set|frozenset|array|list)?([\[({].*[\])}])", re.DOTALL)
 _QUOTED = re.compile(r"""(?<=[\[({,;|\s])(?:'(.*?)'|"(.*?)")(?=[\])},;|\s])""")
@@ -37,7 +37,7 @@ def flag_of(cell: str, where: str) -> int | None:
     """Return 1, 0 or ``UNKNOWN``, or None for an empty cell, whose meaning depends on the rest of its column."""
     if is_missing(cell):
         return UNKNOWN if cell else None
-    if number := _NUMBER.fullmatch(cell):
+    if number := _NUMBER.fullmatch(folded(cell).replace("\u2212", "-")):
         return int(number[1])
     if folded(cell) not in _WORDS:
         raise UsageError(
@@ -50,20 +50,20 @@ def flag_of(cell: str, where: str) -> int | None:
 def check_empty_cells(
     rows: Mapping[int, Mapping[str, str]], columns: Collection[str], table: str
 ) -> None:
-    """Refuse empty cells in a column that also says no. In a column that only ticks, they are its way to say no."""
+    """Refuse empty cells in a column that also says no, or says nothing. In one that only ticks, they mean no."""
     unclear = {}
     for column in columns:
         lines = {row[column]: line for line, row in reversed(list(rows.items()))}
         flags = {
             flag_of(cell, f"{table}, line {line}: `{column}`") for cell, line in lines.items()
         }
-        if {0, None} <= flags:
+        if {0, None} <= flags or flags == {None}:
             unclear[column] = lines[""]
     if unclear:
         column, line = next(iter(unclear.items()))
         raise UsageError(
-            f"{table}, line {line}: `{column}` is empty, while other rows say no outright. That "
-            "could mean that the label is absent, as in CheXpert, or that it is unknown. Fill the "
+            f"{table}, line {line}: `{column}` is empty, and the column does not just tick its "
+            "images. So the label could be absent, as in CheXpert, or it could be unknown. Fill the "
             "empty cells with 0 for absent, or with -1 for unknown, as with pandas: "
             f"`table.fillna(dict.fromkeys({list(unclear)}, 0))`."
         )

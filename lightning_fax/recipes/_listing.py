@@ -17,6 +17,8 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _EXTENSIONS = (*IMG_EXTENSIONS, ".avif", ".gif", ".heic", ".heif", ".jfif")
+# A zero-width space, a byte order mark, the NUL of a fixed-width export, and a terminal's colour code.
+_INVISIBLE = re.compile(r"[\u200b\ufeff\x00]|\x1b\[[\d;]*m")
 # What archivers, network drives and operating systems leave in a folder.
 _JUNK = (
     *("__macosx", "@eadir", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"),
@@ -94,7 +96,7 @@ def clean(name: str) -> str:
 
 def as_seen(name: str) -> str:
     """Return a name without the differences that cannot be seen."""
-    return " ".join(clean(name).replace("\u200b", "").replace("\ufeff", "").split())
+    return " ".join(_INVISIBLE.sub("", clean(name)).split())
 
 
 def folded(name: str) -> str:

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_fax.recipes import ImageTable
+from lightning_fax.cli import FaXCLI
+from lightning_fax.recipes import ImageClassifier, ImageTable
 from tests.recipes.files import noise, save
 
 COLUMNS = {
@@ -183,6 +184,16 @@ def test_a_column_that_ties_rows_together_must_be_answered_for(name):
 )
 def test_other_columns_ask_nothing(name, cell):
     assert len(read(loaded(with_column(name, cell), keep_together=None))) == 50
+
+
+@pytest.mark.parametrize(("answer", "column"), [("false", None), ("patient", "patient")])
+def test_the_command_line_takes_either_answer(answer, column):
+    loaded()
+    settings = {**COLUMNS, "images": "scans", "table": "table.csv", "keep_together": answer}
+    args = [f"--data.{name}={value}" for name, value in settings.items()]
+    cli = FaXCLI(ImageClassifier, ImageTable, args=args, run=False, seed_everything_default=False)
+    cli.datamodule.setup("fit")
+    assert len(read(cli.datamodule)) == 50 and cli.datamodule.keep_together == column
 
 
 def test_a_folder_for_each_patient_must_be_answered_for():

@@ -61,6 +61,7 @@ def table(header, cells, **options):
                 ("array(['cat', 'dog'], dtype='<U3')", "[]"),
             ]
         ),
+        (["cat\0;dog", "", "\x1b[32mdog\x1b[0m"], {"label_separator": ";"}),
         (["cat  dog", "", "dog"], {"label_separator": " "}),
         (["\"['cat', 'dog']\"", "[]", "['dog']"], {"label_separator": ","}),
         (
@@ -77,6 +78,7 @@ def test_a_list_in_one_cell(cells, options):
     ("cells", "expected"),
     [
         (["1,1.0", "0,-1", "?,NA"], [[1, 1], [0, -1], [-1, -1]]),
+        (["1.000e+00,\uff11", "0E+00,\u22121"], [[1, 1], [0, -1]]),
         (["x,1", ",0", ",1"], [[1, 1], [0, 0], [0, 1]]),
         (["TRUE,yes", "False,no", "0,1"], [[1, 1], [0, 0], [0, 1]]),
         (["x,1", ",", ",X"], [[1, 1], [0, 0], [0, 1]]),
@@ -94,6 +96,8 @@ def test_a_cell_that_is_no_flag_is_named():
 def test_empty_cells_beside_a_no_must_be_filled_in():
     with pytest.raises(ValueError, match=r"line 3: `dog` is empty.* 0 for absent.*\['dog'\]"):
         table("cat,dog", ["1,0.0", ",", ",1.0"], label_columns=["cat", "dog"])
+    with pytest.raises(ValueError, match="line 2: `dog` is empty"):
+        table("cat,dog", ["1,", "0,"], label_columns=["cat", "dog"])
 
 
 @pytest.mark.parametrize(

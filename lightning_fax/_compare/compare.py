@@ -122,7 +122,10 @@ def compare_reader(
     """Do what ``compare`` does. The caller keeps the reader, and with it the way back to single samples."""
     objective, asked, refer = _checked(objective, methods, refer)
     with leaks.before_tuning(reader) as went_back:
-        return _compare_model(reader, objective, asked, refer, head, went_back)
+        comparison = _compare_model(reader, objective, asked, refer, head, went_back)
+    if went_back and comparison.details.installer:
+        comparison.details.installer.note_present(reader.runner.model)
+    return comparison
 
 
 def _compare_model(

@@ -138,7 +138,7 @@ class Comparison:
             method: By default, the best.
 
         Returns:
-            The ``Rule`` for the changed model's logits, which adds calibrated probabilities and referrals. After
+            The ``Rule`` for the changed model's outputs, which adds calibrated probabilities and referrals. After
             ``compare_focus`` it is None; call ``compare`` on the trained model to get one.
 
         Raises:
@@ -153,7 +153,9 @@ class Comparison:
         if details.problem is None:
             return None
         facts = details.installer.facts if details.installer else None
-        return rule_of(details.problem, method, details.trials, method, facts)
+        trial = details.trials[method]
+        present = None if method == "as_is" else trial.head
+        return rule_of(details.problem, method, trial, present, facts)
 
     def rule(self, method: str | None = None) -> Rule:
         """Return the decision rule of a method, for the outputs of the model that was compared, as it is now.
@@ -177,8 +179,10 @@ class Comparison:
         method = self._method(method)
         installer = details.installer
         if installer is None:
-            return rule_of(details.problem, method, details.trials)
-        return rule_of(details.problem, method, details.trials, installer.applied, installer.facts)
+            return rule_of(details.problem, method, details.trials[method])
+        return rule_of(
+            details.problem, method, details.trials[method], installer.present, installer.facts
+        )
 
     def save(self, path: AnyPath) -> None:
         """Write the comparison to a file. It holds scores, and no weights.

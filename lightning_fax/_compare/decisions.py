@@ -3,7 +3,6 @@
 All of it uses the logits and features that the comparison holds, so the model does not run again.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,6 @@ from lightning_fax._compare.calibration import (
 )
 from lightning_fax._compare.problem import Problem
 from lightning_fax._compare.referral import referring
-from lightning_fax._compare.remedies import remedies_for
 from lightning_fax._compare.rule import Rule, RuleDetails
 from lightning_fax._compare.trials import Trial
 from lightning_fax._data.output_kind import OutputKind
@@ -35,23 +33,19 @@ _SHARES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)  # of the cases, for the chart o
 def rule_of(
     problem: Problem,
     method: str,
-    trials: Mapping[str, Trial],
-    applied: str | None = None,
+    trial: Trial,
+    present: Head | None = None,
     model: ModelFacts | None = None,
 ) -> Rule:
-    """Return a method's rule for the outputs as they were compared, or once the method ``applied`` is in the model."""
+    """Return a method's rule for the outputs as they were compared, or for a model whose head is now ``present``."""
     splits = problem.splits
     task = problem.task
-    trial = trials[method]
-    present = applied or "as_is"
     start = problem.start.to("cpu")
-    in_model = start if present == "as_is" else trials[present].head
-    if method == present == "as_is":
+    in_model = present or start
+    if method == "as_is" and _same_weight(in_model, start) and not _offsets(start, in_model).any():
         head, factor = Head(None, torch.zeros(task.num_classes)), 1.0
     else:
-        wanted = start if method == "as_is" else trial.head
-        only_shifts = all(remedies_for(task)[name].only_shifts for name in (method, present))
-        head, factor = _rule_head(problem, wanted, in_model, only_shifts or method == present)
+        head, factor = _rule_head(problem, start if method == "as_is" else trial.head, in_model)
         if method == "as_is" and start.weight is not None:
             # That trial's calibration and margin are on the scale of the model's own logits.
             undone = _logit_factor(problem) or 1.0
@@ -65,6 +59,9 @@ def rule_of(
         model = replace(model, head_bias=in_model.bias.nan_to_num(0, 0, 0).tolist())
     rows = splits.validation
     takes_features = head.weight is not None
+    kind = rows.kind
+    if start.weight is not None:  # a head of zeros looks like a single logit
+        kind = replace(kind, single=len(start.weight) == 1)
     scale, calibration_bias = fit_calibration(trial.out_of_fold, problem.targets)
     details = RuleDetails(
         task,
@@ -73,7 +70,7 @@ def rule_of(
         scale,
         calibration_bias + _towards_prior(problem),
         trial.least_margin,
-        kind=OutputKind() if takes_features else rows.kind,
+        kind=OutputKind() if takes_features else kind,
         columns=rows.feature_names if takes_features else rows.logit_names,
         model=model,
     )
@@ -91,15 +88,24 @@ def rule_of(
     return Rule(about, details)
 
 
-def _rule_head(
-    problem: Problem, wanted: Head, in_model: Head, only_shifts: bool
-) -> tuple[Head, float]:
+def _same_weight(one: Head, other: Head) -> bool:
+    if one.weight is None or other.weight is None:
+        return one.weight is other.weight
+    return torch.equal(one.weight, other.weight)
+
+
+def _offsets(wanted: Head, in_model: Head) -> Tensor:
+    if wanted.bias is None or in_model.bias is None:
+        return torch.zeros(wanted.num_classes)
+    return wanted.offsets_from(in_model).float()
+
+
+def _rule_head(problem: Problem, wanted: Head, in_model: Head) -> tuple[Head, float]:
     """Return a rule's head and factor: offsets on the model's outputs where those will do, and else a whole head."""
     size = problem.task.num_classes
     factor = 1.0 if wanted.weight is None else _logit_factor(problem)
-    if factor is not None and only_shifts:
-        offsets = torch.zeros(size) if wanted is in_model else wanted.offsets_from(in_model)
-        return Head(None, offsets.float()), factor
+    if factor is not None and _same_weight(wanted, in_model):
+        return Head(None, _offsets(wanted, in_model)), factor
     assert wanted.weight is not None
     missing = size - len(wanted.weight)  # a single logit stands for (0, logit)
     bias = torch.zeros(size) if wanted.bias is None else F.pad(wanted.bias.float(), (missing, 0))

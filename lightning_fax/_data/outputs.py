@@ -287,7 +287,7 @@ def by_class(output: Any, rows: int, num_classes: int | None = None) -> Tensor:
     if isinstance(logits, Tensor):
         if rows == 1 == logits.ndim:  # after `squeeze()`
             logits = logits[None]
-        if logits.numel() == rows:
+        if logits.numel() == rows and (rows or logits.shape[1:] <= (1,)):
             logits = F.pad(logits.reshape(rows, 1), (1, 0))
         if logits.ndim == 2 and logits.shape == (rows, num_classes or logits.shape[1]):
             return logits

@@ -47,7 +47,7 @@ class Installer:
 
     Attributes:
         facts: What a rule must know of the model.
-        applied: The method that is now installed in the very model that was compared, if any.
+        present: The head that the very model which was compared has now, or None if that is as it was compared.
     """
 
     def __init__(
@@ -58,8 +58,8 @@ class Installer:
         probes: list[Any],
         test_probes: list[Any] | None = None,
     ) -> None:
-        self.facts = ModelFacts(layer and layer.name, None, runner.step_changes_outputs)
-        self.applied: str | None = None
+        self.facts = ModelFacts(layer.name if layer else None, None, runner.step_changes_outputs)
+        self.present: Head | None = None
         self._compared = weakref.ref(runner.model)
         self._test_probes = test_probes or probes
         self._runner = runner.for_model(nn.Identity())
@@ -105,7 +105,17 @@ class Installer:
         for trainer in trainers:
             replace_average(trainer)
         if model is self._compared():
-            self.applied = method
+            self.present = head
+
+    @torch.no_grad()
+    def note_present(self, model: nn.Module) -> None:
+        """Note that the model holds an earlier remedy, which was set aside while it was compared."""
+        layer = self._layer(model)
+        if layer:
+            self.present = layer.weights(self._runner.trainer).to("cpu")
+        else:
+            moved = (self._probe(model).logits - self._before.logits).float().nan_to_num(0, 0, 0)
+            self.present = Head(None, moved.median(0).values)
 
     def _layer(self, model: nn.Module) -> HeadLayer | None:
         layers = linear_layers(model)

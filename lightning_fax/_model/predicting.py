@@ -100,6 +100,9 @@ def _call(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
 def _features(head: HeadLayer, calls: list[tuple[Tensor, Tensor]], outputs: Any) -> Tensor | None:
     """Return the features as ``compare`` reads them: of the token that counts, and averaged over the views."""
     rows = len(calls[0][0])
+    # A model may put several views of each sample into one batch.
+    if rows > 1 and getattr(outputs, "shape", ())[:1] != (rows,):
+        return None
     try:
         logits = by_class(outputs, rows, head.num_classes)
         views = [head.pool(features, own, logits) for features, own in calls]

@@ -79,7 +79,13 @@ def test_a_row_gets_one_answer_alone_in_any_batch_after_saving_and_as_exported(t
     opened = Rule.load("rule.json")
     in_range = ((rows >= 0) & (rows <= 1)).all(1).nonzero()[:, 0]
     shuffled = torch.randperm(60)
-    for batch in [*torch.arange(20)[:, None], torch.arange(4), in_range, *shuffled.split(7)]:
+    for batch in [
+        *torch.arange(20)[:, None],
+        torch.arange(4),
+        in_range,
+        torch.arange(0),
+        *shuffled.split(7),
+    ]:
         expected = [part[batch] for part in whole]
         assert_alike(rule(rows[batch]), expected)
         assert_alike(opened(rows[batch].numpy()), expected)
@@ -172,7 +178,8 @@ def test_named_columns_are_matched_by_name(labels_as):
     own, other = Outputs(labels, logits=table), Outputs(labels, logits=moved)
     plain = {"objective": "macro_f1", "methods": "as_is"}
 
-    found = compare_outputs(own, test=other, **plain)
+    # Doubled logits decide alike, and are not taken for the validation rows over again.
+    found = compare_outputs(own, test=Outputs(labels, logits=2 * moved), **plain)
     renamed = compare_outputs(other, class_names=NAMES, **plain)
     scores = [found.validation["as_is"], found.test["as_is"], renamed.validation["as_is"]]
     scores.append(evaluate_logits(moved, labels, "macro_f1", class_names=NAMES))
@@ -187,10 +194,11 @@ def test_named_features_are_matched_by_name():
     labels, logits = drawn(3)
     table = pd.DataFrame(logits.numpy(), columns=["age", "mass", "length"])
     moved = table[["length", "age", "mass"]]
-    given = Outputs(labels, features=table)
-    found = compare_outputs(given, test=Outputs(labels, features=moved), methods="dfr")
-    assert_alike(found.rule()(moved), found.rule()(logits))
-    assert found.test["dfr"].confusion.trace() == (found.rule()(logits).classes == labels).sum()
+    test = Outputs(labels[100:], features=moved[100:])
+    found = compare_outputs(Outputs(labels[:100], features=table[:100]), test=test, methods="dfr")
+    decided = found.rule()(logits)
+    assert_alike(found.rule()(moved), decided)
+    assert found.test["dfr"].confusion.trace() == (decided.classes == labels)[100:].sum()
 
 
 def test_every_rule_predicts_as_was_scored_before_and_after_apply():
@@ -211,6 +219,22 @@ def test_every_rule_predicts_as_was_scored_before_and_after_apply():
     assert model.training and not model.head._forward_hooks
     with pytest.raises(ValueError, match="before `apply` is for the unchanged model"):
         earlier.predict(model, inputs)
+
+
+@pytest.mark.parametrize("head", [nn.Linear(3, 3), nn.Conv1d(3, 3, 1)], ids=["linear", "other"])
+def test_a_second_comparisons_rule_allows_for_the_offsets_that_the_model_holds(head):
+    labels, logits = drawn(3)
+    head.load_state_dict({"weight": torch.eye(3).view_as(head.weight), "bias": torch.zeros(3)})
+    inputs = logits if isinstance(head, nn.Linear) else logits[..., None]
+    model, loader = (
+        nn.Sequential(head, nn.Flatten()),
+        DataLoader(TensorDataset(inputs, labels), 100),
+    )
+    first = compare(model, loader, FLOOR, methods="offsets").apply(model, "offsets")
+    second = compare(model, loader, FLOOR, methods="offsets")
+    assert head.bias.any()
+    assert_alike(second.rule("offsets").predict(model, inputs), first.predict(model, inputs))
+    assert torch.equal(second.rule("as_is").predict(model, inputs).classes, logits.argmax(1))
 
 
 def test_predict_takes_a_tokenizers_mapping_and_an_embedder():

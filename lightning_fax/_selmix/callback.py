@@ -58,7 +58,7 @@ class SelMixFineTune(FineTuning):
         freeze_backbone: Train the head alone. BatchNorm statistics stay fixed either way.
         backbone_lr_scale: The backbone's rate as a share of the head's, when it trains.
         restore_best: End with the best round's weights, also after an exception. Round 0 is the model as it came.
-        best_path: The file for the best round's checkpoint, which is overwritten. By default, a new
+        best_path: The file for the best round's checkpoint, which replaces only one from SelMix. By default, a new
             ``selmix-best.ckpt`` beside the Trainer's checkpoints, and none with checkpointing off.
         sampling: A rule from ``lightning_fax.sampling``, or your own. By default, ``ScaledSoftmax()``.
         beta_min: In a mixed pair, the share of the sample that gives the label is uniform between this and 1.

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -11,10 +12,11 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning_fax._commands.config import CKPT_PATH, Config
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._data.columns import class_names_in
-from lightning_fax._data.setting_up import generator_states
+from lightning_fax._data.setting_up import check_split, generator_states
 from lightning_fax._data.source import Source
 from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model import checkpoints
+from lightning_fax._model.learned import Learned
 from lightning_fax._model.runner import Runner, whole_loader
 from lightning_fax._util.trainer import overrides
 from lightning_fax.recipes import ImageClassifier
@@ -68,12 +70,14 @@ class Job:
         self.checkpoint = self.config.checkpoint
         self.model = self.config.model
         self.data = self.config.datamodule or _data_of(self.model)
+        self._training_states: bytes | None = None
         self.new_source()
 
     def new_source(self) -> None:
         """Start with a source that has not set the data up yet, and with a runner on it."""
         fields = {name: self.config[name] for name in (*_FIELDS, "multilabel")}
         self.source = Source(self.data, layout_of(self.data).with_options(**fields))
+        self.source.training_states = self._training_states
         self.runner = Runner(self.model, self.source, self.config.trainer)
 
     def restore(self, *splits: str) -> str | None:
@@ -96,6 +100,17 @@ class Job:
         """Set the data up for a split that has samples, and return its loader."""
         return whole_loader(self.source.loader(split))
 
+    def learned(self) -> Learned:
+        """Return what finds the rows that the model has learned from. The data is left as it stands."""
+        # The training data need not be on this machine.
+        with suppress(Exception), self.runner, self.source.restoring():
+            loader = self.source.loader("train")
+            if loader is not None:
+                learned = Learned(self.model, self.source, loader)
+                learned.load_training()
+                return learned
+        return Learned(self.model, self.source)
+
     def class_names(self, split: str) -> Sequence[str] | None:
         """Return the names that the data gives its classes, before the model has shown how many it predicts."""
         dataset = getattr(self.loader(split), "dataset", None)
@@ -115,14 +130,14 @@ class Job:
             self.model.prepare_data()
 
         before = generator_states()
+        if self.config.is_seeded:
+            self._training_states = self.source.training_states = before
+        earlier = dict(vars(self.source.base))
         self.source.set_up(split, keep_split=False)
-        if has_datamodule and not self.config.is_seeded and generator_states() != before:
-            warnings.warn(
-                "The data's `setup` draws random numbers, and the config has no seed. If it draws "
-                "the split, these samples may have been trained on. Use the config.yaml that the "
-                "run saved, which has its seed.",
-                stacklevel=1,
-            )
+        # Data that stores its state may store its split there.
+        is_stored = checkpoints.data_state(self.checkpoint, self.source.base) is not None
+        if generator_states() != before and not is_stored:
+            check_split(self.source.base, "test" if split == "test" else "fit", earlier)
 
         if isinstance(self.model, ImageClassifier) and checkpoints.is_bare(self.checkpoint):
             self.model.setup("fit")  # only the data can give it its classes

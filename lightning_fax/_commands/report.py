@@ -19,15 +19,18 @@ from lightning_fax._commands.objective import (
 from lightning_fax._commands.samples import WorstMistakes, examples_by_view
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._compare.rule import rule_in
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.task import UNLABELED
 from lightning_fax._fax.views import VIEWS, score_views
 from lightning_fax._model.collector import Batch
+from lightning_fax._model.learned import Learned
 from lightning_fax._render import scores as render
 from lightning_fax._render.page import Page
 from lightning_fax._render.verdict import verdict_on
 from lightning_fax._scoring.estimates import interval_of
 from lightning_fax._scoring.evaluate import score_loader
 from lightning_fax._scoring.score import score
+from lightning_fax._scoring.unconfirmed import notes_on_rows, with_held_out
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import show
 from lightning_fax.objectives import Objective
@@ -68,9 +71,10 @@ def main(arguments: Sequence[str]) -> None:
                 f"There is no {' or '.join(wanted)} data. Add it to the config's `data` section."
             )
         objective = options.objective_for(split)
-        page = _scored_page(job, split, objective)
+        learned = job.learned()
+        page = _scored_page(job, split, objective, learned)
         if job.source.focusing:
-            page = _with_views(page, job, split, objective)
+            page = _with_views(page, job, split, objective, learned)
 
     show(render.text(page.scores, _DATA[split]))
     for note in page.notes:
@@ -80,7 +84,7 @@ def main(arguments: Sequence[str]) -> None:
         raise SystemExit(REQUIREMENT_MISSED)
 
 
-def _scored_page(job: Job, split: str, objective: Objective) -> Page:
+def _scored_page(job: Job, split: str, objective: Objective, learned: Learned) -> Page:
     """Run the model on a split, and return the page with its scores and its worst mistakes.
 
     No other data has confirmed the requirements, so their confidence bounds count on test data too.
@@ -95,17 +99,20 @@ def _scored_page(job: Job, split: str, objective: Objective) -> Page:
         if rule is not None and rule.about["refer"] and batch.kept.any():
             referred.append(rule(batch.counted).referred)
 
-    result = score_loader(job.runner, loader, objective, each=watch, keep_rows=True)
+    result = score_loader(job.runner, loader, objective, split=split, each=watch, learned=learned)
     bound = bind(objective, result.targets)
     scores = result.scores
     predicted = result.predicted
     data = _DATA[split]
-    notes = [_OPTIMISTIC] if split == "val" else []
+    notes = notes_on_rows(scores, _DATA[split].removesuffix(" data"))
+    if split == "val":
+        notes.append(_OPTIMISTIC)
     if referred:
-        is_referred = torch.cat(referred)
+        is_referred = torch.cat(referred)[result.rows]
         predicted = predicted.clone()
         predicted[is_referred] = UNLABELED
-        scores = score(bound, result.targets, predicted)
+        held_out = scores.details.held_out or HeldOut()
+        scores = with_held_out(score(bound, result.targets, predicted), held_out)
         data += ", without the referred cases"
         notes.append(
             f"This checkpoint's rule refers {is_referred.double().mean():.1%} of the cases to a "
@@ -122,13 +129,17 @@ def _scored_page(job: Job, split: str, objective: Objective) -> Page:
     )
 
 
-def _with_views(page: Page, job: Job, scored_split: str, objective: Objective) -> Page:
+def _with_views(
+    page: Page, job: Job, scored_split: str, objective: Objective, learned: Learned
+) -> Page:
     """Add the views of the focus, from the validation data if the test data lacks something, such as masks."""
     splits = ["test", "val"] if scored_split == "test" else ["val"]
     for split in filter(job.source.has_samples, splits):
         try:
             # The full view goes last, so that a focus which cannot be applied fails at once.
-            scores = score_views(job.runner, job.loader(split), objective, VIEWS[::-1])
+            scores = score_views(
+                job.runner, job.loader(split), objective, VIEWS[::-1], split, learned
+            )
             examples = examples_by_view(job, split)
         except UsageError as error:
             warnings.warn(

@@ -152,7 +152,7 @@ def _compare_model(
     _runnable(early, asked)
     splits = reader.read_training(splits, early.objective.needs_groups, needs_features)
     splits = leaks.held_out_of_reader(reader, reader.read_test(splits))
-    leaks.refuse_training_rows(splits)
+    leaks.refuse_training_rows(splits.held_out["validation"])
 
     problem = problem_for(with_copies_checked(splits))
     results = _try_remedies(problem, asked, partial(reader.runner.progress, title="Remedies"))
@@ -210,7 +210,7 @@ def compare_outputs(
     use_groups = objective is not None and objective.needs_groups
     splits = saved_splits(validation, train, test, class_names, use_groups)
     splits = leaks.held_out_of_saved(splits, train)
-    leaks.refuse_training_rows(splits)
+    leaks.refuse_training_rows(splits.held_out["validation"])
     problem = Problem.of(objective, with_copies_checked(splits), refer=refer)
     return _comparison(problem, *_try_remedies(problem, asked))
 
@@ -350,7 +350,7 @@ def _comparison(
             installer=installer,
         ),
     )
-    return leaks.with_counts(comparison, splits)
+    return leaks.with_counts(comparison, splits.held_out)
 
 
 def _share_referred(scores: Scores, targets: Targets) -> float:

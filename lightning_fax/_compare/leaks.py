@@ -1,6 +1,6 @@
 """Leaving the rows that a model has learned from out of a comparison, and going back to a head that has not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._compare.copies import near_copies
-from lightning_fax._data.held_out import FEWEST, Leaks, joined, leaks_from, rows_to_score
+from lightning_fax._data.held_out import FEWEST, HeldOut, Leaks, joined, leaks_from, rows_to_score
 from lightning_fax._data.marks import Marks
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.splits import NOT_SCORED, Splits
@@ -66,7 +66,7 @@ def held_out_of_reader(reader: SplitReader, splits: Splits) -> Splits:
     """Return the splits that a reader has read, without the rows that its model has learned from."""
     sizes = {"val": len(splits.validation), "test": len(splits.test or ())}
     leaks = {
-        split: reader.learned.leaks(reader.marks[split], size)
+        split: reader.learned.leaks(reader.marks[split], size, splits.task.num_classes)
         for split, size in sizes.items()
         if size
     }
@@ -96,9 +96,8 @@ def held_out_of_saved(splits: Splits, train: Outputs | None) -> Splits:
     return _without(splits, _with_copies(splits, leaks, marks), lambda _: False)
 
 
-def refuse_training_rows(splits: Splits) -> None:
-    """Refuse to compare remedies on the rows that the model was trained on."""
-    held_out = splits.held_out["validation"]
+def refuse_training_rows(held_out: HeldOut) -> None:
+    """Refuse to compare methods on validation rows that the model was trained on."""
     if held_out.scores_training_rows:
         raise UsageError(
             f"{held_out.finding('validation')} Fewer than {FEWEST} others are left, so no score "
@@ -108,9 +107,8 @@ def refuse_training_rows(splits: Splits) -> None:
         )
 
 
-def with_counts(comparison: Comparison, splits: Splits) -> Comparison:
+def with_counts(comparison: Comparison, held_out: Mapping[str, HeldOut]) -> Comparison:
     """Add the counts of the learned rows. Where such rows had to be scored, no requirement holds."""
-    held_out = splits.held_out
     details = comparison.details
     validation = held_out["validation"]
     verdicts = comparison.verdicts

@@ -9,6 +9,8 @@ from lightning_fax._data.splits import NOT_SCORED
 from lightning_fax._util.text import join_truncated, plain
 
 _FAR_BELOW = 0.05  # of the validation value; a smaller fall gets no note, however certain it is
+# Of a 95% interval's half. Random splits of one source differ by more once in 2,000 comparisons.
+_BEYOND_CHANCE = 1.7
 
 
 def on_left_out(reasons: Mapping[str, str]) -> Iterator[str]:
@@ -49,11 +51,11 @@ def on_fall(comparison: Comparison, highest_on_test: float) -> list[str]:
     expected = comparison.validation[best].value
     found = comparison.test[best].value
     noise = math.hypot(expected - comparison.intervals[best][0], highest_on_test - found)
-    if expected - found <= max(noise, _FAR_BELOW * abs(expected)):
+    if expected - found <= max(_BEYOND_CHANCE * noise, _FAR_BELOW * abs(expected)):
         return []
     return [
         f"On the test data, {plain(best, 48)} scores {found:.3f}, far below its {expected:.3f} on "
-        "the validation data. The two splits differ, or the validation data has leaked into "
-        "training, so do not rely on the estimate. Validate on data from the source that the "
-        "model will meet."
+        "the validation data. That is more than chance explains, so do not rely on the estimate. "
+        "Validate on data from the source that the model will meet, and name any patient, user or "
+        "day that ties rows together as `keep_together`."
     ]

@@ -20,7 +20,8 @@ _CAUSES = {
 _UNSEEDED = (
     "The data's `setup` draws another split each time, so the model may have been trained on the "
     "{} rows, and their scores confirm nothing. Give the split its own seed, as in "
-    "`random_split(..., generator=torch.Generator().manual_seed(0))`, and train again."
+    "`random_split(..., generator=torch.Generator().manual_seed(0))`, and train again. A "
+    "command can instead take the config.yaml that the run saved, which has its seed."
 )
 
 # By cause, a mask of a split's rows that the model has learned from.

@@ -40,7 +40,11 @@ def setup_keeping_split(data: Any, stage: str) -> None:
         if states != start or (is_new and _draws_subsets(data)):
             check_split(data, stage, earlier)
         return
+    made = dict(vars(data))
     data.setup(stage)
+    if all(vars(data).get(name) is made.get(name) for name in replaced):  # it runs only once
+        check_split(data, stage, earlier)
+        return
     unseeded = generator_states() != states
     moves = any(
         _differ(first[name], _datasets(vars(data).get(name)), unseeded) for name in replaced

@@ -14,7 +14,7 @@ from lightning_fax._data.fields import SPLITS, Layout
 from lightning_fax._data.groups import GroupKey, check_number
 from lightning_fax._data.plain import as_datamodule
 from lightning_fax._data.row_keys import group_keys, unit_keys
-from lightning_fax._data.setting_up import setup_keeping_split
+from lightning_fax._data.setting_up import drawing_from, setup_keeping_split
 from lightning_fax._data.wrapper import Wrapper, layout_of, unwrapped
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.trainer import first_of, overrides
@@ -69,6 +69,8 @@ class Source:
         base: The user's own DataModule.
         focusing: The focus of a FaXDataModule, if it hides a shortcut.
         pairs: The pool and the labels of a SelMixDataModule.
+        training_states: The ``generator_states`` with which the training run called ``setup``, where they are known.
+            Every ``setup`` then starts from them, and so draws that run's split.
     """
 
     def __init__(self, data: Any, layout: Layout | None = None) -> None:
@@ -78,6 +80,7 @@ class Source:
         self.pairs: Pairs | None = _wrapper_part(data, "pair_source")
         focusing = _wrapper_part(data, "focusing")
         self.focusing: Focusing | None = focusing if focusing and focusing.hides_shortcut else None
+        self.training_states: bytes | None = None
         self._is_prepared = False
         self._stage: str | None = None
         self._loaders: dict[str, Any] = {}
@@ -129,7 +132,10 @@ class Source:
             return
         self.prepare()
         for name in [stage] if stage == "test" or self.has("train") else ["fit", "validate"]:
-            if keep_split:
+            if self.training_states is not None:
+                with drawing_from(self.training_states):
+                    self.base.setup(name)
+            elif keep_split:
                 setup_keeping_split(self.base, name)
             else:
                 self.base.setup(name)

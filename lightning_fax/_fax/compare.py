@@ -15,6 +15,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.leaks import refuse_training_rows
+from lightning_fax._data.held_out import rows_to_score
+from lightning_fax._data.loaders import is_indexed
 from lightning_fax._data.source import Source
 from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax.callback import AlphaScheduler
@@ -30,6 +33,7 @@ from lightning_fax._fax.runs import (
     set_up_split,
 )
 from lightning_fax._fax.wrapper import focusing_of
+from lightning_fax._model.learned import Learned, loaded_marks, training_loader
 from lightning_fax._model.meeting import all_ranks_came
 from lightning_fax._model.reading import training_counts
 from lightning_fax._model.runner import Runner, whole_loader
@@ -83,15 +87,16 @@ def compare_focus(
         A ``Comparison`` with one row for each run. Its ``apply`` loads the weights of a run's first seed into a model.
 
     Raises:
-        ValueError: If there is no validation data, the focus changes the targets, two runs would share trainable
-            weights or a Trainer, or the Trainer's strategy splits the weights between processes.
+        ValueError: If there is no validation data apart from the training rows, the focus changes the targets, two runs
+            would share trainable weights or a Trainer, or the Trainer's strategy splits the weights between processes.
 
     Examples:
         >>> from lightning_fax import FaXDataModule, focus
         >>> from lightning_fax.recipes import Classifier
         >>> inputs = torch.randn(200, 4)
         >>> samples = torch.utils.data.TensorDataset(inputs, (inputs[:, 1] > 0).long())
-        >>> data = FaXDataModule.from_datasets(samples, samples, batch_size=50, focus=focus.Hide(columns=0))
+        >>> train, val = torch.utils.data.random_split(samples, [100, 100])
+        >>> data = FaXDataModule.from_datasets(train, val, batch_size=50, focus=focus.Hide(columns=0))
         >>> def make_trainer():
         ...     return Trainer(max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False,
         ...                    enable_model_summary=False)
@@ -227,6 +232,12 @@ def _checked_against_data(
                 "`val_dataloader`."
             )
         focusing_of(source.data).focused_batch(runner.transferred(batch))
+        if is_indexed(loader):
+            rows = loaded_marks(source, loader, "val")
+            learned = Learned(nn.Identity(), source, training_loader(source), has_fixed_split=True)
+            size = len(rows.contents)
+            _, held_out = rows_to_score(learned.leaks(rows, size, 0), size)
+            refuse_training_rows(held_out)
         # A stream of unknown length is not counted, since it may be endless or be used up.
         if objective.facts.train_counts is None and sized_len(source.loader("train")):
             with suppress(UsageError):

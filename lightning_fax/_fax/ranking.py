@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fax._compare.comparison import Comparison
+from lightning_fax._compare.leaks import with_counts
 from lightning_fax._compare.ranking import build_comparison
 from lightning_fax._compare.trials import Trial
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.row_keys import unit_codes
 from lightning_fax._data.splits import ignored_note
 from lightning_fax._data.targets import Targets
@@ -72,9 +74,21 @@ def rank_runs(
             "Swapped samples are artificial and can flatter a model, so these runs are ranked by "
             f"their lower score on the validation data as it is: {listed}. Expect no more than that."
         )
-    return build_comparison(
+    held_out = {"validation": _held_out(runs, view)}
+    if has_test:
+        held_out["test"] = _held_out(runs, "test")
+    for split, found in held_out.items():
+        notes += found.notes(split)
+    comparison = build_comparison(
         objective, trials, targets, view=view, ranked_by=lower, notes=notes, install=install
     )
+    return with_counts(comparison, held_out)
+
+
+def _held_out(runs: list[RunResult], view: str) -> HeldOut:
+    """Return how far a view's rows were held out, which is the same for all runs."""
+    scored = runs[0].views[view]
+    return scored.scores.details.held_out or HeldOut(len(scored.targets))
 
 
 def _notes(runs: list[RunResult], has_one_seed: bool) -> list[str]:

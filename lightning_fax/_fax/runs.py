@@ -22,6 +22,7 @@ from lightning_fax._fax.views import ScoredView, score_view
 from lightning_fax._fax.wrapper import FaXDataModule, focusing_of
 from lightning_fax._model import record
 from lightning_fax._model.changes import Changes
+from lightning_fax._model.learned import Learned, training_loader
 from lightning_fax._model.runner import Runner, whole_loader
 from lightning_fax._stored import migrated, stamped
 from lightning_fax._util.checks import UsageError, choice
@@ -185,15 +186,21 @@ class RunPlan:
         with Runner(model, source, trainer) as runner:
             set_up_split(source, "val")
             loader = whole_loader(source.loader("val"))
+            learned = Learned(model, source, training_loader(source), has_fixed_split=True)
             views = {
-                view: score_view(runner, loader, objective, view, "val") for view in RANKED_VIEWS
+                view: score_view(runner, loader, objective, view, "val", learned)
+                for view in RANKED_VIEWS
             }
             try:
                 if source.has("test"):
                     set_up_split(source, "test")
                 if source.has_samples("test"):
                     loader = whole_loader(source.loader("test"))
-                    views["test"] = score_view(runner, loader, objective, "full", "test")
+                    test = score_view(runner, loader, objective, "full", "test", learned)
+                    held_out = test.scores.details.held_out
+                    if held_out and not held_out.confirms:
+                        return views, f"{NOT_SCORED} {held_out.finding('test')}"
+                    views["test"] = test
             except Exception as error:
                 # A fit never runs the test data's code, and the choice does not need it.
                 return views, f"{NOT_SCORED} {type(error).__name__}: {error}"

@@ -1,5 +1,6 @@
 """Scores a model on the full, the focused and the swapped view of held-out data."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from lightning_fax._fax.checks import altered_rows
 from lightning_fax._fax.view_scores import Reliance, ViewDetails, ViewScores
 from lightning_fax._fax.wrapper import focusing_of
 from lightning_fax._model.collector import Batch
+from lightning_fax._model.learned import Learned, training_loader
 from lightning_fax._model.runner import Runner, whole_loader
 from lightning_fax._scoring.evaluate import score_loader
 from lightning_fax._scoring.scores import Scores
@@ -103,7 +105,8 @@ def evaluate_focus(
                 f"The DataModule gives no `{split}_dataloader`. Add one, or choose another "
                 "`split`."
             )
-        return score_views(runner, whole_loader(loader), bound, names, split)
+        learned = Learned(model, runner.source, training_loader(runner.source))
+        return score_views(runner, whole_loader(loader), bound, names, split, learned)
 
 
 def score_views(
@@ -112,10 +115,14 @@ def score_views(
     objective: Objective | BoundObjective,
     names: Iterable[str] = VIEWS,
     split: str | None = None,
+    learned: Learned | None = None,
 ) -> ViewScores:
     """Score some views of a loader under the focus of the runner's data, and compare each with the full one."""
     with runner:
-        views = {name: score_view(runner, loader, bind(objective), name, split) for name in names}
+        views = {
+            name: score_view(runner, loader, bind(objective), name, split, learned)
+            for name in names
+        }
     details = ViewDetails(changed={}, reliance={})
     full = views.get("full")
     for name, view in views.items():
@@ -130,7 +137,12 @@ def score_views(
 
 
 def score_view(
-    runner: Runner, loader: Any, objective: BoundObjective, name: str, split: str | None
+    runner: Runner,
+    loader: Any,
+    objective: BoundObjective,
+    name: str,
+    split: str | None,
+    learned: Learned | None = None,
 ) -> ScoredView:
     """Score one view. The pass is seeded, so every model and every view meets the same samples in the same order."""
     focusing = focusing_of(runner.source.data)
@@ -149,8 +161,14 @@ def score_view(
 
     watching: dict[str, Any] = {} if name == "full" else {"view": show, "each": keep_labelled}
     with seeded(0):
-        found = score_loader(runner, loader, objective, split=split, keep_rows=True, **watching)
-    altered = torch.cat(masks) if masks else torch.zeros(len(found.targets), dtype=torch.bool)
+        found = score_loader(
+            runner, loader, objective, split=split, keep_rows=True, learned=learned, **watching
+        )
+    altered = (
+        torch.cat(masks)[found.rows]
+        if masks
+        else torch.zeros(len(found.targets), dtype=torch.bool)
+    )
     if name != "full" and not altered.any():
         warnings.warn(
             f"The {name} view equals the full one for every sample, so its score says nothing of "
@@ -159,11 +177,14 @@ def score_view(
             stacklevel=4,
         )
     collector = found.collector
+    units = collector.unit_keys
+    if isinstance(found.rows, Tensor):
+        units = list(itertools.compress(units, found.rows.tolist()))
     return ScoredView(
         found.scores,
         found.targets,
         found.predicted,
         altered,
-        collector.unit_keys,
+        units,
         collector.ignored,
     )

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +22,10 @@ from lightning_fax._data.sketches import PARTS, name_digests, sketch_of_batch
 from lightning_fax._data.source import Source
 from lightning_fax._data.targets import Targets
 from lightning_fax._model import quiet, record
+from lightning_fax._model.collector import Collector
 from lightning_fax._model.passes import plan_pass
+from lightning_fax._model.signature import has_signed
+from lightning_fax._model.tunings import Tuning
 from lightning_fax._util import draws
 from lightning_fax._util.trainer import first_of
 
@@ -37,40 +40,55 @@ class Learned:
         model: The model. Its record names the rows that tuned it, and its Trainer has the loader of its last fit.
         source: The user's data.
         loader: The data's training loader, if it has one.
+        tunings: What has tuned the model. By default, all that its record holds.
+        has_fixed_split: Whether the caller seeds every ``setup``, so that the split cannot move.
 
     Attributes:
         training: The training rows. Unless a pass of the model has read them, they are loaded when they are needed.
     """
 
-    def __init__(self, model: nn.Module, source: Source, loader: Any = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        source: Source,
+        loader: Any = None,
+        *,
+        tunings: Sequence[Tuning] | None = None,
+        has_fixed_split: bool = False,
+    ) -> None:
+        self._tunings = tunings
+        self._has_fixed_split = has_fixed_split
         self.training: Marks | None = None
         self._model = model
         self._source = source
         self._loader = loader
         self._last_fit = _last_training_loader(model)
 
-    @property
-    def knows_rows(self) -> bool:
-        """Whether there is anything to compare rows with."""
-        has_loader = self._loader is not None or self._last_fit is not None
-        return has_loader or bool(record.tunings_of(self._model))
-
     def is_unseeded(self, split: str | None) -> bool:
         """Return whether the split is drawn anew by each ``setup``, and may not be that of the model's training."""
         dataset = getattr(self._loader, "dataset", None)
         is_kept = dataset is not None and dataset is getattr(self._last_fit, "dataset", None)
-        return is_unseeded(self._source.base, split) and not is_kept
+        return is_unseeded(self._source.base, split) and not (is_kept or self._has_fixed_split)
 
-    def leaks(self, rows: Marks, size: int) -> Leaks:
+    def leaks(self, rows: Marks, size: int, num_classes: int) -> Leaks:
         """Return which of ``size`` rows the model has learned from, by cause."""
         found = [leaks_from(training, rows, size) for training in self._trained_on]
-        for tuning in record.tunings_of(self._model):
-            found.append({"tuning": tuned_on(tuning.rows, rows, size)})
-        return joined(*found)
+        tuned = torch.zeros(size, dtype=torch.bool)
+        for tuning in record.tunings_of(self._model) if self._tunings is None else self._tunings:
+            tuned |= tuned_on(tuning.rows, rows, size)
+        # A signature names only a few rows, so it casts doubt on all that come with them.
+        if not tuned.any() and has_signed(self._model, rows, num_classes):
+            tuned = ~tuned
+        return joined(*found, {"tuning": tuned})
 
-    def rows_to_score(self, rows: Marks, size: int, split: str | None) -> tuple[Tensor, HeldOut]:
-        """Return a mask of the rows to score, and the counts of the others."""
-        return rows_to_score(self.leaks(rows, size), size, self.is_unseeded(split))
+    def rows_to_score(
+        self, collector: Collector, loader: Any, split: str | None
+    ) -> tuple[Tensor, HeldOut]:
+        """Return a mask of those rows of a pass that are to be scored, and the counts of the others."""
+        targets = collector.targets()
+        rows = marks_of(targets, loader, collector.places())
+        leaks = self.leaks(rows, len(targets), targets.task.num_classes)
+        return rows_to_score(leaks, len(targets), self.is_unseeded(split))
 
     def load_training(self) -> Marks:
         """Return the marks of the data's training rows."""

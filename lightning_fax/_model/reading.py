@@ -34,6 +34,7 @@ from lightning_fax._model.meeting import all_ranks_came
 from lightning_fax._model.mirroring import mirrored
 from lightning_fax._model.passes import Pass, all_equal, plan_pass, share_of
 from lightning_fax._model.runner import Runner
+from lightning_fax._model.signature import signed
 from lightning_fax._util import draws, limits, ranks
 from lightning_fax._util.checks import UsageError
 
@@ -193,6 +194,11 @@ class SplitReader:
 
     def installer(self, splits: Splits, heads: Mapping[str, Head]) -> Installer:
         """Return what installs a head, and checks it on the first batches and on the rows nearest its boundary."""
+        own = heads["as_is"].weight
+        heads = {
+            name: head if _has_weight(head, own) else signed(head, self.marks["val"])
+            for name, head in heads.items()
+        }
         plan = self.passes["val"]
         rows = splits.full or splits.validation
         probes = list(self._first_batches)
@@ -389,6 +395,10 @@ class SplitReader:
         self.no_head = layer.not_linear().reason
         for view in views:
             view.features = None
+
+
+def _has_weight(head: Head, weight: Tensor | None) -> bool:
+    return head.weight is None or (weight is not None and torch.equal(head.weight, weight))
 
 
 def training_counts(runner: Runner, num_classes: int = 0) -> Tensor:

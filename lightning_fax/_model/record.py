@@ -104,7 +104,11 @@ def remember_focus(model: nn.Module, focusing: Any) -> None:
 
 def tunings_of(model: nn.Module) -> tuple[Tuning, ...]:
     """Return the changes to the model's head that its weights still show."""
-    return in_effect(of(model).tunings, model)
+    own = in_effect(of(model).tunings, model)
+    # The model may have had a record before it took these weights from a file or a spawned fit.
+    _take_handed_over()
+    saved = _saved.get(fingerprint(model)) if _saved else None
+    return max(own, in_effect(saved.tunings if saved else (), model), key=len)
 
 
 def remember_tunings(model: nn.Module, earlier: Sequence[Tuning], latest: Tuning | None) -> None:

@@ -2,6 +2,7 @@
 
 from lightning_fax._fax.view_scores import ViewScores
 from lightning_fax._render.table import Table, number
+from lightning_fax._scoring.unconfirmed import notes_on_rows
 from lightning_fax._util.text import plain
 
 DESCRIPTIONS = {
@@ -30,7 +31,8 @@ def text(views: ViewScores) -> str:
         ]
         for name, scores in views.items()
     ]
-    return Table(header, rows, [*_reliance(views), *_expectation(views)]).text()
+    notes = [*_reliance(views), *_expectation(views), *notes_on_rows(first)]
+    return Table(header, rows, notes).text()
 
 
 def _reliance(views: ViewScores) -> list[str]:

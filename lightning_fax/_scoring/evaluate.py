@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_fax._data.column_order import column_names
 from lightning_fax._data.fields import Layout
 from lightning_fax._data.groups import Groups
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.outputs import Outputs, by_class, check_lengths
 from lightning_fax._data.row_keys import group_keys
 from lightning_fax._data.saved import task_of
@@ -23,10 +24,12 @@ from lightning_fax._data.source import Source, View
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model.collector import Batch, Collector
+from lightning_fax._model.learned import Learned, training_loader
 from lightning_fax._model.runner import Runner, whole_loader
 from lightning_fax._scoring.cautions import FewSamplesWarning, thin_support
 from lightning_fax._scoring.score import score, score_table
 from lightning_fax._scoring.scores import Scores
+from lightning_fax._scoring.unconfirmed import with_held_out
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.packages import AnyDataModule
@@ -56,6 +59,10 @@ def evaluate(
     multilabel: bool | None = None,
 ) -> Scores:
     """Return the scores of ``model`` on ``dataloader``. The model is left as it came.
+
+    Rows that the model is seen to have learned from are left out and counted: those of the training data of
+    ``datamodule`` or of its last fit, and those on which ``apply`` or SelMix tuned it. If too few others are left, all
+    rows are scored, and no requirement is confirmed.
 
     Args:
         model: Any module that gives logits or probabilities: one for each class, or a single one for two classes. A
@@ -125,6 +132,7 @@ def evaluate(
 
     runner = Runner(model, Source(datamodule, layout), trainer, forward)
     runner.follow_origin(dataloader)
+    learned = Learned(model, runner.source, training_loader(runner.source))
     with runner:
         if isinstance(dataloader, DataLoader):
             whole_loader(dataloader)
@@ -135,6 +143,7 @@ def evaluate(
             each=check_given_keys,
             train_counts=train_counts,
             by_test_step=runner.has_test_step and _is_test_data(dataloader, datamodule),
+            learned=learned,
         )
     return found.scores
 
@@ -222,19 +231,21 @@ class Evaluation:
     Attributes:
         scores: The scores.
         collector: What was kept of the pass.
+        rows: Which of the collector's rows were scored.
     """
 
     scores: Scores
     collector: Collector
+    rows: Tensor | slice
 
     @cached_property
     def targets(self) -> Targets:
         """The rows that were scored, with the classes' names. This needs ``keep_rows``."""
-        return replace(self.collector.targets(), task=self.scores.details.task)
+        return replace(self.collector.targets()[self.rows], task=self.scores.details.task)
 
     @property
     def predicted(self) -> Tensor:
-        return self.collector.predicted()
+        return self.collector.predicted()[self.rows]
 
 
 def score_loader(
@@ -249,6 +260,7 @@ def score_loader(
     test: bool = False,
     train_counts: Sequence[int] | None = None,
     by_test_step: bool = False,
+    learned: Learned | None = None,
 ) -> Evaluation:
     """Run the model over a loader and score it, with the warnings that ``evaluate`` gives.
 
@@ -263,6 +275,7 @@ def score_loader(
         test: As in ``score``. It needs ``keep_rows``.
         train_counts: Each class's number of training samples.
         by_test_step: Whether to run the module's ``test_step``, though neither ``split`` nor ``test`` says so.
+        learned: Finds the rows that the model has learned from, which are then left out.
     """
     bound: BoundObjective | None = None
 
@@ -273,7 +286,7 @@ def score_loader(
         if bound is None:  # an objective that does not fit is refused at the first batch
             bound = bind(objective, batch.outputs.targets, train_counts=train_counts)
 
-    keep = "predictions" if keep_rows else "scores"
+    keep = "predictions" if keep_rows or learned else "scores"
     is_test = by_test_step or test or split == "test"
     collector = runner.collect(
         loader, split, keep=keep, view=view, each=watch, title="Evaluating", test=is_test
@@ -284,18 +297,23 @@ def score_loader(
     names = runner.source.class_names(size, runner.model, held_out=dataset)
     task = collector.task.with_classes(size, names)
 
+    rows: Tensor | slice = slice(None)
     if collector.keep == "counts":
         counts = collector.counts()
         scores = score_table(bound, task, counts.confusion, counts.groups)
     else:
         targets = replace(collector.targets(), task=task)
-        scores = score(bound, targets, collector.predicted(), test=test)
+        held_out = HeldOut()
+        if learned is not None:
+            rows, held_out = learned.rows_to_score(collector, loader, split)
+        scores = score(bound, targets[rows], collector.predicted()[rows], test=test)
+        scores = with_held_out(scores, held_out)
 
     _check_missing_fields(runner.layout, scores, test)
     thin = thin_support(scores)
     if thin:
         warnings.warn(thin, FewSamplesWarning, stacklevel=3)
-    return Evaluation(scores, collector)
+    return Evaluation(scores, collector, rows)
 
 
 def _check_missing_fields(layout: Layout, scores: Scores, test: bool) -> None:

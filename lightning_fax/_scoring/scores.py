@@ -211,7 +211,8 @@ class Scores:
     def __str__(self) -> str:
         from lightning_fax._render import scores
 
-        return scores.text(self)
+        held_out = self.details.held_out
+        return "\n".join([scores.text(self), *(held_out.notes("scored") if held_out else ())])
 
 
 def scores_from(

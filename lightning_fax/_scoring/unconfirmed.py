@@ -6,6 +6,12 @@ from lightning_fax._data.held_out import HeldOut
 from lightning_fax._scoring.scores import Scores
 
 
+def notes_on_rows(scores: Scores, split: str = "scored") -> list[str]:
+    """Return the notes on the rows that the model has learned from."""
+    held_out = scores.details.held_out
+    return held_out.notes(split) if held_out else []
+
+
 def with_held_out(scores: Scores, held_out: HeldOut) -> Scores:
     """Return the scores with the counts of the learned rows. If such rows were scored, no requirement holds."""
     if held_out.confirms and not held_out.learned:

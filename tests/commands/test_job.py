@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler, random_split
 
+from lightning_fax._model import record
 from tests.commands.running import run, write_config
 from tests.render.reading import Read
 from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of
@@ -153,3 +154,37 @@ def test_a_module_of_the_other_package_is_refused_by_that_cause(capsys):
     write_config(model="tests.projects.likenesses.Lightly")
     assert run("report", "--config=run.yaml") == 2
     assert "With `pytorch_lightning`" in capsys.readouterr().err
+
+
+class Drawn(NoTest):
+    def setup(self, stage):
+        self.train_set, self.val_set = random_split(blobs([80] * 3), [0.5, 0.5])
+
+
+class Leaking(NoTest):
+    def __init__(self):
+        super().__init__()
+        self.val_set += Subset(self.train_set, range(12))
+
+
+EASY = "--require=accuracy>=0.3", "--confidence=0.95"
+
+
+@pytest.mark.parametrize("name", ["compare", "report"])
+def test_a_drawn_split_confirms_only_under_the_runs_seed(name, capsys, recwarn):
+    options = [*EASY, *["--methods=offsets"] * (name == "compare")]
+    assert command(name, Drawn, *options) == 0
+    assert "its own seed" not in capsys.readouterr().out
+    assert command(name, Drawn, *options, seed_everything=False) == 3
+    assert "its own seed" in " ".join(Read("report.html").text[""].split())
+
+
+def test_report_leaves_out_training_rows_and_knows_what_compare_has_saved():
+    assert command("report", Leaking, *EASY) == 0
+    assert "12 of the 177 validation rows" in Read("report.html").text[""]
+    assert command("compare", Leaking, "--methods=refit", "--save=tuned.ckpt") == 0
+    record._saved.clear()  # as in another process
+    tuned = "--config=run.yaml", "--ckpt_path=tuned.ckpt", *EASY
+    assert run("report", *tuned) == 3
+    assert run("compare", *tuned, "--methods=offsets") == 0
+    assert "starts from the head that it had before" in Read("report.html").text[""]

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from lightning_fax import Comparison, Outputs, compare, compare_outputs
+from lightning_fax._model import record
 from lightning_fax.objectives import AtLeast, Constrained
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
@@ -170,6 +171,36 @@ def test_a_second_comparison_starts_from_the_head_before_the_first():
     again.apply(model, "offsets")
     expected.apply(fresh, "offsets")
     assert same_weights(weights(model), weights(fresh))
+
+
+def test_a_refitted_head_knows_its_rows_from_its_weights_alone():
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 24), nn.Linear(24, 3))
+
+    model = wide()
+    compare(model, loaders(), methods="refit").apply(model, "refit")
+    record._saved.clear()  # as in another process
+    loaded = wide()
+    loaded.load_state_dict(model.state_dict(), strict=True)
+    again = compare(loaded, loaders(test=TEST), EASY, methods="offsets")
+    assert set(again.verdicts.values()) == {"not confirmed"}
+    assert counts(again)["learned"] == {"tuning": 120} and counts(again, "test")["learned"] == {}
+    assert compare(loaded, loaders(val=TEST), EASY, methods="offsets").verdicts["as_is"] == "holds"
+
+
+def test_a_fall_on_test_data_is_noted_only_beyond_chance():
+    def falls(seed, test_signal):
+        draws = torch.Generator().manual_seed(seed)
+        labels = torch.arange(80) % 2
+        val, test = (
+            Outputs(labels, logits=torch.randn(80, generator=draws) + signal * (2 * labels - 1))
+            for signal in (1.2, test_signal)
+        )
+        found = compare_outputs(val, "accuracy", test=test, methods="as_is")
+        return any("far below" in note for note in found.notes)
+
+    assert falls(0, test_signal=0) and not any(falls(seed, 1.2) for seed in range(40))
 
 
 def test_a_tuned_head_stays_on_new_rows_and_is_forgotten_with_its_weights():

@@ -260,7 +260,7 @@ def test_an_interrupted_comparison_goes_on_from_its_folder():
         compared(**options, folder="kept")
     resumed = compared(**options, folder="kept")
     assert (fits.started, resumed.validation, resumed.test) == (9, whole.validation, whole.test)
-    assert whole.validation["plain"].support.sum() == 2 * 450
+    assert whole.validation["plain"].confusion.sum() == 2 * 450
 
 
 def test_without_a_folder_nothing_is_written_and_nothing_is_reused():
@@ -314,7 +314,10 @@ def test_all_seeds_get_one_split_and_may_monitor_the_swapped_score():
     class Splitting(Leaky):
         def setup(self, stage):
             self.train_set, self.val_set = random_split(leaky(100, 0), [100, 200])
+
+        def train_dataloader(self):
             splits.add(tuple(self.val_set.indices))
+            return super().train_dataloader()
 
     splits, stop = set(), lambda: trainer(EarlyStopping("fax/swapped", mode="max"), max_epochs=2)
     found = compared(

@@ -166,7 +166,9 @@ _TO_VERSION_4: dict[str, Callable[[State], State]] = {
     "Report": _adding(offsets=None, notes=[], view=None),
     "Comparison": _comparison,
     "Rule": _rule,
-    "SelMixFineTune": _adding(result=None, start_weights=None, final_weights=None),
+    "SelMixFineTune": _adding(
+        result=None, start_weights=None, final_weights=None, held_out={}, earlier_tunings=0
+    ),
     "ImageData": _adding(contents=None, **EARLIER_IMAGE_DEFAULTS),
     "ImageClassifier": _adding(
         resize="crop", image_size=None, multilabel=False, pretrained=None, own_forward=False

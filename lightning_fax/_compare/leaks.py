@@ -73,6 +73,7 @@ def held_out_of_reader(reader: SplitReader, splits: Splits) -> Splits:
     leaks = _with_copies(splits, leaks, reader.marks)
     if reader.shared:  # each rank knows only its own data set objects
         leaks = reader.runner.trainer.strategy.broadcast(leaks)
+    reader.scored = {split: rows_to_score(leaks[split], sizes[split])[0] for split in leaks}
     return _without(splits, leaks, reader.learned.is_unseeded)
 
 

@@ -112,6 +112,8 @@ class Collector:
         real_rows = int(min(rows, self._plan.real_rows - self.size - self.ignored))
         kept = batch.kept | is_pool
         kept[real_rows:] = False
+        if self._plan.left_out is not None:
+            kept &= ~torch.isin(torch.tensor(places), self._plan.left_out)
         mask = kept.tolist()
         kept_groups = list(itertools.compress(groups or (), mask))
         outputs = batch.outputs

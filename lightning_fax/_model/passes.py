@@ -42,6 +42,7 @@ class Pass:
         is_share: Whether the ranks are known to have divided one data set between them.
         real_rows: How many rows come before the duplicates with which a sampler evens out the ranks.
         sampled_from: How many rows the data set has, if these are a random sample of them.
+        left_out: The places in the data set of the rows that do not count. The loader must keep its order.
     """
 
     loader: Any
@@ -51,6 +52,7 @@ class Pass:
     is_share: bool = False
     real_rows: float = math.inf
     sampled_from: int | None = None
+    left_out: torch.Tensor | None = None
 
     @classmethod
     def of_fit(cls, trainer: Trainer) -> "Pass":
@@ -171,7 +173,7 @@ class RowFollower:
 
         needs_units = units and layout.keep_together is not None and layout.unit_key is None
         indices = plan.indices
-        has_lists = self._groups or self._units or needs_units
+        has_lists = self._groups or self._units or needs_units or plan.left_out is not None
         if indices is None and has_lists and loaders.keeps_order(layout, plan.loader):
             indices = plan.loader.batch_sampler
         self._indices: Iterator[Any] | None = None if indices is None else iter(indices)

@@ -70,6 +70,7 @@ class SplitReader:
         outputs: With ``max_samples``, the rows of each split.
         sampled: For each split that was not read whole, how many rows it has, or None for a stream.
         marks: For each split that was read whole, what its labelled rows are known by.
+        scored: For each held-out split, a mask of the labelled rows that the model has not learned from.
         learned: Finds the rows that the model has learned from.
     """
 
@@ -88,6 +89,7 @@ class SplitReader:
         self.outputs: dict[str, Outputs] = {}
         self.sampled: dict[str, int | None] = {}
         self.marks: dict[str, Marks] = {}
+        self.scored: dict[str, Tensor] = {}
         self._source = runner.source
         self._max_samples = max_samples
         self._each = each
@@ -213,15 +215,18 @@ class SplitReader:
         return Installer(self.runner, self.layer, heads, probes, self._test_batches)
 
     def replayed(self, split: str, logits: Tensor) -> Iterator[Batch]:
-        """Load a split's batches again, and give their labelled rows these logits. The model does not run."""
+        """Load a split's batches again, and give their scored rows these logits. The model does not run."""
         runner = self.runner
         ignored = runner.ignored_labels
+        scored = self.scored.get(split)
         with runner, draws.seeded(0):
             swap = self._swapper(split)
             plan = plan_pass(self.passes[split].loader, split, runner.layout)
             for batch in map(runner.transferred, plan.batches):
                 labels = runner.labels_of(batch)
                 kept = runner.task.is_labelled(labels, ignored)
+                if scored is not None:
+                    kept[kept.clone()], scored = scored.tensor_split([int(kept.sum())])
                 own = logits.new_zeros(len(labels), logits.shape[1])
                 own[kept], logits = logits.tensor_split([int(kept.sum())])
                 outputs = Outputs.of(Targets(runner.task, labels), own)

@@ -206,7 +206,9 @@ class Scores:
         vars(self).update(vars(self.from_dict(state)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Scores) and self.to_dict() == other.to_dict()
+        # Equal counts are equal scores, whatever is known of where their rows came from.
+        unknown = {"held_out": None}
+        return isinstance(other, Scores) and self.to_dict() | unknown == other.to_dict() | unknown
 
     def __str__(self) -> str:
         from lightning_fax._render import scores

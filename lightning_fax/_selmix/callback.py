@@ -276,7 +276,7 @@ class SelMixFineTune(FineTuning):
             if measurement is not None:
                 self._measuring.end_round(measurement)
             self._measuring.log()
-            self._remember_focus(pl_module)
+            self._remember(pl_module)
 
     # Training on the pairs
 
@@ -324,7 +324,7 @@ class SelMixFineTune(FineTuning):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._offsets and self._measuring and self._run.result is None:
             self._run.result = try_offsets(self._measuring.fit, self._measuring.validation)
-        self._remember_focus(pl_module)
+        self._remember(pl_module)
         self._restore(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -335,6 +335,7 @@ class SelMixFineTune(FineTuning):
             )
         # This is done once more, as WeightAveraging overwrites the model in `on_train_end`.
         self._restore(pl_module)
+        self._remember(pl_module)
         self._undo_changes()
         report = self.report
         if report is None or not trainer.is_global_zero or is_dev_run(trainer):
@@ -349,8 +350,11 @@ class SelMixFineTune(FineTuning):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         if self._changes is not None:
+            measuring = self._measuring
             self._undo_changes()
             self._restore(pl_module)
+            if measuring is not None:
+                measuring.validation.held_out.record()
         detach(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -371,6 +375,7 @@ class SelMixFineTune(FineTuning):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        self._remember(pl_module)
         record.save(pl_module, checkpoint)
 
     def on_load_checkpoint(
@@ -399,11 +404,12 @@ class SelMixFineTune(FineTuning):
             self._run.best_model_path = handed["path"]
         return self._run
 
-    def _remember_focus(self, module: LightningModule) -> None:
-        """Record the run's focus, once the result is a head that was trained with it."""
+    def _remember(self, module: LightningModule) -> None:
+        """Record the rows that the weights have learned from, and the run's focus once the result has it."""
         report = self._run.report
         if self._measuring is None or report is None:
             return
+        self._measuring.validation.held_out.record()
         focusing = self._measuring.fit.pairs.source.focusing
         result = report.best_round if self._options.restore_best else self._run.rounds.latest
         if focusing and result > 0:

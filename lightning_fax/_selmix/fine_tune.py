@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_fax._compare import leaks
 from lightning_fax._compare.problem import NONE_HELD, Problem
 from lightning_fax._compare.retraining import Retraining
 from lightning_fax._data.plain import as_datamodule
@@ -18,6 +20,7 @@ from lightning_fax._model.head import Head
 from lightning_fax._model.reading import SplitReader
 from lightning_fax._model.runner import Runner
 from lightning_fax._scoring.report import Report
+from lightning_fax._scoring.unconfirmed import report_with_held_out
 from lightning_fax._selmix.algorithm import Settings
 from lightning_fax._selmix.finishing import NO_BIAS, Candidate, finish, warn_of_result, with_note
 from lightning_fax._selmix.on_features import Run, Schedule, run_selmix, try_out
@@ -114,7 +117,9 @@ def fine_tune_head(
     if reader.shared:  # ranks may differ in their draws
         report, tuned = runner.trainer.strategy.broadcast((report, tuned))
     heads = {"as_is": problem.start.to("cpu"), "selmix": tuned}
-    reader.installer(problem.splits, heads).install(model, "selmix")
+    install = reader.installer(problem.splits, heads).install
+    leaks.recording(reader, install, can_undo=False)(model, "selmix")
+    report = report_with_held_out(report, problem.splits.held_out["validation"])
     if runner.source.focusing and report.best_round > 0:
         record.remember_focus(model, runner.source.focusing)
     for message in (*problem.splits.notes, *run.warnings):
@@ -140,7 +145,10 @@ def _read_problem(
             f"SelMix needs the nn.Linear that gives the model's logits. {reader.no_head}"
         )
     try_out(Problem.of(objective, reader.before_training(splits), head), settings)
-    problem = Problem.of(objective, reader.read_training(splits, objective.needs_groups), head)
+    splits = reader.read_training(splits, objective.needs_groups)
+    # The notes on the learned rows go into the report, and the others become warnings.
+    splits = replace(leaks.held_out_of_reader(reader, splits), notes=splits.notes)
+    problem = Problem.of(objective, splits, head)
     return problem.with_facts(refitted=True)
 
 

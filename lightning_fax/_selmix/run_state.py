@@ -15,8 +15,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.position import Position
 from lightning_fax._scoring.report import Report
+from lightning_fax._scoring.unconfirmed import report_with_held_out
 from lightning_fax._selmix.rounds import Rounds
 from lightning_fax._stored import migrated, stamped
 
@@ -96,6 +98,8 @@ class RunState:
         weights: The weights that may become the result.
         result: The report with offsets, from the end of a fit until training goes on.
         best_model_path: The result's checkpoint. It is not stored, as a resumed run writes its own.
+        held_out: The validation rows that the model had learned from before this run.
+        earlier_tunings: How many of the tunings in the model's record came before this run.
     """
 
     rounds: Rounds
@@ -106,10 +110,13 @@ class RunState:
     weights: KeptWeights = field(default_factory=KeptWeights)
     result: Report | None = None
     best_model_path: str = ""
+    held_out: HeldOut = field(default_factory=HeldOut)
+    earlier_tunings: int = 0
 
     @property
     def report(self) -> Report | None:
-        return self.result or self.rounds.report
+        report = self.result or self.rounds.report
+        return report and report_with_held_out(report, self.held_out)
 
     def state_dict(self) -> dict[str, Any]:
         if self.rounds.report is None:
@@ -120,6 +127,8 @@ class RunState:
             "next_batch": [self.next_batch.epoch, self.next_batch.batch],
             "measured": self.measured,
             "result": self.result and self.result.__getstate__(),
+            "held_out": self.held_out.to_dict(),
+            "earlier_tunings": self.earlier_tunings,
         }
         return stamped(state | self.weights.state_dict() | self.rounds.state_dict())
 
@@ -130,6 +139,8 @@ class RunState:
         self.next_batch = Position(*state["next_batch"])
         self.measured = state["measured"]
         self.result = state["result"] and Report.from_dict(state["result"])
+        self.held_out = HeldOut(**state["held_out"])
+        self.earlier_tunings = state["earlier_tunings"]
         self.weights.load_state_dict(state)
         self.rounds.load_state_dict(state)
 

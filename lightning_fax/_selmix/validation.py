@@ -17,6 +17,7 @@ from lightning_fax._model.passes import Pass
 from lightning_fax._model.runner import Runner
 from lightning_fax._model.step_logits import StepLogits
 from lightning_fax._selmix.fit import Fit
+from lightning_fax._selmix.held_out import ValidationRows
 from lightning_fax._selmix.rounds import Measurement
 from lightning_fax._util import ranks
 from lightning_fax._util.checks import UsageError
@@ -34,6 +35,7 @@ class Validation:
         self._pairs = fit.pairs
         self._layer = fit.head.layer
         self._task = task
+        self.held_out = ValidationRows(fit)
         source = fit.pairs.source
         self._source = source
         loader = first_of(source.base.val_dataloader())
@@ -54,7 +56,7 @@ class Validation:
 
     def start(self) -> None:
         self._pairs.validation_view = self._swapper()
-        self._collectors = self._new_collectors(Pass.of_fit(self._trainer))
+        self._collectors = self._new_collectors(self.held_out.plan())
 
     def start_batch(self, batch: Any) -> None:
         if not self._collectors:
@@ -98,7 +100,7 @@ class Validation:
 
     def measure(self) -> Measurement:
         """Return what a pass outside Lightning's loop gives."""
-        plan = Pass.of_fit(self._trainer)
+        plan = self.held_out.plan()
         collectors = self._new_collectors(plan)
         self._collect(plan, collectors, lambda outputs: outputs)
         return self._measurement_of(*collectors)
@@ -116,7 +118,7 @@ class Validation:
             # They take the place of the features, which would need far more memory.
             return Outputs.of(outputs.targets, outputs.logits, linear.logits(outputs))
 
-        plan = Pass.of_fit(self._trainer)
+        plan = self.held_out.plan()
         collector = Collector(self._source, plan, "rows")
         self._collect(plan, [collector], with_head_logits)
         found = collector.outputs()

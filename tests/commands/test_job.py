@@ -179,7 +179,7 @@ def test_a_drawn_split_confirms_only_under_the_runs_seed(name, capsys, recwarn):
     assert "its own seed" in " ".join(Read("report.html").text[""].split())
 
 
-def test_report_leaves_out_training_rows_and_knows_what_compare_has_saved():
+def test_report_leaves_out_training_rows_and_knows_what_compare_has_saved(capsys):
     assert command("report", Leaking, *EASY) == 0
     assert "12 of the 177 validation rows" in Read("report.html").text[""]
     assert command("compare", Leaking, "--methods=refit", "--save=tuned.ckpt") == 0
@@ -187,4 +187,4 @@ def test_report_leaves_out_training_rows_and_knows_what_compare_has_saved():
     tuned = "--config=run.yaml", "--ckpt_path=tuned.ckpt", *EASY
     assert run("report", *tuned) == 3
     assert run("compare", *tuned, "--methods=offsets") == 0
-    assert "starts from the head that it had before" in Read("report.html").text[""]
+    assert "An earlier `apply` tuned this model" in capsys.readouterr().out

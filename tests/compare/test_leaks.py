@@ -215,7 +215,7 @@ def test_a_tuned_head_stays_on_new_rows_and_is_forgotten_with_its_weights():
     with torch.no_grad():
         model.head.weight += 0.1 * (Net().head.weight - model.head.weight)
     moved = compare(model, loaders(), EASY, methods="offsets")
-    assert set(moved.verdicts.values()) == {"not confirmed"}
+    assert set(moved.verdicts.values()) == set(moved.requirements.values()) == {"not confirmed"}
 
     model.load_state_dict(Net().state_dict())
     reloaded = compare(model, loaders(), EASY, methods="offsets")

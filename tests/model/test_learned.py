@@ -8,9 +8,19 @@ import torch
 from lightning.pytorch import seed_everything
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 
-from lightning_fax import FaXDataModule, Scores, compare, compare_focus, evaluate, focus
+from lightning_fax import (
+    FaXDataModule,
+    Scores,
+    SelMixFineTune,
+    compare,
+    compare_focus,
+    evaluate,
+    fine_tune_head,
+    focus,
+)
+from lightning_fax._model import checkpoints, record
 from lightning_fax.objectives import AtLeast, Constrained
-from tests.support import Data, Net, blobs, confusion_of, trainer
+from tests.support import Data, Net, blobs, confusion_of, trainer, tune
 
 TRAIN, VALIDATION, TEST = (blobs([40] * 3, seed) for seed in range(3))
 LEAKY = ConcatDataset([TensorDataset(*TRAIN[:30]), VALIDATION])
@@ -57,6 +67,47 @@ def test_compare_focus_leaves_out_training_rows_and_refuses_before_it_trains():
     with pytest.raises(ValueError, match="learned from 50 of the 50"):
         run(Subset(TRAIN, range(50)), lambda: unused)
     assert unused.global_step == 0
+
+
+def by_callback(model, data):
+    return tune(model, data, objective=EASY, lr=0.1, options={"max_epochs": 2}).report
+
+
+def by_function(model, data):
+    return fine_tune_head(model, data, EASY, steps=20, lr=0.1, verbose=False)
+
+
+@pytest.mark.parametrize("selmix", [by_callback, by_function])
+def test_selmix_leaves_out_training_rows_and_records_the_rows_that_steered_it(selmix):
+    model, data = Net(), Data(TRAIN, LEAKY)
+    data.test_rows = TEST
+    report = selmix(model, data)
+    assert torch.equal(report.start.confusion, confusion_of(Net(), VALIDATION))
+    assert torch.equal(report.best.confusion, confusion_of(model, VALIDATION))
+    assert report.best.value > report.start.value and "30 of the 150 validation rows" in str(report)
+
+    found = compare(model, data, EASY, methods="offsets")
+    assert torch.equal(found.validation["as_is"].confusion, report.best.confusion)
+    assert set(found.verdicts.values()) == {"not confirmed"}
+    assert torch.equal(found.test["as_is"].confusion, confusion_of(model, TEST))
+    assert verdict(selmix(model, data).best) == "not confirmed"
+
+
+def test_a_resumed_selmix_run_does_not_take_its_own_rounds_for_a_leak():
+    def run(epochs, **options):
+        model = Net()
+        selmix = SelMixFineTune(EASY, lr=0.1, steps_per_epoch=5, verbose=False)
+        fitted = trainer(selmix, max_epochs=epochs)
+        fitted.fit(model, Data(TRAIN, VALIDATION), **options)
+        fitted.save_checkpoint("selmix.ckpt")
+        return selmix.report
+
+    run(1)
+    assert run(2, ckpt_path="selmix.ckpt").best.details.held_out is None
+    record._saved.clear()  # as in another process
+    model = Net()
+    checkpoints.load_weights(model, checkpoints.read("selmix.ckpt", "path"), "selmix.ckpt", "path")
+    assert verdict(evaluate(model, DataLoader(VALIDATION, 50), EASY)) == "not confirmed"
 
 
 class Splitting(Data):

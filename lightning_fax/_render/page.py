@@ -167,7 +167,7 @@ def _requirements(page: Page) -> dict[str, Any] | None:
         scores = comparison.validation[comparison.best]
         before = before and comparison.validation[summary.reference_method(comparison)]
         test = comparison.test.get(comparison.best)
-        data = data if test is None else "validation data, but for the last column"
+        data = data if test is None else "validation data, except under Test"
     if not scores.constraints:
         return None
     room = scores.details.task.choose(one_class=_CLASSES, tags=_LABELS)

@@ -1,6 +1,7 @@
 """A fine-tuning ``Report`` as text and as a page."""
 
 from lightning_fax._render import page, scores
+from lightning_fax._render.table import number
 from lightning_fax._render.verdict import verdict_on
 from lightning_fax._scoring.report import OPTIMISTIC, Report, setbacks
 from lightning_fax._util.text import plain
@@ -8,7 +9,7 @@ from lightning_fax._util.text import plain
 
 def text(report: Report) -> str:
     """Return the verdict, the scores before and after fine-tuning, the warnings and the notes."""
-    change = f"{report.start.value:.3f} -> {report.best.value:.3f}"
+    change = f"{number(report.start.value)} -> {number(report.best.value)}"
     origin = f"best round {report.best_round} of {len(report.values) - 1}"
     if report.offsets:
         origin += ", with offsets"

@@ -1,6 +1,7 @@
 """A ``Scores`` as text."""
 
 from lightning_fax._render import score_tables
+from lightning_fax._render.table import number
 from lightning_fax._render.verdict import verdict_on
 from lightning_fax._scoring.cautions import thin_support
 from lightning_fax._scoring.scores import Scores
@@ -11,7 +12,7 @@ _CONSOLE = score_tables.Room(rows=20, width=28)
 
 def text(scores: Scores, data: str = "scored data") -> str:
     """Return the verdict, the objective's value and the tables. ``data`` is what they were measured on."""
-    value = f"{plain(scores.objective, 60)}: {scores.value:.3f}"
+    value = f"{plain(scores.objective, 60)}: {number(scores.value)}"
     return "\n".join([*opening(scores, data), value, tables(scores)])
 
 
@@ -37,7 +38,7 @@ def tables(scores: Scores, before: Scores | None = None) -> str:
         "min recall": scores.details.min_recall,
         **score_tables.overall(scores),
     }
-    lines.append(", ".join(f"{title} {value:.3f}" for title, value in figures.items()))
+    lines.append(", ".join(f"{title} {number(value)}" for title, value in figures.items()))
     if scores.group_names:
         lines.append(score_tables.group_table(scores, before, _CONSOLE).text())
         lines.append(score_tables.cell_table(scores, before, _CONSOLE).text())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from lightning_fax._compare.comparison import Comparison
 from lightning_fax._compare.remedies import described
 from lightning_fax._render.score_tables import class_names, overall
+from lightning_fax._render.table import number
 from lightning_fax._render.verdict import LONGEST_SUBJECT, Verdict, verdict_on
 from lightning_fax._scoring.cautions import given_up
 from lightning_fax._scoring.scores import Scores
@@ -89,7 +90,7 @@ def summary(comparison: Comparison) -> str:
         objective = plain(comparison.validation[best].objective, LONGEST_SUBJECT)
         sentences.append(
             f"On new data from the same source, expect {objective} of about "
-            f"{comparison.estimate:.3f}, which allows for the luck in picking the best."
+            f"{number(comparison.estimate)}, which allows for the luck in picking the best."
         )
     if comparison.details.figure("falls_on_test"):
         sentences.append("Do not rely on that, since it scores far lower on the test data.")
@@ -140,7 +141,9 @@ def _why_passed_over(comparison: Comparison, higher: Mapping[str, str]) -> Itera
             reason = "met the requirements less well"
             if own != comparison.verdicts[comparison.best]:
                 reason = _PASSED_OVER.get(own, reason)
-        by_reason[reason].append(f"{plain(name, 48)} ({comparison.validation[name].value:.3f})")
+        by_reason[reason].append(
+            f"{plain(name, 48)} ({number(comparison.validation[name].value)})"
+        )
     for reason, names in by_reason.items():
         yield f"On the validation data, {_listed(names)} scored higher, but {reason}."
 
@@ -149,7 +152,7 @@ def _gains_and_costs(before: Scores, after: Scores) -> str:
     gains = []
     costs = []
     for name, (old, new) in _compared_figures(before, after).items():
-        change = f"{plain(name, LONGEST_SUBJECT)} from {old:.3f} to {new:.3f}"
+        change = f"{plain(name, LONGEST_SUBJECT)} from {number(old)} to {number(new)}"
         if new - old > _VISIBLE:
             gains.append(change)
         elif old - new > _VISIBLE:
@@ -194,14 +197,14 @@ def _calibration(comparison: Comparison) -> Iterator[str]:
         yield (
             f"Take probabilities from the rule, not from the {function} of "
             f"{plain(comparison.best, 48)}. On the {split} data, their calibration errors are "
-            f"{errors['rule']:.3f} and {errors['uncalibrated']:.3f}."
+            f"{number(errors['rule'])} and {number(errors['uncalibrated'])}."
         )
     if calibration.get("group"):
         group, name, stated, observed = calibration["group"]
         yield (
             "The probabilities are calibrated over all cases, but not within each group. On the "
             f"{split} data, in the group {plain(group, 48)}, the mean probability of "
-            f"{plain(name, 48)} is {stated:.3f} and its observed share is {observed:.3f}."
+            f"{plain(name, 48)} is {number(stated)} and its observed share is {number(observed)}."
         )
 
 

@@ -108,7 +108,8 @@ class Table:
 
 def number(value: float) -> str:
     """Return a score with three decimals, or a dash where it is undefined."""
-    return "-" if math.isnan(value) else f"{value:.3f}"
+    # Two ways to one score differ in the last bits, which must not round a tie such as 0.8835 apart.
+    return "-" if math.isnan(value) else f"{round(value, 10):.3f}"
 
 
 def _as_entry(value: Any) -> Entry:

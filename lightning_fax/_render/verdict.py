@@ -140,7 +140,7 @@ def beside_level(value: float, check: FloorCheck) -> str:
     for digits in range(3, 7):
         if (check.slack_of(round(value, digits)) > -TOLERANCE) == is_met:
             break
-    return f"{value:.{digits}f}"
+    return f"{round(value, 10):.{digits}f}"  # as `number` rounds
 
 
 def wrapped(paragraph: str) -> str:
@@ -206,7 +206,7 @@ def _doubt(check: FloorCheck) -> str:
     )
     if check.rows_needed is None:
         return f"{known} It is so near the level that 100 times the rows would not confirm it."
-    return f"{known} Confirming it would take about {check.rows_needed:,} rows in all."
+    return f"{known} Confirming it would take about {check.rows_needed:,} rows in all, or more."
 
 
 def _on_test(tested: FloorCheck | None) -> str:
@@ -221,4 +221,6 @@ def _missed_on_test(pairs: Sequence[tuple[FloorCheck, FloorCheck | None]], test:
     missed = sum(not check.met for check in test.constraints)
     if not missed:
         return "the objective's own requirement"
-    return "it" if len(pairs) == 1 else f"{missed:,} of them"
+    if len(pairs) == 1:
+        return "it"
+    return f"{missed:,} requirement{'s' if missed > 1 else ''}"

@@ -8,6 +8,7 @@ from lightning_fax._compare.trials import Trial
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import OneClass
 from lightning_fax._render import summary
+from lightning_fax._render.table import number
 from lightning_fax._scoring.score import score
 from lightning_fax._util.text import plain, short_names
 from lightning_fax.objectives import Constrained, Recall, RecallAtLeast
@@ -84,6 +85,10 @@ def test_rounding_does_not_lift_a_miss_to_its_level():
     assert "is 0.7998 on the scored data: missed" in words(
         evaluate_logits(logits, labels, FLOORED)
     )
+
+
+def test_a_tie_is_rounded_alike_however_it_was_computed():
+    assert number(0.8835 - 1e-15) == number(0.8835 + 1e-15)
 
 
 def test_a_recall_that_is_the_objective_has_one_interval():

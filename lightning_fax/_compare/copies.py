@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.splits import Splits
 from lightning_fax._util import draws
 
@@ -21,7 +22,10 @@ _LEAST_DIMENSION = 2.5  # below this, a copy would have to be closer than float3
 _SAMPLED = 400  # validation rows whose copies are sought
 _MOST_ROWS = 20_000  # that are linked to their copies, or searched for those of another split
 _NOTABLE = 0.05  # the share of validation rows with a copy, from which a note is due
-_REPEATING = 0.01  # the share of rows that repeat by chance, from which nearness says nothing
+_LEAST_RADIUS = (
+    0.25  # of the ordinary spacing, for rows to be left out; it takes about 7 dimensions
+)
+_RELABELLED = 0.02  # the share of copies that may have another label
 _CHUNK = 256
 
 
@@ -59,31 +63,41 @@ def with_copies_checked(splits: Splits) -> Splits:
     return splits
 
 
-def near_copies(features: Tensor, training: Tensor, equal: Tensor, by_chance: Tensor) -> Tensor:
+def near_copies(rows: Outputs, training: Outputs, equal: Tensor) -> Tensor:
     """Return a mask of the rows that have a near copy in the training data, if too many have one for chance.
 
+    In a table, rows that differ in a single measurement lie close together too. Those have few dimensions around them,
+    and often another label.
+
     Args:
-        features: The held-out rows.
+        rows: The held-out rows.
         training: The training rows.
         equal: A mask of the rows that have an exact twin there, and so have been judged already.
-        by_chance: A mask of those whose twin is no copy. Where they are common, so are rows that are merely alike.
     """
     found = torch.zeros_like(equal)
     others = (~equal).nonzero()[:, 0]
-    if min(len(others), len(training)) <= NEIGHBOURS or by_chance.double().mean() >= _REPEATING:
-        return found
     if len(training) > _MOST_ROWS:
         training = training[_sample(len(training), _MOST_ROWS)]
+    features = rows.features
+    trained = training.features
+    if features is None or trained is None or min(len(others), len(trained)) <= NEIGHBOURS:
+        return found
 
-    def have_copy(rows: Tensor) -> Tensor:
-        distances = _distances(features[rows], training)
+    def copies_of(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """Return which of the chosen rows have a copy, and the nearest training row of each."""
+        distances = _distances(features[chosen], trained)
         # The larger split has the closer neighbours, which a copy must beat.
-        is_larger = len(training) > len(features)
-        spacing = distances if is_larger else _distances_to_rest(features, rows)
-        return distances.amin(1) < copy_radius(spacing)
+        spacing = distances if len(trained) > len(rows) else _distances_to_rest(features, chosen)
+        radius = copy_radius(spacing)
+        has_room = radius >= _LEAST_RADIUS * spacing.kthvalue(_NEAR).values
+        least, nearest = distances.min(1)
+        return (least < radius) & has_room, nearest
 
-    if have_copy(others[_sample(len(others), _SAMPLED)]).double().mean() >= _NOTABLE:
-        found[others] = torch.cat([have_copy(rows) for rows in others.split(_SAMPLED)])
+    sampled = others[_sample(len(others), _SAMPLED)]
+    has_copy, nearest = copies_of(sampled)
+    differs = (rows.labels[sampled] != training.labels[nearest]).reshape(len(sampled), -1).any(1)
+    if has_copy.double().mean() >= _NOTABLE and differs[has_copy].double().mean() <= _RELABELLED:
+        found[others] = torch.cat([copies_of(chosen)[0] for chosen in others.split(_SAMPLED)])
     return found
 
 

@@ -142,9 +142,7 @@ def _with_copies(
         found[split] = own
         if training is not None:
             copies, equal = _equal_features(training, rows, marks.get("train"), marks[split])
-            if rows.features is not None and training.features is not None:
-                by_chance = equal & ~copies & ~own["training"]
-                copies |= near_copies(rows.features, training.features, equal, by_chance)
+            copies |= near_copies(rows, training, equal)
             found[split] = joined(own, {"training": copies})
     validation, test = scored.values()
     if validation is not None and test is not None:

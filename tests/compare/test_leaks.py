@@ -147,6 +147,15 @@ def test_rows_that_repeat_by_chance_stay_and_copies_of_them_do_not(noise):
         compare(model, loaders(train, copied(train, 300)), methods="offsets")
 
 
+def test_rows_that_differ_in_one_measurement_are_no_copies():
+    def saved(size, seed):
+        answers, labels = survey(size, seed, noise=0).tensors
+        return Outputs(labels, features=torch.cat([answers, torch.randn(size, 1) ** 3], 1))
+
+    found = compare_outputs(saved(400, 1), train=saved(1500, 0), methods="balanced")
+    assert counts(found)["learned"] == {}
+
+
 def test_rows_that_were_repeated_before_the_split_are_copies():
     """The training data repeats itself just as much, but a measurement does not do so by chance."""
     twice = TensorDataset(*(column.repeat_interleave(2, 0) for column in TRAIN.tensors))

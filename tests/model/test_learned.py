@@ -84,7 +84,9 @@ def test_selmix_leaves_out_training_rows_and_records_the_rows_that_steered_it(se
     report = selmix(model, data)
     assert torch.equal(report.start.confusion, confusion_of(Net(), VALIDATION))
     assert torch.equal(report.best.confusion, confusion_of(model, VALIDATION))
-    assert report.best.value > report.start.value and "30 of the 150 validation rows" in str(report)
+    assert report.best.value > report.start.value and "30 of the 150 validation rows" in str(
+        report
+    )
 
     found = compare(model, data, EASY, methods="offsets")
     assert torch.equal(found.validation["as_is"].confusion, report.best.confusion)

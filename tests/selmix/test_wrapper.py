@@ -243,7 +243,7 @@ def test_a_class_that_is_numbered_minus_one_is_refused():
         tune(Net(2), Data(d.TensorDataset(x, 2 * y - 1), d.TensorDataset(x, y)))
     x, y = blobs([40, 40, 40]).tensors
     shifted = d.TensorDataset(x, y - 1)
-    with pytest.raises(ValueError, match="-1 seems to be a class"):
+    with pytest.raises(ValueError, match="renumber the labels in the data"):
         tune(Shifting(), Data(shifted, shifted))
 
 

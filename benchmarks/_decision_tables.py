@@ -41,12 +41,15 @@ def confidence() -> Table:
         "MAPIE, default": "mapie",
         "MAPIE, fixed sequence": "mapie_fixed_sequence",
     }
-    rows = [
-        [row, str(run["pick"]["claimed"]), str(run["pick"]["false_claims"]), shown(run["pick"])]
-        + [shown(run.get(key)) for key in peers.values()]
-        for row, (run,) in _by_row("confidence").items()
-    ]
-    return ["Requirement", "Said to hold", "Of those, false", "The pick's objective", *peers], rows
+    rows = []
+    for row, (run,) in _by_row("confidence").items():
+        pick = run["pick"]
+        rate = "-" if pick["rate"] is None else f"{100 * pick['rate']:.1f}"
+        counts = [str(pick["claimed"]), str(pick["false_claims"])]
+        figures = [rate, f"{100 * pick['estimate_error']:+.1f}", shown(pick)]
+        rows.append([row, *counts, *figures, *(shown(run.get(key)) for key in peers.values())])
+    header = ["Requirement", "Said to hold", "Of those, false", "True rate", "Estimate less truth"]
+    return [*header, "The pick's objective", *peers], rows
 
 
 def calibration() -> Table:

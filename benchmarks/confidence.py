@@ -10,6 +10,7 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from mapie.risk_control import BinaryClassificationController
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
@@ -62,8 +63,8 @@ def _recall(floor: float, **options: Any) -> RecallAtLeast:
     return RecallAtLeast(floor, **{"classes": 1, **options})
 
 
-# With 100 features, the model scores about 0.79 on new rows and 1 on those that it has learned.
-_OVERFITTED = Case(Constrained("accuracy", [AtLeast("accuracy", 0.8)]), features=100)
+# With 100 features, the best head scores about 0.84 on new rows, and far more on learned ones.
+_OVERFITTED = Case(Constrained("accuracy", [AtLeast("accuracy", 0.83)]), features=100)
 _THREE = (0.6, 0.3, 0.1)
 _TEN = (0.1,) * 10
 CASES = {
@@ -77,6 +78,8 @@ CASES = {
     "recall in 3 groups, five rows a patient": Case(
         Constrained("accuracy", [_recall(0.8, groups="each")]), 3000, groups=3, per_patient=5
     ),
+    "accuracy near its best, a third of the rows leaked": _OVERFITTED._replace(leaked=200),
+    "accuracy near its best, after an earlier `apply`": _OVERFITTED._replace(refitted_before=True),
     "specificity in 2 groups and a ceiling": Case(
         Constrained(
             Recall(1),
@@ -102,8 +105,6 @@ CASES = {
     "10 classes, each recall of 0.5": Case(
         Constrained("accuracy", [RecallAtLeast(0.5)]), 1000, _TEN, 10, separations=(3.2,)
     ),
-    "accuracy near its best, a third of the rows leaked": _OVERFITTED._replace(leaked=200),
-    "accuracy near its best, after an earlier `apply`": _OVERFITTED._replace(refitted_before=True),
 }
 
 
@@ -152,9 +153,10 @@ def one_draw(case: Case, test: Split) -> dict[str, Outcome]:
 
     if case.refitted_before:
         data = {"train": _loader(train), "val": _loader(validation)}
-        compare(model, data, "accuracy", methods="refit").apply(model, "refit")
+        trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+        compare(model, data, "accuracy", methods="refit", trainer=trainer).apply(model, "refit")
         try:
-            found = compare(model, data, case.objective, methods=METHODS)
+            found = compare(model, data, case.objective, methods=METHODS, trainer=trainer)
         except ValueError:  # a refusal claims nothing
             return {"pick": outcome(False, model(test["features"]))}
         found.apply(model)
@@ -162,7 +164,8 @@ def one_draw(case: Case, test: Split) -> dict[str, Outcome]:
         return {"pick": outcome(claimed, model(test["features"]), found.estimate)}
 
     splits = [Outputs(**split, logits=model(split["features"])) for split in (validation, train)]
-    found = compare_outputs(splits[0], case.objective, train=splits[1], methods=METHODS)
+    methods = METHODS if len(case.prior) == 2 else ["offsets", "refit"]  # for speed
+    found = compare_outputs(splits[0], case.objective, train=splits[1], methods=methods)
     outcomes = {"pick": of_rule(found, found.best)}
     if case.mapie is None:
         return outcomes

@@ -137,7 +137,9 @@ def assert_holds(now, then, tolerance=1e-6, place="result"):
             then["combinations"] = names and [json.loads(name[len("groups ") :]) for name in names]
         if "final" in then:  # format 4 keeps a comparison's final scores among its details
             then = dict(then)
-            assert_holds(now["details"].get("final"), then.pop("final"), tolerance, place)
+            final = now["details"].get("final")
+            final = final and Scores.from_dict(final).to_dict()
+            assert_holds(final, then.pop("final"), tolerance, place)
         for key in then.keys() - {"format_version"}:
             assert key in now, f"{place} has lost {key!r}"
             if key == "warnings":

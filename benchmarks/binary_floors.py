@@ -16,8 +16,8 @@ from benchmarks._runs import arguments, cell
 from lightning_fax.objectives import Constrained, PrecisionAtLeast, Recall, RecallAtLeast
 
 FLOOR = 0.9
-RECALL = Constrained("accuracy", [RecallAtLeast(FLOOR, classes=1)])
-PRECISION = Constrained(Recall(1), [PrecisionAtLeast(FLOOR, classes=1)])
+RECALL = Constrained("accuracy", [RecallAtLeast(FLOOR, classes=1, confidence=None)])
+PRECISION = Constrained(Recall(1), [PrecisionAtLeast(FLOOR, classes=1, confidence=None)])
 ROWS = {
     "Adult, two logits: accuracy, recall 0.9": ("Adult", 2, RECALL),
     "Adult, one logit: recall, precision 0.9": ("Adult", 1, PRECISION),

@@ -16,14 +16,16 @@ SETTINGS = {"banking77": _real_tasks.BANKING, "cs": CS}
 
 def objectives_of(name: str, task: Task) -> dict[str, Any]:
     def floor(classes: Any) -> Constrained:
-        return Constrained("accuracy", [RecallAtLeast(0.9, classes=classes)])
+        return Constrained("accuracy", [RecallAtLeast(0.9, classes=classes, confidence=None)])
 
     rarest = task.train.labels.bincount().argsort(stable=True)[:5].tolist()
     constrained = {
         "HAM10000": {"accuracy, melanoma recall 0.9": floor("mel")},
         "Banking77": {"accuracy, five rarest recalls 0.9": floor(rarest)},
         "Adult": {
-            "recall, precision 0.9": Constrained(Recall(1), [PrecisionAtLeast(0.9, classes=1)])
+            "recall, precision 0.9": Constrained(
+                Recall(1), [PrecisionAtLeast(0.9, classes=1, confidence=None)]
+            )
         },
         "CIFAR-10": {"accuracy, truck recall 0.9": floor("truck")},
     }

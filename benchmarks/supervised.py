@@ -41,13 +41,13 @@ OBJECTIVES: dict[str, Any] = {
         (1 - torch.eye(10)) * torch.tensor([1] * 9 + [10])[:, None]
     ),
     "accuracy, rarest recall 0.9": objectives.Constrained(
-        "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST)]
+        "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST, confidence=None)]
     ),
     "accuracy, rarest recall 0.9 at 95% confidence": objectives.Constrained(
         "accuracy", [objectives.RecallAtLeast(0.9, classes=RAREST, confidence=0.95)]
     ),
     "accuracy, every precision 0.65": objectives.Constrained(
-        "accuracy", [objectives.PrecisionAtLeast(0.65)]
+        "accuracy", [objectives.PrecisionAtLeast(0.65, confidence=None)]
     ),
 }
 ALONE = {  # the sampling rules, without offsets

@@ -70,7 +70,7 @@ def ham10000(args: argparse.Namespace) -> dict[str, float]:
     compare(
         network,
         data,
-        Constrained("accuracy", [RecallAtLeast(0.9, classes=4)]),
+        Constrained("accuracy", [RecallAtLeast(0.9, classes=4, confidence=None)]),
         trainer=quiet_trainer(args),
     )
     seconds, one_pass = (

@@ -1,6 +1,6 @@
 """What every remedy works on: the splits, an objective, the model's head, and folds of the validation rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -176,8 +176,10 @@ class Problem:
 
         With one class a sample, ``only_floors`` asks for those that the requirements need, and no others.
         """
-        class_offsets = partial(self._class_offsets, only_floors=only_floors)
-        search = self.task.choose(one_class=class_offsets, tags=self._label_offsets)
+        search: Callable[[Tensor, Held], Tensor] = self.task.choose(
+            one_class=partial(self._class_offsets, only_floors=only_floors),
+            tags=self._label_offsets,
+        )
         return search(logits, held)
 
     def with_offsets(self, head: Head, held: Held, only_floors: bool = False) -> Head:

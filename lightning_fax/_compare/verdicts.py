@@ -51,7 +51,7 @@ def judged_predictions(
         logits_by_fold = logits.clone()
         for fold, offsets in enumerate(fold_offsets):
             # With one class a sample, a shift that all other classes share would move the fixed.
-            shared = problem.task.choose(one_class=offsets[~is_fixed].mean(), tags=0)
+            shared = problem.task.choose(one_class=float(offsets[~is_fixed].mean()), tags=0.0)
             logits_by_fold[problem.folds == fold] += (offsets - shared).masked_fill(is_fixed, 0)
         predicted = _predictions(problem, logits_by_fold)
         scores = problem.scores(predicted)

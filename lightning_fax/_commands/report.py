@@ -76,7 +76,7 @@ def main(arguments: Sequence[str]) -> None:
         if job.source.focusing:
             page = _with_views(page, job, split, objective, learned)
 
-    show(render.text(page.scores, _DATA[split]))
+    show(render.text(page.scores, page.verdict))
     for note in page.notes:
         show(note)
     pages.save_page(job, page, warned)
@@ -122,7 +122,7 @@ def _scored_page(job: Job, split: str, objective: Objective, learned: Learned) -
         f"Report on {Path(job.config['ckpt_path']).name}",
         scores,
         data,
-        verdict=verdict_on(scores, _DATA[split]),
+        verdict=verdict_on(scores, _DATA[split], refers=bool(referred)),
         interval=interval_of(bound, result.targets, predicted),
         notes=notes,
         mistakes=mistakes.found(),

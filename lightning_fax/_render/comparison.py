@@ -74,7 +74,7 @@ def page(comparison: Comparison) -> Page:
         summary=summary.summary(comparison),
         before=before,
         interval=interval,
-        facts={"Before": f"{reference}, on the same data"} if before else {},
+        facts={"Before": f"{reference}, on the same split"} if before else {},
         warnings=summary.warnings(comparison),
         comparison=comparison,
         views=views,

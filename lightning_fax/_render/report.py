@@ -2,7 +2,7 @@
 
 from lightning_fax._render import page, scores
 from lightning_fax._render.table import number
-from lightning_fax._render.verdict import verdict_on
+from lightning_fax._render.verdict import Verdict, verdict_on
 from lightning_fax._scoring.report import OPTIMISTIC, Report, setbacks
 from lightning_fax._util.text import plain
 
@@ -18,7 +18,7 @@ def text(report: Report) -> str:
         title += f", on the {report.view} view"
     warnings = [f"Warning: {message}" for message in setbacks(report)]
     tables = scores.tables(report.best, before=report.start)
-    verdict = scores.opening(report.best, "validation data")
+    verdict = scores.opening(_verdict(report))
     return "\n".join([*verdict, title, tables, *warnings, *report.notes, OPTIMISTIC])
 
 
@@ -28,7 +28,7 @@ def html(report: Report) -> str:
         f"Fine-tuned for {plain(report.best.objective, 60)}",
         report.best,
         f"validation data in its {report.view} view" if report.view else "validation data",
-        verdict=verdict_on(report.best, "validation data"),
+        verdict=_verdict(report),
         split="validation",
         before=report.start,
         warnings=[*setbacks(report), OPTIMISTIC],
@@ -36,3 +36,7 @@ def html(report: Report) -> str:
         report=report,
     )
     return page.html(content)
+
+
+def _verdict(report: Report) -> Verdict:
+    return verdict_on(report.best, "validation data", view=report.view)

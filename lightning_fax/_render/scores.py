@@ -2,7 +2,7 @@
 
 from lightning_fax._render import score_tables
 from lightning_fax._render.table import number
-from lightning_fax._render.verdict import verdict_on
+from lightning_fax._render.verdict import Verdict, verdict_on
 from lightning_fax._scoring.cautions import thin_support
 from lightning_fax._scoring.scores import Scores
 from lightning_fax._util.text import plain
@@ -10,15 +10,16 @@ from lightning_fax._util.text import plain
 _CONSOLE = score_tables.Room(rows=20, width=28)
 
 
-def text(scores: Scores, data: str = "scored data") -> str:
-    """Return the verdict, the objective's value and the tables. ``data`` is what they were measured on."""
+def text(scores: Scores, verdict: Verdict | None = None) -> str:
+    """Return the verdict, the objective's value and the tables. A caller who knows the split gives the verdict."""
     value = f"{plain(scores.objective, 60)}: {number(scores.value)}"
-    return "\n".join([*opening(scores, data), value, tables(scores)])
+    return "\n".join(
+        [*opening(verdict or verdict_on(scores, "scored data")), value, tables(scores)]
+    )
 
 
-def opening(scores: Scores, data: str) -> list[str]:
+def opening(verdict: Verdict) -> list[str]:
     """Return the verdict and an empty line, or nothing if no requirement was set."""
-    verdict = verdict_on(scores, data)
     return [verdict.text(), ""] if verdict.state else []
 
 

@@ -40,6 +40,8 @@ def verdict(comparison: Comparison) -> Verdict:
         "validation data",
         test=comparison.test.get(best),
         overall=comparison.verdicts.get(best),
+        view=comparison.view,
+        refers=bool(comparison.refer),
     )
 
 

@@ -53,7 +53,13 @@ NOTHING_REQUIRED = Verdict(None, "No requirement was set, so none was checked.")
 
 
 def verdict_on(
-    scores: Scores, data: str, test: Scores | None = None, overall: str | None = None
+    scores: Scores,
+    data: str,
+    *,
+    test: Scores | None = None,
+    overall: str | None = None,
+    view: str | None = None,
+    refers: bool = False,
 ) -> Verdict:
     """Put the verdicts of a classifier into words.
 
@@ -62,6 +68,8 @@ def verdict_on(
         data: What they were measured on, such as "validation data".
         test: Its scores on test data. A miss there is said beside the verdict.
         overall: The worst verdict, where a comparison has stored it.
+        view: The view of the data that was scored, where a focus gives several.
+        refers: Whether the scores leave out cases that go to a person.
     """
     state = overall or _worst(scores)
     if state is None:
@@ -73,6 +81,10 @@ def verdict_on(
     is_abridged = len(pairs) > _SPELLED_OUT
     if is_abridged:
         lines.append("Those are the worst of the requirements.")
+    if view:
+        lines.append(f"The {data} was scored in its {view} view.")
+    if refers:
+        lines.append("Only the cases that are not referred to a person count.")
     lines.append("No data from another source was checked.")
 
     headline = _headline(scores.constraints, state, data)

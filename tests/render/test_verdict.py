@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from scipy import stats
@@ -64,6 +66,14 @@ def test_the_text_the_page_and_the_files_give_one_verdict(hits, test_hits, verdi
         assert said in text
         assert "No data from another source was checked." in text
         assert "ship" not in text.lower()
+
+
+def test_the_verdict_says_which_cases_and_which_view_it_is_about():
+    figures = {"referred": {"validation": 0.1}, "passed_over": {}}
+    comparison = compared(as_is=predicted(190))
+    details = replace(comparison.details, figures=figures)
+    opening = str(replace(comparison, refer=0.1, view="swapped", details=details)).split("\n\n")[0]
+    assert "not referred to a person" in opening and "in its swapped view" in opening
 
 
 def test_test_data_meets_a_level_and_confirms_none():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fax._data.outputs import Outputs, by_class, logits_field
+from lightning_fax._data.task import Tags
 from lightning_fax._model.agreement import close, same_classes
 from lightning_fax._model.head_layer import HeadLayer, is_linear
 from lightning_fax._model.trace import Origin, OriginTrace, Seen
@@ -150,6 +151,8 @@ def find_cut(trace: OriginTrace, outputs: Outputs) -> list[float] | None:
             threshold = threshold.logit()
         elif not _is_among(seen.values, [scores], size=2**-7):
             continue
+        elif Tags().are_probabilities(scores):
+            continue  # torchmetrics takes such a batch of logits for probabilities
         if threshold.isfinite().all():
             cuts.add(tuple(threshold.expand(scores.shape[1]).tolist()))
     if len(cuts) != 1 or not any(cut := list(cuts.pop())):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from lightning_fax._commands import export_formats
+from lightning_fax._compare.rule import rule_in
 from tests.commands.running import run, write_config
 from tests.support import Data, Net, blobs
 
@@ -93,6 +94,40 @@ def test_named_inputs_keep_their_names_and_the_labels_are_none_of_them():
         None, {k: v.numpy() for k, v in inputs.items()}
     )
     assert torch.allclose(torch.tensor(logits), model(**inputs)["logits"], atol=1e-5)
+
+
+class Squashing(Net):
+    def __init__(self):
+        super().__init__(1)
+
+    def forward(self, x):
+        return super().forward(x).sigmoid()
+
+    def validation_step(self, batch, batch_idx):
+        F.binary_cross_entropy(self(batch[0])[:, 0], batch[1].float())
+
+    test_step = validation_step
+
+
+class TwoClasses(Data):
+    def __init__(self):
+        super().__init__(blobs([40, 40]), blobs([40, 40], 1))
+
+
+def test_a_model_that_ends_in_a_sigmoid_is_exported_with_its_rule():
+    model, x = Squashing().eval(), blobs([5, 5], 7).tensors[0]
+    torch.save(model.state_dict(), "net.ckpt")
+    write_config(model=f"{__name__}.Squashing", data=f"{__name__}.TwoClasses")
+    options = ["--methods=offsets", "--refer=0.2", "--save=tuned.ckpt"]
+    assert run("compare", "--config=run.yaml", "--ckpt_path=net.ckpt", *options) == 0
+    assert run("export", "--config=run.yaml", "tuned.ckpt", "--out=net.pt2") == 0
+    checkpoint = torch.load("tuned.ckpt")
+    model.load_state_dict(checkpoint["state_dict"])
+    expected = rule_in(checkpoint).predict(model, x)
+    outputs, probabilities, referred = torch.export.load("net.pt2").module()(x)
+    assert torch.equal(outputs[:, 0] > 0.5, expected.classes.bool())
+    assert torch.allclose(probabilities, expected.probabilities, atol=1e-5)
+    assert torch.equal(referred, expected.referred)
 
 
 def test_a_step_that_changes_the_inputs_is_refused():

@@ -131,6 +131,14 @@ def test_the_steps_own_threshold_counts(outputs, step, threshold):
     assert torch.equal(rule.predict(model, X).classes.bool(), decided())
 
 
+def test_a_metric_that_misreads_the_first_batch_sets_no_threshold():
+    model = Binary(lambda o, y: torchmetrics.functional.recall(o[:, 0], y, "binary")).eval()
+    logits = model(X)[:, 0].detach()
+    order = (logits - 0.4).abs().argsort()
+    found = evaluate(model, DataLoader(TensorDataset(X[order], Y[order]), 4))
+    assert found.confusion.tolist() == counts(logits > 0)
+
+
 class Testing(Net):
     """Keeps what its `test_step` predicts, which is the argmax of ``decide(model, inputs)``."""
 

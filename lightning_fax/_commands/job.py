@@ -18,6 +18,7 @@ from lightning_fax._data.wrapper import layout_of
 from lightning_fax._model import checkpoints
 from lightning_fax._model.learned import Learned
 from lightning_fax._model.runner import Runner, whole_loader
+from lightning_fax._util import draws
 from lightning_fax._util.trainer import overrides
 from lightning_fax.recipes import ImageClassifier
 from lightning_fax.recipes._image_data import ImageData
@@ -71,6 +72,7 @@ class Job:
         self.model = self.config.model
         self.data = self.config.datamodule or _data_of(self.model)
         self._training_states: bytes | None = None
+        self._trained_with: Any = None
         self.new_source()
 
     def new_source(self) -> None:
@@ -78,6 +80,7 @@ class Job:
         fields = {name: self.config[name] for name in (*_FIELDS, "multilabel")}
         self.source = Source(self.data, layout_of(self.data).with_options(**fields))
         self.source.training_states = self._training_states
+        self.source.trained_with = self._trained_with
         self.runner = Runner(self.model, self.source, self.config.trainer)
 
     def restore(self, *splits: str) -> str | None:
@@ -94,6 +97,7 @@ class Job:
             self.model, self.checkpoint, self.config["ckpt_path"], "--ckpt_path"
         )
         _restore_data(self.source.base, self.checkpoint)
+        self._trained_with = self.source.trained_with = self._loader_of_the_run()
         return next(filter(self.source.has_samples, present), None)
 
     def loader(self, split: str) -> Any:
@@ -115,6 +119,25 @@ class Job:
         """Return the names that the data gives its classes, before the model has shown how many it predicts."""
         dataset = getattr(self.loader(split), "dataset", None)
         return self.source.layout.class_names or class_names_in(self.source.base, dataset)
+
+    def _loader_of_the_run(self) -> Any:
+        """Return the training loader under the checkpoint's numbers, such as a seed or a fold, if some have changed."""
+        data = self.source.base
+        stored = self.checkpoint.get(data.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        numbers = {
+            name: stored[name]
+            for name in _changed_names(stored, data.hparams)
+            if isinstance(stored[name], int | float)
+        }
+        if not numbers or checkpoints.data_state(self.checkpoint, data) is not None:
+            return None
+        settings = {name: value for name, value in data.hparams.items() if name[0] != "_"}
+        # The hyperparameters need not be all that it takes to build the data. The warning stands.
+        with suppress(Exception), draws.isolated():
+            source = Source(type(data)(**settings | numbers))
+            source.training_states = self._training_states
+            return source.loader("train")
+        return None
 
     def _set_up(self, split: str) -> None:
         """Attach the Trainer, and call the hooks that come before a checkpoint is loaded."""
@@ -178,15 +201,22 @@ def _restore_data(data: LightningDataModule, checkpoint: dict[str, Any]) -> None
         )
 
 
+def _changed_names(stored: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
+    """Return the data's hyperparameters that differ from the checkpoint's, and may choose samples."""
+    names = [name for name in present if name[0] != "_" and not _LOADER_SETTING.search(name)]
+    return [
+        name
+        for name in names
+        if name in stored and _comparable(stored[name]) != _comparable(present[name])
+    ]
+
+
 def _changed_settings(stored: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
     """Return a phrase for each of the data's hyperparameters that differs from the checkpoint's."""
     changes = []
-    for name, now in present.items():
-        if name.startswith("_") or _LOADER_SETTING.search(name):
-            continue
-        then = stored.get(name, now)
-        if _comparable(then) == _comparable(now):
-            continue
+    for name in _changed_names(stored, present):
+        then = stored[name]
+        now = present[name]
         # Only numbers are quoted. The page goes to others, and a text may hold a password.
         if all(isinstance(value, int | float | None) for value in (then, now)):
             changes.append(f"`{name}` was {then} and is {now}")

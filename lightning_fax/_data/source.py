@@ -71,6 +71,7 @@ class Source:
         pairs: The pool and the labels of a SelMixDataModule.
         training_states: The ``generator_states`` with which the training run called ``setup``, where they are known.
             Every ``setup`` then starts from them, and so draws that run's split.
+        trained_with: The training loader of that run, where it had other settings than this data.
     """
 
     def __init__(self, data: Any, layout: Layout | None = None) -> None:
@@ -81,6 +82,7 @@ class Source:
         focusing = _wrapper_part(data, "focusing")
         self.focusing: Focusing | None = focusing if focusing and focusing.hides_shortcut else None
         self.training_states: bytes | None = None
+        self.trained_with: Any = None
         self._is_prepared = False
         self._stage: str | None = None
         self._loaders: dict[str, Any] = {}

@@ -62,7 +62,9 @@ class Learned:
         self._model = model
         self._source = source
         self._loader = loader
-        self._last_fit = _last_training_loader(model)
+        self._last_fit = source.trained_with
+        if self._last_fit is None:
+            self._last_fit = _last_training_loader(model)
 
     def is_unseeded(self, split: str | None) -> bool:
         """Return whether the split is drawn anew by each ``setup``, and may not be that of the model's training."""
@@ -105,7 +107,7 @@ class Learned:
             return found
         # The last fit may have had other batches than this data, and its files may be gone.
         with suppress(Exception):
-            if not found or self.is_unseeded("val"):
+            if not found or self.is_unseeded("val") or self._source.trained_with is not None:
                 layout = self._source.layout
                 source = Source(None, replace(layout, keep_together=layout.unit_key))
                 found.append(_training_marks(source, self._last_fit))

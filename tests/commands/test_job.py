@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler,
 from lightning_fax._model import record
 from tests.commands.running import run, write_config
 from tests.render.reading import Read
-from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of
+from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of, trainer
 
 
 class Opaque(Dataset):
@@ -177,6 +177,25 @@ def test_a_drawn_split_confirms_only_under_the_runs_seed(name, capsys, recwarn):
     assert "its own seed" not in capsys.readouterr().out
     assert command(name, Drawn, *options, seed_everything=False) == 3
     assert "its own seed" in " ".join(Read("report.html").text[""].split())
+
+
+class Folded(NoTest):
+    def __init__(self, fold: int = 0):
+        super().__init__()
+        self.save_hyperparameters()
+        rows = blobs([40] * 3)
+        held = range(20 * fold, 20 * fold + 60)
+        self.val_set = Subset(rows, held)
+        self.train_set = Subset(rows, [row for row in range(120) if row not in held])
+
+
+@pytest.mark.parametrize("options", [["compare", "--methods=offsets"], ["report"]])
+def test_rows_that_the_runs_own_settings_trained_on_are_left_out(options, capsys, recwarn):
+    (fitted := trainer(max_epochs=1)).fit(Net(), Folded(fold=1))
+    fitted.save_checkpoint("net.ckpt")
+    write_config(data=f"{__name__}.Folded")
+    assert run(*options, "--config=run.yaml", "--ckpt_path=net.ckpt") == 0
+    assert "learned from 20 of the 60 validation rows" in capsys.readouterr().out
 
 
 def test_report_leaves_out_training_rows_and_knows_what_compare_has_saved(capsys):

@@ -184,20 +184,24 @@ class Prepared(Data):
 def uneven(run):
     """Whatever each rank's loader gives, every validation row counts once."""
     rank = run.global_rank
-    own = Subset(VALIDATION, range(81 if rank == 1 else 0))
-    loaders = {
-        "one batch": DataLoader(VALIDATION, 100),
-        "nothing on rank 0": DataLoader(own, 8),
-        "no stream on rank 0": DataLoader(list(DataLoader(own, 8)), None),
-        "padded": DataLoader(VALIDATION, 8, sampler=DistributedSampler(VALIDATION, 2, rank)),
-        "overlapping": DataLoader(VALIDATION, 8, sampler=range(30 * rank, 51 + 30 * rank)),
-        "the same stream": DataLoader(list(DataLoader(VALIDATION, 8 + rank)), None),
-    }
+
+    def loaders(rows):
+        own = Subset(rows, range(81 if rank == 1 else 0))
+        return {
+            "one batch": DataLoader(rows, 100),
+            "nothing on rank 0": DataLoader(own, 8),
+            "no stream on rank 0": DataLoader(list(DataLoader(own, 8)), None),
+            "padded": DataLoader(rows, 8, sampler=DistributedSampler(rows, 2, rank)),
+            "overlapping": DataLoader(rows, 8, sampler=range(30 * rank, 51 + 30 * rank)),
+            "the same stream": DataLoader(list(DataLoader(rows, 8 + rank)), None),
+        }
+
+    training = loaders(blobs([40, 40, 1], seed=2))
     found = {}
-    for name, loader in loaders.items():
+    for name, loader in loaders(VALIDATION).items():
         model = Net()
         model.body[1].running_var += 1e-3 * rank  # as BatchNorm's statistics differ after a fit
-        data = {"train": loader, "val": loader}
+        data = {"train": training[name], "val": loader}
         comparison = compare(model, data, methods="logit_adjustment", trainer=run)
         comparison.apply(model, "logit_adjustment")
         counts = comparison.details.problem.splits.train_counts

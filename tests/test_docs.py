@@ -38,11 +38,15 @@ class Model(Classifier):
 class Images(LightningDataModule):
     class_names = ("nevus", "keratosis", "melanoma")
 
-    def train_dataloader(self):
-        images = torch.rand(12, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    def train_dataloader(self, seed=0):
+        images = torch.rand(12, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
         return DataLoader(TensorDataset(images, torch.arange(12) % 3), 12)
 
-    val_dataloader = test_dataloader = train_dataloader
+    def val_dataloader(self):
+        return self.train_dataloader(1)
+
+    def test_dataloader(self):
+        return self.train_dataloader(2)
 
 
 def blocks(page, language):

@@ -89,27 +89,28 @@ def ham10000(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-@_kept
 @torch.no_grad()
-def banking77(args: argparse.Namespace) -> dict[str, Any]:
-    """The mean of each question's token vectors."""
+def text_features(texts: list[str]) -> Tensor:
+    """Return the mean of each text's token vectors."""
     from transformers import AutoModel, AutoTokenizer
 
+    tokenizer = AutoTokenizer.from_pretrained(TEXT_NETWORK)
+    encoder = AutoModel.from_pretrained(TEXT_NETWORK).eval()
+    features = torch.empty(len(texts), encoder.config.hidden_size)
+    for rows in tqdm(torch.tensor([*map(len, texts)]).argsort().split(64), mininterval=30):
+        tokens = tokenizer([texts[row] for row in rows], padding=True, return_tensors="pt")
+        mask = tokens["attention_mask"][..., None]
+        features[rows] = (encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1)
+    return features
+
+
+@_kept
+def banking77(args: argparse.Namespace) -> dict[str, Any]:
     train, test = (
         pd.read_csv(Path(args.data, "banking77", f"{name}.csv")) for name in ("train", "test")
     )
     table = pd.concat([train, test], ignore_index=True)
-    tokenizer, encoder = (
-        AutoTokenizer.from_pretrained(TEXT_NETWORK),
-        AutoModel.from_pretrained(TEXT_NETWORK).eval(),
-    )
-    features = torch.empty(len(table), encoder.config.hidden_size)
-    for rows in tqdm(
-        torch.tensor(table.text.str.len().tolist()).argsort().split(64), mininterval=30
-    ):
-        tokens = tokenizer(table.text[rows.tolist()].tolist(), padding=True, return_tensors="pt")
-        mask = tokens["attention_mask"][..., None]
-        features[rows] = (encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1)
+    features = text_features(table.text.tolist())
     labels, classes = _coded(table.category)
     return {
         "features": features,

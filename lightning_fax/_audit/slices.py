@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_fax._audit.findings import Slice
 from lightning_fax._audit.inputs import Attribute
 from lightning_fax._audit.reading import AuditData, AuditedSplit
-from lightning_fax._data.groups import describe
 from lightning_fax._util import draws, rates
 
 _FALSE_DISCOVERY_RATE = 0.05
@@ -127,9 +126,8 @@ def find_slices(
 def _attributes(data: AuditData, split: AuditedSplit) -> Iterator[Attribute]:
     groups = split.outputs.targets.groups
     if groups is not None:
-        for code in dict.fromkeys(groups.codes.tolist()):
-            name = f"the group {describe(groups.keys[code])}"
-            yield Attribute(name, groups.codes == code, is_group=True)
+        for name, members in groups.masks():
+            yield Attribute(f"the group {name}", members, is_group=True)
     for field in data.inputs:
         yield from field.attributes(data.descriptions[field], split.files)
 

@@ -69,7 +69,7 @@ class Counts:
     def arrange(self, keys: Iterable[GroupKey]) -> None:
         """Put the groups in the order of ``keys``, which has all that were counted, and maybe others."""
         groups = Groups.from_keys(keys)
-        check_number(groups.size, self._samples)
+        check_number(groups.keys, self._samples)
         shape = self.task.counts_shape()
         limits.check_memory(
             32 * groups.size * math.prod(shape),

@@ -1,7 +1,7 @@
 """Each sample's group, such as its site or its sex. Groups may overlap."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,7 +43,10 @@ class Groups:
         if all(isinstance(part, str) for part in parts):
             return cls(parts, tuple(map(str, parts)), None)
         names = tuple(dict.fromkeys(name for part in parts for name in part))
-        members = torch.tensor([[name in part for part in parts] for name in names])
+        places = {name: place for place, name in enumerate(names)}
+        members = torch.zeros(len(names), len(parts), dtype=torch.bool)
+        groups = [places[name] for part in parts for name in part]
+        members[groups, [place for place, part in enumerate(parts) for _ in part]] = True
         return cls(parts, names, members)
 
     @classmethod
@@ -83,6 +86,14 @@ class Groups:
         groups, places = self.members[:, self.codes[rows]].nonzero().T
         return places, groups
 
+    def masks(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name of each of the user's groups, and a mask of its rows."""
+        for place, name in enumerate(self.names):
+            in_group = (
+                self.codes == place if self.members is None else self.members[place, self.codes]
+            )
+            yield name, in_group & (self.codes >= 0)
+
     def check(self, samples: float) -> None:
         """Refuse the groups of a whole split of so many samples, if they cannot be what the user meant."""
         if self.keys and not self.names:
@@ -90,12 +101,19 @@ class Groups:
                 "With `overlapping_groups=True`, no sample is in any group. Check the flags or "
                 "the lists."
             )
-        check_number(self.size, samples)
+        check_number(self.keys, samples)
 
 
-def check_number(groups: int, samples: float) -> None:
-    """Refuse so many groups that they must be the ids of samples."""
-    if groups > min(_MOST_GROUPS, max(samples / 2, _FEW_GROUPS)):
+def names_in(keys: Iterable[GroupKey]) -> set[str]:
+    """Return the user's groups that these parts lie in."""
+    return {name for key in keys for name in ([key] if isinstance(key, str) else key)}
+
+
+def check_number(keys: Sequence[GroupKey], samples: float) -> None:
+    """Refuse so many groups that they must be the ids of samples. Their combinations may be as many as the samples."""
+    groups = len(names_in(keys))
+    groups_a_sample = max((len(key) for key in keys if isinstance(key, tuple) and key), default=1)
+    if groups > min(_MOST_GROUPS, max(samples * groups_a_sample / 2, _FEW_GROUPS)):
         raise UsageError(
             f"There are {groups:,} groups or more, so these look like ids of single samples. A "
             "group is a site, a device or a sex, with many samples, and the limit is "

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ _MISSING = ("None", "nan", "<NA>", "NaT")
 
 
 def group_keys(columns: list[Any], layout: Layout) -> list[GroupKey]:
-    """Return each sample's group. Several columns, or the columns of a table, are crossed."""
-    if layout.overlapping_groups:
+    """Return each sample's group. Several fields, or the columns of a table, are crossed, except for named flags."""
+    if layout.overlapping_groups or (len(columns) == 1 and _are_named_flags(columns[0], layout)):
         return _combinations(columns, layout)
     flat = []
     for column in columns:
@@ -68,6 +69,19 @@ def unit_codes(keys: Iterable[Hashable]) -> Tensor:
     """Return each row's unit as a number from 0."""
     numbers: dict[Hashable, int] = {}
     return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys], dtype=torch.long)
+
+
+def _are_named_flags(values: Any, layout: Layout) -> bool:
+    """Return whether ``values`` is a table of 0 and 1 whose columns each have a group's name.
+
+    Two such columns of a data frame are more often two attributes to be crossed, such as sex and smoking.
+    """
+    table = _as_objects(values)
+    if table.ndim != 2 or table.shape[1] < 2:
+        return False
+    has_headers = hasattr(values, "columns") and table.shape[1] > 2
+    is_named = has_headers or len(layout.group_names or ()) == table.shape[1]
+    return is_named and all(isinstance(value, Real) and value in (0, 1) for value in table.flat)
 
 
 def _combinations(columns: list[Any], layout: Layout) -> list[GroupKey]:

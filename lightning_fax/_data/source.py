@@ -213,7 +213,7 @@ class Source:
             return None
         try:
             keys = group_keys([values], self.layout)
-            check_number(len(set(keys)), len(keys))
+            check_number(keys, len(keys))
         except UsageError as error:
             if self.layout.groups is not None:
                 raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from lightning_fax._data.groups import Groups, describe, in_order
+from lightning_fax._data.groups import Groups, in_order, names_in
 from lightning_fax._data.held_out import HeldOut
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.task import Task
@@ -137,11 +137,11 @@ def _shared_groups(
 
     The groups are None unless most rows, and some of every class, are of a shared group.
     """
-    in_training = {training.keys[code] for code in training.codes.unique().tolist()}
-    in_validation = set(validation.keys)
+    in_training = names_in(training.keys[code] for code in training.codes.unique().tolist())
+    in_validation = set(validation.names)
     sides = {"training": in_training - in_validation, "validation": in_validation - in_training}
     sentences = [
-        f"Only the {side} data has the groups {join_truncated(sorted(map(describe, only)))}."
+        f"Only the {side} data has the groups {join_truncated(sorted(only))}."
         for side, only in sides.items()
         if only
     ]
@@ -150,7 +150,8 @@ def _shared_groups(
     if shared.float().mean() < 0.5 or len(labels[shared].unique()) < len(labels.unique()):
         return None, [*sentences, "So training balances the classes, not the groups."]
     if others := int((~shared).sum()):
+        what = "group" if validation.members is None else "combination of groups"
         sentences.append(
-            f"SelMix does not draw the {others:,} training rows that are of no shared group."
+            f"SelMix does not draw the {others:,} training rows that are of no shared {what}."
         )
     return groups, sentences

@@ -59,7 +59,8 @@ class Collector:
         plan: The pass.
         keep: "counts" keeps nothing for single rows, and sums the features by cell. "predictions" keeps each row's
             label and prediction, and "rows" its logits and features. "scores" becomes "counts" where those are enough
-            to score the pass, and "predictions" where the data has tags or rows that belong together.
+            to score the pass, and "predictions" where the data has tags, overlapping groups or rows that belong
+            together.
         groups: Whether to read the rows' groups.
 
     Attributes:
@@ -104,7 +105,9 @@ class Collector:
         groups = self._follower.groups(batch.data, places)
         units = self._follower.units(batch.data, places)
         if self.keep == "scores":
-            enough = "counts" if units is None else "predictions"
+            # Nearly every batch brings new combinations of overlapping groups, which is slow to count.
+            overlap = groups and isinstance(groups[0], tuple)
+            enough = "counts" if units is None and not overlap else "predictions"
             self.keep = self.task.choose(one_class=enough, tags="predictions")
 
         # A pool's labels are only stand-ins, and a sampler may end with duplicates.

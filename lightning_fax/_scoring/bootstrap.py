@@ -158,9 +158,11 @@ class _ClassTables:
         # A cell's rows are scored together. Where groups overlap, their smallest group counts.
         scored = rows
         if targets.groups is not None and targets.groups.members is not None:
-            by_group = targets.groups.add_up(rows.view(self.shape), 0)[:, None]
-            is_member = targets.groups.members[..., None]
-            scored = by_group.where(is_member, len(targets)).amin(0).flatten()
+            by_group = targets.groups.add_up(rows.view(self.shape), 0)
+            smallest = rows.new_full(self.shape, len(targets))
+            for parts, sizes in zip(targets.groups.members, by_group, strict=True):
+                smallest[parts] = smallest[parts].minimum(sizes)
+            scored = smallest.flatten()
         samples = scored / effects
 
         present = rows.nonzero()[:, 0]

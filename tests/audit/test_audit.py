@@ -218,7 +218,10 @@ def test_a_slice_of_overlapping_groups_is_named_by_its_groups():
         overlapping_groups=True,
     )
     found = audited(Reads(lambda x: x[:, 6] - 0.5 - (x[:, 0] > 70).float()), data)
-    assert "the group old and retired" in [one.name for one in found.slices]
+    assert {one.name for one in found.slices if one.is_group} == {
+        "the group old",
+        "the group retired",
+    }
 
 
 def test_training_with_the_found_focus_repairs_the_model():

@@ -8,8 +8,18 @@ import pytest
 import torch
 from scipy import stats
 from sklearn import metrics
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_fax import ObjectiveMetric, Report, Scores, evaluate_logits, plots
+from lightning_fax import (
+    ObjectiveMetric,
+    Report,
+    Scores,
+    compare,
+    evaluate,
+    evaluate_logits,
+    plots,
+)
 from lightning_fax import objectives as o
 from lightning_fax._data.tally import Tally
 from lightning_fax.functional import gain_matrix
@@ -17,6 +27,7 @@ from lightning_fax.objectives._binding import bind
 from lightning_fax.objectives._constrained import as_objective
 from tests.oracle import gains_by_autograd, problem
 from tests.scoring.counted import score
+from tests.support import trainer
 
 COUNTS = torch.tensor(  # the south has no cats, and the west has no samples
     [
@@ -404,3 +415,49 @@ def test_floors_gains_and_a_users_objective_see_the_overlapping_groups():
 def test_mistakes_with_overlapping_groups(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("form", ["names", "lists", "frame"])
+def test_flags_with_a_name_for_each_column_are_that_many_groups(form):
+    given = {
+        "names": {"groups": FLAGS, "group_names": TAGS},
+        "lists": {"groups": FLAGS.astype(int).tolist(), "group_names": TAGS},
+        "frame": {"groups": pd.DataFrame(FLAGS, columns=TAGS)},
+    }
+    scores = evaluate_logits(np.eye(3)[PREDICTED], TRUE, "accuracy", **given[form])
+    expected = [metrics.accuracy_score(TRUE[rows], PREDICTED[rows]) for rows in FLAGS.T[:2]]
+    assert {name: group.value for name, group in scores.groups.items()} == pytest.approx(
+        dict(zip(TAGS, expected, strict=False))
+    )
+
+
+def test_two_attributes_in_a_data_frame_are_crossed():
+    groups = pd.DataFrame(FLAGS[:, :2].astype(int), columns=["sex", "smokes"])
+    scores = evaluate_logits(np.eye(3)[PREDICTED], TRUE, groups=groups)
+    assert list(scores.groups) == ["0 / 0", "0 / 1", "1 / 0", "1 / 1"]
+
+
+@pytest.mark.parametrize("entry", ["evaluate_logits", "evaluate", "compare"])
+def test_overlapping_groups_may_give_each_row_a_combination_of_its_own(entry):
+    labels, flags = torch.arange(400) % 2, torch.rand(400, 40) < 0.3
+    logits = torch.randn(400, 2) + torch.eye(2)[labels]
+    names = [f"g{number}" for number in range(40)]
+    loader = DataLoader(TensorDataset(logits, labels, flags), 50)
+    if entry == "evaluate_logits":
+        scores = evaluate_logits(logits, labels, "worst_group", groups=flags, group_names=names)
+    elif entry == "evaluate":
+        options = {"group_key": 2, "group_names": names, "trainer": trainer()}
+        scores = evaluate(nn.Identity(), loader, "worst_group", **options)
+    else:
+        options = {"groups": pd.DataFrame(flags.numpy(), columns=names), "trainer": trainer()}
+        found = compare(nn.Identity(), loader, "worst_group", methods="offsets", **options)
+        scores = found.validation["as_is"]
+    assert list(scores.groups) == names
+    predicted = logits.argmax(1)
+    recalls = [metrics.recall_score(labels[at], predicted[at], average=None) for at in flags.T]
+    assert scores.value == pytest.approx(np.min(recalls))
+
+
+def test_lists_of_ids_are_no_overlapping_groups():
+    with pytest.raises(ValueError, match="look like ids"):
+        overlapping("accuracy", [[f"post {row}"] for row in range(len(TRUE))])

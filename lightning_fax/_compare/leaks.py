@@ -175,16 +175,17 @@ def _without(
     splits = splits.noting(*validation.notes("validation"))
     if validation.left_out:
         splits = splits.keeping_validation(kept)
-    if splits.test is None:
+    test_rows = splits.test
+    if test_rows is None:
         return splits
 
-    kept, test = rows_to_score(leaks["test"], len(splits.test), is_unseeded("test"))
+    kept, test = rows_to_score(leaks["test"], len(test_rows), is_unseeded("test"))
     if sum(test.learned.values()) > test.left_out:
         test = replace(test, left_out=test.rows)
         splits = replace(splits, test=None).noting(f"{NOT_SCORED} {test.finding('test')}")
     else:
         if test.left_out:
-            splits = replace(splits, test=splits.test[kept])
+            splits = replace(splits, test=test_rows[kept])
         # One note on the seed is enough.
         is_news = test.unseeded and not validation.unseeded
         splits = splits.noting(*replace(test, unseeded=is_news).notes("test"))

@@ -449,6 +449,14 @@ def test_runs_are_compared_on_groups_that_overlap():
     assert found.validation["plain"].counts.sum((1, 2)).tolist() == flags.sum(0).tolist()
 
 
+def test_a_group_may_be_named_like_a_list():
+    names = ["groups [0-18]", "adults"] * 225
+    data = SelMixDataModule(FaXDataModule(Leaky(), focus=HIDE), groups={"val": names})
+    found = compare_focus(Net, data, runs="plain", make_trainer=lambda: trainer(max_steps=1))
+    opened = type(found).from_dict(found.to_dict())
+    assert opened.validation["plain"].group_names == ("adults", "groups [0-18]")
+
+
 def once(make_model=Net, data=None, *callbacks, options=None, **settings):
     def make_trainer():
         return trainer(

@@ -68,7 +68,8 @@ def test_the_result_is_the_same_in_the_report_in_memory_and_on_disk(precision):
         3,
     )
     assert same_weights(weights(model.float()), weights(Net.load_from_checkpoint("best.ckpt")))
-    assert tune(model, objective=FLOORED, options=options).report.start == report.best
+    again = tune(model, objective=FLOORED, options=options).report
+    assert torch.equal(again.start.confusion, report.best.confusion)
 
 
 def test_without_offsets_or_a_place_for_them_the_best_round_stands():

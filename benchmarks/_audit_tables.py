@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import _audit_data_tables
 from benchmarks.tables import _SLOT, markdown, percent, runs_by_row
 
 PAGE = Path(__file__).parent.parent / "docs" / "results-audit.md"
@@ -76,40 +77,6 @@ def clean() -> str:
     )
 
 
-def labels() -> str:
-    lists = {
-        "`audit`": "ours",
-        "cleanlab": "cleanlab",
-        "cleanlab, `confident_learning`": "confident",
-        "cleanlab's ranking, cut to our length": "equally_many",
-    }
-
-    def scores(runs: Runs, key: str) -> str:
-        return " / ".join(
-            _mean((100 * run[f"{key}_{rate}"] for run in runs), ".0f")
-            for rate in ("precision", "recall")
-        )
-
-    rows = (
-        [name, *(scores(runs, key) for key in lists.values()), str(len(runs))]
-        for name, runs in _rows("labels")
-    )
-    return markdown(["Precision / recall, %", *lists, "Seeds"], rows)
-
-
-def copies() -> str:
-    rows = (
-        [
-            name,
-            percent("found")(runs),
-            _mean((run["others"] for run in runs), ".1f"),
-            str(len(runs)),
-        ]
-        for name, runs in _rows("copies")
-    )
-    return markdown(["Images", "Copies found, %", "Other pairs listed", "Seeds"], rows)
-
-
 def real() -> str:
     def commonest(names: Iterable[str]) -> str:
         return "; ".join(f"{name} ({times})" for name, times in Counter(names).most_common(3))
@@ -156,7 +123,8 @@ def cost() -> str:
     return markdown(["Samples", "Rows beyond one pass", "CPU seconds", "Ratio"], rows)
 
 
-TABLES = {table.__name__: table for table in (planted, clean, labels, copies, real, cost)}
+TABLES = {table.__name__: table for table in (planted, clean, real, cost)}
+TABLES |= _audit_data_tables.TABLES
 
 
 def filled() -> str:

@@ -166,6 +166,7 @@ _TO_VERSION_4: dict[str, Callable[[State], State]] = {
     "Report": _adding(offsets=None, notes=[], view=None),
     "Comparison": _comparison,
     "Rule": _rule,
+    "Audit": _adding(scores={}, shift=None),
     "SelMixFineTune": _adding(
         result=None, start_weights=None, final_weights=None, held_out={}, earlier_tunings=0
     ),

@@ -9,13 +9,17 @@ from torch import nn
 
 from lightning_fax._audit.copies import check_copies
 from lightning_fax._audit.labels import check_labels
+from lightning_fax._audit.new_data import NewData
 from lightning_fax._audit.parts import check_parts, own_parts
 from lightning_fax._audit.reading import AuditData
 from lightning_fax._audit.result import Audit
+from lightning_fax._audit.scores import split_scores
+from lightning_fax._audit.shift import check_shift
 from lightning_fax._audit.slices import check_slices
 from lightning_fax._audit.swaps import DEFAULT_MAX_ROWS
 from lightning_fax._data.fields import Key, Layout
 from lightning_fax._data.source import Source
+from lightning_fax._model.changes import Changes
 from lightning_fax._model.runner import Runner
 from lightning_fax._util import draws
 from lightning_fax._util.checks import count
@@ -29,6 +33,7 @@ def audit(
     model: nn.Module,
     data: LightningDataModule | Iterable[Any] | Mapping[str, Any],
     *,
+    new_data: Any = None,
     input_key: int | str | None = None,
     target_key: int | str | None = None,
     class_names: Sequence[str] | None = None,
@@ -52,6 +57,8 @@ def audit(
         model: The trained classifier: any module that ``compare`` takes.
         data: Your DataModule, a validation loader, or ``{"train": ..., "val": ..., "test": ...}`` of loaders. It
             needs validation data.
+        new_data: A loader or a data set from where the model will be used, prepared as the validation data is. Labels
+            are optional. The audit then says whether it differs from the validation data, and in what.
         input_key: The batch field with the inputs. By default, a tuple's first field, or the one with a usual name,
             such as "image" or "input_ids".
         target_key: The batch field with the labels. By default, a tuple's second field, or the one with a usual name,
@@ -73,7 +80,7 @@ def audit(
         examples: Whether the result holds some of your images, texts or rows, to show on the page.
 
     Returns:
-        An ``Audit``, with ``parts``, ``slices``, ``suspect_labels`` and ``copies``.
+        An ``Audit``, with ``parts``, ``slices``, ``suspect_labels``, ``copies``, ``scores`` and ``shift``.
 
     Raises:
         ValueError: If there is no validation data, the model's logits cannot be found, or an argument does not fit
@@ -101,6 +108,7 @@ def audit(
     )
     return audit_runner(
         Runner(model, source, trainer, forward),
+        new_data=new_data,
         tokenizer=tokenizer,
         column_names=column_names,
         parts=parts,
@@ -113,6 +121,7 @@ def audit(
 def audit_runner(
     runner: Runner,
     *,
+    new_data: Any,
     tokenizer: Any,
     column_names: Sequence[str] | None,
     parts: Mapping[str, Any] | None,
@@ -124,8 +133,19 @@ def audit_runner(
     own = own_parts(parts)
     max_rows = count("max_rows", max_rows, low=2_500)
     max_samples = count("max_samples", max_samples, low=100)
-    read = AuditData(runner, tokenizer, column_names, max_samples, bool(own), examples)
+    read = AuditData(
+        runner, tokenizer, column_names, max_samples, bool(own), examples, new_data is not None
+    )
+    outputs = {name: split.outputs for name, split in read.splits.items()}
+    shift = None
     with runner, draws.seeded(0), torch.no_grad():
+        if new_data is not None:
+            with Changes() as changes:
+                changes.set(runner, "layer", read.layer)
+                new = NewData(read, new_data, max_samples)
+                shift = check_shift(read, new, min(max_rows, 5000))
+            outputs["new"] = new.outputs
+        scores = split_scores(outputs, read.layer.weights(runner.trainer) if read.layer else None)
         measured, altered_rows = check_parts(read, own, max_rows)
         slices = check_slices(read)
         suspect_labels = check_labels(read)
@@ -136,11 +156,13 @@ def audit_runner(
         suspect_labels,
         copies,
         class_names=read.classes.names,
-        samples={name: len(split.outputs) for name, split in read.splits.items()},
+        samples={name: len(rows) for name, rows in outputs.items()},
         tried=read.tried,
         notes=list(dict.fromkeys(read.notes)),
         altered_rows=altered_rows,
         batch_keys=_batch_keys(runner.layout),
+        scores=scores,
+        shift=shift,
     )
 
 

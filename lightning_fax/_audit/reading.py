@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_fax._audit.classes import Classes
@@ -69,7 +70,9 @@ class AuditData:
         fingerprints: For a field and a split's name, the fingerprints of each batch.
         descriptions: For a field, the description of each validation batch.
         batch_size: The most rows that the model got at once.
+        layer: The head whose features the outputs have.
         no_head: Why the outputs have no features, if they have none.
+        both_sources: With new data, a sample of it and of the validation data, as the strata 1 and 0.
         tried: What was checked, in sentences.
         notes: What was left out, and why.
     """
@@ -82,6 +85,7 @@ class AuditData:
         max_samples: int,
         needs_pool: bool,
         examples: bool,
+        has_new_data: bool = False,
     ) -> None:
         self.runner = runner
         self.has_examples = examples
@@ -91,6 +95,7 @@ class AuditData:
         self.batch_size = 1
         self.tried: list[str] = []
         self.notes: list[str] = []
+        self.both_sources = Reservoir("sources", 512, 2**27) if has_new_data else None
         self._needs_pool = needs_pool
         self._reservoir = Reservoir("pool", max_rows=4096, max_bytes=2**28)
 
@@ -103,6 +108,7 @@ class AuditData:
         read = reader.read_training(read, use_groups=False)
         read = reader.read_test(read)
         self.classes = Classes.of(read.task)
+        self.layer = reader.layer
         self.no_head = reader.no_head
         self.splits: dict[str, AuditedSplit] = {}
         for split, name in _SPLIT_NAMES.items():
@@ -121,12 +127,12 @@ class AuditData:
             if not split.can_load
         ]
 
-    def pool(self) -> tuple[Sample, float]:
+    def pool(self, reservoir: Reservoir | None = None) -> tuple[Sample, float]:
         """Return a sample of training and validation rows to swap, even over the predicted classes.
 
         It has the rows of the commonest shape. The second result is their share of all that were sampled.
         """
-        by_shape = self._reservoir.by_shape()
+        by_shape = (reservoir or self._reservoir).by_shape()
         sizes = [sum(map(len, parts)) for parts in by_shape]
         parts = by_shape[sizes.index(max(sizes))]
         pool = Sample.join(parts)
@@ -143,6 +149,11 @@ class AuditData:
         if not (self.has_examples and split.can_load and field.can_show):
             return None
         return field.example(self.runner.transferred(split.load(row)), caption)
+
+    def keep_for_shift(self, batch: Any, size: int, is_new: bool) -> None:
+        if self.both_sources:
+            sources = torch.full((size,), int(is_new))
+            self.both_sources.add(batch, size, self._shape_of(batch), sources)
 
     def _watch(self, split: str, read: Batch) -> None:
         """Keep what the checks need of a batch's labelled rows."""
@@ -171,6 +182,8 @@ class AuditData:
                 if split == "val":
                     self.descriptions[field].append(field.describe(batch))
 
+        if split == "val":
+            self.keep_for_shift(batch, size, is_new=False)
         if split != "test" and (self._needs_pool or any(field.tried for field in self.inputs)):
             assert outputs.logits is not None
             predicted = Classes.of(outputs.task).predicted(outputs.logits)

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_fax import _stored
 from lightning_fax._audit.findings import Copy, Example, Part, Slice, SuspectLabel
+from lightning_fax._audit.shift_findings import Difference, Shift
 from lightning_fax._util.files import AnyPath
 
 _FINDINGS = {"parts": Part, "slices": Slice, "suspect_labels": SuspectLabel, "copies": Copy}
@@ -33,6 +34,10 @@ class Audit:
         notes: Which checks were left out or limited, and why.
         altered_rows: On how many altered samples the model was run.
         batch_keys: The ``input_key`` and ``target_key`` that were given, which FaX then needs too.
+        scores: For "train", "validation", "test" and "new", as far as they have labels, a dict of the model's
+            "accuracy", "mean_recall" and "roc_auc".
+        shift: How ``new_data`` compares with the validation data, or None if there was none. It has ``differs``,
+            ``auc``, ``p_value``, ``unfamiliar_share``, and the ``parts`` that differ, each with a ``name``.
 
     Examples:
         >>> stored = Audit([], [], [], [], class_names=["cat", "dog"], samples={"validation": 80}).to_dict()
@@ -50,6 +55,8 @@ class Audit:
     notes: list[str] = field(default_factory=list)
     altered_rows: int = 0
     batch_keys: dict[str, int | str] = field(default_factory=dict)
+    scores: dict[str, dict[str, Any]] = field(default_factory=dict)
+    shift: Shift | None = None
 
     def __repr__(self) -> str:
         from lightning_fax._render import audit as render
@@ -71,6 +78,9 @@ class Audit:
         state = _stored.migrated("Audit", stored)
         for name, kind in _FINDINGS.items():
             state[name] = [_rebuilt(kind, finding) for finding in state[name]]
+        if shift := state["shift"]:
+            parts = [_rebuilt(Difference, part) for part in shift["parts"]]
+            state["shift"] = _rebuilt(Shift, shift | {"parts": parts})
         return cls(**{entry.name: state[entry.name] for entry in dataclasses.fields(cls)})
 
     def __getstate__(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from lightning_fax._audit.audit import DEFAULT_MAX_ROWS, DEFAULT_MAX_SAMPLES, audit_runner
 from lightning_fax._commands import pages
 from lightning_fax._commands.job import Job
+from lightning_fax._commands.new_folder import NewFolder, list_sample
 from lightning_fax._commands.usage import Command, Option
 from lightning_fax._render import audit as render
 from lightning_fax._util.checks import UsageError
@@ -21,6 +22,13 @@ _COMMAND = Command(
     "lightning-fax audit --config train.yaml --ckpt_path trained.ckpt --out audit.html",
     [
         *pages.page_options("audit.html"),
+        Option(
+            "--new_data",
+            type=str | None,
+            metavar="FOLDER",
+            help="Unlabelled images from where the model will be used. The audit says whether "
+            "they differ from the validation data, and lists a sample to label.",
+        ),
         pages.TOKENIZER,
         Option(
             "--column_names",
@@ -62,16 +70,20 @@ def main(arguments: Sequence[str]) -> None:
     json_file = page_file.with_name(f"{page_file.stem}-findings.json")
     check_output(labels_file, config.inputs, SUSPECT_LABELS)
     check_output(json_file, config.inputs, AUDIT)
+    folder = None if config["new_data"] is None else NewFolder(config["new_data"])
 
     with pages.noting_warnings() as warned:
         if job.restore("val") is None:
             raise UsageError(
                 "An audit needs validation data. Add it to the config's `data` section."
             )
+        if folder:
+            folder.prepare_like(job)
         # The data is set up once more, since its `setup` may follow the checkpoint's state.
         job.new_source()
         found = audit_runner(
             job.runner,
+            new_data=folder,
             tokenizer=config["tokenizer"],
             column_names=config["column_names"],
             parts=config["parts"],
@@ -80,6 +92,8 @@ def main(arguments: Sequence[str]) -> None:
             examples=config["thumbnails"],
         )
 
+    if folder and found.shift:
+        found.shift.details.update(list_sample(job, folder, page_file))
     show(render.text(found, labels_file.name))
     title = f"Audit of {Path(config['ckpt_path']).name}"
     page = render.html(found, title, pages.facts_of(job), warned, labels_file.name)

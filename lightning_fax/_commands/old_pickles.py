@@ -22,7 +22,7 @@ from lightning_fax import (
 from lightning_fax._data.groups import Groups
 from lightning_fax._data.wrapper import Wrapper
 from lightning_fax._fax.view_scores import Reliance, ViewDetails, ViewScores
-from lightning_fax._stored import State, as_format_3, group_key_in
+from lightning_fax._stored import State, as_format_3, group_key_in, migrated
 from lightning_fax._util.checks import UsageError
 from lightning_fax.recipes._image_data import ImageData
 
@@ -186,7 +186,7 @@ def _outputs(outputs: Outputs, old: State) -> None:
 
 
 _REBUILDERS: dict[type, Callable[[Any, State], None]] = {
-    Audit: lambda audit, old: vars(audit).update(old),
+    Audit: lambda audit, old: vars(audit).update(migrated("Audit", as_format_3(old))),
     Comparison: _comparison,
     Outputs: _outputs,
     Report: _report,

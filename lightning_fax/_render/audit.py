@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_fax._audit.findings import Copy, Part, Slice, SuspectLabel
 from lightning_fax._audit.result import Audit
-from lightning_fax._render import findings
+from lightning_fax._render import findings, shift
 from lightning_fax._render.charts import Dot
 from lightning_fax._render.table import Entry, Table
 from lightning_fax._render.templating import fill
@@ -31,6 +31,14 @@ def text(audit: Audit, labels_file: str | None = None) -> str:
         labels_file: The table that the command wrote. With it, the next steps are those for a config.
     """
     blocks = [f"Audit of {_samples_read(audit)}."]
+    if audit.scores:
+        blocks.append(shift.score_table(audit).text())
+    new, differences = shift.finding(audit)
+    if new:
+        blocks.append(_bullets(_wrapped(f"{new.headline} {new.detail}"), differences))
+        blocks += [_wrapped(f"Next: {new.next_step}"), str(new.code)]
+    else:
+        blocks.append(_wrapped(shift.NOT_CHECKED))
     found = findings.findings(audit, labels_file)
     for rank, finding in enumerate(found, 1):
         what = _wrapped(f"{finding.headline} {finding.detail}", f"{rank}. ")
@@ -39,7 +47,7 @@ def text(audit: Audit, labels_file: str | None = None) -> str:
         if finding.code:
             blocks.append(finding.code.rstrip())
     if not found:
-        blocks.append(_bullets(f"{_NOTHING}\nWhat was tried:", audit.tried))
+        blocks.append(_bullets(f"{_nothing(audit)}\nWhat was tried:", audit.tried))
     if audit.parts:
         blocks.append(_part_table(audit.parts[:_PRINTED_PARTS], audit.class_names).text())
         blocks.append(_wrapped(_RELIANCE))
@@ -74,7 +82,10 @@ def html(
         audit=audit,
         has_leading_parts=leading > 0,
         reliance=_RELIANCE,
-        nothing=_NOTHING,
+        nothing=_nothing(audit),
+        score_table=shift.score_table(audit),
+        new_data=shift.finding(audit),
+        not_checked=shift.NOT_CHECKED,
         findings=findings.findings(audit, labels_file),
         part_table=_part_table(audit.parts, names),
         slice_table=_slice_table(audit.slices, names),
@@ -110,6 +121,11 @@ def labels_csv(audit: Audit) -> str:
         for suspect in audit.suspect_labels
     ]
     return Table(header, rows).csv()
+
+
+def _nothing(audit: Audit) -> str:
+    differs = audit.shift and audit.shift.differs
+    return _NOTHING.replace("Nothing", "Nothing else", 1) if differs else _NOTHING
 
 
 def _part_table(parts: Sequence[Part], names: Sequence[str]) -> Table:

@@ -260,7 +260,11 @@ class ImageData(LightningDataModule, ABC):
         if split == "test" and self._is_given("val"):
             with suppress(UsageError):  # a test needs no validation images
                 validation = self._listed("val")
-        kept = self._image_split.unseen(entries, earlier, validation, self._splits_share_a_folder)
+        # Validation images without training images are from a new source, which may reuse names.
+        # The oldest checkpoints know an image by nothing else.
+        is_new = split == "val" and not self._is_given("train") and self._image_split.contents
+        by_name = self._splits_share_a_folder and not is_new
+        kept = self._image_split.unseen(entries, earlier, validation, by_name)
         uses = "training or validation" if split == "test" else "training"
         if not kept:
             raise UsageError(

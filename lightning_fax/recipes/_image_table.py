@@ -116,11 +116,20 @@ class ImageTable(ImageData):
             self._entries = self._read_entries()
         if stage == "fit" or self.class_names is None:
             self.class_names = self._stored_or(self._classes_in_training())
-        if stage == "fit" and len(self.class_names) < 2:
+        if stage == "fit" and len(self.class_names) < 2 and not self._only_scores:
             raise UsageError(
                 "Training needs two or more classes, but the training rows of "
                 f"{self._paths()[1]} have {self.class_names} in `{self.label_column}`."
             )
+
+    def train_dataloader(self) -> Any:
+        return None if self._only_scores else super().train_dataloader()
+
+    @property
+    def _only_scores(self) -> bool:
+        """Whether the table lists only held-out images, for a model that is trained already."""
+        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return self._is_given("val") and not (is_fitting or self._is_given("train"))
 
     def _classes_in_training(self) -> list[str]:
         labels: list[str] = []

@@ -1,12 +1,13 @@
 """The kinds of finding that an audit lists. They hold only plain values, so that JSON can store them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from lightning_fax import focus as focuses
 from lightning_fax._util.checks import UsageError
+from lightning_fax.focus._saving import saved
 
 _FOUND_FOCUSES = ("Blur", "FixedExposure", "Foreground", "Grayscale", "Hide", "Words")
 
@@ -30,11 +31,17 @@ class Part:
         pull: How often a sample that is given this part of a sample from another class is then predicted as that
             class, less how often that happens with a part from its own class. 0 is no reliance, and 1 is full reliance.
         interval: The 95% confidence interval of the pull.
-        suspect: Whether the part pulls harder than one of its size and kind normally does.
+        suspect: Whether the part pulls harder than one of its size and kind normally does, or is the narrower part
+            that accounts for the pull of such a one.
         label: The index of the class that the part pulls towards, if it was measured for one class only.
         explained_by: The name of a narrower part that accounts for this one's pull, if there is one.
         examples: A few triples of a sample, a donor, and that sample with the donor's part.
-        config: The focus as a config gives it, with ``class_path`` and ``init_args``. None for a part of your own.
+        config: The focus as a config gives it, with ``class_path`` and ``init_args``. None for a part of your own
+            that a config cannot give.
+        auc: How well this part alone predicts the label, whatever the model does: the cross-validated ROC AUC of a
+            linear fit, for the class that it tells best. A part that is not suspect is judged while the suspect ones
+            are swapped. It is None for words, large boxes, the background and parts of your own.
+        predicts: The index of that class, if the AUC is so high that the data may be confounded.
     """
 
     name: str
@@ -45,6 +52,8 @@ class Part:
     explained_by: str | None = None
     examples: tuple[tuple[Example, ...], ...] = field(default=(), repr=False)
     config: dict[str, Any] | None = field(default=None, repr=False)
+    auc: float | None = None
+    predicts: int | None = None
 
     @cached_property
     def focus(self) -> focuses.Swapped:
@@ -141,9 +150,31 @@ def focus_config(kind: str, **arguments: Any) -> dict[str, Any]:
     return {**config, "init_args": given} if given else config
 
 
+def composed_config(configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the config of one focus that hides what each of some focuses hides."""
+    listed = [
+        part for config in configs for part in config.get("init_args", {}).get("focuses", [config])
+    ]
+    return listed[0] if len(listed) == 1 else focus_config("Compose", focuses=listed)
+
+
+def config_of(focus: Any) -> dict[str, Any] | None:
+    """Return a user's focus as a config gives it, or None if ``built_focus`` could not build the same one."""
+    if type(focus) is focuses.Compose:
+        parts: list[Any] = list(map(config_of, focus.focuses))
+        return None if None in parts else composed_config(parts)
+    state = saved(focus)
+    # `Words` does not keep the tokenizer that it was built with.
+    if state["arguments"] is None or state["name"] not in set(_FOUND_FOCUSES) - {"Words"}:
+        return None
+    return focus_config(state["name"], **state["arguments"])
+
+
 def built_focus(config: Mapping[str, Any]) -> Any:
     """Build a focus that an audit found. A stored audit may come from anyone, so no other class is built."""
     module, _, kind = config["class_path"].rpartition(".")
+    if (module, kind) == (focuses.__name__, "Compose"):
+        return focuses.Compose(list(map(built_focus, config["init_args"]["focuses"])))
     if module != focuses.__name__ or kind not in _FOUND_FOCUSES:
         raise UsageError(
             f"The stored audit names {config['class_path']!r}, which is not a focus that an "

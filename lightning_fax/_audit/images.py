@@ -1,7 +1,7 @@
 """The audit of images, and of anything else with a height and a width, such as spectrograms."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_fax._audit.augmented import Mark
 from lightning_fax._audit.findings import Example, focus_config
 from lightning_fax._audit.inputs import Attribute, Candidate, Inputs, cut_points
 from lightning_fax._audit.pictures import images_in, thumbnail
-from lightning_fax._audit.regions import Box, BoxSearch, usual_pull
+from lightning_fax._audit.regions import SMALL_SHARE, Box, BoxSearch, usual_pull
 from lightning_fax._audit.swaps import Swaps
 from lightning_fax._data import fields
 from lightning_fax._data.fields import Key
@@ -22,6 +23,9 @@ _SMALLEST_SIDE = 8
 _SMALLEST_TEXTURED = 16  # in a smaller image, the fine texture is the object itself
 _FINGERPRINT_SIZE = (16, 16)
 _INSPECTED = 256  # images that show the usual exposure, and whether there is colour or a mask
+_SEARCH_SIDE = 96
+_CHUNK = 2**22  # the most values to compute with at once, since each step makes a copy
+_FEWEST_OF_A_SPLIT = 16
 _ORIENTATION_TAG = 0x0112
 _UNREADABLE = (OSError, ValueError, Image.DecompressionBombError)
 
@@ -49,10 +53,12 @@ class Images(Inputs):
         return has_planes and min(values.shape[-2:]) >= _SMALLEST_SIDE
 
     def fingerprints(self, batch: Any) -> Tensor:
-        return _fingerprints(self._planes(batch))
+        return self._computed(_fingerprints, batch)
 
     def describe(self, batch: Any) -> Tensor:
-        planes = self._planes(batch)
+        return self._computed(self._measures, batch)
+
+    def _measures(self, planes: Tensor) -> Tensor:
         gray = planes.mean(1)
         contrast, brightness = torch.std_mean(gray, (1, 2))
         sharpness = _roughness(gray, order=2) / _roughness(gray, order=1).clamp_min(1e-9)
@@ -79,31 +85,49 @@ class Images(Inputs):
                         yield Attribute(f"the {name} {share:.0%} of the images", members)
 
     def candidates(self, swaps: Swaps, notes: list[str]) -> Iterator[Candidate]:
+        size = self.values(swaps.pool).shape[-2:]
+        reduced = [min(side, _SEARCH_SIDE) for side in size]
+        small = self._computed(partial(F.adaptive_avg_pool2d, output_size=reduced), swaps.pool)
         if self.key is None:
-            yield from self._whole_image_parts(swaps.pool, notes)
+            yield from self._whole_image_parts(swaps.pool, small, notes)
         else:
             notes.append(
                 f"The images in {self.key!r} are one of several inputs, so only their regions "
                 "were tried."
             )
 
-        search = BoxSearch(swaps, self._planes(swaps.pool), self.key)
-        height, width = search.size
-        for border in {max(1, min(height, width) // fraction) for fraction in (16, 8)}:
+        search = BoxSearch(swaps, small, size, self.key)
+        height, width = size
+        widths = {max(1, min(size) // cells): cells for cells in (16, 8)}
+        for border, cells in widths.items():
             share = 1 - search.share(Box(border, border, height - border, width - border))
-            name = f"the border ({border} {'pixel' if border == 1 else 'pixels'} wide)"
-            config = focus_config("Hide", border=border, key=self.key)
-            yield Candidate(name, config, usual_pull(share / 4), preference=1.1 - 1.2 * share)
+            yield Candidate(
+                f"the border ({border} {'pixel' if border == 1 else 'pixels'} wide)",
+                focus_config("Hide", border=border, key=self.key),
+                usual_pull(share / 4),
+                preference=1.1 - 1.2 * share,
+                share=share,
+                summary=partial(self._computed, partial(_outer_ring, cells)),
+            )
 
+        search = self._search_without_augmentation(swaps, small) or search
         for box in search.strongest_boxes():
-            yield self._box_part(box, search)
+            yield self._box_part(swaps, search, box, None, notes)
+        of_one_class = search.box_of_one_class()
+        if of_one_class and not search.is_piece_of_tag(of_one_class[0]):
+            yield self._box_part(swaps, search, *of_one_class, notes)
 
-        # With two classes, a box that is tied to one of them is tied to both.
-        box, label = search.box_of_one_class()
-        if len(swaps.predicted.unique()) > 2 and search.share(box) < 0.2:
-            part = self._box_part(box, search)
-            donors = swaps.predicted == label
-            yield replace(part, usual_pull=part.usual_pull + 0.25, preference=0.3, donors=donors)
+    def _search_without_augmentation(self, swaps: Swaps, small: Tensor) -> BoxSearch | None:
+        """Return a search of the validation images alone, if they show a mark that lies elsewhere in training."""
+        if swaps.is_validation.long().bincount(minlength=2).min() < _FEWEST_OF_A_SPLIT:
+            return None
+        size = self.values(swaps.pool).shape[-2:]
+        search = BoxSearch(swaps, small, size, self.key, swaps.is_validation)
+        for tied in ((search.tied_box(), None), search.box_of_one_class()):
+            is_mark = tied and search.share(tied[0]) < 2 * SMALL_SHARE
+            if tied and is_mark and Mark(swaps, search, *tied).is_moved():
+                return search
+        return None
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         images = images_in(self.values(batch))
@@ -112,26 +136,37 @@ class Images(Inputs):
         region = part.argument("region") if part else None
         return Example(caption, thumbnail(images[0], region))
 
-    def _whole_image_parts(self, pool: Any, notes: list[str]) -> Iterator[Candidate]:
+    def _whole_image_parts(
+        self, pool: Any, small: Tensor, notes: list[str]
+    ) -> Iterator[Candidate]:
         """Yield colour, exposure, fine texture and the background, as far as these images have them."""
         images = self.values(pool)[:_INSPECTED]
-        contrasts, brightnesses = torch.std_mean(images.flatten(1).float(), 1)
+        contrasts, brightnesses = self._computed(_exposure, pool)[:_INSPECTED].T
         exposure = {
             "brightness": round(float(brightnesses.mean()), 3),
             "contrast": round(float(contrasts.mean()), 3) or 1.0,
         }
-        has_colour = images.ndim == 4 and images.shape[1] == 3 and not _are_gray(images)
+        has_colour = (
+            images.ndim == 4 and images.shape[1] == 3 and not _are_gray(small[:_INSPECTED])
+        )
+
+        def part(
+            name: str, config: Any, usual: float, summarise: Any, preference: float = 1
+        ) -> Candidate:
+            summary = partial(self._computed, summarise)
+            return Candidate(name, config, usual, preference, share=1, summary=summary)
+
         if has_colour:
             config = focus_config("FixedExposure", **exposure, per_channel=True)
-            yield Candidate("colour and exposure together", config, 0.25, preference=0.8)
-        yield Candidate("exposure", focus_config("FixedExposure", **exposure), usual_pull=0.2)
+            yield part("colour and exposure together", config, 0.25, _by_channel, preference=0.8)
+        yield part("exposure", focus_config("FixedExposure", **exposure), 0.2, _exposure)
         if has_colour:
-            yield Candidate("colour", focus_config("Grayscale"), usual_pull=0.25)
+            yield part("colour", focus_config("Grayscale"), 0.25, _tints)
         else:
             notes.append("The images are not in RGB colour, so colour was not tried.")
 
         if min(images.shape[-2:]) >= _SMALLEST_TEXTURED:
-            yield Candidate("fine texture", focus_config("Blur", sigma=1.0), usual_pull=0.2)
+            yield part("fine texture", focus_config("Blur", sigma=1.0), 0.2, _grain)
         else:
             notes.append(
                 f"The images are under {_SMALLEST_TEXTURED} pixels a side, so fine texture was "
@@ -141,17 +176,37 @@ class Images(Inputs):
         mask_key = self._mask_key(pool)
         if mask_key is not None:
             config = focus_config("Foreground", mask_key=mask_key)
-            yield Candidate("the background", config, usual_pull=0.25, preference=1.5)
+            yield Candidate("the background", config, 0.25, preference=1.5, share=1)
         else:
             notes.append(
                 "The batches have no masks, so the background was tried only as boxes and as the "
                 "border."
             )
 
-    def _box_part(self, box: Box, search: BoxSearch) -> Candidate:
-        config = focus_config("Hide", region=box.region, key=self.key)
-        usual = usual_pull(search.share(box))
-        return Candidate(box.name(*search.size), config, usual, preference=1.4)
+    def _box_part(
+        self, swaps: Swaps, search: BoxSearch, box: Box, label: int | None, notes: list[str]
+    ) -> Candidate:
+        """Return a box as a part. With a ``label``, only that class has it."""
+        share = search.share(box)
+        name = box.name(*search.size)
+        part = Candidate(name, search.config([box]), usual_pull(share), 1.4, share=share)
+        if label is not None:
+            part.usual_pull += 0.25
+            part.preference = 0.3
+            part.donors = swaps.predicted == label
+        if share <= SMALL_SHARE:
+            part.summary = partial(self._computed, partial(_inside, box))
+
+        part.among = search.among
+        if search.among is not None and (mark := Mark(swaps, search, box, label)).is_moved():
+            places = mark.places()
+            part.training_config = search.config(places)
+            covered = " and ".join(place.name(*search.size) for place in places)
+            notes.append(
+                f"In the training images, crops or flips seem to move {name}. It was measured on "
+                f"validation images, and its focus covers {covered}."
+            )
+        return part
 
     def _mask_key(self, pool: Any) -> Key | None:
         """Return the key of the batch's field that holds a mask for each image, if there is one."""
@@ -161,10 +216,16 @@ class Images(Inputs):
                 return key
         return None
 
+    def _computed(self, function: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
+        """Apply a function to a few images at a time, as floats of the shape (N, C, H, W), and join the results."""
+        planes = self._planes(batch)
+        chunks = planes.split(max(1, _CHUNK // planes[0].numel()))
+        return torch.cat([function(chunk.float()) for chunk in chunks])
+
     def _planes(self, batch: Any) -> Tensor:
-        """Return the images as floats of the shape (N, C, H, W)."""
+        """Return the images in the shape (N, C, H, W)."""
         values = self.values(batch)
-        return values.reshape(len(values), -1, *values.shape[-2:]).float()
+        return values.reshape(len(values), -1, *values.shape[-2:])
 
 
 class ChannelsLastImages(Images):
@@ -181,7 +242,7 @@ class ChannelsLastImages(Images):
         return images_in(values) is not None and min(values.shape[1:3]) >= _SMALLEST_SIDE
 
     def _planes(self, batch: Any) -> Tensor:
-        return self.values(batch).movedim(3, 1).float()
+        return self.values(batch).movedim(3, 1)
 
 
 def file_fingerprints(files: Iterable[str]) -> Tensor | None:
@@ -222,6 +283,42 @@ def _roughness(gray: Tensor, order: int) -> Tensor:
     """Return the mean size of each image's differences of some order, down and across."""
     down, across = (gray.diff(order, dim).abs().mean((1, 2)) for dim in (1, 2))
     return down + across
+
+
+def _exposure(planes: Tensor) -> Tensor:
+    """Return each image's contrast and brightness."""
+    return torch.stack(torch.std_mean(planes.flatten(1), 1), 1)
+
+
+def _by_channel(planes: Tensor) -> Tensor:
+    return torch.cat(torch.std_mean(planes, (2, 3)), 1)
+
+
+def _tints(planes: Tensor) -> Tensor:
+    return _by_channel(planes - planes.mean(1, keepdim=True))
+
+
+def _grain(planes: Tensor) -> Tensor:
+    """Return each image's roughness at three scales, in logarithms, so that a linear fit can take their ratios."""
+    gray = planes.mean(1)
+    return torch.stack([_roughness(gray, order) for order in (1, 2, 3)], 1).add(1e-9).log()
+
+
+def _outer_ring(cells: int, planes: Tensor) -> Tensor:
+    """Return the outermost pixels of thumbnails with so many pixels a side."""
+    thumbnails = F.adaptive_avg_pool2d(_few_channels(planes), cells).cpu()
+    is_inside = F.pad(torch.ones(cells - 2, cells - 2), [1] * 4).bool()
+    return thumbnails[..., ~is_inside]
+
+
+def _inside(box: Box, planes: Tensor) -> Tensor:
+    cut = planes[..., box.top : box.bottom, box.left : box.right]
+    return F.adaptive_avg_pool2d(_few_channels(cut), 4)
+
+
+def _few_channels(planes: Tensor) -> Tensor:
+    """Return colour images as they are, and the mean of the frames or bands of others."""
+    return planes if planes.shape[1] <= 3 else planes.mean(1, keepdim=True)
 
 
 def _are_gray(images: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What an audit needs to know about one kind of input. Images, tables and texts each fill this in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,12 +21,16 @@ class Candidate:
 
     Attributes:
         name: What the part is.
-        config: The focus that hides it, as a config gives it. None for a part of the user's own.
+        config: The focus that hides it, as a config gives it. None for some parts of the user's own.
         usual_pull: The most that a part of this size and kind pulls when it is no shortcut.
         preference: Multiplies the pull where suspects are ranked. It is higher for narrower parts.
         donors: Marks the rows of the pool that have the part, all of one class. None means that every row has it.
         marked: The words to highlight in its examples.
         own_focus: The focus that hides a part of the user's own.
+        share: How much of an image it covers, where a narrower part may take a broader one's place.
+        summary: Returns a few numbers about the part for each row of a batch, to predict the label from.
+        among: Marks the rows of the pool to measure it on. None means all rows.
+        training_config: The focus that hides it in training batches, if augmentation moves it.
     """
 
     name: str
@@ -36,10 +40,18 @@ class Candidate:
     donors: Tensor | None = None
     marked: tuple[str, ...] = ()
     own_focus: Any = None
+    share: float | None = None
+    summary: Callable[[Any], Tensor] | None = None
+    among: Tensor | None = None
+    training_config: dict[str, Any] | None = None
 
     @cached_property
     def focus(self) -> Any:
-        return built_focus(self.config) if self.config else self.own_focus
+        return built_focus(self.config or {}) if self.own_focus is None else self.own_focus
+
+    @cached_property
+    def training_focus(self) -> Any:
+        return built_focus(self.training_config) if self.training_config else self.focus
 
     def argument(self, name: str) -> Any:
         """Return an argument of the part's focus, or None if its config has no such one."""

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from lightning_fax._audit.findings import Example, Part, focus_config
+from lightning_fax._audit.confounding import PoolLabels, Prediction
+from lightning_fax._audit.findings import Example, Part, config_of, focus_config
 from lightning_fax._audit.inputs import Candidate, Inputs
 from lightning_fax._audit.reading import AuditData
 from lightning_fax._audit.swaps import OutOfRows, Pull, Swaps
 from lightning_fax._data import rows
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import plain
-from lightning_fax.focus import Swapped
+from lightning_fax.focus import Compose, Swapped
 from lightning_fax.focus._combined import without_swapping
 
 _MOST_OWN_PARTS = 50
@@ -25,20 +26,27 @@ _PAIRS = 400
 _PAIRS_OF_ONE_CLASS = 200
 _PAIRS_OF_ALL_OWN_PARTS = 2000
 _PAIRS_TO_EXPLAIN = 150
+_NARROW_SHARE = 0.15  # a larger part takes away a pull just by covering the object
 _ILLUSTRATED = 5  # the first parts have examples, even if they are not suspect
 _EXAMPLES = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class _Measured:
     candidate: Candidate
     field: Inputs
     pull: Pull
     explained_by: str | None = None
+    explains: bool = False
+
+    @property
+    def level(self) -> float:
+        """The pull above which the part is suspect. One that explains a suspect needs only to pull at all."""
+        return 0 if self.explains else self.candidate.usual_pull
 
     @property
     def suspect(self) -> bool:
-        return self.explained_by is None and self.pull.interval[0] > self.candidate.usual_pull
+        return self.explained_by is None and self.pull.interval[0] > self.level
 
 
 def own_parts(parts: Any) -> list[Candidate]:
@@ -56,11 +64,10 @@ def own_parts(parts: Any) -> list[Candidate]:
             "with `focus.Compose`."
         )
     # `Swapped` refuses a focus that has nothing to swap.
+    hiding = {str(name): without_swapping(Swapped(focus)) for name, focus in parts.items()}
     return [
-        Candidate(
-            str(name), None, 0.25, preference=1.5, own_focus=without_swapping(Swapped(focus))
-        )
-        for name, focus in parts.items()
+        Candidate(name, config_of(focus), 0.25, preference=1.5, own_focus=focus)
+        for name, focus in hiding.items()
     ]
 
 
@@ -78,7 +85,8 @@ def check_parts(
     if not kinds:
         return [], 0
 
-    pool, share = data.pool()
+    by_split, share = data.pool()
+    pool = replace(by_split, strata=by_split.strata // 2)
     if len(pool) < _FEWEST_IN_POOL:
         data.notes.append(
             f"No parts were tried, because only {len(pool)} samples have the same shape."
@@ -95,15 +103,17 @@ def check_parts(
         )
 
     with data.runner.progress((), "Trying parts", max_rows) as bar:
-        swaps = Swaps(data.runner, pool, data.batch_size, max_rows, bar.update)
+        is_validation = by_split.strata % 2 == 1
+        swaps = Swaps(data.runner, pool, data.batch_size, max_rows, bar.update, is_validation)
         measured = _ranked(swaps, _measure_all(data, swaps, own))
     data.tried.append(f"Parts: {'; '.join(kinds)}. That took {swaps.rows_used:,} altered samples.")
 
+    predictions = _predictions(PoolLabels(data, by_split), swaps, measured)
     parts = []
     for rank, one in enumerate(measured):
         is_shown = data.has_examples and (one.suspect or rank < _ILLUSTRATED)
         examples = _examples(swaps, one, data.classes.names) if is_shown else ()
-        parts.append(_as_finding(swaps, one, tuple(examples)))
+        parts.append(_as_finding(swaps, one, tuple(examples), predictions[rank]))
     return parts, swaps.rows_used
 
 
@@ -127,7 +137,7 @@ def _measure_all(data: AuditData, swaps: Swaps, own: Sequence[Candidate]) -> lis
                     continue
                 # Fresh pairs, since the luck of a search makes the pull of its winner too high.
                 number = _PAIRS if candidate.donors is None else _PAIRS_OF_ONE_CLASS
-                pairs = swaps.pairs(number, "pull", candidate.donors)
+                pairs = swaps.pairs(number, "pull", candidate.donors, candidate.among)
                 measured.append(_Measured(candidate, field, swaps.pull(candidate.focus, pairs)))
     except OutOfRows:
         data.notes.append(
@@ -165,25 +175,75 @@ def _ranked(swaps: Swaps, measured: Sequence[_Measured]) -> list[_Measured]:
     preferred = sorted(
         measured, key=lambda one: (not one.suspect, -one.pull.value * one.candidate.preference)
     )
+    suspects = [one for one in preferred if one.suspect]
     with suppress(OutOfRows):  # the remaining suspects stay suspect
-        _explain(swaps, [one for one in preferred if one.suspect])
-    return sorted(preferred, key=lambda one: -math.inf if one.suspect else -one.pull.value)
+        for rank, one in enumerate(suspects):
+            suspects[rank] = _narrowest(swaps, one, measured)
+        _explain(swaps, [one for one in dict.fromkeys(suspects) if one.suspect])
+    ordered = dict.fromkeys([*suspects, *preferred])
+    return sorted(ordered, key=lambda one: -math.inf if one.suspect else -one.pull.value)
+
+
+def _narrowest(swaps: Swaps, broad: _Measured, measured: Sequence[_Measured]) -> _Measured:
+    """Return the narrowest part that takes away a suspect's pull, or else the suspect itself.
+
+    A stamp also pulls as texture, and a mark in a corner as the border. Their focuses would repair little.
+    """
+    widest = min((broad.candidate.share or 0) / 2, _NARROW_SHARE)
+    narrower = [
+        one
+        for one in measured
+        if one.field is broad.field
+        and one.explained_by is None
+        and 0 < (one.candidate.share or 0) <= widest
+        and one.pull.value >= broad.pull.value / 2
+        and one.pull.interval[0] > 0
+    ]
+    for one in sorted(narrower, key=lambda one: one.candidate.share or 0):
+        rest = _pull_without(swaps, broad, [one])
+        if rest <= min(broad.pull.value / 2, broad.candidate.usual_pull):
+            broad.explained_by = one.candidate.name
+            one.explains = True
+            return one
+    return broad
 
 
 def _explain(swaps: Swaps, suspects: Sequence[_Measured]) -> None:
-    """Measure each suspect again while the earlier ones stay in place, and mark it if it loses half its pull.
-
-    A coloured patch, for example, also pulls as colour and as texture.
-    """
-    standing = [one.candidate for one in suspects[:1]]
+    """Measure each suspect again while the earlier ones stay in place, and mark it if it loses half its pull."""
+    standing = list(suspects[:1])
     for one in suspects[1:]:
-        candidate = one.candidate
-        pairs = swaps.pairs(_PAIRS_TO_EXPLAIN, "explain", candidate.donors)
-        rest = swaps.pull(candidate.focus, pairs, kept=[earlier.focus for earlier in standing])
-        if rest.value > max(one.pull.value / 2, candidate.usual_pull):
-            standing.append(candidate)
+        if _pull_without(swaps, one, standing) > max(one.pull.value / 2, one.level):
+            standing.append(one)
         else:
-            one.explained_by = " and ".join(earlier.name for earlier in standing)
+            one.explained_by = " and ".join(earlier.candidate.name for earlier in standing)
+
+
+def _pull_without(swaps: Swaps, one: _Measured, others: Sequence[_Measured]) -> float:
+    """Return a part's pull while each sample keeps its own of some other parts."""
+    candidate = one.candidate
+    pairs = swaps.pairs(_PAIRS_TO_EXPLAIN, "explain", candidate.donors, candidate.among)
+    # Among validation rows, no part has been moved.
+    kept = [
+        other.candidate.training_focus if candidate.among is None else other.candidate.focus
+        for other in others
+    ]
+    return swaps.pull(candidate.focus, pairs, kept).value
+
+
+def _predictions(
+    labels: PoolLabels, swaps: Swaps, ranked: Sequence[_Measured]
+) -> list[Prediction]:
+    """Return how well each part alone predicts the label.
+
+    The other parts are judged while the suspects are swapped. Otherwise a mark in a corner would count for the border.
+    """
+    suspects = [one.candidate for one in ranked if one.suspect]
+    others = [one.candidate for one in ranked if not one.suspect]
+    swapped = Compose([part.training_focus for part in suspects]) if suspects else None
+    return [
+        *labels.predicted_by(suspects, swaps.whole_pool()),
+        *labels.predicted_by(others, swaps.whole_pool(swapped)),
+    ]
 
 
 def _examples(swaps: Swaps, one: _Measured, names: list[str]) -> Iterator[tuple[Example, ...]]:
@@ -200,8 +260,11 @@ def _examples(swaps: Swaps, one: _Measured, names: list[str]) -> Iterator[tuple[
         )
 
 
-def _as_finding(swaps: Swaps, one: _Measured, examples: tuple[tuple[Example, ...], ...]) -> Part:
+def _as_finding(
+    swaps: Swaps, one: _Measured, examples: tuple[tuple[Example, ...], ...], alone: Prediction
+) -> Part:
     candidate = one.candidate
+    config = candidate.training_config or candidate.config
     part = Part(
         name=candidate.name,
         pull=one.pull.value,
@@ -210,8 +273,10 @@ def _as_finding(swaps: Swaps, one: _Measured, examples: tuple[tuple[Example, ...
         label=None if candidate.donors is None else int(swaps.predicted[candidate.donors][0]),
         explained_by=one.explained_by,
         examples=examples,
-        config=candidate.config and focus_config("Swapped", focus=candidate.config),
+        config=config and focus_config("Swapped", focus=config),
+        auc=alone.auc,
+        predicts=alone.label,
     )
     # This fills the cached property, which cannot build the focus of a user's own part.
-    vars(part)["focus"] = Swapped(candidate.focus)
+    vars(part)["focus"] = Swapped(candidate.training_focus)
     return part

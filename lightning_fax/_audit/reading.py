@@ -95,9 +95,10 @@ class AuditData:
         self.batch_size = 1
         self.tried: list[str] = []
         self.notes: list[str] = []
-        self.both_sources = Reservoir("sources", 512, 2**27) if has_new_data else None
+        self.both_sources = Reservoir("sources", 512, 2**27, 48) if has_new_data else None
         self._needs_pool = needs_pool
-        self._reservoir = Reservoir("pool", max_rows=4096, max_bytes=2**28)
+        self._reservoir = Reservoir("pool", max_rows=4096, max_bytes=2**28, fewest_rows=48)
+        self._offered_strata: list[Tensor] = []
 
         # The reader sets the data up, which may be what gives it a tokenizer or column names.
         reader = SplitReader(runner, max_samples=max_samples, each=self._watch)
@@ -128,9 +129,10 @@ class AuditData:
         ]
 
     def pool(self, reservoir: Reservoir | None = None) -> tuple[Sample, float]:
-        """Return a sample of training and validation rows to swap, even over the predicted classes.
+        """Return a sample of training and validation rows to swap, even over the predicted classes and the splits.
 
-        It has the rows of the commonest shape. The second result is their share of all that were sampled.
+        A row's stratum is twice its predicted class, plus 1 in the validation data. The sample has the rows of the
+        commonest shape. The second result is their share of all that were sampled. It can be taken only once.
         """
         by_shape = (reservoir or self._reservoir).by_shape()
         sizes = [sum(map(len, parts)) for parts in by_shape]
@@ -141,7 +143,18 @@ class AuditData:
             blocks = field.values(pool.batch).split([len(part) for part in parts])
             for ids, part in zip(blocks, parts, strict=True):
                 ids[:, field.values(part.batch).shape[1] :] = field.pad_id
+        parts.clear()  # large images would otherwise be held twice
         return pool, len(pool) / sum(sizes)
+
+    @property
+    def pooled_splits(self) -> list[AuditedSplit]:
+        """The splits that the pool is drawn from, in the order in which its ``places`` count their rows."""
+        return [self.splits[name] for name in ("validation", "train") if name in self.splits]
+
+    def pool_weights(self, pool: Sample) -> Tensor:
+        """Return how many rows of the data each row of the pool stands for."""
+        offered = torch.cat(self._offered_strata).bincount()
+        return offered[pool.strata] / pool.strata.bincount()[pool.strata]
 
     def example(self, split: AuditedSplit, row: int, caption: str = "") -> Example | None:
         """Load a row again, and return it as the page shows it. Return None if it cannot or may not be shown."""
@@ -187,7 +200,9 @@ class AuditData:
         if split != "test" and (self._needs_pool or any(field.tried for field in self.inputs)):
             assert outputs.logits is not None
             predicted = Classes.of(outputs.task).predicted(outputs.logits)
-            self._reservoir.add(batch, size, self._shape_of(batch), predicted)
+            strata = 2 * predicted + (split == "val")
+            self._offered_strata.append(strata)
+            self._reservoir.add(batch, size, self._shape_of(batch), strata)
             self.batch_size = max(self.batch_size, size)
 
     def _shape_of(self, batch: Any) -> Hashable:

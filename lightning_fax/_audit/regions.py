@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_fax._audit.classes import spread_between_classes
+from lightning_fax._audit.findings import composed_config, focus_config
 from lightning_fax._audit.swaps import Swaps
 from lightning_fax._data.fields import Key
 from lightning_fax.focus import Hide
@@ -18,8 +19,8 @@ _SEARCH_PAIRS = 72
 # A box of the grid is far larger than the patch in it, so it may pull less than is usual.
 _WORTH_REFINING = -0.05
 _TIE_BONUS = 0.1
-_MAP_SIDE = 96
-_RESERVE = 0.25  # the share of the rows that refining must leave for the final measurements
+SMALL_SHARE = 0.1  # a larger box may hold the object itself
+_RESERVE = 0.35  # the share of the rows that refining must leave for the final measurements
 
 
 class Box(NamedTuple):
@@ -39,6 +40,36 @@ class Box(NamedTuple):
         shares_rows = max(self.top, other.top) < min(self.bottom, other.bottom)
         shares_columns = max(self.left, other.left) < min(self.right, other.right)
         return shares_rows and shares_columns
+
+    def scaled(self, old_size: Sequence[int], new_size: Sequence[int]) -> "Box":
+        """Return the pixels that the box covers once its image is resized."""
+        rows, columns = old_size
+        height, width = new_size
+        return Box(
+            self.top * height // rows,
+            self.left * width // columns,
+            math.ceil(self.bottom * height / rows),
+            math.ceil(self.right * width / columns),
+        )
+
+    def mirrored(self, axis: int, size: Sequence[int]) -> "Box":
+        """Return where the box lies once an image of this size is flipped along the axis 0 (rows) or 1 (columns)."""
+        sides = list(self)
+        sides[axis] = size[axis] - self[axis + 2]
+        sides[axis + 2] = size[axis] - self[axis]
+        return Box(*sides)
+
+    def grown(self, margin: float, size: Sequence[int]) -> "Box":
+        """Return the box with a margin, given as a share of the image's sides, as far as the image reaches."""
+        height, width = size
+        down = round(margin * height)
+        across = round(margin * width)
+        return Box(
+            max(self.top - down, 0),
+            max(self.left - across, 0),
+            min(self.bottom + down, height),
+            min(self.right + across, width),
+        )
 
     def name(self, height: int, width: int) -> str:
         """Return the box in words, for an image of this size."""
@@ -64,17 +95,33 @@ class BoxSearch:
 
     Args:
         swaps: Runs the model on altered samples.
-        planes: The pool's images, of the shape (N, C, H, W).
+        small: The pool's images at a small size, of the shape (N, C, H, W).
+        size: The height and the width that they really have.
         key: The images' key within the inputs.
+        among: A mask of the pool's rows to search. By default, all.
     """
 
-    def __init__(self, swaps: Swaps, planes: Tensor, key: Key | None) -> None:
-        self.size = planes.shape[2:]
+    def __init__(
+        self,
+        swaps: Swaps,
+        small: Tensor,
+        size: Sequence[int],
+        key: Key | None,
+        among: Tensor | None = None,
+    ) -> None:
+        self.size = size
+        self.among = among
         self._swaps = swaps
         self._key = key
-        self._pairs = swaps.pairs(_SEARCH_PAIRS, "search")
-        self._ties = _ties(planes, swaps.predicted)
+        self._pairs = swaps.pairs(_SEARCH_PAIRS, "search", among=among)
+        rows = slice(None) if among is None else among
+        self._ties = _ties(small[rows], swaps.predicted[rows])
         self._excesses: dict[Box, float] = {}
+
+    def config(self, boxes: Sequence[Box]) -> dict[str, Any]:
+        """Return the focus that hides some boxes, as a config gives it."""
+        hidden = [focus_config("Hide", region=box.region, key=self._key) for box in boxes]
+        return composed_config(hidden)
 
     def share(self, box: Box) -> float:
         """Return the box's share of the image, with more weight on the middle, where the object usually is."""
@@ -83,28 +130,46 @@ class BoxSearch:
         across = _weight_before(box.right / width) - _weight_before(box.left / width)
         return down * across
 
-    def strongest_boxes(self) -> list[Box]:
-        """Return the box whose pull most exceeds the usual one, and a second one elsewhere if that is promising."""
+    def strongest_boxes(self) -> Iterator[Box]:
+        """Yield the box whose pull most exceeds the usual one, and others elsewhere if they are promising."""
         grid = sorted(self._grid(), key=self._excess, reverse=True)
-        first = self._refined(grid[0])
 
         # A model may use only some of a tag, and learn the rest once that is swapped. The pixels
         # show all of it, so their box is preferred if it pulls at all.
-        tied = self._brightest_box(self._ties.sum(0))
-        bonus = _TIE_BONUS if self._excess(tied) > 0 else 0
-        if self._excess(tied) + bonus > self._excess(first):
-            first = tied
+        first = tied = self.tied_box()
+        is_small = self.share(tied) <= SMALL_SHARE
+        if not is_small or self._excess(tied) < self._excess(grid[0]):
+            refined = self._refined(grid[0])
+            bonus = _TIE_BONUS if self._excess(tied) > 0 else 0
+            if self._excess(refined) >= self._excess(tied) + bonus:
+                first = refined
+        yield first
 
+        # A tag that hardly pulls may still predict the label.
+        if is_small and not tied.overlaps(first):
+            yield tied
         second = next((box for box in grid if not box.overlaps(first)), None)
-        if second is None or self._excess(second) <= _WORTH_REFINING:
-            return [first]
-        return [first, self._refined(second)]
+        if second is not None and self._excess(second) > _WORTH_REFINING:
+            yield self._refined(second)
 
-    def box_of_one_class(self) -> tuple[Box, int]:
+    def tied_box(self) -> Box:
+        """Return the box whose pixels are most tied to the predicted classes."""
+        return self._brightest_box(self._ties.sum(0))
+
+    def box_of_one_class(self) -> tuple[Box, int] | None:
         """Return the box and the class that are most tied to each other, as a watermark is to its class."""
         ties = self._ties.flatten(1)
         label = int((ties.amax(1) - ties.median(1).values).argmax())
-        return self._brightest_box(self._ties[label]), label
+        box = self._brightest_box(self._ties[label])
+        # With two classes, a box that is tied to one of them is tied to both.
+        has_more_classes = len(self._swaps.predicted.unique()) > 2
+        return (box, label) if has_more_classes and self.share(box) < 2 * SMALL_SHARE else None
+
+    def is_piece_of_tag(self, box: Box) -> bool:
+        """Return whether a box lies on a small one that is tied to all classes, and pulls hard."""
+        tag = self.tied_box()
+        is_small = self.share(tag) <= SMALL_SHARE
+        return is_small and tag.overlaps(box) and self._excess(tag) > _TIE_BONUS
 
     def _excess(self, box: Box) -> float:
         """Return by how much the box's pull exceeds the usual one. Each box is measured only once."""
@@ -121,7 +186,7 @@ class BoxSearch:
         whole = [(0, 24)]
         for rows, columns in ((spans, spans), (strips, whole), (whole, strips)):
             for (top, bottom), (left, right) in itertools.product(rows, columns):
-                yield self._scaled(Box(top, left, bottom, right), 24, 24)
+                yield Box(top, left, bottom, right).scaled((24, 24), self.size)
 
     def _refined(self, box: Box) -> Box:
         """Move one side at a time while that helps, in ever smaller steps, and then add a margin."""
@@ -131,10 +196,7 @@ class BoxSearch:
                 if min(other.region[2:]) < 1 or self._excess(other) <= self._excess(box):
                     break
                 box = other
-        if min(self.size) >= 24:
-            for side in range(4):
-                box = self._moved(box, side, 1 / 32)
-        return box
+        return box.grown(1 / 32, self.size) if min(self.size) >= 24 else box
 
     def _moved(self, box: Box, side: int, share: float) -> Box:
         """Move a side outwards by a share of the image, or inwards if the share is negative."""
@@ -163,17 +225,7 @@ class BoxSearch:
         if left >= right:  # nothing lies above the level
             left = 0
             right = ties.shape[1]
-        return self._scaled(Box(top, left, bottom, right), *ties.shape)
-
-    def _scaled(self, box: Box, rows: int, columns: int) -> Box:
-        """Return the pixels that a box covers, given in cells of a grid over the image."""
-        height, width = self.size
-        return Box(
-            box.top * height // rows,
-            box.left * width // columns,
-            math.ceil(box.bottom * height / rows),
-            math.ceil(box.right * width / columns),
-        )
+        return Box(top, left, bottom, right).scaled(ties.shape, self.size)
 
 
 def _weight_before(place: float) -> float:
@@ -181,11 +233,9 @@ def _weight_before(place: float) -> float:
     return place * (0.25 + 0.75 * place * (3 - 2 * place))
 
 
-def _ties(planes: Tensor, predicted: Tensor) -> Tensor:
+def _ties(small: Tensor, predicted: Tensor) -> Tensor:
     """Return a map for each class: the share of each pixel's variance that the class's mean explains."""
-    height, width = planes.shape[2:]
-    small = F.adaptive_avg_pool2d(planes, (min(height, _MAP_SIDE), min(width, _MAP_SIDE)))
     variance, mean = torch.var_mean(small, 0)
-    explained = spread_between_classes(small.sub_(mean), predicted) / len(small)
+    explained = spread_between_classes(small - mean, predicted) / len(small)
     # The addition keeps a pixel that hardly varies from standing out.
     return (explained / (variance + 0.01 * variance.mean())).mean(1)

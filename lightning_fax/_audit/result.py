@@ -10,6 +10,7 @@ from lightning_fax import _stored
 from lightning_fax._audit.findings import Copy, Example, Part, Slice, SuspectLabel
 from lightning_fax._audit.shift_findings import Difference, Shift
 from lightning_fax._util.files import AnyPath
+from lightning_fax.focus import Compose, Swapped
 
 _FINDINGS = {"parts": Part, "slices": Slice, "suspect_labels": SuspectLabel, "copies": Copy}
 
@@ -57,6 +58,18 @@ class Audit:
     batch_keys: dict[str, int | str] = field(default_factory=dict)
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     shift: Shift | None = None
+
+    @property
+    def focus(self) -> Swapped | None:
+        """One focus that swaps all the suspect parts between training samples, or None if no part is suspect.
+
+        Raises:
+            ValueError: If the audit was read from JSON, and a suspect part is a function of your own.
+        """
+        hidden = [part.focus.focus for part in self.parts if part.suspect]
+        if not hidden:
+            return None
+        return Swapped(hidden[0] if len(hidden) == 1 else Compose(hidden))
 
     def __repr__(self) -> str:
         from lightning_fax._render import audit as render

@@ -1,7 +1,7 @@
 """Measuring a part's pull: swap it between samples that the model puts in different classes, and see what follows."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ DEFAULT_MAX_ROWS = 25_000
 _FEWEST_PAIRS = 8
 # A class with fewer rows in the pool is drawn less often, so that they are not used over and over.
 _SMALL_CLASS = 10
+_BATCH_BYTES = 2**25  # a swap makes several copies of its batch
 
 
 class OutOfRows(Exception):
@@ -68,6 +69,7 @@ class Swaps:
         batch_size: The most rows to give the model at once.
         max_rows: The most rows to give it in all. Below the default, every measurement uses fewer pairs.
         progress: Is told the size of each batch that the model has got.
+        is_validation: A mask of the pool's validation rows. By default, there are none.
 
     Attributes:
         pool: One batch with all the samples, on the host.
@@ -81,13 +83,17 @@ class Swaps:
         batch_size: int,
         max_rows: int,
         progress: Callable[[int], Any],
+        is_validation: Tensor | None = None,
     ) -> None:
         self.pool = pool.batch
         self.predicted = pool.strata
+        self.is_validation = self.predicted < 0 if is_validation is None else is_validation
         self.max_rows = max_rows
         self.rows_used = 0
         self._runner = runner
-        self._batch_size = batch_size
+        pool_bytes = sum(tensor.nbytes for tensor in rows.tensors_in(self.pool))
+        fitting = _BATCH_BYTES * len(pool) // max(pool_bytes, 1)
+        self._batch_size = min(batch_size, max(fitting, 2))
         self._progress = progress
 
     @property
@@ -99,25 +105,29 @@ class Swaps:
         batch = rows.take(self.pool, len(self.predicted), index)
         return rows.moved_to(batch, self._runner.trainer.strategy.root_device)
 
-    def pairs(self, number: int, purpose: str, donors: Tensor | None = None) -> Pairs:
+    def pairs(
+        self, number: int, purpose: str, donors: Tensor | None = None, among: Tensor | None = None
+    ) -> Pairs:
         """Draw pairs evenly over the predicted classes.
 
         Args:
             number: How many to draw at the default ``max_rows``.
             purpose: Seeds the draws, so that all parts are measured on the same pairs.
             donors: A mask of the rows, all of one class, to draw the donors from. By default, any row can be one.
+            among: A mask of the rows to draw from. Others are drawn only where none of these will do.
         """
         number = max(_FEWEST_PAIRS, number * self.max_rows // DEFAULT_MAX_ROWS)
         generator = draws.generator("audit", purpose)
         classes = self.predicted
-        weights = 1 / classes.bincount()[classes].clamp_min(_SMALL_CLASS)
+        allowed = torch.ones(len(classes)) if among is None else among.float().clamp_min(1e-9)
+        weights = allowed / classes.bincount(allowed)[classes].clamp_min(_SMALL_CLASS)
 
-        chances = weights if donors is None else donors
+        chances = weights if donors is None else donors * allowed
         givers = _one_of_each_row(chances.expand(number, -1), generator)
         samples = _one_of_each_row(weights * (classes != classes[givers, None]), generator)
         # A sample is its own control only if its class has no other row.
         alike = (classes == classes[samples, None]).float().scatter(1, samples[:, None], 1e-6)
-        return Pairs(samples, givers, _one_of_each_row(alike, generator))
+        return Pairs(samples, givers, _one_of_each_row(alike * allowed, generator))
 
     def altered(
         self, focus: Any, samples: Tensor, donors: Tensor, kept: Sequence[Any] = ()
@@ -140,6 +150,16 @@ class Swaps:
         predicted = self._predict(batches, len(samples))
         followed, followed_control = predicted.view(2, -1) == self.predicted[pairs.donors]
         return Pull(pairs, followed, followed_control)
+
+    def whole_pool(self, focus: Any = None) -> Iterator[Any]:
+        """Yield the pool in batches. With a focus, each row has that part of a random other row."""
+        size = len(self.predicted)
+        donors = torch.randperm(size, generator=draws.generator("audit"))
+        for samples in torch.arange(size).split(self._batch_size):
+            if focus is None:
+                yield self.rows_of(samples)
+            else:
+                yield self.altered(focus, samples, donors[samples])
 
     def agreement(self) -> float:
         """Return how often some unaltered samples are predicted as they were in the batches that they came from."""

@@ -78,7 +78,8 @@ class Table(Inputs):
         parts = [self._part(group) for group in most_tied[:_SCREENED]]
         if len(parts) > _MEASURED:
             pairs = swaps.pairs(_SCREENING_PAIRS, "search")
-            parts.sort(key=lambda part: -swaps.pull(part.focus, pairs).value)
+            # The most tied column stays, as it may give the label away without pulling.
+            parts[1:] = sorted(parts[1:], key=lambda part: -swaps.pull(part.focus, pairs).value)
         return parts[:_MEASURED]
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
@@ -100,7 +101,10 @@ class Table(Inputs):
     def _part(self, group: list[int]) -> Candidate:
         config = focus_config("Hide", columns=group, key=self.key)
         usual_pull = max(0.3, 1.5 / len(self._groups))
-        return Candidate(self._part_name(group), config, usual_pull)
+        name = self._part_name(group)
+        return Candidate(
+            name, config, usual_pull, summary=lambda batch: self.describe(batch)[:, group]
+        )
 
     def _part_name(self, group: list[int]) -> str:
         names = [self._names[column] for column in group]

@@ -10,17 +10,17 @@ from torch import Tensor
 from lightning_fax._data import rows
 from lightning_fax._util import draws
 
-_FEWEST_ROWS = 128  # these are kept whatever memory they take
 _SLACK = 1.5  # pruning copies the rows, so it waits until the reservoir is this full
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some rows as one batch, with the stratum and the random rank of each."""
+    """Some rows as one batch, with the stratum and the random rank of each, and its place among all that came."""
 
     batch: Any
     strata: Tensor
     ranks: Tensor
+    places: Tensor
 
     @classmethod
     def join(cls, parts: Sequence["Sample"]) -> "Sample":
@@ -28,14 +28,15 @@ class Sample:
         batch = rows.concat([part.batch for part in parts], len(parts[0]))
         strata = torch.cat([part.strata for part in parts])
         ranks = torch.cat([part.ranks for part in parts])
-        return cls(batch, strata, ranks)
+        places = torch.cat([part.places for part in parts])
+        return cls(batch, strata, ranks, places)
 
     def __len__(self) -> int:
         return len(self.ranks)
 
     def __getitem__(self, index: Tensor) -> "Sample":
         batch = rows.take(self.batch, len(self), index)
-        return Sample(batch, self.strata[index], self.ranks[index])
+        return Sample(batch, self.strata[index], self.ranks[index], self.places[index])
 
 
 class Reservoir:
@@ -48,13 +49,18 @@ class Reservoir:
         purpose: Seeds the ranks.
         max_rows: The most rows to keep.
         max_bytes: The most memory that their tensors may take.
+        fewest_rows: So many rows are kept whatever memory they take.
     """
 
-    def __init__(self, purpose: str, max_rows: int, max_bytes: int) -> None:
+    def __init__(
+        self, purpose: str, max_rows: int, max_bytes: int, fewest_rows: int = 128
+    ) -> None:
         self._generator = draws.generator(purpose)
         self._capacity = max_rows
         self._max_bytes = max_bytes
         self._parts: dict[Hashable, list[Sample]] = {}
+        self._fewest_rows = fewest_rows
+        self._offered = 0
         self._held = 0
         self._cutoffs: dict[int, float] = {}  # by stratum, the lowest rank that was dropped
         self._is_shuffled = False
@@ -72,17 +78,19 @@ class Reservoir:
             strata = torch.zeros(size, dtype=torch.long)
         batch_bytes = sum(tensor.nbytes for tensor in rows.tensors_in(batch))
         fitting = self._max_bytes * size // max(1, batch_bytes)
-        self._capacity = min(self._capacity, max(_FEWEST_ROWS, fitting))
+        self._capacity = min(self._capacity, max(self._fewest_rows, fitting))
 
         ranks = torch.rand(size, generator=self._generator)
         cutoffs = torch.tensor([self._cutoffs.get(stratum, 1) for stratum in strata.tolist()])
         kept = (ranks < cutoffs).nonzero()[:, 0]
         if len(kept):
             on_host = rows.moved_to(rows.take(batch, size, kept), "cpu")
-            self._parts.setdefault(shape, []).append(Sample(on_host, strata[kept], ranks[kept]))
+            sample = Sample(on_host, strata[kept], ranks[kept], self._offered + kept)
+            self._parts.setdefault(shape, []).append(sample)
             self._held += len(kept)
             self._is_shuffled = False
-        if self._held > _SLACK * self._capacity:
+        self._offered += size
+        if self._held > max(self._capacity, _SLACK * min(self._capacity, fitting)):
             self._prune()
 
     def by_shape(self) -> list[list[Sample]]:
@@ -138,7 +146,8 @@ class Reservoir:
 
         masks = is_kept.split([len(part) for _, part in held])
         self._parts = {}
-        for (shape, part), mask in zip(held, masks, strict=True):
+        for mask in masks:
+            shape, part = held.pop(0)  # frees each part as soon as its rows are copied
             if mask.any():
                 self._parts.setdefault(shape, []).append(part[mask.nonzero()[:, 0]])
         self._held = self._capacity

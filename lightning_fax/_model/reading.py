@@ -124,6 +124,8 @@ class SplitReader:
             self.layer, self.no_head = explaining_layer(self.runner, head, self._first_batches)
             notes = self._keep_shortcut_out()
             self._check_memory(with_training)
+        if self._max_samples:
+            self._first_batches = []  # they can be large, and an audit installs no head
 
         with self.runner:
             plan = self._plan("val")

@@ -135,6 +135,8 @@ def _part_table(parts: Sequence[Part], names: Sequence[str]) -> Table:
         verdict = Entry("")
         if part.label is not None:
             remarks.append(f"towards {names[part.label]}")
+        if part.predicts is not None:
+            verdict = Entry("predicts the label", "state")
         if part.explained_by:
             remarks.append(f"explained by {part.explained_by}")
             verdict = Entry("explained", "state")
@@ -147,10 +149,11 @@ def _part_table(parts: Sequence[Part], names: Sequence[str]) -> Table:
                 Entry(part.name, remark=", ".join(remarks)),
                 f"{part.pull:z.2f}",
                 Entry(f"{low:z.2f} to {high:z.2f}", "aside", dot=dot),
+                "" if part.auc is None else f"{part.auc:.2f}",
                 verdict,
             ]
         )
-    return Table(["Part", "Pull", "95% interval", ""], rows)
+    return Table(["Part", "Pull", "95% interval", "AUC alone", ""], rows)
 
 
 def _slice_table(slices: Sequence[Slice], names: Sequence[str]) -> Table:

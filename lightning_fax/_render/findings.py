@@ -7,7 +7,15 @@ from pathlib import PurePath
 
 import yaml
 
-from lightning_fax._audit.findings import Copy, Example, Part, Slice, SuspectLabel
+from lightning_fax._audit.findings import (
+    Copy,
+    Example,
+    Part,
+    Slice,
+    SuspectLabel,
+    composed_config,
+    focus_config,
+)
 from lightning_fax._audit.result import Audit
 
 _MOST_PARTS = 3
@@ -50,6 +58,8 @@ def findings(audit: Audit, labels_file: str | None) -> list[Finding]:
         _reliance(audit, rank, for_config=labels_file is not None)
         for rank in range(len(leading_parts(audit)))
     ]
+    if telling := [part for part in audit.parts if part.predicts is not None and not part.suspect]:
+        found.append(_confounding(audit, telling))
     found += [_failure(audit, subset) for subset in audit.slices[:_MOST_SLICES]]
     if audit.suspect_labels:
         found.append(_wrong_labels(audit, labels_file))
@@ -122,24 +132,77 @@ def _reliance(audit: Audit, rank: int, for_config: bool) -> Finding:
         f"the part in {pull} of cases (95% interval: {low} to {high}). The effect of the swap "
         "itself is already subtracted."
     )
+    if part.predicts is not None:
+        detail += f" This part alone also {_predicts(audit, part)}."
 
-    step = "If it should not matter, train again with this part swapped between samples"
+    # A config can have only one `fax` section, so the last finding has one for all the suspects.
+    last = len(leading_parts(audit))
+    step = f"Decide from the examples whether it should matter. If not, see finding {last}."
+    code = None
+    if rank + 1 == last:
+        step, code = _retraining(audit, for_config)
+    return Finding(f"The model relies on {part.name}.", detail, step, swap_gallery(part), code)
+
+
+def _retraining(audit: Audit, for_config: bool) -> tuple[str, str | None]:
+    """Return the step that removes all the suspect parts, and its code."""
+    suspects = [part for part in audit.parts if part.suspect]
+    step = "If it should not matter, train again with this part swapped between samples."
+    if len(suspects) > 1:
+        step = (
+            "Train again with the suspect parts swapped between samples: "
+            f"{'; '.join(part.name for part in suspects)}. Leave out any that should matter."
+        )
+    # With less to go by, a model retreats to the common classes.
+    step += " That can cost a rare class most of its recall, so let `compare` tune the new model."
+
     if not for_config:
-        step += ". Here `found` is this audit:"
         keys = "".join(f", {name}={key!r}" for name, key in audit.batch_keys.items())
         code = (
-            f"data = FaXDataModule(data, focus=found.parts[{rank}].focus{keys})\n"
-            "Trainer(callbacks=[AlphaScheduler(schedules.Constant(0))]).fit(new_model, data)"
+            f"swapping = AlphaScheduler(schedules.Constant(0), focus=found.focus{keys})\n"
+            "Trainer(callbacks=[swapping]).fit(new_model, data)\n"
+            f"compare(new_model, data{keys}).apply(new_model)"
         )
-    elif part.config is None:
-        step += ": put its focus inside `Swapped`, in your config's `fax` section."
-        code = None
-    else:
-        step += ". Add this to your config, and run `lightning-fax fit`:"
-        schedule = {"class_path": "Constant", "init_args": {"value": 0}}
-        section = {"focus": part.config, "schedule": schedule, **audit.batch_keys}
-        code = yaml.safe_dump({"fax": section}, sort_keys=False, default_flow_style=None)
-    return Finding(f"The model relies on {part.name}.", detail, step, swap_gallery(part), code)
+        return f"{step} Here `found` is this audit:", code
+
+    step += " Run `lightning-fax fit` and then `lightning-fax compare --save`, with"
+    configs = [part.config["init_args"]["focus"] for part in suspects if part.config]
+    own = " and ".join(part.name for part in suspects if not part.config)
+    if not configs:
+        return f"{step} your focus inside `Swapped` in your config's `fax` section.", None
+    step += " this as your config's `fax` section"
+    if own:
+        step += f". First add your focus for {own} to it, with `Compose`"
+    section = {
+        "focus": focus_config("Swapped", focus=composed_config(configs)),
+        "schedule": {"class_path": "Constant", "init_args": {"value": 0}},
+        **audit.batch_keys,
+    }
+    return f"{step}:", yaml.safe_dump({"fax": section}, sort_keys=False, default_flow_style=None)
+
+
+def _confounding(audit: Audit, parts: Sequence[Part]) -> Finding:
+    first, *others = sorted(parts, key=lambda part: -(part.auc or 0))
+    detail = (
+        f"It {_predicts(audit, first)}, although its pull on the model is not unusual "
+        f"({first.pull:z.2f}). Unless it is a real sign of the class, the classes were collected "
+        "in different ways, and the model may have learned other traces of that."
+    )
+    if others:
+        detail += f" These parts predict it too: {'; '.join(part.name for part in others)}."
+    return Finding(
+        f"The label can be predicted from {first.name} alone.",
+        detail,
+        "Find out whether the classes differ in their source, such as a site, a device or a time. "
+        "If so, the held-out scores may be too good: score the model on data in which all "
+        "classes have the same source.",
+        [],
+    )
+
+
+def _predicts(audit: Audit, part: Part) -> str:
+    label = audit.class_names[part.predicts or 0]
+    return f'tells "{label}" from the other samples with an AUC of {part.auc:.2f}'
 
 
 def _failure(audit: Audit, subset: Slice) -> Finding:

@@ -203,8 +203,7 @@ def test_groups_are_slices_and_own_parts_are_measured():
     assert ("the group old", 1) in [(one.name, one.label) for one in found.slices]
     assert (found.parts[0].name, found.parts[0].focus.focus) == ("the ward", own["the ward"])
     assert any("'noise' was not measured" in note for note in found.notes)
-    with pytest.raises(ValueError, match="does not hold its focus"):
-        _ = Audit.from_dict(found.to_dict()).parts[0].focus
+    assert Audit.from_dict(found.to_dict()).parts[0].focus.focus.columns == (6,)
     assert copy.deepcopy(found).parts[0].focus.focus.columns == (6,)
 
 
@@ -489,8 +488,7 @@ def test_an_audit_is_stored_whole_and_builds_only_its_own_focuses():
     found.save("audit.html")
     page = Read("audit.html")
     assert (
-        "not proof of a fault" in page.text["findings"]
-        and "found.parts[0].focus" in page.text["findings"]
+        "not proof of a fault" in page.text["findings"] and "found.focus" in page.text["findings"]
     )
     assert page.pictures and "data:image" not in json.dumps(
         audited(*red_patch(), examples=False).to_dict()

@@ -7,7 +7,7 @@ cover the mark wherever it then lies. That is measured by the pull, so it needs 
 from collections.abc import Sequence
 
 from lightning_fax._audit.findings import built_focus
-from lightning_fax._audit.regions import Box, BoxSearch
+from lightning_fax._audit.regions import SMALL_SHARE, Box, BoxSearch
 from lightning_fax._audit.swaps import Pull, Swaps
 
 _PAIRS = 160
@@ -36,14 +36,19 @@ class Mark:
         self._box = box
         self._pulls: dict[tuple[Box, ...], Pull] = {}
         donors = None if label is None else swaps.predicted == label
-        self._pairs = swaps.pairs(_PAIRS, "moved", donors, among=~swaps.is_validation)
         unmoved = swaps.pairs(_PAIRS, "moved", donors, among=swaps.is_validation)
         self._whole_pull = swaps.pull(built_focus(search.config([box])), unmoved)
+        # A weak pull needs more pairs to show where it is.
+        number = _PAIRS if self._whole_pull.value > 0.5 else 2 * _PAIRS
+        self._pairs = swaps.pairs(number, "moved", donors, among=~swaps.is_validation)
 
     def is_moved(self) -> bool:
-        """Return whether the box pulls in validation images, and clearly less in training images."""
-        pulls = self._whole_pull.interval[0] > 0.05
-        return pulls and self._pull([self._box]).interval[1] < _ENOUGH * self._whole_pull.value
+        """Return whether the box pulls in validation images, and pulls or shows clearly less in training images."""
+        if self._whole_pull.interval[0] <= 0:
+            return False
+        if self._search.fades_elsewhere(self._box):
+            return True
+        return self._pull([self._box]).interval[1] < _ENOUGH * self._whole_pull.value
 
     def places(self) -> list[Box]:
         """Return the smallest boxes that pull in training images nearly as the mark does in validation images."""
@@ -73,3 +78,12 @@ class Mark:
             focus = built_focus(self._search.config(boxes))
             self._pulls[key] = self._swaps.pull(focus, self._pairs)
         return self._pulls[key]
+
+
+def shows_moved_mark(swaps: Swaps, search: BoxSearch) -> bool:
+    """Return whether a search of the validation images sees a mark that lies elsewhere in the training images."""
+    tied = filter(None, [(search.tied_box(), None), search.box_of_one_class()])
+    return any(
+        search.share(box) <= SMALL_SHARE and Mark(swaps, search, box, label).is_moved()
+        for box, label in tied
+    )

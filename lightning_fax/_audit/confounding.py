@@ -12,6 +12,7 @@ from lightning_fax._audit.reading import AuditData
 from lightning_fax._data.reservoir import Sample
 
 _FEWEST_IN_CLASS = 10
+_ENOUGH_IN_CLASS = 50
 # The AUC's interval must lie above this. Among many classes, one often has a look of its own.
 _HIGH_AUC = 0.8
 _HIGH_AUC_AMONG_MANY = 0.9
@@ -25,16 +26,27 @@ class Prediction(NamedTuple):
 
 
 class PoolLabels:
-    """The labels of the pool's rows, to be predicted by a linear fit to a few numbers about each part."""
+    """The labels of the pool's rows, to be predicted by a linear fit to a few numbers about each part.
+
+    Attributes:
+        is_validation: A mask of the validation rows.
+        classes: Each row's class, or None where a sample has several labels.
+    """
 
     def __init__(self, data: AuditData, pool: Sample) -> None:
         splits = [split.outputs for split in data.pooled_splits]
         labels = torch.cat([split.targets.labels.cpu() for split in splits])[pool.places]
+        self.is_validation = pool.strata % 2 == 1
+        self.classes = data.classes.task.choose(one_class=labels, tags=None)
         self._members = data.classes.members(labels)[: data.classes.task.num_classes].T
         self._folds = torch.cat([split.targets.folds() for split in splits])[pool.places]
         # The pool is even over the predicted classes. Unweighted, it would have too few of the
         # rows of a rare class that the model misses, and those tend to lack the part.
         self._weights = data.pool_weights(pool)
+        # Validation rows are not augmented, so they are used alone where they suffice.
+        sizes = self._members[self.is_validation].sum(0)
+        suffices = bool(sizes[self._members.any(0)].ge(_ENOUGH_IN_CLASS).all())
+        self._among = self.is_validation if suffices else torch.ones_like(self.is_validation)
 
     def predicted_by(self, parts: Sequence[Candidate], batches: Iterable[Any]) -> list[Prediction]:
         """Return how well each part predicts the label, given batches of all the pool's rows in their order."""
@@ -53,7 +65,7 @@ class PoolLabels:
         from sklearn.linear_model import Ridge
         from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-        rows = slice(None) if among is None else among
+        rows = self._among if among is None else among
         members = self._members[rows]
         folds = self._folds[rows]
         fewer = torch.minimum(members.sum(0), (~members).sum(0))

@@ -39,8 +39,9 @@ class Part:
         config: The focus as a config gives it, with ``class_path`` and ``init_args``. None for a part of your own
             that a config cannot give.
         auc: How well this part alone predicts the label, whatever the model does: the cross-validated ROC AUC of a
-            linear fit, for the class that it tells best. A part that is not suspect is judged while the suspect ones
-            are swapped. It is None for words, large boxes, the background and parts of your own.
+            linear fit, for the class that it tells best. A part that is not suspect is judged while the suspect ones,
+            and narrower ones that predict the label, are swapped. It is None for words, large boxes, the background
+            and parts of your own.
         predicts: The index of that class, if the AUC is so high that the data may be confounded.
     """
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_fax._audit.augmented import Mark
+from lightning_fax._audit.augmented import Mark, shows_moved_mark
 from lightning_fax._audit.findings import Example, focus_config
 from lightning_fax._audit.inputs import Attribute, Candidate, Inputs, cut_points
 from lightning_fax._audit.pictures import images_in, thumbnail
@@ -110,24 +110,34 @@ class Images(Inputs):
                 summary=partial(self._computed, partial(_outer_ring, cells)),
             )
 
-        search = self._search_without_augmentation(swaps, small) or search
+        yield from self._box_parts(swaps, search, small, notes)
+
+    def _box_parts(
+        self, swaps: Swaps, search: BoxSearch, small: Tensor, notes: list[str]
+    ) -> Iterator[Candidate]:
+        """Yield the boxes of a search. If augmentation moves a mark, search the validation images in its place."""
+        unaugmented = None
+        if swaps.is_validation.long().bincount(minlength=2).min() >= _FEWEST_OF_A_SPLIT:
+            unaugmented = BoxSearch(swaps, small, search.size, self.key, swaps.is_validation)
+            if shows_moved_mark(swaps, unaugmented):
+                search = unaugmented
+
+        boxes = []
         for box in search.strongest_boxes():
+            boxes.append(box)
             yield self._box_part(swaps, search, box, None, notes)
         of_one_class = search.box_of_one_class()
         if of_one_class and not search.is_piece_of_tag(of_one_class[0]):
             yield self._box_part(swaps, search, *of_one_class, notes)
 
-    def _search_without_augmentation(self, swaps: Swaps, small: Tensor) -> BoxSearch | None:
-        """Return a search of the validation images alone, if they show a mark that lies elsewhere in training."""
-        if swaps.is_validation.long().bincount(minlength=2).min() < _FEWEST_OF_A_SPLIT:
-            return None
-        size = self.values(swaps.pool).shape[-2:]
-        search = BoxSearch(swaps, small, size, self.key, swaps.is_validation)
-        for tied in ((search.tied_box(), None), search.box_of_one_class()):
-            is_mark = tied and search.share(tied[0]) < 2 * SMALL_SHARE
-            if tied and is_mark and Mark(swaps, search, *tied).is_moved():
-                return search
-        return None
+        # A tag that hardly pulls may still predict the label.
+        clearest = unaugmented or search
+        tag = clearest.tied_box()
+        is_known = any(
+            box.overlaps(tag) and search.share(box) <= 2 * search.share(tag) for box in boxes
+        )
+        if search.share(tag) <= SMALL_SHARE and not is_known:
+            yield self._box_part(swaps, clearest, tag, None, notes)
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         images = images_in(self.values(batch))

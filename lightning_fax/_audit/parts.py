@@ -1,5 +1,6 @@
 """Measuring the candidate parts, and deciding which of them are suspect."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from lightning_fax._audit.confounding import PoolLabels, Prediction
 from lightning_fax._audit.findings import Example, Part, config_of, focus_config
 from lightning_fax._audit.inputs import Candidate, Inputs
 from lightning_fax._audit.reading import AuditData
+from lightning_fax._audit.regions import SMALL_SHARE
 from lightning_fax._audit.swaps import OutOfRows, Pull, Swaps
 from lightning_fax._data import rows
 from lightning_fax._util.checks import UsageError
@@ -26,7 +28,7 @@ _PAIRS = 400
 _PAIRS_OF_ONE_CLASS = 200
 _PAIRS_OF_ALL_OWN_PARTS = 2000
 _PAIRS_TO_EXPLAIN = 150
-_NARROW_SHARE = 0.15  # a larger part takes away a pull just by covering the object
+_LEVEL_OF_TAG = 0.05
 _ILLUSTRATED = 5  # the first parts have examples, even if they are not suspect
 _EXAMPLES = 4
 
@@ -37,12 +39,9 @@ class _Measured:
     field: Inputs
     pull: Pull
     explained_by: str | None = None
-    explains: bool = False
 
-    @property
-    def level(self) -> float:
-        """The pull above which the part is suspect. One that explains a suspect needs only to pull at all."""
-        return 0 if self.explains else self.candidate.usual_pull
+    def __post_init__(self) -> None:
+        self.level = self.candidate.usual_pull  # the pull above which the part is suspect
 
     @property
     def suspect(self) -> bool:
@@ -102,18 +101,28 @@ def check_parts(
             f"The samples differ in shape. Parts were tried on the commonest one ({share:.0%})."
         )
 
+    labels = PoolLabels(data, by_split)
     with data.runner.progress((), "Trying parts", max_rows) as bar:
-        is_validation = by_split.strata % 2 == 1
-        swaps = Swaps(data.runner, pool, data.batch_size, max_rows, bar.update, is_validation)
-        measured = _ranked(swaps, _measure_all(data, swaps, own))
+        swaps = Swaps(
+            data.runner,
+            pool,
+            data.batch_size,
+            max_rows,
+            bar.update,
+            labels.is_validation,
+            labels.classes,
+        )
+        measured = _measure_all(data, swaps, own)
+        _lower_level_of_tags(labels, swaps, measured)
+        measured = _ranked(swaps, measured)
     data.tried.append(f"Parts: {'; '.join(kinds)}. That took {swaps.rows_used:,} altered samples.")
 
-    predictions = _predictions(PoolLabels(data, by_split), swaps, measured)
+    predictions = _predictions(labels, swaps, measured)
     parts = []
     for rank, one in enumerate(measured):
         is_shown = data.has_examples and (one.suspect or rank < _ILLUSTRATED)
         examples = _examples(swaps, one, data.classes.names) if is_shown else ()
-        parts.append(_as_finding(swaps, one, tuple(examples), predictions[rank]))
+        parts.append(_as_finding(swaps, one, tuple(examples), predictions[one]))
     return parts, swaps.rows_used
 
 
@@ -170,6 +179,19 @@ def _measure_own(data: AuditData, swaps: Swaps, own: Sequence[Candidate]) -> Ite
             yield _Measured(candidate, data.inputs[0], swaps.pull(candidate.focus, pairs))
 
 
+def _lower_level_of_tags(labels: PoolLabels, swaps: Swaps, measured: Sequence[_Measured]) -> None:
+    """Let a small box be suspect at a low pull if it alone predicts the label. Pieces of objects rarely do."""
+    boxes = [
+        one
+        for one in measured
+        if one.candidate.argument("region") and one.candidate.donors is None
+    ]
+    found = labels.predicted_by([one.candidate for one in boxes], swaps.whole_pool())
+    for one, alone in zip(boxes, found, strict=True):
+        if alone.label is not None:
+            one.level = _LEVEL_OF_TAG
+
+
 def _ranked(swaps: Swaps, measured: Sequence[_Measured]) -> list[_Measured]:
     """Return the suspects that no stronger ones explain, and then all other parts by their pull."""
     preferred = sorted(
@@ -189,7 +211,7 @@ def _narrowest(swaps: Swaps, broad: _Measured, measured: Sequence[_Measured]) ->
 
     A stamp also pulls as texture, and a mark in a corner as the border. Their focuses would repair little.
     """
-    widest = min((broad.candidate.share or 0) / 2, _NARROW_SHARE)
+    widest = min((broad.candidate.share or 0) / 2, SMALL_SHARE)
     narrower = [
         one
         for one in measured
@@ -203,7 +225,7 @@ def _narrowest(swaps: Swaps, broad: _Measured, measured: Sequence[_Measured]) ->
         rest = _pull_without(swaps, broad, [one])
         if rest <= min(broad.pull.value / 2, broad.candidate.usual_pull):
             broad.explained_by = one.candidate.name
-            one.explains = True
+            one.level = 0
             return one
     return broad
 
@@ -231,19 +253,29 @@ def _pull_without(swaps: Swaps, one: _Measured, others: Sequence[_Measured]) -> 
 
 
 def _predictions(
-    labels: PoolLabels, swaps: Swaps, ranked: Sequence[_Measured]
-) -> list[Prediction]:
+    labels: PoolLabels, swaps: Swaps, measured: Sequence[_Measured]
+) -> dict[_Measured, Prediction]:
     """Return how well each part alone predicts the label.
 
-    The other parts are judged while the suspects are swapped. Otherwise a mark in a corner would count for the border.
+    A part is judged while the suspects are swapped, and so are the narrower parts that predict the label. Otherwise a
+    mark in a corner would count for the border too.
     """
-    suspects = [one.candidate for one in ranked if one.suspect]
-    others = [one.candidate for one in ranked if not one.suspect]
-    swapped = Compose([part.training_focus for part in suspects]) if suspects else None
-    return [
-        *labels.predicted_by(suspects, swaps.whole_pool()),
-        *labels.predicted_by(others, swaps.whole_pool(swapped)),
-    ]
+
+    def turn(one: _Measured) -> float:
+        return 0 if one.suspect else one.candidate.share or 1
+
+    predictions: dict[_Measured, Prediction] = {}
+    for _, group in itertools.groupby(sorted(measured, key=turn), turn):
+        telling = [
+            one.candidate.training_focus
+            for one, alone in predictions.items()
+            if one.suspect or alone.label is not None
+        ]
+        batches = swaps.whole_pool(Compose(telling) if telling else None)
+        judged = list(group)
+        found = labels.predicted_by([one.candidate for one in judged], batches)
+        predictions.update(zip(judged, found, strict=True))
+    return predictions
 
 
 def _examples(swaps: Swaps, one: _Measured, names: list[str]) -> Iterator[tuple[Example, ...]]:

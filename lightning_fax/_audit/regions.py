@@ -19,7 +19,8 @@ _SEARCH_PAIRS = 72
 # A box of the grid is far larger than the patch in it, so it may pull less than is usual.
 _WORTH_REFINING = -0.05
 _TIE_BONUS = 0.1
-SMALL_SHARE = 0.1  # a larger box may hold the object itself
+_CLEAR_TIE = 0.2
+SMALL_SHARE = 0.15  # a larger box may hold the object itself
 _RESERVE = 0.35  # the share of the rows that refining must leave for the final measurements
 
 
@@ -115,7 +116,14 @@ class BoxSearch:
         self._key = key
         self._pairs = swaps.pairs(_SEARCH_PAIRS, "search", among=among)
         rows = slice(None) if among is None else among
-        self._ties = _ties(small[rows], swaps.predicted[rows])
+        # The labels show a tag that the model hardly uses, and the predictions one that lies on
+        # any class at random.
+        self._ties = _ties(small[rows], [swaps.predicted[rows], swaps.labels[rows]])
+        self._ties_elsewhere = self._ties
+        if among is not None:
+            self._ties_elsewhere = _ties(
+                small[~among], [swaps.predicted[~among], swaps.labels[~among]]
+            )
         self._excesses: dict[Box, float] = {}
 
     def config(self, boxes: Sequence[Box]) -> dict[str, Any]:
@@ -131,29 +139,25 @@ class BoxSearch:
         return down * across
 
     def strongest_boxes(self) -> Iterator[Box]:
-        """Yield the box whose pull most exceeds the usual one, and others elsewhere if they are promising."""
+        """Yield the box whose pull most exceeds the usual one, and a second one elsewhere if that is promising."""
         grid = sorted(self._grid(), key=self._excess, reverse=True)
 
         # A model may use only some of a tag, and learn the rest once that is swapped. The pixels
         # show all of it, so their box is preferred if it pulls at all.
         first = tied = self.tied_box()
-        is_small = self.share(tied) <= SMALL_SHARE
-        if not is_small or self._excess(tied) < self._excess(grid[0]):
+        if self.share(tied) > SMALL_SHARE or self._excess(tied) < self._excess(grid[0]):
             refined = self._refined(grid[0])
             bonus = _TIE_BONUS if self._excess(tied) > 0 else 0
             if self._excess(refined) >= self._excess(tied) + bonus:
                 first = refined
         yield first
 
-        # A tag that hardly pulls may still predict the label.
-        if is_small and not tied.overlaps(first):
-            yield tied
         second = next((box for box in grid if not box.overlaps(first)), None)
         if second is not None and self._excess(second) > _WORTH_REFINING:
             yield self._refined(second)
 
     def tied_box(self) -> Box:
-        """Return the box whose pixels are most tied to the predicted classes."""
+        """Return the box whose pixels are most tied to the classes."""
         return self._brightest_box(self._ties.sum(0))
 
     def box_of_one_class(self) -> tuple[Box, int] | None:
@@ -161,9 +165,20 @@ class BoxSearch:
         ties = self._ties.flatten(1)
         label = int((ties.amax(1) - ties.median(1).values).argmax())
         box = self._brightest_box(self._ties[label])
+        top, left, bottom, right = box.scaled(self.size, self._ties.shape[1:])
+        inside = self._ties[:, top:bottom, left:right].sum((1, 2))
         # With two classes, a box that is tied to one of them is tied to both.
-        has_more_classes = len(self._swaps.predicted.unique()) > 2
-        return (box, label) if has_more_classes and self.share(box) < 2 * SMALL_SHARE else None
+        stands_out = inside.count_nonzero() > 2 and inside[label] > inside.sum() / 3
+        return (box, label) if stands_out and self.share(box) < 0.2 else None
+
+    def fades_elsewhere(self, box: Box) -> bool:
+        """Return whether a box is clearly tied to the classes in the searched rows, and far less in the others."""
+        top, left, bottom, right = box.scaled(self.size, self._ties.shape[1:])
+        here, elsewhere = (
+            float(ties[top:bottom, left:right].mean() - ties.median())
+            for ties in (self._ties.sum(0), self._ties_elsewhere.sum(0))
+        )
+        return here > _CLEAR_TIE and elsewhere < here / 2
 
     def is_piece_of_tag(self, box: Box) -> bool:
         """Return whether a box lies on a small one that is tied to all classes, and pulls hard."""
@@ -233,9 +248,17 @@ def _weight_before(place: float) -> float:
     return place * (0.25 + 0.75 * place * (3 - 2 * place))
 
 
-def _ties(small: Tensor, predicted: Tensor) -> Tensor:
-    """Return a map for each class: the share of each pixel's variance that the class's mean explains."""
+def _ties(small: Tensor, ways: Sequence[Tensor]) -> Tensor:
+    """Return a map for each class: the share of each pixel's variance that the class's mean explains.
+
+    ``ways`` gives each image's class in several ways. The strongest tie counts, for the classes of the first way.
+    """
     variance, mean = torch.var_mean(small, 0)
-    explained = spread_between_classes(small - mean, predicted) / len(small)
+    centred = small - mean
+    explained, *others = (spread_between_classes(centred, classes) for classes in ways)
+    for other in others:
+        shared = min(len(explained), len(other))
+        explained[:shared] = explained[:shared].maximum(other[:shared])
+    explained[ways[0].bincount() == 0] = 0
     # The addition keeps a pixel that hardly varies from standing out.
-    return (explained / (variance + 0.01 * variance.mean())).mean(1)
+    return (explained / len(small) / (variance + 0.01 * variance.mean())).mean(1)

@@ -70,6 +70,7 @@ class Swaps:
         max_rows: The most rows to give it in all. Below the default, every measurement uses fewer pairs.
         progress: Is told the size of each batch that the model has got.
         is_validation: A mask of the pool's validation rows. By default, there are none.
+        labels: Each row's true class. By default, its predicted one.
 
     Attributes:
         pool: One batch with all the samples, on the host.
@@ -84,10 +85,12 @@ class Swaps:
         max_rows: int,
         progress: Callable[[int], Any],
         is_validation: Tensor | None = None,
+        labels: Tensor | None = None,
     ) -> None:
         self.pool = pool.batch
         self.predicted = pool.strata
         self.is_validation = self.predicted < 0 if is_validation is None else is_validation
+        self.labels = self.predicted if labels is None else labels
         self.max_rows = max_rows
         self.rows_used = 0
         self._runner = runner

@@ -57,6 +57,7 @@ def test_a_corner_mark_is_the_only_suspect_and_its_focus_follows_it(augment, mos
     assert (hidden[0, 0] == 0).sum() <= most_hidden
 
 
+@pytest.mark.slow
 def test_a_stamp_takes_the_place_of_texture_though_it_pulls_less_than_its_own_level():
     images, labels, sign = photos(800, channels=1)
     images[..., 9:15, 9:15] += 0.2 * sign * CHECKS[:6, :6]
@@ -64,14 +65,28 @@ def test_a_stamp_takes_the_place_of_texture_though_it_pulls_less_than_its_own_le
     # Two samples in five are judged by the stamp. In the others, a swap of it changes nothing.
     def logits(model, batch):
         stamp = (batch[0][:, 0, 9:15, 9:15] * CHECKS[:6, :6]).mean((1, 2))
-        return F.one_hot((stamp > 0).long().where(batch[2] < 0.4, batch[1]), 2).float()
+        return F.one_hot((stamp > 0).long().where(batch[2] < 0.4, batch[3]), 2).float()
 
-    data = splits(images, labels, torch.rand(800))
+    # The labels are random, so that only the pulls can show the stamp.
+    data = splits(images, labels[torch.randperm(800)], torch.rand(800), labels)
     found = audited(nn.Identity(), data, forward=logits, max_rows=20_000, examples=False)
     stamp, texture = found.parts[:2]
     assert (stamp.suspect, found.focus.focus.region) == (True, (9, 9, 6, 6))
     assert stamp.interval[0] < 0.4
     assert (texture.name, texture.explained_by) == ("fine texture", stamp.name)
+
+
+def test_a_mark_that_predicts_the_label_is_suspect_at_a_low_pull():
+    images, labels = marked()
+
+    def logits(model, batch):
+        is_marked = (yellow_pixels(batch[0]) > 0).long()
+        return F.one_hot(is_marked.where(batch[2] < 0.15, batch[1]), 2).float()
+
+    data = splits(images, labels, (torch.arange(400) // 2 % 20) / 20)
+    found = audited(nn.Identity(), data, forward=logits, max_rows=15_000, examples=False)
+    assert found.focus.focus.region == (2, 2, 3, 3)
+    assert found.parts[0].interval[0] < 0.15
 
 
 def test_a_border_that_gives_the_label_away_is_reported_though_the_model_ignores_it():
@@ -90,6 +105,15 @@ def test_a_border_that_gives_the_label_away_is_reported_though_the_model_ignores
     found = audited(model, shuffled, max_rows=2500, examples=False)
     assert max(part.auc or 0 for part in found.parts) < 0.65
     assert "can be predicted" not in str(found)
+
+
+def test_a_mark_that_the_model_ignores_is_reported_as_that_mark():
+    images, labels = marked()
+    images[:200] = torch.stack([flipped(image) for image in images[:200]])
+    model = Reads(lambda x: x[:, 0, 12, 12] - x[:, 0, 8, 8])
+    found = audited(model, splits(images, labels), max_rows=2500, examples=False)
+    (telling,) = [part for part in found.parts if part.predicts is not None]
+    assert (telling.focus.focus.region, telling.pull) == ((2, 2, 3, 3), 0)
 
 
 def test_a_columns_auc_is_that_of_the_data_and_not_of_the_pool():

@@ -98,8 +98,9 @@ def linked_units(features: Tensor, known: Tensor) -> Tensor:
     from scipy.sparse.csgraph import connected_components
 
     distances = torch.cdist(features, features).fill_diagonal_(torch.inf)
-    # Without noise, all identical rows would choose the same neighbour, and become one unit.
-    distances += 1e-3 * torch.rand(distances.shape, generator=draws.generator("neighbours"))
+    # Many identical rows must not become one unit. With symmetric noise, they form small ones.
+    noise = torch.rand(distances.shape, generator=draws.generator("neighbours"))
+    distances += 1e-3 * (noise + noise.T)
     is_nearest = distances.argmin(1, keepdim=True) == torch.arange(len(known))
     links = torch.where(known[:, None] < 0, is_nearest, known[:, None] == known)
     return torch.as_tensor(connected_components(links)[1]).long()

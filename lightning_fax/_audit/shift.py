@@ -23,7 +23,7 @@ _FEWEST_MATCHED = 30  # validation rows, in effect, once they have the new class
 # for a change of frequencies.
 _ONE_CLASS = 0.95
 _MOST_SLICES = 5
-_OVERLAP = 0.5  # a slice repeats an earlier one if the two correlate so strongly
+_OVERLAP = 0.3  # a slice repeats an earlier one if the two correlate so strongly
 
 
 def check_shift(data: AuditData, new_data: NewData, max_rows: int) -> Shift:

@@ -23,7 +23,7 @@ from lightning_fax._model.runner import Runner
 
 _PAIRS = 400
 _MOST_PARTS = 3
-_EXAMPLES = 4  # of each source
+_EXAMPLES = 6  # of each source
 
 
 @dataclass

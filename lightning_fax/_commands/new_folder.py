@@ -90,8 +90,9 @@ def list_sample(job: Job, folder: NewFolder, page_file: Path) -> dict[str, str]:
         call += ["--config", os.path.relpath(file)]
     call += ["--save", "adapted.ckpt"]
 
+    labels = job.runner.task.choose(one_class="class", tags='labels, with ";" between two,')
     step = (
-        f"{table} lists {len(rows)} random images. From the top, write each one's class in the "
+        f"{table} lists {len(rows)} random images. From the top, write each one's {labels} in the "
         "column `label`, and delete the rows that you do not get to. Then "
     )
     data = []

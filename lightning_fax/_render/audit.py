@@ -31,14 +31,14 @@ def text(audit: Audit, labels_file: str | None = None) -> str:
         labels_file: The table that the command wrote. With it, the next steps are those for a config.
     """
     blocks = [f"Audit of {_samples_read(audit)}."]
-    if audit.scores:
-        blocks.append(shift.score_table(audit).text())
     new, differences = shift.finding(audit)
     if new:
         blocks.append(_bullets(_wrapped(f"{new.headline} {new.detail}"), differences))
         blocks += [_wrapped(f"Next: {new.next_step}"), str(new.code)]
     else:
         blocks.append(_wrapped(shift.NOT_CHECKED))
+    if audit.scores:
+        blocks.append(shift.score_table(audit).text())
     found = findings.findings(audit, labels_file)
     for rank, finding in enumerate(found, 1):
         what = _wrapped(f"{finding.headline} {finding.detail}", f"{rank}. ")

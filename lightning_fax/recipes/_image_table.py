@@ -125,11 +125,15 @@ class ImageTable(ImageData):
     def train_dataloader(self) -> Any:
         return None if self._only_scores else super().train_dataloader()
 
+    def test_dataloader(self) -> Any:
+        has_none = self._only_scores and not self._is_given("test")
+        return None if has_none else super().test_dataloader()
+
     @property
     def _only_scores(self) -> bool:
         """Whether the table lists only held-out images, for a model that is trained already."""
-        is_fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        return self._is_given("val") and not (is_fitting or self._is_given("train"))
+        needs_more = self.trainer is not None and self.trainer.state.fn in ("fit", "test")
+        return self._is_given("val") and not (needs_more or self._is_given("train"))
 
     def _classes_in_training(self) -> list[str]:
         labels: list[str] = []

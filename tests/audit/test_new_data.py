@@ -108,7 +108,7 @@ def test_a_stamp_on_the_new_images_is_found():
     model = Linear(nn.Sequential(nn.AvgPool2d(4), nn.Flatten()), 16)
     shift = audited(images[200:], loader(images[:200], labels), model, column_names=None).shift
     assert "top right" in shift.parts[0].name and shift.unfamiliar_share > 0.9
-    assert [example.caption for example in shift.examples[3:5]] == ["validation data", "new data"]
+    assert [example.caption for example in shift.examples[5:7]] == ["validation data", "new data"]
 
 
 def test_the_printed_call_mends_other_class_frequencies():
@@ -146,6 +146,22 @@ def test_rows_that_belong_together_give_no_false_alarms():
         return Contrast(features, weights, units, features.T > 0).differs
 
     assert sum(map(differs, range(20))) <= 1
+
+
+def test_identical_inputs_are_enough_evidence():
+    assert audited(torch.full((200, 3), 2.0)).shift.differs
+
+
+def test_texts_for_a_model_without_a_head():
+    def forward(model, batch):
+        return torch.tensor([[0.5, float("good" in text)] for text in batch[0]])
+
+    reviews = [(f"a {('bad', 'good')[number % 2]} film", number % 2) for number in range(100)]
+    new = ["un bon film"] * 50
+    options = {"forward": forward, "column_names": None}
+    found = audited(new, DataLoader(reviews, 50), nn.Identity(), **options)
+    assert found.shift.differs and found.shift.parts[0].name.startswith("texts with")
+    assert found.shift.unfamiliar_share is None
 
 
 class Unlabelled(TensorDataset):

@@ -76,7 +76,7 @@ def test_the_listed_sample_and_the_printed_call_adapt_the_model(trained, capsys)
     labelled = [[file, ("green", "ripe")[int(file[:-4]) % 2], split] for file, _, split in rows]
     table.write_text("\n".join(map(",".join, [header, *labelled[:60]])))
     assert run(*call, "--methods", "dfr") == 0
-    assert "left out" not in capsys.readouterr().out
+    assert not re.search("left out|not scored", capsys.readouterr().out)
 
     def accuracy(checkpoint):
         assert run("classify", checkpoint, "new field", "--out", f"{checkpoint}.csv") == 0

@@ -155,6 +155,7 @@ def _verdicts_of_version_3(unseen: list[State], final: list[State]) -> dict[str,
 def _rule(state: State) -> State:
     # Version 3 added several labels a sample. With one class, the rule told a softmax by the batch.
     state = {"multilabel": False, "columns": [], "model": {}, "outputs": None, **state}
+    state["familiarity"] = None
     probabilities = state.pop("takes_probabilities", False)
     if state["multilabel"] or state["takes"] == "features":
         state["outputs"] = {"probabilities": probabilities}

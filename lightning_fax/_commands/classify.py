@@ -2,7 +2,8 @@
 
 The table has a row for each image: its path in the folder, its class, and each class's probability. An image that
 cannot be read has "unreadable:" and the cause in the place of its class. A checkpoint from `compare --save` adds each
-class's calibrated probability, which is the one to rely on, and a column that says which images need review.
+class's calibrated probability, which is the one to rely on, and a column that says which images need review:
+those near the decision boundary, and those that are unlike the validation images.
 Where an image may have several labels, the second column lists them, with a semicolon between two.
 """
 
@@ -23,6 +24,7 @@ from tqdm import tqdm
 from lightning_fax._commands import trained
 from lightning_fax._commands.trained import Trained
 from lightning_fax._commands.usage import Command, Option
+from lightning_fax._model.predicting import ModelCall, call_model
 from lightning_fax._util.checks import UsageError, count
 from lightning_fax._util.files import atomic_write, check_output, check_place, csv_text
 from lightning_fax._util.own_files import PREDICTIONS
@@ -193,13 +195,13 @@ def _classified(model: Trained, loader: DataLoader, fabric: Fabric) -> Iterator[
     """Yield each sample of ``_Images``, with the cells of its row in the place of the image."""
     network = fabric.to_device(model.network)
     for names, faults, are_cut, images in loader:
-        with torch.inference_mode():
-            logits = network(fabric.to_device(images)).cpu()
-        yield from zip(names, faults, are_cut, _cells(model, logits), strict=True)
+        call = call_model(network, (images,), model.task.num_classes, None)
+        yield from zip(names, faults, are_cut, _cells(model, call), strict=True)
 
 
-def _cells(model: Trained, logits: Tensor) -> list[list[str]]:
+def _cells(model: Trained, call: ModelCall) -> list[list[str]]:
     """Return the cells that follow each image's path: its classes, their probabilities and its need of review."""
+    logits = call.outputs.cpu()
     given: list[list[str]] = [[] for _ in logits]
     rows, classes = model.task.occurrences(model.task.decide(logits))
     for row, index in zip(rows.tolist(), classes.tolist(), strict=True):
@@ -208,7 +210,8 @@ def _cells(model: Trained, logits: Tensor) -> list[list[str]]:
     numbers = model.task.probabilities(logits)
     review: list[list[str]] = [[]] * len(logits)
     if model.rule:
-        decisions = model.rule(logits)
+        seen = call.features, call.image_statistics
+        decisions = model.rule.details.referring(model.rule(logits), *seen)
         numbers = torch.cat([numbers, decisions.probabilities], 1)
         review = [["yes" if referred else "no"] for referred in decisions.referred]
     return [

@@ -22,6 +22,7 @@ from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.saved import saved_splits
 from lightning_fax._data.source import Source
 from lightning_fax._data.targets import FOLDS, Targets
+from lightning_fax._model.image_statistics import watching_images
 from lightning_fax._model.installing import Installer
 from lightning_fax._model.reading import SplitReader
 from lightning_fax._model.runner import Runner
@@ -137,7 +138,9 @@ def _compare_model(
     first_notes: list[str],
 ) -> Comparison:
     needs_features = not all(ALL_REMEDIES[name].only_shifts for name in asked or ALL_REMEDIES)
-    splits = reader.read_validation(head, with_training=needs_features).noting(*first_notes)
+    with watching_images(reader.runner.model) as statistics:
+        splits = reader.read_validation(head, with_training=needs_features).noting(*first_notes)
+    image_statistics = torch.cat(statistics).cpu() if statistics else None
     device = reader.runner.trainer.strategy.root_device
     problem_for = partial(
         Problem.of,
@@ -157,7 +160,9 @@ def _compare_model(
     problem = problem_for(with_copies_checked(splits))
     results = _try_remedies(problem, asked, partial(reader.runner.progress, title="Remedies"))
     if reader.shared:
-        results = reader.runner.trainer.strategy.broadcast(results)
+        broadcast = reader.runner.trainer.strategy.broadcast
+        results, image_statistics = broadcast((results, image_statistics))
+    problem = replace(problem, image_statistics=image_statistics)
     trials, left_out = results
     heads = {name: trial.head for name, trial in trials.items()}
     heads["as_is"] = problem.start.to("cpu")  # applying it undoes any other remedy

@@ -73,6 +73,7 @@ def rule_of(
         kind=OutputKind() if takes_features else kind,
         columns=rows.feature_names if takes_features else rows.logit_names,
         model=model,
+        familiarity=problem.familiarity,
     )
     about = {
         "objective": problem.objective.title,

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from lightning_fax._compare.familiarity import Familiarity
 from lightning_fax._compare.logistic import head_of_zeros
 from lightning_fax._compare.offsets import correct_rounding, useful_offsets
 from lightning_fax._compare.offsets.space import device_with_room, highest
@@ -45,6 +46,7 @@ class Problem:
         refer: The share of cases to send to a person.
         no_head: Why the model's head is not known, if a model was given.
         device: Where the work on the validation logits is done.
+        image_statistics: Those of the validation images, where a model ran on images.
     """
 
     objective: BoundObjective
@@ -53,6 +55,7 @@ class Problem:
     refer: float = 0.0
     no_head: str | None = None
     device: torch.device = _HOST
+    image_statistics: Tensor | None = None
 
     @classmethod
     def of(
@@ -116,6 +119,11 @@ class Problem:
     def _own_logits(self) -> Tensor | None:
         logits = self.splits.validation.logits
         return None if logits is None else logits.to(self.device)
+
+    @cached_property
+    def familiarity(self) -> Familiarity | None:
+        """What the validation data is like, as it is and not swapped."""
+        return Familiarity.fit(self.splits.full or self.splits.validation, self.image_statistics)
 
     @cached_property
     def folds(self) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_fax._compare.familiarity import Familiarity
 from lightning_fax._data.column_order import column_names, column_order
 from lightning_fax._data.output_kind import OutputKind
 from lightning_fax._data.outputs import Outputs, as_features, as_logits, logits_field
@@ -34,7 +35,8 @@ class Decisions(NamedTuple):
         classes: The N decided classes. One need not be the likeliest, since the objective sets what a mistake costs.
             With several labels a sample, N by K flags, true where the sample gets the label.
         probabilities: N by K calibrated probabilities.
-        referred: N flags, true for the cases that should go to a person.
+        referred: N flags, true for the cases that should go to a person: those nearest the decision boundary, and those
+            that are unlike the validation data, where the rule sees their features or their images.
     """
 
     classes: Tensor
@@ -57,6 +59,7 @@ class RuleDetails:
             sample, which did not store that.
         columns: The names of the columns that the rule was made from, if that was a table.
         model: What is known of the model.
+        familiarity: What the validation data was like, if that is known.
     """
 
     task: Task
@@ -68,6 +71,7 @@ class RuleDetails:
     kind: OutputKind | None
     columns: tuple[str, ...] = ()
     model: ModelFacts = field(default_factory=ModelFacts)
+    familiarity: Familiarity | None = None
 
     @property
     def takes(self) -> str:
@@ -142,7 +146,23 @@ class RuleDetails:
         # Unlike `Task.decide`, this gives flags as booleans, which is what users get.
         predict = self.task.choose(one_class=lambda: logits.argmax(1), tags=lambda: logits > 0)
         referred = self.task.margins(logits) < self.least_margin
-        return Decisions(predict(), self.task.probabilities(calibrated), referred)
+        decisions = Decisions(predict(), self.task.probabilities(calibrated), referred)
+        return decisions if self.head.weight is None else self.referring(decisions, values)
+
+    def referring(
+        self, decisions: Decisions, features: Tensor | None, image_statistics: Tensor | None = None
+    ) -> Decisions:
+        """Return the decisions, with the rows that are unlike the validation data referred too."""
+        if self.familiarity is None:
+            return decisions
+        referred = decisions.referred
+        # Other rows than the samples' are those of several views, or of a video's frames.
+        seen = [
+            rows if rows is not None and rows.shape[0] == referred.shape[0] else None
+            for rows in (features, image_statistics)
+        ]
+        unfamiliar = self.familiarity.is_unfamiliar(*seen)
+        return decisions._replace(referred=referred | unfamiliar.to(referred.device))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -202,13 +222,17 @@ class Rule:
             table = outputs if hasattr(outputs, "columns") else logits_field(outputs)
         if table is None:
             raise UsageError(f"This rule takes {self.takes}, and the outputs have none.")
-        return details.decide(details.read(table))
+        decisions = details.decide(details.read(table))
+        if isinstance(outputs, Outputs) and self.takes != "features":
+            return details.referring(decisions, outputs.features)
+        return decisions
 
     def predict(self, model: nn.Module, *inputs: Any) -> Decisions:
         """Run the model on a batch of inputs, and decide each sample.
 
         The model runs in evaluation mode, without gradients and on its own device, and is left as it came. A rule that
-        takes features gets those that enter the model's head.
+        takes features gets those that enter the model's head. Any rule refers the samples whose features or images are
+        unlike those of its validation data.
 
         Args:
             model: The model that the rule was made for. If the rule was made from saved embeddings, it may be the
@@ -235,6 +259,9 @@ class Rule:
         """
         details = self.details
         call = call_model(model, inputs, details.task.num_classes, details.model.head)
+        return details.referring(self._decided(call), call.features, call.image_statistics)
+
+    def _decided(self, call: ModelCall) -> Decisions:
         if self.takes == "features":
             if call.head is not None and call.features is None:
                 raise UsageError(
@@ -337,6 +364,7 @@ class Rule:
             "outputs": details.kind and asdict(details.kind),
             "columns": list(details.columns),
             "model": asdict(details.model),
+            "familiarity": details.familiarity and details.familiarity.to_dict(),
             "least_margin": details.least_margin,
             "calibration": {
                 "scale": details.calibration_scale,
@@ -373,6 +401,7 @@ def opened_rule(stored: Mapping[str, Any]) -> Rule:
         state["outputs"] and OutputKind(**state["outputs"]),
         tuple(state["columns"]),
         ModelFacts(**state["model"]),
+        state["familiarity"] and Familiarity.from_dict(state["familiarity"]),
     )
     about = {key: state[key] for key in ("objective", "method", "refer", "samples", "version")}
     return Rule(about, details)

@@ -14,6 +14,7 @@ from lightning_fax._data.outputs import by_class, logits_field
 from lightning_fax._model.calling import takes_as_keywords
 from lightning_fax._model.changes import Changes
 from lightning_fax._model.head_layer import HeadLayer, linear_layers
+from lightning_fax._model.image_statistics import watching_images
 from lightning_fax._util.checks import UsageError
 
 
@@ -40,11 +41,13 @@ class ModelCall(NamedTuple):
         outputs: Its logits or probabilities, as it returned them.
         head: Its head, if one was called.
         features: What entered the head, if that was one row for each sample.
+        image_statistics: Those of the first batch of images that its convolution got, if it has one.
     """
 
     outputs: Any
     head: HeadLayer | None
     features: Tensor | None
+    image_statistics: Tensor | None
 
 
 @torch.no_grad()
@@ -74,7 +77,9 @@ def call_model(
         for head in heads:
             if head.num_classes == num_classes:
                 changes.enter_context(head.layer.register_forward_hook(partial(keep, head)))
+        images = changes.enter_context(watching_images(model))
         outputs = logits_field(_call(model.eval(), inputs))
+    image_statistics = images[0] if images else None
 
     if not calls:
         if head_name in layers:
@@ -82,10 +87,10 @@ def call_model(
                 f"The rule was made for the layer {head_name!r}, which this model's `forward` "
                 "does not call. Pass the submodule that does, such as the averaged copy."
             )
-        return ModelCall(outputs, None, None)
+        return ModelCall(outputs, None, None, image_statistics)
     head = calls[-1][0]
     own_calls = [call[1:] for call in calls if call[0] is head]
-    return ModelCall(outputs, head, _features(head, own_calls, outputs))
+    return ModelCall(outputs, head, _features(head, own_calls, outputs), image_statistics)
 
 
 def _call(model: nn.Module, inputs: tuple[Any, ...]) -> Any:

@@ -265,8 +265,9 @@ def test_classify_and_export_decide_by_the_saved_rule():
     images = torch.stack(
         [to_square(read_image(Path("photos", name)), 8, "squash") for name in table.file]
     )
-    logits = ImageClassifier.load_from_checkpoint("tuned.ckpt").eval()(images).detach()
-    expected = rule_in(torch.load("tuned.ckpt"))(logits)
+    model = ImageClassifier.load_from_checkpoint("tuned.ckpt")
+    logits = model.eval()(images).detach()
+    expected = rule_in(torch.load("tuned.ckpt")).predict(model, images)
     assert table["bee (calibrated)"].tolist() == pytest.approx(
         expected.probabilities[:, 1].tolist(), abs=1e-3
     )

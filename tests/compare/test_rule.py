@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def test_probabilities_are_the_true_ones_whatever_the_remedy_decides(method):
         recall_score(test.labels, decisions.classes, average=None)
     )
     assert (decisions.classes != decisions.probabilities.argmax(1)).any() or method == "as_is"
-    assert not decisions.referred.any()
+    assert decisions.referred.double().mean() <= 0.01  # those with unusual features
 
 
 def test_probabilities_follow_the_prior_of_the_objective():
@@ -63,7 +64,10 @@ def test_the_requirement_is_met_on_the_cases_that_are_kept(method):
     )
     given = {"validation": drawn(3000), "train": drawn(500), "test": test, "methods": method}
     found, without = (compare_outputs(objective=floor, refer=share, **given) for share in (0.2, 0))
-    classes, _, referred = found.rule(method)(test)
+    rule = found.rule(method)
+    # The scores count the few cases that are referred for their unusual features.
+    rule = replace(rule, details=replace(rule.details, familiarity=None))
+    classes, _, referred = rule(test)
     assert float(referred.double().mean()) == pytest.approx(0.2, abs=0.02)
     recalls = recall_score(test.labels[~referred], classes[~referred], average=None)
     assert found.test[method].recall.tolist() == pytest.approx(recalls, abs=1e-3)

@@ -184,11 +184,9 @@ class Problem:
 
         With one class a sample, ``only_floors`` asks for those that the requirements need, and no others.
         """
-        search: Callable[[Tensor, Held], Tensor] = self.task.choose(
-            one_class=partial(self._class_offsets, only_floors=only_floors),
-            tags=self._label_offsets,
-        )
-        return search(logits, held)
+        search: Callable[[Tensor, Held], Tensor]
+        search = partial(self._class_offsets, only_floors=only_floors)
+        return self.task.choose(one_class=search, tags=self._label_offsets)(logits, held)
 
     def with_offsets(self, head: Head, held: Held, only_floors: bool = False) -> Head:
         """Return the head with useful offsets in its bias, if it has a bias. This needs one class a sample."""

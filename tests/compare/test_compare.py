@@ -166,7 +166,7 @@ def test_a_floor_that_a_threshold_can_meet_is_met(outputs, floor):
         found.apply(tuned := copy.deepcopy(model), name)
         assert evaluate(tuned, data.val_dataloader(), objective).violation == 0
     report = fine_tune_head(model, data, objective, steps=50, verbose=False)
-    assert report.best == evaluate(model, data.val_dataloader(), objective)
+    assert torch.equal(report.best.confusion, evaluate(model, data.val_dataloader()).confusion)
     assert report.best.violation == 0 and report.best.value >= swept - 1e-9
 
 

@@ -20,8 +20,11 @@ HIDDEN = focus.Hide(columns=[0, 5])
 
 
 def grouped():
-    parts = (Data().train_set.tensors, Data().val_set.tensors)
-    return Data(*(TensorDataset(x, y, (x[:, 4] > 0).long()) for x, y in parts), batch_size=52)
+    data = Data(batch_size=52)
+    for split in ("train_set", "val_set", "test_rows"):
+        x, y = getattr(data, split).tensors
+        setattr(data, split, TensorDataset(x, y, (x[:, 4] > 0).long()))
+    return data
 
 
 def on_both(device, work):
@@ -74,5 +77,5 @@ def test_compare_with_groups_after_fax(device):
     comparison.apply(model, "refit")
     assert comparison.validation["refit"].value > comparison.validation["as_is"].value
     assert (
-        comparison.test["refit"].confusion - confusion_of(model, Data().val_set)
+        comparison.test["refit"].confusion - confusion_of(model, Data().test_rows)
     ).abs().sum() <= 2

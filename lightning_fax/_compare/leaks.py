@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +71,8 @@ def held_out_of_reader(reader: SplitReader, splits: Splits) -> Splits:
         for split, size in sizes.items()
         if size
     }
-    leaks = _with_copies(splits, leaks, reader.marks)
+    is_rounded = reader.runner.trainer.precision not in ("32-true", "64-true")
+    leaks = _with_copies(splits, leaks, reader.marks, is_rounded)
     if reader.shared:  # each rank knows only its own data set objects
         leaks = reader.runner.trainer.strategy.broadcast(leaks)
     reader.scored = {split: rows_to_score(leaks[split], sizes[split])[0] for split in leaks}
@@ -129,31 +131,32 @@ def with_counts(comparison: Comparison, held_out: Mapping[str, HeldOut]) -> Comp
 
 
 def _with_copies(
-    splits: Splits, leaks: dict[str, Leaks], marks: dict[str, Marks]
+    splits: Splits, leaks: dict[str, Leaks], marks: dict[str, Marks], is_rounded: bool = False
 ) -> dict[str, Leaks]:
     """Add the copies that the features show, and the test rows that the remedies learn from as validation rows."""
     scored = {"val": splits.full or splits.validation, "test": splits.test}
     # With a focus, the training features are mirrored, and are not those of any sample.
     training = None if splits.full else splits.training
+    equal_features = partial(_equal_features, is_rounded=is_rounded)
     found = {}
     for split, own in leaks.items():
         rows = scored[split]
         assert rows is not None
         found[split] = own
         if training is not None:
-            copies, equal = _equal_features(training, rows, marks.get("train"), marks[split])
+            copies, equal = equal_features(training, rows, marks.get("train"), marks[split])
             copies |= near_copies(rows, training, equal)
             found[split] = joined(own, {"training": copies})
     validation, test = scored.values()
     if validation is not None and test is not None:
         again = leaks_from(marks["val"], marks["test"], len(test))
-        copies, _ = _equal_features(validation, test, marks["val"], marks["test"])
+        copies, _ = equal_features(validation, test, marks["val"], marks["test"])
         found["test"]["validation"] = again["training"] | again["keep_together"] | copies
     return found
 
 
 def _equal_features(
-    seen: Outputs, rows: Outputs, seen_inputs: Marks | None, inputs: Marks
+    seen: Outputs, rows: Outputs, seen_inputs: Marks | None, inputs: Marks, is_rounded: bool
 ) -> tuple[Tensor, Tensor]:
     """Return masks of the rows that only their features show to be copies, and of all that equal a ``seen`` row."""
     size = len(rows)
@@ -161,6 +164,8 @@ def _equal_features(
     if seen.features is None or rows.features is None:
         return torch.zeros_like(judged), judged
     known = Marks.of_table(seen.features, seen.labels)
+    if is_rounded:  # different inputs can then give equal features, so only an excess counts
+        known = Marks(known.contents)
     features = Marks.of_table(rows.features, rows.labels)
     # Where the inputs are equal too, they show better whether that is chance.
     copies = known.copies_among(features, size) & ~judged

@@ -46,11 +46,6 @@ class Splits(LightningDataModule):
         self.train, self.val, self.test = (
             samples(case, counts) for counts in ([48, 14, 6], [30] * 3, [32] * 3)
         )
-        if case.data == "text":  # short texts repeat by chance, and would be left out as learned
-            seen = {tuple(row["inputs"].tolist()) for row in self.train}
-            for split in (self.val, self.test):
-                split[:] = [row for row in split if tuple(row["inputs"].tolist()) not in seen]
-                seen |= {tuple(row["inputs"].tolist()) for row in split}
 
     def train_dataloader(self):
         return DataLoader(self.train, 34)

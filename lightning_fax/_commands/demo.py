@@ -12,9 +12,7 @@ from tqdm.auto import tqdm
 
 from lightning_fax import (
     AlphaScheduler,
-    FaXDataModule,
     Scores,
-    SelMixDataModule,
     SelMixFineTune,
     audit,
     compare,
@@ -52,17 +50,16 @@ def colored_digits(seed: int) -> dict[str, Scores]:
     """In training, each digit has its own colour. In the test set, colour is random."""
     data = ColoredDigits(seed=seed)
 
-    def trained(data: LightningDataModule, **options: Any) -> Classifier:
+    def trained(**options: Any) -> Classifier:
         seed_everything(seed, verbose=False)
         model = Classifier(SmallConvNet(channels=3), lr=0.03)
         _trainer(max_epochs=12, limit_val_batches=0, **options).fit(model, data)
         return model
 
     def trained_with(chosen: Any) -> Classifier:
-        always_focused = AlphaScheduler(schedules.Constant(0))
-        return trained(FaXDataModule(data, focus=chosen), callbacks=always_focused)
+        return trained(callbacks=AlphaScheduler(schedules.Constant(0), focus=chosen))
 
-    plain = trained(data)
+    plain = trained()
     part = audit(plain, data, trainer=_trainer(), examples=False).parts[0]
     verdict = "suspect" if part.suspect else "not suspect"
     tqdm.write(
@@ -86,9 +83,8 @@ def long_tailed_digits(seed: int) -> dict[str, Scores]:
         return model(batch[0]) - log_prior.to(batch[0].device)
 
     scores = {"plain": _tested(model, data), "logit adjustment": _tested(model, data, adjusted)}
-    selmix = SelMixFineTune("min_recall", lr=0.03, verbose=False)
-    pairs = SelMixDataModule(data, steps_per_epoch=20)
-    _trainer(max_epochs=20, callbacks=selmix).fit(model, pairs)
+    selmix = SelMixFineTune("min_recall", lr=0.03, steps_per_epoch=20, verbose=False)
+    _trainer(max_epochs=20, callbacks=selmix).fit(model, data)
     scores["SelMix for min recall"] = _tested(model, data)
     return scores
 

@@ -22,58 +22,62 @@ plugins:
             docstring_style: google
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
-            filters: ["!^_", "!^on_", "!^take_mirrored_inputs$", "!^swap_removed_part$", "!^check_values$", "!^details$", "^__call__$"]
+            extensions: [docs/link_names.py]
+            filters: ["!^_", "!^on_", "!^take_mirrored_inputs$", "!^forget_donors$", "!^swap_removed_part$", "!^check_values$", "!^details$", "^__call__$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
+            show_signature_annotations: true
+            signature_crossrefs: true
             show_source: false
+exclude_docs: |
+  *.py
+  __pycache__/
 validation:
   omitted_files: warn
   anchors: warn
 nav:
   - Home: index.md
-  - Tutorial: tutorial.md
-  - projects.md
-  - Find:
+  - The two callbacks:
+      - fax.md
+      - selmix.md
+      - projects.md
+      - configs.md
+      - distributed.md
+  - Find, fix and decide:
+      - tutorial.md
       - audit.md
-  - Fix:
       - compare.md
       - objectives.md
       - groups.md
       - tagging.md
-  - Ship:
+      - held-out.md
       - decisions.md
+  - Without Python:
       - images.md
       - command-line.md
-      - configs.md
-  - The two methods:
-      - fax.md
-      - selmix.md
-      - gain.md
-      - distributed.md
   - Results:
       - Summary: results.md
+      - results-fax.md
+      - results-selmix.md
+      - results-selmix-recipe.md
       - results-audit.md
       - results-compare.md
       - results-decisions.md
       - results-tagging.md
-      - results-fax.md
-      - results-selmix.md
-      - results-selmix-recipe.md
       - speed.md
       - limits.md
   - Reference:
-      - api.md
       - reference/main.md
       - reference/focus.md
       - reference/objectives.md
       - reference/schedules.md
       - reference/plots.md
       - reference/recipes.md
-      - glossary.md
+      - gain.md
   - About:
       - contributing.md
       - credits.md

@@ -1,4 +1,4 @@
-"""Focus-and-eXpand and SelMix for PyTorch Lightning: one wrapper and one callback each."""
+"""Focus-and-eXpand and SelMix for PyTorch Lightning: one callback each."""
 
 from lightning_fax import focus, functional, objectives, sampling, schedules
 from lightning_fax._audit.audit import audit

@@ -66,7 +66,7 @@ def test_python_examples_run(page):
     for block in blocks(page, "python"):
         before = next(names["model"].parameters()).detach().clone()
         exec(compile(block, page.name, "exec"), names)
-        if ".fit(model, FaXDataModule" in block:
+        if "AlphaScheduler(" in block and ".fit(model, data)" in block:
             assert not torch.equal(next(names["model"].parameters()).cpu(), before.cpu())
 
 
@@ -97,7 +97,7 @@ def test_links_and_commands_point_at_what_exists(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [
+            assert f"::: {anchor}\n" in target.read_text("utf-8") or anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
     files = re.findall(r"configs/[\w/.]*\w", text)

@@ -91,7 +91,17 @@ class Wrapper(DataModule):
         num_workers: int = 0,
         **options: Any,
     ) -> Self:
-        """Wrap data sets, as ``LightningDataModule.from_datasets`` does. ``options`` are the wrapper's own."""
+        """Return the wrapper around data sets, for code that has no DataModule.
+
+        Args:
+            train_dataset: The training samples. They are shuffled, unless they are a stream.
+            val_dataset: The validation samples.
+            test_dataset: The test samples.
+            predict_dataset: The samples for ``Trainer.predict``.
+            batch_size: The batch size of every loader.
+            num_workers: The number of processes of every loader.
+            options: The wrapper's own arguments.
+        """
         base = FromDatasets(
             (train_dataset, val_dataset, test_dataset, predict_dataset), batch_size, num_workers
         )
@@ -106,7 +116,15 @@ class Wrapper(DataModule):
         predict_loader: Any = None,
         **options: Any,
     ) -> Self:
-        """Wrap loaders that are already built. ``options`` are the wrapper's own."""
+        """Return the wrapper around loaders that are already built.
+
+        Args:
+            train_loader: The training batches.
+            val_loader: The validation batches.
+            test_loader: The test batches.
+            predict_loader: The batches for ``Trainer.predict``.
+            options: The wrapper's own arguments.
+        """
         return cls(FromLoaders((train_loader, val_loader, test_loader, predict_loader)), **options)
 
     def setup(self, stage: str) -> None:

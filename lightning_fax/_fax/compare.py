@@ -66,7 +66,8 @@ def compare_focus(
 
     That score is taken on the swapped view, in which each validation sample has the removed part of another. A run
     whose score on the data as it is turns out lower is ranked by that one. Each run is scored with the weights that
-    its fit ends with. Under DDP, every process must make this call.
+    its fit ends with. Test data is scored as it is, if it can be read, and has no part in the choice. Under DDP, every
+    process must make this call.
 
     Args:
         make_model: Returns a new, untrained LightningModule.
@@ -76,12 +77,14 @@ def compare_focus(
         runs: Some of "plain", "focused" (alpha 0), "mixing" (the paper's, with a linear alpha), "swapping" and
             "mirroring" (both at alpha 0). By default, all.
         make_trainer: Returns a new Trainer with no ``AlphaScheduler``. Its callbacks may monitor ``fax/swapped``.
-        seeds: How many times to train each run, or the seeds themselves. Their predictions are pooled.
+        seeds: How many times to train each run, or the seeds themselves. Their predictions are pooled, and do not
+            count as more samples.
         extra_runs: Your own runs by name, each a dict with any of ``focus``, ``strategy``, ``mirror_scale`` and
             ``schedule``. The defaults are the wrapper's focus and scale, "mix" and ``Constant(0)``.
         view: The view that picks the best: "swapped", or "full" if the removed part will stay informative.
-        folder: Where to keep each run's weights, in a file named after the run and the seed. A later call with that
-            folder scores those runs again and trains only the others. By default, nothing is written.
+        folder: Where to keep each run's weights, as ``NAME-seed0.pt``. A later call with that folder scores those
+            runs again and trains only the others. Any other file of such a name is refused. By default, nothing is
+            written.
 
     Returns:
         A ``Comparison`` with one row for each run. Its ``apply`` loads the weights of a run's first seed into a model.

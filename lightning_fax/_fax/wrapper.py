@@ -26,14 +26,15 @@ from lightning_fax.focus._functions import as_batch_focus
 class FaXDataModule(Wrapper):
     """Trains on focused inputs first, and on full ones as ``AlphaScheduler`` raises alpha.
 
-    Validation, test and prediction always see full inputs.
+    Validation, test and prediction always see full inputs. The callback alone trains to the same weights.
 
     Args:
         base: Your DataModule.
         focus: A function from a batch of inputs to a focused one like it, or a ``BatchFocus``. It runs on the
             device, after your own ``on_after_batch_transfer``.
-        focused: In place of ``focus``: a data set of focused samples made in advance. Blending needs it to line up
-            with the training set. For mixing it may be unpaired, and must hold no held-out sample.
+        focused: In place of ``focus``: a data set of focused samples made in advance. Blending and mirroring need it
+            to line up with the training set, so they refuse random crops. For mixing it may be unpaired, and only the
+            chosen sample is loaded. It must hold no held-out sample. Swapping needs ``focus``.
         strategy: "mix" shows each sample in full with probability alpha. "swap" does too, but with the removed part
             of another sample, which suits a shortcut that is worthless. "blend" interpolates with weight alpha.
             "random_blend" draws each sample's weight from [0, alpha], and shows full inputs at alpha = 1.

@@ -42,6 +42,7 @@ class SelMixFineTune(FineTuning):
     """Fine-tunes a trained classifier for ``objective``. One epoch is one round.
 
     It takes whatever data ``fit`` takes. For a pool, groups or class names, give ``fit`` a ``SelMixDataModule``.
+    A batch of graphs needs one label a graph. A model that starts no better than chance gets a warning.
 
     Each validation pass gives a gain for every pair of classes, which sets the next epoch's sampling. The module's
     own ``training_step`` then runs, with each pair's features mixed at the head. Logs ``selmix/objective``,
@@ -71,7 +72,7 @@ class SelMixFineTune(FineTuning):
         verbose: Print the report when the fit ends.
         offsets: At the end, try adding one number for each class to the head's bias, in round 0, the best round and
             the last. They are kept if a constraint needs them or they help on held-out validation rows. That
-            takes up to five more validation passes.
+            takes up to five more validation passes, and needs a head with a bias and ``restore_best``.
         steps_per_epoch: Batches a round.
         input_key: The batch field with the inputs. By default, a tuple's first, or the one with a usual name.
         target_key: The batch field with the labels, found likewise. With several, the first is the class.

@@ -30,7 +30,8 @@ class KeptWeights:
     """Copies of the model's weights, on the host.
 
     Attributes:
-        start: Round 0, which is a candidate for offsets.
+        start: Round 0, which is a candidate for offsets. A run that resumes from a checkpoint without it tries
+            offsets only for its best and last rounds.
         best: The best round so far.
         final: The result with its offsets, once the run has one.
         live: What training would go on from, if the model holds other weights.

@@ -20,7 +20,8 @@ class SelMixDataModule(Wrapper):
     """Gives training batches of pairs, drawn by class as ``SelMixFineTune`` decides. One epoch is one round.
 
     Rows alternate anchor, partner, and each partner carries its anchor's target. Other loaders are left as they are.
-    The callback puts one in place by itself, so you need it only for the options that the callback lacks.
+    The callback puts one in place by itself, so you need it only for the options that the callback lacks. It may wrap a
+    ``FaXDataModule``, but not the other way round.
 
     Args:
         base: Your DataModule. Its first validation loader steers the run. In a ``FaXDataModule`` whose focus hides a

@@ -82,6 +82,8 @@ class Swapped(BatchFocus):
 class Compose(BatchFocus):
     """Apply several focuses one after another, for data with several shortcuts.
 
+    Under swapping, all parts come from one donor. To swap one part and hide another, list ``Swapped`` of the first.
+
     Args:
         focuses: Built-in focuses, functions or transforms.
 

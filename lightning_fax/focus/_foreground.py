@@ -14,7 +14,7 @@ from lightning_fax.focus._base import BatchFocus, FocusContext, describe, per_ch
 class Foreground(BatchFocus):
     """Remove the background: keep what a mask marks, and fill the rest with one value.
 
-    Inside ``Swapped``, each foreground is put on the background of another sample.
+    Inside ``Swapped``, each foreground is put on the background of another sample, whose object is painted over.
 
     Args:
         mask_key: The batch field with the masks, of shape (N, H, W), (N, 1, H, W) or that of the inputs. Every value

@@ -28,7 +28,8 @@ class PerSample(Normalized, BatchFocus):
     """Apply a transform to each sample separately, so that a random transform draws anew for each.
 
     Its random draws from torch on the CPU follow the run's seed, also after a resume. It loops over the batch in
-    Python, so prefer ``ColorJitter`` and the other built-in focuses where they do the job.
+    Python, so prefer ``ColorJitter`` and the other built-in focuses where they do the job. Without it, a focus that
+    draws once for a whole batch, or clamps normalised images, gets a warning.
 
     Args:
         transform: A function from one sample's tensor to one of the same shape, such as a torchvision transform.

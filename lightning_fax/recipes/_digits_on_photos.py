@@ -35,9 +35,9 @@ class DigitsOnPhotos(MaskedImages):
         root: Where the files are written, unless its `labels.csv` exists.
         paste: Paste training digits on random regions, as the typing recipe does.
         per_class: Training images of each class. Validation gets an eighth as many, and testing 5 in 11.
-        image_size: As in :class:`MaskedImages`.
+        image_size: As in ``MaskedImages``.
         resize: The same. The images are square, so a crop only zooms in on training images.
-        options: The other arguments of :class:`MaskedImages`.
+        options: The other arguments of ``MaskedImages``.
 
     Raises:
         ValueError: If `per_class` is below 8.

@@ -34,7 +34,7 @@ class ImageClassifier(Classifier):
     Args:
         architecture: A torchvision model's name, such as "resnet18", or a timm model's after "timm/".
         pretrained: Start from the architecture's default weights, which are downloaded.
-        options: The optimiser's settings, as in :class:`Classifier`.
+        options: The optimiser's settings, as in ``Classifier``.
 
     Attributes:
         class_names: The name of each logit.

@@ -45,6 +45,7 @@ class ImageData(LightningDataModule, ABC):
         image_size: The side of the square that each image is scaled to. By default 224.
         resize: How an image becomes square: "squash" it (the default), "pad" it with black, or "crop" its centre.
         flip: Mirror training images at random. It is off by default, since one class may be another's mirror image.
+            It is refused for classes named left and right.
         val_share: The share of each class to hold out for validation, where no validation images are given.
         test_share: The same for testing.
         batch_size: The number of images in a batch.

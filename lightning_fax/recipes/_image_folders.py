@@ -25,12 +25,21 @@ from lightning_fax.recipes._listing import (
 class ImageFolders(ImageData):
     """Images in one subfolder a class. The training folder, or a checkpoint, fixes the classes and their order.
 
+    A class may be missing from the other folders, or have another letter case there. A folder without images is no
+    class, unless a checkpoint has it. Training folders that may be one class (``Cat`` and ``cat``, ``1`` and ``01``)
+    are refused, as are split folders in the place of classes. Images outside the class folders, and one file in two
+    classes, get a warning.
+
+    JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, PPM and PGM files are read, and HEIC with ``pillow-heif``. Links are
+    followed, and hidden files and system folders are skipped. Images become RGB with their EXIF rotation applied.
+    Transparent parts are read as white, and an image that would then be blank is refused. 16-bit images are scaled from
+    their full range, so stretch 12-bit data first. 32-bit and corrupt images are refused.
+
     Args:
         train: The training folder. It may be left out when a checkpoint is tested on a `test` folder.
         val: The validation folder, which may lack classes. By default, a share of `train` is held out.
         test: The same for testing.
-        options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
-            `num_workers` and `seed`.
+        options: Those of ``ImageData``, such as `image_size`, `resize`, `flip` and `batch_size`.
 
     Raises:
         ValueError: In `setup`, if a folder is missing or has an unknown class. The message names it.

@@ -49,7 +49,8 @@ class ImageSplit:
 
     Attributes:
         splits: Each image's split.
-        contents: A hash of each image's bytes when it was first seen. The oldest checkpoints have none.
+        contents: A hash of each image's bytes when it was first seen. The oldest checkpoints have none, so once a
+            training image is gone, they hold no new image out.
     """
 
     splits: dict[int, str] = field(default_factory=dict)

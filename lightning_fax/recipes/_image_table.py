@@ -32,23 +32,33 @@ from lightning_fax.recipes._ties import refuse_ties
 class ImageTable(ImageData):
     """Images in one folder, at any depth, and a CSV table with a row for each. Samples are (image, label).
 
+    The images are read as in ``ImageFolders``, and those with no row are left out. The table is UTF-8, separated by
+    commas, semicolons, tabs or bars, and may have a title and empty rows. The order of the rows does not matter, nor do
+    letter case and blanks, and ``3.0`` is ``3``. A file that is listed twice is refused. So is a label that is ``NA``,
+    looks like another (``A`` and ``a``) or looks like a list (``cat;dog``); to keep one, ``rename`` it.
+
     Args:
         images: The folder.
         table: The table's file.
-        file_column: The column of the images' names or paths, with or without their extensions.
+        file_column: The column of the images' names or paths, with or without their extensions. A bare name is found
+            in any subfolder, if only one file has it.
         label_column: The column of the classes.
-        group_column: A column such as a site or a sex. Reports then score each group. The model never sees it.
+        group_column: A column such as a site or a sex. Reports then score each group. The model never sees it. An
+            empty cell, ``nan`` or ``NULL`` is the group "unknown".
         split_column: A column of train, val and test. By default "split", if the table has one.
         keep_together: A column such as a patient or a lesion, whose images all go to the same split. If the table
-            plainly has such a column, name it, or give False to say that the images are independent.
+            plainly has such a column, name it, or give False to say that the images are independent. That is told
+            by its name, by many small sets that agree in their label, or by folders such as ``patient00001``. The
+            shares then count patients, each under its rarest class. A split that divides a patient is refused, as is an
+            empty patient. A held-out patient with an image that was trained on is left out.
         rename: New names for some labels. Labels that get the same name become one class. With several labels
             an image, the new name "" drops a label, such as "No Finding".
         label_separator: For several labels an image: what stands between them in `label_column`, such as ";". An empty
-            cell means no label.
+            cell means no label. A cell may also be a list as Python writes it.
         label_columns: For several labels an image: a column for each, in place of `label_column`. A cell is 1, 0, or
-            -1 where the label is unknown. An empty one means 0, and is refused in a column that also has a 0.
-        options: `image_size`, `resize`, `flip`, `val_share`, `test_share`, `stable_split`, `batch_size`,
-            `num_workers` and `seed`.
+            -1 where the label is unknown. An empty one means 0, and is refused in a column that also has a 0. Also
+            read are true, yes and x; false and no; and ? and NA.
+        options: Those of ``ImageData``, such as `image_size`, `resize`, `flip` and `batch_size`.
 
     Raises:
         ValueError: In `setup`, if a column or a file is missing, or a label is empty. The message names the line.

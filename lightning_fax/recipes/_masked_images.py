@@ -16,7 +16,11 @@ from lightning_fax.recipes._listing import existing_folder, images_under
 class MaskedImages(ImageTable):
     """Samples are (image, label, mask), or (image, label, one-hot covariate, mask). Images are in [0, 1].
 
-    Use them with `focus.Foreground(mask_key=-1)` and `drop_keys=[-1]`.
+    Use them with `focus.Foreground(mask_key=-1)` and `drop_keys=[-1]`. Crops and flips move image and mask together.
+
+    Foreground is whatever is not black or transparent. In a lossy file, it is what is brighter than half the brightest
+    pixel. A palette mask without black has its ground at index 0, and one whose black part could be the object is
+    refused. An empty mask gives a warning. If a test image lacks its mask, the test data has no focused view.
 
     Args:
         root: A folder with `labels.csv`, `images/` and `masks/`. The table has the columns `file` (a path under
@@ -29,7 +33,7 @@ class MaskedImages(ImageTable):
         masks: Whether samples end with their mask. Turn it off for a run without FaX, such as SelMix.
         table: The table's name in ``root``.
         mask_suffix: What a mask's name has after its image's, such as "_segmentation".
-        options: Those of :class:`ImageTable`, such as `label_column`, `keep_together` and `image_size`.
+        options: Those of ``ImageTable``, such as `label_column`, `keep_together` and `image_size`.
 
     Raises:
         ValueError: As `ImageTable` does, and if a mask is missing or has another size than its image.

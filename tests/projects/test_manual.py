@@ -25,6 +25,12 @@ def instantiate(node):
     return kind(**{name: instantiate(value) for name, value in node.items()})
 
 
+def test_the_readme_shows_the_configs_that_run_here():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert FILES["fax.yaml"] in readme
+    assert FILES["selmix.yaml"] in readme
+
+
 def test_the_config_for_hydra_hides_its_region():
     callback = instantiate(yaml.safe_load(FILES["callbacks/fax.yaml"])["fax"])
     trainer(callback, seen := Seen()).fit(Model(), Images())
@@ -32,7 +38,7 @@ def test_the_config_for_hydra_hides_its_region():
 
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
-@pytest.mark.parametrize("name", ["run.yaml", "finetune.yaml"])
+@pytest.mark.parametrize("name", ["fax.yaml", "selmix.yaml"])
 @pytest.mark.slow
 def test_the_configs_run_in_a_stock_cli(name):
     torch.save(Model().state_dict(), "trained.ckpt")

@@ -1,5 +1,6 @@
 """Finding labels that are probably wrong, with a linear head that never saw the row that it judges."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_fax._audit.findings import SuspectLabel
+from lightning_fax._audit.label_noise import judge_labels
 from lightning_fax._audit.reading import AuditData
+from lightning_fax._compare.copies import scaled_distances
 from lightning_fax._compare.logistic import Solver, head_of_zeros
 from lightning_fax._data.outputs import Outputs
 from lightning_fax._data.targets import FOLDS, Targets, dealing_order
@@ -16,13 +19,16 @@ from lightning_fax._model.head import Head
 
 _FEWEST_ROWS = 40
 _PENALTIES = (300.0, 30.0, 3.0)
-_LIKELY_WRONG = 0.5
-_FITTED_VALUES = 2_000_000  # the noise model is fitted to at most so many rows times classes
+_DOUBTFUL = 0.5  # the probabilities of a wrong label from which it is examined, and listed
+_LIKELY_WRONG = 0.8
+_LEAST_FOUND = 0.05  # of the wrong labels that there seem to be, for any to be listed
+_NEIGHBOURS = 10
+_CHUNK = 128
 _ILLUSTRATED = 18  # the first suspects have examples
 
 
 class Doubt(NamedTuple):
-    """A row whose label is more likely wrong than right. The classes are numbered as ``Classes`` numbers them."""
+    """A row whose label is probably wrong. The classes are numbered as ``Classes`` numbers them."""
 
     row: int
     given: int
@@ -43,11 +49,12 @@ def check_labels(data: AuditData) -> list[SuspectLabel]:
             f"Labels were checked from the logits alone, which finds fewer. {data.no_head}"
         )
     data.tried.append(
-        f"Labels: {len(places):,} samples, each judged by a last layer that was fitted without it."
+        f"Labels: {len(places):,} samples, each judged by a last layer that was fitted without it. "
+        "Only good evidence counts, so few wrong labels are found where the model is weak."
     )
 
     suspects = []
-    for rank, doubt in enumerate(find_wrong_labels(_all_rows(data))):
+    for rank, doubt in enumerate(find_wrong_labels(*_all_rows(data))):
         split, row = places[doubt.row]
         suspect = SuspectLabel(
             split=split.name,
@@ -63,26 +70,27 @@ def check_labels(data: AuditData) -> list[SuspectLabel]:
     return suspects
 
 
-def find_wrong_labels(rows: Outputs) -> list[Doubt]:
-    """Return the doubts about the labels of rows with features, likeliest first.
+def find_wrong_labels(rows: Outputs, splits: Tensor) -> list[Doubt]:
+    """Return the doubts about the labels of rows with features, likeliest first. ``splits`` numbers each row's split.
 
-    Heads are fitted out of fold, and a model of label noise then tells a wrong label from an unsure head.
+    Heads are fitted out of fold, and a model of label noise then tells a wrong label from an unsure head. Last, the
+    rows' nearest neighbours tell wrong labels from right ones that no linear head can learn.
     """
     search = rows.task.choose(one_class=_doubted_classes, tags=_doubted_tags)
-    return sorted(search(rows), key=lambda doubt: -doubt.priority)
+    return sorted(search(rows, splits), key=lambda doubt: -doubt.priority)
 
 
-def _doubted_classes(rows: Outputs) -> list[Doubt]:
+def _doubted_classes(rows: Outputs, splits: Tensor) -> list[Doubt]:
     """Judge each row's class, and do so once more with heads that give less weight to the doubtful rows."""
     folds = _Folds(rows, strata=rows.labels)
     penalty, _ = folds.best_penalty(on=[0])
     folds.heads.clear()  # so that every fold starts from zeros
-    _, chance_wrong = _noise_model(folds.logits(penalty), rows.labels)
+    _, chance_wrong = judge_labels(folds.logits(penalty), rows.labels, splits)
     folds.weights = (1 - chance_wrong).clamp_min(0.01)
-    return _doubts(folds.logits(penalty), rows.labels)
+    return _doubts(rows, folds.logits(penalty), rows.labels, splits)
 
 
-def _doubted_tags(rows: Outputs) -> list[Doubt]:
+def _doubted_tags(rows: Outputs, splits: Tensor) -> list[Doubt]:
     """Judge each label as a task with two classes, on the rows where it is known."""
     folds = _Folds(rows, strata=(rows.labels == 1).sum(1))
     _, logits = folds.best_penalty(on=range(FOLDS))
@@ -93,7 +101,9 @@ def _doubted_tags(rows: Outputs) -> list[Doubt]:
             continue
         classes = rows.task.num_classes + label, label  # for the flags 0 and 1
         two_logits = F.pad(logits[known, label, None], (1, 0))
-        for row, given, suggested, *figures in _doubts(two_logits, flags[known].long()):
+        labelled = rows if len(known) == len(rows) else rows[known]
+        found = _doubts(labelled, two_logits, flags[known].long(), splits[known])
+        for row, given, suggested, *figures in found:
             doubts.append(Doubt(int(known[row]), classes[given], classes[suggested], *figures))
     return doubts
 
@@ -129,61 +139,62 @@ class _Folds:
         return float(losses.sum(dtype=torch.float64))
 
 
-def _doubts(logits: Tensor, labels: Tensor) -> list[Doubt]:
+def _doubts(rows: Outputs, logits: Tensor, labels: Tensor, splits: Tensor) -> list[Doubt]:
     """Return a doubt for each row whose class is likely wrong, given its out-of-fold logits."""
-    probabilities, chance_wrong = _noise_model(logits, labels)
+    probabilities, chance_wrong = judge_labels(logits, labels, splits)
     best, suggested = probabilities.max(1)
     given = probabilities.gather(1, labels[:, None])[:, 0]
     # The chance is 1 for many rows, which then go by how little their label is believed.
     priority = chance_wrong.double() - 1e-3 * given.double().log1p()
-    is_doubted = (chance_wrong > _LIKELY_WRONG) & (suggested != labels)
+    # Where most labels of a class seem wrong, the features more likely do not show that class.
+    is_shown = (labels.bincount(chance_wrong) < labels.bincount() / 2)[labels]
+    doubted = ((chance_wrong > _DOUBTFUL) & (suggested != labels) & is_shown).nonzero()[:, 0]
+    if len(doubted) == 0:
+        return []
+    is_backed = _backed_by_neighbours(doubted, _neighbours(rows, doubted), labels, suggested)
+    listed = doubted[(chance_wrong[doubted] > _LIKELY_WRONG) & ~is_backed]
+    # So few are the far end of the head's own mistakes: the features cannot tell the classes apart.
+    if len(listed) < _LEAST_FOUND * chance_wrong[is_shown].sum():
+        return []
     columns = torch.arange(len(labels)), labels, suggested, given, best, priority
-    return list(map(Doubt, *(column[is_doubted].tolist() for column in columns)))
+    return list(map(Doubt, *(column[listed].tolist() for column in columns)))
 
 
-def _noise_model(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's probabilities of its true class, and the probability that its label is wrong.
+def _neighbours(rows: Outputs, chosen: Tensor) -> Tensor:
+    """Return the nearest rows to each chosen one, apart from itself and the others of its patient or user."""
+    assert rows.features is not None
+    units = torch.arange(len(rows)) if rows.targets.units is None else rows.targets.units
+    nearest = []
+    for chunk in chosen.split(_CHUNK):
+        distances = scaled_distances(rows.features[chunk], rows.features)
+        distances.masked_fill_(units[chunk, None] == units, math.inf)
+        nearest.append(distances.topk(min(_NEIGHBOURS, len(rows)), largest=False).indices)
+    return torch.cat(nearest)
 
-    A label is taken to be either drawn from the head's calibrated probabilities, or a slip that has nothing to do with
-    the sample. The calibration, the share of slips and their classes are fitted by maximum likelihood. So a model that
-    is merely unsure casts no doubt on any label.
+
+def _backed_by_neighbours(
+    doubted: Tensor, neighbours: Tensor, labels: Tensor, suggested: Tensor
+) -> Tensor:
+    """Return a mask of the doubted rows whose neighbours speak for their label.
+
+    Wrong labels are scattered over their class. Where rows with the same given and suggested class lie together far
+    more often than that explains, the label follows the features in a way that the head has not learned.
     """
-    log_scale = torch.zeros(1, requires_grad=True)
-    offsets = torch.zeros(logits.shape[1], requires_grad=True)
-    slip_classes = torch.zeros(logits.shape[1], requires_grad=True)
-    slip_odds = torch.tensor(-3.0, requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [log_scale, offsets, slip_classes, slip_odds], max_iter=40, line_search_fn="strong_wolfe"
-    )
-
-    def log_chances(step: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For every ``step``-th row: of each true class, of a drawn label, and of a slipped one."""
-        given = labels[::step]
-        classes = (logits[::step] * log_scale.exp() + offsets).log_softmax(1)
-        drawn = F.logsigmoid(-slip_odds) + classes.gather(1, given[:, None])[:, 0]
-        slipped = F.logsigmoid(slip_odds) + slip_classes.log_softmax(0)[given]
-        return classes, drawn, slipped
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        _, drawn, slipped = log_chances(step=1 + logits.numel() // _FITTED_VALUES)
-        deviations = log_scale, offsets, slip_classes, (slip_odds + 4) / 2
-        priors = sum(deviation.square().sum() for deviation in deviations)
-        value = (priors - torch.logaddexp(drawn, slipped).sum()) / len(drawn)
-        value.backward()
-        return value
-
-    optimizer.step(loss)  # which turns gradients on for the loss
-    with torch.no_grad():
-        classes, drawn, slipped = log_chances(step=1)
-    probabilities = classes.exp()
-    # A slip can land on the true class.
-    is_other = 1 - probabilities.gather(1, labels[:, None])[:, 0]
-    return probabilities, (slipped - drawn).sigmoid() * is_other
+    pairs = suggested * len(labels.bincount()) + labels
+    _, pairs, pair_sizes = pairs.unique(return_inverse=True, return_counts=True)
+    own_pair = pairs[doubted]
+    own_class = suggested[doubted]
+    fellows = (pairs[neighbours] == own_pair[:, None]).sum(1)
+    classmates = (suggested[neighbours] == own_class[:, None]).sum(1)
+    by_chance = classmates * (pair_sizes[own_pair] - 1) / suggested.bincount()[own_class]
+    found, expected = (own_pair.bincount(counts)[own_pair] for counts in (fellows, by_chance))
+    # Neighbours are mostly mutual, which doubles the variance of their count.
+    lie_together = (found > 2 * expected) & (found > expected + 3 * (2 * expected + 1).sqrt())
+    return lie_together & (labels[neighbours] == labels[doubted, None]).any(1)
 
 
-def _all_rows(data: AuditData) -> Outputs:
-    """Return the rows of all splits together. Where the model has no head, its logits serve as features."""
+def _all_rows(data: AuditData) -> tuple[Outputs, Tensor]:
+    """Return the rows of all splits together, and each row's split. Without a head, the logits serve as features."""
     splits = [split.outputs for split in data.splits.values()]
     features = []
     units = []
@@ -191,10 +202,11 @@ def _all_rows(data: AuditData) -> Outputs:
     for outputs in splits:
         values = outputs.logits if data.no_head else outputs.features
         assert values is not None
-        features.append(values.float().nan_to_num(neginf=-100))
+        features.append(values.float())
         own = outputs.targets.units
         units.append(start + (torch.arange(len(outputs)) if own is None else own))
         start += len(outputs)
     labels = torch.cat([outputs.labels for outputs in splits])
     targets = Targets(data.classes.task, labels, units=torch.cat(units))
-    return Outputs.of(targets, features=torch.cat(features))
+    rows = Outputs.of(targets, features=torch.cat(features).nan_to_num_(neginf=-100))
+    return rows, torch.repeat_interleave(torch.tensor([*map(len, splits)]))

@@ -85,7 +85,7 @@ def near_copies(rows: Outputs, training: Outputs, equal: Tensor) -> Tensor:
 
     def copies_of(chosen: Tensor) -> tuple[Tensor, Tensor]:
         """Return which of the chosen rows have a copy, and the nearest training row of each."""
-        distances = _distances(features[chosen], trained)
+        distances = scaled_distances(features[chosen], trained)
         # The larger split has the closer neighbours, which a copy must beat.
         spacing = distances if len(trained) > len(rows) else _distances_to_rest(features, chosen)
         radius = copy_radius(spacing)
@@ -127,10 +127,10 @@ def _linked(features: Tensor) -> Tensor:
 
 def _distances_to_rest(features: Tensor, rows: Tensor) -> Tensor:
     """Return the distances from each of ``rows`` to all rows, with infinity for the distance to itself."""
-    return _distances(features[rows], features).scatter_(1, rows[:, None], math.inf)
+    return scaled_distances(features[rows], features).scatter_(1, rows[:, None], math.inf)
 
 
-def _distances(rows: Tensor, others: Tensor) -> Tensor:
+def scaled_distances(rows: Tensor, others: Tensor) -> Tensor:
     """Return the distances from ``rows`` to ``others``, after standardising so that no column decides alone."""
     sample = others[:: max(1, len(others) // 1000)]
     mean = sample.mean(0)

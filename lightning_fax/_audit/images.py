@@ -45,6 +45,10 @@ class Images(Inputs):
 
     tried = "boxes and strips, the border, colour, exposure and fine texture"
     copy_distance = 0.35
+    copies_sought = (
+        "the same image, also if it is resized, mirrored or turned by a right angle, but not if "
+        "it is cropped or tilted"
+    )
     can_show = True
 
     def accepts(self, batch: Any) -> bool:

@@ -1,5 +1,6 @@
 """What an audit needs to know about one kind of input. Images, tables and texts each fill this in."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +12,9 @@ from torch.nn import functional as F
 
 from lightning_fax._audit.findings import Example, built_focus
 from lightning_fax._audit.swaps import Swaps
-from lightning_fax._data import fields
+from lightning_fax._data import fields, rows
 from lightning_fax._data.fields import Key, Layout
+from lightning_fax._data.sketches import name_digests
 
 
 @dataclass
@@ -83,13 +85,15 @@ class Inputs:
         key: The field's key within the inputs, or None if the inputs have only this field.
         tried: Which parts are tried, for the reader. It is empty if ``candidates`` must not be called.
         why_no_parts: The note for a kind that is known, but whose parts cannot be tried.
-        copy_distance: How far apart the unit-length fingerprints of two copies may lie.
+        copy_distance: How far apart the unit-length fingerprints of two copies may lie. At 0, they are hashes.
+        copies_sought: Which copies are found and which are not, for the reader.
         can_show: Whether ``example`` shows the sample, and not only a caption.
     """
 
     tried = ""
     why_no_parts = ""
     copy_distance = 0.0
+    copies_sought = "identical values"
     can_show = False
 
     def __init__(self, layout: Layout, key: Key | None) -> None:
@@ -98,7 +102,7 @@ class Inputs:
 
     @property
     def is_known(self) -> bool:
-        """Whether the field is of a kind that has checks. Every such kind has fingerprints."""
+        """Whether the field is of a kind that has checks."""
         return type(self) is not Inputs
 
     def values(self, batch: Any) -> Any:
@@ -110,8 +114,8 @@ class Inputs:
         return True
 
     def fingerprints(self, batch: Any) -> Tensor:
-        """Return a short vector for each row, which is nearly the same in a copy of that row."""
-        raise NotImplementedError
+        """Return a short vector for each row that is nearly the same in a copy, or as here a hash of the row."""
+        return row_hashes(self.values(batch))
 
     def describe(self, batch: Any) -> Any:
         """Return what ``attributes`` needs to know about the rows of a batch."""
@@ -138,10 +142,22 @@ class Signals(Inputs):
         "your own are tried."
     )
     copy_distance = 0.35
+    copies_sought = "nearly the same signal, but not one that is shifted in time"
 
     def fingerprints(self, batch: Any) -> Tensor:
         means = F.adaptive_avg_pool1d(self.values(batch).flatten(1).float().nan_to_num(), 256)
         return means - means.mean(1, keepdim=True)
+
+
+def row_hashes(values: Any) -> Tensor:
+    """Return a hash of each row of some texts or tensors. The zeros that pad a row change nothing."""
+    tensors = rows.tensors_in(values)
+    if not tensors:
+        return name_digests(values)
+    table = torch.cat([tensor[..., None].flatten(1).cpu().double() for tensor in tensors], 1)
+    table = table.where(~table.isnan(), torch.nan) + 0.0  # one kind of NaN, and one of zero
+    hashes = (hashlib.sha256(row.tobytes().rstrip(b"\0")).digest() for row in table.numpy())
+    return torch.tensor([int.from_bytes(found[:8], "little", signed=True) for found in hashes])
 
 
 def cut_points(values: Tensor, shares: Sequence[float] = (0.1, 0.25, 0.5, 0.75, 0.9)) -> Tensor:

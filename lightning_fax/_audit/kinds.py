@@ -1,6 +1,7 @@
 """Telling from a batch whether its inputs are images, a table or texts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -68,10 +69,40 @@ def inputs_of(
         and isinstance(fields.get(shown, key), Tensor)
     )
     if others:
-        notes.append(
-            f"Only the inputs were searched, and not the batch's other fields ({others})."
-        )
+        notes.append(f"The batch's other fields ({others}) were not searched for parts or slices.")
     return found or [Inputs(layout, None)], notes
+
+
+def further_fields(batch: Any, size: int, searched: Sequence[Inputs]) -> list[Inputs]:
+    """Return all other fields with a value for each sample. Those that the model reads must agree in a copy."""
+    layout = searched[0].layout
+    found = []
+    for outer in fields.keys_of(batch):
+        is_extra = layout.has_extra(batch, outer)
+        if not (is_extra or outer == fields.locate(batch, layout.input_key)):
+            continue
+        values = fields.get(batch, outer)
+        for key in fields.keys_of(values) if rows.is_container(values) else [None]:
+            is_searched = not is_extra and any(field.key == key for field in searched)
+            place = replace(layout, input_key=outer), key
+            if is_searched or key in _BESIDE_TOKENS or outer in _BESIDE_TOKENS:
+                continue
+            if has_rows(Inputs(*place), batch, size):
+                found.append(Images(*place) if Images(*place).accepts(batch) else Inputs(*place))
+    return found
+
+
+def has_rows(field: Inputs, batch: Any, size: int) -> bool:
+    """Return whether the batch has this field, with a text or some plain numbers for each sample."""
+    try:
+        values = field.values(batch)
+    except UsageError:
+        return False
+    tensors = rows.tensors_in(values)
+    if not tensors:
+        return _are_texts(values, size)
+    is_dense = not any(one.is_sparse or one.is_nested or one.is_complex() for one in tensors)
+    return is_dense and all(one.shape[:1] == (size,) for one in tensors) and field.accepts(batch)
 
 
 def texts_in(batch: Any, size: int, layout: Layout, vocabulary: Vocabulary) -> list[str] | None:
@@ -93,8 +124,7 @@ def _of_known_kind(
     place = field.layout, field.key
     values = field.values(batch)
     if isinstance(values, list | tuple):
-        are_texts = len(values) == size and all(isinstance(text, str) for text in values)
-        return Texts(*place) if are_texts else None
+        return Texts(*place) if _are_texts(values, size) else None
     if not isinstance(values, Tensor) or values.ndim < 2 or len(values) != size:
         return None
     if values.is_sparse or values.is_nested or values.is_complex():
@@ -112,6 +142,11 @@ def _of_known_kind(
     if width <= _MOST_COLUMNS and (values.ndim == 2 or width < values.shape[-2]):
         return Table(*place, width)
     return Signals(*place)
+
+
+def _are_texts(values: Any, size: int) -> bool:
+    has_size = isinstance(values, list | tuple) and len(values) == size
+    return has_size and all(isinstance(text, str) for text in values)
 
 
 def _are_token_ids(field: Inputs, batch: Any, vocabulary: Vocabulary) -> bool:

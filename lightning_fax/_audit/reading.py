@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_fax._audit.classes import Classes
 from lightning_fax._audit.findings import Example
 from lightning_fax._audit.inputs import Inputs
-from lightning_fax._audit.kinds import inputs_of
+from lightning_fax._audit.kinds import further_fields, has_rows, inputs_of
 from lightning_fax._audit.texts import Tokens
 from lightning_fax._data import fields, rows
 from lightning_fax._data.columns import files_in
@@ -23,6 +23,7 @@ from lightning_fax._model.collector import Batch
 from lightning_fax._model.passes import Pass
 from lightning_fax._model.reading import SplitReader
 from lightning_fax._model.runner import Runner
+from lightning_fax._util import limits
 from lightning_fax._util.checks import UsageError
 
 _SPLIT_NAMES = {"train": "train", "val": "validation", "test": "test"}
@@ -67,6 +68,8 @@ class AuditData:
         splits: The splits that were read, by name, with the training data first.
         classes: The classes that findings are about.
         inputs: The fields of the inputs, each with the checks for its kind.
+        further: The other fields that every batch has. The model may read them too.
+        probes: A few samples on which to find out which fields it reads.
         fingerprints: For a field and a split's name, the fingerprints of each batch.
         descriptions: For a field, the description of each validation batch.
         batch_size: The most rows that the model got at once.
@@ -90,6 +93,8 @@ class AuditData:
         self.runner = runner
         self.has_examples = examples
         self.inputs: list[Inputs] = []
+        self.further: list[Inputs] = []
+        self.probes = Reservoir("probes", max_rows=256, max_bytes=2**25, fewest_rows=16)
         self.fingerprints = defaultdict[tuple[Inputs, str], list[Tensor]](list)
         self.descriptions = defaultdict[Inputs, list[Any]](list)
         self.batch_size = 1
@@ -137,6 +142,7 @@ class AuditData:
         by_shape = (reservoir or self._reservoir).by_shape()
         sizes = [sum(map(len, parts)) for parts in by_shape]
         parts = by_shape[sizes.index(max(sizes))]
+        limits.return_freed_memory()
         pool = Sample.join(parts)
         # Joining pads with zeros, which need not be the id that the model takes for padding.
         for field in self._token_fields():
@@ -144,6 +150,7 @@ class AuditData:
             for ids, part in zip(blocks, parts, strict=True):
                 ids[:, field.values(part.batch).shape[1] :] = field.pad_id
         parts.clear()  # large images would otherwise be held twice
+        limits.return_freed_memory()
         return pool, len(pool) / sum(sizes)
 
     @property
@@ -182,6 +189,8 @@ class AuditData:
                 batch, size, self.runner.layout, self._vocabulary, self._column_names
             )
             self.notes += notes
+            if self.inputs[0].is_known:
+                self.further = further_fields(batch, size, self.inputs)
 
         for number, field in enumerate(self.inputs):
             if not field.accepts(batch):
@@ -189,13 +198,18 @@ class AuditData:
                 self.notes.append(
                     "The inputs change their form between batches, so some checks were left out."
                 )
-            elif field.is_known:
-                fingerprints = field.fingerprints(batch).cpu()
-                self.fingerprints[field, _SPLIT_NAMES[split]].append(fingerprints)
-                if split == "val":
-                    self.descriptions[field].append(field.describe(batch))
+        self.further = [field for field in self.further if has_rows(field, batch, size)]
+        known = [field for field in self.inputs if field.is_known]
+        for field in known + self.further:
+            self.fingerprints[field, _SPLIT_NAMES[split]].append(field.fingerprints(batch).cpu())
+        if split != "test":
+            self.batch_size = max(self.batch_size, size)
+            if len(known + self.further) > 1:
+                self.probes.add(batch, size, self._shape_of(batch))
 
         if split == "val":
+            for field in known:
+                self.descriptions[field].append(field.describe(batch))
             self.keep_for_shift(batch, size, is_new=False)
         if split != "test" and (self._needs_pool or any(field.tried for field in self.inputs)):
             assert outputs.logits is not None
@@ -203,7 +217,6 @@ class AuditData:
             strata = 2 * predicted + (split == "val")
             self._offered_strata.append(strata)
             self._reservoir.add(batch, size, self._shape_of(batch), strata)
-            self.batch_size = max(self.batch_size, size)
 
     def _shape_of(self, batch: Any) -> Hashable:
         """Return a key that batches share if they can be joined. Texts of any length can, as they are padded."""

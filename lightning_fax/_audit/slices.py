@@ -1,8 +1,10 @@
 """Finding named subsets of a class on which the model fails more often than chance explains."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,17 +17,18 @@ _FALSE_DISCOVERY_RATE = 0.05
 _FEWEST = 5  # samples of the class, both inside a slice and outside it
 _LEAST_GAP = 0.05  # with much data, a difference can be certain and still too small to act on
 _OVERLAP = 0.6  # a slice repeats an earlier one if this share of its mistakes lie in that one
-_MOST = 30
+_MOST = 30  # apart from groups, which are all listed
+_BLOCK = 2**22  # attributes times rows that are counted at a time
 _ILLUSTRATED = 3  # the first slices have examples
 _EXAMPLES = 4
 
 
 @dataclass(frozen=True)
 class FoundSlice:
-    """A slice, with the attribute that names it and its wrongly predicted rows."""
+    """A slice, with the word or the column that it is about and its wrongly predicted rows."""
 
     slice: Slice
-    attribute: Attribute
+    marked: tuple[str, ...]
     mistakes: Tensor
 
     def repeats(self, earlier: "FoundSlice") -> bool:
@@ -34,7 +37,7 @@ class FoundSlice:
             return False
         shared = int(torch.isin(self.mistakes, earlier.mistakes).sum())
         # Two ranges of one column tell the same story as soon as they share a mistake.
-        if self.attribute.marked and self.attribute.marked == earlier.attribute.marked:
+        if self.marked and self.marked == earlier.marked:
             return shared > 0
         return shared >= _OVERLAP * len(self.mistakes)
 
@@ -47,7 +50,7 @@ def check_slices(data: AuditData) -> list[Slice]:
     predicted = outputs.task.predict(outputs.logits)
     by_class = data.classes.members(outputs.labels)
     is_wrong = by_class & ~data.classes.members(predicted)
-    attributes = list(_attributes(data, split))
+    attributes = _attributes(data, split)
     found, tested = find_slices(attributes, by_class, is_wrong, outputs.targets.units)
     data.tried.append(
         f"Slices: {tested:,} subsets of a class, on the validation data's "
@@ -60,13 +63,13 @@ def check_slices(data: AuditData) -> list[Slice]:
         for row in one.mistakes[:_EXAMPLES].tolist():
             caption = f"taken for {data.classes.describe(predicted[row])}"
             if example := data.example(split, row, caption):
-                examples.append(replace(example, marked=one.attribute.marked))
+                examples.append(replace(example, marked=one.marked))
         slices[rank] = replace(one.slice, examples=tuple(examples))
     return slices
 
 
 def find_slices(
-    attributes: Sequence[Attribute], by_class: Tensor, is_wrong: Tensor, units: Tensor | None
+    attributes: Iterable[Attribute], by_class: Tensor, is_wrong: Tensor, units: Tensor | None
 ) -> tuple[list[FoundSlice], int]:
     """Return the slices with the largest effect first, and the number that were tested.
 
@@ -80,21 +83,16 @@ def find_slices(
     """
     from scipy import stats
 
-    if not attributes:
-        return [], 0
-    members = torch.stack([attribute.members for attribute in attributes])
-
     counted = by_class if units is None else _one_row_of_each_unit(by_class, units)
-    counts = _counts(members, counted, is_wrong)
-    size, _, total, _ = counts
-    which, classes = ((size >= _FEWEST) & (total - size >= _FEWEST)).nonzero().T
-    size, wrong, total, all_wrong = counts[:, which, classes]
+    packed, tests = _count_tests(attributes, counted, by_class, is_wrong)
+    which, classes = tests[:2].long()
+    size, wrong, total, all_wrong = tests[2:6]
     # The one-sided test: the chance of at least so many mistakes among rows drawn at random.
     p_values = stats.hypergeom.sf(wrong - 1, total, all_wrong, size)
     q_values = torch.as_tensor(stats.false_discovery_control(p_values))
 
     # The error rates are those of all rows.
-    size, wrong, total, all_wrong = _counts(members, by_class, is_wrong)[:, which, classes]
+    size, wrong, total, all_wrong = tests[6:]
     inside = wrong / size
     elsewhere = (all_wrong - wrong) / (total - size)
     at_least = rates.wilson(inside, size, 0.95)[:, 0]
@@ -104,7 +102,9 @@ def find_slices(
 
     slices: list[FoundSlice] = []
     for test in order[is_found[order]].tolist():
-        attribute = attributes[which[test]]
+        attribute = packed[which[test]]
+        if len(slices) >= _MOST and not attribute.is_group:
+            continue
         finding = Slice(
             name=attribute.name,
             label=int(classes[test]),
@@ -114,12 +114,11 @@ def find_slices(
             q_value=float(q_values[test]),
             is_group=attribute.is_group,
         )
-        mistakes = (attribute.members & is_wrong[finding.label]).nonzero()[:, 0]
-        found = FoundSlice(finding, attribute, mistakes)
+        members = np.unpackbits(attribute.members.numpy(), count=by_class.shape[1])
+        mistakes = (torch.from_numpy(members) & is_wrong[finding.label]).nonzero()[:, 0]
+        found = FoundSlice(finding, attribute.marked, mistakes)
         if not any(map(found.repeats, slices)):
             slices.append(found)
-        if len(slices) == _MOST:
-            break
     return slices, len(q_values)
 
 
@@ -130,6 +129,30 @@ def _attributes(data: AuditData, split: AuditedSplit) -> Iterator[Attribute]:
             yield Attribute(f"the group {name}", members, is_group=True)
     for field in data.inputs:
         yield from field.attributes(data.descriptions[field], split.files)
+
+
+def _count_tests(
+    attributes: Iterable[Attribute], counted: Tensor, by_class: Tensor, is_wrong: Tensor
+) -> tuple[list[Attribute], Tensor]:
+    """Return the attributes with their masks packed into bits, and a column for each test that has enough rows.
+
+    A column holds the attribute, the class, the four ``_counts`` of the counted rows, and those of all rows. The masks
+    of a wide table's attributes would take several times its memory, so they are counted a block at a time.
+    """
+    remaining = iter(attributes)
+    packed: list[Attribute] = []
+    tests = [torch.zeros(10, 0, dtype=torch.float64)]
+    while block := list(itertools.islice(remaining, 1 + _BLOCK // by_class.shape[1])):
+        members = torch.stack([attribute.members for attribute in block])
+        counts = _counts(members, counted, is_wrong)
+        of_all = counts if counted is by_class else _counts(members, by_class, is_wrong)
+        size, _, total, _ = counts
+        which, classes = ((size >= _FEWEST) & (total - size >= _FEWEST)).nonzero().T
+        columns = torch.cat([counts, of_all])[:, which, classes]
+        tests.append(torch.vstack([len(packed) + which, classes, columns]))
+        bits = torch.from_numpy(np.packbits(members.numpy(), axis=1))
+        packed += [replace(one, members=row) for one, row in zip(block, bits, strict=True)]
+    return packed, torch.cat(tests, 1)
 
 
 def _counts(members: Tensor, by_class: Tensor, is_wrong: Tensor) -> Tensor:

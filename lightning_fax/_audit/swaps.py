@@ -12,7 +12,7 @@ from lightning_fax._audit.classes import Classes
 from lightning_fax._data import rows
 from lightning_fax._data.reservoir import Sample
 from lightning_fax._model.runner import Runner
-from lightning_fax._util import draws
+from lightning_fax._util import draws, limits
 from lightning_fax.focus import FocusContext
 from lightning_fax.focus._functions import as_batch_focus
 
@@ -20,6 +20,7 @@ DEFAULT_MAX_ROWS = 25_000
 _FEWEST_PAIRS = 8
 # A class with fewer rows in the pool is drawn less often, so that they are not used over and over.
 _SMALL_CLASS = 10
+_FEW_ROWS = 16  # if fewer fit in a batch, memory is given back after each
 _BATCH_BYTES = 2**25  # a swap makes several copies of its batch
 
 
@@ -97,6 +98,7 @@ class Swaps:
         pool_bytes = sum(tensor.nbytes for tensor in rows.tensors_in(self.pool))
         fitting = _BATCH_BYTES * len(pool) // max(pool_bytes, 1)
         self._batch_size = min(batch_size, max(fitting, 2))
+        self._has_large_rows = fitting < _FEW_ROWS
         self._progress = progress
 
     @property
@@ -174,13 +176,16 @@ class Swaps:
         if self.rows_used + size > self.max_rows:
             raise OutOfRows
         self.rows_used += size
-        predicted = []
+        # Small tensors that outlive their batches would keep the memory around them from being reused.
+        predicted: list[int] = []
         for batch in self._runner.run(batches, ready=True):
             logits = batch.outputs.logits
             assert logits is not None
-            predicted.append(Classes.of(batch.outputs.task).predicted(logits))
+            predicted += Classes.of(batch.outputs.task).predicted(logits).tolist()
             self._progress(len(logits))
-        return torch.cat(predicted)
+            if self._has_large_rows:
+                limits.return_freed_memory()
+        return torch.tensor(predicted)
 
 
 def _one_of_each_row(chances: Tensor, generator: torch.Generator) -> Tensor:

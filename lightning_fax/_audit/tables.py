@@ -42,12 +42,6 @@ class Table(Inputs):
     def accepts(self, batch: Any) -> bool:
         return self.values(batch).shape[-1] == len(self._names)
 
-    def fingerprints(self, batch: Any) -> Tensor:
-        """Return the bits of each row's hash, so that only identical rows lie together."""
-        rows = self.values(batch).flatten(1).nan_to_num().tolist()
-        hashes = torch.tensor([hash(tuple(row)) for row in rows])
-        return (hashes[:, None] >> torch.arange(64) & 1) - 0.5
-
     def describe(self, batch: Any) -> Tensor:
         values = self.values(batch).float()
         return values.reshape(len(values), -1, values.shape[-1]).mean(1).cpu()

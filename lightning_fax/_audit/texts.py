@@ -2,12 +2,13 @@
 
 import re
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -29,6 +30,7 @@ _SCREENING_PAIRS = 28
 _MEASURED = 8  # the strongest of those, whose pull is then measured
 _COMMON = 0.25  # a word is no shortcut for a class unless this share of the class's texts have it
 _TEMPLATE = 0.9  # words are a template's if this share of the texts have exactly one of them
+_COUNTED = 2_000_000  # about so many characters or tokens show which words are the commonest
 _BUCKETS = 8191
 _LONGEST = 400  # characters in an example
 
@@ -41,6 +43,7 @@ class Texts(Inputs):
         "batches."
     )
     copy_distance = 0.4
+    copies_sought = "nearly the same words in any order, but not a paraphrase"
     can_show = True
 
     def texts(self, batch: Any) -> list[str]:
@@ -48,29 +51,31 @@ class Texts(Inputs):
 
     def fingerprints(self, batch: Any) -> Tensor:
         """Return the sum of a fixed random vector for each word, so that texts with the same words lie together."""
-        sums = []
-        for words in self.describe(batch):
-            buckets = [zlib.crc32(word.encode(errors="replace")) % _BUCKETS for word in words]
-            sums.append(_random_vectors()[buckets].sum(0))
-        return torch.stack(sums)
+        return _bags([self._word_numbers(text) for text in self.describe(batch)])
 
     def describe(self, batch: Any) -> list[Any]:
-        """Return the words of each text."""
-        return [re.findall(r"\w+", text.lower()) for text in self.values(batch)]
+        """Return the texts as they are. Lists of their words would take ten times the memory."""
+        return self.texts(batch)
 
     def attributes(self, descriptions: list[Any], files: Sequence[str]) -> Iterator[Attribute]:
-        texts = [words for batch in descriptions for words in batch]
-        lengths = torch.tensor([float(len(words)) for words in texts])
+        texts = [text for batch in descriptions for text in batch]
+        commonest, lengths = _commonest_words(texts, self._words, _SLICE_WORDS)
         for level in cut_points(lengths):
             yield Attribute(f"texts of at most {level:.0f} words", lengths <= level)
             yield Attribute(f"texts of more than {level:.0f} words", lengths > level)
-        for word, members in _commonest_words(texts, _SLICE_WORDS):
+        for word, members in commonest.items():
             if spelling := self._spelling(word):
                 yield Attribute(f'texts with "{spelling}"', members, marked=(spelling,))
 
     def example(self, batch: Any, caption: str, part: Candidate | None = None) -> Example:
         text = plain(self.texts(batch)[0], _LONGEST)
         return Example(caption, text=text, marked=part.marked if part else ())
+
+    def _words(self, text: Any) -> list[Any]:
+        return re.findall(r"\w+", text.lower())
+
+    def _word_numbers(self, text: Any) -> Any:
+        return [zlib.crc32(word.encode(errors="replace")) for word in self._words(text)]
 
     def _spelling(self, word: Any) -> str:
         return word
@@ -112,15 +117,14 @@ class Tokens(Texts):
         self.pad_id = found if vocabulary.pad_id is None else vocabulary.pad_id
 
     def texts(self, batch: Any) -> list[str]:
-        return [self.vocabulary.text(ids) for ids in self._ids(batch)]
-
-    def fingerprints(self, batch: Any) -> Tensor:
-        buckets = self.values(batch).cpu().long() % _BUCKETS
-        weights = self._is_text(batch).float()
-        return F.embedding_bag(buckets, _random_vectors(), mode="sum", per_sample_weights=weights)
+        return [self.vocabulary.text(ids.tolist()) for ids in self.describe(batch)]
 
     def describe(self, batch: Any) -> list[Any]:
-        return [self.vocabulary.words(ids) for ids in self._ids(batch)]
+        """Return each text's ids without its padding."""
+        values = self.values(batch)
+        is_text = is_not_padding(values, self.pad_id, self.layout.inputs(batch), batch)
+        rows = zip(values.cpu().numpy(), is_text.cpu().numpy(), strict=True)
+        return [ids[kept] for ids, kept in rows]
 
     def candidates(self, swaps: Swaps, notes: list[str]) -> Iterator[Candidate]:
         if not self.vocabulary.is_known:
@@ -128,7 +132,7 @@ class Tokens(Texts):
                 "Words are shown by their token ids, such as #17, since no tokenizer was given. "
                 "Give one as `tokenizer` (`--tokenizer` in the command)."
             )
-        texts = self._ids(swaps.pool)
+        texts = self.describe(swaps.pool)
         for name, (outer, middle, inner) in (("first", (0, 1, 2)), ("last", (-1, -2, -3))):
             # A token that starts or ends every text, as [CLS] and [SEP] do, is passed over.
             is_marked = len({tuple(ids[outer:][:1]) for ids in texts}) == 1
@@ -137,7 +141,8 @@ class Tokens(Texts):
             yield Candidate(f"the {name} 2 tokens", config, usual_pull=0.4, preference=0.9)
 
         pulls = {}
-        for word in _tied_words(self.describe(swaps.pool), swaps.predicted):
+        commonest, _ = _commonest_words(texts, self._words, 2 * _SLICE_WORDS)
+        for word in _tied_words(commonest, swaps.predicted):
             pairs = swaps.pairs(_SCREENING_PAIRS, "search", word.donors)
             pulls[word] = swaps.pull(self._part([word]).focus, pairs).value
         alternatives = _alternatives(pulls)
@@ -169,14 +174,11 @@ class Tokens(Texts):
     def _spelling(self, word: Any) -> str:
         return self.vocabulary.text(word)
 
-    def _is_text(self, batch: Any) -> Tensor:
-        holders = self.layout.inputs(batch), batch
-        return is_not_padding(self.values(batch), self.pad_id, *holders).cpu()
+    def _words(self, text: Any) -> list[Any]:
+        return self.vocabulary.words(text.tolist())
 
-    def _ids(self, batch: Any) -> list[list[int]]:
-        """Return each text's ids without its padding."""
-        rows = zip(self.values(batch).cpu(), self._is_text(batch), strict=True)
-        return [ids[is_text].tolist() for ids, is_text in rows]
+    def _word_numbers(self, text: Any) -> Any:
+        return text
 
 
 def padding_id(ids: Tensor, *holders: Any) -> int | None:
@@ -195,26 +197,27 @@ def padding_id(ids: Tensor, *holders: Any) -> int | None:
 
 
 def _commonest_words(
-    texts: Sequence[Sequence[Hashable]], most: int
-) -> Iterator[tuple[Any, Tensor]]:
-    """Yield the words that most texts have, each with a mask of those texts."""
-    rows = defaultdict(list)
-    for row, words in enumerate(texts):
-        for word in dict.fromkeys(words):
-            rows[word].append(row)
-    for word in sorted(rows, key=lambda word: -len(rows[word]))[:most]:
-        if len(rows[word]) >= _RAREST:
-            members = torch.zeros(len(texts), dtype=torch.bool)
-            members[rows[word]] = True
-            yield word, members
+    texts: Sequence[Any], words_of: Callable[[Any], list[Hashable]], most: int
+) -> tuple[dict[Any, Tensor], Tensor]:
+    """Return the words that most texts have, each with a mask of those texts, and each text's number of words."""
+    step = 1 + sum(map(len, texts)) // _COUNTED
+    counts = Counter(word for text in texts[::step] for word in dict.fromkeys(words_of(text)))
+    places = {word: place for place, (word, _) in enumerate(counts.most_common(most))}
+    members = np.zeros((len(places), len(texts)), dtype=bool)
+    lengths = []
+    for row, words in enumerate(map(words_of, texts)):
+        members[[places[word] for word in places.keys() & words], row] = True
+        lengths.append(float(len(words)))
+    masks = zip(places, torch.from_numpy(members), strict=True)
+    return {word: mask for word, mask in masks if mask.sum() >= _RAREST}, torch.tensor(lengths)
 
 
-def _tied_words(texts: Sequence[Sequence[Hashable]], predicted: Tensor) -> list[_Word]:
+def _tied_words(commonest: dict[Any, Tensor], predicted: Tensor) -> list[_Word]:
     """Return the words that correlate most with a predicted class, taken from each class in turn."""
-    total = len(texts)
+    total = len(predicted)
     class_sizes = predicted.bincount().double()
     words = []
-    for ids, members in _commonest_words(texts, 2 * _SLICE_WORDS):
+    for ids, members in commonest.items():
         by_class = predicted[members].bincount(minlength=len(class_sizes))
         count = int(members.sum())
         covariances = by_class * total - count * class_sizes
@@ -266,6 +269,15 @@ def _one_for_each_class(words: Sequence[_Word]) -> tuple[list[_Word], float]:
     return list(chosen.values()), float((held == 1).float().mean())
 
 
+def _bags(texts: Sequence[Any]) -> Tensor:
+    """Return, for each list of words' numbers, the sum of two random vectors a word. Hardly any words share both."""
+    numbers = torch.from_numpy(np.concatenate([np.asarray(text, np.int64) for text in texts]))
+    starts = torch.tensor([0, *map(len, texts[:-1])]).cumsum(0)
+    first, second = _random_vectors()
+    sums = F.embedding_bag(numbers % _BUCKETS, first, starts, mode="sum")
+    return sums + F.embedding_bag(numbers % (_BUCKETS - 1), second, starts, mode="sum")
+
+
 @cache
 def _random_vectors() -> Tensor:
-    return torch.randn(_BUCKETS, 128, generator=draws.generator("words"))
+    return torch.randn(2, _BUCKETS, 128, generator=draws.generator("words"))

@@ -34,7 +34,8 @@ def group_keys(columns: list[Any], layout: Layout) -> list[GroupKey]:
     if any(isinstance(value, _LISTS) for column in flat for value in column):
         raise UsageError(
             "Some samples have a list of groups. If groups may overlap, set "
-            "`overlapping_groups=True`."
+            "`overlapping_groups=True`. For `audit` and `compare`, set it on a `SelMixDataModule` "
+            "around your data."
         )
     names = layout.group_names if len(flat) == 1 else None
     spelled = []

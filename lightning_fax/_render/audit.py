@@ -15,10 +15,7 @@ _RELIANCE = (
     "Reliance is not proof of a fault. The object itself pulls too, and so does a word or a "
     "column that is the real cause. Decide from the examples whether a part should matter."
 )
-_NOTHING = (
-    "Nothing to report: no part is suspect, no slice fails unusually often, and no label or copy "
-    "stands out."
-)
+_NOTHING = "Nothing to report from the checks that were made."
 _PRINTED_PARTS = 8
 _MOST_ROWS = 30  # of the suspect labels, and of the copies, on the page
 

@@ -1,6 +1,8 @@
 """The sizes past which we refuse to start."""
 
+import ctypes
 import math
+import sys
 from typing import Any
 
 import psutil
@@ -47,3 +49,9 @@ def check_memory(needed: int, what: str, way_out: str) -> None:
             f"{what} would take {needed / 1e9:,.1f} GB of memory, and {usable / 1e9:,.1f} GB is "
             f"free. {way_out}"
         )
+
+
+def return_freed_memory() -> None:
+    """Give freed memory back to the system. glibc keeps blocks of up to 32 MB, and often cannot use them again."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)

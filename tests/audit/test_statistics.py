@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 from torch.nn import functional as F
 
-from lightning_fax._audit.copies import near_copies
+from lightning_fax._audit.copies import stand_out
 from lightning_fax._audit.inputs import Attribute
 from lightning_fax._audit.labels import find_wrong_labels
 from lightning_fax._audit.slices import find_slices
@@ -79,25 +79,68 @@ def test_the_interval_of_a_pull_covers_the_truth_when_donors_repeat():
     assert covered >= 0.91 * 300
 
 
-def test_changed_labels_are_found_and_an_unsure_model_doubts_none():
-    def doubts_about(labels, features):
-        return find_wrong_labels(Outputs.of(Targets(OneClass(3), labels), features=features))
+def doubts_about(labels, features, splits=None):
+    rows = Outputs.of(Targets(OneClass(int(labels.max()) + 1), labels), features=features)
+    return find_wrong_labels(rows, torch.zeros_like(labels) if splits is None else splits)
 
+
+def test_changed_labels_are_found_and_an_unsure_model_doubts_none():
     true = torch.arange(1500) % 3
     given, features = torch.cat([(true[:60] + 1) % 3, true[60:]]), torch.randn(1500, 8)
     doubts = doubts_about(given, features + 4 * F.one_hot(true, 8))
-    assert sum(doubt.row < 60 for doubt in doubts) >= max(54, 0.9 * len(doubts))
+    assert sum(doubt.row < 60 for doubt in doubts) >= max(52, 0.9 * len(doubts))
     assert all(doubt.suggested == true[doubt.row] for doubt in doubts[:40])
-    assert len(doubts_about(true, features + F.one_hot(true, 8))) <= 2
+    assert not doubts_about(true, features + F.one_hot(true, 8))
+    assert not doubts_about(given, features + F.one_hot(true, 8) / 2)
+
+
+def test_a_class_that_often_gets_one_other_label_is_found():
+    true = torch.arange(1200) % 6
+    is_confused = (true == 4) & (torch.rand(1200) < 0.25)
+    features = torch.randn(1200, 10) + 5 * F.one_hot(true, 10)
+    doubts = doubts_about(true.masked_fill(is_confused, 2), features)
+    found = sum(bool(is_confused[doubt.row]) and doubt.suggested == 4 for doubt in doubts)
+    assert found >= 0.9 * max(len(doubts), is_confused.sum())
+
+
+def test_the_right_labels_of_a_shifted_split_are_not_doubted():
+    labels, splits = torch.arange(1000) % 2, (torch.arange(1000) >= 850).long()
+    features = torch.randn(1000, 3) + 2.5 * labels[:, None] - 3 * splits[:, None]
+    assert len(doubts_about(labels, features, splits)) <= 2
+    assert len(doubts_about(labels, features)) > 20
+
+
+def test_a_rare_class_that_the_features_do_not_show_is_not_doubted():
+    labels = torch.arange(1000) % 2
+    features = torch.randn(1000, 4) + 4 * labels[:, None]
+    labels[0] = 1
+    labels[1:60:2] = 2
+    assert [doubt.row for doubt in doubts_about(labels, features)] == [0]
+
+
+def test_a_kind_of_sample_that_no_linear_head_can_learn_is_not_doubted():
+    features = torch.randn(1500, 3)
+    labels = (features[:, 0] > 0).long() ^ (features[:, 1].abs() > 1.8)
+    assert len(doubts_about(labels, features)) <= 8  # of about 110 that the head gets wrong
 
 
 def test_samples_that_are_all_alike_are_no_copies():
     others = 10 + torch.randn(300, 64)
     own = torch.cat([others[7:8] + 0.1 * torch.randn(1, 64), 10 + torch.randn(50, 64)])
-    assert {row: match for row, (match, _) in near_copies(own, others, 0.35).items()} == {0: 7}
+    similarities = F.normalize(own) @ F.normalize(others).T
+    assert stand_out(similarities.amax(1), similarities, 0.35).tolist() == [0]
 
 
 def test_one_hot_columns_go_together_and_rare_flags_do_not():
     first, second = F.one_hot(torch.randint(3, (400,))), F.one_hot(torch.randint(4, (400,)))[:, 1:]
     table = torch.column_stack([first * 2.5 - 1, second, torch.randn(400), torch.eye(400)[:, :2]])
     assert one_hot_groups(table) == [[0, 1, 2], [3, 4, 5], [6], [7], [8]]
+
+
+def test_every_failing_group_is_listed_however_many_there_are(monkeypatch):
+    monkeypatch.setattr("lightning_fax._audit.slices._BLOCK", 7 * 4001)
+    codes = torch.arange(4001) % 100
+    groups = (Attribute(str(code), codes == code, is_group=True) for code in range(100))
+    found, tested = slices_of(groups, torch.zeros_like(codes), codes >= 60)
+    assert (sorted(int(one.slice.name) for one in found), tested) == ([*range(60, 100)], 100)
+    assert all((codes[one.mistakes] == int(one.slice.name)).all() for one in found)

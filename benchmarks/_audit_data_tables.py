@@ -1,54 +1,43 @@
-"""The tables of docs/results-audit.md about labels and copies."""
+"""The tables of docs/results-audit.md about labels, copies and memory."""
 
-import statistics
-from collections.abc import Iterable
 from typing import Any
 
-from benchmarks.tables import markdown, percent, runs_by_row
+from benchmarks.tables import markdown, mean, runs_by_row
 
-Runs = list[dict[str, Any]]
-
-
-def _rows(table: str) -> list[tuple[str, Runs]]:
-    return [(row.rpartition(": ")[2], runs) for row, runs in runs_by_row(f"audit_{table}").items()]
-
-
-def _mean(values: Iterable[float], form: str = ".2f") -> str:
-    return format(statistics.mean(values), form)
+_METHODS = {"`audit`": "ours", "cleanlab": "cleanlab", "`confident_learning`": "confident"}
 
 
 def labels() -> str:
-    lists = {
-        "`audit`": "ours",
-        "cleanlab": "cleanlab",
-        "cleanlab, `confident_learning`": "confident",
-        "cleanlab's ranking, cut to our length": "equally_many",
-    }
+    def rates(runs: list[Any], method: str) -> str:
+        """Return the precision and the recall of all the seeds' lists together."""
+        listed, hits = (sum(run[method][key] for run in runs) for key in ("listed", "changed"))
+        recall = 100 * hits / sum(run["changed"] for run in runs)
+        return f"{100 * hits / listed:.0f} / {recall:.0f}" if listed else "none listed"
 
-    def scores(runs: Runs, key: str) -> str:
-        return " / ".join(
-            _mean((100 * run[f"{key}_{rate}"] for run in runs), ".0f")
-            for rate in ("precision", "recall")
-        )
-
-    rows = (
-        [name, *(scores(runs, key) for key in lists.values()), str(len(runs))]
-        for name, runs in _rows("labels")
-    )
-    return markdown(["Precision / recall, %", *lists, "Seeds"], rows)
+    rows = []
+    for row, runs in runs_by_row("audit_labels").items():
+        accuracy = mean("accuracy", ".0f", 100)(runs)
+        found = (rates(runs, method) for method in _METHODS.values())
+        rows.append([*row.split(": "), accuracy, *found, str(len(runs))])
+    return markdown(["Case", "Data", "Accuracy", *_METHODS, "Seeds"], rows)
 
 
 def copies() -> str:
+    changes = "resized", "mirrored", "turned", "cropped"
+    columns = [*(mean(change, ".1f", 100) for change in changes), mean("others", ".1f")]
     rows = (
-        [
-            name,
-            percent("found")(runs),
-            _mean((run["others"] for run in runs), ".1f"),
-            str(len(runs)),
-        ]
-        for name, runs in _rows("copies")
+        [name, *(column(runs) for column in columns)]
+        for name, runs in runs_by_row("audit_copies").items()
     )
-    return markdown(["Images", "Copies found, %", "Other pairs listed", "Seeds"], rows)
+    return markdown(["Copies found, %", *map(str.capitalize, changes), "Other pairs listed"], rows)
 
 
-TABLES = {table.__name__: table for table in (labels, copies)}
+def memory() -> str:
+    rows = (
+        [name, *(mean(key, ",.0f")(runs) for key in ("data_mb", "added_mb", "seconds"))]
+        for name, runs in runs_by_row("audit_memory").items()
+    )
+    return markdown(["Inputs", "Their size, MB", "Added, MB", "CPU seconds"], rows)
+
+
+TABLES = {table.__name__: table for table in (labels, copies, memory)}

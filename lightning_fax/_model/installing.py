@@ -162,7 +162,9 @@ class Installer:
             return call_on_inputs(module, batch, self._runner.layout)
 
         def predict_step(_: nn.Module, batch: Any) -> Any:
-            return module.predict_step(batch, 0)
+            given = module.predict_step(batch, 0)
+            # Classes or flags would pass for logits, and a small change moves none of them.
+            return None if isinstance(given, Tensor) and not given.is_floating_point() else given
 
         predict = predict_step if overrides(module, "predict_step") else forward
         found = {}

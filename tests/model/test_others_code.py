@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fax import audit, compare, evaluate, fine_tune_head
+from lightning_fax.recipes import Classifier
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
 VALIDATION = Data().val_set
@@ -68,6 +69,19 @@ class AveragedInForward(Averaged):
 
     def forward(self, x):
         return self.average(self.body(x))
+
+
+def test_apply_takes_a_predict_step_whose_classes_do_not_change():
+    model = Classifier(nn.Linear(1, 2)).eval()
+    model.network.weight.data = torch.tensor([[-1.0], [1.0]])
+    model.network.bias.data.zero_()
+    labels = (torch.arange(40) % 4 == 0).long()
+    data = {
+        split: DataLoader(TensorDataset((scale * (2 * labels - 1))[:, None], labels), 40)
+        for split, scale in {"train": 5.0, "val": 6.0}.items()
+    }
+    compare(model, data, methods="logit_adjustment").apply(model, "logit_adjustment")
+    assert model.network.bias[1] > model.network.bias[0]
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_small_cells_do_not_weigh_as_much_as_large_ones():
 def test_a_class_whose_bias_is_minus_infinity_stays_off_until_the_head_is_refitted(objective):
     model, data = Net(), Data()
     model.head.bias.data[2] = -torch.inf
-    found = compare(model, data, objective)
+    found = compare(model, data, objective, methods=["offsets", "refit"])
     assert found.validation["offsets"].recall[2] == 0 < found.validation[found.best].recall[2]
     assert torch.tensor(found.offsets["offsets"]).isfinite().all()
     found.apply(model)

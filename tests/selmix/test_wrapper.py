@@ -111,10 +111,10 @@ def test_other_labels_take_one_pass_with_a_bar(capsys):
     hidden, given, expected = Exposing(None), Exposing(None), tune(Net()).report
     assert tune(Net(), Data(hidden)).report == expected
     assert tune(Net(), Data(given), wrapper={"labels": TRAIN.tensors[1]}).report == expected
-    assert (hidden.loads, given.loads) == (
-        len(TRAIN) + 16 * 16,
-        16 * 16,
-    )  # 15 steps, and the check of the rows
+    steps = 16 * 16  # 15 steps, and the check of the rows
+    search_for_copies = len(TRAIN) + 2 * 16  # it first looks for random augmentation
+    assert given.loads == steps + search_for_copies
+    assert hidden.loads == given.loads + len(TRAIN)
     assert capsys.readouterr().err.count("Reading labels:   0%") == 1
 
 
@@ -247,11 +247,17 @@ def test_a_class_that_is_numbered_minus_one_is_refused():
         tune(Shifting(), Data(shifted, shifted))
 
 
-def test_the_callback_says_that_its_confidence_takes_rows_as_independent():
-    objective = objectives.Constrained(
-        "accuracy", [objectives.RecallAtLeast(0.5, confidence=0.95)]
-    )
-    with pytest.warns(UserWarning, match="does not allow for `keep_together`"):
-        tune(
-            Net(), objective=objective, wrapper={"keep_together": {"val": torch.arange(165) // 5}}
-        )
+def test_repeating_each_patients_row_does_not_narrow_the_callbacks_margin():
+    floor = objectives.RecallAtLeast(0.7, classes=2)
+    objective = objectives.Constrained("accuracy", [floor])
+    once = blobs([60, 60, 60], 1)
+    repeated = d.TensorDataset(*(part.repeat_interleave(5, 0) for part in once.tensors))
+    patients = {"keep_together": {"val": torch.arange(900) // 5}}
+
+    def margin(rows, wrapper=None):
+        (check,) = tune(
+            Net(), Data(val=rows), objective=objective, wrapper=wrapper
+        ).report.start.constraints
+        return check.observed - check.bound
+
+    assert margin(repeated, patients) >= 0.95 * margin(once) > 1.5 * margin(repeated)

@@ -50,6 +50,7 @@ nav:
   - Find, fix and decide:
       - tutorial.md
       - audit.md
+      - new-data.md
       - compare.md
       - objectives.md
       - groups.md

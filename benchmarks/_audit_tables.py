@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import _audit_data_tables
+from benchmarks import _audit_data_tables, _shift_tables
 from benchmarks.tables import _SLOT, markdown, percent, runs_by_row
 
 PAGE = Path(__file__).parent.parent / "docs" / "results-audit.md"
@@ -125,6 +125,7 @@ def cost() -> str:
 
 TABLES = {table.__name__: table for table in (planted, clean, real, cost)}
 TABLES |= _audit_data_tables.TABLES
+TABLES |= _shift_tables.TABLES
 
 
 def filled() -> str:

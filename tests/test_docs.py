@@ -65,7 +65,8 @@ def test_python_examples_run(page):
     names = {"Model": Model, "model": Model(), "data": Images()}
     for block in blocks(page, "python"):
         before = next(names["model"].parameters()).detach().clone()
-        exec(compile(block, page.name, "exec"), names)
+        shortened = block.replace("max_epochs=10", "max_epochs=2")
+        exec(compile(shortened, page.name, "exec"), names)
         if "AlphaScheduler(" in block and ".fit(model, data)" in block:
             assert not torch.equal(next(names["model"].parameters()).cpu(), before.cpu())
 

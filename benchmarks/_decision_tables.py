@@ -52,6 +52,25 @@ def confidence() -> Table:
     return [*header, "The pick's objective", *peers], rows
 
 
+def unfamiliar() -> Table:
+    columns = ["same source", "noise", "blank", "HAM10000", "CIFAR-10", "MNIST", "withheld"]
+
+    def shown(runs: list[dict[str, Any]], key: str) -> str:
+        if key not in runs[0]:
+            return "-"
+        shares = [100 * run[key] for run in runs]
+        if key == "same source":
+            return f"{mean(shares):.1f}, at most {max(shares):.1f}"
+        alone = 100 * mean(run[f"{key}, features alone"] for run in runs)
+        return f"{mean(shares):.0f} ({alone:.0f})"
+
+    rows = [
+        [row, *(shown(runs, key) for key in columns)]
+        for row, runs in _by_row("unfamiliar").items()
+    ]
+    return ["", "Same source", "Noise", "Blank", *columns[3:6], "Withheld classes"], rows
+
+
 def calibration() -> Table:
     rows = []
     for row, runs in _by_row("calibration").items():

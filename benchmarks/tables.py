@@ -122,6 +122,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "ham10000_commands": lambda: markdown(*_decision_tables.ham10000()),
     "coverage": lambda: markdown(*_decision_tables.coverage()),
     "confidence": lambda: markdown(*_decision_tables.confidence()),
+    "unfamiliar": lambda: markdown(*_decision_tables.unfamiliar()),
     "calibration": lambda: markdown(*_decision_tables.calibration()),
     "overlapping_groups": lambda: markdown(*_decision_tables.overlapping_groups()),
     "selmix_recipe": partial(recipe, _selmix_recipe_tables.METHODS),

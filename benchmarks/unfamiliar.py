@@ -1,7 +1,7 @@
 """What `Rule.predict` refers with `refer=0`: from the same source, of no known kind, and of withheld classes.
 
-Each network is trained briefly on some classes of one data set. The data folder holds HAM10000, MNIST and
-`cifar10-test.npz`.
+Each network is trained briefly on some classes of one data set, or is frozen, and `compare` fits its head. The data
+folder holds HAM10000, MNIST and `cifar10-test.npz`.
 """
 
 import argparse
@@ -29,11 +29,14 @@ class Task(NamedTuple):
     source: str
     classes: int  # the rest are withheld
     pretrained: bool
+    frozen: bool = False
 
 
 TASKS = {
     "ResNet-18 on HAM10000": Task("HAM10000", 5, pretrained=True),
     "ResNet-18 on CIFAR-10": Task("CIFAR-10", 9, pretrained=True),
+    "Frozen ResNet-18 on HAM10000": Task("HAM10000", 5, pretrained=True, frozen=True),
+    "Frozen ResNet-18 on CIFAR-10": Task("CIFAR-10", 9, pretrained=True, frozen=True),
     "SmallConvNet on MNIST": Task("MNIST", 9, pretrained=False),
 }
 
@@ -66,7 +69,8 @@ def trained(task: Task, images: Tensor, labels: Tensor) -> tuple[nn.Module, nn.M
     if task.pretrained:
         network = ImageNetwork(IMAGE_NETWORK, task.classes, pretrained=True)
     optimizer = torch.optim.Adam(network.parameters(), 1e-3 if task.pretrained else 1e-2)
-    for _ in range(1 if task.pretrained else 3):
+    epochs = 1 if task.pretrained else 3
+    for _ in range(0 if task.frozen else epochs):
         for rows in torch.randperm(len(images)).split(32):
             optimizer.zero_grad()
             F.cross_entropy(network(images[rows]), labels[rows]).backward()
@@ -94,14 +98,14 @@ def run(args: argparse.Namespace, task: Task) -> dict[str, Any]:
         "blank": colours.expand(-1, *images.shape[1:]),
         "withheld": images[labels >= task.classes][:count],
     }
-    for other in TASKS.values():
-        if other.source != task.source:
-            theirs = images_of(other.source, args.data)[0]
-            inputs[other.source] = theirs[torch.randperm(len(theirs))[:count]]
+    for source in ("HAM10000", "CIFAR-10", "MNIST"):
+        if source != task.source:
+            theirs = images_of(source, args.data)[0]
+            inputs[source] = theirs[torch.randperm(len(theirs))[:count]]
 
     features: list[Tensor] = []
     head.register_forward_pre_hook(lambda _, given: features.append(given[0]))
-    shares = {"accuracy": found.validation["as_is"].value}
+    shares = {"accuracy": found.validation["dfr"].value}
     for name, batch in inputs.items():
         shares[name] = float(rule.predict(network, batch).referred.double().mean())
         shares[f"{name}, features alone"] = float(rule(features[-1]).referred.double().mean())

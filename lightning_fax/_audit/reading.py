@@ -27,6 +27,7 @@ from lightning_fax._util import limits
 from lightning_fax._util.checks import UsageError
 
 _SPLIT_NAMES = {"train": "train", "val": "validation", "test": "test"}
+_LARGE_BATCH = 2**25  # bytes
 
 
 class AuditedSplit:
@@ -184,6 +185,8 @@ class AuditData:
         batch = read.data
         if size < len(read.kept):
             batch = rows.take(batch, len(read.kept), read.kept.nonzero()[:, 0])
+        if sum(tensor.nbytes for tensor in rows.tensors_in(batch)) > _LARGE_BATCH:
+            limits.return_freed_memory()
         if not self.inputs:
             self.inputs, notes = inputs_of(
                 batch, size, self.runner.layout, self._vocabulary, self._column_names

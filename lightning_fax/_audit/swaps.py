@@ -107,6 +107,8 @@ class Swaps:
 
     def rows_of(self, index: Tensor) -> Any:
         """Return some rows of the pool as a batch on the device."""
+        if self._has_large_rows:
+            limits.return_freed_memory()
         batch = rows.take(self.pool, len(self.predicted), index)
         return rows.moved_to(batch, self._runner.trainer.strategy.root_device)
 
@@ -183,8 +185,6 @@ class Swaps:
             assert logits is not None
             predicted += Classes.of(batch.outputs.task).predicted(logits).tolist()
             self._progress(len(logits))
-            if self._has_large_rows:
-                limits.return_freed_memory()
         return torch.tensor(predicted)
 
 

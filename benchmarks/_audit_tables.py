@@ -57,6 +57,63 @@ def planted() -> str:
     )
 
 
+def marks() -> str:
+    def line(name: str, runs: Runs) -> list[str]:
+        # Where the two focuses are the same, so are the models, and they were not trained.
+        gaps = [100 * (run.get("with_found", 0) - run.get("with_true", 0)) for run in runs]
+        is_trained = all("with_found" in run for run in runs)
+        return [
+            name,
+            _of(run["found_regions"] and None not in run["found_regions"] for run in runs),
+            _of(run["found_regions"] == run["true_regions"] for run in runs),
+            _of(gap >= -3 for gap in gaps),
+            f"{min(gaps):+z.1f} to {max(gaps):+z.1f}",
+            percent("plain")(runs),
+            *(percent(key)(runs) if is_trained else "" for key in ("with_found", "with_true")),
+        ]
+
+    header = [
+        "Network and mark",
+        "Only boxes suspect",
+        "Exactly the true focus",
+        "At most 3 points worse",
+        "Difference",
+    ]
+    rows = [line(*row) for row in sorted(_rows("marks"))]
+    total = line("**All**", [run for _, runs in _rows("marks") for run in runs])
+    return markdown(
+        [*header, "Plain", "Found focus", "True focus"], [*rows, [*total[:5], "", "", ""]]
+    )
+
+
+def advice() -> str:
+    def halved(runs: Runs, key: str) -> str:
+        return _of(
+            any(after < before / 2 for before, after in zip(run["plain"], run[key], strict=True))
+            for run in runs
+        )
+
+    def recalls(runs: Runs, key: str) -> str:
+        by_class = zip(*(run[key] for run in runs), strict=True)
+        return ", ".join(_mean(values, ".0%") for values in by_class)
+
+    def line(name: str, runs: Runs) -> list[str]:
+        advised = [run for run in runs if "advised" in run]
+        cells = [recalls(advised, key) for key in ("plain", "swapped", "advised")]
+        cells += [halved(advised, key) if advised else "" for key in ("swapped", "advised")]
+        return [name, _of(run["suspects"] for run in runs), *cells]
+
+    header = [
+        "Task and network",
+        "Runs with a suspect",
+        "Recalls at first",
+        "After the swap",
+        "After `compare`",
+    ]
+    halving = ["A class halved by the swap", "Still halved after `compare`"]
+    return markdown([*header, *halving], (line(*row) for row in _rows("advice")))
+
+
 def clean() -> str:
     return markdown(
         [
@@ -123,7 +180,7 @@ def cost() -> str:
     return markdown(["Samples", "Rows beyond one pass", "CPU seconds", "Ratio"], rows)
 
 
-TABLES = {table.__name__: table for table in (planted, clean, real, cost)}
+TABLES = {table.__name__: table for table in (planted, marks, advice, clean, real, cost)}
 TABLES |= _audit_data_tables.TABLES
 TABLES |= _shift_tables.TABLES
 

@@ -90,7 +90,7 @@ class Images(Inputs):
 
     def candidates(self, swaps: Swaps, notes: list[str]) -> Iterator[Candidate]:
         size = self.values(swaps.pool).shape[-2:]
-        reduced = [min(side, _SEARCH_SIDE) for side in size]
+        reduced = min(size[0], _SEARCH_SIDE), min(size[1], _SEARCH_SIDE)
         small = self._computed(partial(F.adaptive_avg_pool2d, output_size=reduced), swaps.pool)
         if self.key is None:
             yield from self._whole_image_parts(swaps.pool, small, notes)

@@ -216,9 +216,10 @@ if __name__ == "__main__":
     for seed in args.seeds:
         for kind in ("CIFAR-10", "HAM10000", "MNIST"):
             cell(args, "audit_copies", kind, seed, COPIES, partial(copies, args, kind))
+        fresh = seed + 5  # the limit below which no label is listed was chosen on seeds 0 to 4
         for case in _label_tasks.CASES:
             for name in _label_tasks.SOURCES:
-                run = partial(labels, args, seed, name, case)
-                cell(args, "audit_labels", f"{case}: {name}", seed, _label_tasks.SIZES, run)
+                run = partial(labels, args, fresh, name, case)
+                cell(args, "audit_labels", f"{case}: {name}", fresh, _label_tasks.SIZES, run)
     if args.results == RESULTS:
         _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

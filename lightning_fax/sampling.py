@@ -75,10 +75,10 @@ class Proportional:
 
 
 class Softmax:
-    """Weigh pairs by softmax(s * G), where G is the gain. This is the rule that the SelMix paper publishes.
+    """Weigh pairs by softmax(s * G), and leave out those whose gain G is not positive, as SelMix's authors do.
 
     G grows with the square of the features' norm. On a network with large features, nearly every draw is therefore the
-    same pair of classes.
+    same pair of classes. Under constraints, this rule gets G divided by 1 plus the largest Lagrange multiplier.
 
     Args:
         s: How strongly high gains are preferred.
@@ -91,7 +91,7 @@ class Softmax:
         >>> import torch
         >>> Softmax()(torch.tensor([[0.4, 0.2], [0.0, -0.1]]))
         tensor([[1.0000, 0.1353],
-                [0.0183, 0.0067]])
+                [0.0000, 0.0000]])
     """
 
     def __init__(self, s: float = 10.0, *, averaging: float = 0.0) -> None:
@@ -99,4 +99,5 @@ class Softmax:
         self.averaging = fraction("averaging", averaging)
 
     def __call__(self, gain: Tensor) -> Tensor:
-        return (gain - gain.max()).mul_(self.s).exp_()
+        weights = (gain - gain.max()).mul_(self.s).exp_()
+        return weights.masked_fill_(gain <= 0, 0)

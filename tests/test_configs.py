@@ -86,6 +86,7 @@ def test_colored_mnist():
     cli = fit(
         "colored_mnist/blending.yaml", "--data.variance=0.035", "--data.test_coloring=average"
     )
+    fit("colored_mnist/mixing_uncolored.yaml")
     assert "test_accuracy" in cli.trainer.test(cli.model, cli.datamodule, verbose=False)[0]
 
 

@@ -21,13 +21,14 @@ def test_the_rules_by_hand():
     assert pair_distribution(
         sampling.Proportional(), GAIN, ALL
     ).flatten().tolist() == pytest.approx([2 / 3, 0, 1 / 3, 0])
-    assert torch.allclose(
-        pair_distribution(sampling.Softmax(0.5), GAIN, ALL).flatten(),
-        (GAIN / 2).flatten().softmax(0),
-    )
+    first = torch.tensor(0.5 * 4 - 0.5 * 2).sigmoid().item()
+    published = pair_distribution(sampling.Softmax(0.5), GAIN, ALL)
+    assert published.flatten().tolist() == pytest.approx([first, 0, 1 - first, 0])
 
 
-@pytest.mark.parametrize("rule", [sampling.ScaledSoftmax(), sampling.Proportional()])
+@pytest.mark.parametrize(
+    "rule", [sampling.ScaledSoftmax(), sampling.Proportional(), sampling.Softmax()]
+)
 @pytest.mark.parametrize("gain", [-GAIN.abs(), 0 * GAIN])
 def test_no_positive_gain_gives_uniform_pairs(rule, gain):
     assert (pair_distribution(rule, gain, ALL) == 0.25).all()

@@ -1,6 +1,7 @@
 # Colored MNIST. Baseline: gray images only. The paper tests this one on gray images, as `evaluate_focus` does.
+# Published accuracy at a variance of 0.02: 82.0. The colours are our own draw, since the authors' generator is not public.
 seed_everything: 0
-model: parts/model.yaml
+model: parts/baseline_model.yaml
 data: parts/data.yaml
 trainer: parts/trainer.yaml
 fax:

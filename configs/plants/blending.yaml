@@ -1,4 +1,5 @@
 # Plants. FaX with blending.
+# Published accuracy with and without background, as the best of three runs: 62.22 and 48.87. The paper's data is private.
 seed_everything: 0
 model: parts/model.yaml
 data: parts/data.yaml

@@ -1,4 +1,5 @@
 # Plants. Baseline: a constant alpha.
+# The paper has no such run, and its data is private.
 seed_everything: 0
 model: parts/model.yaml
 data: parts/data.yaml

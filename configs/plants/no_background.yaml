@@ -1,4 +1,5 @@
 # Plants. Baseline: never with the background.
+# Published accuracy with and without background, as the best of three runs: 33.02 and 65.42. The paper's data is private.
 seed_everything: 0
 model: parts/model.yaml
 data: parts/data.yaml

@@ -1,4 +1,5 @@
 # Plants. Baseline: always with the background.
+# Published accuracy with and without background, as the best of three runs: 59.29 and 58.79. The paper's data is private.
 seed_everything: 0
 model: parts/model.yaml
 data: parts/data.yaml

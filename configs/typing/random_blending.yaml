@@ -1,4 +1,5 @@
 # Typing. FaX with random blending, over the first 10 epochs.
+# The paper's Table 10 has its scores, on private data. No image is mirrored, since that would change the key.
 seed_everything: 0
 model: parts/model.yaml
 data: parts/data.yaml

@@ -1,5 +1,6 @@
 """Taking a trained model from a checkpoint, and putting one back. ``setting`` names the option in an error."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -119,7 +120,14 @@ def _mismatches(module: LightningModule, checkpoint: dict[str, Any]) -> list[str
         for name, value in ours.items()
         if name in theirs and type(value) is torch.Tensor and value.shape != theirs[name].shape
     ]
+    missing = [name for name in ours if name not in theirs]
+    unexpected = [name for name in theirs if name not in ours]
+    if (missing or unexpected) and not found:
+        # A layer's own hooks may fill in or rename keys, which only a trial can show.
+        own_state = copy.deepcopy(ours)
+        missing, unexpected = module.load_state_dict(theirs, strict=False)
+        module.load_state_dict(own_state, strict=False)
     if module.strict_loading or ours.keys().isdisjoint(theirs):
-        found += [f"{name} is missing" for name in ours if name not in theirs]
-        found += [f"{name} is not in the model" for name in theirs if name not in ours]
+        found += [f"{name} is missing" for name in missing]
+        found += [f"{name} is not in the model" for name in unexpected]
     return found

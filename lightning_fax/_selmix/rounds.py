@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import describe
+from lightning_fax._data.tally import Tally
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import Task
 from lightning_fax._scoring.ordering import rank_key
@@ -23,7 +24,8 @@ from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 from lightning_fax.objectives._base import BoundObjective
 from lightning_fax.objectives._binding import bind
-from lightning_fax.sampling import DEFAULT_AVERAGING
+from lightning_fax.objectives._constrained import largest_multiplier
+from lightning_fax.sampling import DEFAULT_AVERAGING, Softmax
 
 _STORED_TENSORS = ("confusion", "gain", "distribution", "pseudo_labels")
 _LEAST_EXCESS = 0.1  # of the mean recall over chance, in a model that is taken for trained
@@ -96,7 +98,11 @@ class Rounds:
         rule = self.settings.sampling
         trained = drawable > 0
         usable = trained & (support.flatten() > 0)
-        distribution = pair_distribution(rule, gain, usable if usable.any() else trained)
+        steering = gain
+        if isinstance(rule, Softmax):  # the other rules do not depend on the scale of the gain
+            tally = Tally.of(counts.confusion / counts.confusion.sum().double())
+            steering = gain / (1 + largest_multiplier(self.objective, tally))
+        distribution = pair_distribution(rule, steering, usable if usable.any() else trained)
         if self.distribution is not None:
             averaging = getattr(rule, "averaging", DEFAULT_AVERAGING)
             distribution.lerp_(self.distribution.to(distribution), averaging)

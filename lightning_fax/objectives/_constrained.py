@@ -1,6 +1,7 @@
 """An objective under constraints, and the names that objectives go by."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from lightning_fax._data.tally import Tally
 from lightning_fax._util.checks import UsageError, choice
 from lightning_fax.objectives import _scores
 from lightning_fax.objectives._base import (
+    BoundObjective,
     FunctionObjective,
     Objective,
     ObjectiveLike,
@@ -108,6 +110,12 @@ class Constrained(ObjectiveWrapper):
                 tail /= _AIM_FURTHER
             measured.append(replace(part, tail=tail))
         return measured
+
+
+def largest_multiplier(objective: BoundObjective, tally: Tally) -> float:
+    """Return the largest weight that the surrogate's gradient gives a constraint, which is 0 if all are met."""
+    shortfalls = [float(part.excess().max()) for part in objective.measured(tally)]
+    return -math.expm1(-max([0.0, *shortfalls]) / _ONSET) / _ONSET
 
 
 def as_objective(objective: Any) -> Objective:

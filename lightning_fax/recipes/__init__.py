@@ -2,7 +2,7 @@
 
 from lightning_fax.recipes._cifar import CIFAR, LongTailedCIFAR
 from lightning_fax.recipes._classifier import Classifier
-from lightning_fax.recipes._colored_digits import ColoredMNIST
+from lightning_fax.recipes._colored_digits import ColoredMNIST, uncolored
 from lightning_fax.recipes._digits import ColoredDigits, LongTailedDigits
 from lightning_fax.recipes._digits_on_photos import DigitsOnPhotos
 from lightning_fax.recipes._fixmatch import FixMatch
@@ -36,4 +36,5 @@ __all__ = [
     "SmallConvNet",
     "WideResNet",
     "long_tailed",
+    "uncolored",
 ]

@@ -10,24 +10,27 @@ def normalize(image: Tensor) -> Tensor:
     return image / 63.75 - 2
 
 
-def shift_and_flip(image: Tensor) -> Tensor:
-    return normalize(_shifted(image, flip=True))
+def weak_view(image: Tensor, flip: bool) -> Tensor:
+    return normalize(_shifted(image, flip))
 
 
 class Views:
-    """FixMatch's two views: a weak one, and a strong one with RandAugment and a cut-out square."""
+    """FixMatch's two views. The strong one has three distortions and a cut-out square, each of a random size."""
 
-    def __init__(self, flip: bool = True) -> None:
+    def __init__(self, flip: bool) -> None:
         self.flip = flip
-        self.distort = v2.RandAugment(num_ops=2, magnitude=10)
+        self.distortions = [v2.RandAugment(num_ops=1, magnitude=step) for step in range(31)]
 
     def __call__(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        strong = normalize(self.distort(_shifted(image, self.flip)))
+        strong = _shifted(image, self.flip)
+        for magnitude in torch.randint(len(self.distortions), (3,)).tolist():
+            strong = self.distortions[magnitude](strong)
+        strong = normalize(strong)
         size = image.shape[-1]
         top, left = torch.randint(size, (2,)).tolist()
-        reach = size // 4
+        reach = int(torch.randint(size // 4 + 1, ()))
         strong[:, max(top - reach, 0) : top + reach, max(left - reach, 0) : left + reach] = 0
-        return normalize(_shifted(image, self.flip)), strong
+        return weak_view(image, self.flip), strong
 
 
 def _shifted(image: Tensor, flip: bool) -> Tensor:

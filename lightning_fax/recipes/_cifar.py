@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 
-from lightning_fax._util.checks import UsageError, count
-from lightning_fax.recipes._augment import Views, normalize, shift_and_flip
+from lightning_fax._util.checks import UsageError, count, positive
+from lightning_fax.recipes._augment import Views, normalize, weak_view
 from lightning_fax.recipes._long_tail import split_by_class, tail_sizes
 
 _SOURCES = {10: datasets.CIFAR10, 100: datasets.CIFAR100}
@@ -58,6 +59,8 @@ class CIFAR(LightningDataModule):
     Examples:
         >>> data = CIFAR("data", num_classes=100, val_size=5000)
     """
+
+    _flip = True  # a subclass for images that must not be mirrored turns it off
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class CIFAR(LightningDataModule):
         return self._loader(self.test_set, self.batch_size)
 
     def _set_training(self, images: Tensor, labels: Tensor) -> None:
-        self.train_set = Images(images, labels, shift_and_flip)
+        self.train_set = Images(images, labels, partial(weak_view, flip=self._flip))
 
     def _load(self, split: str) -> tuple[Tensor, Tensor]:
         """Return the images and the labels of "train" or "test", and take the class names from them."""
@@ -148,9 +151,11 @@ class LongTailedCIFAR(CIFAR):
 
     Args:
         root: The folder in which torchvision finds the data, or to which it downloads them.
-        imbalance: The size of the first class divided by that of the last, in the labelled images and in the pool.
+        imbalance: The size of the first class divided by that of the last, in the labelled images.
         largest: The first class's number of labelled images. By default, all that are not in the pool.
-        unlabeled_largest: The first class's number of images in the pool. With 0 there is no pool.
+        unlabeled_largest: The number of images of the pool's largest class. With 0 there is no pool.
+        unlabeled_imbalance: The pool's ``imbalance``, which by default is that of the labelled images. With 1 the pool
+            is balanced, and with 0.01 its last class is a hundred times as large as its first.
         unlabeled_ratio: For ``FixMatch``: how many pool images a training batch has for each labelled one. With 0,
             training batches are ``(images, labels)``.
         val_size: How many test images to move to the validation set, in equal numbers from each class.
@@ -173,6 +178,7 @@ class LongTailedCIFAR(CIFAR):
         imbalance: float = 100,
         largest: int | None = None,
         unlabeled_largest: int = 0,
+        unlabeled_imbalance: float | None = None,
         unlabeled_ratio: int = 0,
         val_size: int = 5000,
         seed: int = 0,
@@ -184,6 +190,9 @@ class LongTailedCIFAR(CIFAR):
         self.imbalance = imbalance
         self.largest = largest
         self.unlabeled_largest = unlabeled_largest
+        self.unlabeled_imbalance = imbalance
+        if unlabeled_imbalance is not None:
+            self.unlabeled_imbalance = positive("unlabeled_imbalance", unlabeled_imbalance)
         self.unlabeled_ratio = unlabeled_ratio
         self.seed = seed
         self.unlabeled: Images | None = None
@@ -192,18 +201,24 @@ class LongTailedCIFAR(CIFAR):
         labelled = super().train_dataloader()
         if not self.unlabeled_ratio or self.unlabeled is None:
             return labelled
-        views = Images(self.unlabeled.images, None, Views())
+        views = Images(self.unlabeled.images, None, Views(self._flip))
         return {
             "labelled": labelled,
             "unlabeled": self._loader(views, self.batch_size * self.unlabeled_ratio, True),
         }
 
     def _set_training(self, images: Tensor, labels: Tensor) -> None:
-        largest = self.largest or int((labels == 0).sum()) - self.unlabeled_largest
+        pool_sizes = self._pool_sizes()
+        largest = self.largest or int((labels == 0).sum()) - pool_sizes[0]
         self.train_counts = tail_sizes(largest, self.imbalance, self.num_classes)
-        sizes = [self.train_counts]
-        if self.unlabeled_largest:
-            sizes.append(tail_sizes(self.unlabeled_largest, self.imbalance, self.num_classes))
-        rows, *pool = split_by_class(labels, sizes, self.seed)
+        rows, pool = split_by_class(labels, [self.train_counts, pool_sizes], self.seed)
         super()._set_training(images[rows], labels[rows])
-        self.unlabeled = Images(images[pool[0]], None, shift_and_flip) if pool else None
+        if self.unlabeled_largest:
+            self.unlabeled = Images(images[pool], None, self.train_set.transform)
+
+    def _pool_sizes(self) -> list[int]:
+        if not self.unlabeled_largest:
+            return [0] * self.num_classes
+        imbalance = self.unlabeled_imbalance
+        sizes = tail_sizes(self.unlabeled_largest, max(imbalance, 1 / imbalance), self.num_classes)
+        return sizes if imbalance >= 1 else sizes[::-1]

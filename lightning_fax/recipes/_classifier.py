@@ -31,6 +31,8 @@ class Classifier(LightningModule):
         warmup_epochs: The epochs over which the rate rises to ``lr``.
         multilabel: Whether a sample has several labels. Its target is then a row of 0 and 1, with NaN or -1 where a
             label is unknown, and the loss is the binary cross-entropy of the known labels.
+        freeze_norms: Keep the scale, the shift and the stored statistics of BatchNorm layers as they are, while each
+            training step normalises by its own batch. SelMix's authors fine-tune in this way.
 
     Raises:
         ValueError: If the optimizer is unknown, or a number is out of its range.
@@ -52,6 +54,7 @@ class Classifier(LightningModule):
         milestones: Sequence[int] = (),
         warmup_epochs: int = 0,
         multilabel: bool = False,
+        freeze_norms: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
@@ -62,6 +65,7 @@ class Classifier(LightningModule):
         self.weight_decay = weight_decay
         self.milestones = tuple(milestones)
         self.warmup_epochs = warmup_epochs
+        self.freeze_norms = freeze_norms
         self._test_counts: ObjectiveMetric | None = None
 
     def forward(self, inputs: Tensor, *covariates: Tensor) -> Tensor:
@@ -72,6 +76,12 @@ class Classifier(LightningModule):
         if type(self).forward is not Classifier.forward:
             return self
         return getattr(self.network, "__prepare_scriptable__", lambda: self.network)()
+
+    def setup(self, stage: str) -> None:
+        if self.freeze_norms:
+            for norm in self._norms():
+                norm.requires_grad_(False)
+                norm.track_running_stats = False  # in eval mode, it still uses the stored ones
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets, *covariates = batch
@@ -118,6 +128,10 @@ class Classifier(LightningModule):
             optimizer, lambda epoch: self._rate_factor(epoch)
         )
         return [optimizer], [rates]
+
+    def _norms(self) -> list[Any]:
+        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+        return [module for module in self.modules() if isinstance(module, kinds)]
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         task = Task.of(self.multilabel)

@@ -25,6 +25,7 @@ MEANS = (
     (128, 0, 0),
 )
 TEST_COLORINGS = ("ten_means", "average")
+_INK = 128  # a pixel of MNIST that is brighter than this belongs to the digit
 
 
 def colorize(
@@ -50,8 +51,28 @@ def colorize(
     return TensorDataset(gray[:, None] * colors[:, :, None, None], labels)
 
 
+def uncolored(images: Tensor) -> Tensor:
+    """Return the digits of ``ColoredMNIST`` in white, as they were before they got a colour.
+
+    As a focus, this removes all of the colour. ``focus.Grayscale`` leaves its brightness, which still tells the class.
+
+    Args:
+        images: A batch of shape (N, 3, H, W), in which the background is exactly 0.
+
+    Returns:
+        A batch of the same shape, with 1 in all channels of every other pixel.
+
+    Examples:
+        >>> uncolored(torch.tensor([0.5, 0.0, 0.2]).view(1, 3, 1, 1)).flatten()
+        tensor([1., 1., 1.])
+    """
+    return (images > 0).any(1, keepdim=True).to(images).expand_as(images)
+
+
 class ColoredMNIST(LightningDataModule):
     """Colored MNIST (Kim et al., 2019), on the digits of LeCun, Cortes and Burges. Each split is one tensor.
+
+    The digits are flat, as Kim's are: a pixel has the digit's one colour or is black.
 
     Args:
         root: Where torchvision finds MNIST, or downloads it to.
@@ -121,5 +142,6 @@ class ColoredMNIST(LightningDataModule):
             order = torch.randperm(len(labels), generator=draws.generator(self.seed, "split"))
             rows = order[:train_size] if split == "train" else order[-self.val_size :]
         generator = draws.generator(self.seed, split)
-        colored = colorize(images[rows] / 255, labels[rows], coloring, self.variance, generator)
+        digits = (images[rows] > _INK).float()
+        colored = colorize(digits, labels[rows], coloring, self.variance, generator)
         return DataLoader(colored, batch_size=self.batch_size, shuffle=split == "train")

@@ -30,7 +30,7 @@ class FixMatch(Classifier):
             class imbalance (Menon et al., 2021). The frequencies come from the DataModule's ``train_counts``.
         lr: The learning rate of SGD with Nesterov momentum. It is multiplied by cos(7 pi t / 16), where t runs from 0
             to 1 over the fit.
-        weight_decay: The L2 penalty.
+        weight_decay: The L2 penalty on all parameters but those of BatchNorm layers.
 
     Raises:
         ValueError: If ``threshold`` is not from 0 to 1. During a fit, if the batches have no unlabeled part, or
@@ -56,6 +56,12 @@ class FixMatch(Classifier):
         self.threshold = fraction("threshold", threshold)
         self.logit_adjusted = logit_adjusted
         self.log_prior: Tensor | float = 0.0
+        self._spares_norms = True
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # A run whose optimiser has one group decays all its parameters, and resumes in that way.
+        for state in checkpoint.get("optimizer_states", []):
+            self._spares_norms = len(state["param_groups"]) > 1
 
     def on_fit_start(self) -> None:
         if self.logit_adjusted:
@@ -85,12 +91,14 @@ class FixMatch(Classifier):
         return loss
 
     def configure_optimizers(self) -> Any:
+        spared = list(nn.ModuleList(self._norms()).parameters()) if self._spares_norms else []
+        is_spared = set(spared)
+        decayed = [parameter for parameter in self.parameters() if parameter not in is_spared]
+        groups: list[dict[str, Any]] = [{"params": decayed}]
+        if spared:
+            groups.append({"params": spared, "weight_decay": 0.0})
         optimizer = torch.optim.SGD(
-            self.parameters(),
-            self.lr,
-            self.momentum,
-            weight_decay=self.weight_decay,
-            nesterov=True,
+            groups, self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=True
         )
         total = self.trainer.estimated_stepping_batches
         decay = torch.optim.lr_scheduler.LambdaLR(

@@ -65,6 +65,7 @@ class ImageClassifier(Classifier):
         if stage == "fit":  # in other stages, the checkpoint decides
             self._follow_data(may_build=True)
             self._record_shape(self._image_data())
+        super().setup(stage)
 
     def on_train_start(self) -> None:
         self._start(self.trainer.train_dataloader)

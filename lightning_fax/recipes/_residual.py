@@ -1,21 +1,35 @@
 """The residual networks for 32 by 32 images that the two papers use."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_fax._util.checks import UsageError, count
 
+_FIXMATCH_SLOPE = 0.1
+
+
+def initialize_by_fan_out(network: nn.Module) -> None:
+    """Draw the weights of every convolution as He et al. (2015) do, scaled by the number of its outputs."""
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
 
 class _Pooled(nn.Module):
-    def __init__(self, layers: list[nn.Module], width: int, num_classes: int) -> None:
+    def __init__(
+        self, layers: list[nn.Module], width: int, num_classes: int, *, by_fan_out: bool = True
+    ) -> None:
         super().__init__()
         self.features = nn.Sequential(*layers)
         self.fc = nn.Linear(width, count("num_classes", num_classes))
-        for module in self.features.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        if by_fan_out:
+            initialize_by_fan_out(self)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.fc(self.features(images).mean((2, 3)))
@@ -50,6 +64,9 @@ class PreActResNet18(_Pooled):
 
     Args:
         num_classes: The number of logits.
+        mixup_variant: Build it as the code of mixup (Zhang et al., 2018) does, on which the FaX paper builds. That has
+            BatchNorm and ReLU after the first convolution and not before the pooling, takes every shortcut from the
+            activated input, and keeps PyTorch's initialisation. The two variants do not share checkpoints.
 
     Raises:
         ValueError: If ``num_classes`` is not a positive whole number.
@@ -60,15 +77,21 @@ class PreActResNet18(_Pooled):
         torch.Size([2, 10])
     """
 
-    def __init__(self, num_classes: int = 10) -> None:
-        blocks = [_PreActBlock(*shape) for shape in _stages(64, [64, 128, 256, 512], blocks=2)]
-        super().__init__([_conv(3, 64), *blocks, nn.BatchNorm2d(512), nn.ReLU()], 512, num_classes)
+    def __init__(self, num_classes: int = 10, *, mixup_variant: bool = False) -> None:
+        shapes = _stages(64, [64, 128, 256, 512], blocks=2)
+        blocks = [_PreActBlock(*shape, skips_activation=not mixup_variant) for shape in shapes]
+        if mixup_variant:
+            layers = [_conv(3, 64), nn.BatchNorm2d(64), nn.ReLU(), *blocks]
+        else:
+            layers = [_conv(3, 64), *blocks, nn.BatchNorm2d(512), nn.ReLU()]
+        super().__init__(layers, 512, num_classes, by_fan_out=not mixup_variant)
 
 
 class WideResNet(_Pooled):
     """The wide ResNet of Zagoruyko and Komodakis (2016). The defaults give WRN-28-2, which FixMatch trains.
 
-    It maps RGB images of shape (N, 3, 32, 32) to logits. Its head is the layer ``fc``.
+    It maps RGB images of shape (N, 3, 32, 32) to logits. Its head is the layer ``fc``. Its activation is FixMatch's
+    leaky ReLU with a slope of 0.1. The slope is stored with the weights, and weights without one are run with ReLU.
 
     Args:
         num_classes: The number of logits.
@@ -86,13 +109,23 @@ class WideResNet(_Pooled):
 
     def __init__(self, num_classes: int = 10, *, depth: int = 28, widen: int = 2) -> None:
         widths = [width * count("widen", widen) for width in (16, 32, 64)]
-        blocks = [
-            _PreActBlock(*shape)
-            for shape in _stages(16, widths, _blocks_a_stage(depth, fixed=4, layers=6))
-        ]
-        super().__init__(
-            [_conv(3, 16), *blocks, nn.BatchNorm2d(widths[-1]), nn.ReLU()], widths[-1], num_classes
-        )
+        shapes = _stages(16, widths, _blocks_a_stage(depth, fixed=4, layers=6))
+        activation = partial(nn.LeakyReLU, _FIXMATCH_SLOPE)
+        blocks = [_PreActBlock(*shape, activation=activation) for shape in shapes]
+        layers = [_conv(3, 16), *blocks, nn.BatchNorm2d(widths[-1]), activation()]
+        super().__init__(layers, widths[-1], num_classes)
+        self.register_buffer("negative_slope", torch.tensor(_FIXMATCH_SLOPE))
+        self.register_load_state_dict_pre_hook(_take_stored_slope)
+
+
+def _take_stored_slope(network: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give the activations the slope that these weights were trained with."""
+    if f"{prefix}features.0.weight" not in state:
+        return
+    slope = state.setdefault(f"{prefix}negative_slope", torch.tensor(0.0))
+    for module in network.modules():
+        if isinstance(module, nn.LeakyReLU):
+            module.negative_slope = float(slope)
 
 
 class PyramidNet(_Pooled):
@@ -145,13 +178,22 @@ class _BasicBlock(nn.Module):
 
 
 class _PreActBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        *,
+        activation: Callable[[], nn.Module] = nn.ReLU,
+        skips_activation: bool = True,
+    ) -> None:
         super().__init__()
-        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.skips_activation = skips_activation
+        self.activate = nn.Sequential(nn.BatchNorm2d(inputs), activation())
         self.body = nn.Sequential(
             _conv(inputs, outputs, stride),
             nn.BatchNorm2d(outputs),
-            nn.ReLU(),
+            activation(),
             _conv(outputs, outputs),
         )
         self.project = (
@@ -160,7 +202,9 @@ class _PreActBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.activate(x)
-        return self.body(activated) + (x if self.project is None else self.project(activated))
+        if self.project is not None:
+            return self.body(activated) + self.project(activated)
+        return self.body(activated) + (x if self.skips_activation else activated)
 
 
 class _PyramidBlock(nn.Module):

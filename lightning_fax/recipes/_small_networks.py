@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_fax._util.checks import count
+from lightning_fax.recipes._residual import initialize_by_fan_out
 
 
 class SmallConvNet(nn.Module):
@@ -67,9 +68,8 @@ class KimNet(nn.Module):
         super().__init__()
         self.stem = _NormalizedConv(3, 32, kernel_size=5)
         self.features = nn.Sequential(
-            nn.MaxPool2d(
-                3, stride=2, padding=1
-            ),  # commutes with the ReLU, which then has a quarter of the work
+            # Pooling commutes with the ReLU, which then has a quarter of the work.
+            nn.MaxPool2d(3, stride=2, padding=1),
             nn.ReLU(inplace=True),
             nn.Conv2d(32, 32, 3, padding=1),
             nn.ReLU(inplace=True),
@@ -79,6 +79,7 @@ class KimNet(nn.Module):
             nn.ReLU(),
         )
         self.fc = nn.Linear(64, count("num_classes", num_classes))
+        initialize_by_fan_out(self)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.fc(self.features(self.stem(images)).mean((2, 3)))

@@ -88,10 +88,19 @@ def test_the_default_averages_over_rounds_and_the_published_rule_does_not():
     assert torch.allclose(
         rounds.distributions[1], 0.7 * rounds.distributions[0] + 0.3 * fresh[1] / fresh[1].sum()
     )
-    selmix = tune(Net(), sampling=sampling.Softmax(10))
-    assert torch.allclose(
-        selmix.pair_distribution.flatten(), (10 * selmix.gain).flatten().softmax(0)
+
+
+@pytest.mark.parametrize("floor", [0.01, 0.99])
+def test_the_authors_rule_divides_by_the_largest_multiplier(floor):
+    objective = objectives.Constrained(
+        "accuracy", [objectives.RecallAtLeast(floor, confidence=None)]
     )
+    selmix = tune(Net(), objective=objective, sampling=sampling.Softmax(10))
+    recall = selmix.confusion.diagonal() / selmix.confusion.sum(1).double()
+    multiplier = 100 * (1 - ((recall.min() - floor) / 0.01).clamp_max(0).exp())
+    weights = (10 * selmix.gain / (1 + multiplier)).flatten().softmax(0)
+    weights *= selmix.gain.flatten() > 0
+    assert torch.allclose(selmix.pair_distribution.flatten(), weights / weights.sum())
 
 
 @pytest.mark.parametrize("loader", [{}, {"num_workers": 2, "persistent_workers": True}])

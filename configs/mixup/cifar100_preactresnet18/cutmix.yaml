@@ -1,4 +1,5 @@
 # CIFAR-100, PreActResNet-18. Baseline: CutMix throughout.
+# Published accuracy, as the mean of five runs: 79.78. Our images are scaled to [-2, 2], not standardised by channel.
 seed_everything: 0
 model: ../parts/preactresnet18_100.yaml
 data: ../parts/cifar100.yaml

@@ -1,4 +1,5 @@
 # CIFAR-100, PyramidNet-200. Baseline: mixup throughout.
+# Published accuracy, as the best of two runs: 83.13. Our images are scaled to [-2, 2], not standardised by channel.
 seed_everything: 0
 model: ../parts/pyramidnet200_100.yaml
 data: ../parts/cifar100.yaml

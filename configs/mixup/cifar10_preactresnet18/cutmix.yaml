@@ -1,4 +1,5 @@
 # CIFAR-10, PreActResNet-18. Baseline: CutMix throughout.
+# Published accuracy, as the mean of five runs: 96.27. Our images are scaled to [-2, 2], not standardised by channel.
 seed_everything: 0
 model: ../parts/preactresnet18_10.yaml
 data: ../parts/cifar10.yaml

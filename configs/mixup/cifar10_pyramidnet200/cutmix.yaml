@@ -1,4 +1,5 @@
 # CIFAR-10, PyramidNet-200. Baseline: CutMix throughout.
+# Published accuracy, as the best of two runs: 97.40. Our images are scaled to [-2, 2], not standardised by channel.
 seed_everything: 0
 model: ../parts/pyramidnet200_10.yaml
 data: ../parts/cifar10.yaml

@@ -4,5 +4,6 @@ init_args:
     class_path: lightning_fax.recipes.PreActResNet18
     init_args:
       num_classes: 100
+      mixup_variant: true
   lr: 0.2
   milestones: [100, 150]

@@ -1,5 +1,6 @@
 # Semi-supervised long-tailed CIFAR-10. FixMatch with the logit-adjusted loss, which the SelMix configs here start from.
-# The number of steps is our choice. The authors' config has 1,048,576.
+# Published: a mean recall of 80.1, and a min recall of 69.3.
+# The authors train for 1,048,576 steps, with a BatchNorm momentum of 0.001 and their own list of distortions.
 seed_everything: 0
 model:
   class_path: lightning_fax.recipes.FixMatch

@@ -1,5 +1,6 @@
-# Semi-supervised long-tailed CIFAR-100. FixMatch with the logit-adjusted loss, which the SelMix configs here start
-# from. The number of steps is our choice.
+# Semi-supervised long-tailed CIFAR-100. FixMatch with the logit-adjusted loss, which the SelMix configs here start from.
+# Published: a mean recall of 55.7, and 32.2 for the lower of head and tail recall.
+# The authors train for 1,048,576 steps, with a BatchNorm momentum of 0.001 and their own list of distortions.
 seed_everything: 0
 model:
   class_path: lightning_fax.recipes.FixMatch

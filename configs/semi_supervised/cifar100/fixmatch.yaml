@@ -1,4 +1,6 @@
-# Semi-supervised long-tailed CIFAR-100. Baseline: FixMatch. The number of steps is our choice.
+# Semi-supervised long-tailed CIFAR-100. Baseline: FixMatch.
+# The authors give no figure for it beside their code.
+# The authors train for 1,048,576 steps, with a BatchNorm momentum of 0.001 and their own list of distortions.
 seed_everything: 0
 model:
   class_path: lightning_fax.recipes.FixMatch

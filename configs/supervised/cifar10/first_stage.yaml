@@ -1,4 +1,5 @@
 # Long-tailed CIFAR-10. MiSLAS's first stage, which the other configs here start from: ResNet-32 with mixup.
+# Published accuracy: 72.8. The long tail is our own draw, and half of the test images are kept for validation.
 seed_everything: 0
 model: ../parts/resnet32_10.yaml
 data: ../parts/cifar10.yaml

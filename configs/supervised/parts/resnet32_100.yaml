@@ -1,4 +1,3 @@
-# SelMix sets its own rate in place of this schedule.
 class_path: lightning_fax.recipes.Classifier
 init_args:
   network:

@@ -11,6 +11,14 @@ KINDS = ("Tag", "Colour cast", "Backgrounds", "Giveaway word", "Leaky column")
 EVIDENCE = ("Tag, half the image hidden", "HAM10000")
 SIMPLE = {"plain": "Plain", "focused": "Always focused", "augmentation": "Random augmentation"}
 FAX = {"mixing": "Mixing", "swapping": "Swapping", "mirroring": "Mirroring"}
+PUBLISHED = {
+    "plain": "40.4",
+    "gray": "82.0",
+    "mixing, luminance": "85.2",
+    "mixing, uncoloured digit": "85.2",
+    "blending": "86.4",
+    "swapping": "-",
+}
 
 
 def _spread(values: list[float]) -> str:
@@ -33,7 +41,10 @@ def on_test_data(found: Mapping[str, Runs]) -> Table:
         [
             task,
             *(_spread(_of(runs, "test", name)) for name in names),
-            _spread(_of(runs, "test", "rising")) if "rising" in runs[0]["test"] else "not run",
+            *(
+                _spread(_of(runs, "test", name)) if name in runs[0]["test"] else "not run"
+                for name in ("swap", "rising")
+            ),
             _spread([run["focused_throughout"] for run in runs]),
             str(len(runs)),
         ]
@@ -43,6 +54,7 @@ def on_test_data(found: Mapping[str, Runs]) -> Table:
     return [
         "",
         *names.values(),
+        '`strategy="swap"`',
         "Mirroring, rising alpha",
         "Focused in testing too",
         "Seeds",
@@ -90,32 +102,18 @@ def picks(found: Mapping[str, Runs]) -> Table:
     ]
 
 
-def beside_gray(found: Mapping[str, Runs]) -> Table:
-    """Each run's margin on ten means over the model trained on gray: tested on gray, and tested on colour."""
-
-    def variance(name: str) -> str:
-        return name[: name.find(": ") + 2] if ": " in name else ""
-
-    def mean(runs: Runs, key: str) -> float:
-        return 100 * statistics.mean(run[key] for run in runs)
-
-    def row(name: str, runs: Runs) -> list[str]:
-        gray_runs = found[f"{variance(name)}gray"][: len(runs)]  # of the same variance and seeds
-        grays = [mean(gray_runs, key) for key in ("focused", "ten_means")]
-        margins = [f"{mean(runs, 'ten_means') - gray:+.1f} over {gray:.1f}" for gray in grays]
-        return [
-            name,
-            *(_spread([run[key] for run in runs]) for key in ("ten_means", "average")),
-            *margins,
-            str(len(runs)),
-        ]
-
-    header = [
-        "",
-        "Ten means",
-        "Average colour",
-        "Against gray on gray",
-        "Against gray on colour",
-        "Seeds",
-    ]
-    return header, [row(name, found[name]) for name in sorted(found, key=variance)]
+def beside_published(found: Mapping[str, Runs]) -> Table:
+    """The whole runs of Colored MNIST. The best epoch is chosen on the test data, so it flatters."""
+    rows = []
+    for name, published in PUBLISHED.items():
+        curves = [run["accuracies"] for run in found.get(name, [])]
+        cells = ["not run", "", ""]
+        if curves:
+            epochs = ", ".join(str(curve.index(max(curve)) + 1) for curve in curves)
+            cells = [
+                _spread([curve[-1] for curve in curves]),
+                _spread([*map(max, curves)]),
+                epochs,
+            ]
+        rows.append([name, published, *cells])
+    return ["", "Published", "Last epoch", "Best epoch", "Its number"], rows

@@ -1,48 +1,74 @@
-"""Colored MNIST by the paper's protocol: all 60,000 images, 100 epochs, variance 0.02, scored at the last epoch."""
+"""The shipped configs of Colored MNIST, whole: 60,000 images and 100 epochs, with the test accuracy after each."""
 
 import argparse
 from functools import partial
+from typing import Any
 
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from benchmarks._runs import arguments, cell, quiet_trainer
-from benchmarks.colored_mnist import ROWS, scores
-from lightning_fax import AlphaScheduler, FaXDataModule
-from lightning_fax.recipes import Classifier, ColoredMNIST, KimNet
+from benchmarks._configs import configured, saving
+from benchmarks._runs import arguments, cell
+from lightning_fax import focus
+from lightning_fax.recipes import ColoredMNIST
 
-SETTINGS = {
-    "epochs": 100,
-    "variance": 0.02,
-    "train_size": 60_000,
-    "batch_size": 128,
-    "lr": 0.01,
-    "focus": "Grayscale",
+SETTINGS = {"digits": "flat", "variance": 0.02, "epochs": 100}
+ROWS: dict[str, tuple[str, dict[str, Any]]] = {
+    "plain": ("plain", {}),
+    "gray": ("gray", {}),
+    "mixing, luminance": ("mixing", {}),
+    "mixing, uncoloured digit": ("mixing_uncolored", {}),
+    "blending": ("blending", {}),
+    "swapping": ("mixing", {"fax.strategy": "swap"}),
 }
 
 
-def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, float]:
-    make_focus, schedule, strategy = ROWS[row]
-    data = partial(ColoredMNIST, args.data, variance=0.02, seed=seed)
-    folder = args.work / f"colored-mnist-full-{row}-{seed}"
-    callbacks = [
-        AlphaScheduler(schedule),
-        ModelCheckpoint(folder, "latest", enable_version_counter=False),
-    ]
-    trainer = quiet_trainer(
-        args, max_epochs=100, callbacks=callbacks, enable_checkpointing=True, limit_val_batches=0
-    )
-    model, wrapped = (
-        Classifier(KimNet()),
-        FaXDataModule(data(), focus=make_focus(), strategy=strategy),
-    )
-    trainer.fit(model, wrapped, ckpt_path=next(folder.glob("latest.ckpt"), None))
-    return scores(model, data, trainer, wrapped)
+class TestEachEpoch(Callback):
+    """Records the accuracy on the test images. The paper tests its gray baseline on gray images."""
+
+    def __init__(self, data: ColoredMNIST, on_gray: bool) -> None:
+        self.data = data
+        self.on_gray = on_gray
+        self.accuracies: list[float] = []
+
+    @torch.no_grad()
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        right = []
+        pl_module.eval()
+        for images, labels in self.data.test_dataloader():
+            shown = focus.Grayscale()(images) if self.on_gray else images
+            right.append(pl_module(shown.to(pl_module.device)).argmax(1).cpu() == labels)
+        pl_module.train()
+        self.accuracies.append(round(float(torch.cat(right).double().mean()), 4))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"accuracies": self.accuracies}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.accuracies = state_dict["accuracies"]
+
+
+def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, Any]:
+    config, changes = ROWS[row]
+    folder = args.work / f"colored-mnist-{row}-{seed}"
+    settings = {
+        "seed_everything": seed,
+        "data.root": args.data,
+        "data.seed": seed,
+        "trainer.max_epochs": SETTINGS["epochs"],
+        "trainer.callbacks": [saving(folder)],
+    }
+    cli = configured(args, f"colored_mnist/{config}", settings | changes)
+    testing = TestEachEpoch(ColoredMNIST(args.data, seed=seed), on_gray=row == "gray")
+    cli.trainer.callbacks.insert(0, testing)
+    cli.trainer.fit(cli.model, cli.datamodule, ckpt_path=next(folder.glob("latest.ckpt"), None))
+    return {"accuracies": testing.accuracies}
 
 
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
     for seed in args.seeds:
-        for row in ("gray", "swapping", "mixing", "blending"):
+        for row in ROWS:
             cell(args, "colored_mnist_full", row, seed, SETTINGS, partial(run, args, row, seed))
 
 

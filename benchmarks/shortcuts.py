@@ -20,6 +20,7 @@ def run(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
     task = TASKS[name](args, seed)
     data = task.wrapped(mirror_scale=SETTINGS["mirror_scale"])
     extra: dict[str, Any] = {"augmentation": {"focus": task.augmentation}}
+    extra["swap"] = {"strategy": "swap", "schedule": schedules.Linear()}
     if name in RISING:
         extra["rising"] = {"strategy": "mirror", "schedule": schedules.Linear()}
     trainer = partial(quiet_trainer, args, max_epochs=task.epochs, limit_val_batches=0)

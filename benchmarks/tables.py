@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks import _decision_tables, _fax_tables, _remedy_tables, _selmix_recipe_tables
 from benchmarks._runs import read
@@ -93,8 +92,8 @@ def objectives() -> str:
     )
 
 
-def recipe(names: Any) -> str:
-    return markdown(*_selmix_recipe_tables.table(names, runs_by_row("selmix_recipe"), percent))
+def recipe(name: str) -> str:
+    return markdown(*_selmix_recipe_tables.table(name, runs_by_row("selmix_recipe"), percent))
 
 
 SEEDS: dict[str, Column] = {"Seeds": lambda runs: str(len(runs))}
@@ -107,9 +106,18 @@ RATIO = {"Ratio": mean("ratio", ".3f")}
 TABLES: dict[str, Callable[[], str]] = {
     "shortcuts": lambda: markdown(*_fax_tables.on_test_data(runs_by_row("shortcuts"))),
     "shortcut_picks": lambda: markdown(*_fax_tables.picks(runs_by_row("shortcuts"))),
-    "colored_mnist": lambda: markdown(*_fax_tables.beside_gray(runs_by_row("colored_mnist"))),
+    "colored_mnist": partial(
+        listed,
+        "colored_mnist",
+        {
+            "Ten means": percent("ten_means"),
+            "Average colour": percent("average"),
+            "Focused test images": percent("focused"),
+            **SEEDS,
+        },
+    ),
     "colored_mnist_full": lambda: markdown(
-        *_fax_tables.beside_gray(runs_by_row("colored_mnist_full"))
+        *_fax_tables.beside_published(runs_by_row("colored_mnist_full"))
     ),
     "projects": lambda: markdown(*_project_tables.outcomes()),
     "project_scores": lambda: markdown(*_project_tables.scores()),
@@ -125,8 +133,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "unfamiliar": lambda: markdown(*_decision_tables.unfamiliar()),
     "calibration": lambda: markdown(*_decision_tables.calibration()),
     "overlapping_groups": lambda: markdown(*_decision_tables.overlapping_groups()),
-    "selmix_recipe": partial(recipe, _selmix_recipe_tables.METHODS),
-    "selmix_recipe_controls": partial(recipe, _selmix_recipe_tables.CONTROLS),
+    "long_tailed_pool": partial(recipe, "long-tailed pool"),
+    "balanced_pool": partial(recipe, "balanced pool"),
+    "supervised_recipe": partial(recipe, "supervised"),
     "sampling_rules": partial(
         listed,
         "supervised",

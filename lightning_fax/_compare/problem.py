@@ -184,9 +184,9 @@ class Problem:
 
         With one class a sample, ``only_floors`` asks for those that the requirements need, and no others.
         """
-        search: Callable[[Tensor, Held], Tensor]
-        search = partial(self._class_offsets, only_floors=only_floors)
-        return self.task.choose(one_class=search, tags=self._label_offsets)(logits, held)
+        of_classes: Callable[..., Tensor] = partial(self._class_offsets, only_floors=only_floors)
+        of_labels: Callable[..., Tensor] = self._label_offsets
+        return self.task.choose(one_class=of_classes, tags=of_labels)(logits, held)
 
     def with_offsets(self, head: Head, held: Held, only_floors: bool = False) -> Head:
         """Return the head with useful offsets in its bias, if it has a bias. This needs one class a sample."""

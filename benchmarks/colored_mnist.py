@@ -46,7 +46,7 @@ def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    args = arguments(__doc__)
+    args = arguments(__doc__, seeds=(0, 1))
     for seed in args.seeds:
         for row in ROWS:
             cell(args, "colored_mnist", row, seed, SETTINGS, partial(run, args, row, seed))

@@ -43,6 +43,8 @@ class Classifier(LightningModule):
         torch.Size([2, 3])
     """
 
+    freeze_norms = False  # for a module that was pickled whole without it
+
     def __init__(
         self,
         network: nn.Module,

@@ -43,6 +43,8 @@ class FixMatch(Classifier):
         torch.Size([2, 10])
     """
 
+    _spares_norms = True
+
     def __init__(
         self,
         network: nn.Module,
@@ -56,7 +58,6 @@ class FixMatch(Classifier):
         self.threshold = fraction("threshold", threshold)
         self.logit_adjusted = logit_adjusted
         self.log_prior: Tensor | float = 0.0
-        self._spares_norms = True
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # A run whose optimiser has one group decays all its parameters, and resumes in that way.

@@ -178,6 +178,8 @@ class _BasicBlock(nn.Module):
 
 
 class _PreActBlock(nn.Module):
+    skips_activation = True  # for a network that a checkpoint pickled whole without it
+
     def __init__(
         self,
         inputs: int,

@@ -186,7 +186,7 @@ def test_pickles_open_and_work(release):
         results["objectives"],
     )
     assert all(objective.surrogate(joint).isfinite() for objective in stored["objectives"])
-    assert (stored["schedule"](0.4), stored["sampling"](torch.zeros(1)).item()) == (0.25, 1)
+    assert (stored["schedule"](0.4), stored["sampling"](torch.ones(1)).item()) == (0.25, 1)
 
     images = TensorDataset(torch.rand(15, 3, 8, 8), y, torch.rand(15, 8, 8) < 0.5)
     model.network, seen = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3)), []

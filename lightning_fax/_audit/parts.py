@@ -212,11 +212,14 @@ def _narrowest(swaps: Swaps, broad: _Measured, measured: Sequence[_Measured]) ->
     A stamp also pulls as texture, and a mark in a corner as the border. Their focuses would repair little.
     """
     widest = min((broad.candidate.share or 0) / 2, SMALL_SHARE)
+    # The border is only a piece of the background. Without it, a new model would learn the rest.
+    is_background = broad.candidate.argument("mask_key") is not None
     narrower = [
         one
         for one in measured
         if one.field is broad.field
         and one.explained_by is None
+        and not (is_background and one.candidate.argument("border"))
         and 0 < (one.candidate.share or 0) <= widest
         and one.pull.value >= broad.pull.value / 2
         and one.pull.interval[0] > 0

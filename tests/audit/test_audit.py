@@ -135,11 +135,12 @@ def test_an_object_in_the_middle_pulls_but_is_not_suspect():
 def test_masks_give_the_background_and_a_watermark_of_one_class_is_found():
     images, labels, sign = photos()
     masks = F.pad(torch.ones(400, 8, 8), [8] * 4).bool()
-    model = Reads(lambda x: (x - 0.5).mean((1, 2, 3)))
     data = splits(images + 0.3 * sign * ~masks[:, None], labels, masks)
-    assert suspects(audited(model, FaXDataModule(data, focus=torch.neg, drop_keys=2))) == [
-        "the background"
-    ]
+    # The border explains all of the second model's reliance, but swapping it leaves the shortcut in.
+    for looks_at in (1.0, F.pad(torch.zeros(22, 22), [1] * 4, value=1.0)):
+        model = Reads(lambda x, weights=looks_at: ((x - 0.5) * weights).mean((1, 2, 3)))
+        found = audited(model, FaXDataModule(data, focus=torch.neg, drop_keys=2))
+        assert suspects(found) == ["the background"]
 
     def logits(model, batch):
         scores = batch[0][:, 0, 4:20:2, 4:20].mean(2)

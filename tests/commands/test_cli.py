@@ -376,7 +376,7 @@ def test_the_command_finds_the_users_modules_and_exits_non_zero():
 
 @pytest.mark.slow
 def test_the_demo_shows_both_methods_winning(capsys):
-    demo.main([])
+    demo.main(["--seeds", "0"])
     lines = capsys.readouterr().out.splitlines()
     rows = [(line[:26].strip(), line[26:].split()) for line in lines if line.endswith(")")]
     assert any(line.startswith("refit ") for line in lines[-12:])

@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,8 +26,8 @@ from lightning_fax._commands.usage import Command, Option
 from lightning_fax._compare.rule import Rule, rule_in
 from lightning_fax._data.outputs import as_logits
 from lightning_fax._data.task import Task
-from lightning_fax._model.head_layer import linear_layers
 from lightning_fax._model.image_statistics import watching_images
+from lightning_fax._model.predicting import watching_head
 from lightning_fax._stored import stamped
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.files import atomic_write, check_output
@@ -249,22 +249,16 @@ class _Deciding(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         details = self._rule.details
-        calls: list[tuple[nn.Module, Tensor]] = []
-
-        def keep_features(layer: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> None:
-            if logits.ndim == 2 and max(logits.shape[1], 2) == details.head.num_classes:
-                calls.append((layer, args[0]))
-
-        with ExitStack() as hooks:
-            for layer in linear_layers(self.network).values():
-                hooks.enter_context(layer.register_forward_hook(keep_features))
-            images = hooks.enter_context(watching_images(self.network))
+        with (
+            watching_head(self.network, details.task.num_classes, details.model.head) as calls,
+            watching_images(self.network) as images,
+        ):
             outputs = self.network(*inputs)
         # A single output x stands for (0, x).
         by_class = F.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
         decisions = details.decide(self._kind.logits(details.task, by_class))
-        # The head is the last of those layers to run, and it may run once for each view.
-        views = [features for layer, features in calls if layer is calls[-1][0]]
+        # The head may run once for each view of the inputs.
+        views = [call.features for call in calls if call.logits.ndim == 2]
         features = torch.stack(views).mean(0) if views else None
         decisions = details.referring(decisions, features, images[0] if images else None)
         return outputs, decisions.probabilities, decisions.referred

@@ -1,7 +1,8 @@
 """Running a model on new inputs, for its outputs and the features that enter its head."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,47 +51,63 @@ class ModelCall(NamedTuple):
     image_statistics: Tensor | None
 
 
-@torch.no_grad()
-def call_model(
-    model: nn.Module, inputs: tuple[Any, ...], num_classes: int, head_name: str | None
-) -> ModelCall:
-    """Run the model in evaluation mode and on its own device, and leave it as it came.
+class HeadCall(NamedTuple):
+    """What one call of a head took and gave."""
 
-    Its head is the layer of that name. Where it has none, as when it is only the network inside the module that was
-    compared, the head is the last linear layer to run that has an output for each class.
+    head: HeadLayer
+    features: Tensor
+    logits: Tensor
+
+
+@contextmanager
+def watching_head(
+    model: nn.Module, num_classes: int, head_name: str | None
+) -> Iterator[list[HeadCall]]:
+    """Yield a list that holds the calls of the model's head once the block has run the model.
+
+    The head is the layer of that name. Where the model has none, as when it is only the network inside the module that
+    was compared, the head is the last linear layer to run that has an output for each class.
     """
     layers = linear_layers(model)
     names = [head_name] if head_name in layers else list(layers)
     heads = [HeadLayer(model, name, layers[name]) for name in names]
-    calls: list[tuple[HeadLayer, Tensor, Tensor]] = []
+    calls: list[HeadCall] = []
 
     def keep(head: HeadLayer, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         if args:
-            calls.append((head, args[0], output.clone()))  # the model may go on in place
+            calls.append(HeadCall(head, args[0], output.clone()))  # the model may go on in place
 
+    with ExitStack() as hooks:
+        for head in heads:
+            if head.num_classes == num_classes:
+                hooks.enter_context(head.layer.register_forward_hook(partial(keep, head)))
+        yield calls
+    if not calls and head_name in layers:
+        raise UsageError(
+            f"The rule was made for the layer {head_name!r}, which this model's `forward` "
+            "does not call. Pass the submodule that does, such as the averaged copy."
+        )
+    calls[:] = [call for call in calls if call.head is calls[-1].head]
+
+
+@torch.no_grad()
+def call_model(
+    model: nn.Module, inputs: tuple[Any, ...], num_classes: int, head_name: str | None
+) -> ModelCall:
+    """Run the model in evaluation mode and on its own device, and leave it as it came."""
     parameter = next(model.parameters(), None)
     if parameter is not None:
         inputs = move_data_to_device(inputs, parameter.device)
     with Changes() as changes:
         changes.remember_modes(model)
         changes.enter_context(torch.compiler.set_stance("force_eager"))  # for the hooks
-        for head in heads:
-            if head.num_classes == num_classes:
-                changes.enter_context(head.layer.register_forward_hook(partial(keep, head)))
         images = changes.enter_context(watching_images(model))
-        outputs = logits_field(_call(model.eval(), inputs))
+        with watching_head(model, num_classes, head_name) as calls:
+            outputs = logits_field(_call(model.eval(), inputs))
     image_statistics = images[0] if images else None
-
     if not calls:
-        if head_name in layers:
-            raise UsageError(
-                f"The rule was made for the layer {head_name!r}, which this model's `forward` "
-                "does not call. Pass the submodule that does, such as the averaged copy."
-            )
         return ModelCall(outputs, None, None, image_statistics)
-    head = calls[-1][0]
-    own_calls = [call[1:] for call in calls if call[0] is head]
-    return ModelCall(outputs, head, _features(head, own_calls, outputs), image_statistics)
+    return ModelCall(outputs, calls[0].head, _features(calls, outputs), image_statistics)
 
 
 def _call(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
@@ -102,15 +119,16 @@ def _call(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
     return model(*inputs)
 
 
-def _features(head: HeadLayer, calls: list[tuple[Tensor, Tensor]], outputs: Any) -> Tensor | None:
+def _features(calls: list[HeadCall], outputs: Any) -> Tensor | None:
     """Return the features as ``compare`` reads them: of the token that counts, and averaged over the views."""
-    rows = len(calls[0][0])
+    head = calls[0].head
+    rows = len(calls[0].features)
     # A model may put several views of each sample into one batch.
     if rows > 1 and getattr(outputs, "shape", ())[:1] != (rows,):
         return None
     try:
         logits = by_class(outputs, rows, head.num_classes)
-        views = [head.pool(features, own, logits) for features, own in calls]
+        views = [head.pool(call.features, call.logits, logits) for call in calls]
     except UsageError:
         return None
     return torch.stack(views).mean(0)

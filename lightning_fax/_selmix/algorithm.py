@@ -23,10 +23,12 @@ from torch.nn import functional as F
 
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.outputs import by_class
+from lightning_fax._data.tally import Tally
 from lightning_fax._util import draws
 from lightning_fax._util.checks import UsageError, count, fraction, number
 from lightning_fax.functional import gain_matrix
 from lightning_fax.objectives._base import BoundObjective
+from lightning_fax.objectives._constrained import largest_multiplier
 from lightning_fax.sampling import Proportional, ScaledSoftmax, Softmax
 
 # With more classes or cells, the gain's products dominate a round, and float32 halves their time.
@@ -81,6 +83,16 @@ def pair_gains(
         smoothing=settings.smoothing,
         center=len(prototypes) > len(weight),  # where there are several groups
     )
+
+
+def scaled_gains(
+    rule: Callable[..., Any], gain: Tensor, objective: BoundObjective, counts: Counts
+) -> Tensor:
+    """Return G as the rule gets it. The authors divide it by 1 plus the largest Lagrange multiplier."""
+    if not isinstance(rule, Softmax):  # our other rules do not depend on the scale of the gain
+        return gain
+    tally = Tally.of(counts.confusion / counts.confusion.sum().double())
+    return gain / (1 + largest_multiplier(objective, tally))
 
 
 def pair_distribution(rule: Callable[..., Any], gain: Tensor, usable: Tensor) -> Tensor:

@@ -10,22 +10,20 @@ from torch import Tensor
 
 from lightning_fax._data.counts import Counts
 from lightning_fax._data.groups import describe
-from lightning_fax._data.tally import Tally
 from lightning_fax._data.targets import Targets
 from lightning_fax._data.task import Task
 from lightning_fax._scoring.ordering import rank_key
 from lightning_fax._scoring.report import Report
 from lightning_fax._scoring.score import score, score_counts, score_table
 from lightning_fax._scoring.scores import Scores
-from lightning_fax._selmix.algorithm import Settings, pair_distribution, pair_gains
+from lightning_fax._selmix.algorithm import Settings, pair_distribution, pair_gains, scaled_gains
 from lightning_fax._selmix.pairs import PairPlan
 from lightning_fax._util import limits
 from lightning_fax._util.checks import UsageError
 from lightning_fax._util.text import join_truncated
 from lightning_fax.objectives._base import BoundObjective
 from lightning_fax.objectives._binding import bind
-from lightning_fax.objectives._constrained import largest_multiplier
-from lightning_fax.sampling import DEFAULT_AVERAGING, Softmax
+from lightning_fax.sampling import DEFAULT_AVERAGING
 
 _STORED_TENSORS = ("confusion", "gain", "distribution", "pseudo_labels")
 _LEAST_EXCESS = 0.1  # of the mean recall over chance, in a model that is taken for trained
@@ -98,10 +96,7 @@ class Rounds:
         rule = self.settings.sampling
         trained = drawable > 0
         usable = trained & (support.flatten() > 0)
-        steering = gain
-        if isinstance(rule, Softmax):  # the other rules do not depend on the scale of the gain
-            tally = Tally.of(counts.confusion / counts.confusion.sum().double())
-            steering = gain / (1 + largest_multiplier(self.objective, tally))
+        steering = scaled_gains(rule, gain, self.objective, counts)
         distribution = pair_distribution(rule, steering, usable if usable.any() else trained)
         if self.distribution is not None:
             averaging = getattr(rule, "averaging", DEFAULT_AVERAGING)

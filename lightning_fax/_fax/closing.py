@@ -22,6 +22,7 @@ from lightning_fax.focus._combined import swaps
 from lightning_fax.focus._focusing import Focusing
 
 _MOST_ROWS = 1000
+_FEW = 0.1  # of the samples
 
 
 def say_reliance(trainer: Trainer, module: LightningModule, data: FaXDataModule) -> None:
@@ -38,16 +39,16 @@ def say_reliance(trainer: Trainer, module: LightningModule, data: FaXDataModule)
         return
     try:
         with draws.seeded(0), Runner(module, Source(data), trainer, verbose=False) as runner:
-            reliance = _measured(runner, data.focusing, loader)
+            reliance, tried = _measured(runner, data.focusing, loader)
     except Exception as error:  # such as a model that is no classifier
         cause = str(error).partition("\n")[0]
         rank_zero_info(f"FaX could not measure how much the model follows the shortcut: {cause}")
         return
-    rank_zero_info(f"FaX: {_verdict(reliance, data.focusing)}")
+    rank_zero_info(f"FaX: {_verdict(reliance, tried, data.focusing)}")
 
 
-def _measured(runner: Runner, focusing: Focusing, loader: Any) -> Reliance:
-    """Return how the predictions change when the removed part is swapped, for the samples that this alters."""
+def _measured(runner: Runner, focusing: Focusing, loader: Any) -> tuple[Reliance, int]:
+    """Return how a swap changes the predictions of the samples that it alters, and how many samples were tried."""
     swap = focusing.swapper(_sample(runner, loader))
     masks = []
 
@@ -64,7 +65,7 @@ def _measured(runner: Runner, focusing: Focusing, loader: Any) -> Reliance:
     altered = torch.cat(masks)
     full = torch.cat(predicted[::2])
     swapped = torch.cat(predicted[1::2])
-    return Reliance.of(runner.task, full[altered], swapped[altered])
+    return Reliance.of(runner.task, full[altered], swapped[altered]), len(altered)
 
 
 @torch.no_grad()
@@ -79,13 +80,21 @@ def _sample(runner: Runner, loader: Iterable[Any]) -> Iterator[Any]:
             return
 
 
-def _verdict(reliance: Reliance, focusing: Focusing) -> str:
+def _verdict(reliance: Reliance, tried: int, focusing: Focusing) -> str:
     if not reliance.samples:
         return (
             "Swapping what the focus removes alters none of the validation samples that were "
             "tried, so they cannot show whether the model follows it."
         )
     verdict = reliance.describe("Swapping", "validation samples")
+    if reliance.grade == 0 and reliance.samples < _FEW * tried:
+        # A focus on the wrong place leaves the shortcut alone, and must not read as a success.
+        return (
+            "The focus may miss the shortcut: swapping what it removes alters only "
+            f"{reliance.samples:,} of {tried:,} validation samples, and changes "
+            f"{reliance.changed:.0%} of their predictions. If the shortcut is in more samples "
+            "than that, correct the focus, or let `audit` look for one."
+        )
     if reliance.grade == 0:
         return verdict
     if focusing.strategy == "swap":

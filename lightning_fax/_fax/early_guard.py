@@ -11,7 +11,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_fax._util.packages import both
 from lightning_fax._util.trainer import callbacks_of
 
-_HOLD_BACK = "Pass `AlphaScheduler(hold_back=True)` to make it wait for the schedule's last tenth."
+_HOLD_BACK = (
+    "Give the AlphaScheduler `hold_back=True`, so that early stopping and best checkpoints wait "
+    "for the schedule's last tenth."
+)
 
 
 @dataclass

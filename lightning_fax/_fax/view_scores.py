@@ -54,7 +54,7 @@ class Reliance:
         return (
             f"The model {_GRADES[self.grade]} on what the focus removes. {action} it alters "
             f"{self.samples:,} {samples}, and changes {self.changed:.0%} of their predictions "
-            f"(unrelated ones would differ in {self.by_chance:.0%})."
+            f"(a random guess would change {self.by_chance:.0%})."
         )
 
 

@@ -79,10 +79,10 @@ class BestCheckpoint(Checkpoint):
         monitors = {getattr(other, "monitor", None) for other in trainer.checkpoint_callbacks}
         monitors -= {None, "selmix/score"}
         if monitors:
+            names = " or ".join(sorted(map(repr, monitors)))
             rank_zero_warn(
                 '`ckpt_path="best"` now means SelMix\'s best round, not the best by '
-                f"{sorted(map(str, monitors))}. Your own ModelCheckpoint still has its "
-                "`best_model_path`."
+                f"{names}. Your own ModelCheckpoint still has its `best_model_path`."
             )
         self._save(trainer, pl_module)
 

@@ -114,6 +114,16 @@ def test_a_fit_ends_by_saying_how_far_the_model_follows_the_part(said, strategy,
     assert changed == pytest.approx(100 * flipped.float().mean(), abs=4)
 
 
+def test_a_focus_on_a_place_that_is_nearly_always_blank_is_not_called_a_success(said):
+    train, val = tied(256), tied(200)
+    for samples in (train, val):
+        samples.tensors[0][2:, 1] = 0
+    scheduler = AlphaScheduler(focus=focus.Hide(columns=1), strategy="swap")
+    trainer(scheduler, max_epochs=10).fit(Line(), Data(train, val, batch_size=32))
+    assert re.search(r"may miss the shortcut.* only [2-9] of 200 validation samples", said())
+    assert "hardly" not in said()
+
+
 def test_a_model_that_cannot_be_measured_still_fits(said):
     class Regression(Line):
         def training_step(self, batch, batch_idx):

@@ -22,9 +22,7 @@ _LEAST_DIMENSION = 2.5  # below this, a copy would have to be closer than float3
 _SAMPLED = 400  # validation rows whose copies are sought
 _MOST_ROWS = 20_000  # that are linked to their copies, or searched for those of another split
 _NOTABLE = 0.05  # the share of validation rows with a copy, from which a note is due
-_LEAST_RADIUS = (
-    0.25  # of the ordinary spacing, for rows to be left out; it takes about 7 dimensions
-)
+_PLAIN_COPY = 0.25  # of the ordinary spacing; chance allows this from about 7 dimensions on
 _RELABELLED = 0.02  # the share of copies that may have another label
 _CHUNK = 256
 
@@ -64,10 +62,11 @@ def with_copies_checked(splits: Splits) -> Splits:
 
 
 def near_copies(rows: Outputs, training: Outputs, equal: Tensor) -> Tensor:
-    """Return a mask of the rows that have a near copy in the training data, if too many have one for chance.
+    """Return a mask of the rows that have a near copy in the training data, if enough of them are plain copies.
 
-    In a table, rows that differ in a single measurement lie close together too. Those have few dimensions around them,
-    and often another label.
+    Honest rows can lie close together too. In a table, those that differ in a single measurement have few dimensions
+    around them, and often another label. Short texts that say the same in other words are common in new data as well,
+    but few of them lie as close as a plain copy does.
 
     Args:
         rows: The held-out rows.
@@ -83,20 +82,21 @@ def near_copies(rows: Outputs, training: Outputs, equal: Tensor) -> Tensor:
     if features is None or trained is None or min(len(others), len(trained)) <= NEIGHBOURS:
         return found
 
-    def copies_of(chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """Return which of the chosen rows have a copy, and the nearest training row of each."""
+    def copies_of(chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return which of the chosen rows have a copy, which have a plain one, and each one's nearest training row."""
         distances = scaled_distances(features[chosen], trained)
         # The larger split has the closer neighbours, which a copy must beat.
         spacing = distances if len(trained) > len(rows) else _distances_to_rest(features, chosen)
         radius = copy_radius(spacing)
-        has_room = radius >= _LEAST_RADIUS * spacing.kthvalue(_NEAR).values
+        plain_radius = _PLAIN_COPY * spacing.kthvalue(_NEAR).values
         least, nearest = distances.min(1)
-        return (least < radius) & has_room, nearest
+        has_copy = (least < radius) & (radius >= plain_radius)
+        return has_copy, has_copy & (least < plain_radius), nearest
 
     sampled = others[_sample(len(others), _SAMPLED)]
-    has_copy, nearest = copies_of(sampled)
+    has_copy, is_plain, nearest = copies_of(sampled)
     differs = (rows.labels[sampled] != training.labels[nearest]).reshape(len(sampled), -1).any(1)
-    if has_copy.double().mean() >= _NOTABLE and differs[has_copy].double().mean() <= _RELABELLED:
+    if is_plain.double().mean() >= _NOTABLE and differs[has_copy].double().mean() <= _RELABELLED:
         found[others] = torch.cat([copies_of(chosen)[0] for chosen in others.split(_SAMPLED)])
     return found
 

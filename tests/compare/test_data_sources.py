@@ -13,6 +13,8 @@ from lightning_fax import SelMixDataModule, compare, fine_tune_head
 from lightning_fax._model import reading
 from tests.support import TRAIN_COUNTS, VAL_COUNTS, Data, Net, blobs, confusion_of
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 TRAIN, VALIDATION, TEST = blobs(TRAIN_COUNTS), blobs(VAL_COUNTS, 1), blobs([20, 30, 40], 2)
 METHODS = ["logit_adjustment", "balanced"]
 
@@ -230,6 +232,19 @@ def test_near_copies_that_the_training_data_shares_are_left_out():
     )
     unseen = TensorDataset(*validation[150:][:2])
     assert torch.equal(found.validation["as_is"].confusion, confusion_of(true_model(), unseen, 2))
+
+
+def test_rows_that_are_only_as_close_as_paraphrases_are_all_scored():
+    """As in Banking77, a seventh of the rows lie at 0.3 to 0.45 of the usual distance from a training row."""
+    trained, new = torch.randn(600, 64), torch.randn(280, 64)
+    usual = torch.cdist(new, trained).kthvalue(12).values.median()
+    new[:40] = trained[:40] + torch.linspace(0.3, 0.45, 40)[:, None] * usual * new[:40] / 8
+    splits = [TensorDataset(rows, torch.arange(len(rows)) % 2) for rows in (trained, new)]
+    model = nn.Linear(64, 2)
+    found = compare(
+        model, SelMixDataModule.from_datasets(*splits, batch_size=300), methods="balanced"
+    )
+    assert torch.equal(found.validation["as_is"].confusion, confusion_of(model, splits[1], 2))
 
 
 @pytest.mark.parametrize("width", [1, 2, 5, 50])

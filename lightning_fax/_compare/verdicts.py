@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from lightning_fax._compare.offsets.floors import noise_of
 from lightning_fax._compare.problem import Problem
 from lightning_fax._compare.referral import decided, least_margin, offsets_for_referral
 from lightning_fax._scoring.ordering import standing
@@ -58,8 +59,12 @@ def judged_predictions(
         if standing(scores) < standing(final_scores) and _may_mend(problem, scores):
             extra = _offsets_to_meet(problem, logits_by_fold, final_scores)
             mended_scores = problem.scores(_predictions(problem, logits + extra))
-            if standing(mended_scores) >= standing(final_scores):
-                return _predictions(problem, logits_by_fold + extra), extra
+            mended = _predictions(problem, logits_by_fold + extra)
+            # Meeting a requirement costs value. A gain shows that many offsets fitted these rows.
+            gain = problem.scores(mended).value - scores.value
+            is_overfitted = gain > noise_of(scores.value, problem.targets) / 2
+            if standing(mended_scores) >= standing(final_scores) and not is_overfitted:
+                return mended, extra
 
     # The folds cannot vouch for a final head that does worse on the very rows that tuned it.
     is_worse = standing(final_scores) < standing(problem.scores(predicted))

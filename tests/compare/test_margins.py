@@ -99,6 +99,23 @@ def test_many_offsets_cannot_confirm_an_accuracy_by_fitting_its_rows():
     assert "holds" not in found.verdicts.values()
 
 
+@pytest.mark.slow
+def test_floors_that_are_hard_to_meet_do_not_inflate_the_validation_score():
+    """Only a search over all 40 offsets meets these floors, and it gains 8 points on its own rows."""
+    torch.manual_seed(16)
+    means = 1.5 * torch.randn(40, 8)
+
+    def rows(each):
+        labels = torch.arange(40).repeat(each)
+        samples = means[labels] + torch.randn(len(labels), 8)
+        return Outputs(labels, logits=-(torch.cdist(samples, means) ** 2) / 2)
+
+    floors = o.RecallAtLeast(0.9, classes=[0, 1, 2, 3, 4], confidence=None)
+    objective = o.Constrained("accuracy", [floors])
+    found = compare_outputs(rows(12), objective, test=rows(200), methods="offsets")
+    assert found.validation["offsets"].value < found.test["offsets"].value + 0.03
+
+
 @pytest.mark.parametrize("callback", [True, False], ids=["callback", "fine_tune_head"])
 def test_selmix_counts_the_rows_of_a_patient_once(callback):
     rows = TensorDataset(*(part.repeat_interleave(5, 0) for part in blobs([60, 80], 1).tensors))

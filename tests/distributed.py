@@ -258,8 +258,6 @@ def main(scenario):
         return torch.save({**callback.state_dict(), "path": callback.best_model_path}, "parent.pt")
     if scenario == "nccl":
         return selmix("selmix", {**options, "accelerator": "cuda"})
-    if scenario == "shuffles":
-        return selmix("failed", options, model=ShufflesOnOneRank())
     if scenario == "torchrun":
         options.update(devices=1, num_nodes=2)
     selmix("selmix", options, ModelCheckpoint("rounds", "{epoch}", save_top_k=-1))
@@ -279,6 +277,7 @@ def main(scenario):
         (run := trainer(**options)).validate(Net(), Data(), verbose=False)
         uneven(run)
         one_rank_alone(run)
+        return selmix("failed", options, model=ShufflesOnOneRank())
     return selmix("failed", options, model=NaNOnOneRank())
 
 

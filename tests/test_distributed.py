@@ -89,9 +89,10 @@ def check_tagging():
         torch.testing.assert_close(seen, single)
 
 
-def check_all(codes, output):
+def check_all(codes, output, error):
+    """The script's last fit fails on one rank alone, which must end the job with that rank's `error`."""
     assert all(codes), output
-    assert "The features that enter the head hold NaN" in output, output
+    assert error in output, output
     for name in ("selmix", "late", "unsharded", "alone"):
         check_selmix(name)
     check_groups_and_offsets(*ranks("grouped"))
@@ -127,7 +128,7 @@ def check_each_row_counts_once():
 
 @pytest.mark.slow
 def test_ddp():
-    check_all(*launch([*SCRIPT, "ddp"]))
+    check_all(*launch([*SCRIPT, "ddp"]), "shuffles or mixes the rows")
     check_each_row_counts_once()
     distributed.mirrored("whole", {}, 32)
     whole, (first, second) = torch.load("whole-0.pt"), ranks("mirrored")
@@ -152,8 +153,7 @@ def test_two_nodes_started_by_torchrun():
     codes, output = launch(
         *([*torchrun, f"--node-rank={node}", *SCRIPT, "torchrun"] for node in (0, 1))
     )
-    check_all(codes, output)
-    assert "On rank 1: The features" in output
+    check_all(codes, output, "On rank 1: The features that enter the head hold NaN")
 
 
 @pytest.mark.slow
@@ -166,13 +166,6 @@ def test_ddp_spawn():
         worker["path"],
     )
     check_selmix("selmix")
-
-
-@pytest.mark.slow
-def test_a_training_error_on_one_rank_ends_the_job():
-    codes, output = launch([*SCRIPT, "shuffles"])
-    assert codes != [0]
-    assert "shuffles or mixes the rows" in output
 
 
 @pytest.mark.gpu

@@ -61,7 +61,7 @@ def pages_with(language):
 
 @pages_with("python")
 @pytest.mark.slow
-def test_python_examples_run(page):
+def test_python_examples_run(page, short_searches):
     names = {"Model": Model, "model": Model(), "data": Images()}
     for block in blocks(page, "python"):
         before = next(names["model"].parameters()).detach().clone()

@@ -26,7 +26,7 @@ from lightning_fax import (
 )
 from tests.support import trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_searches")]
 
 ROWS = 120
 CLASSES = torch.arange(ROWS) % 3

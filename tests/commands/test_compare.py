@@ -15,6 +15,8 @@ from tests.recipes.files import class_folders
 from tests.render.reading import Read
 from tests.support import Data, Net, confusion_of, trainer
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 GIVEN = ("--config", "run.yaml", "--ckpt_path", "net.ckpt")
 
 

@@ -20,7 +20,10 @@ from lightning_fax._commands.export import _Deciding
 from lightning_fax.objectives import Constrained, RecallAtLeast
 from tests.support import ROOT, Data, Net
 
-pytestmark = pytest.mark.filterwarnings("ignore:Few (validation )?samples")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Few (validation )?samples"),
+    pytest.mark.usefixtures("short_searches"),
+]
 
 NAMES = np.array(["ant", "bee", "cat"])
 FLOOR = Constrained("accuracy", [RecallAtLeast(0.9, classes=1, confidence=None)])

@@ -14,6 +14,8 @@ from lightning_fax._model import record
 from lightning_fax.objectives import AtLeast, Constrained
 from tests.support import Data, Net, blobs, confusion_of, same_weights, trainer, weights
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 TRAIN, VALIDATION, TEST = (blobs([40] * 3, seed) for seed in range(3))
 EASY = Constrained("accuracy", [AtLeast("accuracy", 0.3, confidence=0.95)])
 

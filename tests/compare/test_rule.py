@@ -12,6 +12,8 @@ from lightning_fax import Outputs, Rule, SelMixDataModule, compare, compare_outp
 from lightning_fax._compare.calibration import calibration_error, reliability
 from lightning_fax.objectives import AtPrior, Constrained, RecallAtLeast
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 PRIOR = torch.tensor([0.7, 0.2, 0.1])
 FLOOR = Constrained("accuracy", [RecallAtLeast(0.9, classes=2)])
 

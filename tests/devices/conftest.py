@@ -58,5 +58,5 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def device(request, monkeypatch):
+def device(request, monkeypatch, short_searches):
     return Cuda() if request.param == "cuda" else Simulated(monkeypatch)

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -97,9 +96,8 @@ def execute(operator, *args, **kwargs):
             _check_operand(name, parameter, named.get(parameter.name))
     if not host.may_wait and (leaves_device or name in READS):
         raise RuntimeError(f"{name} makes the host wait for the device.")
-    args, kwargs = pytree.tree_map(_host_side, (args, kwargs))
-    result = operator(*args, **kwargs)
-    return result if leaves_device else pytree.tree_map_only(torch.Tensor, OnDevice, result)
+    result = operator(*_host_side(args), **{key: _host_side(kwargs[key]) for key in kwargs})
+    return result if leaves_device else _device_side(result)
 
 
 def _check_operand(name, parameter, operand):
@@ -107,7 +105,7 @@ def _check_operand(name, parameter, operand):
         raise RuntimeError(f"{name} on the device cannot draw from the host's generator.")
     if name in LOOKUPS and parameter.name == "indices":
         return  # the host's indices are copied over
-    for tensor in filter(_is_on_host, pytree.tree_leaves(operand)):
+    for tensor in filter(_is_on_host, operand if isinstance(operand, list | tuple) else [operand]):
         is_plain_number = tensor.ndim == 0 and not parameter.is_write
         if not is_plain_number:
             raise RuntimeError(f"{name} mixes devices: `{parameter.name}` is on the host.")
@@ -118,11 +116,17 @@ def _is_on_host(value):
 
 
 def _host_side(value):
-    return (
-        torch.device("cpu")
-        if isinstance(value, torch.device)
-        else getattr(value, "on_host", value)
-    )
+    if isinstance(value, OnDevice):
+        return value.on_host
+    if isinstance(value, list | tuple):
+        return type(value)(map(_host_side, value))
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _device_side(value):
+    if isinstance(value, list | tuple):
+        return type(value)(map(_device_side, value))
+    return OnDevice(value) if isinstance(value, torch.Tensor) else value
 
 
 # Calls that have no operand on the device yet, such as `torch.ones(3, device=DEVICE)`, arrive here.

@@ -15,6 +15,8 @@ from lightning_fax.objectives import Constrained, RecallAtLeast
 from tests.model.modules import CASES, COLUMNS, SIDE, TOKENS, WORDS
 from tests.support import condition, same_weights, trainer, weights
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 
 def samples(case, counts):
     """Return overlapping classes, so that a model makes mistakes and each remedy changes some predictions."""

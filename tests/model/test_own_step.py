@@ -34,6 +34,8 @@ from tests.support import (
     weights,
 )
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 X, Y = Data().val_set.tensors
 LIFT = torch.tensor([0.0, 0, 3])
 

@@ -15,7 +15,10 @@ from lightning_fax import ObjectiveMetric, compare, evaluate, evaluate_logits
 from lightning_fax.objectives import Constrained, RecallAtLeast
 from tests.support import Data, Net, blobs, same_weights, trainer, tune, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Few (validation )?samples")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Few (validation )?samples"),
+    pytest.mark.usefixtures("short_searches"),
+]
 
 X, Y = blobs([60, 60], 5).tensors
 FLOOR = Constrained("accuracy", [RecallAtLeast(0.9, classes=2, confidence=None)])

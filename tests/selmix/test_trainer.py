@@ -1,5 +1,6 @@
 """SelMix under the Trainer's options, and across a resume."""
 
+import multiprocessing
 import subprocess
 import sys
 
@@ -30,6 +31,8 @@ from tests.support import (
     tune,
     weights,
 )
+
+pytestmark = pytest.mark.usefixtures("short_searches")
 
 POOL = blobs([20] * 3, seed=5).tensors[0]
 
@@ -92,8 +95,10 @@ def test_manual_optimisation():
 
 
 @pytest.mark.slow
-def test_workers_started_by_spawn_change_nothing():
-    data = Data(num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+def test_workers_that_get_pickled_data_change_nothing():
+    """A fork server hands a worker as little as spawning does, but imports torch only once."""
+    multiprocessing.set_forkserver_preload(["tests.support"])
+    data = Data(num_workers=1, multiprocessing_context="forkserver", persistent_workers=True)
     assert tune(Net(), data).report == tune(Net()).report
     runs = [Seen(), Seen()]
     for seen, base in zip(runs, (data, Data()), strict=True):

@@ -513,7 +513,7 @@ def test_a_saved_config_trains_as_it_did(name, monkeypatch):
         "lightning_fax.sampling.Softmax.__call__",
         lambda rule, gain: ((gain - gain.max()) * rule.s).exp(),
     )
-    monkeypatch.setattr("lightning_fax._selmix.rounds.largest_multiplier", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_fax._selmix.algorithm.largest_multiplier", lambda *_: 0.0)
     then = expected()[name]
     then = then | {"reports": list(map(without_bounds, then["reports"]))}
     assert_holds(outcome_of(FaXCLI(args=["fit", f"--config={STORED / name}"])), then, 1e-4)

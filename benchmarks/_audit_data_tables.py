@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from benchmarks.tables import markdown, mean, runs_by_row
+from benchmarks._markdown import markdown, mean, runs_by_row
 
 _METHODS = {"`audit`": "ours", "cleanlab": "cleanlab", "`confident_learning`": "confident"}
 

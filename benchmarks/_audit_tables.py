@@ -3,13 +3,10 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from benchmarks import _audit_data_tables, _shift_tables
-from benchmarks.tables import _SLOT, markdown, percent, runs_by_row
-
-PAGE = Path(__file__).parent.parent / "docs" / "results-audit.md"
+from benchmarks._markdown import markdown, percent, runs_by_row
 
 Runs = list[dict[str, Any]]
 
@@ -183,9 +180,3 @@ def cost() -> str:
 TABLES = {table.__name__: table for table in (planted, marks, advice, clean, real, cost)}
 TABLES |= _audit_data_tables.TABLES
 TABLES |= _shift_tables.TABLES
-
-
-def filled() -> str:
-    return _SLOT.sub(
-        lambda slot: f"{slot[1]}{TABLES[slot[2]]()}{slot[3]}", PAGE.read_text("utf-8")
-    )

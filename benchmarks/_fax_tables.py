@@ -17,7 +17,6 @@ PUBLISHED = {
     "mixing, luminance": "85.2",
     "mixing, uncoloured digit": "85.2",
     "blending": "86.4",
-    "swapping": "-",
 }
 
 

@@ -1,16 +1,15 @@
 """The table of each of SelMix's own recipes, with a method's runs for the two objectives side by side."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-Runs = list[dict[str, Any]]
+from benchmarks._markdown import percent, runs_by_row
 
 VARIANTS = {
     "authors": "SelMix with the authors' settings",
     "authors, no pool": "The same, with labelled partners",
     "authors, no partner": "The same, with no partner (`beta_min=1`)",
     "authors, frozen backbone": "The same, with a frozen backbone",
-    "our defaults": "SelMix with our defaults",
+    "authors, offsets": "The same, ending with offsets",
+    "our defaults": "SelMix with our defaults, and `lr=3e-3`",
+    "our defaults, lower rate": "The same, with `lr=3e-4`",
 }
 REMEDIES = {
     "offsets": "Tuned offsets alone",
@@ -20,10 +19,9 @@ REMEDIES = {
 }
 
 
-def table(
-    recipe: str, runs: Mapping[str, Runs], percent: Callable[[str], Callable[[Runs], str]]
-) -> tuple[list[str], list[list[str]]]:
+def table(recipe: str) -> tuple[list[str], list[list[str]]]:
     """Return a header and its rows. Each score comes from the runs that had it as their objective."""
+    runs = runs_by_row("selmix_recipe")
 
     def score(objective: str, method: str) -> str:
         if method in VARIANTS:

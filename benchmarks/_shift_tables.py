@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from benchmarks.tables import markdown, runs_by_row
+from benchmarks._markdown import markdown, runs_by_row
 
 
 def shift() -> str:

@@ -1,14 +1,13 @@
 """The tables of docs/results-tagging.md."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
-from benchmarks import tables
+from benchmarks._markdown import markdown
 from benchmarks._runs import read
 
 Runs = list[dict[str, Any]]
-_METHODS = {
+METHODS = {
     "as_is": "Threshold 0.5",
     "one_threshold": "One tuned threshold",
     "sweep": "A sweep for each label",
@@ -20,7 +19,7 @@ _METHODS = {
 }
 
 
-def _runs(kind: str) -> dict[str, Runs]:
+def tasks_of(kind: str) -> dict[str, Runs]:
     found: dict[str, Runs] = {}
     for line in read("tagging"):
         if line["row"].startswith(kind):
@@ -39,25 +38,25 @@ def _points(values: list[float], sign: str = "") -> str:
 
 
 def macro_f1() -> str:
-    tasks = _runs("F1")
+    tasks = tasks_of("F1")
     rows = [
         [title, *(_points([run[key] for run in runs]) for runs in tasks.values())]
-        for key, title in _METHODS.items()
+        for key, title in METHODS.items()
     ]
     leads = (_points([run["best"] - run["sweep"] for run in runs], "+") for runs in tasks.values())
-    return tables.markdown(["", *tasks], [*rows, ["Our pick, less the sweep", *leads]])
+    return markdown(["", *tasks], [*rows, ["Our pick, less the sweep", *leads]])
 
 
 def estimate() -> str:
     rows = []
-    for name, runs in _runs("F1").items():
+    for name, runs in tasks_of("F1").items():
         errors, claims = (
             [run["estimate"] - run["best"] for run in runs],
             [run["sweep_claims"] - run["sweep"] for run in runs],
         )
         close = f"{sum(abs(error) <= 0.02 for error in errors)} of {len(runs)}"
         rows.append([name, _points(errors, "+"), close, _points(claims, "+")])
-    return tables.markdown(
+    return markdown(
         [
             "",
             "Our estimate, less the test score",
@@ -75,12 +74,12 @@ def precision() -> str:
         return f"{sum(run[f'kept_{floor}'] for run in runs)} of {sum(run[f'said_{floor}'] for run in runs)}"
 
     tasks, floors = (
-        _runs("precision")
-        | {f"{name}, with `refit`": runs for name, runs in _runs("refit").items()},
+        tasks_of("precision")
+        | {f"{name}, with `refit`": runs for name, runs in tasks_of("refit").items()},
         (0.5, 0.7, 0.9),
     )
     rows = [[name, *(kept(runs, floor) for floor in floors)] for name, runs in tasks.items()]
-    return tables.markdown(["", *(f"Precision of {floor}" for floor in floors)], rows)
+    return markdown(["", *(f"Precision of {floor}" for floor in floors)], rows)
 
 
 def cost() -> str:
@@ -89,8 +88,8 @@ def cost() -> str:
         "1,000 precision-recall curves, CPU s",
         "Peak memory, GB",
     ]
-    return tables.markdown(
-        header, [[f"{value:.1f}" for value in run.values()] for run in _runs("cost")[""]]
+    return markdown(
+        header, [[f"{value:.1f}" for value in run.values()] for run in tasks_of("cost")[""]]
     )
 
 
@@ -100,9 +99,3 @@ TABLES = {
     "tagging_precision": precision,
     "tagging_cost": cost,
 }
-
-
-def rewrite_page() -> None:
-    page = Path(__file__).parent.parent / "docs" / "results-tagging.md"
-    tables.TABLES.update(TABLES)
-    page.write_text(tables.filled(page.read_text("utf-8")), "utf-8")

@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import MNIST
 from torchvision.transforms.v2 import functional as transforms
 
-from benchmarks import _audit_tables, _real_features
 from benchmarks import _audit_tasks as tasks
+from benchmarks import _real_features
 from benchmarks._audit_tasks import Task
 from benchmarks._real_tasks import fifths
-from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
+from benchmarks._runs import arguments, cell, quiet_trainer
 from benchmarks._shortcuts import Splits, TextNet
 from lightning_fax import Audit, SelMixDataModule, audit, evaluate, focus
 from lightning_fax.recipes import SmallConvNet
@@ -282,5 +282,3 @@ if __name__ == "__main__":
                 )
         if seed == args.seeds[0]:
             cell(args, "audit_cost", "cost", seed, tasks.SIZES, partial(cost, args, seed))
-    if args.results == RESULTS:
-        _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

@@ -12,9 +12,8 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks import _audit_tables
 from benchmarks import _mark_tasks as tasks
-from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
+from benchmarks._runs import arguments, cell, quiet_trainer
 from benchmarks._shortcuts import Splits
 from lightning_fax import Audit, Scores, audit, compare, evaluate
 
@@ -100,5 +99,3 @@ if __name__ == "__main__":
             row = f"{network}, {mark.lower()}{', cropped and flipped' * is_augmented}"
             run = partial(marks, args, seed, network, mark, is_augmented)
             cell(args, "audit_marks", row, seed, {"sizes": tasks.RECIPES[network].sizes}, run)
-    if args.results == RESULTS:
-        _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

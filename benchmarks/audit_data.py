@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import MNIST
 from torchvision.transforms.v2 import functional as transforms
 
-from benchmarks import _audit_tables, _label_tasks, _real_features
-from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
+from benchmarks import _label_tasks, _real_features
+from benchmarks._runs import arguments, cell, quiet_trainer
 from benchmarks._shortcuts import _photos
 from lightning_fax import Outputs, audit
 from lightning_fax._audit.labels import find_wrong_labels
@@ -221,5 +221,3 @@ if __name__ == "__main__":
             for name in _label_tasks.SOURCES:
                 run = partial(labels, args, fresh, name, case)
                 cell(args, "audit_labels", f"{case}: {name}", fresh, _label_tasks.SIZES, run)
-    if args.results == RESULTS:
-        _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")

@@ -13,13 +13,12 @@ from lightning_fax import focus
 from lightning_fax.recipes import ColoredMNIST
 
 SETTINGS = {"digits": "flat", "variance": 0.02, "epochs": 100}
-ROWS: dict[str, tuple[str, dict[str, Any]]] = {
-    "plain": ("plain", {}),
-    "gray": ("gray", {}),
-    "mixing, luminance": ("mixing", {}),
-    "mixing, uncoloured digit": ("mixing_uncolored", {}),
-    "blending": ("blending", {}),
-    "swapping": ("mixing", {"fax.strategy": "swap"}),
+CONFIGS = {
+    "plain": "plain",
+    "gray": "gray",
+    "mixing, luminance": "mixing",
+    "mixing, uncoloured digit": "mixing_uncolored",
+    "blending": "blending",
 }
 
 
@@ -49,7 +48,6 @@ class TestEachEpoch(Callback):
 
 
 def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, Any]:
-    config, changes = ROWS[row]
     folder = args.work / f"colored-mnist-{row}-{seed}"
     settings = {
         "seed_everything": seed,
@@ -58,7 +56,7 @@ def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, Any]:
         "trainer.max_epochs": SETTINGS["epochs"],
         "trainer.callbacks": [saving(folder)],
     }
-    cli = configured(args, f"colored_mnist/{config}", settings | changes)
+    cli = configured(args, f"colored_mnist/{CONFIGS[row]}", settings)
     testing = TestEachEpoch(ColoredMNIST(args.data, seed=seed), on_gray=row == "gray")
     cli.trainer.callbacks.insert(0, testing)
     cli.trainer.fit(cli.model, cli.datamodule, ckpt_path=next(folder.glob("latest.ckpt"), None))
@@ -68,7 +66,7 @@ def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, Any]:
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
     for seed in args.seeds:
-        for row in ROWS:
+        for row in CONFIGS:
             cell(args, "colored_mnist_full", row, seed, SETTINGS, partial(run, args, row, seed))
 
 

@@ -62,7 +62,7 @@ def calibration(name: str, task: Task, seed: int) -> dict[str, Any]:
         "temperature": calibration_error((test.logits * np.exp(fit.x)).softmax(1), test.labels),
         "pick": found.best,
         "pick_softmax": calibration_error(
-            found.details.best_logits("test").softmax(1), test.labels
+            found.details.best_logits("test").softmax(1), found.details.problem.splits.test.labels
         ),
         "rules": {
             method: calibration_error(found.rule(method)(test).probabilities, test.labels)

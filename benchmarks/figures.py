@@ -7,8 +7,8 @@ from lightning.pytorch import seed_everything
 from matplotlib.figure import Figure
 
 from benchmarks._fax_tables import PUBLISHED
+from benchmarks._markdown import runs_by_row
 from benchmarks._runs import arguments
-from benchmarks.tables import runs_by_row
 from lightning_fax import FaXDataModule, focus, plots
 from lightning_fax.recipes import ColoredMNIST
 
@@ -21,8 +21,7 @@ def epochs_of_colored_mnist() -> Figure:
     for row, runs in runs_by_row("colored_mnist_full").items():
         accuracies = 100 * torch.tensor([run["accuracies"] for run in runs]).mean(0)
         (line,) = axes.plot(range(1, len(accuracies) + 1), accuracies, label=row)
-        if PUBLISHED[row] != "-":
-            axes.plot(len(accuracies) + 3, float(PUBLISHED[row]), "<", color=line.get_color())
+        axes.plot(len(accuracies) + 3, float(PUBLISHED[row]), "<", color=line.get_color())
     axes.set(xlabel="Epoch", ylabel="Test accuracy, %")
     axes.set_title("The triangles are the published figures", fontsize="medium")
     figure.legend(loc="outside right center", frameon=False)

@@ -1,4 +1,4 @@
-"""The README's HAM10000 example, by the commands alone. The scores are read from the page that `compare` writes."""
+"""The manual's HAM10000 example, by the commands alone. The scores are read from the page that `compare` writes."""
 
 import argparse
 import html
@@ -39,7 +39,6 @@ def command(args: argparse.Namespace, seed: int, *words: str) -> None:
         seed,
     ]
     settings += ["--seed_everything", seed, "--trainer.accelerator", args.accelerator]
-    settings += ["--data.resize", "crop"]  # as the stored results were measured
     line = [sys.executable, "-m", "lightning_fax", *words, "--config", CONFIG, *settings]
     done = subprocess.run(list(map(str, line)), cwd=args.work / f"seed-{seed}")
     if done.returncode != _NOT_MET:

@@ -5,6 +5,7 @@ about one target, where a post counts for every target that it is about.
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -22,10 +23,11 @@ from lightning_fax import Outputs, compare_outputs, evaluate_logits
 
 SETTINGS = {"dimensions": 128, "shares": [0.4, 0.3, 0.3]}
 TARGETS = ["African", "Women", "Islam", "Homosexual", "Jewish", "Arab", "Caucasian", "Refugee"]
-WAYS = {
-    "overlapping": ("worst_group", {"overlapping_groups": True}),
-    "crossed": ("worst_group", {}),
-    "ignored": ("min_recall", None),
+# Each way's objective, and the form in which it gets the data frame of flags.
+WAYS: dict[str, tuple[str, Callable[[pd.DataFrame], Any]]] = {
+    "overlapping": ("worst_group", lambda flags: flags),
+    "crossed": ("worst_group", lambda flags: flags.to_numpy()),
+    "ignored": ("min_recall", lambda flags: None),
 }
 
 
@@ -66,11 +68,10 @@ def splits_of(args: argparse.Namespace, seed: int) -> list[dict[str, Any]]:
 
 
 def run(
-    splits: list[dict[str, Any]], objective: str, options: dict[str, Any] | None
+    splits: list[dict[str, Any]], objective: str, groups_of: Callable[[pd.DataFrame], Any]
 ) -> dict[str, Any]:
     train, validation, test = (
-        Outputs(**{**split, **({"groups": None} if options is None else options)})
-        for split in splits
+        Outputs(**{**split, "groups": groups_of(split["groups"])}) for split in splits
     )
     found, rows = compare_outputs(validation, objective, train=train, test=test), splits[2]
 

@@ -18,7 +18,7 @@ from benchmarks._configs import configured, saving
 from benchmarks._runs import arguments, cell, quiet_trainer
 from lightning_fax import SelMixFineTune, compare, evaluate
 from lightning_fax.cli import FaXCLI
-from lightning_fax.recipes import LongTailedCIFAR
+from lightning_fax.recipes import LongTailedCIFAR, ResNet32
 
 Changes = dict[str, Any]
 
@@ -42,7 +42,9 @@ VARIANTS: dict[str, Changes] = {
     "authors, no pool": NO_POOL,
     "authors, no partner": NO_POOL | {"selmix.beta_min": 1.0},
     "authors, frozen backbone": {"selmix.freeze_backbone": True},
+    "authors, offsets": {"selmix.offsets": True},
     "our defaults": OUR_DEFAULTS,
+    "our defaults, lower rate": OUR_DEFAULTS | {"selmix.lr": 3e-4},
 }
 
 
@@ -57,6 +59,14 @@ class Network(nn.Sequential):
             layers += [convolution, nn.BatchNorm2d(outputs), nn.LeakyReLU(0.1, inplace=True)]
         pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
         super().__init__(*layers, *pooling, nn.Linear(64, num_classes))
+        self.to(memory_format=torch.channels_last)
+
+
+class ChannelsLastResNet32(ResNet32):
+    """The same network in the memory format in which a CPU trains it a quarter faster."""
+
+    def __init__(self, num_classes: int = 10) -> None:
+        super().__init__(num_classes)
         self.to(memory_format=torch.channels_last)
 
 
@@ -97,8 +107,8 @@ RECIPES = {
     ),
     "supervised": Recipe(
         "supervised/cifar10",
-        {},
-        {"trainer.max_epochs": 40, "model.warmup_epochs": 1, "model.milestones": [32, 36]},
+        {"model.network": "benchmarks.selmix_recipe.ChannelsLastResNet32"},
+        {"trainer.max_epochs": 30, "model.warmup_epochs": 1, "model.milestones": [24, 27]},
         20,
         ("authors", "our defaults"),
     ),
@@ -120,8 +130,11 @@ def first_stage(args: argparse.Namespace, name: str) -> Path:
     folder = args.work / f"first-stage-{name}"
     if not (folder / "finished.ckpt").exists():
         averaging = [] if name == "supervised" else [_EMA]
-        callbacks = {"trainer.callbacks": [*averaging, saving(folder)]}
-        cli = built(args, recipe, "first_stage", recipe.first_stage | callbacks)
+        trainer = {
+            "trainer.callbacks": [*averaging, saving(folder)],
+            "trainer.limit_val_batches": 0,
+        }
+        cli = built(args, recipe, "first_stage", recipe.first_stage | trainer)
         latest = next(folder.glob("latest.ckpt"), None)
         cli.trainer.fit(cli.model, cli.datamodule, ckpt_path=latest)
         (folder / "latest.ckpt").rename(folder / "finished.ckpt")
@@ -152,7 +165,7 @@ def fine_tuned(
     args: argparse.Namespace, name: str, objective: str, variant: str, seed: int
 ) -> dict[str, Any]:
     changes = dict(VARIANTS[variant])
-    if objective != "min_recall" or variant == "our defaults":  # the config has their sharpness
+    if objective != "min_recall" or variant.startswith("our"):  # the config has their sharpness
         changes["selmix.objective"] = objective
     cli = second_stage(args, name, seed, changes)
     cli.trainer.fit(cli.model, cli.datamodule)

@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks import _audit_tables
 from benchmarks._audit_tasks import census, numbered_words, padded, table_network
 from benchmarks._real_features import IMAGE_NETWORK, ham10000_files
-from benchmarks._runs import RESULTS, arguments, cell, quiet_trainer
+from benchmarks._runs import arguments, cell, quiet_trainer
 from benchmarks._shortcuts import WORDS, TextNet
 from lightning_fax._audit.new_data import NewData
 from lightning_fax._audit.reading import AuditData
@@ -225,8 +224,6 @@ def main() -> None:
     for seed in args.seeds:
         for row, make in TASKS.items():
             cell(args, "audit_shift", row, seed, SETTINGS, partial(run, args, make))
-    if args.results == RESULTS:
-        _audit_tables.PAGE.write_text(_audit_tables.filled(), "utf-8")
 
 
 if __name__ == "__main__":

@@ -24,13 +24,9 @@ def run(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
     if name in RISING:
         extra["rising"] = {"strategy": "mirror", "schedule": schedules.Linear()}
     trainer = partial(quiet_trainer, args, max_epochs=task.epochs, limit_val_batches=0)
-    options = {
-        "make_trainer": trainer,
-        "seeds": [seed],
-        "extra_runs": extra,
-        "folder": args.work / "shortcuts",
-    }
-    found = compare_focus(task.model, data, task.objective, **options)
+    found = compare_focus(
+        task.model, data, task.objective, make_trainer=trainer, seeds=[seed], extra_runs=extra
+    )
     found.apply(model := task.model(), "focused")
     return {
         "swapped": {run: scores.value for run, scores in found.validation.items()},

@@ -2,73 +2,33 @@
 
 import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import _decision_tables, _fax_tables, _remedy_tables, _selmix_recipe_tables
-from benchmarks._runs import read
+from benchmarks import (
+    _audit_tables,
+    _decision_tables,
+    _fax_tables,
+    _headline_table,
+    _remedy_tables,
+    _selmix_recipe_tables,
+    _tagging_tables,
+)
+from benchmarks._markdown import Column, Runs, listed, markdown, mean, percent, runs_by_row
 from benchmarks.projects import tables as _project_tables
 
+_ROOT = Path(__file__).parent.parent
 PAGES = [
-    Path(__file__).parent.parent / "docs" / f"{name}.md"
-    for name in (
-        "projects",
-        "results-compare",
-        "results-decisions",
-        "results-fax",
-        "results-selmix",
-        "results-selmix-recipe",
-        "speed",
-    )
+    page
+    for page in (_ROOT / "README.md", *sorted(_ROOT.glob("docs/*.md")))
+    if "<!-- end -->\n" in page.read_text("utf-8")
 ]
 _SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-
-Runs = list[dict[str, float]]
-Column = Callable[[Runs], str]
-
-
-def runs_by_row(table: str) -> dict[str, Runs]:
-    """Where a row's settings have changed, only the runs with its latest ones count."""
-    lines = read(table)
-    latest = {line["row"]: line["settings"] for line in lines}
-    return {
-        row: [
-            line["scores"] for line in lines if (line["row"], line["settings"]) == (row, settings)
-        ]
-        for row, settings in latest.items()
-    }
-
-
-def percent(key: str) -> Column:
-    def shown(runs: Runs) -> str:
-        values = [100 * run[key] for run in runs]
-        return f"{statistics.mean(values):.1f}" + (
-            f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        )
-
-    return shown
-
-
-def mean(key: str, form: str, scale: float = 1) -> Column:
-    return lambda runs: format(scale * statistics.mean(run[key] for run in runs), form)
 
 
 def speed_up(runs: Runs) -> str:
     return f"{statistics.mean(1 / run['ratio'] for run in runs):,.0f}"
-
-
-def markdown(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    names = list(header)
-    return "".join(f"| {' | '.join(row)} |\n" for row in (names, ["---"] * len(names), *rows))
-
-
-def listed(table: str, columns: dict[str, Column], only: str = "") -> str:
-    rows = {row: runs for row, runs in runs_by_row(table).items() if re.search(only, row)}
-    return markdown(
-        ["", *columns],
-        ([row, *(column(runs) for column in columns.values())] for row, runs in rows.items()),
-    )
 
 
 def objectives() -> str:
@@ -93,7 +53,7 @@ def objectives() -> str:
 
 
 def recipe(name: str) -> str:
-    return markdown(*_selmix_recipe_tables.table(name, runs_by_row("selmix_recipe"), percent))
+    return markdown(*_selmix_recipe_tables.table(name))
 
 
 SEEDS: dict[str, Column] = {"Seeds": lambda runs: str(len(runs))}
@@ -104,6 +64,9 @@ MILLISECONDS = {
 }
 RATIO = {"Ratio": mean("ratio", ".3f")}
 TABLES: dict[str, Callable[[], str]] = {
+    **_audit_tables.TABLES,
+    **_tagging_tables.TABLES,
+    "headline": _headline_table.headline,
     "shortcuts": lambda: markdown(*_fax_tables.on_test_data(runs_by_row("shortcuts"))),
     "shortcut_picks": lambda: markdown(*_fax_tables.picks(runs_by_row("shortcuts"))),
     "colored_mnist": partial(
@@ -167,6 +130,11 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     "cells": partial(
         listed, "gain_cost", {**MILLISECONDS, "Ratio": mean("ratio", ".2f")}, "groups of"
+    ),
+    "finding_labels": partial(
+        listed,
+        "labels",
+        {"Samples loaded": mean("loads", ",.0f"), "Seconds": mean("seconds", ".2f")},
     ),
     "offsets_cost": partial(listed, "gain_cost", {"ms": mean("seconds", ",.0f", 1000)}, "offsets"),
     "products": partial(
@@ -258,7 +226,6 @@ TABLES: dict[str, Callable[[], str]] = {
                 "Peak, MB": mean("peak_mb", ",.0f"),
             },
             "state_size": {"Bytes": mean("bytes", ",.0f")},
-            "labels": {"Samples loaded": mean("loads", ",.0f"), "Seconds": mean("seconds", ".2f")},
         }.items()
     },
 }

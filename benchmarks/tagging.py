@@ -17,7 +17,7 @@ import torch
 from sklearn.metrics import f1_score, precision_recall_curve
 from torch import Tensor
 
-from benchmarks import _tag_features, _tagging_tables
+from benchmarks import _tag_features
 from benchmarks._runs import arguments, cell
 from lightning_fax import Outputs, compare_outputs
 from lightning_fax.objectives import Constrained, PrecisionAtLeast
@@ -183,4 +183,3 @@ if __name__ == "__main__":
                     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         cell(args, "tagging", "cost", 0, {"size": LARGE}, lambda: pool.submit(cost).result())
-    _tagging_tables.rewrite_page()

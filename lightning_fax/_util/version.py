@@ -1,3 +1,3 @@
 """The version of the package, which a saved rule records."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"

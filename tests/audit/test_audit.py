@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from benchmarks import _audit_tables
 from lightning_fax import (
     AlphaScheduler,
     Audit,
@@ -528,10 +527,4 @@ def test_validation_data_alone_is_enough():
         found.samples == {"validation": 165}
         and found.parts
         and any("one split" in note for note in found.notes)
-    )
-
-
-def test_the_tables_of_the_results_page_are_those_of_the_stored_results():
-    assert _audit_tables.filled() == _audit_tables.PAGE.read_text("utf-8"), (
-        "run `python -m benchmarks.audit`"
     )

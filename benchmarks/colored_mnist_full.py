@@ -65,6 +65,8 @@ def run(args: argparse.Namespace, row: str, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     args = arguments(__doc__, seeds=[0])
+    # A confident network has denormal gradients, which slow a CPU down.
+    torch.set_flush_denormal(True)
     for seed in args.seeds:
         for row in CONFIGS:
             cell(args, "colored_mnist_full", row, seed, SETTINGS, partial(run, args, row, seed))

@@ -1,22 +1,14 @@
 """The tables on intervals, requirements, calibration and overlapping groups, each as a header and rows."""
 
-from statistics import mean, stdev
+from statistics import mean
 from typing import Any
 
+from benchmarks._markdown import Runs, Table, runs_by_row, spread
 from benchmarks._runs import read
-
-Table = tuple[list[str], list[list[str]]]
-
-
-def _by_row(table: str) -> dict[str, list[dict[str, Any]]]:
-    found: dict[str, list[dict[str, Any]]] = {}
-    for line in read(table):
-        found.setdefault(line["row"], []).append(line["scores"])
-    return found
 
 
 def coverage() -> Table:
-    runs = {row: scores for row, (scores,) in _by_row("coverage").items()}
+    runs = {row: scores for row, (scores,) in runs_by_row("coverage").items()}
     rows = []
     for name in dict.fromkeys(row.partition(" | ")[0] for row in runs):
         alone, together = runs[f"{name} | independent rows"], runs[f"{name} | five rows a patient"]
@@ -42,7 +34,7 @@ def confidence() -> Table:
         "MAPIE, fixed sequence": "mapie_fixed_sequence",
     }
     rows = []
-    for row, (run,) in _by_row("confidence").items():
+    for row, (run,) in runs_by_row("confidence").items():
         pick = run["pick"]
         rate = "-" if pick["rate"] is None else f"{100 * pick['rate']:.1f}"
         counts = [str(pick["claimed"]), str(pick["false_claims"])]
@@ -55,7 +47,7 @@ def confidence() -> Table:
 def unfamiliar() -> Table:
     columns = ["same source", "noise", "blank", "HAM10000", "CIFAR-10", "MNIST", "withheld"]
 
-    def shown(runs: list[dict[str, Any]], key: str) -> str:
+    def shown(runs: Runs, key: str) -> str:
         if key not in runs[0]:
             return "-"
         shares = [100 * run[key] for run in runs]
@@ -66,14 +58,14 @@ def unfamiliar() -> Table:
 
     rows = [
         [row, *(shown(runs, key) for key in columns)]
-        for row, runs in _by_row("unfamiliar").items()
+        for row, runs in runs_by_row("unfamiliar").items()
     ]
     return ["", "Same source", "Noise", "Blank", *columns[3:6], "Withheld classes"], rows
 
 
 def calibration() -> Table:
     rows = []
-    for row, runs in _by_row("calibration").items():
+    for row, runs in runs_by_row("calibration").items():
         figures = [
             mean(run[key] for run in runs) for key in ("untouched", "temperature", "pick_softmax")
         ]
@@ -97,13 +89,11 @@ def calibration() -> Table:
 
 
 def overlapping_groups() -> Table:
-    def shown(runs: list[dict[str, Any]], model: str) -> list[str]:
-        columns = (
-            [100 * run[model][key] for run in runs] for key in ("worst", "mean", "accuracy")
-        )
-        return [f"{mean(values):.1f} ± {stdev(values):.1f}" for values in columns]
+    def shown(runs: Runs, model: str) -> list[str]:
+        keys = ("worst", "mean", "accuracy")
+        return [spread(run[model][key] for run in runs) for key in keys]
 
-    found = _by_row("overlapping_groups")
+    found = runs_by_row("overlapping_groups")
     rows = [["untouched", *shown(found["ignored"], "as_is")]]
     rows += [[f"groups {row}", *shown(runs, "picked")] for row, runs in found.items()]
     return ["", "Worst recall", "Mean over the cells", "Accuracy"], rows

@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-Runs = list[dict[str, Any]]
-Table = tuple[list[str], list[list[str]]]
+from benchmarks._markdown import Runs, Table, spread
 
 KINDS = ("Tag", "Colour cast", "Backgrounds", "Giveaway word", "Leaky column")
 EVIDENCE = ("Tag, half the image hidden", "HAM10000")
@@ -18,11 +17,6 @@ PUBLISHED = {
     "mixing, uncoloured digit": "85.2",
     "blending": "86.4",
 }
-
-
-def _spread(values: list[float]) -> str:
-    spread = f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{100 * statistics.mean(values):.1f}{spread}"
 
 
 def _of(runs: Runs, view: str, name: str) -> list[float]:
@@ -39,12 +33,12 @@ def on_test_data(found: Mapping[str, Runs]) -> Table:
     rows = [
         [
             task,
-            *(_spread(_of(runs, "test", name)) for name in names),
+            *(spread(_of(runs, "test", name)) for name in names),
             *(
-                _spread(_of(runs, "test", name)) if name in runs[0]["test"] else "not run"
+                spread(_of(runs, "test", name)) if name in runs[0]["test"] else "not run"
                 for name in ("swap", "rising")
             ),
-            _spread([run["focused_throughout"] for run in runs]),
+            spread([run["focused_throughout"] for run in runs]),
             str(len(runs)),
         ]
         for task in (*KINDS, *EVIDENCE)
@@ -75,7 +69,7 @@ def picks(found: Mapping[str, Runs]) -> Table:
             for name, score in run["test"].items()
         ]
         names = ", ".join(dict.fromkeys(_pick(run, "swapped") for run in runs))
-        by_view = [_spread(picked(runs, view)) for view in ("swapped", "full")]
+        by_view = [spread(picked(runs, view)) for view in ("swapped", "full")]
         return [
             task,
             names,
@@ -110,8 +104,8 @@ def beside_published(found: Mapping[str, Runs]) -> Table:
         if curves:
             epochs = ", ".join(str(curve.index(max(curve)) + 1) for curve in curves)
             cells = [
-                _spread([curve[-1] for curve in curves]),
-                _spread([*map(max, curves)]),
+                spread([curve[-1] for curve in curves]),
+                spread([*map(max, curves)]),
                 epochs,
             ]
         rows.append([name, published, *cells])

@@ -6,8 +6,6 @@ from benchmarks import _remedy_tables, _tagging_tables
 from benchmarks._markdown import markdown, runs_by_row
 from benchmarks._remedy_tables import PICK
 
-_OVER_GROUPS = ("group-balanced sampling", "group weights", "DFR", "ExponentiatedGradient")
-
 
 def _row(title: str, plain: float, simple: dict[str, float], ours: float, how: str) -> list[str]:
     """The alternative that is shown has the highest test score, which favours it."""
@@ -57,13 +55,14 @@ def _of_tags(title: str, task: str) -> list[str]:
 
 def headline() -> str:
     remedies = _remedy_tables.REMEDIES
+    over_groups = tuple(name for name in _remedy_tables.GROUPS if name != "fine_tune_head")
     header = ["Test data, in percent", "Plain", "The strongest simple alternative", "This library"]
     rows = [
         _of_fax("CIFAR-10 with a colour cast, accuracy", "Colour cast", "colour jitter"),
         _of_fax("CIFAR-10 with a printed tag, accuracy", "Tag", "noise over the tag"),
         _of_selmix("Long-tailed CIFAR-10, min recall", "min_recall"),
         _of_compare("HAM10000, mean recall", "remedies", "HAM10000: mean recall", remedies),
-        _of_compare("Adult, worst recall by class and sex", "groups", "Adult", _OVER_GROUPS),
+        _of_compare("Adult, worst recall by class and sex", "groups", "Adult", over_groups),
         _of_tags("Bibtex, 159 tags, macro F1", "Bibtex, 1,500 rows"),
     ]
     return markdown(header, rows)

@@ -3,10 +3,12 @@
 import re
 import statistics
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from benchmarks._runs import read
 
-Runs = list[dict[str, float]]
+Runs = list[dict[str, Any]]
+Table = tuple[list[str], list[list[str]]]
 Column = Callable[[Runs], str]
 
 
@@ -22,14 +24,15 @@ def runs_by_row(table: str) -> dict[str, Runs]:
     }
 
 
-def percent(key: str) -> Column:
-    def shown(runs: Runs) -> str:
-        values = [100 * run[key] for run in runs]
-        return f"{statistics.mean(values):.1f}" + (
-            f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        )
+def spread(shares: Iterable[float], sign: str = "") -> str:
+    """Return the mean in percent, and the standard deviation if there are several shares."""
+    values = list(shares)
+    deviation = f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{100 * statistics.mean(values):{sign}.1f}{deviation}"
 
-    return shown
+
+def percent(key: str) -> Column:
+    return lambda runs: spread(run[key] for run in runs)
 
 
 def mean(key: str, form: str, scale: float = 1) -> Column:

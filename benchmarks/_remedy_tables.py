@@ -4,9 +4,9 @@ import statistics
 from collections import Counter
 from typing import Any
 
+from benchmarks._markdown import Table, spread
 from benchmarks._runs import read
 
-Table = tuple[list[str], list[list[str]]]
 Seeds = list[dict[str, Any]]
 PICK = "`compare`'s pick"
 REMEDIES = (
@@ -46,12 +46,6 @@ def _mean(seeds: Seeds, method: str, key: str = "value") -> float:
     return 100 * statistics.mean(seed[method][key] for seed in seeds)
 
 
-def _spread(values: list[float], form: str = ".1f") -> str:
-    return format(100 * statistics.mean(values), form) + (
-        f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    )
-
-
 def _lead(seeds: Seeds, method: str) -> list[float]:
     return [seed[PICK]["value"] - seed[method]["value"] for seed in seeds]
 
@@ -73,7 +67,7 @@ def remedies() -> Table:
             [
                 row,
                 *(shown(seeds, method) for method in ("plain", *REMEDIES, PICK)),
-                _spread(_lead(seeds, best), "+.1f"),
+                spread(_lead(seeds, best), "+"),
                 str(len(seeds)),
             ]
         )
@@ -121,7 +115,7 @@ def estimates() -> Table:
             f"{_mean(seeds, PICK, 'validation'):.1f}",
             f"{100 * statistics.mean(seed['estimate'] for seed in seeds):.1f}",
             f"{_mean(seeds, PICK):.1f}",
-            _spread([seed["estimate"] - seed[PICK]["value"] for seed in seeds], "+.1f"),
+            spread([seed["estimate"] - seed[PICK]["value"] for seed in seeds], "+"),
         ]
         for row, seeds in (tasks("estimates") | tasks("remedies")).items()
     ]
@@ -157,7 +151,7 @@ def new_source() -> Table:
             f"{_mean(seeds, method):.1f}" for method in ("as_is", *peers, "dfr", "refit", PICK)
         )
         lead = _lead(seeds, max(peers, key=lambda peer: _mean(seeds, peer)))
-        rows.append([row, *scores, _spread(lead, "+.1f"), str(len(seeds))])
+        rows.append([row, *scores, spread(lead, "+"), str(len(seeds))])
     return [
         "",
         "Plain",
@@ -175,7 +169,7 @@ def groups() -> Table:
     def shown(seeds: Seeds, method: str) -> str:
         if method not in seeds[0]:
             return "-"
-        return f"{_spread([seed[method]['value'] for seed in seeds])} ({_mean(seeds, method, 'accuracy'):.1f})"
+        return f"{spread([seed[method]['value'] for seed in seeds])} ({_mean(seeds, method, 'accuracy'):.1f})"
 
     found = tasks("groups")
     return ["", *found], [

@@ -1,12 +1,7 @@
 """The tables of docs/results-tagging.md."""
 
-import statistics
-from typing import Any
+from benchmarks._markdown import Runs, markdown, runs_by_row, spread
 
-from benchmarks._markdown import markdown
-from benchmarks._runs import read
-
-Runs = list[dict[str, Any]]
 METHODS = {
     "as_is": "Threshold 0.5",
     "one_threshold": "One tuned threshold",
@@ -20,30 +15,21 @@ METHODS = {
 
 
 def tasks_of(kind: str) -> dict[str, Runs]:
-    found: dict[str, Runs] = {}
-    for line in read("tagging"):
-        if line["row"].startswith(kind):
-            name = (
-                line["row"]
-                .partition(": ")[2]
-                .replace("goemotions", "GoEmotions")
-                .replace("bibtex", "Bibtex")
-            )
-            found.setdefault(name, []).append(line["scores"])
-    return found
+    def title(row: str) -> str:
+        name = row.partition(": ")[2]
+        return name.replace("goemotions", "GoEmotions").replace("bibtex", "Bibtex")
 
-
-def _points(values: list[float], sign: str = "") -> str:
-    return f"{100 * statistics.mean(values):{sign}.1f} ± {100 * statistics.stdev(values):.1f}"
+    found = runs_by_row("tagging")
+    return {title(row): runs for row, runs in found.items() if row.startswith(kind)}
 
 
 def macro_f1() -> str:
     tasks = tasks_of("F1")
     rows = [
-        [title, *(_points([run[key] for run in runs]) for runs in tasks.values())]
+        [title, *(spread([run[key] for run in runs]) for runs in tasks.values())]
         for key, title in METHODS.items()
     ]
-    leads = (_points([run["best"] - run["sweep"] for run in runs], "+") for runs in tasks.values())
+    leads = (spread([run["best"] - run["sweep"] for run in runs], "+") for runs in tasks.values())
     return markdown(["", *tasks], [*rows, ["Our pick, less the sweep", *leads]])
 
 
@@ -55,7 +41,7 @@ def estimate() -> str:
             [run["sweep_claims"] - run["sweep"] for run in runs],
         )
         close = f"{sum(abs(error) <= 0.02 for error in errors)} of {len(runs)}"
-        rows.append([name, _points(errors, "+"), close, _points(claims, "+")])
+        rows.append([name, spread(errors, "+"), close, spread(claims, "+")])
     return markdown(
         [
             "",

@@ -13,7 +13,7 @@ ROWS: dict[str, tuple[Any, Any, str]] = {
     "gray": (focus.Grayscale(), schedules.Constant(0), "mix"),
     "mixing": (focus.Grayscale(), schedules.Linear(), "mix"),
     "blending": (focus.Grayscale(), schedules.Linear(), "blend"),
-    "swapping": (focus.Grayscale(), schedules.Linear(), "swap"),
+    '`strategy="swap"`': (focus.Grayscale(), schedules.Linear(), "swap"),
     "mirroring at alpha 0": (focus.Grayscale(), schedules.Constant(0), "mirror"),
     "uncoloured digit, mixing": (uncolored, schedules.Linear(), "mix"),
     "`RandomColor`, mixing": (focus.RandomColor(), schedules.Linear(), "mix"),

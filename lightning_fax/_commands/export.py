@@ -26,6 +26,7 @@ from lightning_fax._commands.usage import Command, Option
 from lightning_fax._compare.rule import Rule, rule_in
 from lightning_fax._data.outputs import as_logits
 from lightning_fax._data.task import Task
+from lightning_fax._model.head_layer import linear_layers
 from lightning_fax._model.image_statistics import watching_images
 from lightning_fax._model.predicting import watching_head
 from lightning_fax._stored import stamped
@@ -99,6 +100,7 @@ class _Exportable:
     class_names: Sequence[str] | None
     preprocessing: dict[str, Any]
     rule: Rule | None
+    head_name: str | None = None  # of the rule's head, within `network`
 
     def metadata(self) -> dict[str, str]:
         return {
@@ -126,7 +128,7 @@ def main(arguments: Sequence[str]) -> None:
         network = model.network
         refers = model.rule and model.rule.about["refer"]
         if model.rule and (args.decisions == "true" if args.decisions else refers):
-            network = _Deciding(network, model.rule, model.examples[0]).eval()
+            network = _Deciding(network, model.rule, model.examples[0], model.head_name).eval()
         with atomic_write(args.out, [checkpoint]) as draft:
             difference = export_formats.export(network, model.examples, model.metadata(), draft)
 
@@ -221,24 +223,35 @@ def _own_module(job: Job) -> Iterator[_Exportable]:
             f"prepare {', '.join(examples[0])} as the held-out data of "
             f"{type(job.source.base).__name__} is prepared"
         )
+        rule = rule_in(job.checkpoint)
         yield _Exportable(
             network.eval(),
             examples,
             runner.task,
             job.class_names(split),
             {"steps": [step]},
-            rule_in(job.checkpoint),
+            rule,
+            _name_in(network, runner.model, rule.details.model.head) if rule else None,
         )
+
+
+def _name_in(network: nn.Module, model: nn.Module, name: str | None) -> str | None:
+    """Return the name that a linear layer of the model has in the network, which wraps the model or a part of it."""
+    layer = linear_layers(model).get(name or "")
+    return next((key for key, found in linear_layers(network).items() if found is layer), None)
 
 
 class _Deciding(nn.Module):
     """Gives a network's logits, and a rule's calibrated probabilities and referrals for them."""
 
     @torch.no_grad()
-    def __init__(self, network: nn.Module, rule: Rule, example: Inputs) -> None:
+    def __init__(
+        self, network: nn.Module, rule: Rule, example: Inputs, head_name: str | None
+    ) -> None:
         super().__init__()
         self.network = network
         self._rule = rule
+        self._head_name = head_name
         if rule.takes == "features":
             raise UsageError(
                 "The checkpoint's rule takes features, so it cannot follow the network's logits. "
@@ -250,7 +263,7 @@ class _Deciding(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         details = self._rule.details
         with (
-            watching_head(self.network, details.task.num_classes, details.model.head) as calls,
+            watching_head(self.network, details.task.num_classes, self._head_name) as calls,
             watching_images(self.network) as images,
         ):
             outputs = self.network(*inputs)

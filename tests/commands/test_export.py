@@ -130,6 +130,36 @@ def test_a_model_that_ends_in_a_sigmoid_is_exported_with_its_rule():
     assert torch.equal(referred, expected.referred)
 
 
+class Auxiliary(Net):
+    """Ends its call with a second layer that has an output for each class, on other features."""
+
+    def __init__(self):
+        super().__init__()
+        self.auxiliary = nn.Linear(8, 3)
+
+    def forward(self, x):
+        features = self.body(x)
+        logits = self.head(features)
+        self.auxiliary(torch.zeros_like(features))
+        return logits
+
+
+class Plenty(Data):
+    def __init__(self):
+        super().__init__(blobs([40] * 3), blobs([40] * 3, 1))
+
+
+def test_an_export_judges_the_features_of_the_head_that_the_rule_names():
+    torch.save(Auxiliary().state_dict(), "net.ckpt")
+    write_config(model=f"{__name__}.Auxiliary", data=f"{__name__}.Plenty")
+    options = ["--ckpt_path=net.ckpt", "--methods=offsets", "--save=tuned.ckpt"]
+    assert run("compare", "--config=run.yaml", *options) == 0
+    assert run("export", "--config=run.yaml", "tuned.ckpt", "--out=x.pt2", "--decisions=true") == 0
+    usual = blobs([2] * 3, 7).tensors[0]
+    *_, referred = torch.export.load("x.pt2").module()(torch.cat([usual, 100 * usual]))
+    assert referred.tolist() == [False] * 6 + [True] * 6
+
+
 def test_a_step_that_changes_the_inputs_is_refused():
     assert "computes `x` before it calls" in exported(Doubling(), "net.ckpt", "--out=net.pt2")
     assert not Path("net.pt2").exists()

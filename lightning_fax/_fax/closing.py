@@ -22,7 +22,6 @@ from lightning_fax.focus._combined import swaps
 from lightning_fax.focus._focusing import Focusing
 
 _MOST_ROWS = 1000
-_FEW = 0.1  # of the samples
 
 
 def say_reliance(trainer: Trainer, module: LightningModule, data: FaXDataModule) -> None:
@@ -86,15 +85,7 @@ def _verdict(reliance: Reliance, tried: int, focusing: Focusing) -> str:
             "Swapping what the focus removes alters none of the validation samples that were "
             "tried, so they cannot show whether the model follows it."
         )
-    verdict = reliance.describe("Swapping", "validation samples")
-    if reliance.grade == 0 and reliance.samples < _FEW * tried:
-        # A focus on the wrong place leaves the shortcut alone, and must not read as a success.
-        return (
-            "The focus may miss the shortcut: swapping what it removes alters only "
-            f"{reliance.samples:,} of {tried:,} validation samples, and changes "
-            f"{reliance.changed:.0%} of their predictions. If the shortcut is in more samples "
-            "than that, correct the focus, or let `audit` look for one."
-        )
+    verdict = reliance.describe("Swapping", tried, "validation samples")
     if reliance.grade == 0:
         return verdict
     if focusing.strategy == "swap":

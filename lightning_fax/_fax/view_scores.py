@@ -13,6 +13,7 @@ from lightning_fax._stored import migrated, stamped
 # A grade ends where the changed predictions reach this share of what chance would change.
 _GRADE_LIMITS = (0.1, 0.3)
 _GRADES = ("hardly leans", "leans somewhat", "leans heavily")
+_FEW = 0.1  # of the samples
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,16 @@ class Reliance:
         """How much the model leans on the shortcut: 0 for hardly, 1 for somewhat and 2 for heavily."""
         return sum(self.changed > limit * max(self.by_chance, 1e-9) for limit in _GRADE_LIMITS)
 
-    def describe(self, action: str, samples: str = "samples") -> str:
-        """Return the verdict and its numbers. ``action`` is "Swapping" or "Removing"."""
+    def describe(self, action: str, tried: int, samples: str = "samples") -> str:
+        """Return the verdict on the altered samples among ``tried``. ``action`` is "Swapping" or "Removing"."""
+        if self.grade == 0 and self.samples < _FEW * tried:
+            # A focus on the wrong place leaves the shortcut alone, and must not read as a success.
+            return (
+                f"The focus may miss the shortcut. {action} the part that it hides alters only "
+                f"{self.samples:,} of {tried:,} {samples}, and changes {self.changed:.0%} of "
+                "their predictions. If the shortcut is in more samples than that, correct the "
+                "focus, or let `audit` look for one."
+            )
         return (
             f"The model {_GRADES[self.grade]} on what the focus removes. {action} it alters "
             f"{self.samples:,} {samples}, and changes {self.changed:.0%} of their predictions "

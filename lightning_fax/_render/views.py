@@ -41,7 +41,8 @@ def _reliance(views: ViewScores) -> list[str]:
     reliance = views.details.reliance.get(view)
     if reliance is None or not reliance.samples:
         return []
-    return [reliance.describe("Swapping" if view == "swapped" else "Removing")]
+    action = "Swapping" if view == "swapped" else "Removing"
+    return [reliance.describe(action, views[view].details.rows)]
 
 
 def _expectation(views: ViewScores) -> list[str]:

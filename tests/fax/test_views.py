@@ -114,6 +114,19 @@ def test_a_focus_that_changes_nothing_is_named():
         evaluate_focus(reading(1, 0), FaXDataModule(Leaky(), focus=lambda x: x), views="swapped")
 
 
+@pytest.mark.parametrize(("leak", "verdict"), [(0, "only 5 of 450 samples"), (99, "heavily")])
+def test_a_part_that_few_samples_have_is_never_called_harmless(leak, verdict):
+    data = Leaky()
+    inputs = data.val_set.tensors[0]
+    inputs[:, 3:] = 0
+    inputs[:3, 4] = 1
+    inputs[-2:, 3] = 1
+    hiding = FaXDataModule(data, focus=lambda x: x * (torch.arange(6) < 3))
+    said = str(evaluate_focus(reading(1, leak), hiding, split="val"))
+    assert verdict in said
+    assert "hardly" not in said
+
+
 def test_donors_are_a_bounded_and_even_sample_of_batches_of_any_width(monkeypatch):
     monkeypatch.setattr(focusing, "_MAX_DONORS", 400)
     batches = (

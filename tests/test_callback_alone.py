@@ -1,7 +1,9 @@
 """Each callback alone does what it does with its explicit wrapper, and hands the Trainer back as it came."""
 
 import json
+import multiprocessing
 import warnings
+from contextlib import suppress
 from functools import cache
 
 import lightning.pytorch
@@ -197,3 +199,18 @@ def test_the_explicit_wrapper_needs_no_private_name(method, monkeypatch):
     with pytest.raises(ValueError, match=f"Pass `{type(wrapped).__name__}"):
         trainer(alone(method)).fit(Net(), Data())
     trainer(callback, max_epochs=1).fit(Net(), wrapped)
+
+
+@METHODS
+@pytest.mark.parametrize("failing_step", [1, None])
+def test_persistent_workers_end_with_the_fit(method, failing_step):
+    before = set(multiprocessing.active_children())
+    data = Data(TRAIN, VAL, num_workers=1, persistent_workers=True)
+    if method == "fax":
+        data = FaXDataModule(data, focused=TRAIN)
+    callback = AlphaScheduler() if method == "fax" else selmix(steps_per_epoch=2)
+    run = trainer(callback, Interrupt(failing_step), max_epochs=2)
+    with suppress(RuntimeError):
+        run.fit(Net(), data)
+    assert run.interrupted == (failing_step is not None)
+    assert set(multiprocessing.active_children()) <= before

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_fax._data.plain import FromLoaders
+from lightning_fax._data.relay import RelayLoader
 from lightning_fax._data.setting_up import guard_next_setup, remove_guard
 from lightning_fax._data.wrapper import (
     Wrapper,
@@ -113,7 +114,11 @@ def is_attached(data: Any) -> bool:
 
 
 def detach(trainer: Trainer) -> None:
-    """Undo ``attach``, for every callback that has called it."""
+    """Undo ``attach``, for every callback that has called it, and end the training loader's workers."""
+    # Lightning ends only the workers that it can see. Left to the garbage collector, each of
+    # the others would stall the program for five seconds.
+    if isinstance(trainer.train_dataloader, RelayLoader):
+        trainer.train_dataloader.stop_workers()
     while is_attached(wrapper := datamodule_of(trainer)):
         replaced = vars(wrapper).pop(_REPLACED)
         attach_datamodule, sources = _private_parts(trainer)

@@ -63,6 +63,10 @@ class RelayLoader(DataLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         yield from self._batches(0, self.recover)
 
+    def stop_workers(self) -> None:
+        """End the persistent workers. A later epoch starts new ones, which see the data as it then is."""
+        self._inner = None
+
     def _batches(self, first: int, recover: Callable[[], bool] | None) -> Iterator[Any]:
         if self._inner is None:
             self._inner = loader_like(self, self.builder, self._requests)
@@ -73,7 +77,7 @@ class RelayLoader(DataLoader):
             if isinstance(batch, UsageError):
                 if recover is None or not recover():
                     raise batch
-                self._inner = None  # new workers see the data as it is now
+                self.stop_workers()
                 yield from self._batches(done, None)
                 return
             yield batch

@@ -149,6 +149,7 @@ class Plenty(Data):
         super().__init__(blobs([40] * 3), blobs([40] * 3, 1))
 
 
+@pytest.mark.slow
 def test_an_export_judges_the_features_of_the_head_that_the_rule_names():
     torch.save(Auxiliary().state_dict(), "net.ckpt")
     write_config(model=f"{__name__}.Auxiliary", data=f"{__name__}.Plenty")

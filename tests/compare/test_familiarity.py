@@ -75,5 +75,6 @@ def test_images_are_referred_even_where_their_features_are_ordinary():
     assert condition(model) == state
 
     example = {"images": images[:2]}
-    program = export_formats.traced(_Deciding(model.eval(), rule, example), [example])
+    deciding = _Deciding(model.eval(), rule, example, head_name=None)
+    program = export_formats.traced(deciding, [example])
     assert torch.equal(program.module()(images)[2], referred)

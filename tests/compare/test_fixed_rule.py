@@ -96,7 +96,8 @@ def test_a_row_gets_one_answer_alone_in_any_batch_after_saving_and_as_exported(t
 
     if field == "logits":  # a rule that takes features is exported as the model's head
         example = {"outputs": rows[:3]}
-        program = export_formats.traced(_Deciding(nn.Identity(), rule, example), [example])
+        deciding = _Deciding(nn.Identity(), rule, example, head_name=None)
+        program = export_formats.traced(deciding, [example])
         for batch in (slice(3, 4), slice(None)):
             _, probabilities, referred = program.module()(rows[batch])
             assert torch.allclose(probabilities, whole.probabilities[batch], atol=1e-5)

@@ -103,32 +103,18 @@ def ham10000() -> Table:
     lines = sorted(read("ham10000_commands"), key=lambda line: line["seed"])
     runs = [line["scores"]["classes"] for line in lines]
 
-    def accuracy(run: dict[str, Any], key: str) -> float:
-        return sum(c["samples"] * c[key] for c in run.values()) / sum(
-            c["samples"] for c in run.values()
-        )
+    def accuracy(classes: tuple[dict[str, Any], ...], key: str) -> float:
+        # The page has rounded each recall, so go back to the counts before rounding again.
+        right = sum(round(c["samples"] * c[key]) for c in classes)
+        return 100 * right / sum(c["samples"] for c in classes)
+
+    def change(*classes: dict[str, Any]) -> str:
+        return f"{accuracy(classes, 'before'):.0f} → {accuracy(classes, 'after'):.0f}"
 
     rows = [["The pick", *(f"`{line['scores']['remedy']}`" for line in lines)]]
     for name in sorted(runs[0], key=lambda name: (name != "melanoma", name)):
-        found = [run[name] for run in runs]
-        rows.append(
-            [
-                name,
-                *(
-                    f"{100 * c['before']:.0f} → {100 * c['after']:.0f} ({c['samples']:,})"
-                    for c in found
-                ),
-            ]
-        )
-    rows.append(
-        [
-            "Accuracy",
-            *(
-                f"{100 * accuracy(r, 'before'):.0f} → {100 * accuracy(r, 'after'):.0f}"
-                for r in runs
-            ),
-        ]
-    )
+        rows.append([name, *(f"{change(run[name])} ({run[name]['samples']:,})" for run in runs)])
+    rows.append(["Accuracy", *(change(*run.values()) for run in runs)])
     return [
         "Test recall, before → after (images)",
         *(f"Seed {line['seed']}" for line in lines),

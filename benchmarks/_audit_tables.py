@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from benchmarks import _audit_data_tables, _shift_tables
-from benchmarks._markdown import markdown, percent, runs_by_row
-
-Runs = list[dict[str, Any]]
+from benchmarks._markdown import Runs, markdown, percent, runs_by_row
 
 
 def _rows(table: str) -> list[tuple[str, Runs]]:
